@@ -1,0 +1,1 @@
+//! A BuildKit client: Dockerfile and context in, OCI image out.

@@ -1,0 +1,1 @@
+//! The .aenv.kdl language: KDL text to a checked Spec.

@@ -1,0 +1,1 @@
+//! Control: the catalog, names, sandboxes and pools.

@@ -1,0 +1,1 @@
+//! The static init and agent that runs inside every sandbox.

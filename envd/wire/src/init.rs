@@ -1,0 +1,80 @@
+//! `POST /aenv/init`: the whole fork contract in one round trip.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+/// What envd must make true before a sandbox is handed out. Absent parts stay as they are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Init {
+    /// Sent after every boot and restore. The node fills it in.
+    pub wake: Option<Wake>,
+    pub identity: Option<Identity>,
+    /// Replaces the defaults of new commands.
+    pub defaults: Option<Defaults>,
+    /// Accounts to add if the image lacks them, each with a group, a home and passwordless sudo.
+    pub accounts: Vec<String>,
+    /// The `on-fork` commands, run in order after everything else. The first failure fails the call.
+    pub run: Vec<Hook>,
+}
+
+/// What only the host knows when a guest wakes up.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wake {
+    /// Wall-clock time since the Unix epoch. Absent where the guest shares the host's clock.
+    pub clock_nanos: Option<u64>,
+    /// Seeds the guest's kernel, where it has its own, and envd.
+    pub entropy: [u8; 32],
+    /// `eth0`, where the host cannot configure it from outside.
+    pub interface: Option<Interface>,
+    /// Written to `/etc/resolv.conf`.
+    pub nameservers: Vec<Ipv4Addr>,
+    /// The NFS mounts that the guest must have, and no others. Containers get theirs from outside.
+    pub nfs_mounts: Vec<NfsMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub address: Ipv4Addr,
+    pub prefix: u8,
+    pub gateway: Ipv4Addr,
+    pub mtu: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NfsMount {
+    /// `address:/export`.
+    pub source: String,
+    pub path: String,
+    /// The kernel's mount options.
+    pub options: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub hostname: String,
+    /// 32 hex digits.
+    pub machine_id: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Defaults {
+    pub env: BTreeMap<String, String>,
+    /// A name, a number, or either with `:group`. Root when absent.
+    pub user: Option<String>,
+    /// The user's home when absent.
+    pub workdir: Option<String>,
+}
+
+/// A shell command.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hook {
+    pub command: String,
+    #[serde(default)]
+    pub user: Option<String>,
+    pub timeout_ms: u64,
+}

@@ -1,0 +1,1 @@
+//! The block-device server: overlaybd stacks over ublk or FUSE.

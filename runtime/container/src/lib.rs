@@ -1,0 +1,1 @@
+//! The container backend: namespaces, overlayfs and CRIU.

@@ -1,0 +1,34 @@
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A message for a person, and a kind for the caller's next move.
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorKind {
+    NotFound,
+    /// The sandbox is paused or stopped, and the call needs it running.
+    NotRunning,
+    /// The call does not fit the current state, such as pausing twice.
+    Conflict,
+    /// The request is at fault, a failing `on-fork` command included.
+    Invalid,
+    /// The host has no room now.
+    Exhausted,
+    /// Nothing listens on that port.
+    PortClosed,
+    Internal,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}

@@ -1,0 +1,72 @@
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{SnapshotId, SnapshotInfo};
+
+/// Where a root filesystem comes from. Paths are the node's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum ImageSource {
+    Registry {
+        reference: String,
+        credentials: Option<Credentials>,
+    },
+    OciLayout {
+        directory: PathBuf,
+        tag: Option<String>,
+    },
+    OciArchive {
+        file: PathBuf,
+    },
+    DockerArchive {
+        file: PathBuf,
+    },
+    Debian {
+        suite: String,
+        packages: Vec<String>,
+    },
+    /// `context` is a tar file, already filtered by `.dockerignore`. `dockerfile` is the file's text.
+    Dockerfile {
+        dockerfile: String,
+        context: PathBuf,
+        args: BTreeMap<String, String>,
+        target: Option<String>,
+    },
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportImage {
+    pub snapshot: SnapshotId,
+    pub source: ImageSource,
+    /// What `resolve_image` answered, so that a tag that has moved since does not matter.
+    pub digest: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImportedImage {
+    pub snapshot: SnapshotInfo,
+    pub digest: String,
+    pub config: ImageConfig,
+}
+
+/// What an image says about its commands.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ImageConfig {
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+}

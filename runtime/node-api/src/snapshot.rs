@@ -1,0 +1,32 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{BackendKind, Machine, SandboxId, SnapshotId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Capture {
+    pub sandbox: SandboxId,
+    pub snapshot: SnapshotId,
+    pub kind: CaptureKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CaptureKind {
+    /// Files, processes and memory.
+    Memory,
+    /// As `Memory`, with the sandbox shown as forking meanwhile.
+    Fork,
+    /// Files only.
+    Disk,
+    /// Files only, after killing every process but envd: a template's step.
+    Step,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SnapshotInfo {
+    pub id: SnapshotId,
+    /// The backend that can start it. An imported image suits both.
+    pub backend: Option<BackendKind>,
+    /// The machine that its memory was captured on. Absent for a snapshot of files only.
+    pub memory: Option<Machine>,
+}

@@ -1,0 +1,1 @@
+//! The local node: the lifecycle of the sandboxes on one host.

@@ -1,0 +1,1 @@
+//! The overlaybd format: LSMT layers, ZFile, stacks and writable uppers.

@@ -1,0 +1,1 @@
+//! Volumes: host directories, and an NFS server that shows them to microVMs.
