@@ -1,0 +1,46 @@
+#!/bin/sh
+# The lab's first process. The root is the host's own tree, under an overlay that takes the writes.
+# /config/ holds one value a file, written by machine.py.
+set -e
+b=/bin/busybox
+$b mount -t proc proc /proc
+for module in /modules/*; do $b insmod "$module"; done
+
+$b mount -t virtiofs -o ro host /host
+$b mount -t devtmpfs dev /dev
+$b mount -o noatime,discard /dev/vda /disk
+$b mkdir /disk/upper /disk/work /disk/scratch
+$b mkdir -m 1777 /disk/scratch/tmp
+$b mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work root /root
+
+read -r files </config/files
+$b mkdir -p /root/scratch /root/usr/lib/modules /dev/pts /dev/shm
+$b mount --bind /disk/scratch /root/scratch
+$b mount --bind "/host$files/lib/modules" /root/usr/lib/modules
+$b mount -t devpts -o ptmxmode=666 devpts /dev/pts
+$b mount -t tmpfs shm /dev/shm
+$b ln -s /proc/self/fd /dev/fd
+$b mount --move /dev /root/dev
+$b mount -t proc proc /root/proc
+$b mount -t sysfs sysfs /root/sys
+$b mount -t cgroup2 cgroup2 /root/sys/fs/cgroup
+$b mount -t tmpfs run /root/run
+for share in /config/share*; do
+    [ -f "$share" ] || continue
+    read -r folder <"$share"
+    $b mount -t virtiofs "${share##*/}" "/root$folder"
+done
+
+# shellcheck disable=SC3045
+ulimit -H -n 524288
+$b hostname lab
+$b ip link set lo up
+$b ip link set eth0 up
+$b ip address add 10.0.2.15/24 dev eth0
+$b ip route add default via 10.0.2.2
+
+read -r python </config/python
+$b cp $b /agent.py /root/run/
+# A shell stays as pid 1, to reap orphans.
+# shellcheck disable=SC2016
+exec $b switch_root /root /run/busybox sh -c '"$0" -I -S /run/agent.py /dev/vport*p1; exit' "$python"

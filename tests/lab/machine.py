@@ -1,0 +1,144 @@
+"""Starts and stops the emulated machine."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from . import initramfs
+from .channel import Channel, Command, LabError, OnOutput, Result
+from .prepare import QEMU, cache_dir, files_dir, missing
+
+SCRATCH = Path("/scratch")
+"""An empty ext4 filesystem in the lab."""
+
+_BOOT_TIMEOUT = 180
+_DISK_BYTES = 64 << 30
+# virtiofsd fills the lab's pages behind QEMU's back. Unless the kernel clears a page first (init_on_alloc),
+# QEMU goes on running its translation of the code that was there before.
+_KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=1 cryptomgr.notests no_timer_check tsc=reliable "
+    "audit=0 lsm=landlock nowatchdog rcupdate.rcu_cpu_stall_suppress=1 transparent_hugepage=madvise"
+)
+
+
+class Lab:
+    """A booted lab. It sees the host's files as they were when it first read them, and its writes stay its own.
+
+    Folders in `shares` are live and writable on both sides. `ports` TCP ports, listed in `self.ports`, lead
+    from the host's loopback to the same number on the lab's `eth0`. No connection leads out.
+    """
+
+    def __init__(self, *, memory_mib: int = 6144, shares: Sequence[Path] = (), ports: int = 0) -> None:
+        if reason := missing():
+            raise LabError(reason)
+        for share in shares:
+            if not share.is_dir():
+                raise LabError(f"cannot share {share}: it is not a folder")
+        self.ports = _free_ports(ports)
+        with contextlib.ExitStack() as stack:
+            self._stack = stack
+            self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-lab-")))
+            self._channel = self._boot(memory_mib, [share.resolve() for share in shares])
+            if not self._channel.wait_for_agent(_BOOT_TIMEOUT):
+                raise LabError(f"the lab did not boot:\n{self.console()}")
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> "Lab":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.power_off()
+
+    def power_off(self) -> None:
+        self._stack.close()
+
+    def console(self) -> str:
+        """What the lab's kernel and QEMU have printed."""
+        return (self._folder / "console").read_text(errors="replace")
+
+    def start(self, command: str, *, env: Mapping[str, str] | None = None, on_output: OnOutput | None = None) -> Command:
+        """Starts a shell command as root, in the host's current folder and with its PATH."""
+        defaults = {
+            "PATH": os.environ["PATH"],
+            "HOME": "/root",
+            "TMPDIR": str(SCRATCH / "tmp"),
+            "AENV_CACHE_DIR": str(cache_dir()),
+        }
+        return self._channel.start(command, os.getcwd(), {**defaults, **(env or {})}, on_output)
+
+    def run(
+        self, command: str, *, env: Mapping[str, str] | None = None, timeout: float = 120, check: bool = True
+    ) -> Result:
+        """Runs a shell command to its end."""
+        result = self.start(command, env=env).wait(timeout)
+        if check and result.code != 0:
+            raise LabError(f"`{command}` exited with {result.code}:\n{result.stdout}{result.stderr}")
+        return result
+
+    def _boot(self, memory_mib: int, shares: Sequence[Path]) -> Channel:
+        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), shares))
+        with open(self._folder / "disk", "wb") as disk:
+            disk.truncate(_DISK_BYTES)
+        lazily = "lazy_itable_init=1,lazy_journal_init=1,assume_storage_prezeroed=1,nodiscard"
+        subprocess.run(["mke2fs", "-qt", "ext4", "-E", lazily, self._folder / "disk"], check=True, timeout=60)
+        filesystems = self._export("host", Path("/"), "always")
+        for index, share in enumerate(shares):
+            filesystems += self._export(f"share{index}", share, "none")
+        forwards = "".join(f",hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in self.ports)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            options = [
+                ("-machine", "q35,memory-backend=memory,sata=off,smbus=off"),
+                ("-accel", "tcg"),
+                ("-cpu", "max,la57=off"),
+                ("-smp", "2"),
+                ("-object", f"memory-backend-memfd,id=memory,size={memory_mib}M,share=on"),
+                ("-kernel", str(files_dir() / "vmlinux")),
+                ("-initrd", "initramfs"),
+                ("-append", _KERNEL_ARGUMENTS),
+                ("-display", "none"),
+                ("-serial", "stdio"),
+                ("-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"),
+                ("-netdev", f"user,id=net,restrict=on,ipv6=off{forwards}"),
+                ("-device", "virtio-net-pci,netdev=net,romfile="),
+                ("-chardev", f"socket,id=agent,fd={theirs.fileno()}"),
+                ("-device", "virtio-serial-pci,max_ports=2"),
+                ("-device", "virtserialport,chardev=agent"),
+                *filesystems,
+            ]
+            self._spawn([QEMU, "-nodefaults", "-no-reboot", *(word for pair in options for word in pair)], theirs)
+        return Channel(ours)
+
+    def _export(self, tag: str, folder: Path, cache: str) -> list[tuple[str, str]]:
+        """Serves a folder of the host, and returns QEMU's options for it."""
+        source = str(folder).replace("\\", "\\\\").replace(",", "\\,")
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(self._folder / tag))
+            listener.listen()
+            options = f"source={source},cache={cache},sandbox=chroot,log_level=warn"
+            daemon = [str(files_dir() / "virtiofsd"), f"--fd={listener.fileno()}", "--rlimit-nofile=0", "-o", options]
+            self._spawn(daemon, listener)
+        return [("-chardev", f"socket,id={tag},path={tag}"), ("-device", f"vhost-user-fs-pci,chardev={tag},tag={tag}")]
+
+    def _spawn(self, command: list[str], inherited: socket.socket) -> None:
+        """Starts a process that ends with the lab, or with us if we are killed."""
+        with open(self._folder / "console", "ab") as console:
+            process = subprocess.Popen(
+                ["setpriv", "--pdeathsig", "KILL", *command],
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                pass_fds=[inherited.fileno()],
+            )
+        self._stack.callback(process.wait, 30)
+        self._stack.callback(process.kill)
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
