@@ -1,0 +1,224 @@
+//! The directory of a home's layers.
+//!
+//! A layer is one immutable file, named by its id. It appears by a rename, so any number of processes can use the
+//! store at once with no lock.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_overlaybd::{LocalFile, RangeRead};
+use serde::{Deserialize, Serialize};
+
+const SHARED_PREFIX: &str = "image-";
+const PRIVATE_PREFIX: &str = "private-";
+
+/// Names a layer, and is safe as a file name: `image-` and 64 hex digits, or `private-` and 32.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct LayerId(String);
+
+impl LayerId {
+    /// A new id for a layer that a sandbox wrote.
+    pub fn random() -> Self {
+        Self(format!("{PRIVATE_PREFIX}{:032x}", rand::random::<u128>()))
+    }
+
+    /// The id of the image layer with this key.
+    pub fn shared(key: [u8; 32]) -> Self {
+        Self(format!("{SHARED_PREFIX}{}", hex::encode(key)))
+    }
+
+    /// Whether this is a layer of an image, which unrelated snapshots may have in common.
+    pub fn is_shared(&self) -> bool {
+        self.0.starts_with(SHARED_PREFIX)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for LayerId {
+    type Error = io::Error;
+
+    fn try_from(text: String) -> io::Result<Self> {
+        let has_form = |prefix, length| {
+            text.strip_prefix(prefix).is_some_and(|digits: &str| {
+                digits.len() == length && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+            })
+        };
+        if has_form(SHARED_PREFIX, 64) || has_form(PRIVATE_PREFIX, 32) {
+            return Ok(Self(text));
+        }
+        Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{text:?} is not a layer id")))
+    }
+}
+
+impl std::str::FromStr for LayerId {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        text.to_owned().try_into()
+    }
+}
+
+impl From<LayerId> for String {
+    fn from(id: LayerId) -> String {
+        id.0
+    }
+}
+
+impl std::fmt::Display for LayerId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Cheap to clone. Every call blocks.
+#[derive(Clone, Debug)]
+pub struct LayerStore {
+    directory: Arc<Path>,
+}
+
+impl LayerStore {
+    /// Opens the store in `directory`, which is made if it is missing.
+    pub fn new(directory: impl AsRef<Path>) -> io::Result<Self> {
+        let store = Self { directory: std::path::absolute(directory)?.into() };
+        let staging = store.staging_directory();
+        DirBuilder::new().recursive(true).mode(0o700).create(&staging).map_err(|error| at(&staging, error))?;
+        Ok(store)
+    }
+
+    /// What another process passes to [`LayerStore::new`] to reach the same layers.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// The bytes of a layer's file. They stay readable after the layer is removed.
+    pub fn open(&self, layer: &LayerId) -> io::Result<Arc<dyn RangeRead>> {
+        let path = self.path(layer);
+        Ok(Arc::new(LocalFile::open(&path).map_err(|error| at(&path, error))?))
+    }
+
+    /// Where a layer's file is, or would be.
+    pub fn path(&self, layer: &LayerId) -> PathBuf {
+        self.directory.join(layer.as_str())
+    }
+
+    pub fn contains(&self, layer: &LayerId) -> bool {
+        self.path(layer).exists()
+    }
+
+    /// A fresh path on the store's filesystem, with nothing at it yet, for a file that will be adopted.
+    pub fn staging_path(&self) -> PathBuf {
+        self.staging_directory().join(format!("{:032x}", rand::random::<u128>()))
+    }
+
+    /// Removes what a crash left in staging. Call it only while no capture or import is under way.
+    pub fn clear_staging(&self) -> io::Result<()> {
+        for entry in fs::read_dir(self.staging_directory())? {
+            let entry = entry?;
+            let path = entry.path();
+            let removed = if entry.file_type()?.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+            removed.map_err(|error| at(&path, error))?;
+        }
+        Ok(())
+    }
+
+    /// Makes a finished file on the store's filesystem a private layer. It is only a rename: see [`LayerStore::sync`].
+    pub fn adopt(&self, file: &Path) -> io::Result<LayerId> {
+        let layer = LayerId::random();
+        self.adopt_as(file, &layer)?;
+        Ok(layer)
+    }
+
+    /// [`LayerStore::adopt`], under an id chosen beforehand.
+    pub fn adopt_as(&self, file: &Path, layer: &LayerId) -> io::Result<()> {
+        fs::rename(file, self.path(layer)).map_err(|error| at(file, error))
+    }
+
+    /// Makes these layers, and their names, safe against a power cut.
+    pub fn sync(&self, layers: &[LayerId]) -> io::Result<()> {
+        let mut paths = layers.iter().map(|layer| self.path(layer)).chain([self.directory.to_path_buf()]);
+        paths.try_for_each(|path| File::open(&path).and_then(|file| file.sync_all()).map_err(|error| at(&path, error)))
+    }
+
+    /// Every layer, sorted.
+    pub fn list(&self) -> io::Result<Vec<LayerId>> {
+        let mut layers = Vec::new();
+        for entry in fs::read_dir(&self.directory).map_err(|error| at(&self.directory, error))? {
+            layers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<LayerId>().ok()));
+        }
+        layers.sort();
+        Ok(layers)
+    }
+
+    /// The bytes that a layer takes on disk.
+    pub fn size(&self, layer: &LayerId) -> io::Result<u64> {
+        let path = self.path(layer);
+        Ok(fs::metadata(&path).map_err(|error| at(&path, error))?.blocks() * 512)
+    }
+
+    /// Removing a layer that is already gone is no error.
+    pub fn remove(&self, layer: &LayerId) -> io::Result<()> {
+        let path = self.path(layer);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&path, error)),
+            _ => Ok(()),
+        }
+    }
+
+    fn staging_directory(&self) -> PathBuf {
+        self.directory.join("staging")
+    }
+}
+
+/// Names the path in an error, and keeps its kind.
+pub(crate) fn at(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_two_forms_are_ids() {
+        let (private, shared) = (LayerId::random(), LayerId::shared([7; 32]));
+        assert!(shared.is_shared() && !private.is_shared());
+        for layer in [private, shared] {
+            assert_eq!(serde_json::from_value::<LayerId>(layer.as_str().into()).unwrap(), layer);
+        }
+        for text in ["", "staging", "../x", "image-00", &format!("private-{}", "G".repeat(32))] {
+            assert!(serde_json::from_value::<LayerId>(text.into()).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn an_adopted_file_is_a_layer_until_it_is_removed() {
+        let home = tempfile::tempdir().unwrap();
+        let store = LayerStore::new(home.path().join("layers")).unwrap();
+        let (staged, abandoned) = (store.staging_path(), store.staging_path());
+        fs::write(&staged, "sealed").unwrap();
+        fs::write(&abandoned, "torn").unwrap();
+        assert_eq!(store.list().unwrap(), []);
+
+        let layer = store.adopt(&staged).unwrap();
+        store.sync(std::slice::from_ref(&layer)).unwrap();
+        store.clear_staging().unwrap();
+        assert!(!abandoned.exists());
+        assert_eq!(LayerStore::new(store.directory()).unwrap().list().unwrap(), std::slice::from_ref(&layer));
+        assert!(store.size(&layer).unwrap() > 0);
+
+        let reader = store.open(&layer).unwrap();
+        store.remove(&layer).unwrap();
+        store.remove(&layer).unwrap();
+        let mut bytes = [0; 4];
+        reader.read_exact_at(&mut bytes, 2).unwrap();
+        assert_eq!(&bytes, b"aled");
+        assert_eq!(store.open(&layer).err().unwrap().kind(), io::ErrorKind::NotFound);
+    }
+}
