@@ -1,0 +1,6 @@
+CREATE TABLE projects (name TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE api_keys (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE names (project TEXT NOT NULL, name TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (project, name));
+CREATE TABLE volumes (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE holds (holder TEXT PRIMARY KEY, snapshot TEXT NOT NULL);
+CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL);

@@ -1,0 +1,188 @@
+//! What a name stands for. These types are stored as JSON, so fields may be added but never renamed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use aenv_node_api::{Machine, NetworkPolicy, SnapshotId, VolumeId};
+use aenv_wire::init::{Defaults, Hook};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+
+/// The administrator's project, unless a request names another.
+pub const DEFAULT_PROJECT: &str = "default";
+/// The tag that a bare name stands for.
+pub const DEFAULT_TAG: &str = "default";
+
+pub type Labels = BTreeMap<String, String>;
+
+/// How the sandboxes of a snapshot run. Descendants inherit it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    pub machine: Machine,
+    /// `isolation "vm"`: refused on a node that runs containers.
+    pub require_vm: bool,
+    /// The environment, user and working directory of new commands.
+    pub defaults: Defaults,
+    pub on_fork: Vec<Hook>,
+    /// A file fills in `declared`. `requested` comes from the sandbox that a snapshot was taken of.
+    pub network: NetworkPolicy,
+    pub timeouts: Timeouts,
+    pub mounts: Vec<VolumeMount>,
+    pub labels: Labels,
+}
+
+/// Seconds, counted from the claim or the last resume.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timeouts {
+    /// For a request that names none.
+    pub default: Option<u64>,
+    /// No request extends a sandbox past this.
+    pub max: Option<u64>,
+    /// A sandbox with no open request for this long has timed out.
+    pub idle: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeMount {
+    /// The volume's name within the project.
+    pub volume: String,
+    pub path: String,
+}
+
+/// Everything needed to start a sandbox.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub snapshot: SnapshotId,
+    pub profile: Profile,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Template,
+    Snapshot,
+    Pool,
+    /// Control only keeps the name: nothing starts from it.
+    Fork,
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Template => "template",
+            Self::Snapshot => "snapshot",
+            Self::Pool => "pool",
+            Self::Fork => "fork",
+        })
+    }
+}
+
+/// What a caller says that a name is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    pub name: String,
+    pub kind: Kind,
+    /// The file that declares it. Absent for a name made through the API.
+    pub file: Option<String>,
+    /// Whatever the [`Builder`](crate::Builder) needs to plan and build it. Control never reads it.
+    pub declaration: Option<Arc<str>>,
+    /// Without one, a name that has a declaration is built on first use.
+    pub target: Option<Target>,
+    /// Present exactly for a pool.
+    pub pool: Option<PoolSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolSpec {
+    /// The name that the pool is of. Sandboxes made from that name count as the pool's.
+    pub from: String,
+    pub warm: u32,
+    /// The most sandboxes out at once.
+    pub max: Option<u32>,
+}
+
+/// A name in the catalog. Templates, snapshots, pools and forks share one namespace in a project.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// E2B's template id. It lasts as long as the name.
+    pub id: String,
+    pub definition: Definition,
+    /// Versions made through the E2B API, oldest first.
+    pub builds: Vec<Build>,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+}
+
+impl Entry {
+    pub fn name(&self) -> &str {
+        &self.definition.name
+    }
+
+    /// What a tag or a build id stands for: of the builds with that tag, the newest that is ready.
+    pub fn target(&self, tag: &str) -> Option<&Target> {
+        let declared = self.definition.target.as_ref().filter(|_| tag == DEFAULT_TAG);
+        let mut builds = self.builds.iter().rev().filter(|build| build.id == tag || build.tags.contains(tag));
+        declared.or_else(|| builds.find_map(|build| build.target.as_ref()))
+    }
+
+    pub fn build(&self, id: &str) -> Option<&Build> {
+        self.builds.iter().find(|build| build.id == id)
+    }
+
+    /// Each tag with the newest build that has it, finished or not.
+    pub fn tags(&self) -> BTreeMap<&str, &Build> {
+        self.builds.iter().flat_map(|build| build.tags.iter().map(move |tag| (tag.as_str(), build))).collect()
+    }
+
+    pub(crate) fn snapshots(&self) -> impl Iterator<Item = &SnapshotId> {
+        let built = self.builds.iter().filter_map(|build| build.target.as_ref());
+        self.definition.target.iter().chain(built).map(|target| &target.snapshot)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    /// A UUID.
+    pub id: String,
+    pub status: BuildStatus,
+    pub tags: BTreeSet<String>,
+    pub machine: Machine,
+    /// Present once it is ready.
+    pub target: Option<Target>,
+    pub error: Option<String>,
+    /// The sandbox that it is a snapshot of.
+    pub sandbox: Option<String>,
+    pub created_at: DateTime<Utc>,
+    pub finished_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BuildStatus {
+    Waiting,
+    Building,
+    Ready,
+    Error,
+}
+
+/// Volumes have a namespace of their own in a project.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Volume {
+    pub id: VolumeId,
+    pub project: String,
+    pub name: String,
+    /// The file that declares it.
+    pub file: Option<String>,
+    /// Authorises calls on its content.
+    pub token: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    /// Running at once. Warm spares and paused sandboxes are not counted.
+    pub sandboxes: Option<u32>,
+    pub builds: Option<u32>,
+}

@@ -1,0 +1,124 @@
+//! The task that fills the shelves, with the room that callers leave.
+
+use std::time::Duration;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
+
+use super::{Role, Shelf};
+use crate::sandboxes::{Launch, Started};
+use crate::{Control, Error, Held, Result};
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+impl Shelf {
+    fn lacks(&self) -> bool {
+        // One at a time is enough to build a target, or to learn whether a failure has passed.
+        let probing = self.held.is_none() || self.failures > 0;
+        self.ready.len() + self.starting < self.wanted && !(probing && self.starting > 0)
+    }
+
+    /// Backs off, and logs a cause only when it is new.
+    pub(super) fn fail(&mut self, error: Error) {
+        if self.error.is_none() {
+            tracing::warn!(project = self.project, name = self.name, %error, "cannot keep sandboxes warm");
+        }
+        self.not_before = Instant::now() + (FIRST_RETRY * (1 << self.failures.min(8))).min(LONGEST_RETRY);
+        self.failures += 1;
+        self.error = Some(error);
+        if self.is_warm() {
+            self.wanted = self.ready.len();
+        }
+    }
+}
+
+impl Control {
+    pub(crate) async fn keep_pools(self) {
+        let mut changed = self.inner.pools.changed.subscribe();
+        loop {
+            let next = self.tend_shelves();
+            let _ = tokio::time::timeout_at(next, changed.changed()).await;
+        }
+    }
+
+    /// Starts the refills that there is room for, and says when to look again.
+    fn tend_shelves(&self) -> Instant {
+        let now = Instant::now();
+        let mut shelves = self.inner.pools.shelves.lock();
+        let expired = shelves.extract_if(.., |shelf| matches!(shelf.role, Role::Warm { until } if until <= now));
+        if expired.map(|shelf| shelf.ready.into_iter().for_each(|spare| self.discard_later(spare.id))).count() > 0 {
+            self.inner.pools.notify();
+        }
+
+        // Refills leave half of the starts free, and never go ahead of a caller who is waiting for one.
+        let share = self.node_info().parallelism.div_ceil(2).max(1);
+        let mut busy: usize = shelves.iter().filter(|shelf| shelf.held.is_some()).map(|shelf| shelf.starting).sum();
+        while busy < share {
+            let due = shelves.iter_mut().filter(|shelf| shelf.lacks() && shelf.not_before <= now);
+            let Some(shelf) = due.min_by_key(|shelf| shelf.ready.len() + shelf.starting) else { break };
+            let (this, id, project) = (self.clone(), shelf.id, shelf.project.clone());
+            if let Some(held) = shelf.held.clone() {
+                let Ok(permit) = self.inner.starts.clone().try_acquire_owned() else { break };
+                let template_id = shelf.template_id.clone();
+                self.inner.operations.spawn(async move {
+                    let outcome = this.start_spare(&project, &template_id, &held, permit).await;
+                    this.shelve(id, outcome.map(Some));
+                });
+                busy += 1;
+            } else {
+                // A finished build replaces this shelf with one that has a target.
+                let name = shelf.name.clone();
+                self.in_background(async move { this.shelve(id, this.resolve(&project, &name).await.map(|_| None)) });
+            }
+            shelf.starting += 1;
+        }
+
+        let retries = shelves.iter().filter(|shelf| shelf.lacks()).map(|shelf| shelf.not_before);
+        let expiries = shelves.iter().filter_map(|shelf| match shelf.role {
+            Role::Warm { until } => Some(until),
+            _ => None,
+        });
+        retries.chain(expiries).filter(|time| *time > now).fold(now + LONGEST_RETRY, Instant::min)
+    }
+
+    /// Its `on-fork` commands wait for the claim, when they can see their final values.
+    async fn start_spare(
+        &self,
+        project: &str,
+        template_id: &str,
+        held: &Held,
+        _permit: OwnedSemaphorePermit,
+    ) -> Result<Started> {
+        let profile = &held.target.profile;
+        self.check_isolation(profile)?;
+        let launch = Launch::new(profile, self.mounts(project, &profile.mounts)?, template_id, None, None);
+        self.node().start(launch.request(&held.target.snapshot, profile)).await?;
+        Ok(launch)
+    }
+
+    fn shelve(&self, id: u64, outcome: Result<Option<Started>>) {
+        let mut shelves = self.inner.pools.shelves.lock();
+        let unwanted = match (shelves.iter_mut().find(|shelf| shelf.id == id), outcome) {
+            (None, outcome) => outcome.ok().flatten(),
+            (Some(shelf), Err(error)) => {
+                shelf.starting -= 1;
+                shelf.fail(error);
+                None
+            }
+            (Some(shelf), Ok(spare)) => {
+                shelf.starting -= 1;
+                // `warm` has given up on the rest after a failure, and its caller is yet to hear why.
+                if !shelf.is_warm() {
+                    (shelf.failures, shelf.error) = (0, None);
+                }
+                shelf.ready.extend(spare);
+                if shelf.ready.len() > shelf.wanted { shelf.ready.pop_back() } else { None }
+            }
+        };
+        if let Some(spare) = unwanted {
+            self.discard_later(spare.id);
+        }
+        self.inner.pools.notify();
+    }
+}

@@ -1,0 +1,215 @@
+//! The fork contract: making a new or warm sandbox into the one that was asked for.
+
+use aenv_node_api::{Configure, Mount, NetworkPolicy, SandboxId, SnapshotId, Start};
+use aenv_wire::init::{Defaults, Hook, Identity, Init};
+
+use super::{Position, child_seed};
+use crate::{Control, Error, ErrorKind, Profile, Result, Target, random_hex, stopping};
+
+/// A sandbox as it is to be, before its `on-fork` commands.
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub id: SandboxId,
+    pub machine_id: String,
+    pub position: Position,
+    pub defaults: Defaults,
+    pub network: NetworkPolicy,
+    pub mounts: Vec<Mount>,
+}
+
+/// A warm sandbox, as it was launched.
+pub(crate) type Started = Launch;
+
+impl Launch {
+    /// Takes over the identity of `spare`, and with no position asked for its seed, so that nothing need change.
+    pub(crate) fn new(
+        profile: &Profile,
+        mounts: Vec<Mount>,
+        template_id: &str,
+        position: Option<Position>,
+        spare: Option<&Started>,
+    ) -> Self {
+        let (id, machine_id) = match spare {
+            Some(spare) => (spare.id.clone(), spare.machine_id.clone()),
+            None => (SandboxId::random(), random_hex::<16>()),
+        };
+        let alone = || Position { index: 0, count: 1, seed: child_seed(rand::random(), 0) };
+        let position = position.or(spare.map(|spare| spare.position)).unwrap_or_else(alone);
+        let defaults = defaults(profile, &id, template_id, position);
+        Self { id, machine_id, position, defaults, network: profile.network.clone(), mounts }
+    }
+
+    pub(crate) fn request(&self, snapshot: &SnapshotId, profile: &Profile) -> Start {
+        let identity = Identity { hostname: self.id.to_string(), machine_id: self.machine_id.clone() };
+        Start {
+            sandbox: self.id.clone(),
+            snapshot: snapshot.clone(),
+            boot: false,
+            machine: profile.machine,
+            network: self.network.clone(),
+            mounts: self.mounts.clone(),
+            init: Init { identity: Some(identity), defaults: Some(self.defaults.clone()), ..Init::default() },
+        }
+    }
+
+    /// What turns `current` into this and runs the hooks, if there is anything to do.
+    fn changes(&self, current: &Started, hooks: &[Hook]) -> Option<Configure> {
+        let defaults = (self.defaults != current.defaults).then(|| self.defaults.clone());
+        let init =
+            Some(Init { defaults, run: hooks.to_vec(), ..Init::default() }).filter(|init| *init != Init::default());
+        let network = (self.network != current.network).then(|| self.network.clone());
+        let mounts = (self.mounts != current.mounts).then(|| self.mounts.clone());
+        let needed = init.is_some() || network.is_some() || mounts.is_some();
+        needed.then(|| Configure { sandbox: self.id.clone(), network, mounts, init })
+    }
+}
+
+pub(super) fn defaults(profile: &Profile, id: &SandboxId, template_id: &str, position: Position) -> Defaults {
+    let own = [
+        ("AENV_SANDBOX_ID", id.to_string()),
+        ("AENV_FORK_INDEX", position.index.to_string()),
+        ("AENV_FORK_COUNT", position.count.to_string()),
+        ("AENV_FORK_SEED", position.seed.to_string()),
+        ("E2B_SANDBOX", "true".to_owned()),
+        ("E2B_SANDBOX_ID", id.to_string()),
+        ("E2B_TEMPLATE_ID", template_id.to_owned()),
+    ];
+    let mut defaults = profile.defaults.clone();
+    defaults.env.extend(own.map(|(name, value)| (name.to_owned(), value)));
+    defaults
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Internal {
+    /// Start from the files, even if the snapshot has memory.
+    pub boot: bool,
+    /// Run the profile's `on-fork` commands, and take a warm sandbox if there is one.
+    pub on_fork: bool,
+    /// Child 0 of 1 with a random seed when absent.
+    pub position: Option<Position>,
+    /// Accounts to add if the image lacks them.
+    pub accounts: Vec<String>,
+}
+
+/// A sandbox for a build or a job. It is killed when dropped.
+pub struct InternalSandbox {
+    control: Control,
+    id: SandboxId,
+    killed: bool,
+}
+
+impl InternalSandbox {
+    pub fn id(&self) -> &SandboxId {
+        &self.id
+    }
+
+    pub async fn kill(mut self) -> Result<()> {
+        self.control.remove_from_node(&self.id).await?;
+        self.killed = true;
+        Ok(())
+    }
+}
+
+impl Drop for InternalSandbox {
+    fn drop(&mut self) {
+        if !self.killed {
+            self.control.discard_later(self.id.clone());
+        }
+    }
+}
+
+impl Control {
+    /// Starts a sandbox that is in no list, has no timeout and counts against no limit.
+    pub async fn start_internal(&self, project: &str, target: &Target, options: Internal) -> Result<InternalSandbox> {
+        self.check_isolation(&target.profile)?;
+        let mounts = self.mounts(project, &target.profile.mounts)?;
+        let (this, project, target) = (self.clone(), project.to_owned(), target.clone());
+        let lease = self.lease(&target.snapshot);
+        self.detach(async move {
+            let _lease = lease;
+            let warm_will_do = options.on_fork && !options.boot && options.accounts.is_empty();
+            let spare = warm_will_do.then(|| this.take_spare(&project, &target, None)).flatten();
+            let launch = Launch::new(&target.profile, mounts, "", options.position, spare.as_ref());
+            let mut request = launch.request(&target.snapshot, &target.profile);
+            request.boot = options.boot;
+            request.init.accounts = options.accounts;
+            let hooks = if options.on_fork { target.profile.on_fork.as_slice() } else { &[] };
+            this.launch(&launch, request, spare, hooks).await?;
+            Ok(InternalSandbox { control: this, id: launch.id, killed: false })
+        })
+        .await
+    }
+
+    /// Makes the fork contract true of a spare, or else of a new sandbox. On failure nothing is left.
+    pub(super) async fn launch(
+        &self,
+        launch: &Launch,
+        request: Start,
+        spare: Option<Started>,
+        hooks: &[Hook],
+    ) -> Result<()> {
+        if let Some(spare) = spare {
+            match self.adjust(launch, &spare, hooks).await {
+                Err(error) if error.kind != ErrorKind::Invalid => {
+                    tracing::warn!(sandbox = %launch.id, %error, "a warm sandbox was unusable; starting another");
+                }
+                outcome => return outcome,
+            }
+        }
+        {
+            let _slot = self.start_slot().await?;
+            self.node().start(request).await?;
+        }
+        // Hooks run outside the slot, so that a slow one holds up nobody else's start.
+        self.adjust(launch, launch, hooks).await
+    }
+
+    async fn adjust(&self, launch: &Launch, current: &Started, hooks: &[Hook]) -> Result<()> {
+        let Some(changes) = launch.changes(current, hooks) else { return Ok(()) };
+        let outcome = self.node().configure(changes).await;
+        if outcome.is_err() {
+            self.discard(&launch.id).await;
+        }
+        Ok(outcome?)
+    }
+
+    pub(super) async fn start_slot(&self) -> Result<StartSlot<'_>> {
+        let permit = self.stopping().run_until_cancelled(self.inner.starts.acquire()).await;
+        let permit = permit.and_then(Result::ok).ok_or_else(stopping)?;
+        Ok(StartSlot { permit: Some(permit), control: self })
+    }
+
+    pub(super) async fn remove_from_node(&self, id: &SandboxId) -> Result<()> {
+        match self.node().kill(id.clone()).await {
+            Err(error) if error.kind != ErrorKind::NotFound => Err(Error::from(error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Kills a sandbox that has no record. If that fails, the next stop or start of the server tries again.
+    pub(crate) async fn discard(&self, id: &SandboxId) {
+        if let Err(error) = self.remove_from_node(id).await {
+            tracing::warn!(sandbox = %id, %error, "cannot kill a sandbox");
+        }
+    }
+
+    pub(crate) fn discard_later(&self, id: SandboxId) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let this = self.clone();
+            self.inner.operations.spawn_on(async move { this.discard(&id).await }, &runtime);
+        }
+    }
+}
+
+/// Room for one start. Giving it back lets a waiting refill go.
+pub(super) struct StartSlot<'a> {
+    permit: Option<tokio::sync::SemaphorePermit<'a>>,
+    control: &'a Control,
+}
+
+impl Drop for StartSlot<'_> {
+    fn drop(&mut self) {
+        self.permit = None;
+        self.control.inner.pools.notify();
+    }
+}

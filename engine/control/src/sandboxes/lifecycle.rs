@@ -1,0 +1,296 @@
+//! What can happen to a sandbox once it has been handed out.
+
+use std::sync::Arc;
+
+use aenv_node_api::{Capture, CaptureKind, Configure, Resume, SandboxId, State, Usage};
+use chrono::Utc;
+use futures::{StreamExt, stream};
+
+use super::create::resized;
+use super::launch::defaults;
+use super::{Egress, Launch, Sandbox, Slot, Turn, gone, no_sandbox, paused};
+use crate::{Build, Control, Entry, Error, ErrorKind, Held, Profile, Result, Target};
+
+/// The least that traffic gives a sandbox which it wakes.
+const WAKE_SECONDS: u64 = 300;
+/// Killing mostly waits for the kernel, so it overlaps well.
+pub(super) const KILLS_AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connect {
+    /// Seconds from now. A running sandbox's end only ever moves later.
+    pub timeout: Option<u64>,
+    /// Start a paused sandbox from its files, dropping its memory.
+    pub boot: bool,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u64>,
+}
+
+impl Control {
+    /// Resumes the sandbox if it is paused, and says whether it was.
+    pub async fn connect(&self, project: &str, id: &SandboxId, options: Connect) -> Result<(Arc<Sandbox>, bool)> {
+        self.operate(project, id, move |this, turn| async move {
+            let sandbox = turn.get();
+            let was_paused = sandbox.state == State::Paused;
+            let machine = resized(sandbox.profile.machine, options.cpus, options.memory_mib)?;
+            let boot = was_paused && (options.boot || !sandbox.has_memory);
+            if machine != sandbox.profile.machine && !boot {
+                return Err(Error::invalid("a sandbox changes size only when it is paused and resumed without memory"));
+            }
+            if was_paused {
+                let machine = Some(machine).filter(|machine| *machine != sandbox.profile.machine);
+                this.resume(&turn, Resume { sandbox: sandbox.id.clone(), boot, machine }, options.timeout).await?;
+            }
+            turn.slot.touch();
+            let sandbox = turn.get();
+            let asked = options.timeout.and_then(|timeout| sandbox.end_after(Some(timeout)));
+            if sandbox.ends_at.is_some() && asked > sandbox.ends_at {
+                turn.update(|sandbox| sandbox.ends_at = asked);
+                this.save(&turn).await?;
+            }
+            Ok((turn.get(), was_paused))
+        })
+        .await
+    }
+
+    /// Sets the end to this many seconds from now, or to the profile's `max` if that comes first.
+    pub async fn set_timeout(&self, project: &str, id: &SandboxId, seconds: u64) -> Result<()> {
+        self.operate(project, id, move |this, turn| async move {
+            if !turn.get().parked {
+                turn.running()?;
+            }
+            turn.update(|sandbox| sandbox.ends_at = sandbox.end_after(Some(seconds)));
+            this.save(&turn).await
+        })
+        .await
+    }
+
+    /// Sets how many seconds the sandbox may stay paused.
+    pub async fn set_retention(&self, project: &str, id: &SandboxId, seconds: Option<u64>) -> Result<()> {
+        self.operate(project, id, move |this, turn| async move {
+            turn.update(|sandbox| sandbox.lifecycle.retention = seconds);
+            this.save(&turn).await
+        })
+        .await
+    }
+
+    /// Replaces the rules that requests have given.
+    pub async fn set_egress(&self, project: &str, id: &SandboxId, egress: Egress) -> Result<()> {
+        self.operate(project, id, move |this, turn| async move {
+            this.wake_if_parked(&turn).await?;
+            let sandbox = turn.running()?;
+            let mut network = sandbox.profile.network.clone();
+            network.requested = egress.rules();
+            let change =
+                Configure { sandbox: sandbox.id.clone(), network: Some(network.clone()), mounts: None, init: None };
+            this.node().configure(change).await?;
+            turn.update(|sandbox| {
+                (sandbox.profile.network, sandbox.internet_access) = (network, egress.internet_access)
+            });
+            this.save(&turn).await
+        })
+        .await
+    }
+
+    pub async fn pause(&self, project: &str, id: &SandboxId, memory: bool) -> Result<()> {
+        self.operate(project, id, move |this, turn| async move {
+            let sandbox = turn.get();
+            if sandbox.parked {
+                turn.update(|sandbox| sandbox.parked = false);
+                return this.save(&turn).await;
+            }
+            if sandbox.state == State::Paused {
+                return Err(Error::conflict(format!("sandbox {} is already paused", sandbox.id)));
+            }
+            this.suspend(&turn, memory, false).await
+        })
+        .await
+    }
+
+    /// Takes a snapshot under `name` or `name:tag`, or under a new id. The sandbox keeps running.
+    pub async fn snapshot(
+        &self,
+        project: &str,
+        id: &SandboxId,
+        name: Option<String>,
+        memory: bool,
+    ) -> Result<(Arc<Entry>, Build)> {
+        if let Some(name) = &name {
+            self.check_snapshot_name(project, name)?;
+        }
+        self.operate(project, id, move |this, turn| async move {
+            this.wake_if_parked(&turn).await?;
+            let sandbox = turn.running()?;
+            let held = this.capture(&turn, if memory { CaptureKind::Memory } else { CaptureKind::Disk }).await?;
+            this.add_snapshot(&sandbox.project, name.as_deref(), &sandbox.id, &held).await
+        })
+        .await
+    }
+
+    /// Replaces the sandbox's files and processes with a snapshot's. It keeps its id, tokens, network and volumes.
+    pub async fn rollback(&self, project: &str, id: &SandboxId, snapshot: &str) -> Result<()> {
+        self.sandbox(project, id)?;
+        let held = self.resolve(project, snapshot).await?;
+        self.check_isolation(&held.target.profile)?;
+        self.operate(project, id, move |this, turn| async move {
+            let Held { target: Target { snapshot, profile: from }, lease: _lease } = held;
+            let sandbox = turn.get();
+            let (machine, on_fork) = (from.machine, from.on_fork);
+            let mut profile = Profile { machine, on_fork, defaults: from.defaults, ..sandbox.profile.clone() };
+            profile.defaults.env.extend(sandbox.env.clone());
+            let launch = Launch {
+                id: sandbox.id.clone(),
+                machine_id: sandbox.machine_id.clone(),
+                position: sandbox.position(),
+                defaults: defaults(&profile, &sandbox.id, &sandbox.template_id, sandbox.position()),
+                network: profile.network.clone(),
+                mounts: this.mounts(&sandbox.project, &profile.mounts)?,
+            };
+            let mut request = launch.request(&snapshot, &profile);
+            request.init.run = profile.on_fork.clone();
+            this.revive(&turn, None, this.node().rollback(request)).await?;
+            turn.update(|sandbox| sandbox.profile = profile);
+            this.save(&turn).await
+        })
+        .await
+    }
+
+    /// Recent samples, oldest first.
+    pub async fn metrics(&self, project: &str, id: &SandboxId) -> Result<Vec<Usage>> {
+        let sandbox = self.sandbox(project, id)?;
+        if sandbox.state == State::Stopped {
+            return Err(gone(&sandbox));
+        }
+        Ok(self.node().usage(id.clone()).await?)
+    }
+
+    /// Ends a sandbox in any state. Returns once nothing of it is left.
+    pub async fn kill(&self, project: &str, id: &SandboxId) -> Result<()> {
+        let slot = self.slot(id).filter(|slot| slot.get().project == project).ok_or_else(|| no_sandbox(id))?;
+        let this = self.clone();
+        self.detach(async move { this.kill_slot(slot).await }).await
+    }
+
+    /// Kills every matching sandbox, those still starting included. One failure stops no other.
+    pub async fn kill_matching(&self, project: &str, filter: impl Fn(&Sandbox) -> bool) -> Result<Vec<SandboxId>> {
+        let mut slots = self.slots();
+        slots.retain(|slot| slot.get().project == project && filter(&slot.get()));
+        let this = self.clone();
+        self.detach(async move {
+            let kills = stream::iter(slots).map(move |slot| {
+                let this = this.clone();
+                async move {
+                    let id = slot.get().id.clone();
+                    this.kill_slot(slot).await.map(|()| id)
+                }
+            });
+            let outcomes: Vec<_> = kills.buffer_unordered(KILLS_AT_ONCE).collect().await;
+            let already_gone = |outcome: &Result<_>| matches!(outcome, Err(error) if error.kind == ErrorKind::NotFound);
+            outcomes.into_iter().filter(|outcome| !already_gone(outcome)).collect()
+        })
+        .await
+    }
+
+    async fn kill_slot(&self, slot: Arc<Slot>) -> Result<()> {
+        let turn = slot.turn().await;
+        let id = turn.get().id.clone();
+        if self.slot(&id).is_none() { Err(no_sandbox(&id)) } else { self.destroy(&turn).await }
+    }
+
+    /// The state changes first: a client whose stream is cut asks at once why, and must hear that the sandbox is gone.
+    pub(super) async fn destroy(&self, turn: &Turn) -> Result<()> {
+        turn.update(|sandbox| (sandbox.state, sandbox.halted_at) = (State::Stopped, Some(Utc::now())));
+        let id = turn.get().id.clone();
+        // A full disk can fail the catalog, and killing is how room is made.
+        let (removed, erased) = tokio::join!(self.remove_from_node(&id), self.erase(&id));
+        if let Err(error) = removed {
+            turn.update(|sandbox| sandbox.cause = Some(format!("it could not be deleted: {error}")));
+            return Err(error);
+        }
+        self.inner.sandboxes.0.write().remove(&id);
+        erased
+    }
+
+    pub(super) async fn capture(&self, turn: &Turn, kind: CaptureKind) -> Result<Held> {
+        let (sandbox, lease) = (turn.get(), self.new_snapshot());
+        turn.set_state(if kind == CaptureKind::Fork { State::Forking } else { State::Snapshotting });
+        let request = Capture { sandbox: sandbox.id.clone(), snapshot: lease.id().clone(), kind };
+        let outcome = self.node().capture(request).await;
+        turn.slot.touch();
+        turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (State::Running, sandbox.epoch + 1));
+        outcome?;
+        Ok(Held { target: Target { snapshot: lease.id().clone(), profile: sandbox.profile.clone() }, lease })
+    }
+
+    pub(super) async fn suspend(&self, turn: &Turn, memory: bool, parked: bool) -> Result<()> {
+        turn.set_state(State::Pausing);
+        if let Err(error) = self.node().pause(turn.get().id.clone(), memory).await {
+            turn.set_state(State::Running);
+            return Err(error.into());
+        }
+        turn.update(|sandbox| {
+            (sandbox.state, sandbox.halted_at, sandbox.cause) = (State::Paused, Some(Utc::now()), None);
+            (sandbox.has_memory, sandbox.parked) = (memory, parked);
+        });
+        self.save(turn).await
+    }
+
+    /// Resumes the sandbox for traffic, if it is paused and traffic may.
+    pub(super) async fn wake(&self, turn: &Turn) -> Result<()> {
+        let sandbox = turn.get();
+        if sandbox.state == State::Running {
+            return Ok(());
+        }
+        if !(sandbox.parked || sandbox.lifecycle.auto_resume && sandbox.has_memory) {
+            return Err(paused(&sandbox.id));
+        }
+        let request = Resume { sandbox: sandbox.id.clone(), boot: !sandbox.has_memory, machine: None };
+        self.resume(turn, request, sandbox.lifecycle.timeout.map(|timeout| timeout.max(WAKE_SECONDS))).await
+    }
+
+    pub(super) async fn wake_if_parked(&self, turn: &Turn) -> Result<()> {
+        if turn.get().parked { self.wake(turn).await } else { Ok(()) }
+    }
+
+    async fn resume(&self, turn: &Turn, request: Resume, timeout: Option<u64>) -> Result<()> {
+        let machine = request.machine;
+        self.revive(turn, timeout, self.node().resume(request)).await?;
+        turn.update(|sandbox| sandbox.profile.machine = machine.unwrap_or(sandbox.profile.machine));
+        self.save(turn).await
+    }
+
+    /// Runs a call to the node after which the sandbox is running. The clock restarts if its user had paused it.
+    async fn revive(
+        &self,
+        turn: &Turn,
+        timeout: Option<u64>,
+        call: impl Future<Output = aenv_node_api::Result<()>>,
+    ) -> Result<()> {
+        let before = turn.get();
+        {
+            let slots = self.inner.sandboxes.0.write();
+            if !before.is_live() {
+                self.check_room(&slots, &before.project, before.pool.as_deref(), 1)?;
+            }
+            turn.set_state(State::Resuming);
+        }
+        let outcome = async {
+            let _slot = self.start_slot().await?;
+            Ok(call.await?)
+        };
+        if let Err(error) = outcome.await {
+            turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (before.state, sandbox.epoch + 1));
+            self.observe(turn).await;
+            return Err(error);
+        }
+        turn.slot.touch();
+        turn.update(|sandbox| {
+            if before.state == State::Paused && !before.parked {
+                sandbox.begin_run(timeout);
+            }
+            (sandbox.state, sandbox.epoch) = (State::Running, sandbox.epoch + 1);
+            (sandbox.halted_at, sandbox.has_memory, sandbox.parked) = (None, true, false);
+        });
+        Ok(())
+    }
+}
