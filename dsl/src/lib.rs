@@ -1,1 +1,6 @@
-//! The .aenv.kdl language: KDL text to a checked Spec.
+//! The `.aenv.kdl` language: KDL text to a checked [`Spec`].
+#![forbid(unsafe_code)]
+
+mod spec;
+
+pub use spec::*;

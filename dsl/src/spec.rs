@@ -1,0 +1,475 @@
+//! What a file declares, with every `var`, `each` and `include` expanded.
+//!
+//! A [`Spec`] crosses the network, so it is versioned and leaves out what is absent. Paths on the caller's side are
+//! absolute and mean nothing to a remote server. A server must call [`Spec::validate`] on one that it receives.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The format of [`Spec`]. It rises when an older server would misread a newer Spec.
+pub const SPEC_VERSION: u32 = 1;
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub version: u32,
+    /// The canonical path of the file that was loaded. It owns every name here, those of its includes too.
+    pub file: PathBuf,
+    /// The files that [`Place::file`] and [`Row::file`] index. The first is `file`.
+    pub files: Vec<PathBuf>,
+    /// The items that [`Place::row`] indexes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rows: Vec<Row>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<Project>,
+    /// In the order written. Names are unique (volumes have a namespace of their own), and there is no cycle.
+    /// A reference to a name that is not here is for the server to find.
+    pub nodes: Vec<Node>,
+}
+
+/// Where something was written. It is never part of a cache key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "PlaceFields", into = "PlaceFields")]
+pub struct Place {
+    /// An index into [`Spec::files`].
+    pub file: u32,
+    /// Bytes into the file's text, once decoded to UTF-8.
+    pub offset: u32,
+    pub len: u32,
+    /// From 1.
+    pub line: u32,
+    /// An index into [`Spec::rows`]: the innermost `each` item.
+    pub row: Option<u32>,
+}
+
+type PlaceFields = (u32, u32, u32, u32, Option<u32>);
+
+impl From<PlaceFields> for Place {
+    fn from((file, offset, len, line, row): PlaceFields) -> Self {
+        Self { file, offset, len, line, row }
+    }
+}
+
+impl From<Place> for PlaceFields {
+    fn from(place: Place) -> Self {
+        (place.file, place.offset, place.len, place.line, place.row)
+    }
+}
+
+/// One item of an `each`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Row {
+    /// An index into [`Spec::files`]: the dataset, the folder of `dirs=`, or the file that holds `values`.
+    pub file: u32,
+    /// The item's line in a dataset, from 1. Zero for an item that has a `name`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub line: u32,
+    /// The value, or the folder's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// The item of an enclosing `each`: an earlier index into [`Spec::rows`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Project {
+    pub name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub limits: Limits,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    /// Sandboxes alive at once.
+    pub sandboxes: Option<u32>,
+    /// Builds running at once.
+    pub builds: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    /// Passes [`crate::check_name`].
+    pub name: String,
+    pub place: Place,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Body {
+    Template(Box<Template>),
+    Snapshot(Box<Snapshot>),
+    Pool(Box<Pool>),
+    Fork(Box<Fork>),
+    Volume,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Template,
+    Snapshot,
+    Pool,
+    Fork,
+    Volume,
+}
+
+/// A name, and where it was used.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reference {
+    pub name: String,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Template {
+    pub source: Source,
+    /// The `from` line.
+    pub source_place: Place,
+    /// Built on first use, not by `apply`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lazy: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub machine: Machine,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub build: Build,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// A registry reference.
+    Image { reference: String },
+    /// `oci:DIR` or `oci:DIR:TAG`.
+    OciLayout { directory: PathBuf, tag: Option<String> },
+    OciArchive { file: PathBuf },
+    DockerArchive { file: PathBuf },
+    /// The context defaults to the Dockerfile's folder.
+    Dockerfile { dockerfile: PathBuf, context: PathBuf, args: BTreeMap<String, String>, target: Option<String> },
+    /// The packages are sorted, without repeats.
+    Debian { suite: String, packages: Vec<String> },
+    Template(Reference),
+}
+
+/// Absent parts are inherited, or the server's defaults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Machine {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_mib: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub isolation: Option<Isolation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Isolation {
+    /// A microVM, never less.
+    Vm,
+    /// A container is enough, and so is a microVM.
+    Container,
+}
+
+/// The work of a template, a snapshot or each child of a fork: the steps, then `start`, then every `ready`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Build {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
+    /// Left running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<Command>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ready: Vec<Ready>,
+    /// `build-network`: the policy of the steps. A fork has none, as its children follow `network`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub action: Action,
+    pub place: Place,
+}
+
+/// Paths in the sandbox may be relative, to the working directory so far.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Run {
+        /// Shell text, exactly as written.
+        command: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        user: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        timeout_secs: Option<u64>,
+        /// Names of the caller's variables that this step alone sees. Only in a template.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        secrets: Vec<String>,
+    },
+    Copy {
+        /// A file or a folder of the caller's, which existed at load.
+        source: PathBuf,
+        /// As written: a last `/` is kept.
+        destination: String,
+        /// Patterns as in `.dockerignore`, applied after that file's.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        exclude: Vec<String>,
+    },
+    Write {
+        path: String,
+        text: String,
+    },
+    /// Values are literal.
+    Env(BTreeMap<String, String>),
+    Workdir(String),
+    User(String),
+}
+
+/// Shell text, exactly as written: `start`, `on-fork` or `score`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Command {
+    pub command: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Never set for `start`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_secs: Option<u64>,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ready {
+    pub probe: Probe,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout_secs: Option<u64>,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    /// Something listens on this TCP port.
+    Port(u16),
+    /// This `http://` URL, as seen from inside the sandbox, answers with success.
+    Http(String),
+    /// This shell text exits with 0.
+    Run(String),
+}
+
+/// How a node's sandboxes run. What is absent is inherited from its parent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub timeout: Timeout,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// Run after the parent's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub on_fork: Vec<Command>,
+}
+
+/// An entry is an address, a CIDR block, a domain or `*.domain`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Network {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deny: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub host_ports: Vec<u16>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timeout {
+    /// A sandbox's life when its request names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_secs: Option<u64>,
+    /// The most that a request may ask for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_secs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_secs: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub volume: Reference,
+    /// Absolute.
+    pub path: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pick {
+    Highest,
+    Lowest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub from: Reference,
+    /// Set exactly when `from` is a fork, which then has a `score`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pick: Option<Pick>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lazy: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub build: Build,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    /// A template or a snapshot.
+    pub from: Reference,
+    pub warm: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max: Option<u32>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fork {
+    /// A template, a snapshot, a pool, or with `pick` a fork.
+    pub from: Reference,
+    /// Children of each parent.
+    pub count: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    /// Set exactly when `from` is a fork, which then has a `score`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pick: Option<Pick>,
+    /// How many of the picked children become parents. 1 unless written.
+    pub keep: u32,
+    /// Children at work at once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parallel: Option<u32>,
+    /// Further tries for a child that fails.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub build: Build,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub score: Option<Command>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub collect: Vec<Collect>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+}
+
+/// A file or folder to bring back from each child.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Collect {
+    pub path: String,
+    pub place: Place,
+}
+
+impl Fork {
+    /// A job's children run and their results are recorded. Any other fork's children stay running.
+    pub fn is_job(&self) -> bool {
+        !self.build.steps.is_empty() || self.score.is_some() || !self.collect.is_empty()
+    }
+}
+
+impl Node {
+    pub fn kind(&self) -> Kind {
+        match self.body {
+            Body::Template(_) => Kind::Template,
+            Body::Snapshot(_) => Kind::Snapshot,
+            Body::Pool(_) => Kind::Pool,
+            Body::Fork(_) => Kind::Fork,
+            Body::Volume => Kind::Volume,
+        }
+    }
+
+    /// The node that this one starts from.
+    pub fn parent(&self) -> Option<&Reference> {
+        match &self.body {
+            Body::Template(template) => match &template.source {
+                Source::Template(parent) => Some(parent),
+                _ => None,
+            },
+            Body::Snapshot(snapshot) => Some(&snapshot.from),
+            Body::Pool(pool) => Some(&pool.from),
+            Body::Fork(fork) => Some(&fork.from),
+            Body::Volume => None,
+        }
+    }
+
+    pub fn build(&self) -> Option<&Build> {
+        match &self.body {
+            Body::Template(template) => Some(&template.build),
+            Body::Snapshot(snapshot) => Some(&snapshot.build),
+            Body::Fork(fork) => Some(&fork.build),
+            Body::Pool(_) | Body::Volume => None,
+        }
+    }
+
+    pub fn settings(&self) -> Option<&Settings> {
+        match &self.body {
+            Body::Template(template) => Some(&template.settings),
+            Body::Snapshot(snapshot) => Some(&snapshot.settings),
+            Body::Pool(pool) => Some(&pool.settings),
+            Body::Fork(fork) => Some(&fork.settings),
+            Body::Volume => None,
+        }
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        self.build().map_or(&[], |build| &build.steps)
+    }
+
+    pub fn mounts(&self) -> &[Mount] {
+        self.settings().map_or(&[], |settings| &settings.mounts)
+    }
+
+    pub fn is_lazy(&self) -> bool {
+        match &self.body {
+            Body::Template(template) => template.lazy,
+            Body::Snapshot(snapshot) => snapshot.lazy,
+            _ => false,
+        }
+    }
+}
+
+impl Kind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Template => "template",
+            Self::Snapshot => "snapshot",
+            Self::Pool => "pool",
+            Self::Fork => "fork",
+            Self::Volume => "volume",
+        }
+    }
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.as_str())
+    }
+}
