@@ -1,6 +1,30 @@
 //! The `.aenv.kdl` language: KDL text to a checked [`Spec`].
+//!
+//! [`load`] reads a file (`text`), splits it into statements (`syntax`), checks their shapes once (`grammar`), expands
+//! `var`, `each` and `include` (`load`, `dataset`), and checks the names that nodes use (`references`). Every stage
+//! carries on after an error, so one pass reports them all.
 #![forbid(unsafe_code)]
 
+mod dataset;
+mod describe;
+mod diagnostic;
+mod format;
+mod grammar;
+pub mod limits;
+mod load;
+mod names;
+mod references;
+mod settings;
 mod spec;
+mod syntax;
+mod text;
+mod units;
 
+pub use diagnostic::{Diagnostic, Diagnostics, Severity};
+pub use format::{format_file, format_text};
+pub use grammar::keywords;
+pub use load::{Loaded, Watched, load, load_text};
+pub use names::{BUILT_IN_TEMPLATES, check_name, suggest};
+pub use settings::load_settings;
 pub use spec::*;
+pub use units::{parse_duration, parse_size};

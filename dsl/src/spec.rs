@@ -149,15 +149,32 @@ pub struct Template {
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     /// A registry reference.
-    Image { reference: String },
+    Image {
+        reference: String,
+    },
     /// `oci:DIR` or `oci:DIR:TAG`.
-    OciLayout { directory: PathBuf, tag: Option<String> },
-    OciArchive { file: PathBuf },
-    DockerArchive { file: PathBuf },
+    OciLayout {
+        directory: PathBuf,
+        tag: Option<String>,
+    },
+    OciArchive {
+        file: PathBuf,
+    },
+    DockerArchive {
+        file: PathBuf,
+    },
     /// The context defaults to the Dockerfile's folder.
-    Dockerfile { dockerfile: PathBuf, context: PathBuf, args: BTreeMap<String, String>, target: Option<String> },
+    Dockerfile {
+        dockerfile: PathBuf,
+        context: PathBuf,
+        args: BTreeMap<String, String>,
+        target: Option<String>,
+    },
     /// The packages are sorted, without repeats.
-    Debian { suite: String, packages: Vec<String> },
+    Debian {
+        suite: String,
+        packages: Vec<String>,
+    },
     Template(Reference),
 }
 

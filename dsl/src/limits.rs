@@ -1,0 +1,28 @@
+//! Bounds on what a file may ask for. Each is far above real use, and keeps a mistake from using up the machine.
+
+/// The size of one `.aenv.kdl` file or `task.toml`.
+pub const FILE_BYTES: u64 = 16 << 20;
+/// The size of one JSON Lines or CSV file.
+pub const DATASET_BYTES: u64 = 1 << 30;
+/// Blocks within blocks, in one file.
+pub const NESTING: usize = 32;
+/// Files that include files.
+pub const INCLUDE_DEPTH: usize = 16;
+/// The items of every `each` together.
+pub const ROWS: usize = 500_000;
+/// Nodes, after expansion.
+pub const NODES: usize = 250_000;
+/// Statements, after expansion.
+pub const STATEMENTS: usize = 4_000_000;
+/// All text, after expansion.
+pub const EXPANDED_BYTES: usize = 256 << 20;
+/// A command, or a variable with its name: Linux passes no longer string to a program.
+pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
+/// The characters in a name.
+pub const NAME_LENGTH: usize = 128;
+/// `count`, `keep`, `parallel` and `warm`, and the children of one fork in all.
+pub const CHILDREN: u32 = 100_000;
+pub const RETRIES: u32 = 100;
+pub const CPUS: u32 = 1024;
+/// The errors that one pass reports.
+pub const DIAGNOSTICS: usize = 100;

@@ -1,0 +1,223 @@
+//! The statements inside a node. The grammar has already removed those that its kind does not take.
+
+use std::net::IpAddr;
+
+use super::Loader;
+use super::paths::Expect;
+use crate::limits;
+use crate::names::quote;
+use crate::spec::{
+    Action, Build, Collect, Command, Isolation, Machine, Mount, Network, Probe, Ready, Settings, Step, Timeout,
+};
+use crate::syntax::{Span, Statement, Value};
+use crate::units::{parse_duration, parse_size};
+
+#[derive(Default)]
+pub(super) struct Block {
+    pub machine: Machine,
+    pub build: Build,
+    pub settings: Settings,
+    pub score: Option<Command>,
+    pub collect: Vec<Collect>,
+    pub has_mistakes: bool,
+    /// Waiting for the next `run`, with where the first was written.
+    secrets: Option<(Span, Vec<String>)>,
+}
+
+impl Loader {
+    pub(super) fn block(&mut self, node: &Statement) -> Block {
+        let mut block = Block::default();
+        for statement in &node.children {
+            block.has_mistakes |=
+                self.count_statement(statement).and_then(|()| self.statement(statement, &mut block)).is_none();
+        }
+        if let Some((span, _)) = block.secrets {
+            self.refuse_with::<()>(span, "no `run` follows this secret", "a secret is given to the next `run` only");
+        }
+        block.build.steps.shrink_to_fit();
+        block
+    }
+
+    fn statement(&mut self, statement: &Statement, block: &mut Block) -> Option<()> {
+        let first = statement.arguments.first();
+        let Block { machine, build, settings, .. } = block;
+        match statement.keyword() {
+            "from" => {}
+            "cpus" => machine.cpus = Some(self.number(first?, 1..=limits::CPUS)?),
+            "memory" => machine.memory_mib = Some(self.parsed(first?, parse_size)?),
+            "disk" => machine.disk_mib = Some(self.parsed(first?, parse_size)?),
+            "isolation" => {
+                let choices = [("vm", Isolation::Vm), ("container", Isolation::Container)];
+                machine.isolation = Some(self.choice(first?, "isolation", &choices)?);
+            }
+            "start" => build.start = Some(self.command(statement)?),
+            "ready" => build.ready.push(self.ready(statement)?),
+            "build-network" => build.network = Some(self.network(statement)?),
+            "network" => settings.network = Some(self.network(statement)?),
+            "timeout" => settings.timeout = self.timeout(statement)?,
+            "mount" => settings.mounts.push(self.mount(statement, &settings.mounts)?),
+            "label" => settings.labels.extend(self.pairs(statement)),
+            "on-fork" => settings.on_fork.push(self.command(statement)?),
+            "score" => {
+                // Even a faulty `score` is one, for the nodes that pick by it.
+                let faulty =
+                    Command { command: String::new(), user: None, timeout_secs: None, place: Default::default() };
+                block.score = Some(self.command(statement).unwrap_or(faulty));
+            }
+            "collect" => {
+                for value in &statement.arguments {
+                    block.collect.push(Collect { path: self.sandbox_path(value)?, place: self.place(statement.head) });
+                }
+            }
+            "secret" => self.secrets(statement, &mut block.secrets.get_or_insert((statement.head, Vec::new())).1),
+            _ => {
+                let action = self.action(statement, block)?;
+                block.build.steps.push(Step { action, place: self.place(statement.head) });
+            }
+        }
+        Some(())
+    }
+
+    fn action(&mut self, statement: &Statement, block: &mut Block) -> Option<Action> {
+        let (first, second) = (statement.arguments.first(), statement.arguments.get(1));
+        Some(match statement.keyword() {
+            "run" => {
+                if block.build.start.is_some() {
+                    let help = "move it above `start`. To run it against the started process, put it in a `snapshot`";
+                    self.warn(statement.name.span, "this step runs before the `start` above it", help);
+                }
+                let mut secrets = block.secrets.take().map(|(_, names)| names).unwrap_or_default();
+                for secret in &statement.children {
+                    self.count_statement(secret)?;
+                    self.secrets(secret, &mut secrets);
+                }
+                secrets.sort();
+                secrets.dedup();
+                let Command { command, user, timeout_secs, .. } = self.command(statement)?;
+                Action::Run { command, user, timeout_secs, secrets }
+            }
+            "copy" => {
+                let source = self.existing_path(first?, Expect::Either);
+                let mut exclude = Vec::new();
+                for patterns in &statement.children {
+                    self.count_statement(patterns)?;
+                    exclude.extend(patterns.arguments.iter().filter_map(|pattern| self.text(pattern)));
+                }
+                Action::Copy { destination: self.sandbox_path(second?)?, source: source?, exclude }
+            }
+            "write" => {
+                let path = self.sandbox_path(first?);
+                Action::Write { text: self.expand(second?)?.text, path: path? }
+            }
+            "env" => Action::Env(self.pairs(statement)),
+            "workdir" => Action::Workdir(self.sandbox_path(first?)?),
+            _ => Action::User(self.user(first?)?),
+        })
+    }
+
+    /// Names are taken as written: a dataset must not choose which of the caller's variables a step reads.
+    fn secrets(&mut self, statement: &Statement, names: &mut Vec<String>) {
+        for Value { text, span } in &statement.arguments {
+            let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+                && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            if is_name {
+                names.extend(self.spend(*span, text.len()).map(|()| text.clone()));
+            } else {
+                let help = "write the name of one of your environment variables, without `$` or `{{…}}`";
+                self.refuse_with::<()>(*span, "this is not the name of a variable", help);
+            }
+        }
+    }
+
+    fn command(&mut self, statement: &Statement) -> Option<Command> {
+        let user = statement.property("user").and_then(|user| self.user(user));
+        let timeout_secs = self.duration_at(statement, "timeout");
+        let command = self.shell_text(statement.arguments.first()?)?;
+        Some(Command { command, user, timeout_secs, place: self.place(statement.head) })
+    }
+
+    fn ready(&mut self, statement: &Statement) -> Option<Ready> {
+        let timeout_secs = self.duration_at(statement, "timeout");
+        let port = match statement.property("port") {
+            Some(port) => Some(self.number(port, 1..=u16::MAX)?),
+            None => None,
+        };
+        let probe = match (statement.property("http"), statement.property("run")) {
+            (Some(url), _) => Probe::Http(self.parsed(url, |url| probe_url(url, port))?),
+            (None, Some(command)) => Probe::Run(self.shell_text(command)?),
+            (None, None) => Probe::Port(port?),
+        };
+        Some(Ready { probe, timeout_secs, place: self.place(statement.head) })
+    }
+
+    fn network(&mut self, statement: &Statement) -> Option<Network> {
+        let mut network = Network::default();
+        for rule in &statement.children {
+            self.count_statement(rule)?;
+            for value in &rule.arguments {
+                match rule.keyword() {
+                    "allow" => network.allow.extend(self.parsed(value, destination)),
+                    "deny" => network.deny.extend(self.parsed(value, destination)),
+                    _ => network.host_ports.extend(self.number(value, 1..=u16::MAX)),
+                }
+            }
+        }
+        Some(network)
+    }
+
+    fn timeout(&mut self, statement: &Statement) -> Option<Timeout> {
+        let timeout = Timeout {
+            default_secs: statement.arguments.first().and_then(|value| self.parsed(value, parse_duration)),
+            max_secs: self.duration_at(statement, "max"),
+            idle_secs: self.duration_at(statement, "idle"),
+        };
+        if timeout.max_secs.is_some() && timeout.default_secs > timeout.max_secs {
+            return self.refuse(statement.head, "this timeout is longer than its own `max`");
+        }
+        Some(timeout)
+    }
+
+    fn mount(&mut self, statement: &Statement, earlier: &[Mount]) -> Option<Mount> {
+        let [volume, value] = &statement.arguments[..] else { return None };
+        let volume = self.reference(volume);
+        let path = self.sandbox_path(value)?.trim_end_matches('/').to_owned();
+        if !path.starts_with('/') || path.split('/').any(|component| component == "..") {
+            return self.refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
+        }
+        if earlier.iter().any(|mount| mount.path == path) {
+            return self.refuse(value.span, format!("two volumes are mounted at {}", quote(&path)));
+        }
+        Some(Mount { volume: volume?, path })
+    }
+}
+
+fn probe_url(url: &str, port: Option<u16>) -> Result<String, String> {
+    let is_plain = url.chars().all(|c| c.is_ascii_graphic() && !"\"'`\\<>".contains(c));
+    match port {
+        Some(port) if is_plain && url.starts_with('/') => Ok(format!("http://127.0.0.1:{port}{url}")),
+        None if is_plain && url.strip_prefix("http://").is_some_and(|rest| !rest.is_empty()) => Ok(url.to_owned()),
+        _ => Err(format!(
+            "cannot probe {}: write `http=\"http://localhost:8080/health\"`, or `http=\"/health\" port=8080`",
+            quote(url)
+        )),
+    }
+}
+
+fn destination(text: &str) -> Result<String, String> {
+    let domain = text.strip_prefix("*.").unwrap_or(text);
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
+    };
+    let is_domain = domain.len() <= 253
+        && domain.split('.').all(is_label)
+        && !domain.chars().all(|c| c.is_ascii_digit() || c == '.');
+    if is_domain || text.parse::<IpAddr>().is_ok() || text.parse::<ipnet::IpNet>().is_ok() {
+        return Ok(text.to_ascii_lowercase());
+    }
+    let advice = match text {
+        "*" => "everything is \"0.0.0.0/0\"",
+        _ if text.contains(':') => "leave out any scheme, port and path",
+        _ => "write one like \"10.0.0.1\", \"10.0.0.0/8\", \"example.com\" or \"*.example.com\"",
+    };
+    Err(format!("{} is not an address, a CIDR block or a domain: {advice}", quote(text)))
+}

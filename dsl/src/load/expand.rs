@@ -1,0 +1,216 @@
+//! The statements that make more statements: `var`, `include` and `each`.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::rc::Rc;
+
+use super::placeholders::{Binding, Text, collect_fields, is_variable_name};
+use super::{Loader, Script, paths};
+use crate::dataset::{self, Dataset, Item};
+use crate::describe::file_name;
+use crate::diagnostic::Diagnostic;
+use crate::limits;
+use crate::names::{code, quote};
+use crate::spec::Row;
+use crate::syntax::{Span, Statement, Value};
+use crate::text::{SourceFile, display_path};
+
+impl Loader {
+    pub(super) fn expand_script(&mut self, script: Rc<Script>) {
+        let outer = std::mem::replace(&mut self.script, script.clone());
+        self.including.push(script.clone());
+        // A variable may be used above the line that declares it.
+        for statement in script.statements.iter().filter(|statement| statement.keyword() == "var") {
+            self.var(statement);
+        }
+        self.expand_statements(&script.statements);
+        self.including.pop();
+        self.script = outer;
+    }
+
+    fn expand_statements(&mut self, statements: &[Statement]) {
+        for statement in statements {
+            if self.count_statement(statement).is_none() {
+                return;
+            }
+            match statement.keyword() {
+                "var" | "values" => None,
+                "project" => self.project(statement),
+                "include" => self.include(statement),
+                "each" => self.each(statement),
+                _ => self.node(statement),
+            };
+        }
+    }
+
+    pub(super) fn count_statement(&mut self, statement: &Statement) -> Option<()> {
+        let entries = statement.arguments.len() + statement.properties.len();
+        // A long list of values is as much work as several statements.
+        self.statements_expanded += 1 + entries / 4;
+        if self.statements_expanded > limits::STATEMENTS {
+            return self.over_limit(statement.head, "statements", limits::STATEMENTS);
+        }
+        (!self.stopped).then_some(())
+    }
+
+    fn variable_name(&mut self, statement: &Statement) -> Option<String> {
+        let name = statement.arguments.first()?;
+        if !is_variable_name(&name.text) {
+            let help = "it starts with a letter, and has only letters, digits, `_` and `-`";
+            return self.refuse_with(name.span, format!("{} cannot name a variable", quote(&name.text)), help);
+        }
+        Some(name.text.clone())
+    }
+
+    fn var(&mut self, statement: &Statement) -> Option<()> {
+        let name = self.variable_name(statement)?;
+        let place = self.place(statement.head);
+        if let Some((first, _)) = self.vars.get(&name) {
+            // An included file may declare what it needs; the first declaration stands.
+            if first.file == place.file && first.offset != place.offset {
+                let error = Diagnostic::error(format!("the variable {} is declared twice", code(&name)));
+                self.report(error.label(statement.head, "again here").label(super::span_of(*first), "first here"));
+            }
+            return None;
+        }
+        let value = match (self.given_vars.get(&name), statement.property("default")) {
+            (Some(given), _) => Some(Text { text: given.clone(), data: Vec::new() }),
+            (None, Some(default)) => self.expand(default),
+            (None, None) => {
+                let help = format!("pass `--var {name}=…`, or add `default=\"…\"`");
+                self.refuse_with(statement.head, format!("the variable {} has no value", code(&name)), help)
+            }
+        };
+        self.vars.insert(name, (place, value.map(Rc::new)));
+        Some(())
+    }
+
+    fn include(&mut self, statement: &Statement) -> Option<()> {
+        let value = statement.arguments.first()?;
+        let written = self.host_path(value)?;
+        let path = paths::canonical(&written);
+        self.watched.files.extend([written, path.clone()]);
+        if let Some(start) = self.including.iter().position(|script| script.path == path) {
+            let cycle = self.including[start..].iter().chain([&self.including[start]]);
+            let names: Vec<String> = cycle.map(|script| file_name(&self.files, script.index)).collect();
+            return self
+                .refuse(value.span, format!("these files include each other in a cycle: {}", names.join(" → ")));
+        }
+        if self.including.len() > limits::INCLUDE_DEPTH {
+            let message = format!("includes are nested deeper than the limit of {}", limits::INCLUDE_DEPTH);
+            return self.refuse(value.span, message);
+        }
+        let script = match self.scripts.get(&path) {
+            Some(script) => script.clone(),
+            None => {
+                let source = self.read(&path, value.span, limits::FILE_BYTES)?;
+                self.spend(value.span, source.text.len())?;
+                self.parse(source)
+            }
+        };
+        // Two files may both include a third.
+        if self.included.insert((script.index, self.row)) {
+            self.expand_script(script);
+        }
+        Some(())
+    }
+
+    fn read(&mut self, path: &Path, span: Span, limit: u64) -> Option<SourceFile> {
+        let message = match SourceFile::read(path, limit) {
+            Ok(source) => return Some(source),
+            Err(message) => message,
+        };
+        self.incomplete = true;
+        if path.exists() {
+            self.refuse(span, message)
+        } else {
+            self.refuse_with(span, message, self.advice_for_missing(path))
+        }
+    }
+
+    fn each(&mut self, statement: &Statement) -> Option<()> {
+        let variable = self.variable_name(statement)?;
+        if self.is_bound(&variable) {
+            let message = format!("{} already names a variable", code(&variable));
+            return self.refuse_with(statement.arguments[0].span, message, "choose another name for the item");
+        }
+        if self.bindings.len() == limits::NESTING {
+            return self
+                .refuse(statement.head, format!("`each` is nested deeper than the limit of {}", limits::NESTING));
+        }
+        let mut formats = ["jsonl", "csv", "dirs"].into_iter();
+        let Some((format, value)) = formats.find_map(|format| Some((format, statement.property(format)?))) else {
+            for value in statement.children_named("values").flat_map(|values| &values.arguments) {
+                let Some(text) = self.expand(value) else { continue };
+                let row = Row { file: self.script.index, line: 0, name: Some(text.text.clone()), parent: self.row };
+                self.expand_item(statement, &variable, Binding::Value(Rc::new(text)), row)?;
+            }
+            return Some(());
+        };
+        let path = self.host_path(value)?;
+        let key = (self.script.index, statement.head.start, path.clone());
+        let dataset = match self.datasets.get(&key) {
+            Some(dataset) => dataset.clone(),
+            None => {
+                let dataset = Rc::new(self.dataset(statement, &variable, format, value, &path).unwrap_or_default());
+                self.datasets.insert(key, dataset.clone());
+                dataset
+            }
+        };
+        let file = self.file_index(&path);
+        for (index, item) in dataset.items.iter().enumerate() {
+            let (line, name) = match item {
+                Item::Json { line, .. } | Item::Csv { line, .. } => (*line, None),
+                Item::Folder { name, .. } => (0, Some(name.clone())),
+            };
+            let row = Row { file, line, name, parent: self.row };
+            self.expand_item(statement, &variable, Binding::Item(dataset.clone(), index), row)?;
+        }
+        Some(())
+    }
+
+    fn dataset(
+        &mut self,
+        each: &Statement,
+        variable: &str,
+        format: &str,
+        value: &Value,
+        path: &Path,
+    ) -> Option<Dataset> {
+        let mut dataset = if format == "dirs" {
+            self.watched.listings.insert(path.to_owned());
+            dataset::read_dirs(path)
+        } else {
+            self.watched.files.insert(path.to_owned());
+            let source = self.read(path, value.span, limits::DATASET_BYTES)?;
+            if format == "csv" {
+                let mut fields = BTreeSet::new();
+                collect_fields(&each.children, variable, &mut fields);
+                dataset::read_csv(&source, &fields)
+            } else {
+                dataset::read_jsonl(&source)
+            }
+        };
+        self.watched.files.extend(std::mem::take(&mut dataset.other_files));
+        if dataset.items.is_empty() && dataset.errors.is_empty() {
+            self.warn(value.span, format!("{} has no items", display_path(path)), "this `each` declares nothing");
+        }
+        for error in std::mem::take(&mut dataset.errors) {
+            if error.path().is_some() { self.report_unplaced(error) } else { self.report(error.at(value.span)) }
+        }
+        Some(dataset)
+    }
+
+    fn expand_item(&mut self, each: &Statement, variable: &str, binding: Binding, row: Row) -> Option<()> {
+        if self.rows.len() == limits::ROWS {
+            return self.over_limit(each.head, "items", limits::ROWS);
+        }
+        self.rows.push(row);
+        let outer = self.row.replace(self.rows.len() as u32 - 1);
+        self.bindings.push((variable.to_owned(), binding));
+        self.expand_statements(&each.children);
+        self.bindings.pop();
+        self.row = outer;
+        (!self.stopped).then_some(())
+    }
+}

@@ -1,0 +1,217 @@
+//! From files to a [`Spec`].
+
+mod block;
+mod expand;
+mod nodes;
+mod paths;
+mod placeholders;
+mod report;
+mod source;
+mod values;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use self::placeholders::{Binding, Text};
+use self::report::Findings;
+use crate::dataset::Dataset;
+use crate::describe::describe_row;
+use crate::diagnostic::{Diagnostic, Diagnostics, Severity};
+use crate::names::{code, suggest_or_list};
+use crate::spec::{Node, Place, Project, Row, SPEC_VERSION, Spec};
+use crate::syntax::{self, Span, Statement};
+use crate::text::{SourceFile, display_path};
+use crate::{grammar, limits, references};
+
+/// The outcome of a load, whether or not it succeeded.
+#[derive(Debug)]
+pub struct Loaded {
+    /// Absent exactly when a diagnostic is an error.
+    pub spec: Option<Spec>,
+    pub diagnostics: Diagnostics,
+    pub watched: Watched,
+    /// The KDL files, by their index in [`Spec::files`].
+    sources: HashMap<u32, SourceFile>,
+}
+
+/// What a load read or looked for, and what its steps will read. Some of it may not exist.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Watched {
+    pub files: BTreeSet<PathBuf>,
+    /// Everything below these matters.
+    pub trees: BTreeSet<PathBuf>,
+    /// Only the names in these matter: the folders of `dirs=`.
+    pub listings: BTreeSet<PathBuf>,
+}
+
+impl Loaded {
+    pub fn into_result(self) -> Result<Spec, Diagnostics> {
+        self.spec.ok_or(self.diagnostics)
+    }
+
+    /// An error that points at `place`, in the text as it was when loaded.
+    pub fn error_at(&self, place: Place, message: impl Into<String>, label: &str) -> Diagnostic {
+        let error = Diagnostic::error(message);
+        let (Some(spec), Some(source)) = (&self.spec, self.sources.get(&place.file)) else { return error };
+        let error = error.label(span_of(place), label).in_file(source);
+        match place.row {
+            Some(row) => error.help(format!("for {}", describe_row(&spec.files, &spec.rows, row))),
+            None => error,
+        }
+    }
+}
+
+fn span_of(place: Place) -> Span {
+    Span { start: place.offset, end: place.offset.saturating_add(place.len) }
+}
+
+/// Loads a file with its includes and datasets. `vars` are the values of `--var`.
+pub fn load(path: &Path, vars: &BTreeMap<String, String>) -> Loaded {
+    let path = paths::canonical(path);
+    Loader::new(vars).run(&path, SourceFile::read(&path, limits::FILE_BYTES))
+}
+
+/// As [`load`], for text that stands in for the file at `path`.
+pub fn load_text(text: &str, path: &Path, vars: &BTreeMap<String, String>) -> Loaded {
+    let path = paths::canonical(path);
+    let source = match text.len() as u64 {
+        0..=limits::FILE_BYTES => Ok(SourceFile::new(&path, text)),
+        _ => Err(format!("the text is larger than the limit of {} MiB", limits::FILE_BYTES >> 20)),
+    };
+    Loader::new(vars).run(&path, source)
+}
+
+/// A KDL file, parsed and checked against the grammar.
+#[derive(Default)]
+struct Script {
+    /// Its index in [`Spec::files`].
+    index: u32,
+    path: PathBuf,
+    statements: Vec<Statement>,
+    /// The offset of every line break.
+    line_ends: Vec<u32>,
+}
+
+/// Methods that give an `Option` have reported why they gave `None`.
+#[derive(Default)]
+struct Loader {
+    given_vars: BTreeMap<String, String>,
+    /// With where each was declared. One without a value has been reported.
+    vars: BTreeMap<String, (Place, Option<Rc<Text>>)>,
+    /// The items of the enclosing `each` statements, innermost last.
+    bindings: Vec<(String, Binding)>,
+    row: Option<u32>,
+    /// The file being expanded, and those that led to it.
+    script: Rc<Script>,
+    including: Vec<Rc<Script>>,
+    included: HashSet<(u32, Option<u32>)>,
+
+    scripts: HashMap<PathBuf, Rc<Script>>,
+    /// By the place of the `each` and the dataset's path.
+    datasets: HashMap<(u32, u32, PathBuf), Rc<Dataset>>,
+    /// Whether each path that was seen to exist is a folder.
+    is_folder: HashMap<PathBuf, bool>,
+
+    statements_expanded: usize,
+    bytes_expanded: usize,
+    /// A limit was passed, so nothing more is expanded.
+    stopped: bool,
+    /// Some file could not be read, so its declarations are unknown.
+    incomplete: bool,
+
+    files: Vec<PathBuf>,
+    file_indexes: HashMap<PathBuf, u32>,
+    sources: HashMap<u32, SourceFile>,
+    rows: Vec<Row>,
+    project: Option<Project>,
+    nodes: Vec<Node>,
+    watched: Watched,
+    findings: Findings,
+}
+
+impl Loader {
+    fn new(vars: &BTreeMap<String, String>) -> Self {
+        Self { given_vars: vars.clone(), ..Self::default() }
+    }
+
+    fn run(mut self, path: &Path, source: Result<SourceFile, String>) -> Loaded {
+        self.watched.files.insert(path.to_owned());
+        match source {
+            Ok(_) if path.to_str().is_none() => {
+                self.report_unplaced(Diagnostic::error(format!("the path {} is not UTF-8", display_path(path))));
+            }
+            Ok(source) => {
+                let script = self.parse(source);
+                self.expand_script(script);
+                self.check_given_vars();
+                if !self.stopped {
+                    references::check(&self.nodes).into_iter().for_each(|problem| self.report_problem(problem));
+                }
+            }
+            Err(message) => self.report_unplaced(Diagnostic::error(message)),
+        }
+        let diagnostics = self.findings.finish(&self.files, &self.rows);
+        let spec = (diagnostics.count(Severity::Error) == 0).then(|| Spec {
+            version: SPEC_VERSION,
+            file: path.to_owned(),
+            files: self.files,
+            rows: self.rows,
+            project: self.project,
+            nodes: self.nodes,
+        });
+        Loaded { spec, diagnostics, watched: self.watched, sources: self.sources }
+    }
+
+    fn parse(&mut self, source: SourceFile) -> Rc<Script> {
+        let index = self.file_index(&source.path);
+        let syntax::Document { mut statements, errors, garbled, .. } = syntax::parse(&source.text);
+        let line_ends = source.text.match_indices('\n').map(|(offset, _)| offset as u32).collect();
+        let path = source.path.clone();
+        self.sources.insert(index, source);
+        self.incomplete |= !errors.is_empty();
+        errors.into_iter().for_each(|error| self.report_in(index, None, error));
+        self.findings.mute(index, garbled);
+        let errors = grammar::check(&mut statements);
+        self.incomplete |= !errors.is_empty();
+        errors.into_iter().for_each(|error| self.report_in(index, None, error));
+        let script = Rc::new(Script { index, path: path.clone(), statements, line_ends });
+        self.scripts.insert(path, script.clone());
+        script
+    }
+
+    fn file_index(&mut self, path: &Path) -> u32 {
+        *self.file_indexes.entry(path.to_owned()).or_insert_with(|| {
+            self.files.push(path.to_owned());
+            self.files.len() as u32 - 1
+        })
+    }
+
+    fn place(&self, span: Span) -> Place {
+        let line = self.script.line_ends.partition_point(|end| *end < span.start) as u32 + 1;
+        Place { file: self.script.index, offset: span.start, len: span.end - span.start, line, row: self.row }
+    }
+
+    fn check_given_vars(&mut self) {
+        if self.incomplete || self.stopped {
+            return;
+        }
+        for name in std::mem::take(&mut self.given_vars).into_keys() {
+            if !self.vars.contains_key(&name) {
+                let help = suggest_or_list(&name, self.vars.keys().map(String::as_str), "the file's variables are");
+                let message = format!("--var sets {}, which the file does not declare", code(&name));
+                self.report_unplaced(Diagnostic::error(message).help(help));
+            }
+        }
+    }
+
+    /// Ends the expansion.
+    fn over_limit<T>(&mut self, span: Span, what: &str, limit: usize) -> Option<T> {
+        if !self.stopped {
+            let message = format!("the file expands to more than the limit of {limit} {what}");
+            self.report_unplaced(Diagnostic::error(message).at(span).in_file(&self.sources[&self.script.index]));
+            self.stopped = true;
+        }
+        None
+    }
+}

@@ -1,0 +1,150 @@
+//! Collects diagnostics. A mistake inside an `each` is told once, with the items that it affects.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use super::{Loader, span_of};
+use crate::describe::{describe_row, file_name};
+use crate::diagnostic::{Diagnostic, Diagnostics, Severity};
+use crate::limits;
+use crate::references::Problem;
+use crate::spec::Row;
+use crate::syntax::Span;
+
+/// How many of the items that share a mistake are named.
+const NAMED_ROWS: usize = 4;
+
+struct Finding {
+    diagnostic: Diagnostic,
+    /// The file and the offset.
+    order: (u32, u32),
+    first_rows: Vec<u32>,
+    last_row: Option<u32>,
+    row_count: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    list: Vec<Finding>,
+    /// By file, span and whether it is an error. Outside an `each`, by the message too.
+    seen: HashMap<(u32, Span, bool, String), usize>,
+    /// By file, in the order of the text.
+    muted: HashMap<u32, Vec<Span>>,
+    errors: usize,
+}
+
+impl Findings {
+    pub fn mute(&mut self, file: u32, spans: Vec<Span>) {
+        self.muted.insert(file, spans);
+    }
+
+    fn add(&mut self, file: u32, row: Option<u32>, diagnostic: Diagnostic) {
+        let span = diagnostic.span().unwrap_or_default();
+        let mut muted = self.muted.get(&file).into_iter().flatten();
+        if muted.any(|muted| (muted.start..muted.end).contains(&span.start)) {
+            return;
+        }
+        let is_error = diagnostic.severity() == Severity::Error;
+        let key = (file, span, is_error, if row.is_some() { String::new() } else { diagnostic.message().to_owned() });
+        let index = match self.seen.get(&key) {
+            Some(index) => *index,
+            None => {
+                let Some(index) = self.push((file, span.start), diagnostic) else { return };
+                self.seen.insert(key, index);
+                index
+            }
+        };
+        let finding = &mut self.list[index];
+        if let Some(row) = row.filter(|row| finding.last_row != Some(*row)) {
+            finding.first_rows.extend((finding.row_count < NAMED_ROWS).then_some(row));
+            (finding.last_row, finding.row_count) = (Some(row), finding.row_count + 1);
+        }
+    }
+
+    /// Errors and warnings are limited apart, so that warnings cannot crowd out an error.
+    fn push(&mut self, order: (u32, u32), diagnostic: Diagnostic) -> Option<usize> {
+        let is_error = diagnostic.severity() == Severity::Error;
+        if limits::DIAGNOSTICS == if is_error { self.errors } else { self.list.len() - self.errors } {
+            return None;
+        }
+        self.errors += usize::from(is_error);
+        self.list.push(Finding { diagnostic, order, first_rows: Vec::new(), last_row: None, row_count: 0 });
+        Some(self.list.len() - 1)
+    }
+
+    pub fn finish(mut self, files: &[PathBuf], rows: &[Row]) -> Diagnostics {
+        self.list.sort_by_key(|finding| finding.order);
+        let mut diagnostics = Vec::new();
+        for Finding { mut diagnostic, first_rows, row_count, .. } in self.list {
+            let named: Vec<String> = first_rows.iter().map(|row| describe_row(files, rows, *row)).collect();
+            if let Some((first, others)) = named.split_first() {
+                diagnostic.add_help(format!("for {first}"));
+                match row_count - named.len() {
+                    _ if others.is_empty() => {}
+                    0 => diagnostic.add_help(format!("likewise for {}", others.join("; "))),
+                    more => diagnostic.add_help(format!("likewise for {}; and {more} more", others.join("; "))),
+                }
+            }
+            diagnostics.push(diagnostic);
+        }
+        if self.errors == limits::DIAGNOSTICS {
+            diagnostics.push(Diagnostic::error(format!("stopped after {} errors", limits::DIAGNOSTICS)));
+        }
+        Diagnostics(diagnostics)
+    }
+}
+
+impl Loader {
+    /// Reports something in the file and the item that are being expanded.
+    pub(super) fn report(&mut self, diagnostic: Diagnostic) {
+        self.report_in(self.script.index, self.row, diagnostic);
+    }
+
+    pub(super) fn refuse<T>(&mut self, span: Span, message: impl Into<String>) -> Option<T> {
+        self.report(Diagnostic::error(message).at(span));
+        None
+    }
+
+    pub(super) fn refuse_with<T>(
+        &mut self,
+        span: Span,
+        message: impl Into<String>,
+        help: impl Into<String>,
+    ) -> Option<T> {
+        self.report(Diagnostic::error(message).at(span).help(help));
+        None
+    }
+
+    pub(super) fn warn(&mut self, span: Span, message: impl Into<String>, help: impl Into<String>) {
+        self.report(Diagnostic::error(message).with_severity(Severity::Warning).at(span).help(help));
+    }
+
+    pub(super) fn report_in(&mut self, file: u32, row: Option<u32>, diagnostic: Diagnostic) {
+        self.findings.add(file, row, diagnostic.in_file(&self.sources[&file]));
+    }
+
+    /// Reports what is about no KDL file, or must not be merged with anything else.
+    pub(super) fn report_unplaced(&mut self, diagnostic: Diagnostic) {
+        self.findings.push((u32::MAX, 0), diagnostic);
+    }
+
+    pub(super) fn report_problem(&mut self, problem: Problem) {
+        let Problem { severity, message, place, mut related, help } = problem;
+        let own_label = related.iter().position(|(other, _)| *other == place).map(|index| related.remove(index).1);
+        let mut diagnostic =
+            Diagnostic::error(message).with_severity(severity).label(span_of(place), own_label.unwrap_or_default());
+        help.into_iter().for_each(|help| diagnostic.add_help(help));
+        for (other, label) in related {
+            let is_drawn = other.file == place.file && other.offset != place.offset;
+            if is_drawn {
+                diagnostic = diagnostic.label(span_of(other), &label);
+            }
+            if let Some(row) = other.row {
+                diagnostic.add_help(format!("{label} for {}", describe_row(&self.files, &self.rows, row)));
+            } else if !is_drawn {
+                diagnostic.add_help(format!("{label} at {}:{}", file_name(&self.files, other.file), other.line));
+            }
+        }
+        self.report_in(place.file, place.row, diagnostic);
+    }
+}

@@ -1,0 +1,98 @@
+//! A template's `from`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::Loader;
+use super::paths::Expect;
+use crate::names::quote;
+use crate::spec::Source;
+use crate::syntax::{Statement, Value};
+
+impl Loader {
+    pub(super) fn source(&mut self, from: &Statement) -> Option<Source> {
+        let mut kinds = ["image", "dockerfile", "debian", "template"].into_iter();
+        let (kind, value) = kinds.find_map(|kind| Some((kind, from.property(kind)?)))?;
+        for word in from.properties.iter().map(|property| &property.key).chain(from.children.iter().map(|it| &it.name))
+        {
+            let owner = match word.text.as_str() {
+                "context" | "target" | "arg" => "dockerfile",
+                "packages" => "debian",
+                _ => kind,
+            };
+            if owner != kind {
+                self.refuse::<()>(word.span, format!("`{}` is only for `from {owner}=`", word.text));
+            }
+        }
+        match kind {
+            "image" => self.image(value),
+            "dockerfile" => self.dockerfile(from, value),
+            "debian" => self.debian(from, value),
+            _ => self.reference(value).map(Source::Template),
+        }
+    }
+
+    fn image(&mut self, value: &Value) -> Option<Source> {
+        let text = self.text(value)?;
+        let local =
+            text.split_once(':').filter(|(scheme, _)| ["oci", "oci-archive", "docker-archive"].contains(scheme));
+        let Some((scheme, path)) = local else { return self.registry_image(value, &text) };
+        self.path_text(value)?;
+        if scheme != "oci" {
+            let file = self.require(self.resolve(path), value.span, Expect::File)?;
+            return Some(if scheme == "oci-archive" {
+                Source::OciArchive { file }
+            } else {
+                Source::DockerArchive { file }
+            });
+        }
+        let (directory, tag) = match path.split_once(':') {
+            Some((directory, tag)) if !self.resolve(path).is_dir() => (directory, Some(tag.to_owned())),
+            _ => (path, None),
+        };
+        Some(Source::OciLayout { directory: self.require(self.resolve(directory), value.span, Expect::Folder)?, tag })
+    }
+
+    fn registry_image(&mut self, value: &Value, text: &str) -> Option<Source> {
+        let reference = text.strip_prefix("docker://").unwrap_or(text);
+        let is_reference = reference.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
+            && reference.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@+[]".contains(c))
+            && !reference.contains("..")
+            && !reference.contains("//");
+        if is_reference {
+            return Some(Source::Image { reference: reference.to_owned() });
+        }
+        let help = "write one like \"python:3.12-slim\" or \"registry.example.com/team/app:v1\". An image on disk is \
+                    \"oci:DIR\", \"oci-archive:FILE\" or \"docker-archive:FILE\"";
+        self.refuse_with(value.span, format!("{} is not an image reference", quote(text)), help)
+    }
+
+    fn dockerfile(&mut self, from: &Statement, value: &Value) -> Option<Source> {
+        let dockerfile = self.existing_path(value, Expect::File);
+        let context = match from.property("context") {
+            Some(context) => self.existing_path(context, Expect::Folder),
+            None => {
+                let folder = dockerfile.as_deref().and_then(Path::parent);
+                folder.and_then(|folder| self.require(folder.to_owned(), value.span, Expect::Folder))
+            }
+        };
+        let mut args = BTreeMap::new();
+        for arg in from.children_named("arg") {
+            self.count_statement(arg)?;
+            args.extend(self.pairs(arg));
+        }
+        let target = from.property("target").and_then(|target| self.word(target, "the name of a stage", "_-."));
+        Some(Source::Dockerfile { dockerfile: dockerfile?, context: context?, args, target })
+    }
+
+    fn debian(&mut self, from: &Statement, value: &Value) -> Option<Source> {
+        let mut packages = BTreeSet::new();
+        for list in from.children_named("packages") {
+            self.count_statement(list)?;
+            let what = "the name of a package: put each in quotes of its own";
+            packages.extend(list.arguments.iter().filter_map(|package| self.word(package, what, "+-.:=~")));
+        }
+        let suite = self.word(value, "a Debian release, such as \"bookworm\"", "-")?;
+        Some(Source::Debian { suite, packages: packages.into_iter().collect() })
+    }
+}
