@@ -11,6 +11,9 @@ use std::sync::Arc;
 
 use aenv_overlaybd::{LocalFile, RangeRead};
 use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::error::Context;
 
 const SHARED_PREFIX: &str = "image-";
 const PRIVATE_PREFIX: &str = "private-";
@@ -26,8 +29,7 @@ impl LayerId {
         Self(format!("{PRIVATE_PREFIX}{:032x}", rand::random::<u128>()))
     }
 
-    /// The id of the image layer with this key.
-    pub fn shared(key: [u8; 32]) -> Self {
+    pub(crate) fn shared(key: [u8; 32]) -> Self {
         Self(format!("{SHARED_PREFIX}{}", hex::encode(key)))
     }
 
@@ -115,6 +117,11 @@ impl LayerStore {
     /// A fresh path on the store's filesystem, with nothing at it yet, for a file that will be adopted.
     pub fn staging_path(&self) -> PathBuf {
         self.staging_directory().join(format!("{:032x}", rand::random::<u128>()))
+    }
+
+    /// A new file in staging that is deleted when it is dropped.
+    pub(crate) fn staging_file(&self) -> aenv_node_api::Result<NamedTempFile> {
+        NamedTempFile::new_in(self.staging_directory()).context("cannot write to the layer store")
     }
 
     /// Removes what a crash left in staging. Call it only while no capture or import is under way.

@@ -1,0 +1,69 @@
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct ImagesConfig {
+    /// The command that reaches [`convert_main`](crate::convert_main), such as `aenv internal convert`.
+    pub helper: Vec<OsString>,
+    /// Where Debian bootstraps are kept. Several homes may share it.
+    pub cache_dir: PathBuf,
+    /// The URL of a Debian mirror, in place of mmdebstrap's default.
+    pub debian_mirror: Option<String>,
+    /// `unix://PATH` or `tcp://HOST:PORT` of a BuildKit daemon. Without it, the usual sockets of BuildKit and of
+    /// Docker are tried.
+    pub buildkit_host: Option<String>,
+    /// `unix://PATH` or `tcp://HOST:PORT` of a Docker engine, whose BuildKit is used when `buildkit_host` is not set.
+    pub docker_host: Option<String>,
+    pub registry: RegistryConfig,
+}
+
+impl ImagesConfig {
+    /// The defaults, with Docker's own variables (`BUILDKIT_HOST`, `DOCKER_HOST`, `DOCKER_CONFIG`) honoured.
+    pub fn new(helper: Vec<OsString>) -> Self {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let docker_dir =
+            variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".docker")));
+        Self {
+            helper,
+            cache_dir: "/var/cache/aenv".into(),
+            debian_mirror: None,
+            buildkit_host: variable("BUILDKIT_HOST"),
+            docker_host: variable("DOCKER_HOST"),
+            registry: RegistryConfig {
+                docker_config: docker_dir.map(|directory| directory.join("config.json")),
+                ..RegistryConfig::default()
+            },
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct RegistryConfig {
+    /// For a registry's name (`docker.io`), the URLs to try before it, in order.
+    pub mirrors: BTreeMap<String, Vec<String>>,
+    /// Registries (`host:port`) that speak plain HTTP. Those on loopback need no entry.
+    pub plain_http: Vec<String>,
+    /// PEM files of authorities to trust beside the system's.
+    pub ca_files: Vec<PathBuf>,
+    /// Docker's `config.json`, for credentials and credential helpers.
+    pub docker_config: Option<PathBuf>,
+    /// How long a registry may stay silent.
+    pub timeout: Duration,
+    /// The wait before the first retry. It doubles each time.
+    pub backoff: Duration,
+}
+
+impl Default for RegistryConfig {
+    fn default() -> Self {
+        Self {
+            mirrors: BTreeMap::new(),
+            plain_http: Vec::new(),
+            ca_files: Vec::new(),
+            docker_config: None,
+            timeout: Duration::from_secs(30),
+            backoff: Duration::from_millis(500),
+        }
+    }
+}

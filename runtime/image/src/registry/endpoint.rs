@@ -1,0 +1,224 @@
+//! One server that may hold a repository, the registry itself or a mirror, and single requests to it.
+
+use std::error::Error as _;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_node_api::{Credentials, Error};
+use docker_credential::DockerCredential;
+use parking_lot::Mutex;
+use reqwest::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use serde::Deserialize;
+
+use super::auth::{Challenge, stored_credential};
+use super::is_loopback;
+use crate::RegistryConfig;
+use crate::error::{internal, invalid, not_found};
+use crate::oci::LARGEST_DOCUMENT;
+
+/// A failed request, and whether the same request could succeed later.
+pub struct Failure {
+    pub error: Error,
+    pub retry_after: Option<Duration>,
+}
+
+pub type Attempt<T> = Result<T, Failure>;
+
+impl Failure {
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { error: internal(message), retry_after: Some(Duration::ZERO) }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, retry_after: None }
+    }
+}
+
+impl From<reqwest::Error> for Failure {
+    /// The URL is left out: after a redirect it holds a signature.
+    fn from(error: reqwest::Error) -> Self {
+        if error.is_timeout() {
+            return Self::passing("the registry stopped answering");
+        }
+        let cause = std::iter::successors(error.source(), |cause| (*cause).source()).last().map(ToString::to_string);
+        let (is_connect, cause) = (error.is_connect(), cause.unwrap_or_else(|| error.without_url().to_string()));
+        if cause.contains("certificate") {
+            return invalid(format!("{cause}: if the registry has an authority of its own, trust its CA file")).into();
+        }
+        Self::passing(format!("{}: {cause}", if is_connect { "cannot connect" } else { "the transfer failed" }))
+    }
+}
+
+#[derive(Clone)]
+enum Authorization {
+    Basic(String, String),
+    Bearer(String),
+}
+
+pub struct Endpoint {
+    client: Client,
+    config: Arc<RegistryConfig>,
+    /// `host[:port]`, as credentials are filed.
+    pub name: String,
+    /// Tried in order until one connects: on loopback, HTTPS and then HTTP.
+    bases: Mutex<Vec<String>>,
+    repository: String,
+    credentials: Option<Credentials>,
+    authorization: Mutex<Option<Authorization>>,
+}
+
+impl Endpoint {
+    pub fn new(
+        client: Client,
+        config: Arc<RegistryConfig>,
+        name: &str,
+        bases: Vec<String>,
+        repository: &str,
+        credentials: Option<Credentials>,
+    ) -> Self {
+        let (name, repository) = (name.into(), repository.into());
+        Self {
+            client,
+            config,
+            name,
+            bases: Mutex::new(bases),
+            repository,
+            credentials,
+            authorization: Mutex::new(None),
+        }
+    }
+
+    /// Gets `path` under the repository, logging in when asked to. Only a successful response is returned.
+    pub async fn get(&self, path: &str, adjust: impl Fn(RequestBuilder) -> RequestBuilder) -> Attempt<Response> {
+        let (mut response, base) = self.send(path, &adjust).await?;
+        let mut unusable_credentials = None;
+        // Storage that the registry redirected to must not get to ask for credentials.
+        let is_from_registry = Url::parse(&base).is_ok_and(|base| base.origin() == response.url().origin());
+        if response.status() == StatusCode::UNAUTHORIZED && is_from_registry {
+            let mut headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
+            if let Some(challenge) = headers.find_map(|header| Challenge::parse(header.to_str().ok()?)) {
+                // A broken helper must not stand in the way of a public image.
+                let credential = self.credential().await.unwrap_or_else(|error| {
+                    unusable_credentials = Some(error);
+                    None
+                });
+                let authorization = self.answer(challenge, credential, &base).await?;
+                *self.authorization.lock() = authorization;
+                response = self.send(path, &adjust).await?.0;
+            }
+        }
+        match unusable_credentials {
+            Some(error) if response.status() == StatusCode::UNAUTHORIZED => Err(error.into()),
+            _ => self.successful(response).await,
+        }
+    }
+
+    async fn send(&self, path: &str, adjust: impl Fn(RequestBuilder) -> RequestBuilder) -> Attempt<(Response, String)> {
+        let mut bases = self.bases.lock().clone();
+        loop {
+            let base = bases.remove(0);
+            let request = adjust(self.client.get(format!("{base}/v2/{}/{path}", self.repository)));
+            let request = match self.authorization.lock().clone() {
+                Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
+                Some(Authorization::Bearer(token)) => request.bearer_auth(token),
+                None => request,
+            };
+            match request.send().await.map_err(Failure::from) {
+                Ok(response) => {
+                    *self.bases.lock() = vec![base.clone()];
+                    return Ok((response, base));
+                }
+                Err(failure) if failure.retry_after.is_some() && !bases.is_empty() => {}
+                Err(failure) => return Err(failure),
+            }
+        }
+    }
+
+    async fn credential(&self) -> Result<Option<DockerCredential>, Error> {
+        match (self.credentials.clone(), self.config.docker_config.clone()) {
+            (Some(Credentials { username, password }), _) => {
+                Ok(Some(DockerCredential::UsernamePassword(username, password)))
+            }
+            (None, Some(file)) => stored_credential(file, &self.name, self.config.timeout).await,
+            (None, None) => Ok(None),
+        }
+    }
+
+    async fn answer(
+        &self,
+        challenge: Challenge,
+        credential: Option<DockerCredential>,
+        base: &str,
+    ) -> Attempt<Option<Authorization>> {
+        #[derive(Deserialize)]
+        struct Grant {
+            token: Option<String>,
+            access_token: Option<String>,
+        }
+
+        let Challenge::Bearer { realm, service } = challenge else {
+            let Some(DockerCredential::UsernamePassword(user, password)) = credential else { return Ok(None) };
+            return Ok(Some(Authorization::Basic(user, password)));
+        };
+        let is_safe = |url: &Url| url.scheme() == "https" || (url.scheme() == "http" && base.starts_with("http:"));
+        let is_near = |url: &Url| !is_loopback(url) || Url::parse(base).is_ok_and(|base| is_loopback(&base));
+        let Some(realm) = Url::parse(&realm).ok().filter(|url| is_safe(url) && is_near(url)) else {
+            return Err(invalid(format!("{} sends us to log in at {realm:?}, which is not safe", self.name)).into());
+        };
+        let mut fields = vec![("scope", format!("repository:{}:pull", self.repository))];
+        fields.extend(service.map(|service| ("service", service)));
+        let request = match credential {
+            None => self.client.get(realm).query(&fields),
+            Some(DockerCredential::UsernamePassword(user, password)) => {
+                self.client.get(realm).query(&fields).basic_auth(user, Some(password))
+            }
+            Some(DockerCredential::IdentityToken(token)) => {
+                let mut form = realm.clone();
+                let grant = [("grant_type", "refresh_token"), ("client_id", "aenv"), ("refresh_token", &token)];
+                form.query_pairs_mut().clear().extend_pairs(fields).extend_pairs(grant);
+                let request = self.client.post(realm).header("content-type", "application/x-www-form-urlencoded");
+                request.body(form.query().unwrap_or_default().to_owned())
+            }
+        };
+        let body = read_document(self.successful(request.send().await?).await?).await?;
+        let grant = serde_json::from_slice::<Grant>(&body).ok();
+        let token = grant.and_then(|grant| grant.token.filter(|token| !token.is_empty()).or(grant.access_token));
+        Ok(Some(Authorization::Bearer(token.ok_or_else(|| Failure::passing("the login service gave no token"))?)))
+    }
+
+    async fn successful(&self, response: Response) -> Attempt<Response> {
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let asked_wait = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let body = read_document(response).await.ok().and_then(|body| serde_json::from_slice(&body).ok());
+        let detail = body.as_ref().and_then(|body: &serde_json::Value| body["errors"][0]["message"].as_str());
+        let detail: String = detail.unwrap_or_default().chars().filter(|it| !it.is_control()).take(300).collect();
+        let name = &self.name;
+        let answer = format!("{name} answered {status}{}{detail}", if detail.is_empty() { "" } else { ": " });
+        Err(match status.as_u16() {
+            404 => not_found(format!("{answer}; check the image's name and tag")).into(),
+            401 | 403 => invalid(format!("{answer}; check the image's name, or run `docker login {name}`")).into(),
+            408 | 429 | 500.. => {
+                Failure { error: internal(answer), retry_after: Some(Duration::from_secs(asked_wait.unwrap_or(0))) }
+            }
+            _ => invalid(answer).into(),
+        })
+    }
+}
+
+/// The body of a response that ought to be small.
+pub async fn read_document(mut response: Response) -> Attempt<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        if body.len() as u64 > LARGEST_DOCUMENT {
+            return Err(invalid(format!("the registry sent a document of over {LARGEST_DOCUMENT} bytes")).into());
+        }
+    }
+    Ok(body)
+}

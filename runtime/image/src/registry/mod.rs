@@ -1,0 +1,213 @@
+//! A client for pulling from OCI registries. Whatever it returns has been checked against its digest.
+
+mod auth;
+mod download;
+mod endpoint;
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use aenv_node_api::{Credentials, Error, Progress, Result};
+use oci_spec::distribution::Reference;
+use reqwest::header::ACCEPT;
+use reqwest::{Certificate, Client, Url};
+
+use self::download::{Download, megabytes};
+use self::endpoint::{Attempt, Endpoint, Failure, read_document};
+use crate::RegistryConfig;
+use crate::error::{Context, internal, invalid};
+use crate::oci::{Descriptor, Digest};
+
+const ATTEMPTS: u32 = 5;
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(6 * 3600);
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+
+pub struct Registries {
+    config: Arc<RegistryConfig>,
+    /// Made on first use, since loading the system's authorities takes time. Loopback is never reached by proxy.
+    remote_client: OnceLock<Client>,
+    loopback_client: OnceLock<Client>,
+}
+
+impl Registries {
+    pub fn new(config: RegistryConfig) -> Self {
+        Self { config: Arc::new(config), remote_client: OnceLock::new(), loopback_client: OnceLock::new() }
+    }
+
+    /// `credentials` go to the registry itself, never to a mirror.
+    pub fn repository(&self, reference: &str, credentials: Option<&Credentials>) -> Result<Repository> {
+        let malformed =
+            |why: String| invalid(format!("it is not an image reference, such as python:3.12-slim ({why})"));
+        let reference: Reference = reference.parse().map_err(|error| malformed(format!("{error}")))?;
+        let (name, path) = (reference.registry(), reference.repository());
+        let mut endpoints = Vec::new();
+        for mirror in self.config.mirrors.get(name).into_iter().flatten() {
+            let url = Url::parse(mirror).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+            let url = url.ok_or_else(|| invalid(format!("a mirror of {name} is not an http:// or https:// URL")))?;
+            let name = url.authority().rsplit('@').next().unwrap_or_default();
+            let bases = vec![mirror.trim_end_matches('/').to_owned()];
+            endpoints.push(Endpoint::new(self.client(&url)?, self.config.clone(), name, bases, path, None));
+        }
+
+        let host = if name == "docker.io" { "registry-1.docker.io" } else { name };
+        let (secure, plain) = (format!("https://{host}"), format!("http://{host}"));
+        let url = Url::parse(&secure).map_err(|error| malformed(error.to_string()))?;
+        let bases = match self.config.plain_http.iter().any(|listed| listed == name) {
+            true => vec![plain],
+            false if is_loopback(&url) => vec![secure, plain],
+            false => vec![secure],
+        };
+        endpoints.push(Endpoint::new(self.client(&url)?, self.config.clone(), name, bases, path, credentials.cloned()));
+        Ok(Repository {
+            endpoints,
+            config: self.config.clone(),
+            tag: reference.tag().unwrap_or("latest").into(),
+            digest: reference.digest().map(str::parse).transpose()?,
+        })
+    }
+
+    fn client(&self, url: &Url) -> Result<Client> {
+        let slot = if is_loopback(url) { &self.loopback_client } else { &self.remote_client };
+        if let Some(client) = slot.get() {
+            return Ok(client.clone());
+        }
+        // This fails only if the process has a provider already, which serves as well.
+        #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut builder = Client::builder()
+            .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(self.config.timeout)
+            .read_timeout(self.config.timeout);
+        if is_loopback(url) {
+            builder = builder.no_proxy();
+        }
+        for file in &self.config.ca_files {
+            let pem = std::fs::read(file).context(format_args!("cannot read the CA file {}", file.display()))?;
+            let authorities = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
+            let authorities =
+                authorities.ok_or_else(|| invalid(format!("{} has no PEM certificate", file.display())))?;
+            builder = builder.tls_certs_merge(authorities);
+        }
+        let client = builder.build().map_err(|error| internal(format!("cannot set up TLS: {error:?}")))?;
+        Ok(slot.get_or_init(|| client).clone())
+    }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// One image's repository: its mirrors, and last the registry itself.
+pub struct Repository {
+    endpoints: Vec<Endpoint>,
+    config: Arc<RegistryConfig>,
+    tag: String,
+    digest: Option<Digest>,
+}
+
+impl Repository {
+    /// The digest of the manifest or index that the reference names now.
+    pub async fn resolve(&self) -> Result<Digest> {
+        match &self.digest {
+            Some(digest) => Ok(digest.clone()),
+            None => Ok(Digest::of(self.read(&format!("manifests/{}", self.tag), None).await?)),
+        }
+    }
+
+    pub async fn manifest(&self, digest: &Digest) -> Result<Vec<u8>> {
+        self.read(&format!("manifests/{digest}"), Some(digest)).await
+    }
+
+    /// A blob that is small enough to hold in memory.
+    pub async fn document(&self, digest: &Digest) -> Result<Vec<u8>> {
+        self.read(&format!("blobs/{digest}"), Some(digest)).await
+    }
+
+    /// Fills `file` with a blob, and returns it positioned at the start.
+    pub async fn download(&self, blob: &Descriptor, file: File, progress: &Progress) -> Result<File> {
+        let name = blob.digest.short();
+        let _ = progress.send(format!("{name}: downloading {}", megabytes(blob.size)));
+        let mut download = Download::new(blob, file, progress);
+        let (mut retries, mut furthest) = (Retries::new(self), 0);
+        let deadline = tokio::time::Instant::now() + DOWNLOAD_DEADLINE;
+        loop {
+            let attempt = tokio::time::timeout_at(deadline, download.attempt(retries.endpoint())).await;
+            let Err(failure) = attempt.map_err(|_| internal("the download took over six hours"))? else {
+                return download.finish().await;
+            };
+            // A poor link may cut a large layer many times. Attempts that get further are not held against it.
+            if download.received > furthest {
+                (furthest, retries.failures) = (download.received, 0);
+            }
+            let cause = retries.after(failure).await?;
+            let _ = progress.send(format!("{name}: {cause}; trying again"));
+        }
+    }
+
+    async fn read(&self, path: &str, digest: Option<&Digest>) -> Result<Vec<u8>> {
+        let mut retries = Retries::new(self);
+        loop {
+            let attempt = tokio::time::timeout(4 * self.config.timeout, read_once(retries.endpoint(), path, digest));
+            match attempt.await.unwrap_or_else(|_| Err(Failure::passing("the registry is too slow"))) {
+                Ok(bytes) => return Ok(bytes),
+                Err(failure) => retries.after(failure).await?,
+            };
+        }
+    }
+}
+
+async fn read_once(endpoint: &Endpoint, path: &str, digest: Option<&Digest>) -> Attempt<Vec<u8>> {
+    let types = if path.starts_with("manifests/") { MANIFEST_TYPES } else { "*/*" };
+    let response = endpoint.get(path, |request| request.header(ACCEPT, types)).await?;
+    let claimed = response.headers().get("docker-content-digest").and_then(|value| value.to_str().ok()?.parse().ok());
+    let bytes = read_document(response).await?;
+    if digest.or(claimed.as_ref()).is_some_and(|expected| *expected != Digest::of(&bytes)) {
+        return Err(Failure::passing("the registry sent bytes that do not match their digest"));
+    }
+    Ok(bytes)
+}
+
+/// Where one transfer stands: each mirror gets one attempt, and the registry itself several.
+struct Retries<'a> {
+    endpoints: &'a [Endpoint],
+    backoff: Duration,
+    failures: u32,
+    mirror_errors: String,
+}
+
+impl<'a> Retries<'a> {
+    fn new(repository: &'a Repository) -> Self {
+        let backoff = repository.config.backoff;
+        Self { endpoints: &repository.endpoints, backoff, failures: 0, mirror_errors: String::new() }
+    }
+
+    fn endpoint(&self) -> &'a Endpoint {
+        &self.endpoints[0]
+    }
+
+    /// Waits until the next attempt is due and returns the cause, or fails if there should be none.
+    async fn after(&mut self, Failure { error, retry_after }: Failure) -> Result<Error> {
+        if self.endpoints.len() > 1 {
+            self.mirror_errors += &format!(" (mirror {}: {error})", self.endpoint().name);
+            self.endpoints = &self.endpoints[1..];
+            return Ok(error);
+        }
+        self.failures += 1;
+        let ending = match retry_after {
+            None => String::new(),
+            Some(wait) if wait > LONGEST_WAIT => format!("; it asks for a wait of {} s", wait.as_secs()),
+            Some(_) if self.failures == ATTEMPTS => format!("; gave up after {ATTEMPTS} attempts"),
+            Some(wait) => {
+                let backoff = self.backoff.mul_f64(f64::from(1 << (self.failures - 1)) * rand::random_range(1.0..1.5));
+                tokio::time::sleep(wait.max(backoff)).await;
+                return Ok(error);
+            }
+        };
+        Err(Error::new(error.kind, format!("{error}{ending}{}", self.mirror_errors)))
+    }
+}
