@@ -1,0 +1,323 @@
+//! The disks that a server has attached.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use aenv_image::{LayerId, LayerStore};
+use aenv_overlaybd::{Disk, Upper};
+use parking_lot::{Condvar, Mutex};
+
+use super::record::Record;
+use super::stacks::{SharedStack, StackCache};
+use crate::backing::{Backing, Content};
+use crate::fuse::FuseMount;
+use crate::loop_device::LoopDevice;
+use crate::{Attached, Context, DiskKind, DiskSpec, Error, ServerInfo, Transport, ublk};
+
+pub struct Disks {
+    uppers_dir: PathBuf,
+    records_dir: PathBuf,
+    mount_dir: PathBuf,
+    store: LayerStore,
+    wanted: Option<Transport>,
+    /// Kept even when FUSE is wanted, for the devices of an earlier server.
+    ublk: Result<ublk::Devices, String>,
+    fuse: Mutex<Option<Arc<FuseMount>>>,
+    stacks: Mutex<StackCache>,
+    entries: Mutex<BTreeMap<String, Entry>>,
+    /// The names that a request is working on. Requests about other names go ahead side by side.
+    busy: Mutex<HashSet<String>>,
+    freed: Condvar,
+}
+
+#[derive(Clone)]
+struct Entry {
+    spec: DiskSpec,
+    upper: Option<LayerId>,
+    backing: Arc<Backing>,
+    device: Device,
+    _stack: Arc<SharedStack>,
+}
+
+#[derive(Clone)]
+enum Device {
+    Ublk(u32),
+    File(PathBuf),
+    Loop(Arc<LoopDevice>),
+}
+
+struct Claim<'a>(&'a Disks, String);
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.0.busy.lock().remove(&self.1);
+        self.0.freed.notify_all();
+    }
+}
+
+impl Entry {
+    fn attached(&self) -> Attached {
+        let (path, transport) = match &self.device {
+            Device::Ublk(id) => (ublk::device_path(*id), Transport::Ublk),
+            Device::File(path) => (path.clone(), Transport::Fuse),
+            Device::Loop(device) => (device.path().to_owned(), Transport::Fuse),
+        };
+        Attached { spec: self.spec.clone(), path, transport }
+    }
+}
+
+impl Disks {
+    /// Takes over the ublk devices of a server that crashed, and clears away all else that it left.
+    pub fn open(dir: &Path, store: LayerStore, wanted: Option<Transport>) -> io::Result<Self> {
+        let disks = Self {
+            uppers_dir: dir.join("uppers"),
+            records_dir: dir.join("devices"),
+            mount_dir: dir.join("files"),
+            store,
+            wanted,
+            ublk: ublk::Devices::new(dir),
+            fuse: Mutex::default(),
+            stacks: Mutex::default(),
+            entries: Mutex::default(),
+            busy: Mutex::default(),
+            freed: Condvar::new(),
+        };
+        if let (Some(Transport::Ublk), Err(reason)) = (wanted, &disks.ublk) {
+            return Err(io::Error::other(format!("ublk was asked for, but {reason}")));
+        }
+        FuseMount::clear(&disks.mount_dir);
+        fs::create_dir_all(&disks.uppers_dir)?;
+        fs::create_dir_all(&disks.records_dir)?;
+        disks.recover_devices()?;
+        disks.remove_stray_uppers()?;
+        Ok(disks)
+    }
+
+    pub fn info(&self) -> ServerInfo {
+        let reason = self.usable_ublk().err().map(str::to_owned);
+        let transport = if reason.is_none() { Transport::Ublk } else { Transport::Fuse };
+        ServerInfo { pid: std::process::id(), transport, reason }
+    }
+
+    pub fn list(&self) -> Vec<Attached> {
+        self.entries.lock().values().map(Entry::attached).collect()
+    }
+
+    pub fn get(&self, name: &str) -> Result<Attached, Error> {
+        self.entry(name).map(|entry| entry.attached())
+    }
+
+    pub fn attach(&self, spec: DiskSpec) -> Result<Attached, Error> {
+        spec.check()?;
+        let _claim = self.claim(&spec.name);
+        if let Ok(entry) = self.entry(&spec.name) {
+            return if entry.spec == spec { Ok(entry.attached()) } else { Err(Error::Conflict(spec.name)) };
+        }
+        let stack = self.stacks.lock().open(&self.store, &spec.layers)?;
+        let upper = matches!(spec.kind, DiskKind::Drive { .. }).then(LayerId::random);
+        let created = upper.as_ref().map(|id| self.create_upper(id, &spec)).transpose()?;
+        let backing = backing_for(&spec, &stack, created);
+        let device = self.expose(&spec, &backing).inspect_err(|_| self.remove_upper(upper.as_ref()))?;
+        let entry = Entry { spec, upper, backing, device, _stack: stack };
+        self.save(&entry, None).inspect_err(|_| self.dismantle(entry.clone()))?;
+        Ok(self.publish(entry))
+    }
+
+    pub fn seal(&self, name: &str, flush_error: Option<String>) -> Result<Vec<LayerId>, Error> {
+        let _claim = self.claim(name);
+        let mut entry = self.entry(name)?;
+        let (Some(disk), Some(current)) = (entry.backing.writable(), entry.upper.clone()) else {
+            return Err(Error::Invalid(format!("{name} is read-only, so it has nothing to seal")));
+        };
+        if let Some(error) = entry.backing.take_write_error().or(flush_error) {
+            return Err(Error::Failed(format!("a write to disk {name} was lost: {error}")));
+        }
+        if disk.is_changed() {
+            let next = LayerId::random();
+            let upper = self.create_upper(&next, &entry.spec)?;
+            (self.save(&entry, Some(&next)).and_then(|()| disk.seal(upper)))
+                .inspect_err(|_| self.remove_upper(Some(&next)))
+                .context(format_args!("sealing disk {name}"))?;
+            // The saved record already leads here: the first of its uppers is sealed, and the second is in use.
+            entry.spec.layers.push(current);
+            entry.upper = Some(next);
+            self.publish(entry.clone());
+        }
+        self.move_sealed_to_store(&entry.spec)?;
+        Ok(entry.spec.layers)
+    }
+
+    pub fn detach(&self, name: &str) {
+        let _claim = self.claim(name);
+        let entry = self.entries.lock().remove(name);
+        entry.into_iter().for_each(|entry| self.dismantle(entry));
+    }
+
+    pub fn shutdown(&self) -> io::Result<()> {
+        self.list().iter().for_each(|disk| self.detach(&disk.spec.name));
+        self.ublk.iter().for_each(ublk::Devices::finish_deletions);
+        FuseMount::clear(&self.mount_dir);
+        self.remove_stray_uppers()
+    }
+
+    fn claim(&self, name: &str) -> Claim<'_> {
+        let mut busy = self.busy.lock();
+        while !busy.insert(name.into()) {
+            self.freed.wait(&mut busy);
+        }
+        Claim(self, name.into())
+    }
+
+    fn entry(&self, name: &str) -> Result<Entry, Error> {
+        self.entries.lock().get(name).cloned().ok_or_else(|| Error::NotFound(name.into()))
+    }
+
+    fn publish(&self, entry: Entry) -> Attached {
+        let attached = entry.attached();
+        self.entries.lock().insert(entry.spec.name.clone(), entry);
+        attached
+    }
+
+    fn usable_ublk(&self) -> Result<&ublk::Devices, &str> {
+        match self.wanted {
+            Some(Transport::Fuse) => Err("FUSE was asked for"),
+            _ => self.ublk.as_ref().map_err(String::as_str),
+        }
+    }
+
+    fn fuse(&self) -> io::Result<Arc<FuseMount>> {
+        match &mut *self.fuse.lock() {
+            Some(mount) => Ok(mount.clone()),
+            unmounted => Ok(unmounted.insert(Arc::new(FuseMount::new(self.mount_dir.clone())?)).clone()),
+        }
+    }
+
+    fn expose(&self, spec: &DiskSpec, backing: &Arc<Backing>) -> io::Result<Device> {
+        if let (Ok(devices), DiskKind::Drive { .. } | DiskKind::Image) = (self.usable_ublk(), spec.kind) {
+            match devices.add(backing.clone()) {
+                Err(error) if error.kind() == io::ErrorKind::QuotaExceeded && self.wanted.is_none() => {
+                    eprintln!("disk {} uses FUSE: {error}", spec.name);
+                }
+                added => return added.map(Device::Ublk),
+            }
+        }
+        let fuse = self.fuse()?;
+        let path = fuse.add(&spec.name, spec.kind, backing.clone());
+        if spec.kind != DiskKind::Image {
+            return Ok(Device::File(path));
+        }
+        LoopDevice::over(&path).map(|device| Device::Loop(Arc::new(device))).inspect_err(|_| fuse.remove(&spec.name))
+    }
+
+    fn dismantle(&self, entry: Entry) {
+        let name = &entry.spec.name;
+        if let Device::Ublk(id) = entry.device {
+            // The record goes first, as another device may soon have this id.
+            let _ = fs::remove_file(Record::path(&self.records_dir, name));
+            self.ublk.iter().for_each(|devices| devices.delete(id));
+        } else if let Ok(fuse) = self.fuse() {
+            fuse.remove(name);
+        }
+        self.remove_upper(entry.upper.as_ref());
+    }
+
+    /// FUSE files end with the server, so only ublk devices have records.
+    fn save(&self, entry: &Entry, next_upper: Option<&LayerId>) -> io::Result<()> {
+        let Device::Ublk(id) = entry.device else { return Ok(()) };
+        let uppers = entry.upper.iter().chain(next_upper).cloned().collect();
+        Record::new(entry.spec.clone(), id, uppers).save(&self.records_dir)
+    }
+
+    fn upper_path(&self, id: &LayerId) -> PathBuf {
+        self.uppers_dir.join(id.as_str())
+    }
+
+    fn create_upper(&self, id: &LayerId, spec: &DiskSpec) -> io::Result<Upper> {
+        let path = self.upper_path(id);
+        Ok(Upper::create(&path, spec.size).context(path.display())?.with_quota(quota_of(spec)))
+    }
+
+    fn remove_upper(&self, id: Option<&LayerId>) {
+        if let Some(Err(error)) = id.map(|id| Upper::remove(&self.upper_path(id))) {
+            eprintln!("removing an upper: {error}");
+        }
+    }
+
+    /// Looks at every layer, so that it also finishes what a failure or a crash interrupted.
+    fn move_sealed_to_store(&self, spec: &DiskSpec) -> io::Result<()> {
+        let mut sealed = spec.layers.iter().map(|id| (self.upper_path(id), id)).filter(|(path, _)| path.exists());
+        sealed.try_for_each(|(path, id)| self.store.adopt_as(&path, id))
+    }
+
+    fn remove_stray_uppers(&self) -> io::Result<()> {
+        let in_use: HashSet<_> = self.entries.lock().values().filter_map(|entry| entry.upper.clone()).collect();
+        for entry in fs::read_dir(&self.uppers_dir)? {
+            let path = entry?.path();
+            let id = path.file_stem().and_then(|stem| stem.to_str()?.parse::<LayerId>().ok());
+            if !id.is_some_and(|id| in_use.contains(&id)) {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn recover_devices(&self) -> io::Result<()> {
+        let mut unclaimed = self.ublk.as_ref().map_or(Ok(Vec::new()), ublk::Devices::left_behind)?;
+        for record in Record::load_all(&self.records_dir)? {
+            let (name, id) = (record.spec.name.clone(), record.device);
+            let recovered = match &self.ublk {
+                Ok(devices) if unclaimed.contains(&id) => self.recover(devices, record),
+                _ => Err(io::Error::other("its device is gone")),
+            };
+            match recovered {
+                Ok(()) => unclaimed.retain(|other| *other != id),
+                Err(error) => {
+                    eprintln!("disk {name} is lost: {error}");
+                    fs::remove_file(Record::path(&self.records_dir, &name))?;
+                }
+            }
+        }
+        self.ublk.iter().for_each(|devices| unclaimed.iter().for_each(|&id| devices.delete(id)));
+        Ok(())
+    }
+
+    fn recover(&self, devices: &ublk::Devices, Record { mut spec, device, uppers, .. }: Record) -> io::Result<()> {
+        let mut in_use = None;
+        for (position, id) in uppers.iter().enumerate() {
+            match Upper::open(self.upper_path(id)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound && position + 1 < uppers.len() => {
+                    spec.layers.push(id.clone());
+                }
+                opened => {
+                    in_use = Some((id.clone(), opened?.with_quota(quota_of(&spec))));
+                    break;
+                }
+            }
+        }
+        let (upper, opened) = in_use.unzip();
+        self.move_sealed_to_store(&spec)?;
+        let stack = self.stacks.lock().open(&self.store, &spec.layers)?;
+        let backing = backing_for(&spec, &stack, opened);
+        devices.recover(device, backing.clone())?;
+        self.publish(Entry { spec, upper, backing, device: Device::Ublk(device), _stack: stack });
+        Ok(())
+    }
+}
+
+fn quota_of(spec: &DiskSpec) -> Option<u64> {
+    match spec.kind {
+        DiskKind::Drive { quota } => quota,
+        DiskKind::Image | DiskKind::Memory => None,
+    }
+}
+
+fn backing_for(spec: &DiskSpec, shared: &SharedStack, upper: Option<Upper>) -> Arc<Backing> {
+    let lower = shared.stack.clone().with_size(spec.size);
+    let content = match upper {
+        Some(upper) => Content::Writable(Disk::new(lower, upper)),
+        None => Content::ReadOnly(lower),
+    };
+    Arc::new(Backing::new(&spec.name, content))
+}

@@ -1,0 +1,56 @@
+//! What the next server needs in order to take over a ublk device.
+//!
+//! Records are never synced: they describe devices, and those end with the kernel.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use aenv_image::LayerId;
+use serde::{Deserialize, Serialize};
+
+use crate::{Context, DiskSpec};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    version: u32,
+    pub spec: DiskSpec,
+    pub device: u32,
+    /// A drive's upper, by the id it will have as a layer. During a seal, its successor follows.
+    pub uppers: Vec<LayerId>,
+}
+
+impl Record {
+    pub fn new(spec: DiskSpec, device: u32, uppers: Vec<LayerId>) -> Self {
+        Self { version: VERSION, spec, device, uppers }
+    }
+
+    pub fn path(dir: &Path, name: &str) -> PathBuf {
+        dir.join(name)
+    }
+
+    pub fn save(&self, dir: &Path) -> io::Result<()> {
+        // No disk's name starts with a dot.
+        let draft = dir.join(format!(".{}", self.spec.name));
+        fs::write(&draft, serde_json::to_vec(self)?).context(draft.display())?;
+        fs::rename(draft, Self::path(dir, &self.spec.name))
+    }
+
+    pub fn load_all(dir: &Path) -> io::Result<Vec<Self>> {
+        let mut records = Vec::new();
+        for entry in fs::read_dir(dir)? {
+            let path = entry?.path();
+            let is_draft = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+            match serde_json::from_slice::<serde_json::Value>(&fs::read(&path)?) {
+                Ok(value) if !is_draft && value["version"] == VERSION => records.push(serde_json::from_value(value)?),
+                Ok(_) if !is_draft => {
+                    return Err(io::Error::other(format!("a newer aenv wrote {}; use that one", path.display())));
+                }
+                // Only a crash of the server or the host cuts a file short.
+                _ => fs::remove_file(path)?,
+            }
+        }
+        Ok(records)
+    }
+}
