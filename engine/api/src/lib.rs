@@ -1,1 +1,97 @@
-//! The HTTP API and the sandbox proxy.
+//! One HTTP listener for three things: E2B's control plane, aenv's own routes and the proxy into sandboxes.
+
+#![forbid(unsafe_code)]
+
+mod e2b;
+mod error;
+mod extract;
+pub mod native;
+mod paging;
+mod proxy;
+mod router;
+mod server;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_control::{Control, Parked};
+use tokio::net::TcpListener;
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+pub use crate::error::ErrorBody;
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// Sandboxes' ports are at `<port>-<id>.<domain>`. When absent, the host that each client asked for.
+    pub domain: Option<String>,
+    pub tls: Option<Tls>,
+}
+
+/// PEM files.
+#[derive(Clone, Debug)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// A client asked for it, and the sandboxes are paused.
+    Shutdown,
+    /// `terminate` completed, and the sandboxes are still running.
+    Terminated,
+}
+
+/// Serves until a client asks for a shutdown or `terminate` completes. Either way control has stopped on return.
+pub async fn serve(
+    listener: TcpListener,
+    control: Control,
+    config: Config,
+    terminate: impl Future<Output = ()>,
+) -> anyhow::Result<Exit> {
+    let tls = config.tls.as_ref().map(server::acceptor).transpose()?;
+    let app = Arc::new(Server {
+        control,
+        config,
+        upstreams: proxy::Upstreams::default(),
+        parked: OnceCell::new(),
+        shutting_down: CancellationToken::new(),
+    });
+    let router = router::router(&app);
+    let stop = async {
+        tokio::select! {
+            () = terminate => {}
+            () = app.shutting_down.cancelled() => {}
+        }
+        if app.shutting_down.is_cancelled() {
+            app.shut_down().await;
+            return Exit::Shutdown;
+        }
+        app.control.stop().await;
+        Exit::Terminated
+    };
+    Ok(server::run(listener, tls, app.clone(), router, stop).await)
+}
+
+type App = Arc<Server>;
+
+struct Server {
+    control: Control,
+    config: Config,
+    upstreams: proxy::Upstreams,
+    parked: OnceCell<Parked>,
+    shutting_down: CancellationToken,
+}
+
+impl Server {
+    /// Pauses every sandbox, once however many ask.
+    async fn shut_down(&self) -> &Parked {
+        self.shutting_down.cancel();
+        self.parked.get_or_init(|| self.control.shutdown()).await
+    }
+
+    fn scheme(&self) -> &'static str {
+        if self.config.tls.is_some() { "https" } else { "http" }
+    }
+}

@@ -1,0 +1,165 @@
+//! The routes that make sandboxes.
+
+use std::collections::BTreeMap;
+
+use aenv_control::{Idempotency, Lifecycle, OnTimeout, Request, VolumeMount};
+use axum::extract::State;
+use http::{HeaderMap, StatusCode};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::types::{Others, Sandbox, SandboxNetwork, SandboxVolumeMount, refuse};
+use crate::App;
+use crate::error::{ApiError, ApiResult, ErrorBody};
+use crate::extract::{Caller, Domain, Id, Json};
+
+/// Seconds, for a request and a template that name no timeout.
+pub(super) const DEFAULT_TIMEOUT: u64 = 300;
+const DEFAULT_FORK_TIMEOUT: u64 = 15;
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new().routes(routes!(create)).routes(routes!(create_v1)).routes(routes!(fork))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct NewSandbox {
+    /// A name, `name:tag`, a template's id or a snapshot's.
+    #[serde(rename = "templateID")]
+    template_id: String,
+    timeout: Option<u64>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u64>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u64>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<SandboxNetwork>,
+    volume_mounts: Option<Vec<SandboxVolumeMount>>,
+    /// Every sandbox has a token, whatever this says.
+    secure: Option<bool>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    others: Others,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+struct AutoResume {
+    enabled: bool,
+}
+
+impl NewSandbox {
+    fn into_request(self, idempotency: Option<Idempotency>) -> ApiResult<Request> {
+        refuse(&self.others)?;
+        let network = self.network.unwrap_or_default();
+        let on_timeout = match (self.auto_pause, self.auto_pause_memory) {
+            (Some(true), Some(false)) => OnTimeout::PauseFiles,
+            (Some(true), _) => OnTimeout::Pause,
+            _ => OnTimeout::Kill,
+        };
+        let auto_resume = self.auto_resume.is_some_and(|resume| resume.enabled);
+        let mounts = self.volume_mounts.into_iter().flatten();
+        Ok(Request {
+            timeout: self.timeout,
+            fallback_timeout: Some(DEFAULT_TIMEOUT),
+            env: self.env_vars.unwrap_or_default(),
+            labels: self.metadata.unwrap_or_default(),
+            cpus: self.cpu_count,
+            memory_mib: self.memory_mb,
+            mounts: mounts.map(|mount| VolumeMount { volume: mount.name, path: mount.path }).collect(),
+            egress: network.egress(self.allow_internet_access),
+            ingress: Some(network.ingress()?),
+            lifecycle: Some(Lifecycle {
+                on_timeout,
+                auto_resume,
+                retention: self.paused_retention_seconds,
+                timeout: None,
+            }),
+            idempotency,
+            ..Request::default()
+        })
+    }
+}
+
+/// Create a sandbox
+#[utoipa::path(
+    post, path = "/v2/sandboxes", tag = "sandboxes", request_body = NewSandbox,
+    params(("Idempotency-Key" = Option<String>, Header, description = "A repeat returns the first call's sandbox")),
+    responses((status = 201, body = Sandbox))
+)]
+async fn create(
+    caller: Caller,
+    State(app): State<App>,
+    Domain(domain): Domain,
+    headers: HeaderMap,
+    Json(body): Json<NewSandbox>,
+) -> ApiResult<(StatusCode, Json<Sandbox>)> {
+    let idempotency = headers.get("idempotency-key").map(|key| {
+        let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+        let key = key.ok_or_else(|| ApiError::bad_request("Idempotency-Key must be 1 to 255 ASCII characters"))?;
+        let fingerprint = hex::encode(Sha256::digest(serde_json::to_vec(&body).unwrap_or_default()));
+        ApiResult::Ok(Idempotency { key: key.to_owned(), fingerprint })
+    });
+    let template = body.template_id.clone();
+    let sandbox = app.control.create(&caller.project, &template, body.into_request(idempotency.transpose()?)?).await?;
+    Ok((StatusCode::CREATED, Json(Sandbox::new(&sandbox, &domain))))
+}
+
+/// Create a sandbox, for older SDKs
+#[utoipa::path(post, path = "/sandboxes", tag = "sandboxes", request_body = NewSandbox, responses((status = 201, body = Sandbox)))]
+async fn create_v1(
+    caller: Caller,
+    app: State<App>,
+    domain: Domain,
+    headers: HeaderMap,
+    body: Json<NewSandbox>,
+) -> ApiResult<(StatusCode, Json<Sandbox>)> {
+    create(caller, app, domain, headers, body).await
+}
+
+#[derive(Deserialize, ToSchema)]
+struct SandboxFork {
+    timeout: Option<u64>,
+    count: Option<u32>,
+    #[serde(flatten)]
+    #[schema(ignore)]
+    others: Others,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum SandboxForkResult {
+    Sandbox(Sandbox),
+    Error(ErrorBody),
+}
+
+/// Fork a running sandbox
+#[utoipa::path(
+    post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes", params(("sandboxID" = String, Path)),
+    request_body = SandboxFork, responses((status = 201, body = [SandboxForkResult]))
+)]
+async fn fork(
+    caller: Caller,
+    State(app): State<App>,
+    Id(id): Id,
+    Domain(domain): Domain,
+    Json(body): Json<SandboxFork>,
+) -> ApiResult<(StatusCode, Json<Vec<SandboxForkResult>>)> {
+    refuse(&body.others)?;
+    let request = Request { timeout: body.timeout, fallback_timeout: Some(DEFAULT_FORK_TIMEOUT), ..Request::default() };
+    app.upstreams.close(&id);
+    let children = app.control.fork_sandbox(&caller.project, &id, body.count.unwrap_or(1), request).await?;
+    let results = children.into_iter().map(|child| match child {
+        Ok(sandbox) => SandboxForkResult::Sandbox(Sandbox::new(&sandbox, &domain)),
+        Err(error) => SandboxForkResult::Error(ApiError::from(error).body()),
+    });
+    Ok((StatusCode::CREATED, Json(results.collect())))
+}

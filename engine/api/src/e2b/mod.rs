@@ -1,0 +1,17 @@
+//! E2B's control plane, but for templates.
+
+mod create;
+mod list;
+mod sandboxes;
+mod snapshots;
+mod types;
+mod volumes;
+
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::App;
+
+pub(crate) fn routes() -> OpenApiRouter<App> {
+    let routers = [create::routes(), list::routes(), sandboxes::routes(), snapshots::routes(), volumes::routes()];
+    routers.into_iter().fold(OpenApiRouter::new(), OpenApiRouter::merge)
+}

@@ -1,0 +1,70 @@
+//! The administrator's routes: keys, collection and shutdown.
+
+use aenv_control::KeyInfo;
+use axum::extract::State;
+use http::StatusCode;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{Collected, Key, NewKey, Shutdown};
+use crate::App;
+use crate::error::ApiResult;
+use crate::extract::{Admin, Json, Path};
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(list_keys, create_key))
+        .routes(routes!(revoke_key))
+        .routes(routes!(rotate_key))
+        .routes(routes!(gc))
+        .routes(routes!(shutdown))
+}
+
+fn key(info: KeyInfo, key: Option<String>) -> Key {
+    Key { id: info.id, project: info.project, created_at: info.created_at, key }
+}
+
+/// List API keys
+#[utoipa::path(get, path = "/aenv/v1/keys", tag = "admin", responses((status = 200, body = [Key])))]
+async fn list_keys(_: Admin, State(app): State<App>) -> Json<Vec<Key>> {
+    Json(app.control.keys().into_iter().map(|info| key(info, None)).collect())
+}
+
+/// Make a key for a project
+#[utoipa::path(post, path = "/aenv/v1/keys", tag = "admin", request_body = NewKey, responses((status = 201, body = Key)))]
+async fn create_key(_: Admin, State(app): State<App>, Json(body): Json<NewKey>) -> ApiResult<(StatusCode, Json<Key>)> {
+    let (info, secret) = app.control.create_key(&body.project).await?;
+    Ok((StatusCode::CREATED, Json(key(info, Some(secret)))))
+}
+
+/// Revoke a key
+#[utoipa::path(delete, path = "/aenv/v1/keys/{id}", tag = "admin", params(("id" = String, Path)), responses((status = 204)))]
+async fn revoke_key(_: Admin, State(app): State<App>, Path(id): Path<String>) -> ApiResult<StatusCode> {
+    app.control.revoke_key(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Replace a key
+#[utoipa::path(
+    post, path = "/aenv/v1/keys/{id}/rotate", tag = "admin", params(("id" = String, Path)),
+    responses((status = 200, body = Key))
+)]
+async fn rotate_key(_: Admin, State(app): State<App>, Path(id): Path<String>) -> ApiResult<Json<Key>> {
+    let (info, secret) = app.control.rotate_key(&id).await?;
+    Ok(Json(key(info, Some(secret))))
+}
+
+/// Delete untagged builds, unused cached steps and every snapshot that nothing holds
+#[utoipa::path(post, path = "/aenv/v1/gc", tag = "admin", responses((status = 200, body = Collected)))]
+async fn gc(_: Admin, State(app): State<App>) -> ApiResult<Json<Collected>> {
+    let collected = app.control.gc().await?;
+    Ok(Json(Collected { snapshots_deleted: collected.deleted, snapshots_kept: collected.kept }))
+}
+
+/// Pause every sandbox and stop the server
+#[utoipa::path(post, path = "/aenv/v1/shutdown", tag = "admin", responses((status = 200, body = Shutdown)))]
+async fn shutdown(_: Admin, State(app): State<App>) -> Json<Shutdown> {
+    // In a task of its own, so that a client which hangs up does not cut it short.
+    let parked = tokio::spawn(async move { app.shut_down().await.clone() }).await.unwrap_or_default();
+    Json(Shutdown { pid: std::process::id(), paused: parked.paused, warnings: parked.warnings })
+}

@@ -1,0 +1,129 @@
+//! Sandboxes in every state, and forks of any source.
+
+use aenv_control::{Connect, Labels, Request, Sandbox};
+use axum::extract::State;
+use http::StatusCode;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::{Access, Child, DeleteSandboxes, Deleted, Fork, Rollback, SandboxRow};
+use crate::App;
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{Caller, Id, Json, Query};
+
+/// Seconds, for a request and a source that name no timeout.
+const DEFAULT_TIMEOUT: u64 = 3600;
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(list))
+        .routes(routes!(info))
+        .routes(routes!(fork))
+        .routes(routes!(connect))
+        .routes(routes!(rollback))
+        .routes(routes!(delete))
+}
+
+fn row(sandbox: &Sandbox) -> SandboxRow {
+    SandboxRow {
+        id: sandbox.id.to_string(),
+        state: format!("{:?}", sandbox.state).to_lowercase(),
+        source: sandbox.source.clone(),
+        labels: sandbox.labels.clone(),
+        index: sandbox.index,
+        cpus: sandbox.profile.machine.cpus,
+        memory_mib: sandbox.profile.machine.memory_mib,
+        started_at: sandbox.started_at,
+        ends_at: sandbox.ends_at.filter(|_| sandbox.is_live() || sandbox.parked),
+        cause: sandbox.cause.clone(),
+    }
+}
+
+/// List sandboxes in every state, oldest first
+#[utoipa::path(
+    get, path = "/aenv/v1/sandboxes", tag = "aenv",
+    params(("label" = Option<Vec<String>>, Query, description = "`key=value`. A sandbox must have them all")),
+    responses((status = 200, body = [SandboxRow]))
+)]
+async fn list(
+    caller: Caller,
+    State(app): State<App>,
+    Query(query): Query<Vec<(String, String)>>,
+) -> ApiResult<Json<Vec<SandboxRow>>> {
+    let labels = query.iter().map(|(name, label)| match label.split_once('=').filter(|_| name == "label") {
+        Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
+        None => Err(ApiError::bad_request(format!("{name}={label} is not a filter: use label=key=value"))),
+    });
+    let labels: Labels = labels.collect::<ApiResult<_>>()?;
+    Ok(Json(
+        app.control.sandboxes(&caller.project).iter().filter(|sandbox| sandbox.has_labels(&labels)).map(row).collect(),
+    ))
+}
+
+/// Describe a sandbox in any state
+#[utoipa::path(
+    get, path = "/aenv/v1/sandboxes/{id}", tag = "aenv", params(("id" = String, Path)),
+    responses((status = 200, body = SandboxRow))
+)]
+async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<SandboxRow>> {
+    Ok(Json(row(&*app.control.sandbox(&caller.project, &id)?)))
+}
+
+/// Start children of a template, a snapshot, a pool or a running sandbox
+#[utoipa::path(post, path = "/aenv/v1/fork", tag = "aenv", request_body = Fork, responses((status = 201, body = [Child])))]
+async fn fork(
+    caller: Caller,
+    State(app): State<App>,
+    Json(body): Json<Fork>,
+) -> ApiResult<(StatusCode, Json<Vec<Child>>)> {
+    let Fork { source, count, timeout, seed, env, labels, cpus, memory_mib } = body;
+    let fallback_timeout = Some(DEFAULT_TIMEOUT);
+    let request = Request { timeout, fallback_timeout, seed, env, labels, cpus, memory_mib, ..Request::default() };
+    if let Ok(parent) = source.parse() {
+        app.upstreams.close(&parent);
+    }
+    let children = app.control.fork(&caller.project, &source, count.unwrap_or(1), request).await?;
+    let children = (0..).zip(children).map(|(index, child)| match child {
+        Ok(child) => Child { index, id: Some(child.id.into()), access_token: Some(child.access_token), error: None },
+        Err(error) => Child { index, id: None, access_token: None, error: Some(error.message) },
+    });
+    Ok((StatusCode::CREATED, Json(children.collect())))
+}
+
+/// Get a sandbox's token, resuming it if it is paused
+#[utoipa::path(
+    post, path = "/aenv/v1/sandboxes/{id}/connect", tag = "aenv", params(("id" = String, Path)),
+    responses((status = 200, body = Access))
+)]
+async fn connect(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Access>> {
+    let (sandbox, resumed) = app.control.connect(&caller.project, &id, Connect::default()).await?;
+    Ok(Json(Access { id: id.into(), access_token: sandbox.access_token.clone(), resumed }))
+}
+
+/// Put a sandbox back to a snapshot, under the same id
+#[utoipa::path(
+    post, path = "/aenv/v1/sandboxes/{id}/rollback", tag = "aenv", params(("id" = String, Path)),
+    request_body = Rollback, responses((status = 204))
+)]
+async fn rollback(
+    caller: Caller,
+    State(app): State<App>,
+    Id(id): Id,
+    Json(body): Json<Rollback>,
+) -> ApiResult<StatusCode> {
+    app.control.rollback(&caller.project, &id, &body.snapshot).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Delete every sandbox that has some labels
+#[utoipa::path(
+    post, path = "/aenv/v1/sandboxes/delete", tag = "aenv", request_body = DeleteSandboxes,
+    responses((status = 200, body = Deleted))
+)]
+async fn delete(caller: Caller, State(app): State<App>, Json(body): Json<DeleteSandboxes>) -> ApiResult<Json<Deleted>> {
+    if body.labels.is_empty() && !body.all {
+        return Err(ApiError::bad_request("give labels, or set `all` to delete every sandbox of the project"));
+    }
+    let deleted = app.control.kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels)).await?;
+    Ok(Json(Deleted { deleted: deleted.into_iter().map(String::from).collect() }))
+}

@@ -1,0 +1,193 @@
+//! The bodies of the routes under `/aenv/v1`, shared with the CLI.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// With the administrator's key, the project to act in. Other keys may only name their own.
+pub const PROJECT_HEADER: &str = "aenv-project";
+
+/// `GET /aenv/v1/status`
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Status {
+    pub pid: u32,
+    pub version: String,
+    pub backend: String,
+    /// Why this backend was chosen.
+    pub backend_reason: String,
+    pub project: String,
+    pub running: usize,
+    pub paused: usize,
+    pub pools: Vec<PoolStatus>,
+    pub spares: Vec<SpareStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PoolStatus {
+    pub name: String,
+    pub ready: usize,
+    pub claimed: usize,
+    pub warm: u32,
+    pub max: Option<u32>,
+    /// Why the last refill failed, until one succeeds.
+    pub error: Option<String>,
+}
+
+/// What `warm` left ready.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SpareStatus {
+    pub name: String,
+    pub ready: usize,
+}
+
+/// `GET /aenv/v1/sandboxes?label=k=v&label=…` gives these, oldest first, and `GET /aenv/v1/sandboxes/{id}` one.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SandboxRow {
+    pub id: String,
+    /// `creating`, `running`, `pausing`, `paused`, `resuming`, `snapshotting`, `forking` or `stopped`.
+    pub state: String,
+    /// The name or the sandbox that it was started from.
+    pub source: String,
+    pub labels: BTreeMap<String, String>,
+    /// Its `AENV_FORK_INDEX`.
+    pub index: u32,
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub started_at: DateTime<Utc>,
+    pub ends_at: Option<DateTime<Utc>>,
+    /// Why it stopped.
+    pub cause: Option<String>,
+}
+
+/// `POST /aenv/v1/fork` answers 201 with one [`Child`] for each index.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Fork {
+    /// A template, a snapshot, a pool or a sandbox's id.
+    pub source: String,
+    /// 1 when absent.
+    pub count: Option<u32>,
+    /// Seconds. When absent, the source's `timeout`, or else an hour.
+    pub timeout: Option<u64>,
+    pub seed: Option<u64>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u64>,
+}
+
+/// Either `id` and `access_token`, or `error`.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Child {
+    pub index: u32,
+    pub id: Option<String>,
+    /// For `X-Access-Token`.
+    pub access_token: Option<String>,
+    pub error: Option<String>,
+}
+
+/// `POST /aenv/v1/sandboxes/{id}/connect` answers with this. It resumes a paused sandbox, and leaves the timeout of a
+/// running one alone.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Access {
+    pub id: String,
+    pub access_token: String,
+    /// Whether this call resumed it.
+    pub resumed: bool,
+}
+
+/// `POST /aenv/v1/sandboxes/{id}/rollback` answers 204.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    /// A snapshot's name or id.
+    pub snapshot: String,
+}
+
+/// `POST /aenv/v1/sandboxes/delete` deletes the sandboxes that have every one of the labels.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeleteSandboxes {
+    pub labels: BTreeMap<String, String>,
+    /// Needed when there are no labels, so that an empty variable deletes nothing.
+    pub all: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Deleted {
+    pub deleted: Vec<String>,
+}
+
+/// `GET /aenv/v1/names` gives these, sorted by name.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct NameRow {
+    pub name: String,
+    /// `template`, `snapshot`, `pool` or `fork`.
+    pub kind: String,
+    pub id: String,
+    /// `ready`, `lazy`, `building` or `error`.
+    pub status: String,
+    pub tags: Vec<String>,
+    pub file: Option<String>,
+    pub updated_at: DateTime<Utc>,
+}
+
+/// `POST /aenv/v1/warm` answers 200 with one [`Warmed`] for each name, or at once with 202 and `[]` if `detach` is set.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Warm {
+    pub names: Vec<String>,
+    /// How many of each to have ready. 0 only builds.
+    pub count: u32,
+    /// Seconds until unclaimed spares are deleted. 900 when absent.
+    pub ttl: Option<u64>,
+    #[serde(default)]
+    pub detach: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Warmed {
+    pub name: String,
+    pub ready: usize,
+    pub error: Option<String>,
+}
+
+/// `POST /aenv/v1/keys` answers 201 with a [`Key`]. The routes for keys are the administrator's.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    pub project: String,
+}
+
+/// `GET /aenv/v1/keys` lists these, and `DELETE /aenv/v1/keys/{id}` revokes one. `POST /aenv/v1/keys/{id}/rotate`
+/// replaces one. The administrator's has the id `admin`.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Key {
+    pub id: String,
+    /// Absent for the administrator's.
+    pub project: Option<String>,
+    pub created_at: DateTime<Utc>,
+    /// Shown only when the key is made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+}
+
+/// `POST /aenv/v1/gc`
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Collected {
+    pub snapshots_deleted: usize,
+    pub snapshots_kept: usize,
+}
+
+/// `POST /aenv/v1/shutdown` answers once every sandbox is paused. The process exits soon after.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Shutdown {
+    pub pid: u32,
+    pub paused: usize,
+    /// A line for each sandbox that could not keep its memory, or could not be kept at all.
+    pub warnings: Vec<String>,
+}

@@ -1,0 +1,170 @@
+//! The proxy into sandboxes. Tokens are checked here, because envd checks nothing.
+
+mod access;
+mod route;
+mod upstream;
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use aenv_control::{ErrorKind, Sandbox};
+use aenv_node_api::{SandboxId, State};
+use axum::body::{Body, Bytes};
+use axum::response::{IntoResponse, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Version, header};
+use http_body::{Frame, SizeHint};
+use hyper_util::rt::TokioIo;
+
+use self::access::Access;
+use self::route::Route;
+pub(crate) use self::route::route;
+pub(crate) use self::upstream::Upstreams;
+use crate::App;
+use crate::error::{ApiError, ApiResult};
+
+const ENVD_PORT: u16 = 49983;
+
+pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request<Body>) -> Response {
+    let id = match &route {
+        Ok(Route::Port { id, .. }) => Some(id.clone()),
+        _ => None,
+    };
+    let outcome = async { relay(app, route?, request).await }.await;
+    outcome.unwrap_or_else(|ApiError { status, message }| {
+        (status, axum::Json(serde_json::json!({"code": status.as_u16(), "message": message, "sandboxId": id})))
+            .into_response()
+    })
+}
+
+async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult<Response> {
+    let (sandbox, port) = match route {
+        Route::Signed => (access::find_signer(&app.control, &request)?, ENVD_PORT),
+        Route::Port { id, port } => {
+            let sandbox = id.parse().ok().and_then(|id: SandboxId| app.control.any_sandbox(&id));
+            (sandbox.ok_or_else(|| not_found(None))?, port)
+        }
+    };
+    if access::check(&app.control, &sandbox, port, &mut request)? == Access::HealthOnly {
+        let answers = sandbox.is_live() || sandbox.state == State::Paused && sandbox.parked;
+        return if answers { Ok(StatusCode::NO_CONTENT.into_response()) } else { Err(not_found(Some(&sandbox))) };
+    }
+    let failed = |error: aenv_control::Error| failure(app, &sandbox.id, port, error);
+    let visit = app.control.visit(&sandbox.id).await.map_err(failed)?;
+
+    *request.version_mut() = Version::HTTP_11;
+    let protocol = upgrade(request.headers()).filter(|_| port != ENVD_PORT);
+    strip_hop_headers(request.headers_mut());
+    if port == ENVD_PORT {
+        let response = app.control.node().envd(sandbox.id.clone(), request).await;
+        return Ok(answer(response.map_err(|error| failed(error.into()))?, visit));
+    }
+
+    set_forwarded(app, &sandbox, port, request.headers_mut());
+    let client = protocol.map(|protocol| {
+        request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        request.headers_mut().insert(header::UPGRADE, protocol);
+        hyper::upgrade::on(&mut request)
+    });
+    let sent = app.upstreams.send(&app.control, &visit.sandbox(), port, request).await;
+    let (mut response, connection) = sent.map_err(failed)?;
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(answer(response.map(Body::new), (visit, connection)));
+    }
+    let client =
+        client.ok_or_else(|| ApiError::new(StatusCode::BAD_GATEWAY, "the sandbox switched protocols unasked"))?;
+    let server = hyper::upgrade::on(&mut response);
+    tokio::spawn(async move {
+        let _visit = visit;
+        if let Ok((client, server)) = tokio::try_join!(client, server) {
+            // Either side may hang up, and that is all that an error here means.
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
+        }
+    });
+    Ok(response.map(|_| Body::empty()))
+}
+
+/// Passes a response on unbuffered, keeping `guard` until its last byte.
+fn answer(mut response: Response, guard: impl Send + Unpin + 'static) -> Response {
+    *response.version_mut() = Version::HTTP_11;
+    strip_hop_headers(response.headers_mut());
+    response.headers_mut().remove(header::TRANSFER_ENCODING);
+    response.map(|body| Body::new(Guarded { body, _guard: guard }))
+}
+
+/// The SDKs tell a sandbox that is gone or paused by this status and the words "was not found".
+fn not_found(sandbox: Option<&Sandbox>) -> ApiError {
+    let why = match sandbox.map(|sandbox| (sandbox.state, &sandbox.cause)) {
+        Some((State::Paused, _)) => ": it is paused".into(),
+        Some((State::Stopped, Some(cause))) => format!(": it stopped ({cause})"),
+        _ => String::new(),
+    };
+    ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox was not found{why}"))
+}
+
+fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_control::Error) -> ApiError {
+    let sandbox = app.control.any_sandbox(id);
+    let stopped = sandbox.as_ref().is_none_or(|sandbox| sandbox.state == State::Stopped);
+    match error.kind {
+        kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => not_found(sandbox.as_deref()),
+        ErrorKind::PortClosed => {
+            ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but port is not open: {port}"))
+        }
+        ErrorKind::Exhausted | ErrorKind::Invalid => error.into(),
+        _ => ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox did not answer: {error}")),
+    }
+}
+
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = HeaderName> {
+    let lists = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    lists.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok())
+}
+
+fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
+    let protocol = headers.get(header::UPGRADE)?;
+    connection_options(headers).any(|option| option == header::UPGRADE).then(|| protocol.clone())
+}
+
+fn strip_hop_headers(headers: &mut HeaderMap) {
+    for name in connection_options(headers).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+    for name in [header::CONNECTION, header::UPGRADE, header::EXPECT, header::PROXY_AUTHORIZATION] {
+        headers.remove(name);
+    }
+}
+
+fn set_forwarded(app: &App, sandbox: &Sandbox, port: u16, headers: &mut HeaderMap) {
+    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(app.scheme()));
+    let mask = sandbox.ingress.host_mask.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()));
+    if let Some(mask) = mask.and_then(|mask| HeaderValue::try_from(mask).ok())
+        && let Some(host) = headers.insert(header::HOST, mask)
+    {
+        headers.insert("x-forwarded-host", host);
+    }
+    headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+}
+
+struct Guarded<G> {
+    body: Body,
+    _guard: G,
+}
+
+impl<G: Unpin> http_body::Body for Guarded<G> {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

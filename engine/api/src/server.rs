@@ -1,0 +1,158 @@
+//! Connections: accepting them, TLS, and sending each request to the proxy or to the API.
+
+use std::convert::Infallible;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use anyhow::Context as _;
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::response::Response;
+use http::Request;
+use http_body::{Body as _, Frame, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::ServiceExt;
+
+use crate::{App, Tls, proxy};
+
+/// Longer than the five minutes for which the Python SDK keeps a connection, so that the client closes first.
+const IDLE: Duration = Duration::from_secs(360);
+const HANDSHAKE: Duration = Duration::from_secs(10);
+/// How long answers in flight get when the server stops.
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
+/// How long a body that nobody wants is read.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> anyhow::Result<TlsAcceptor> {
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+    let chain = chain.with_context(|| format!("cannot read PEM certificates from {}", certificate.display()))?;
+    let secret =
+        PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a PEM key from {}", key.display()))?;
+    let config = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret)
+        .with_context(|| {
+            format!("{} and {} are not a certificate and its key", certificate.display(), key.display())
+        })?;
+    Ok(Arc::new(config).into())
+}
+
+/// Serves until `stop` completes.
+pub(crate) async fn run<T>(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    app: App,
+    router: Router,
+    stop: impl Future<Output = T>,
+) -> T {
+    let (connections, closing) = (TaskTracker::new(), CancellationToken::new());
+    let accept = async {
+        loop {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                    continue;
+                }
+            };
+            // It fails only if the peer has gone, which the first read reports.
+            let _ = stream.set_nodelay(true);
+            let (tls, app, router, closing) = (tls.clone(), app.clone(), router.clone(), closing.child_token());
+            connections.spawn(async move {
+                let Some(tls) = tls else { return converse(stream, app, router, closing).await };
+                if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
+                    converse(stream, app, router, closing).await;
+                }
+            });
+        }
+    };
+    let outcome = tokio::select! {
+        outcome = stop => outcome,
+        never = accept => never,
+        never = app.upstreams.close_idle() => match never {},
+    };
+    drop(listener);
+    closing.cancel();
+    connections.close();
+    connections.wait().await;
+    outcome
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    app: App,
+    router: Router,
+    closing: CancellationToken,
+) {
+    let service = service_fn(move |request| dispatch(app.clone(), router.clone(), request));
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE);
+    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(LAST_ANSWERS, connection).await;
+    }
+}
+
+/// The proxy looks first, because a sandbox has paths such as `/health` too.
+async fn dispatch(app: App, router: Router, request: Request<Incoming>) -> Result<Response, Infallible> {
+    let mut request =
+        request.map(|body| if body.is_end_stream() { Body::empty() } else { Body::new(Lingering(Some(body))) });
+    if let Some(route) = proxy::route(&app, &mut request) {
+        return Ok(proxy::forward(&app, route, request).await);
+    }
+    request.extensions_mut().insert(app);
+    router.oneshot(request).await
+}
+
+/// A request's body that is read on when it is dropped early. Closing the connection instead could reset it before a
+/// client that is still sending has read why it was refused.
+struct Lingering(Option<Incoming>);
+
+impl http_body::Body for Lingering {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Some(body) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(body).poll_frame(context));
+        if !matches!(frame, Some(Ok(_))) {
+            self.0 = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map_or(SizeHint::with_exact(0), Incoming::size_hint)
+    }
+}
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        if let Some(mut body) = self.0.take().filter(|body| !body.is_end_stream())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime
+                .spawn(async move { timeout(LINGER, async { while let Some(Ok(_)) = body.frame().await {} }).await });
+        }
+    }
+}
