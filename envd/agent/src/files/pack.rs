@@ -1,0 +1,61 @@
+//! `GET /aenv/archive`.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use aenv_wire::archive::Pack;
+use tar::{Builder, Header};
+
+use super::{archive_options, archive_path, children};
+use crate::agent::Agent;
+use crate::blocking::{self, CHUNK};
+use crate::error::{Context, Result};
+use crate::http::{self, Head, Response};
+
+pub async fn pack(agent: &Agent, head: &Head) -> Result<Response> {
+    let options: Pack = archive_options(head)?;
+    let path = archive_path(agent, options.workdir.as_deref(), &options.path)?;
+    let name = PathBuf::from(path.file_name().unwrap_or(".".as_ref()));
+    let root = blocking::run(move || fs::canonicalize(&path).on("find", &path)).await?;
+    let body = blocking::produce(move |body| {
+        let mut archive = Builder::new(BufWriter::with_capacity(CHUNK, body));
+        let mut pending = vec![(root, name)];
+        while let Some((path, name)) = pending.pop() {
+            match add(&mut archive, &path, &name) {
+                Ok(children) => pending.extend(children.into_iter().rev().map(|child| {
+                    let name = name.join(child.file_name().unwrap_or_default());
+                    (child, name)
+                })),
+                // It was deleted since its directory was listed.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        archive.into_inner()?.flush()
+    })?;
+    Ok(http::respond(200, "application/x-tar", body))
+}
+
+/// Adds a file, a link or a directory, and returns the directory's children. Anything else is left out.
+fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::Result<Vec<PathBuf>> {
+    let metadata = path.symlink_metadata()?;
+    let mut header = header(&metadata);
+    if metadata.is_dir() {
+        archive.append_data(&mut header, name, io::empty())?;
+        return children(path);
+    }
+    if metadata.is_symlink() {
+        archive.append_link(&mut header, name, fs::read_link(path)?)?;
+    } else if metadata.is_file() {
+        // The header has promised this length, whatever happens to the file now.
+        archive.append_data(&mut header, name, File::open(path)?.chain(io::repeat(0)).take(metadata.len()))?;
+    }
+    Ok(Vec::new())
+}
+
+fn header(metadata: &Metadata) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_metadata(metadata);
+    header
+}

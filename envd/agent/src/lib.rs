@@ -1,1 +1,0 @@
-//! The static init and agent that runs inside every sandbox.

@@ -1,0 +1,48 @@
+//! What the guest's kernel says is in use.
+
+use std::cell::Cell;
+use std::fs;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use aenv_wire::Metrics;
+
+use crate::error::{Context, Result};
+
+/// The busy and total ticks at the previous sample.
+#[derive(Default)]
+pub struct CpuMeter(Cell<(u64, u64)>);
+
+impl CpuMeter {
+    fn percent(&self, stat: &str) -> f64 {
+        let fields = stat.split_whitespace().skip(1).take(8);
+        let ticks: Vec<u64> = fields.filter_map(|field| field.parse().ok()).collect();
+        let total: u64 = ticks.iter().sum();
+        let idle_and_waiting: u64 = ticks.iter().skip(3).take(2).sum();
+        let busy = total - idle_and_waiting;
+        let (busy_before, total_before) = self.0.replace((busy, total));
+        let share = busy.saturating_sub(busy_before) as f64 / total.saturating_sub(total_before).max(1) as f64;
+        (share.min(1.0) * 10_000.0).round() / 100.0
+    }
+}
+
+pub fn sample(cpu: &CpuMeter) -> Result<Metrics> {
+    let stat = fs::read_to_string("/proc/stat").doing("read /proc/stat")?;
+    let meminfo = fs::read_to_string("/proc/meminfo").doing("read /proc/meminfo")?;
+    let memory = |name: &str| {
+        let kib = meminfo.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+        kib.unwrap_or(0u64).saturating_mul(1024)
+    };
+    let disk = nix::sys::statvfs::statvfs("/").doing("measure the root filesystem")?;
+    let disk_used = disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size();
+    Ok(Metrics {
+        ts: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64),
+        cpu_count: stat.lines().skip(1).filter(|line| line.starts_with("cpu")).count() as u32,
+        cpu_used_pct: cpu.percent(&stat),
+        mem_total: memory("MemTotal:"),
+        mem_used: memory("MemTotal:").saturating_sub(memory("MemAvailable:")),
+        mem_cache: memory("Cached:"),
+        disk_used,
+        // Blocks held back to limit the disk are not the sandbox's.
+        disk_total: disk_used + disk.blocks_available() * disk.fragment_size(),
+    })
+}
