@@ -1,0 +1,95 @@
+//! Templates that every project has. Each is built on first use, once for all of them.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::body::Body;
+
+use crate::blobs::BlobStore;
+use crate::client::{Prepared, prepare};
+use crate::plan::{Context, Keys};
+use crate::recipe::Recipe;
+use crate::wire::Options;
+use crate::{Error, Result};
+
+/// To add a built-in, add its file here, after any built-in that it is from.
+const FILES: &[Embedded] = &[Embedded { kdl: include_str!("base.aenv.kdl"), files: &[] }];
+
+/// Holds their steps and blobs. No key can belong to it, as it is not a valid name.
+pub(crate) const PROJECT: &str = "(built in)";
+/// What E2B's SDKs start from unless told otherwise.
+pub(crate) const BASE: &str = "base";
+
+struct Embedded {
+    kdl: &'static str,
+    /// What it may `copy`, by path relative to itself.
+    files: &'static [(&'static str, &'static [u8])],
+}
+
+pub(crate) struct Builtin {
+    pub recipe: Arc<Recipe>,
+    pub keys: Keys,
+}
+
+pub(crate) type Builtins = BTreeMap<String, Builtin>;
+
+pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Result<Builtins> {
+    let mut builtins = Builtins::new();
+    for embedded in FILES {
+        let folder = tempfile::tempdir_in(scratch)?;
+        let prepared = embedded.prepare(folder.path())?;
+        for digest in prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(PROJECT, *digest)) {
+            if let Some(upload) = prepared.upload(&digest) {
+                blobs.put(PROJECT, Body::from_stream(upload.stream()), Some(digest)).await?;
+            }
+        }
+        for node in prepared.request.spec.nodes {
+            let recipe = Arc::new(Recipe::from_node(node, &prepared.request.contents)?);
+            let parent = recipe.parent().and_then(|name| builtins.get(name)).map(|parent| parent.keys);
+            let keys = Keys::of(&recipe, &Context { parent, runtime: runtime.to_owned(), ..Context::default() });
+            builtins.insert(recipe.name.clone(), Builtin { recipe, keys });
+        }
+    }
+    Ok(builtins)
+}
+
+impl Embedded {
+    /// Lays the files out as a user's would be, so that the same code reads them.
+    fn prepare(&self, folder: &Path) -> Result<Prepared> {
+        let main = "builtin.aenv.kdl";
+        for (name, bytes) in self.files.iter().chain([&(main, self.kdl.as_bytes())]) {
+            let path = folder.join(name);
+            std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            std::fs::write(&path, bytes)?;
+            // Permissions are hashed, so the server's umask must not decide them.
+            for path in path.ancestors().take_while(|path| path.starts_with(folder)) {
+                let mode = if path.is_dir() { 0o755 } else { 0o644 };
+                std::fs::set_permissions(path, std::fs::Permissions::from_mode(mode))?;
+            }
+        }
+        let spec = aenv_dsl::load(&folder.join(main), &BTreeMap::new()).into_result();
+        prepare(spec.map_err(|errors| Error::internal(format!("a built-in is wrong: {errors}")))?, Options::default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn every_built_in_loads_with_the_same_keys_wherever_the_home_is() {
+        let mut keys = Vec::new();
+        for _ in 0..2 {
+            let home = tempfile::tempdir().unwrap();
+            let blobs = BlobStore::new(home.path().join("blobs"), home.path().to_owned());
+            let builtins = load(&blobs, home.path(), "runtime").await.unwrap();
+            assert!(builtins.contains_key(BASE));
+            assert!(builtins.values().flat_map(|one| one.recipe.blobs()).all(|blob| blobs.contains(PROJECT, blob)));
+            keys.push(builtins.into_values().map(|builtin| builtin.keys).collect::<Vec<_>>());
+        }
+        assert_eq!(keys[0], keys[1]);
+        assert!(aenv_dsl::check_name(PROJECT).is_err());
+    }
+}

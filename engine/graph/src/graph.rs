@@ -1,0 +1,172 @@
+use std::collections::HashMap;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_control::Control;
+use aenv_dsl::Spec;
+use axum::body::Body;
+use tokio::sync::{Semaphore, broadcast};
+
+use crate::blobs::{BlobStore, ignore_absent};
+use crate::builtin::{self, Builtins};
+use crate::lazy::{Hook, LazyLine};
+use crate::locks::{InUse, Lock, Locks};
+use crate::pins::{Pin, Pins};
+use crate::plan::{self, Observed, Plan};
+use crate::recipe::Recipe;
+use crate::records::{self, Records, Space};
+use crate::wire::{Change, Options, Request, Secrets};
+use crate::{Digest, Error, Result, sdk};
+
+/// Builds spend much of their time waiting on the network, so even a small host runs this many.
+const FEWEST_BUILDS: usize = 4;
+/// Long enough for a cancelled apply to stop.
+const TURN_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The server's side of this crate. A cheap handle.
+#[derive(Clone)]
+pub struct Graph(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    control: Control,
+    /// Emptied at every start.
+    pub scratch: PathBuf,
+    pub results: PathBuf,
+    pub blobs: BlobStore,
+    pub builtins: Builtins,
+    pub locks: Locks,
+    pub in_use: InUse,
+    /// How many builds the host runs at once.
+    pub width: usize,
+    pub builds: Arc<Semaphore>,
+    pub lazy_lines: broadcast::Sender<LazyLine>,
+    pub sdk: sdk::State,
+}
+
+/// A request, checked and planned.
+pub(crate) struct Intent {
+    /// Without its nodes, which are in the plan.
+    pub spec: Spec,
+    pub file: Option<String>,
+    pub options: Options,
+    pub secrets: Arc<Secrets>,
+    pub plan: Plan,
+    pub moved: Vec<(String, Pin)>,
+}
+
+impl Graph {
+    /// Also makes this the builder of `control`'s lazy and built-in templates.
+    pub async fn open(control: Control) -> Result<Self> {
+        records::migrate(&control).await?;
+        let root = control.home().join("graph");
+        let scratch = root.join("scratch");
+        ignore_absent(tokio::fs::remove_dir_all(&scratch).await)?;
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&scratch)?;
+        let blobs = BlobStore::new(root.join("blobs"), scratch.clone());
+        let builtins = builtin::load(&blobs, &scratch, &control.node_info().runtime).await?;
+        let width = control.node_info().parallelism.max(FEWEST_BUILDS);
+        let graph = Self(Arc::new(Shared {
+            control,
+            scratch,
+            results: root.join("results"),
+            blobs,
+            builtins,
+            locks: Locks::default(),
+            in_use: InUse::default(),
+            width,
+            builds: Arc::new(Semaphore::new(width)),
+            lazy_lines: broadcast::channel(1024).0,
+            sdk: sdk::State::default(),
+        }));
+        graph.control().install_builder(Arc::new(Hook(Arc::downgrade(&graph.0))));
+        Ok(graph)
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.0.control
+    }
+
+    pub fn is_builtin(&self, name: &str) -> bool {
+        self.0.builtins.contains_key(name)
+    }
+
+    /// What an apply would do. It changes nothing.
+    pub async fn plan(&self, project: &str, request: Request) -> Result<Vec<Change>> {
+        Ok(self.intent(project, request).await?.plan.changes())
+    }
+
+    /// Those of `digests` that have to be uploaded before an apply.
+    pub async fn missing_blobs(&self, project: &str, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        let (graph, project) = (self.clone(), project.to_owned());
+        let is_missing = move |digest: &Digest| {
+            let blobs = &graph.0.blobs;
+            if blobs.contains(&project, *digest) {
+                blobs.expect(&project, *digest);
+            }
+            // Asked again, as it may have been trimmed just before it was expected.
+            !blobs.contains(&project, *digest)
+        };
+        let missing = tokio::task::spawn_blocking(move || {
+            digests.retain(is_missing);
+            digests
+        });
+        Ok(missing.await?)
+    }
+
+    pub async fn put_blob(&self, project: &str, digest: Digest, body: Body) -> Result<()> {
+        self.0.blobs.put(project, body, Some(digest)).await.map(drop)
+    }
+
+    pub(crate) fn records<'a>(&'a self, project: &'a str, space: Space) -> Records<'a> {
+        Records { control: self.control(), project, space }
+    }
+
+    /// One apply or destroy of a file at a time.
+    pub(crate) async fn turn(&self, project: &str, file: &str) -> Result<Lock> {
+        let lock = tokio::time::timeout(TURN_TIMEOUT, self.0.locks.lock(&format!("file/{project}/{file}"))).await;
+        lock.map_err(|_| Error::conflict(format!("{file} is being applied by someone else: try again once that ends")))
+    }
+
+    pub(crate) async fn intent(&self, project: &str, request: Request) -> Result<Intent> {
+        let Request { mut spec, contents, options, secrets } = request;
+        let (spec, recipes) = tokio::task::spawn_blocking(move || {
+            spec.validate().map_err(Error::invalid)?;
+            let nodes = std::mem::take(&mut spec.nodes).into_iter();
+            let recipes: Result<Vec<_>> = nodes.map(|node| Recipe::from_node(node, &contents).map(Arc::new)).collect();
+            Ok::<_, Error>((spec, recipes?))
+        })
+        .await??;
+        let file = (!options.unowned).then(|| spec.file.to_string_lossy().into_owned());
+
+        let pins = Pins { graph: self, project, file: file.as_deref() };
+        let mut pinned = pins.all().await?;
+        let moved = if options.refresh { pins.moved(&pinned, &recipes).await? } else { Vec::new() };
+        pinned.extend(moved.iter().cloned());
+        let mut observed = self.observe(project);
+        observed.moved = pinned.into_iter().filter(|(_, pin)| pin.moved).map(|(tag, pin)| (tag, pin.digest)).collect();
+
+        tokio::task::spawn_blocking(move || {
+            let plan = plan::plan(&recipes, file.as_deref(), &options, &observed)?;
+            Ok(Intent { spec, file, options, secrets: Arc::new(secrets), plan, moved })
+        })
+        .await?
+    }
+
+    pub(crate) fn observe(&self, project: &str) -> Observed {
+        let control = self.control();
+        let mut children = HashMap::new();
+        for owner in control.sandboxes(project).into_iter().filter_map(crate::work::living_owner) {
+            *children.entry(owner).or_default() += 1;
+        }
+        Observed {
+            runtime: control.node_info().runtime.clone(),
+            names: control.entries(project).into_iter().map(|entry| (entry.name().to_owned(), entry)).collect(),
+            volumes: control.volumes(project).iter().map(|volume| (volume.name.clone(), volume.file.clone())).collect(),
+            moved: HashMap::new(),
+            builtins: self.0.builtins.iter().map(|(name, builtin)| (name.clone(), builtin.keys)).collect(),
+            children,
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Why a node's keys changed, in words.
+
+use super::inputs::{Context, Input, Part, Tier, inputs};
+use crate::recipe::{Image, Op, Origin, Recipe};
+
+const MOST_REASONS: usize = 3;
+
+pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> String {
+    let (before, after) = (inputs(old.0, old.1), inputs(new.0, new.1));
+    let (old, new) = (old.0, new.0);
+    let mut parts: Vec<Part> = Vec::new();
+    let differing = after.iter().filter(|input| !before.contains(input));
+    for Input { part, .. } in differing.chain(before.iter().filter(|input| !after.contains(input))) {
+        // Later steps follow from the first that differs, and a parent from the `from` line.
+        let implied = |earlier: &Part| {
+            earlier == part
+                || matches!(
+                    (earlier, part),
+                    (Part::Step(_), Part::Step(_))
+                        | (Part::Parent(_) | Part::Source, Part::Parent(_))
+                        | (Part::Source, Part::Pin)
+                        | (Part::Named("kind"), _)
+                )
+        };
+        if !parts.iter().any(implied) {
+            parts.push(*part);
+        }
+    }
+
+    let parent = new.parent().unwrap_or_default();
+    let mut reasons: Vec<_> = (parts.iter().take(MOST_REASONS))
+        .map(|part| match *part {
+            Part::Source => source(old, new),
+            Part::Pin => format!("{:?} has moved to another digest", new.registry_reference().unwrap_or_default()),
+            Part::Parent(Tier::Build) => format!("its parent {parent:?} changed"),
+            Part::Parent(_) => format!("the settings of its parent {parent:?} changed"),
+            Part::Runtime => "the backend, guest kernel or envd changed".to_owned(),
+            Part::Run => "asked to run again".to_owned(),
+            Part::Step(index) => step(old, new, index),
+            Part::Named("kind") => format!("it was a {}", old.kind),
+            Part::Named(name) => {
+                let has = |inputs: &[Input]| inputs.iter().any(|input| input.part == *part);
+                match (has(&before), has(&after)) {
+                    (false, _) => format!("`{name}` was added"),
+                    (_, false) => format!("`{name}` was removed"),
+                    _ => format!("`{name}` changed"),
+                }
+            }
+        })
+        .collect();
+    if parts.len() > MOST_REASONS {
+        reasons.push(format!("and {} more", parts.len() - MOST_REASONS));
+    }
+    if reasons.is_empty() { "it was declared by another version of aenv".to_owned() } else { reasons.join("; ") }
+}
+
+fn source(old: &Recipe, new: &Recipe) -> String {
+    use Image::{Debian, Dockerfile};
+    match (&old.origin, &new.origin) {
+        (
+            Origin::Image(Dockerfile { dockerfile: old_file, context: old_context, .. }),
+            Origin::Image(Dockerfile { dockerfile, context, .. }),
+        ) => match (old_file == dockerfile, old_context == context) {
+            (false, _) => "the Dockerfile changed",
+            (_, false) => "the files of the Dockerfile's context changed",
+            _ => "the Dockerfile's arguments or target changed",
+        }
+        .to_owned(),
+        (Origin::Image(Debian { suite: old, .. }), Origin::Image(Debian { suite, .. })) if old == suite => {
+            "`packages` changed".to_owned()
+        }
+        (Origin::Image(old), Origin::Image(new)) if old.to_string() == new.to_string() => {
+            "the image's files changed".to_owned()
+        }
+        (Origin::Picked { job: old, .. }, Origin::Picked { job, .. }) if old == job => {
+            "`pick` or `keep` changed".to_owned()
+        }
+        (_, Origin::Image(image)) => format!("it is now from {image}"),
+        _ => format!("it is now from {:?}", new.parent().unwrap_or_default()),
+    }
+}
+
+fn step(old: &Recipe, new: &Recipe, index: usize) -> String {
+    let number = index + 1;
+    let same = |old_index: usize, new_index: usize| match (old.steps.get(old_index), new.steps.get(new_index)) {
+        (Some(old), Some(new)) => old.op == new.op,
+        _ => false,
+    };
+    let (shorter, longer) = (new.steps.len() < old.steps.len(), new.steps.len() > old.steps.len());
+    match (old.steps.get(index), new.steps.get(index)) {
+        (Some(gone), None) => format!("step {number} was removed: {gone}"),
+        (Some(gone), Some(_)) if shorter && same(index + 1, index) => format!("step {number} was removed: {gone}"),
+        (None, Some(step)) => format!("step {number} was added: {step}"),
+        (Some(_), Some(step)) if longer && same(index, index + 1) => format!("step {number} was added: {step}"),
+        (Some(was), Some(step)) if matches!(step.op, Op::Copy { .. }) && was.to_string() == step.to_string() => {
+            format!("the files of step {number} changed: {step}")
+        }
+        (Some(_), Some(step)) => format!("step {number} changed: {step}"),
+        (None, None) => format!("step {number} changed"),
+    }
+}

@@ -1,0 +1,354 @@
+//! One node, as the server keeps it: every path of the caller's has become a blob.
+//!
+//! Recipes are stored and hashed as JSON. A new field must be left out while it has its default, or every key changes.
+
+use std::collections::BTreeMap;
+
+use aenv_dsl::{
+    Action, Body, Build, Collect, Command, Kind, Machine, Network, Node, Pick, Place, Ready, Settings, Source,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::content::Content;
+use crate::{Digest, Error, Result};
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Recipe {
+    pub name: String,
+    pub kind: Kind,
+    pub place: Place,
+    pub origin: Origin,
+    pub origin_place: Place,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lazy: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub machine: Machine,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Command>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ready: Vec<Ready>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build_network: Option<Network>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<Pool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork: Option<Box<Fork>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    /// A volume's.
+    Nothing,
+    Image(Image),
+    Parent(String),
+    /// The best children of a job.
+    Picked {
+        job: String,
+        pick: Pick,
+        keep: u32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Image {
+    Registry { reference: String },
+    OciLayout { blob: Digest, tag: Option<String> },
+    OciArchive { blob: Digest },
+    DockerArchive { blob: Digest },
+    Dockerfile { dockerfile: Digest, context: Digest, args: BTreeMap<String, String>, target: Option<String> },
+    Debian { suite: String, packages: Vec<String> },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Pool {
+    pub warm: u32,
+    pub max: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Fork {
+    pub is_job: bool,
+    pub count: u32,
+    pub seed: Option<u64>,
+    pub parallel: Option<u32>,
+    pub retries: u32,
+    pub score: Option<Command>,
+    pub collect: Vec<Collect>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub op: Op,
+    pub place: Place,
+    /// What a copy's source was called. Only for people.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_name: String,
+    /// Variables in its values and paths are expanded, as in a Dockerfile. Never so in a file.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub expand: bool,
+    /// This step and the later ones run even if they are cached.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Op {
+    Run {
+        command: String,
+        user: Option<String>,
+        timeout_secs: Option<u64>,
+        secrets: Vec<String>,
+    },
+    /// `pattern` picks from the blob, which is a tar.
+    Copy {
+        blob: Digest,
+        pattern: String,
+        destination: String,
+        owner: Option<String>,
+        mode: Option<u32>,
+    },
+    Write {
+        path: String,
+        text: String,
+    },
+    Env(BTreeMap<String, String>),
+    Workdir(String),
+    User(String),
+    /// Adds an account if the image lacks it.
+    Account(String),
+    /// Forgets the working directory, so that commands start in their user's home.
+    Home,
+}
+
+impl Op {
+    pub fn needs_sandbox(&self) -> bool {
+        !matches!(self, Self::Env(_) | Self::User(_) | Self::Home)
+    }
+}
+
+impl Step {
+    pub fn new(op: Op, place: Place) -> Self {
+        Self { op, place, source_name: String::new(), expand: false, force: false }
+    }
+}
+
+impl std::fmt::Display for Step {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.op {
+            Op::Run { command, .. } => write!(f, "run {}", brief(command)),
+            Op::Copy { destination, .. } => write!(f, "copy {} {}", brief(&self.source_name), brief(destination)),
+            Op::Write { path, .. } => write!(f, "write {}", brief(path)),
+            Op::Env(values) => write!(f, "env {}", values.keys().map(String::as_str).collect::<Vec<_>>().join(" ")),
+            Op::Workdir(path) => write!(f, "workdir {}", brief(path)),
+            Op::User(user) => write!(f, "user {}", brief(user)),
+            Op::Account(user) => write!(f, "add the account {}", brief(user)),
+            Op::Home => f.write_str("workdir at home"),
+        }
+    }
+}
+
+impl std::fmt::Display for Image {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Registry { reference } => write!(f, "image {reference:?}"),
+            Self::OciLayout { .. } => f.write_str("an OCI layout"),
+            Self::OciArchive { .. } => f.write_str("an OCI archive"),
+            Self::DockerArchive { .. } => f.write_str("a Docker archive"),
+            Self::Dockerfile { .. } => f.write_str("a Dockerfile"),
+            Self::Debian { suite, .. } => write!(f, "Debian {suite}"),
+        }
+    }
+}
+
+/// Text on one short line, in quotes.
+pub(crate) fn brief(text: &str) -> String {
+    const LONGEST: usize = 72;
+    let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    match line.char_indices().nth(LONGEST) {
+        Some((end, _)) => format!("{:?}", format!("{}…", &line[..end])),
+        None => format!("{line:?}"),
+    }
+}
+
+impl Recipe {
+    pub fn new(name: String, kind: Kind, place: Place) -> Self {
+        Self {
+            name,
+            kind,
+            place,
+            origin: Origin::Nothing,
+            origin_place: place,
+            lazy: false,
+            machine: Machine::default(),
+            steps: Vec::new(),
+            start: None,
+            ready: Vec::new(),
+            build_network: None,
+            settings: Settings::default(),
+            pool: None,
+            fork: None,
+        }
+    }
+
+    pub fn from_node(node: Node, contents: &BTreeMap<String, Digest>) -> Result<Self> {
+        let contents = Contents(contents);
+        let kind = node.kind();
+        let mut recipe = Self::new(node.name, kind, node.place);
+        let (from, pick, build) = match node.body {
+            Body::Volume => return Ok(recipe),
+            Body::Template(template) => {
+                let place = template.source_place;
+                recipe.origin = contents.origin(template.source).map_err(|error| error.at(place))?;
+                recipe.origin_place = place;
+                (recipe.lazy, recipe.machine, recipe.settings) = (template.lazy, template.machine, template.settings);
+                (None, None, template.build)
+            }
+            Body::Snapshot(snapshot) => {
+                (recipe.lazy, recipe.settings) = (snapshot.lazy, snapshot.settings);
+                (Some(snapshot.from), snapshot.pick.map(|pick| (pick, 1)), snapshot.build)
+            }
+            Body::Pool(pool) => {
+                (recipe.pool, recipe.settings) = (Some(Pool { warm: pool.warm, max: pool.max }), pool.settings);
+                (Some(pool.from), None, Build::default())
+            }
+            Body::Fork(fork) => {
+                let is_job = fork.is_job();
+                let aenv_dsl::Fork {
+                    from,
+                    count,
+                    seed,
+                    pick,
+                    keep,
+                    parallel,
+                    retries,
+                    build,
+                    score,
+                    collect,
+                    settings,
+                } = *fork;
+                recipe.fork = Some(Box::new(Fork { is_job, count, seed, parallel, retries, score, collect }));
+                recipe.settings = settings;
+                (Some(from), pick.map(|pick| (pick, keep)), build)
+            }
+        };
+        if let Some(from) = from {
+            recipe.origin_place = from.place;
+            recipe.origin = match pick {
+                Some((pick, keep)) => Origin::Picked { job: from.name, pick, keep },
+                None => Origin::Parent(from.name),
+            };
+        }
+        recipe.steps = build.steps.into_iter().map(|step| contents.step(step)).collect::<Result<_>>()?;
+        (recipe.start, recipe.ready, recipe.build_network) = (build.start, build.ready, build.network);
+        recipe.check()?;
+        Ok(recipe)
+    }
+
+    /// The rules that keep secrets out of records and captured memory, whatever client sent the Spec.
+    fn check(&self) -> Result<()> {
+        let secret = self.steps.iter().find(|step| matches!(&step.op, Op::Run { secrets, .. } if !secrets.is_empty()));
+        let refusal = match secret {
+            Some(_) if self.kind != Kind::Template => "captured memory would keep a secret: use it in a template",
+            Some(_) if self.lazy => "a secret is never stored, so a lazy template cannot use one: remove `lazy`",
+            _ if self.fork.is_some() && !self.is_job() && (self.start.is_some() || !self.ready.is_empty()) => {
+                "a fork without steps starts nothing: move `start` and `ready` to a snapshot, and fork that"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(refusal).at(secret.map_or(self.place, |step| step.place)))
+    }
+
+    pub fn parent(&self) -> Option<&str> {
+        match &self.origin {
+            Origin::Parent(name) | Origin::Picked { job: name, .. } => Some(name),
+            Origin::Nothing | Origin::Image(_) => None,
+        }
+    }
+
+    pub fn registry_reference(&self) -> Option<&str> {
+        match &self.origin {
+            Origin::Image(Image::Registry { reference }) => Some(reference),
+            _ => None,
+        }
+    }
+
+    pub fn is_job(&self) -> bool {
+        self.fork.as_ref().is_some_and(|fork| fork.is_job)
+    }
+
+    pub fn is_scored(&self) -> bool {
+        self.fork.as_ref().is_some_and(|fork| fork.score.is_some())
+    }
+
+    pub fn blobs(&self) -> impl Iterator<Item = Digest> {
+        let source = match &self.origin {
+            Origin::Image(Image::Dockerfile { dockerfile, context, .. }) => [Some(*dockerfile), Some(*context)],
+            Origin::Image(
+                Image::OciLayout { blob, .. } | Image::OciArchive { blob } | Image::DockerArchive { blob },
+            ) => [Some(*blob), None],
+            _ => [None, None],
+        };
+        let copied = self.steps.iter().map(|step| match step.op {
+            Op::Copy { blob, .. } => Some(blob),
+            _ => None,
+        });
+        source.into_iter().chain(copied).flatten()
+    }
+}
+
+struct Contents<'a>(&'a BTreeMap<String, Digest>);
+
+impl Contents<'_> {
+    fn blob(&self, content: Content) -> Result<Digest> {
+        let absent = || Error::invalid(format!("the request has no content for {}", content.path().display()));
+        self.0.get(&content.key()).copied().ok_or_else(absent)
+    }
+
+    fn origin(&self, source: Source) -> Result<Origin> {
+        Ok(Origin::Image(match source {
+            Source::Template(parent) => return Ok(Origin::Parent(parent.name)),
+            Source::Image { reference } => Image::Registry { reference },
+            Source::Debian { suite, packages } => Image::Debian { suite, packages },
+            Source::OciLayout { directory, tag } => {
+                Image::OciLayout { blob: self.blob(Content::Layout(&directory))?, tag }
+            }
+            Source::OciArchive { file } => Image::OciArchive { blob: self.blob(Content::File(&file))? },
+            Source::DockerArchive { file } => Image::DockerArchive { blob: self.blob(Content::File(&file))? },
+            Source::Dockerfile { dockerfile, context, args, target } => Image::Dockerfile {
+                context: self.blob(Content::Context { path: &context, dockerfile: &dockerfile })?,
+                dockerfile: self.blob(Content::File(&dockerfile))?,
+                args,
+                target,
+            },
+        }))
+    }
+
+    fn step(&self, aenv_dsl::Step { action, place }: aenv_dsl::Step) -> Result<Step> {
+        let op = match action {
+            Action::Run { command, user, timeout_secs, secrets } => Op::Run { command, user, timeout_secs, secrets },
+            Action::Write { path, text } => Op::Write { path, text },
+            Action::Env(values) => Op::Env(values),
+            Action::Workdir(path) => Op::Workdir(path),
+            Action::User(user) => Op::User(user),
+            Action::Copy { source, destination, exclude } => {
+                let content = Content::Copy { path: &source, exclude: &exclude };
+                let blob = self.blob(content).map_err(|error| error.at(place))?;
+                let op = Op::Copy { blob, pattern: "*".into(), destination, owner: None, mode: None };
+                let source_name = source.file_name().unwrap_or(source.as_os_str()).to_string_lossy().into_owned();
+                return Ok(Step { source_name, ..Step::new(op, place) });
+            }
+        };
+        Ok(Step::new(op, place))
+    }
+}

@@ -1,0 +1,119 @@
+//! The small facts that this crate keeps in the catalog's database, each a JSON value under a key.
+
+use aenv_control::Control;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Result;
+use crate::digest::json;
+
+const MIGRATIONS: &[&str] = &["CREATE TABLE graph_records (
+    project TEXT NOT NULL,
+    space TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (project, space, key)
+)"];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Space {
+    /// The digest of a tag, by file and reference.
+    Pin,
+    /// An imported image's configuration, by its holder.
+    Image,
+    /// How a template's snapshot was made, by its id.
+    Lineage,
+    /// A built-in template, by name.
+    Builtin,
+    /// A result, by job, run and index.
+    Child,
+    /// The blob that an SDK uploaded, by the SDK's hash.
+    Upload,
+    /// The log of an SDK's build, by its id.
+    Log,
+}
+
+impl Space {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Pin => "pin",
+            Self::Image => "image",
+            Self::Lineage => "lineage",
+            Self::Builtin => "builtin",
+            Self::Child => "child",
+            Self::Upload => "upload",
+            Self::Log => "log",
+        }
+    }
+}
+
+/// One space of one project.
+#[derive(Clone, Copy)]
+pub(crate) struct Records<'a> {
+    pub control: &'a Control,
+    pub project: &'a str,
+    pub space: Space,
+}
+
+pub(crate) async fn migrate(control: &Control) -> Result<()> {
+    Ok(control.migrate("graph", MIGRATIONS).await?)
+}
+
+/// Every project that has a record.
+pub(crate) async fn projects(control: &Control) -> Result<Vec<String>> {
+    Ok(sqlx::query_scalar("SELECT DISTINCT project FROM graph_records").fetch_all(control.database()).await?)
+}
+
+impl Records<'_> {
+    pub async fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
+        let query =
+            sqlx::query_scalar("SELECT value FROM graph_records WHERE project = $1 AND space = $2 AND key = $3");
+        let query = query.bind(self.project).bind(self.space.as_str()).bind(key);
+        let value: Option<String> = query.fetch_optional(self.control.database()).await?;
+        Ok(value.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
+    /// The records whose keys start with `prefix`.
+    pub async fn list<T: DeserializeOwned>(self, prefix: &str) -> Result<Vec<(String, T)>> {
+        let query = sqlx::query_as(
+            "SELECT key, value FROM graph_records WHERE project = $1 AND space = $2 AND key >= $3 AND key < $4",
+        );
+        let query = query.bind(self.project).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
+        let rows: Vec<(String, String)> = query.fetch_all(self.control.database()).await?;
+        rows.into_iter().map(|(key, value)| Ok((key, serde_json::from_str(&value)?))).collect()
+    }
+
+    pub async fn keys(self, prefix: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar(
+            "SELECT key FROM graph_records WHERE project = $1 AND space = $2 AND key >= $3 AND key < $4",
+        );
+        let query = query.bind(self.project).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
+        Ok(query.fetch_all(self.control.database()).await?)
+    }
+
+    pub async fn put(self, key: &str, value: &impl Serialize) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO graph_records VALUES ($1, $2, $3, $4)
+             ON CONFLICT (project, space, key) DO UPDATE SET value = excluded.value",
+        );
+        let query = query.bind(self.project).bind(self.space.as_str()).bind(key).bind(json(value));
+        query.execute(self.control.database()).await?;
+        Ok(())
+    }
+
+    pub async fn delete(self, keys: &[String]) -> Result<()> {
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let mut transaction = self.control.database().begin().await?;
+        for key in keys {
+            let query = sqlx::query("DELETE FROM graph_records WHERE project = $1 AND space = $2 AND key = $3");
+            query.bind(self.project).bind(self.space.as_str()).bind(key).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+}
+
+fn after(prefix: &str) -> String {
+    format!("{prefix}{}", char::MAX)
+}

@@ -1,0 +1,61 @@
+//! Taking names away. Their sandboxes and descendants are left alone, but a fork's children go with it.
+
+use aenv_dsl::Kind;
+
+use crate::pins::Pins;
+use crate::plan::{brood, owned};
+use crate::wire::{Action, Change, Destroy};
+use crate::{Digest, Graph, Result};
+
+impl Graph {
+    /// Finishes even if its caller hangs up.
+    pub async fn destroy(&self, project: &str, request: Destroy) -> Result<Vec<Change>> {
+        let (graph, project) = (self.clone(), project.to_owned());
+        let destroy = async move {
+            let file = &request.file;
+            let _turn = graph.turn(&project, file).await?;
+            let mut changes = owned(&graph.observe(&project), file);
+            for change in &mut changes {
+                (change.action, change.reason) = if change.kind == Kind::Volume && !request.delete_volumes {
+                    (Action::Keep, "it holds data; --delete-volumes removes it".to_owned())
+                } else {
+                    (Action::Remove, "destroyed".to_owned())
+                };
+            }
+            graph.remove(&project, file, &changes).await?;
+            Pins { graph: &graph, project: &project, file: Some(file) }.forget().await?;
+            graph.trim(&project).await?;
+            Ok(changes)
+        };
+        tokio::spawn(destroy).await?
+    }
+
+    /// Carries out the removals among `changes`, where the name still belongs to `file`.
+    pub(crate) async fn remove(&self, project: &str, file: &str, changes: &[Change]) -> Result<()> {
+        let control = self.control();
+        let removals = changes.iter().filter(|change| change.action == Action::Remove);
+        let (mut volumes, mut names): (Vec<_>, Vec<_>) = removals.partition(|change| change.kind == Kind::Volume);
+        let ours = |owner: &Option<String>| owner.as_deref() == Some(file);
+        names.retain(|change| control.entry(project, &change.name).is_some_and(|entry| ours(&entry.definition.file)));
+        volumes.retain(|change| control.volume(project, &change.name).is_some_and(|volume| ours(&volume.file)));
+
+        control.remove(project, names.iter().map(|change| change.name.clone()).collect()).await?;
+        for fork in names.iter().filter(|change| change.kind == Kind::Fork) {
+            self.retire_fork(project, &fork.name, None).await?;
+        }
+        for volume in volumes {
+            control.delete_volume(project, &volume.name).await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the children, and drops the results, of every version of a fork but `current`.
+    pub(crate) async fn retire_fork(&self, project: &str, name: &str, current: Option<Digest>) -> Result<()> {
+        let spared = current.map(|build| brood(name, build));
+        let is_old = |owner: &str| owner.rsplit_once('@').is_some_and(|(fork, _)| fork == name);
+        let doomed =
+            |sandbox: &aenv_control::Sandbox| sandbox.owner != spared && sandbox.owner.as_deref().is_some_and(is_old);
+        self.control().kill_matching(project, doomed).await?;
+        self.drop_results(project, name, current).await
+    }
+}

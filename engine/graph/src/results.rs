@@ -1,0 +1,155 @@
+//! What the children of jobs left: a record each, a snapshot if it may be picked, and the files that were collected.
+
+use std::path::PathBuf;
+
+use aenv_control::Lease;
+use aenv_dsl::Pick;
+use axum::body::Body;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use tokio::io::AsyncReadExt;
+use tokio_util::io::ReaderStream;
+
+use crate::blobs::{folder_name, ignore_absent};
+use crate::declaration::Declaration;
+use crate::plan::Keys;
+use crate::records::Space;
+use crate::wire::ChildResult;
+use crate::{Digest, Error, Graph, Result};
+
+/// The two empty blocks that end a tar.
+const TAR_END: [u8; 1024] = [0; 1024];
+
+/// One run of one job. Its key changes with its recipe, its parents and each `--rerun`.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a> {
+    pub graph: &'a Graph,
+    pub project: &'a str,
+    pub name: &'a str,
+    pub key: Digest,
+}
+
+impl Run<'_> {
+    fn prefix(self) -> String {
+        format!("{}/{}/", self.name, self.key)
+    }
+
+    fn holder(self, index: u32) -> String {
+        format!("child/{}/{}{index}", self.project, self.prefix())
+    }
+
+    pub fn archive(self, index: u32) -> PathBuf {
+        self.graph.results_folder(self.project, self.name).join(self.key.to_string()).join(format!("{index}.tar"))
+    }
+
+    /// By index.
+    pub async fn results(self) -> Result<Vec<ChildResult>> {
+        let records = self.graph.records(self.project, Space::Child).list(&self.prefix()).await?;
+        let mut results: Vec<ChildResult> = records.into_iter().map(|(_, result)| result).collect();
+        results.sort_by_key(|result| result.index);
+        Ok(results)
+    }
+
+    /// The record comes last: a child that has one is never run again.
+    pub async fn record(self, result: &ChildResult, snapshot: Option<&Lease>) -> Result<()> {
+        if let Some(lease) = snapshot {
+            self.graph.control().hold(&self.holder(result.index), lease).await?;
+        }
+        self.graph.records(self.project, Space::Child).put(&format!("{}{}", self.prefix(), result.index), result).await
+    }
+
+    pub fn snapshot(self, index: u32) -> Option<Lease> {
+        self.graph.control().held(&self.holder(index))
+    }
+}
+
+/// The best `keep` of the children that have a score, best first. A tie goes to the lowest index.
+pub(crate) fn best(mut results: Vec<ChildResult>, pick: Pick, keep: u32) -> Vec<ChildResult> {
+    results.retain(|result| result.score.is_some());
+    results.sort_by(|a, b| {
+        let rising = a.score.partial_cmp(&b.score).unwrap_or(std::cmp::Ordering::Equal);
+        if pick == Pick::Lowest { rising } else { rising.reverse() }.then(a.index.cmp(&b.index))
+    });
+    results.truncate(keep as usize);
+    results
+}
+
+impl Graph {
+    /// Of the job's last finished run, or of its first one so far.
+    pub async fn results(&self, project: &str, name: &str) -> Result<Vec<ChildResult>> {
+        self.job(project, name)?.0.results().await
+    }
+
+    /// A tar of everything that was collected, each child's under its index.
+    pub async fn result_files(&self, project: &str, name: &str) -> Result<Body> {
+        let (run, _) = self.job(project, name)?;
+        let with_files = run.results().await?.into_iter().filter(|result| !result.files.is_empty());
+        let archives: Vec<_> = with_files.map(|result| run.archive(result.index)).collect();
+        let entries = futures::stream::iter(archives).then(|path| async move {
+            let file = tokio::fs::File::open(path).await?;
+            let length = file.metadata().await?.len().saturating_sub(TAR_END.len() as u64);
+            Ok::<_, std::io::Error>(ReaderStream::with_capacity(file.take(length), 256 * 1024))
+        });
+        let end = futures::stream::iter([Ok(Bytes::from_static(&TAR_END))]);
+        Ok(Body::from_stream(entries.try_flatten().chain(end)))
+    }
+
+    pub(crate) fn job<'a>(&'a self, project: &'a str, name: &'a str) -> Result<(Run<'a>, Declaration)> {
+        let entry = self.control().entry(project, name).filter(|entry| entry.name() == name);
+        let entry =
+            entry.ok_or_else(|| Error::not_found(format!("nothing is named {name:?}: has it been applied?")))?;
+        let head = crate::declaration::Head::read(&entry)?;
+        match (head.map(|head| head.keys), Declaration::read(&entry)?) {
+            (Some(Keys { build: key, .. }), Some(declaration)) if declaration.recipe.is_job() => {
+                Ok((Run { graph: self, project, name, key }, declaration))
+            }
+            _ => Err(Error::invalid(format!("{name:?} has no results: only a fork with steps does"))),
+        }
+    }
+
+    fn results_folder(&self, project: &str, name: &str) -> PathBuf {
+        self.0.results.join(folder_name(&format!("{project}/{name}")))
+    }
+
+    /// Of every run but `current`.
+    pub(crate) async fn drop_results(&self, project: &str, name: &str, current: Option<Digest>) -> Result<()> {
+        let spared = current.map(|key| key.to_string());
+        let is_old = |run: &str| spared.as_deref().is_none_or(|spared| !run.contains(spared));
+
+        let records = self.records(project, Space::Child);
+        let mut keys = records.keys(&format!("{name}/")).await?;
+        keys.retain(|key| is_old(key));
+        records.delete(&keys).await?;
+        let mut holders = self.control().holders(&format!("child/{project}/{name}/"));
+        holders.retain(|holder| is_old(holder));
+        self.control().release(holders).await?;
+
+        let folder = self.results_folder(project, name);
+        if spared.is_none() {
+            return ignore_absent(tokio::fs::remove_dir_all(folder).await);
+        }
+        let Ok(mut runs) = tokio::fs::read_dir(folder).await else { return Ok(()) };
+        while let Some(run) = runs.next_entry().await? {
+            if is_old(&run.file_name().to_string_lossy()) {
+                ignore_absent(tokio::fs::remove_dir_all(run.path()).await)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::ChildStatus;
+
+    #[test]
+    fn picking_skips_children_without_a_score_and_breaks_ties_by_index() {
+        let scores = [None, Some(0.0), Some(7.5), Some(-0.0), Some(7.5), Some(2.0)];
+        let child = |(score, index)| ChildResult { score, status: ChildStatus::Ok, ..ChildResult::new(index, None, 0) };
+        let results: Vec<_> = scores.into_iter().zip(0..).map(child).collect();
+        let picked = |pick, keep| best(results.clone(), pick, keep).iter().map(|one| one.index).collect::<Vec<_>>();
+        assert_eq!(picked(Pick::Highest, 3), [2, 4, 5]);
+        assert_eq!(picked(Pick::Lowest, 9), [1, 3, 5, 2, 4]);
+    }
+}

@@ -1,0 +1,202 @@
+//! Templates built through E2B's SDKs. They become the same recipes as a file's, and share its step cache.
+
+mod log;
+mod recipe;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_control::{Build, Entry};
+use axum::body::Body;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+pub use self::log::{Level, Log, LogEntry};
+pub use self::recipe::{BuildRequest, Instruction, Registry};
+use crate::records::Space;
+use crate::wire::Event;
+use crate::work::{Reporter, Work};
+use crate::{Digest, Error, Graph, Result};
+
+const TICKET_LIFETIME: Duration = Duration::from_secs(3600);
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// By token. Each lets its holder upload one archive without a key.
+    tickets: Mutex<HashMap<String, Ticket>>,
+    /// By build id.
+    running: Mutex<HashMap<String, Arc<Running>>>,
+}
+
+#[derive(Clone)]
+struct Ticket {
+    project: String,
+    hash: String,
+    issued: Instant,
+}
+
+struct Running {
+    log: Mutex<Log>,
+    cancel: CancellationToken,
+}
+
+pub struct UploadTicket {
+    /// The server has these files already.
+    pub present: bool,
+    pub token: String,
+}
+
+impl Graph {
+    /// `hash` is the SDK's name for a `COPY` step's files.
+    pub async fn upload_ticket(&self, project: &str, hash: &str) -> Result<UploadTicket> {
+        if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return Err(Error::invalid("a hash of files is at most 128 letters and digits"));
+        }
+        let known: Option<Digest> = self.records(project, Space::Upload).get(hash).await?;
+        let present = known.is_some() && self.missing_blobs(project, known.into_iter().collect()).await?.is_empty();
+        let token = hex::encode(rand::random::<[u8; 24]>());
+        let mut tickets = self.0.sdk.tickets.lock();
+        tickets.retain(|_, ticket| ticket.issued.elapsed() < TICKET_LIFETIME);
+        tickets.insert(token.clone(), Ticket { project: project.into(), hash: hash.into(), issued: Instant::now() });
+        Ok(UploadTicket { present, token })
+    }
+
+    /// False if the token is not one that was issued, or has been used or has expired.
+    pub async fn upload(&self, token: &str, archive: Body) -> Result<bool> {
+        let ticket = self.0.sdk.tickets.lock().get(token).cloned();
+        let Some(ticket) = ticket.filter(|ticket| ticket.issued.elapsed() < TICKET_LIFETIME) else { return Ok(false) };
+        let digest = self.0.blobs.put(&ticket.project, archive, None).await?;
+        self.records(&ticket.project, Space::Upload).put(&ticket.hash, &digest).await?;
+        self.0.sdk.tickets.lock().remove(token);
+        Ok(true)
+    }
+
+    /// Returns once the build is under way. A request that cannot be built fails it, so that its tags are free again.
+    pub async fn start_sdk_build(
+        &self,
+        project: &str,
+        entry: &Entry,
+        build: &Build,
+        request: BuildRequest,
+    ) -> Result<()> {
+        let (graph, project, name, build) = (self.clone(), project.to_owned(), entry.name().to_owned(), build.clone());
+        let starting = async move {
+            let control = graph.control();
+            control.start_build(&project, &name, &build.id).await?;
+            let running = Arc::new(Running { log: Mutex::default(), cancel: control.stopping().child_token() });
+            graph.0.sdk.running.lock().insert(build.id.clone(), running.clone());
+            let work = graph.sdk_work(&project, &name, &build, request, &running).await;
+            let refusal = work.as_ref().err().cloned();
+            let finishing = tokio::spawn(graph.clone().finish_sdk_build(project, name, build.id, work, running));
+            match refusal {
+                Some(error) => finishing.await.map_err(Error::from).and(Err(error)),
+                None => Ok(()),
+            }
+        };
+        tokio::spawn(starting).await?
+    }
+
+    async fn sdk_work(
+        &self,
+        project: &str,
+        name: &str,
+        build: &Build,
+        request: BuildRequest,
+        running: &Arc<Running>,
+    ) -> Result<Work> {
+        let mut uploads = HashMap::new();
+        for hash in request.steps.iter().filter_map(|step| step.files_hash.as_ref()) {
+            if let Some(digest) = self.records(project, Space::Upload).get(hash).await? {
+                uploads.insert(hash.clone(), digest);
+            }
+        }
+        let (forced, credentials) = (request.force, request.credentials()?);
+        let recipe = Arc::new(request.into_recipe(name, build.machine, &uploads)?);
+        let log = running.clone();
+        let report: Reporter = Arc::new(move |event| match event {
+            Event::Step { text, cached: true, .. } => log.log.lock().add(Level::Info, format!("{text} (cached)")),
+            Event::Step { text, .. } | Event::Output { line: text, .. } => log.log.lock().add(Level::Info, text),
+            _ => {}
+        });
+        let work = Work::new(self, project, recipe, report, running.cancel.clone());
+        for digest in uploads.into_values() {
+            work.marks.mark(crate::blobs::mark(project, digest));
+            self.0.blobs.arrived(project, digest);
+        }
+        Ok(Work { forced, refresh: forced, credentials, ..work })
+    }
+
+    async fn finish_sdk_build(
+        self,
+        project: String,
+        name: String,
+        id: String,
+        work: Result<Work>,
+        running: Arc<Running>,
+    ) {
+        // A task of its own, so that not even a panic leaves the build unfinished.
+        let built = tokio::spawn(async move { work?.build().await }).await.unwrap_or_else(|error| Err(error.into()));
+        // The log is complete before the status says so.
+        let log = {
+            let mut log = running.log.lock();
+            match &built {
+                Ok(_) => log.add(Level::Info, "the template is ready".to_owned()),
+                Err(error) => log.fail(error.message.clone(), recipe::stage(error.place)),
+            }
+            log.clone()
+        };
+        let saved = self.records(&project, Space::Log).put(&id, &log).await;
+        let outcome = built.as_ref().map(|held| held.target.clone()).map_err(|error| error.in_full(None));
+        let finished = self.control().finish_build(&project, &name, &id, outcome).await;
+        self.0.sdk.running.lock().remove(&id);
+        if let Err(error) = saved.and(finished.map_err(Error::from))
+            && !running.cancel.is_cancelled()
+        {
+            tracing::warn!(project, name, "the end of a build could not be recorded: {error}");
+        }
+    }
+
+    /// At most `limit` entries, from `offset` on.
+    pub async fn build_log(&self, project: &str, build: &Build, offset: usize, limit: usize) -> Result<Log> {
+        let running = self.0.sdk.running.lock().get(&build.id).cloned();
+        Ok(match running {
+            Some(running) => running.log.lock().page(offset, limit),
+            None => {
+                self.records(project, Space::Log).get::<Log>(&build.id).await?.unwrap_or_default().page(offset, limit)
+            }
+        })
+    }
+
+    /// Also stops those of its builds that are running.
+    pub async fn delete_template(&self, project: &str, reference: &str) -> Result<()> {
+        let control = self.control();
+        let name = aenv_control::split_reference(project, reference).0;
+        let before = control.entry(project, name);
+        control.delete_template(project, reference).await?;
+        let after = control.entry(project, name);
+        let builds = before.iter().flat_map(|entry| &entry.builds).map(|build| build.id.clone());
+        let gone: Vec<_> = builds.filter(|id| after.as_ref().is_none_or(|entry| entry.build(id).is_none())).collect();
+        for id in &gone {
+            if let Some(running) = self.0.sdk.running.lock().get(id) {
+                running.cancel.cancel();
+            }
+        }
+        self.records(project, Space::Log).delete(&gone).await
+    }
+
+    /// Forgets the logs of builds, and the hashes of uploads, that are gone.
+    pub(crate) async fn trim_sdk_records(&self, project: &str) -> Result<()> {
+        let (logs, uploads) = (self.records(project, Space::Log), self.records(project, Space::Upload));
+        let mut ids = logs.keys("").await?;
+        let entries = self.control().entries(project);
+        let builds: std::collections::HashSet<_> =
+            entries.iter().flat_map(|entry| &entry.builds).map(|build| &build.id).collect();
+        ids.retain(|id| !builds.contains(id));
+        logs.delete(&ids).await?;
+
+        let known = uploads.list::<Digest>("").await?.into_iter();
+        let gone = known.filter(|(_, digest)| !self.0.blobs.contains(project, *digest));
+        uploads.delete(&gone.map(|(hash, _)| hash).collect::<Vec<_>>()).await
+    }
+}

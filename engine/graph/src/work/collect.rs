@@ -1,0 +1,178 @@
+//! Files out of a child. The guest wrote its tar, so only folders and plain files with harmless names are kept.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Seek, Write};
+use std::path::{Component, Path, PathBuf};
+
+use aenv_dsl::Collect;
+use aenv_guest::Pack;
+use aenv_wire::init::Defaults;
+use futures::StreamExt;
+use tar::{EntryType, Header};
+use tokio::io::AsyncWriteExt;
+
+use super::guest::{FILES_TIMEOUT, Guest};
+use crate::results::Run;
+use crate::{Error, Result};
+
+const MOST_GIB_A_CHILD: u64 = 4;
+
+#[derive(Default)]
+pub(super) struct Collected {
+    pub files: Vec<String>,
+    /// The first path that could not be brought back, and why.
+    pub problem: Option<String>,
+}
+
+impl Guest<'_> {
+    pub async fn collect(&self, paths: &[Collect], defaults: &Defaults, run: Run<'_>, index: u32) -> Result<Collected> {
+        let mut collected = Collected::default();
+        if paths.is_empty() {
+            return Ok(collected);
+        }
+        let scratch = &self.work.graph.0.scratch;
+        let mut archive = tempfile::NamedTempFile::new_in(scratch)?;
+        let mut room = MOST_GIB_A_CHILD << 30;
+        for (Collect { path, .. }, name) in paths.iter().zip(names(paths)) {
+            let mut download = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
+            let downloading = self.download(path, defaults, &mut download, &mut room);
+            let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
+            if outcome.is_ok() {
+                let (download, root) = (download.into_std().await, Path::new(&index.to_string()).join(&name));
+                let appending = tokio::task::spawn_blocking(move || {
+                    let appended = append(archive.as_file_mut(), download, &root);
+                    (archive, appended)
+                });
+                let appended;
+                (archive, appended) = appending.await?;
+                outcome = appended.map_err(|error| Error::invalid(error.to_string()));
+            }
+            match outcome {
+                Ok(()) => collected.files.push(name.to_string_lossy().into_owned()),
+                Err(error) => drop(collected.problem.get_or_insert(format!("collect {path:?}: {error}"))),
+            }
+        }
+        let destination = run.archive(index);
+        let finishing = tokio::task::spawn_blocking(move || {
+            tar::Builder::new(archive.as_file()).finish()?;
+            archive.as_file().sync_all()?;
+            std::fs::create_dir_all(destination.parent().unwrap_or(&destination))?;
+            archive.persist(destination).map_err(|error| error.error)
+        });
+        finishing.await??;
+        Ok(collected)
+    }
+
+    async fn download(&self, path: &str, defaults: &Defaults, to: &mut tokio::fs::File, room: &mut u64) -> Result<()> {
+        let pack = Pack { path: path.to_owned(), workdir: Some(self.workdir(defaults).await?) };
+        let mut chunks = self.client.get_archive(&pack).await?.into_data_stream();
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|error| Error::internal(format!("it was cut short: {error}")))?;
+            let full = || Error::invalid(format!("a child may bring back at most {MOST_GIB_A_CHILD} GiB"));
+            *room = room.checked_sub(chunk.len() as u64).ok_or_else(full)?;
+            to.write_all(&chunk).await?;
+        }
+        Ok(to.flush().await?)
+    }
+}
+
+/// What each path is called once collected: its last part, or all of it if another path ends the same way.
+fn names(paths: &[Collect]) -> Vec<PathBuf> {
+    let whole = |path: &str| -> PathBuf {
+        Path::new(path).components().filter(|part| matches!(part, Component::Normal(_))).collect()
+    };
+    let last = |path: &str| PathBuf::from(whole(path).file_name().unwrap_or("files".as_ref()));
+    let mut uses: HashMap<_, u32> = HashMap::new();
+    paths.iter().for_each(|collect| *uses.entry(last(&collect.path)).or_default() += 1);
+    paths.iter().map(|Collect { path, .. }| if uses[&last(path)] > 1 { whole(path) } else { last(path) }).collect()
+}
+
+/// The path, if it cannot lead out of the folder that it is joined to.
+pub(super) fn contained(path: &Path) -> Option<PathBuf> {
+    let parts = path.components().filter(|part| *part != Component::CurDir);
+    parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
+}
+
+/// Adds a guest's entries under `root`, all or none, and leaves the tar open for more.
+fn append(archive: &mut std::fs::File, mut download: std::fs::File, root: &Path) -> io::Result<()> {
+    let start = archive.stream_position()?;
+    download.rewind()?;
+    let copied = copy_entries(io::BufReader::new(download), io::BufWriter::new(&mut *archive), root);
+    let end = if copied.is_ok() { archive.stream_position()? - 1024 } else { start };
+    archive.set_len(end)?;
+    archive.seek(io::SeekFrom::Start(end))?;
+    copied
+}
+
+fn copy_entries(from: impl Read, to: impl Write, root: &Path) -> io::Result<()> {
+    let mut builder = tar::Builder::new(to);
+    for entry in tar::Archive::new(from).entries()? {
+        let entry = entry?;
+        let kind = entry.header().entry_type();
+        let Some(name) = contained(&entry.path()?).filter(|_| kind.is_file() || kind.is_dir()) else { continue };
+        // The first part is the guest's name for the collected path itself.
+        let name: PathBuf = root.components().chain(name.components().skip(1)).collect();
+        let mut header = Header::new_gnu();
+        let executable = kind.is_dir() || entry.header().mode()? & 0o100 != 0;
+        header.set_entry_type(if kind.is_dir() { EntryType::Directory } else { EntryType::Regular });
+        header.set_mode(if executable { 0o755 } else { 0o644 });
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(entry.header().mtime()?);
+        let size = if kind.is_dir() { 0 } else { entry.size() };
+        header.set_size(size);
+        let mut data = entry.take(size);
+        builder.append_data(&mut header, name, &mut data)?;
+        if data.limit() > 0 {
+            return Err(io::Error::other("its archive was cut short"));
+        }
+    }
+    builder.into_inner()?.flush()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn guest_tar(entries: &[(&str, EntryType)]) -> std::fs::File {
+        let mut builder = tar::Builder::new(tempfile::tempfile().unwrap());
+        for (name, kind) in entries {
+            let mut header = Header::new_gnu();
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.set_entry_type(*kind);
+            header.set_mode(0o4755);
+            header.set_mtime(1);
+            header.set_size(if kind.is_file() { 4 } else { 0 });
+            header.set_cksum();
+            builder.append(&header, if kind.is_file() { &b"text"[..] } else { &[] }).unwrap();
+        }
+        builder.into_inner().unwrap()
+    }
+
+    #[test]
+    fn only_plain_files_with_contained_names_come_back_and_a_broken_tar_adds_nothing() {
+        use EntryType::{Directory, Regular, Symlink};
+        let mut archive = tempfile::tempfile().unwrap();
+        let entries =
+            [("out", Directory), ("out/a", Regular), ("out/l", Symlink), ("out/../../b", Regular), ("/c", Regular)];
+        append(&mut archive, guest_tar(&entries), Path::new("3/out")).unwrap();
+        let broken = guest_tar(&[("x", Regular)]);
+        broken.set_len(514).unwrap();
+        append(&mut archive, broken, Path::new("3/x")).unwrap_err();
+        append(&mut archive, guest_tar(&[("y", Regular)]), Path::new("3/y")).unwrap();
+
+        archive.rewind().unwrap();
+        let mut archive = tar::Archive::new(archive);
+        let entries = archive.entries().unwrap().map(Result::unwrap);
+        let found: Vec<_> =
+            entries.map(|one| (one.path().unwrap().into_owned(), one.header().mode().unwrap())).collect();
+        assert_eq!(found, ["3/out", "3/out/a", "3/y"].map(|name| (PathBuf::from(name), 0o755)));
+    }
+
+    #[test]
+    fn paths_that_end_alike_keep_their_folders() {
+        let paths = ["/a/log", "/b/log/", "../patch.diff", "/"];
+        let paths = paths.map(|path| Collect { path: path.into(), place: Default::default() });
+        assert_eq!(names(&paths), ["a/log", "b/log", "patch.diff", "files"].map(PathBuf::from));
+    }
+}

@@ -1,0 +1,188 @@
+//! Steps and commands in one sandbox. Each is told its user, directory and environment, whatever the sandbox's are.
+
+use std::time::Duration;
+
+use aenv_guest::{Client, Command, Event, Exit, Extract, FileType, Process};
+use aenv_node_api::{Configure, ErrorKind, SandboxId};
+use aenv_wire::init::{Defaults, Init};
+use axum::body::Body;
+
+use super::Work;
+use super::output::{Lines, Tail};
+use crate::recipe::Op;
+use crate::{Error, Result, blobs};
+
+const RUN_TIMEOUT_SECS: u64 = 3600;
+/// How much longer than a command's own timeout the host waits for the guest to say that it has ended.
+const GRACE: Duration = Duration::from_secs(30);
+/// For a step that only moves files.
+pub(super) const FILES_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Of one command. The rest is kept only as the tail.
+const MOST_BYTES_SHOWN: usize = 4 << 20;
+
+pub(super) struct Guest<'a> {
+    pub work: &'a Work,
+    pub id: SandboxId,
+    pub client: Client,
+    /// A job's children would drown each other out.
+    pub quiet: bool,
+}
+
+/// A command that is running, and what it has said.
+pub(super) struct Running {
+    process: Process,
+    stdout: Lines,
+    stderr: Lines,
+    shown: usize,
+    pub tail: Tail,
+    /// The last line of its standard output that is not blank.
+    pub last_line: String,
+}
+
+pub(super) struct Performed {
+    pub changed_files: bool,
+    pub output: String,
+}
+
+pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> Command {
+    let user = user.or(defaults.user.as_deref()).unwrap_or("0");
+    let command = Command::shell(script).envs(&defaults.env).user(user);
+    match &defaults.workdir {
+        Some(workdir) => command.cwd(workdir),
+        None => command,
+    }
+}
+
+impl<'a> Guest<'a> {
+    pub fn new(work: &'a Work, id: &SandboxId) -> Self {
+        let client = Client::for_sandbox(work.graph.control().node().clone(), id.clone());
+        Self { work, id: id.clone(), client, quiet: false }
+    }
+
+    /// `defaults` are as the step leaves them.
+    pub async fn perform(&self, op: &Op, defaults: &Defaults) -> Result<Performed> {
+        if let Op::Run { command: script, user, timeout_secs, secrets } = op {
+            let mut command = command(script, user.as_deref(), defaults);
+            for name in secrets {
+                let unset = || Error::invalid(format!("the secret {name} is not set: export it, and apply again"));
+                command = command.env(name, self.work.secrets.0.get(name).ok_or_else(unset)?);
+            }
+            return Ok(Performed { changed_files: true, output: self.run(command, *timeout_secs).await?.tail.text() });
+        }
+        let changed_files = self.within(FILES_TIMEOUT, self.change_files(op, defaults)).await?;
+        Ok(Performed { changed_files, output: String::new() })
+    }
+
+    async fn change_files(&self, op: &Op, defaults: &Defaults) -> Result<bool> {
+        let user = defaults.user.as_deref().unwrap_or("0");
+        match op {
+            Op::Run { .. } | Op::Env(_) | Op::User(_) | Op::Home => return Ok(false),
+            Op::Copy { blob, pattern, destination, owner, mode } => {
+                let tar = blobs::file_body(&self.work.graph.0.blobs.path(&self.work.project, *blob)?).await?;
+                let extract = Extract {
+                    destination: destination.clone(),
+                    sources: Some(vec![pattern.clone()]),
+                    owner: Some(owner.as_deref().unwrap_or(user).to_owned()),
+                    mode: *mode,
+                    workdir: Some(self.workdir(defaults).await?),
+                };
+                self.client.put_archive(&extract, tar).await?;
+            }
+            Op::Write { path, text } => {
+                let path = match &defaults.workdir {
+                    Some(workdir) if !path.starts_with(['/', '~']) => format!("{workdir}/{path}"),
+                    _ => path.clone(),
+                };
+                self.client.write_file(&path, Some(user), Body::from(text.clone())).await?;
+            }
+            Op::Workdir(path) => match self.client.stat(path, Some(user)).await {
+                Ok(entry) if entry.kind == FileType::Directory => return Ok(false),
+                Err(error) if error.kind != ErrorKind::NotFound => return Err(error.into()),
+                _ => self.client.make_dir(path, Some(user)).await?,
+            },
+            Op::Account(name) => {
+                let init = Some(Init { accounts: vec![name.clone()], ..Init::default() });
+                let request = Configure { sandbox: self.id.clone(), network: None, mounts: None, init };
+                self.work.graph.control().node().configure(request).await?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Where relative paths start.
+    pub async fn workdir(&self, defaults: &Defaults) -> Result<String> {
+        if let Some(workdir) = &defaults.workdir {
+            return Ok(workdir.clone());
+        }
+        match self.client.stat("~", Some(defaults.user.as_deref().unwrap_or("0"))).await {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok("/".to_owned()),
+            home => Ok(home?.path),
+        }
+    }
+
+    /// To its end, which must be a success.
+    pub async fn run(&self, command: Command, timeout_secs: Option<u64>) -> Result<Running> {
+        let timeout = Duration::from_secs(timeout_secs.unwrap_or(RUN_TIMEOUT_SECS));
+        let mut running = self.start(command.timeout(timeout)).await?;
+        match self.within(timeout.saturating_add(GRACE), self.wait(&mut running)).await {
+            Ok(exit) if exit.timed_out => {
+                let message = format!("it did not end within {} s; `timeout=` gives it longer", timeout.as_secs());
+                Err(running.blame(Error::invalid(message)))
+            }
+            Ok(exit) => running.check(exit).map(|()| running),
+            Err(error) => Err(running.blame(error)),
+        }
+    }
+
+    pub async fn start(&self, command: Command) -> Result<Running> {
+        let process = self.within(4 * GRACE, async { Ok(self.client.start(&command).await?) }).await?;
+        let lines = || Lines::new(&self.work.secrets);
+        Ok(Running { process, stdout: lines(), stderr: lines(), shown: 0, tail: Tail::default(), last_line: "".into() })
+    }
+
+    /// Cancel-safe.
+    pub async fn wait(&self, running: &mut Running) -> Result<Exit> {
+        loop {
+            let (stdout, stderr, exit) = match running.process.next().await? {
+                Event::Stdout(bytes) => (running.stdout.push(&bytes), Vec::new(), None),
+                Event::Stderr(bytes) => (Vec::new(), running.stderr.push(&bytes), None),
+                Event::Cut(_) => continue,
+                Event::Exit(exit) => (running.stdout.finish(), running.stderr.finish(), Some(exit)),
+            };
+            if let Some(line) = stdout.iter().rfind(|line| !line.trim().is_empty()) {
+                running.last_line.clone_from(line);
+            }
+            for line in stdout.into_iter().chain(stderr) {
+                if !self.quiet && running.shown < MOST_BYTES_SHOWN {
+                    // An event costs about this much even if its line is empty.
+                    running.shown += line.len() + 64;
+                    self.work.line(line.clone());
+                    if running.shown >= MOST_BYTES_SHOWN {
+                        self.work.line("(the rest of this command's output is not shown)".to_owned());
+                    }
+                }
+                running.tail.push(line);
+            }
+            if let Some(exit) = exit {
+                return Ok(exit);
+            }
+        }
+    }
+
+    /// The guest is not trusted to answer.
+    pub async fn within<T>(&self, limit: Duration, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let silent = |_| Error::internal(format!("the sandbox did not answer within {} s", limit.as_secs()));
+        self.work.or_cancel(tokio::time::timeout(limit, future)).await?.map_err(silent)?
+    }
+}
+
+impl Running {
+    pub fn blame(&self, error: Error) -> Error {
+        Error { output: self.tail.text(), ..error }
+    }
+
+    pub fn check(&self, exit: Exit) -> Result<()> {
+        let failure = || Error { exit_code: Some(exit.code), ..Error::invalid(format!("it ended with {exit}")) };
+        if exit.success() { Ok(()) } else { Err(self.blame(failure())) }
+    }
+}

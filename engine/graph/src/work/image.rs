@@ -1,0 +1,114 @@
+//! A template's image, imported once for each project.
+
+use std::path::{Path, PathBuf};
+
+use aenv_control::Lease;
+use aenv_node_api::{ImageConfig, ImageSource, ImportImage};
+use tempfile::TempDir;
+use tokio::sync::mpsc;
+
+use super::Work;
+use crate::pins::Pins;
+use crate::recipe::Image;
+use crate::records::Space;
+use crate::{Digest, Error, Result};
+
+const LONGEST_DOCKERFILE: u64 = 4 << 20;
+
+pub(super) struct Imported {
+    pub holder: String,
+    pub lease: Lease,
+    pub config: ImageConfig,
+}
+
+impl Work {
+    pub(super) async fn import(&self, image: &Image) -> Result<Imported> {
+        let digest = match image {
+            Image::Registry { reference } => {
+                let pins = Pins { graph: &self.graph, project: &self.project, file: self.file.as_deref() };
+                Some(self.or_cancel(pins.digest(reference, self.credentials.clone(), self.refresh)).await??)
+            }
+            _ => None,
+        };
+        let key = digest.as_ref().map_or_else(|| Digest::of(image), Digest::of);
+        let holder = format!("image/{}/{key}", self.project);
+        self.marks.mark(holder.clone());
+        let lock = self.or_cancel(self.graph.0.locks.lock(&holder)).await?;
+
+        // Only a Dockerfile runs anything, so only it can turn out otherwise a second time.
+        let again = self.forced && matches!(image, Image::Dockerfile { .. });
+        let config = self.graph.records(&self.project, Space::Image).get(&holder).await?;
+        let cached = self.graph.control().held(&holder).zip(config).filter(|_| !again);
+        self.step(format!("from {image}"), cached.is_some());
+        if let Some((lease, config)) = cached {
+            return Ok(Imported { holder, lease, config });
+        }
+
+        let (source, unpacked) = self.source(image).await?;
+        let (progress, mut lines) = mpsc::unbounded_channel();
+        let (graph, project) = (self.graph.clone(), self.project.clone());
+        // The node finishes an import whatever becomes of its caller, so the result is kept for the next one.
+        let mut importing = tokio::spawn(async move {
+            let _until_done = (lock, unpacked);
+            let control = graph.control();
+            let lease = control.new_snapshot();
+            let request = ImportImage { snapshot: lease.id().clone(), source, digest };
+            let config = control.node().import_image(request, progress).await?.config;
+            graph.records(&project, Space::Image).put(&holder, &config).await?;
+            control.hold(&holder, &lease).await?;
+            Ok(Imported { holder, lease, config })
+        });
+        self.or_cancel(async {
+            loop {
+                tokio::select! {
+                    biased;
+                    Some(line) = lines.recv() => self.line(line),
+                    imported = &mut importing => return imported?,
+                }
+            }
+        })
+        .await?
+    }
+
+    /// With the folder that it needs, if any.
+    async fn source(&self, image: &Image) -> Result<(ImageSource, Option<TempDir>)> {
+        let path = |blob| self.graph.0.blobs.path(&self.project, blob);
+        let source = match image.clone() {
+            Image::Registry { reference } => ImageSource::Registry { reference, credentials: self.credentials.clone() },
+            Image::Debian { suite, packages } => ImageSource::Debian { suite, packages },
+            Image::OciArchive { blob } => ImageSource::OciArchive { file: path(blob)? },
+            Image::DockerArchive { blob } => ImageSource::DockerArchive { file: path(blob)? },
+            Image::Dockerfile { dockerfile, context, args, target } => {
+                let file = path(dockerfile)?;
+                if tokio::fs::metadata(&file).await?.len() > LONGEST_DOCKERFILE {
+                    return Err(Error::invalid("the Dockerfile is over 4 MiB: is it the right file?"));
+                }
+                let dockerfile = String::from_utf8(tokio::fs::read(file).await?)
+                    .map_err(|_| Error::invalid("the Dockerfile is not UTF-8 text: save it as that"))?;
+                ImageSource::Dockerfile { dockerfile, context: path(context)?, args, target }
+            }
+            Image::OciLayout { blob, tag } => {
+                let (tar, folder) = (path(blob)?, tempfile::tempdir_in(&self.graph.0.scratch)?);
+                let directory = folder.path().to_owned();
+                let unpacking = tokio::task::spawn_blocking(move || unpack_files(&tar, folder.path()).map(|()| folder));
+                let folder = unpacking.await?.map_err(|error| Error::from(error).during("unpacking the OCI layout"))?;
+                return Ok((ImageSource::OciLayout { directory, tag }, Some(folder)));
+            }
+        };
+        Ok((source, None))
+    }
+}
+
+/// Plain files only: a link would let an upload name the server's own files.
+fn unpack_files(tar: &Path, folder: &Path) -> std::io::Result<()> {
+    for entry in tar::Archive::new(std::io::BufReader::new(std::fs::File::open(tar)?)).entries()? {
+        let mut entry = entry?;
+        let name: Option<PathBuf> = super::collect::contained(&entry.path()?);
+        if let Some(name) = name.filter(|_| entry.header().entry_type().is_file()) {
+            let path = folder.join(name);
+            std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            std::io::copy(&mut entry, &mut std::fs::File::create(path)?)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,179 @@
+//! Making one node real: images, steps, processes and children.
+
+mod collect;
+mod fork;
+mod guest;
+mod image;
+mod job;
+mod output;
+mod profile;
+mod ready;
+mod snapshot;
+mod template;
+
+use std::sync::Arc;
+
+use aenv_control::{BuildSlot, Held, Internal, InternalSandbox, Lease, Profile, Target};
+use aenv_dsl::Kind;
+use aenv_node_api::{Capture, CaptureKind, Credentials};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::fork::living_owner;
+pub(crate) use self::template::Lineage;
+use crate::locks::Marks;
+use crate::recipe::{Origin, Recipe};
+use crate::wire::{ChildResult, Event, Secrets};
+use crate::{Error, Graph, Result, builtin, results};
+
+pub(crate) type Reporter = Arc<dyn Fn(Event) + Send + Sync>;
+
+pub(crate) struct Work {
+    pub graph: Graph,
+    pub project: String,
+    pub recipe: Arc<Recipe>,
+    pub report: Reporter,
+    pub cancel: CancellationToken,
+    /// Whose pins apply.
+    pub file: Option<String>,
+    pub secrets: Arc<Secrets>,
+    pub credentials: Option<Credentials>,
+    /// Its own cached steps are not to be used.
+    pub forced: bool,
+    /// Its image's tag is to be looked up again.
+    pub refresh: bool,
+    pub marks: Marks,
+}
+
+/// What a node starts from.
+struct Parent {
+    held: Held,
+    /// If it was picked from a job.
+    child: Option<ChildResult>,
+}
+
+impl Work {
+    pub fn new(graph: &Graph, project: &str, recipe: Arc<Recipe>, report: Reporter, cancel: CancellationToken) -> Self {
+        Self {
+            graph: graph.clone(),
+            project: project.to_owned(),
+            recipe,
+            report,
+            cancel,
+            file: None,
+            secrets: Arc::default(),
+            credentials: None,
+            forced: false,
+            refresh: false,
+            marks: graph.0.in_use.marks(),
+        }
+    }
+
+    /// What the name of a template, a snapshot or a pool is to stand for.
+    pub async fn build(&self) -> Result<Held> {
+        for digest in self.recipe.blobs() {
+            self.marks.mark(crate::blobs::mark(&self.project, digest));
+        }
+        if self.recipe.kind == Kind::Template { self.template().await } else { self.snapshot().await }
+    }
+
+    /// The snapshot that was built before, with today's settings.
+    pub async fn resettle(&self, old: &Target) -> Result<Held> {
+        let Some(lease) = self.graph.control().lease(&old.snapshot) else { return self.build().await };
+        let parent = self.parents().await?.into_iter().next();
+        let profile = Profile { defaults: old.profile.defaults.clone(), ..self.profile(parent.as_ref())? };
+        Ok(Held { target: Target { snapshot: old.snapshot.clone(), profile }, lease })
+    }
+
+    pub fn step(&self, text: String, cached: bool) {
+        (self.report)(Event::Step { name: self.recipe.name.clone(), text, cached });
+    }
+
+    fn line(&self, line: String) {
+        (self.report)(Event::Output { name: self.recipe.name.clone(), line });
+    }
+
+    /// For waits that may be abandoned halfway.
+    pub async fn or_cancel<T>(&self, future: impl Future<Output = T>) -> Result<T> {
+        self.cancel.run_until_cancelled(future).await.ok_or_else(|| Error::conflict("it was cancelled"))
+    }
+
+    /// None for a template of an image, several only with `keep`. A lazy parent is built now.
+    async fn parents(&self) -> Result<Vec<Parent>> {
+        let parents = match &self.recipe.origin {
+            Origin::Nothing | Origin::Image(_) => Ok(Vec::new()),
+            Origin::Parent(name) => self.resolve(name).await.map(|held| vec![Parent { held, child: None }]),
+            Origin::Picked { job, pick, keep } => self.pick(job, *pick, *keep).await,
+        };
+        parents.map_err(|error| error.at(self.recipe.origin_place))
+    }
+
+    async fn resolve(&self, name: &str) -> Result<Held> {
+        let mut lines = self.graph.0.lazy_lines.subscribe();
+        let mut resolving = std::pin::pin!(self.or_cancel(self.graph.control().resolve(&self.project, name)));
+        loop {
+            tokio::select! {
+                held = &mut resolving => return Ok(held??),
+                line = lines.recv() => match line {
+                    Ok(line) if line.name == name && [&*self.project, builtin::PROJECT].contains(&&*line.project) => {
+                        self.line(format!("{name}: {}", line.text));
+                    }
+                    _ => {}
+                },
+            }
+        }
+    }
+
+    async fn pick(&self, job: &str, pick: aenv_dsl::Pick, keep: u32) -> Result<Vec<Parent>> {
+        let (run, declaration) = self.graph.job(&self.project, job)?;
+        let profile = declaration.profile.ok_or_else(|| Error::conflict(format!("{job:?} has not finished")))?;
+        let best = results::best(run.results().await?, pick, keep);
+        if best.is_empty() {
+            return Err(Error::invalid(format!("no child of {job:?} has a score: `aenv results {job}` says why")));
+        }
+        let parent = |child: ChildResult| {
+            let gone = || Error::conflict(format!("child {} of {job:?} is gone: use --rerun {job}", child.index));
+            let lease = run.snapshot(child.index).ok_or_else(gone)?;
+            self.line(format!("picked child {} of {job}, which scored {}", child.index, child.score.unwrap_or(0.0)));
+            let target = Target { snapshot: lease.id().clone(), profile: profile.clone() };
+            Ok(Parent { held: Held { target, lease }, child: Some(child) })
+        };
+        best.into_iter().map(parent).collect()
+    }
+
+    /// Its parent's profile under its own settings. The steps are still to change the defaults.
+    fn profile(&self, parent: Option<&Parent>) -> Result<Profile> {
+        let inherited = parent.map(|parent| parent.held.target.profile.clone()).unwrap_or_default();
+        let profile = profile::settle(inherited, &self.recipe);
+        self.graph.control().check_isolation(&profile)?;
+        Ok(profile)
+    }
+
+    /// A place within the project's limit, and then the host's. Never taken while waiting for a parent.
+    async fn build_slot(&self) -> Result<(BuildSlot, Option<OwnedSemaphorePermit>)> {
+        let of_project = self.or_cancel(self.graph.control().build_slot(&self.project)).await?;
+        Ok((of_project, self.or_cancel(self.graph.0.builds.clone().acquire_owned()).await?.ok()))
+    }
+
+    async fn launch(&self, snapshot: &Lease, profile: Profile, options: Internal) -> Result<InternalSandbox> {
+        let target = Target { snapshot: snapshot.id().clone(), profile };
+        Ok(self.or_cancel(self.graph.control().start_internal(&self.project, &target, options)).await??)
+    }
+
+    /// Not cancelled: what it captures has been paid for.
+    async fn capture(&self, sandbox: &InternalSandbox, kind: CaptureKind) -> Result<Lease> {
+        let control = self.graph.control();
+        let lease = control.new_snapshot();
+        control.node().capture(Capture { sandbox: sandbox.id().clone(), snapshot: lease.id().clone(), kind }).await?;
+        Ok(lease)
+    }
+}
+
+/// Waits until nothing of the sandbox is left. A failure here takes nothing away from the work that it did.
+async fn discard(sandbox: Option<InternalSandbox>) {
+    if let Some(sandbox) = sandbox
+        && let Err(error) = sandbox.kill().await
+    {
+        tracing::warn!("a build's sandbox could not be ended: {error}");
+    }
+}

@@ -1,0 +1,129 @@
+//! `start` and `ready`: a process that is left running, and the wait until it is up.
+
+use std::time::Duration;
+
+use aenv_dsl::{Probe, Ready};
+use aenv_wire::init::Defaults;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, timeout};
+
+use super::guest::{Guest, Running, command};
+use crate::recipe::brief;
+use crate::{Error, Result};
+
+const READY_TIMEOUT_SECS: u64 = 120;
+/// With no `ready`, how long a `start` command has in which to fail.
+const SETTLE: Duration = Duration::from_millis(500);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Guest<'_> {
+    pub async fn bring_up(
+        &self,
+        start: Option<&aenv_dsl::Command>,
+        ready: &[Ready],
+        defaults: &Defaults,
+    ) -> Result<()> {
+        let Some(start) = start else { return self.all_ready(ready, defaults).await };
+        let title = format!("start {}", brief(&start.command));
+        let blame = |error: Error| error.during(&title).at(start.place);
+        self.announce(&title);
+        let launch = command(&start.command, start.user.as_deref(), defaults).background().tag("start");
+        let mut running = self.start(launch).await.map_err(blame)?;
+
+        let mut waiting = std::pin::pin!(async {
+            if ready.is_empty() {
+                tokio::time::sleep(SETTLE).await;
+            }
+            self.all_ready(ready, defaults).await
+        });
+        // A command that ends well has perhaps left a daemon behind, so only `ready` can tell.
+        let outcome = tokio::select! {
+            outcome = &mut waiting => outcome,
+            exit = self.wait(&mut running) => {
+                exit.and_then(|exit| running.check(exit)).map_err(blame)?;
+                if ready.is_empty() { Ok(()) } else { waiting.await }
+            }
+        };
+        outcome.map_err(|error| with_output_of(&running, error))
+    }
+
+    pub fn announce(&self, text: &str) {
+        if !self.quiet {
+            self.work.step(text.to_owned(), false);
+        }
+    }
+
+    async fn all_ready(&self, ready: &[Ready], defaults: &Defaults) -> Result<()> {
+        for ready in ready {
+            let title = match &ready.probe {
+                Probe::Port(port) => format!("ready port={port}"),
+                Probe::Http(url) => format!("ready http={}", brief(url)),
+                Probe::Run(script) => format!("ready run={}", brief(script)),
+            };
+            self.announce(&title);
+            let waited = self.work.or_cancel(self.until_ready(ready, defaults)).await?;
+            waited.map_err(|error| error.during(title).at(ready.place))?;
+        }
+        Ok(())
+    }
+
+    async fn until_ready(&self, ready: &Ready, defaults: &Defaults) -> Result<()> {
+        let seconds = ready.timeout_secs.unwrap_or(READY_TIMEOUT_SECS);
+        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            let left = seconds.saturating_sub(began.elapsed().as_secs()).max(1);
+            let Err(error) = self.probe(&ready.probe, defaults, left).await else { return Ok(()) };
+            if error.kind == aenv_node_api::ErrorKind::NotRunning {
+                return Err(error);
+            }
+            if began.elapsed().as_secs() >= seconds {
+                let error = Error { kind: aenv_node_api::ErrorKind::Invalid, ..error };
+                return Err(error.during(format_args!("not ready after {seconds} s (`timeout=` waits longer)")));
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 3 / 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    async fn probe(&self, probe: &Probe, defaults: &Defaults, seconds_left: u64) -> Result<()> {
+        let connection = async |port, request: Option<String>| {
+            let mut connection = self.work.graph.control().node().dial(self.id.clone(), port).await?;
+            let Some(request) = request else { return Ok(()) };
+            let mut head = [0; "HTTP/1.1 200".len()];
+            let exchange = async {
+                connection.write_all(request.as_bytes()).await?;
+                connection.read_exact(&mut head).await
+            };
+            exchange.await.map_err(|error| Error::invalid(format!("there was no answer: {error}")))?;
+            // Read to the end, so that the server is not captured halfway through an answer.
+            let _ = timeout(LONGEST_PAUSE, tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
+            match head {
+                [b'H', b'T', b'T', b'P', .., b' ', b'2' | b'3', _, _] => Ok(()),
+                _ => Err(Error::invalid(format!("the answer began {:?}", String::from_utf8_lossy(&head)))),
+            }
+        };
+        let (port, request) = match probe {
+            Probe::Run(script) => {
+                let quiet = Guest { quiet: true, ..Guest::new(self.work, &self.id) };
+                return quiet.run(command(script, None, defaults), Some(seconds_left)).await.map(drop);
+            }
+            Probe::Port(port) => (*port, None),
+            Probe::Http(url) => {
+                let url: http::Uri = url.parse().map_err(|_| Error::invalid(format!("{url:?} is not a URL")))?;
+                let path = url.path_and_query().map_or("/", |path| path.as_str());
+                let host = url.authority().map_or("localhost", |authority| authority.as_str());
+                let request = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
+                (url.port_u16().unwrap_or(80), Some(request))
+            }
+        };
+        self.within(CONNECTION_TIMEOUT, connection(port, request)).await
+    }
+}
+
+/// Why a server is not up is usually in what it printed.
+fn with_output_of(start: &Running, error: Error) -> Error {
+    let output = [start.tail.text(), error.output.clone()].join("\n");
+    Error { output: output.trim_matches('\n').to_owned(), ..error }
+}

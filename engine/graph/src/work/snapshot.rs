@@ -1,0 +1,63 @@
+//! Steps on top of live processes: a snapshot's, and those of a job's children.
+
+use aenv_control::{Held, Internal, Profile, Target};
+use aenv_node_api::CaptureKind;
+use aenv_wire::init::Defaults;
+
+use super::guest::Guest;
+use super::{Work, discard, profile};
+use crate::{Error, Result};
+
+impl Work {
+    /// A node that runs nothing, such as a pool, has its parent's snapshot.
+    pub(super) async fn snapshot(&self) -> Result<Held> {
+        let recipe = &self.recipe;
+        let parent = self.parents().await?.into_iter().next().ok_or_else(|| Error::invalid("it needs a `from`"))?;
+        let before = self.profile(Some(&parent))?;
+        let mut lease = parent.held.lease;
+
+        if recipe.start.is_some() || !recipe.ready.is_empty() || recipe.steps.iter().any(|step| step.op.needs_sandbox())
+        {
+            let _slot = self.build_slot().await?;
+            let sandbox = self.launch(&lease, profile::for_building(&before, recipe), Internal::default()).await?;
+            let captured = async {
+                Guest::new(self, sandbox.id()).live_steps(before.defaults.clone()).await?;
+                self.step("capturing".to_owned(), false);
+                self.capture(&sandbox, CaptureKind::Memory).await
+            };
+            let captured = captured.await;
+            discard(Some(sandbox)).await;
+            lease = captured?;
+        }
+        Ok(Held { target: Target { snapshot: lease.id().clone(), profile: self.after_steps(before) }, lease })
+    }
+
+    pub(super) fn after_steps(&self, mut profile: Profile) -> Profile {
+        for step in &self.recipe.steps {
+            profile::advance(&mut profile.defaults, step);
+        }
+        profile
+    }
+}
+
+impl Guest<'_> {
+    /// The steps, `start` and `ready`. Returns the last output.
+    pub async fn live_steps(&self, mut defaults: Defaults) -> Result<String> {
+        let recipe = &self.work.recipe;
+        let mut output = String::new();
+        for (index, step) in recipe.steps.iter().enumerate() {
+            let op = profile::advance(&mut defaults, step);
+            if op.needs_sandbox() {
+                let title = format!("step {}/{}: {step}", index + 1, recipe.steps.len());
+                self.announce(&title);
+                let performed =
+                    self.perform(&op, &defaults).await.map_err(|error| error.during(title).at(step.place))?;
+                if !performed.output.is_empty() {
+                    output = performed.output;
+                }
+            }
+        }
+        self.bring_up(recipe.start.as_ref(), &recipe.ready, &defaults).await?;
+        Ok(output)
+    }
+}

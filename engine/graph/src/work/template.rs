@@ -1,0 +1,195 @@
+//! A template: an image, steps that are cached as files, and one snapshot of memory.
+//!
+//! A step's key is the key before it and whatever the step can see. The machine, the kernel and envd are left out.
+
+use aenv_control::{Held, Internal, InternalSandbox, Lease, Profile, Target};
+use aenv_dsl::{Command, Ready};
+use aenv_node_api::CaptureKind;
+use aenv_wire::init::Defaults;
+use serde::{Deserialize, Serialize};
+
+use super::guest::Guest;
+use super::{Parent, Work, discard, profile};
+use crate::locks::Lock;
+use crate::recipe::{Op, Origin};
+use crate::records::Space;
+use crate::{Digest, Error, Result, builtin};
+
+/// How a template's snapshot was made. It keeps those steps in the cache for as long as the snapshot lives.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Lineage {
+    pub holders: Vec<String>,
+    pub blobs: Vec<Digest>,
+    /// For a template that is from this one and starts nothing of its own.
+    service: Service,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Service {
+    start: Option<Command>,
+    ready: Vec<Ready>,
+    user: Option<String>,
+    workdir: Option<String>,
+}
+
+impl Lineage {
+    /// Holds a template's files as they were before `start`.
+    pub fn files_holder(snapshot: &str) -> String {
+        format!("files/{snapshot}")
+    }
+}
+
+struct Builder<'a> {
+    work: &'a Work,
+    profile: Profile,
+    lineage: Lineage,
+    key: Digest,
+    files: Lease,
+    /// Has exactly `files`. Booting is slow, so it is kept from step to step.
+    sandbox: Option<InternalSandbox>,
+    saw_secret: bool,
+}
+
+impl Work {
+    pub(super) async fn template(&self) -> Result<Held> {
+        let parent = self.parents().await?.into_iter().next();
+        let mut profile = self.profile(parent.as_ref())?;
+        let _slot = self.build_slot().await?;
+        let mut lineage = Lineage { blobs: self.recipe.blobs().collect(), ..Lineage::default() };
+        let files = match (&self.recipe.origin, &parent) {
+            (Origin::Image(image), _) => {
+                let imported = self.import(image).await.map_err(|error| error.at(self.recipe.origin_place))?;
+                let aenv_node_api::ImageConfig { env, user, workdir } = imported.config;
+                let given = |text: Option<String>| text.filter(|text| !text.is_empty());
+                profile.defaults = Defaults { env, user: given(user), workdir: given(workdir) };
+                lineage.holders.push(imported.holder);
+                imported.lease
+            }
+            (_, Some(parent)) => self.inherit(parent, &mut lineage).await?,
+            (_, None) => return Err(Error::invalid("a template needs a `from`")),
+        };
+
+        // Layers that a sandbox wrote suit only the backend that it ran on.
+        let key = Digest::of(&("aenv steps 1", self.graph.control().node_info().backend, files.id()));
+        let mut builder = Builder { work: self, profile, lineage, key, files, sandbox: None, saw_secret: false };
+        let built = builder.build().await;
+        discard(builder.sandbox).await;
+        built
+    }
+
+    async fn inherit(&self, parent: &Parent, lineage: &mut Lineage) -> Result<Lease> {
+        let snapshot = parent.held.target.snapshot.as_str();
+        for project in [&self.project, builtin::PROJECT] {
+            if let Some(Lineage { service, .. }) = self.graph.records(project, Space::Lineage).get(snapshot).await? {
+                lineage.service = service;
+            }
+        }
+        // The places are in another file.
+        let service = &mut lineage.service;
+        let places = service.start.iter_mut().map(|start| &mut start.place);
+        places.chain(service.ready.iter_mut().map(|ready| &mut ready.place)).for_each(|place| {
+            *place = self.recipe.origin_place;
+        });
+        Ok(self.graph.control().held(&Lineage::files_holder(snapshot)).unwrap_or_else(|| parent.held.lease.clone()))
+    }
+}
+
+impl Builder<'_> {
+    async fn build(&mut self) -> Result<Held> {
+        let work = self.work;
+        let mut forced = work.forced;
+        let mut turn = None;
+        for (index, step) in work.recipe.steps.iter().enumerate() {
+            forced |= step.force;
+            let op = profile::advance(&mut self.profile.defaults, step);
+            if op.needs_sandbox() {
+                let title = format!("step {}/{}: {step}", index + 1, work.recipe.steps.len());
+                let done = self.step(&op, &title, forced, &mut turn).await;
+                done.map_err(|error| error.during(title).at(step.place))?;
+            }
+        }
+        drop(turn);
+        self.finish().await
+    }
+
+    async fn step(&mut self, op: &Op, title: &str, forced: bool, turn: &mut Option<Lock>) -> Result<()> {
+        let (work, defaults) = (self.work, self.profile.defaults.clone());
+        let control = work.graph.control();
+        self.key = match op {
+            // A longer timeout makes the same files.
+            Op::Run { command, user, secrets, .. } => Digest::of(&(self.key, command, user, secrets, &defaults)),
+            _ => Digest::of(&(self.key, op, &defaults.user, &defaults.workdir)),
+        };
+        let holder = format!("step/{}/{}", work.project, self.key);
+        work.marks.mark(holder.clone());
+        self.lineage.holders.push(holder.clone());
+        // The last step's lock is let go only now. So builds with the same steps stay in order: the one that has a
+        // sandbox runs them all, and the others find them cached.
+        *turn = Some(work.or_cancel(work.graph.0.locks.lock(&holder)).await?);
+
+        let cached = control.held(&holder).filter(|_| !forced);
+        work.step(title.to_owned(), cached.is_some());
+        if let Some(files) = cached {
+            if files.id() != self.files.id() {
+                discard(self.sandbox.take()).await;
+            }
+            self.files = files;
+            return Ok(());
+        }
+
+        let sandbox = match self.sandbox.take() {
+            Some(sandbox) => sandbox,
+            None => self.boot(false).await?,
+        };
+        let sandbox = self.sandbox.insert(sandbox);
+        self.saw_secret |= matches!(op, Op::Run { secrets, .. } if !secrets.is_empty());
+        if Guest::new(work, sandbox.id()).perform(op, &defaults).await?.changed_files {
+            self.files = work.capture(sandbox, CaptureKind::Step).await?;
+        }
+        Ok(control.hold(&holder, &self.files).await?)
+    }
+
+    /// Steps see no volume, since a volume's files are in no key.
+    async fn boot(&mut self, with_volumes: bool) -> Result<InternalSandbox> {
+        let mut profile = profile::for_building(&self.profile, &self.work.recipe);
+        profile.defaults = Defaults::default();
+        if !with_volumes {
+            profile.mounts.clear();
+        }
+        self.saw_secret = false;
+        self.work.launch(&self.files, profile, Internal { boot: true, ..Internal::default() }).await
+    }
+
+    async fn finish(&mut self) -> Result<Held> {
+        let (work, recipe) = (self.work, &self.work.recipe);
+        let sandbox = match self.sandbox.take() {
+            Some(sandbox) if !self.saw_secret && self.profile.mounts.is_empty() => sandbox,
+            unfit => {
+                discard(unfit).await;
+                work.step("booting".to_owned(), false);
+                self.boot(true).await?
+            }
+        };
+        let sandbox = self.sandbox.insert(sandbox);
+
+        let (service, defaults) = (&mut self.lineage.service, &self.profile.defaults);
+        if recipe.start.is_some() || service.start.is_none() {
+            (service.user, service.workdir) = (defaults.user.clone(), defaults.workdir.clone());
+        }
+        if recipe.start.is_some() || !recipe.ready.is_empty() {
+            service.start = recipe.start.clone().or(service.start.take());
+            service.ready.clone_from(&recipe.ready);
+        }
+        let of_service = Defaults { user: service.user.clone(), workdir: service.workdir.clone(), ..defaults.clone() };
+        Guest::new(work, sandbox.id()).bring_up(service.start.as_ref(), &service.ready, &of_service).await?;
+
+        work.step("capturing".to_owned(), false);
+        let lease = work.capture(sandbox, CaptureKind::Memory).await?;
+        let snapshot = lease.id().clone();
+        work.graph.records(&work.project, Space::Lineage).put(snapshot.as_str(), &self.lineage).await?;
+        work.graph.control().hold(&Lineage::files_holder(snapshot.as_str()), &self.files).await?;
+        Ok(Held { target: Target { snapshot, profile: self.profile.clone() }, lease })
+    }
+}
