@@ -5,6 +5,7 @@
 mod e2b;
 mod error;
 mod extract;
+mod graph;
 pub mod native;
 mod paging;
 mod proxy;
@@ -51,6 +52,7 @@ pub async fn serve(
     terminate: impl Future<Output = ()>,
 ) -> anyhow::Result<Exit> {
     let tls = config.tls.as_ref().map(server::acceptor).transpose()?;
+    let graph = aenv_graph::Graph::open(control.clone()).await?;
     let app = Arc::new(Server {
         control,
         config,
@@ -58,7 +60,7 @@ pub async fn serve(
         parked: OnceCell::new(),
         shutting_down: CancellationToken::new(),
     });
-    let router = router::router(&app);
+    let router = router::router(&app, graph);
     let stop = async {
         tokio::select! {
             () = terminate => {}

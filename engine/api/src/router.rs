@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 
 use crate::error::{ApiError, ErrorBody};
 use crate::extract::Caller;
-use crate::{App, e2b, native};
+use crate::{App, e2b, graph, native};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -25,13 +25,14 @@ struct Document;
 #[derive(Clone)]
 struct DocumentText(axum::body::Bytes);
 
-pub(crate) fn router(app: &App) -> Router {
+pub(crate) fn router(app: &App, graph: aenv_graph::Graph) -> Router {
     let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(health))
         .routes(routes!(openapi))
         .merge(e2b::routes())
         .merge(native::routes())
         .with_state(app.clone())
+        .merge(graph::routes(graph))
         .split_for_parts();
     let document = serde_json::to_vec(&complete(document)).unwrap_or_default();
     router.fallback(no_route).method_not_allowed_fallback(no_method).layer(Extension(DocumentText(document.into())))
@@ -42,6 +43,7 @@ fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi 
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("apiKey", SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-KEY"))));
     components.add_security_scheme("volumeToken", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.add_security_scheme("uploadToken", SecurityScheme::ApiKey(ApiKey::Query(ApiKeyValue::new("token"))));
     let body = ContentBuilder::new().schema(Some(Ref::from_schema_name("ErrorBody"))).build();
     let error = ResponseBuilder::new().description("An error").content("application/json", body).build();
     for (path, item) in &mut document.paths.paths {

@@ -1,0 +1,21 @@
+//! The routes that build things: those for files, and E2B's for templates.
+
+mod builds;
+mod catalog;
+mod files;
+mod tags;
+
+use aenv_graph::Graph;
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::error::ApiError;
+
+pub(crate) fn routes(graph: Graph) -> OpenApiRouter {
+    files::routes().merge(builds::routes()).merge(catalog::routes()).merge(tags::routes()).with_state(graph)
+}
+
+impl From<aenv_graph::Error> for ApiError {
+    fn from(error: aenv_graph::Error) -> Self {
+        aenv_control::Error::from(error).into()
+    }
+}
