@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use aenv_control::{DEFAULT_PROJECT, Principal, check_project};
+use aenv_control::{DEFAULT_PROJECT, Principal, check_project, main_project};
 use aenv_node_api::SandboxId;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -30,7 +30,7 @@ impl Caller {
     pub(crate) fn select(&self, named: Option<&str>) -> ApiResult<String> {
         let project = named.unwrap_or(&self.project);
         check_project(project)?;
-        if !self.admin && project != self.project {
+        if !self.admin && main_project(project) != main_project(&self.project) {
             let message = format!("this API key belongs to project {:?}, not to {project:?}", self.project);
             return Err(ApiError::new(StatusCode::FORBIDDEN, message));
         }

@@ -41,7 +41,9 @@ pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> anyhow::Result<TlsAcce
     let chain = chain.with_context(|| format!("cannot read PEM certificates from {}", certificate.display()))?;
     let secret =
         PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a PEM key from {}", key.display()))?;
-    let config = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = rustls::ServerConfig::builder_with_provider(Arc::new(provider))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, secret)

@@ -30,7 +30,7 @@ pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Principal, same_secret};
 pub use crate::model::*;
 pub use crate::names::{Builder, split_reference};
 pub use crate::pools::{PoolStatus, SpareStatus};
-pub use crate::projects::{BuildSlot, check_project};
+pub use crate::projects::{BuildSlot, check_project, main_project};
 pub use crate::sandboxes::*;
 
 pub struct Config {

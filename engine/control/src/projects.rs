@@ -63,7 +63,7 @@ impl Control {
 
     /// Waits until the project's limit has room for another build.
     pub async fn build_slot(&self, project: &str) -> BuildSlot {
-        let projects = &self.inner.projects;
+        let (projects, project) = (&self.inner.projects, main_project(project));
         loop {
             let room = projects.room_for_builds.notified();
             {
@@ -77,6 +77,12 @@ impl Control {
             room.await;
         }
     }
+}
+
+/// The project that `project` is part of: itself, or `P` for `P.dev`, where `aenv dev` works. `P`'s keys and limits
+/// cover both.
+pub fn main_project(project: &str) -> &str {
+    project.strip_suffix(".dev").unwrap_or(project)
 }
 
 pub fn check_project(name: &str) -> Result<()> {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use aenv_control::{Egress, Ingress, OnTimeout};
 use aenv_node_api::State;
+use aenv_wire::ENVD_VERSION;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,8 +14,6 @@ use utoipa::ToSchema;
 
 use crate::error::{ApiError, ApiResult};
 
-/// The SDKs choose their features by this. It is the version of E2B's envd whose protocol ours speaks.
-const ENVD_VERSION: &str = "0.6.4";
 /// E2B has no way to say that a sandbox never times out.
 const NEVER: TimeDelta = TimeDelta::days(36_500);
 

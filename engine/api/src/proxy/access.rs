@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Control, Principal, Sandbox, same_secret};
+use aenv_control::{Control, Principal, Sandbox, main_project, same_secret};
+use aenv_wire::ENVD_PORT;
 use axum::body::Body;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
@@ -10,7 +11,6 @@ use http::{Method, Request, StatusCode};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::ENVD_PORT;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{API_KEY, text};
 
@@ -44,7 +44,7 @@ pub(super) fn check(control: &Control, sandbox: &Sandbox, port: u16, request: &m
     let is_owner = has_token
         || principal.is_some_and(|principal| match principal {
             Principal::Admin => true,
-            Principal::Project(project) => project == sandbox.project,
+            Principal::Project(project) => main_project(&project) == main_project(&sandbox.project),
         });
 
     if port != ENVD_PORT {

@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 
 use aenv_control::{ErrorKind, Sandbox};
 use aenv_node_api::{SandboxId, State};
+use aenv_wire::ENVD_PORT;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Version, header};
@@ -21,8 +22,6 @@ pub(crate) use self::route::route;
 pub(crate) use self::upstream::Upstreams;
 use crate::App;
 use crate::error::{ApiError, ApiResult};
-
-const ENVD_PORT: u16 = 49983;
 
 pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request<Body>) -> Response {
     let id = match &route {

@@ -1,9 +1,9 @@
 //! Which sandbox and port a request is for, if any.
 
+use aenv_wire::ENVD_PORT;
 use axum::body::Body;
 use http::{Request, Uri, header};
 
-use super::ENVD_PORT;
 use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::text;

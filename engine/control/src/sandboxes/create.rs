@@ -9,7 +9,9 @@ use futures::future::join_all;
 
 use super::{Launch, Position, Request, Sandbox, Slot, Slots, Started, Turn, child_seed};
 use crate::names::Resolved;
-use crate::{Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, random_hex};
+use crate::{
+    Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, main_project, random_hex,
+};
 
 /// The most children of one call.
 pub const MAX_FORKS: u32 = 10_000;
@@ -221,12 +223,9 @@ impl Control {
 
     /// Harbor waits for room only if the message has the words "maximum number of concurrent".
     pub(super) fn check_room(&self, slots: &Slots, project: &str, pool: Option<&str>, count: usize) -> Result<()> {
-        let check = |noun: &str, name: &str, limit: Option<u32>, pool: Option<&str>| {
+        let check = |noun: &str, name: &str, limit: Option<u32>, counted: &dyn Fn(&Sandbox) -> bool| {
             let Some(limit) = limit else { return Ok(()) };
-            let counted = |sandbox: &Sandbox| {
-                sandbox.is_live() && sandbox.project == project && (pool.is_none() || sandbox.pool.as_deref() == pool)
-            };
-            let out = slots.values().filter(|slot| counted(&slot.get())).count();
+            let out = slots.values().map(|slot| slot.get()).filter(|one| one.is_live() && counted(one)).count();
             if out + count <= limit as usize {
                 return Ok(());
             }
@@ -236,10 +235,11 @@ impl Control {
             );
             Err(Error::new(ErrorKind::Exhausted, message))
         };
-        check("project", project, self.limits(project).sandboxes, None)?;
+        let main = main_project(project);
+        check("project", main, self.limits(main).sandboxes, &|sandbox| main_project(&sandbox.project) == main)?;
         let Some(pool) = pool else { return Ok(()) };
         let max = self.named(project, pool).and_then(|entry| entry.definition.pool.as_ref()?.max);
-        check("pool", pool, max, Some(pool))
+        check("pool", pool, max, &|sandbox| sandbox.project == project && sandbox.pool.as_deref() == Some(pool))
     }
 
     async fn start_child(&self, Child { turn, launch, spare }: Child, target: &Target) -> Result<Sandbox> {
