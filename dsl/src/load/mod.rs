@@ -31,6 +31,10 @@ pub struct Loaded {
     pub spec: Option<Spec>,
     pub diagnostics: Diagnostics,
     pub watched: Watched,
+    /// What [`Spec::file`] is or would be.
+    pub file: PathBuf,
+    /// The name in `project`, if that much could be read.
+    pub project: Option<String>,
     /// The KDL files, by their index in [`Spec::files`].
     sources: HashMap<u32, SourceFile>,
 }
@@ -48,6 +52,12 @@ pub struct Watched {
 impl Loaded {
     pub fn into_result(self) -> Result<Spec, Diagnostics> {
         self.spec.ok_or(self.diagnostics)
+    }
+
+    /// Whether errors may have kept a `project` from being read.
+    pub fn may_hide_project(&self) -> bool {
+        let mentions_one = self.sources.values().any(|source| source.text.contains("project"));
+        self.spec.is_none() && self.project.is_none() && mentions_one
     }
 
     /// An error that points at `place`, in the text as it was when loaded.
@@ -152,6 +162,7 @@ impl Loader {
             Err(message) => self.report_unplaced(Diagnostic::error(message)),
         }
         let diagnostics = self.findings.finish(&self.files, &self.rows);
+        let project = self.project.as_ref().map(|project| project.name.clone());
         let spec = (diagnostics.count(Severity::Error) == 0).then(|| Spec {
             version: SPEC_VERSION,
             file: path.to_owned(),
@@ -160,7 +171,7 @@ impl Loader {
             project: self.project,
             nodes: self.nodes,
         });
-        Loaded { spec, diagnostics, watched: self.watched, sources: self.sources }
+        Loaded { spec, diagnostics, watched: self.watched, file: path.to_owned(), project, sources: self.sources }
     }
 
     fn parse(&mut self, source: SourceFile) -> Rc<Script> {

@@ -1,0 +1,234 @@
+//! Each setting is a flag, an `AENV_*` variable and a line of `$AENV_HOME/config.kdl`. The first of those wins.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+
+use aenv_dsl::Isolation;
+use anyhow::{Context, Result, anyhow};
+use clap::{Arg, ArgMatches};
+
+struct Setting {
+    name: &'static str,
+    value: &'static str,
+    help: &'static str,
+    /// Read by the server when it starts, and so left out of the short help.
+    for_server: bool,
+}
+
+const fn client(name: &'static str, value: &'static str, help: &'static str) -> Setting {
+    Setting { name, value, help, for_server: false }
+}
+
+const fn server(name: &'static str, value: &'static str, help: &'static str) -> Setting {
+    Setting { name, value, help, for_server: true }
+}
+
+const SETTINGS: &[Setting] = &[
+    client("home", "DIR", "The folder for all state [default: /var/lib/aenv, or ~/.local/share/aenv unless root]"),
+    client("url", "URL", "The server to use [default: the home's own, started when needed]"),
+    client("api-key", "KEY", "The key to use [default: the administrator's, from the home]"),
+    client("project", "NAME", "The project to act in, with the administrator's key"),
+    server("listen", "ADDRESS:PORT", "Where the server listens [default: 127.0.0.1:8000]"),
+    server("backend", "NAME", "auto, firecracker or container [default: auto]"),
+    server("isolation", "LEVEL", "With `vm`, the server never falls back to containers"),
+    server("domain", "NAME", "Sandboxes' ports are served at <port>-<id>.<domain>"),
+    server("kernel", "FILE", "The kernel of microVMs"),
+    server("firecracker", "FILE", "The Firecracker program"),
+    server("criu", "FILE", "The CRIU program"),
+    server("cache-dir", "DIR", "Where downloads are kept; homes may share it"),
+    server("debian-mirror", "URL", "Where Debian packages come from"),
+];
+
+const PATHS: [&str; 5] = ["home", "kernel", "firecracker", "criu", "cache-dir"];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BackendChoice {
+    #[default]
+    Auto,
+    Firecracker,
+    Container,
+}
+
+/// Paths are absolute. It has no `Debug`, as it holds a key.
+#[derive(Clone)]
+pub struct Settings {
+    pub home: PathBuf,
+    /// Without a last `/`.
+    pub url: Option<String>,
+    pub api_key: Option<String>,
+    pub project: Option<String>,
+    pub listen: SocketAddr,
+    pub backend: BackendChoice,
+    pub isolation: Option<Isolation>,
+    pub domain: Option<String>,
+    pub kernel: Option<PathBuf>,
+    pub firecracker: Option<PathBuf>,
+    pub criu: Option<PathBuf>,
+    pub cache_dir: Option<PathBuf>,
+    pub debian_mirror: Option<String>,
+    written: Values,
+}
+
+type Values = BTreeMap<String, String>;
+
+fn variable(name: &str) -> String {
+    format!("AENV_{}", name.to_uppercase().replace('-', "_"))
+}
+
+/// The flags, which every verb takes.
+pub fn flags() -> impl Iterator<Item = Arg> {
+    SETTINGS.iter().map(|setting| {
+        Arg::new(setting.name)
+            .long(setting.name)
+            .value_name(setting.value)
+            .help(format!("{} [env: {}]", setting.help, variable(setting.name)))
+            .help_heading(if setting.for_server { "Server settings" } else { "Settings" })
+            .hide_short_help(setting.for_server)
+            .global(true)
+    })
+}
+
+impl Settings {
+    pub fn resolve(flags: &ArgMatches) -> Result<Self> {
+        let mut given = Values::new();
+        for Setting { name, .. } in SETTINGS {
+            let flag = flags.get_one::<String>(name).map(|value| (format!("--{name}"), value.clone()));
+            let Some((origin, value)) = flag.map_or_else(|| from_environment(name), |flag| Ok(Some(flag)))? else {
+                continue;
+            };
+            Self::check(name, &value).map_err(|why| anyhow!("{origin}: {why}"))?;
+            given.insert((*name).to_owned(), absolute(name, value, Path::new(""))?);
+        }
+        let home = given.get("home").map_or_else(default_home, |home| Ok(home.into()))?;
+        let mut values = read_config(&home)?;
+        // The default home's file may move the home, and then that one's file counts too.
+        let home = values.get("home").filter(|_| !given.contains_key("home")).map_or(home.clone(), PathBuf::from);
+        if values.get("home").is_some_and(|moved| Path::new(moved) == home) {
+            values.extend(read_config(&home)?);
+        }
+        values.extend(given);
+        values.remove("home");
+        let mut settings = Self::at(home);
+        for (name, value) in values {
+            settings.set(&name, &value).map_err(|why| anyhow!("{name}: {why}"))?;
+            settings.written.insert(name, value);
+        }
+        Ok(settings)
+    }
+
+    fn at(home: PathBuf) -> Self {
+        Self {
+            home,
+            url: None,
+            api_key: None,
+            project: None,
+            listen: (Ipv4Addr::LOCALHOST, 8000).into(),
+            backend: BackendChoice::Auto,
+            isolation: None,
+            domain: None,
+            kernel: None,
+            firecracker: None,
+            criu: None,
+            cache_dir: None,
+            debian_mirror: None,
+            written: Values::new(),
+        }
+    }
+
+    fn check(name: &str, value: &str) -> Result<(), String> {
+        Self::at(PathBuf::new()).set(name, value)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let expected = |what: &str| format!("expected {what}, not {value:?}");
+        match name {
+            _ if value.is_empty() => return Err("the value is empty".to_owned()),
+            "url" => {
+                let is_http = |url: reqwest::Url| ["http", "https"].contains(&url.scheme()) && url.query().is_none();
+                if !value.parse().is_ok_and(is_http) {
+                    return Err(expected("a URL such as http://127.0.0.1:8000"));
+                }
+                self.url = Some(value.trim().trim_end_matches('/').to_owned());
+            }
+            "api-key" if !value.trim().bytes().all(|byte| byte.is_ascii_graphic()) => {
+                return Err("a key holds only visible ASCII characters".to_owned());
+            }
+            "api-key" => self.api_key = Some(value.trim().to_owned()),
+            "project" => self.project = Some(aenv_dsl::check_name(value).map(|()| value.to_owned())?),
+            "listen" => {
+                let address = value.to_socket_addrs().ok().and_then(|all| all.min());
+                self.listen = address.ok_or_else(|| expected("an address and a port, such as 127.0.0.1:8000"))?;
+            }
+            "backend" => {
+                self.backend = match value {
+                    "auto" => BackendChoice::Auto,
+                    "firecracker" => BackendChoice::Firecracker,
+                    "container" => BackendChoice::Container,
+                    _ => return Err(expected("auto, firecracker or container")),
+                }
+            }
+            "isolation" => {
+                self.isolation = Some(match value {
+                    "vm" => Isolation::Vm,
+                    "container" => Isolation::Container,
+                    _ => return Err(expected("vm or container")),
+                })
+            }
+            "domain" => self.domain = Some(value.to_owned()),
+            "kernel" => self.kernel = Some(value.into()),
+            "firecracker" => self.firecracker = Some(value.into()),
+            "criu" => self.criu = Some(value.into()),
+            "cache-dir" => self.cache_dir = Some(value.into()),
+            "debian-mirror" => self.debian_mirror = Some(value.to_owned()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Gives another run of `aenv` this home and these server settings, and none of the client's.
+    pub fn pass_to(&self, command: &mut std::process::Command) {
+        for setting in SETTINGS {
+            match self.written.get(setting.name).filter(|_| setting.for_server) {
+                Some(value) => command.env(variable(setting.name), value),
+                None => command.env_remove(variable(setting.name)),
+            };
+        }
+        command.env("AENV_HOME", &self.home);
+    }
+}
+
+/// The variable's name and value. An empty one counts as unset.
+fn from_environment(name: &str) -> Result<Option<(String, String)>> {
+    let variable = variable(name);
+    let Some(value) = std::env::var_os(&variable).filter(|value| !value.is_empty()) else { return Ok(None) };
+    let value = value.into_string().map_err(|_| anyhow!("{variable} is not UTF-8"))?;
+    Ok(Some((variable, value)))
+}
+
+fn absolute(name: &str, value: String, base: &Path) -> Result<String> {
+    if !PATHS.contains(&name) {
+        return Ok(value);
+    }
+    let path = std::path::absolute(base.join(&value)).with_context(|| format!("cannot resolve {value:?}"))?;
+    path.into_os_string().into_string().map_err(|path| anyhow!("{path:?} is not UTF-8"))
+}
+
+fn default_home() -> Result<PathBuf> {
+    if nix::unistd::geteuid().is_root() {
+        return Ok("/var/lib/aenv".into());
+    }
+    let data = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|data| data.is_absolute());
+    let data = data.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    Ok(data.context("you have no home folder: set AENV_HOME")?.join("aenv"))
+}
+
+fn read_config(home: &Path) -> Result<Values> {
+    let path = home.join("config.kdl");
+    if !path.exists() {
+        return Ok(Values::new());
+    }
+    let names: Vec<&str> = SETTINGS.iter().map(|setting| setting.name).collect();
+    let values = aenv_dsl::load_settings(&path, &names, Settings::check)?;
+    values.into_iter().map(|(name, value)| absolute(&name, value, home).map(|value| (name, value))).collect()
+}
