@@ -29,19 +29,15 @@ fn format_source(source: &SourceFile) -> Result<String, Diagnostics> {
     let mut previous_line: &[Token] = &[];
     let mut after_blank_line = false;
     for line in document.tokens.split(|token| token.kind == TokenKind::Newline) {
-        let is_continued = last_kind(previous_line) == Some(TokenKind::Continuation);
         let Some(first) = line.first() else {
-            // After a `\`, an empty line is what ends the statement.
-            if is_continued {
-                out.push('\n');
-                previous_line = line;
-            } else {
-                after_blank_line = !previous_line.is_empty();
-            }
+            after_blank_line = !previous_line.is_empty();
             continue;
         };
         let closes = first.kind == TokenKind::Close;
-        if after_blank_line && !closes && last_kind(previous_line) != Some(TokenKind::Open) {
+        let follows_backslash = last_kind(previous_line) == Some(TokenKind::Continuation);
+        let is_continued = follows_backslash && !after_blank_line;
+        // After a `\`, the empty line is what ends the statement.
+        if after_blank_line && (follows_backslash || (!closes && last_kind(previous_line) != Some(TokenKind::Open))) {
             out.push('\n');
         }
         out.push_str(&INDENT.repeat((depth + usize::from(is_continued)).saturating_sub(usize::from(closes))));

@@ -1,0 +1,9 @@
+//! The language, through the public interface.
+
+mod datasets;
+mod diagnostics;
+mod docs;
+mod limits;
+mod nodes;
+mod properties;
+mod support;
