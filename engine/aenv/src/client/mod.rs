@@ -77,6 +77,7 @@ impl Api {
         let mut secret = HeaderValue::from_str(&key).context("the API key holds characters that no key has")?;
         secret.set_sensitive(true);
         // Only the first call can install it, and that is enough.
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but the other provider needs cmake")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut builder = reqwest::Client::builder()
             .default_headers(HeaderMap::from_iter([("x-api-key".parse()?, secret)]))

@@ -60,7 +60,9 @@ impl Changes {
                 Ok(event) if !event.need_rescan() => event.paths.iter().filter_map(|it| classify(&filter, it)).max(),
                 _ => Some(Change::InFolder),
             };
-            change.into_iter().for_each(|change| drop(sender.send(change)));
+            if let Some(change) = change {
+                let _ = sender.send(change);
+            }
         })?;
         let recursive = trees.map(|tree| (tree.as_path(), RecursiveMode::Recursive));
         for (path, mode) in recursive.chain(folders.into_iter().map(|folder| (folder, RecursiveMode::NonRecursive))) {
