@@ -1,1 +1,12 @@
-//! Volumes: host directories, and an NFS server that shows them to microVMs.
+//! Volumes: host directories that outlive sandboxes. Containers bind them, and microVMs mount them over [`Nfs`].
+//!
+//! Guests write whatever they like in a volume, symbolic links included, and this code runs as root. So it never
+//! joins a guest's or a client's path to a host path: it works from descriptors, which the kernel confines.
+
+mod content;
+mod nfs;
+mod tree;
+mod volumes;
+
+pub use nfs::{NFS_PORT, Nfs, nfs_mount};
+pub use volumes::Volumes;

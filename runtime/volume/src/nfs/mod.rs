@@ -1,0 +1,120 @@
+//! An NFSv3 server (RFC 1813) that shows each microVM the volumes it was given, and nothing else.
+//!
+//! It keeps no state about a client, so a guest that is forked, resumed or left alone by a restart of the server
+//! only has to connect again.
+
+mod attributes;
+mod caller;
+mod handle;
+mod listing;
+mod procedures;
+mod rpc;
+mod xdr;
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_node_api::{SandboxId, VolumeId};
+use aenv_wire::init::NfsMount;
+use parking_lot::Mutex;
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use self::handle::{Export, Key};
+use self::procedures::Session;
+
+/// The port of both the MOUNT and the NFS protocol.
+pub const NFS_PORT: u16 = 2049;
+
+/// Linux closes a connection after five idle minutes, so one that is quiet for longer is dead.
+const IDLE_DEADLINE: Duration = Duration::from_secs(600);
+/// A guest needs one, and another while it mounts. Past this many, its oldest is closed.
+const MAX_CONNECTIONS: usize = 8;
+
+/// What a guest mounts at `path` to get `volume` from the server at `address`.
+pub fn nfs_mount(address: Ipv4Addr, volume: &VolumeId, path: &str) -> NfsMount {
+    // Others write to a volume too, so attributes are trusted for a second and "no such file" not at all.
+    let options = format!(
+        "addr={address},vers=3,proto=tcp,port={NFS_PORT},mountvers=3,mountproto=tcp,mountport={NFS_PORT},\
+         hard,nolock,noacl,noresvport,actimeo=1,lookupcache=positive"
+    );
+    NfsMount { source: format!("{address}:/{volume}"), path: path.into(), options }
+}
+
+/// Cheap to clone. It needs root, and volumes on a filesystem with file handles, such as ext4, XFS or Btrfs.
+#[derive(Clone)]
+pub struct Nfs(Arc<Server>);
+
+struct Server {
+    key: Key,
+    /// Changes when unsynced writes may have been lost, which tells guests to send them again.
+    write_verifier: [u8; 8],
+    sandboxes: Mutex<HashMap<SandboxId, Grant>>,
+}
+
+#[derive(Default)]
+struct Grant {
+    exports: Arc<[Export]>,
+    /// Oldest first.
+    connections: VecDeque<CancellationToken>,
+}
+
+impl Nfs {
+    /// `key_file` is made if it is missing. Guests' file handles are valid for as long as it is kept.
+    pub fn open(key_file: &Path) -> io::Result<Self> {
+        let key = Key::load_or_create(key_file)
+            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", key_file.display())))?;
+        let write_verifier = handle::digest(&[&std::fs::read("/proc/sys/kernel/random/boot_id")?]);
+        Ok(Self(Arc::new(Server { key, write_verifier, sandboxes: Mutex::default() })))
+    }
+
+    /// Replaces the volumes that a sandbox may reach, each given with its directory. None forgets the sandbox.
+    pub fn export(&self, sandbox: &SandboxId, volumes: &[(VolumeId, PathBuf)]) -> io::Result<()> {
+        let exports = volumes.iter().map(|(id, dir)| Export::open(id, dir, &self.0.key)).collect::<io::Result<_>>()?;
+        let mut sandboxes = self.0.sandboxes.lock();
+        if !volumes.is_empty() {
+            sandboxes.entry(sandbox.clone()).or_default().exports = exports;
+        } else if let Some(grant) = sandboxes.remove(sandbox) {
+            grant.connections.iter().for_each(CancellationToken::cancel);
+        }
+        Ok(())
+    }
+
+    /// Answers one connection from `sandbox` until it ends. A sandbox with no volumes is hung up on.
+    pub async fn serve(&self, stream: TcpStream, sandbox: SandboxId) {
+        let Some(connection) = self.admit(&sandbox) else { return };
+        let _ended = connection.drop_guard_ref();
+        // However a connection ends, a guest that still needs one makes another.
+        let _ = connection.run_until_cancelled(self.converse(stream, sandbox)).await;
+    }
+
+    fn admit(&self, sandbox: &SandboxId) -> Option<CancellationToken> {
+        let mut sandboxes = self.0.sandboxes.lock();
+        let connections = &mut sandboxes.get_mut(sandbox)?.connections;
+        connections.retain(|connection| !connection.is_cancelled());
+        if connections.len() == MAX_CONNECTIONS {
+            connections.pop_front()?.cancel();
+        }
+        connections.push_back(CancellationToken::new());
+        connections.back().cloned()
+    }
+
+    /// One call at a time, which bounds the threads and memory that a guest can occupy.
+    async fn converse(&self, stream: TcpStream, sandbox: SandboxId) -> io::Result<()> {
+        stream.set_nodelay(true)?;
+        let mut stream = BufReader::new(stream);
+        loop {
+            let call = timeout(IDLE_DEADLINE, rpc::read_record(&mut stream)).await??;
+            let exports = self.0.sandboxes.lock().get(&sandbox).map(|grant| grant.exports.clone()).unwrap_or_default();
+            let session = Session { sandbox: sandbox.clone(), exports, write_verifier: self.0.write_verifier };
+            let reply = tokio::task::spawn_blocking(move || rpc::answer(&session, &call)).await?;
+            timeout(IDLE_DEADLINE, stream.write_all(&reply.ok_or(io::ErrorKind::InvalidData)?)).await??;
+        }
+    }
+}
