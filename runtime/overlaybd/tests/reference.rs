@@ -1,7 +1,7 @@
 //! A layer that the reference tools wrote: `baselayers/ext4_64.tar.gz` of containerd/overlaybd.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -13,8 +13,13 @@ const ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/data
 const MIB: u64 = 1 << 20;
 const FIRST_16_MIB: &str = "b118c5f512a231756e6d332175c037b92cfa8d1c8dfcd3cb327c777046aa1c77";
 
+/// Unlike `eprintln!`, this shows even though the test passes.
+fn skip(missing: &str, error: &io::Error) {
+    writeln!(io::stderr(), "skipped: {missing}: {error}").unwrap();
+}
+
 fn reference() -> Option<Arc<dyn RangeRead>> {
-    let file = File::open(ARCHIVE).inspect_err(|error| eprintln!("skipped: {ARCHIVE}: {error}")).ok()?;
+    let file = File::open(ARCHIVE).inspect_err(|error| skip(ARCHIVE, error)).ok()?;
     let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(file));
     let mut bytes = Vec::new();
     archive.entries().unwrap().next().unwrap().unwrap().read_to_end(&mut bytes).unwrap();
@@ -81,6 +86,6 @@ fn its_disk_is_a_clean_ext4_and_survives_rewriting() {
     }
     match Command::new("/sbin/e2fsck").arg("-fn").arg(image.path()).output() {
         Ok(output) => assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout)),
-        Err(error) => eprintln!("skipped the filesystem check: e2fsck: {error}"),
+        Err(error) => skip("e2fsck", &error),
     }
 }

@@ -1,6 +1,7 @@
 //! A home with a real block server, in a mount namespace of the test's own.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -36,7 +37,7 @@ impl Home {
         let unshared = unsafe { unshare_unsafe(UnshareFlags::NEWNS) };
         if let Err(reason) = usable.and(unshared.map_err(|error| format!("mounting takes root: {error}"))) {
             assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{reason}");
-            eprintln!("skipped: {reason}");
+            writeln!(std::io::stderr(), "skipped: {reason}").unwrap();
             return None;
         }
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
