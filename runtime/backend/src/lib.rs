@@ -1,1 +1,107 @@
-//! The contract that both backends implement.
+//! The contract that both backends implement, and the host plumbing that they share.
+//!
+//! The node drives a backend. It owns each sandbox's network and its link to envd, quiesces envd before every capture,
+//! and decides when stored things go. A backend only runs guests and turns them into [`Manifest`]s.
+//!
+//! An error that is, or wraps, an [`aenv_node_api::Error`] keeps its kind on the way to the caller.
+
+mod cgroup;
+mod manifest;
+mod parts;
+mod process;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_guest::Dial;
+use aenv_image::LayerId;
+use aenv_net::Net;
+use aenv_node_api::{BackendKind, Machine, SandboxId, Usage, VolumeId};
+use aenv_wire::init::Wake;
+use anyhow::Result;
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+pub use crate::cgroup::{Cgroup, CgroupUsage, Cgroups, Limits};
+pub use crate::manifest::{Holds, Manifest, Memory};
+pub use crate::parts::{PartId, Parts};
+pub use crate::process::{Process, ProcessId};
+
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    fn kind(&self) -> BackendKind;
+    /// Changes whenever memory captured from now on would differ.
+    fn runtime(&self) -> String;
+
+    /// Starts a guest from the manifest's files. envd need not answer yet. On failure nothing is left.
+    async fn boot(&self, launch: Launch) -> Result<Box<dyn Instance>>;
+    /// As `boot`, from the manifest's memory.
+    async fn restore(&self, launch: Launch) -> Result<Box<dyn Instance>>;
+    /// Finds a guest that an earlier server started, by its last [`Instance::record`]. It runs afterwards, even if that
+    /// server died during a capture.
+    async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>>;
+
+    /// Removes whatever is left of guests other than these. Called at start-up, after adoption.
+    async fn sweep(&self, keep: &HashSet<SandboxId>) -> Result<()>;
+    /// These layers are about to be removed and no guest holds them: drops every mount and device kept on any of them.
+    async fn forget(&self, layers: &[LayerId]);
+    /// With no guest left: releases everything that the backend holds on the host.
+    async fn shutdown(&self) -> Result<()>;
+}
+
+/// One running guest. Dropping it leaves the guest running.
+#[async_trait]
+pub trait Instance: Send + Sync + 'static {
+    /// How to reach envd.
+    fn dialer(&self) -> Arc<dyn Dial>;
+    /// What envd must be told now. The node adds entropy and the nameservers.
+    fn wake(&self) -> Wake;
+    /// What [`Backend::adopt`] needs. The node stores it after the start and after each change.
+    fn record(&self) -> serde_json::Value;
+    /// Every layer and part that the guest stands on now: its origin's, and those that its captures made, even failed
+    /// ones. The node keeps them.
+    fn holds(&self) -> Holds;
+    /// Resolves with the cause when the guest ends, for whatever reason.
+    fn exited(&self) -> BoxFuture<'static, String>;
+
+    /// On an error the guest keeps running. On success with `stop` the node calls `kill` next, so the guest need not
+    /// run again.
+    async fn capture(&mut self, capture: CaptureOptions) -> Result<Manifest>;
+    /// Makes these the guest's volumes. The node sends envd a fresh [`Instance::wake`] afterwards.
+    async fn set_mounts(&mut self, mounts: Vec<VolumeMount>) -> Result<()>;
+    /// For a guest that may not name itself.
+    async fn set_hostname(&self, _hostname: &str) -> Result<()> {
+        Ok(())
+    }
+    /// For a guest that cannot measure itself.
+    async fn usage(&mut self) -> Option<Usage> {
+        None
+    }
+    /// Ends the guest, dead or alive, and returns once nothing of it is left.
+    async fn kill(self: Box<Self>) -> Result<()>;
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    pub sandbox: SandboxId,
+    /// What the guest starts, or once started, from.
+    pub manifest: Arc<Manifest>,
+    pub machine: Machine,
+    pub net: Arc<Net>,
+    pub mounts: Vec<VolumeMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct VolumeMount {
+    pub volume: VolumeId,
+    pub directory: PathBuf,
+    /// Absolute, in the guest.
+    pub path: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CaptureOptions {
+    pub memory: bool,
+    pub stop: bool,
+}

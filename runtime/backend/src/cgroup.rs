@@ -1,0 +1,228 @@
+//! A cgroup for each sandbox, on v2 or on v1's separate hierarchies.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::time::Instant;
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const V1_CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "pids", "freezer"];
+const CPU_PERIOD_MICROS: u64 = 100_000;
+const DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub processes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CgroupUsage {
+    pub cpu: Duration,
+    pub memory_bytes: u64,
+    pub cache_bytes: u64,
+    pub oom_kills: u64,
+}
+
+/// The parent of one home's cgroups.
+#[derive(Clone, Debug)]
+pub struct Cgroups {
+    unified: bool,
+    name: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cgroup {
+    unified: bool,
+    /// Relative to each hierarchy.
+    path: PathBuf,
+}
+
+impl Cgroups {
+    /// The name comes from the home's path, so that homes keep apart.
+    pub fn open(home: &Path) -> Result<Self> {
+        // FNV-1a: stable across releases, unlike the standard hasher.
+        let bytes = home.as_os_str().as_encoded_bytes().iter();
+        let hash =
+            bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3));
+        let cgroups = Self { unified: Self::host_is_unified(), name: format!("aenv-{hash:016x}") };
+        let parent = cgroups.get("");
+        parent.make()?;
+        if cgroups.unified {
+            for directory in [Path::new(MOUNT), &parent.directory("")] {
+                write(&directory.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+            }
+        }
+        Ok(cgroups)
+    }
+
+    pub fn host_is_unified() -> bool {
+        Path::new(MOUNT).join("cgroup.controllers").exists()
+    }
+
+    pub fn create(&self, name: &str, limits: Limits) -> Result<Cgroup> {
+        let cgroup = self.get(name);
+        let made = cgroup.make().and_then(|()| cgroup.limit(limits));
+        if made.is_err() {
+            let _ = cgroup.try_remove();
+        }
+        made.map(|()| cgroup)
+    }
+
+    pub fn get(&self, name: &str) -> Cgroup {
+        Cgroup { unified: self.unified, path: Path::new(&self.name).join(name) }
+    }
+
+    pub fn list(&self) -> Vec<String> {
+        let entries = self.get("").directories().into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let mut names: Vec<_> = directories.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    /// Destroys every cgroup of the home, and the parent.
+    pub async fn close(&self) -> Result<()> {
+        for name in self.list() {
+            self.get(&name).destroy().await?;
+        }
+        self.get("").destroy().await
+    }
+}
+
+impl Cgroup {
+    pub fn limit(&self, limits: Limits) -> Result<()> {
+        let quota = u64::from(limits.cpus) * CPU_PERIOD_MICROS;
+        if self.unified {
+            write(&self.file("cpu", "cpu.max"), &format!("{quota} {CPU_PERIOD_MICROS}"))?;
+            write(&self.file("memory", "memory.max"), &limits.memory_bytes.to_string())?;
+        } else {
+            write(&self.file("cpu", "cpu.cfs_quota_us"), &quota.to_string())?;
+            write(&self.file("memory", "memory.limit_in_bytes"), &limits.memory_bytes.to_string())?;
+        }
+        write(&self.file("pids", "pids.max"), &limits.processes.to_string())
+    }
+
+    /// A single-threaded process joins the cgroup by writing `0` to each of these, which is safe between fork and exec.
+    pub fn entrances(&self) -> Result<Vec<OwnedFd>> {
+        // On v1, moving only the calling thread skips a host-wide lock that waits out an RCU grace period.
+        let name = if self.unified { "cgroup.procs" } else { "tasks" };
+        let open = |directory: PathBuf| {
+            let path = directory.join(name);
+            File::options().write(true).open(&path).map(OwnedFd::from).with_context(|| path.display().to_string())
+        };
+        self.directories().into_iter().map(open).collect()
+    }
+
+    pub fn processes(&self) -> Vec<i32> {
+        let text = fs::read_to_string(self.file("pids", "cgroup.procs")).unwrap_or_default();
+        text.lines().filter_map(|line| line.parse().ok()).collect()
+    }
+
+    /// Returns once every process has stopped.
+    pub async fn freeze(&self) -> Result<()> {
+        let (control, request, state, frozen) = match self.unified {
+            true => ("cgroup.freeze", "1", "cgroup.events", "frozen 1"),
+            false => ("freezer.state", "FROZEN", "freezer.state", "FROZEN"),
+        };
+        write(&self.file("freezer", control), request)?;
+        let deadline = Instant::now() + DEADLINE;
+        while !fs::read_to_string(self.file("freezer", state))?.contains(frozen) {
+            if Instant::now() > deadline {
+                self.thaw()?;
+                bail!("the sandbox's processes did not stop within {DEADLINE:?}");
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        let name = if self.unified { "cgroup.freeze" } else { "freezer.self_freezing" };
+        fs::read_to_string(self.file("freezer", name)).is_ok_and(|flag| flag.trim() == "1")
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        match self.unified {
+            true => write(&self.file("freezer", "cgroup.freeze"), "0"),
+            false => write(&self.file("freezer", "freezer.state"), "THAWED"),
+        }
+    }
+
+    pub fn usage(&self) -> CgroupUsage {
+        let read = |controller, name| fs::read_to_string(self.file(controller, name)).unwrap_or_default();
+        let number = |controller, name| read(controller, name).trim().parse().unwrap_or(0);
+        let field = |controller, name, key: &str| {
+            let text = read(controller, name);
+            text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
+        };
+        if self.unified {
+            CgroupUsage {
+                cpu: Duration::from_micros(field("cpu", "cpu.stat", "usage_usec")),
+                memory_bytes: number("memory", "memory.current"),
+                cache_bytes: field("memory", "memory.stat", "file"),
+                oom_kills: field("memory", "memory.events", "oom_kill"),
+            }
+        } else {
+            CgroupUsage {
+                cpu: Duration::from_nanos(number("cpuacct", "cpuacct.usage")),
+                memory_bytes: number("memory", "memory.usage_in_bytes"),
+                cache_bytes: field("memory", "memory.stat", "cache"),
+                oom_kills: field("memory", "memory.oom_control", "oom_kill"),
+            }
+        }
+    }
+
+    /// Kills whatever is inside and removes the cgroup. One that is already gone is no error.
+    pub async fn destroy(&self) -> Result<()> {
+        let deadline = Instant::now() + DEADLINE;
+        while let Err(error) = self.try_remove() {
+            if error.kind() != io::ErrorKind::ResourceBusy || Instant::now() > deadline {
+                return Err(error).with_context(|| format!("removing the cgroup {}", self.path.display()));
+            }
+            for pid in self.processes().into_iter().filter_map(rustix::process::Pid::from_raw) {
+                let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+            }
+            // On v1 a frozen process cannot die.
+            let _ = self.thaw();
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    fn make(&self) -> Result<()> {
+        self.directories().iter().try_for_each(|directory| {
+            fs::create_dir_all(directory).with_context(|| format!("making the cgroup {}", directory.display()))
+        })
+    }
+
+    fn try_remove(&self) -> io::Result<()> {
+        self.directories().iter().try_for_each(|directory| match fs::remove_dir(directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        })
+    }
+
+    fn directories(&self) -> Vec<PathBuf> {
+        let controllers: &[&str] = if self.unified { &[""] } else { &V1_CONTROLLERS };
+        controllers.iter().map(|controller| self.directory(controller)).collect()
+    }
+
+    fn directory(&self, controller: &str) -> PathBuf {
+        Path::new(MOUNT).join(if self.unified { "" } else { controller }).join(&self.path)
+    }
+
+    fn file(&self, controller: &str, name: &str) -> PathBuf {
+        self.directory(controller).join(name)
+    }
+}
+
+fn write(path: &Path, value: &str) -> Result<()> {
+    fs::write(path, value).with_context(|| format!("writing {value} to {}", path.display()))
+}
