@@ -1,0 +1,218 @@
+//! Running CRIU as a worker that calls back at each phase, so that its hooks need no scripts.
+
+mod rpc;
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use aenv_backend::Process;
+use anyhow::{Context, Result, bail, ensure};
+use prost::Message;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use tokio::net::UnixDatagram;
+
+use crate::stage::{self, CRIU_NOTES, Stage};
+
+/// Older ones fail on current kernels.
+pub const MINIMUM_CRIU: [u32; 3] = [4, 2, 1];
+
+/// How long CRIU may work between two hooks.
+const DEADLINE: Duration = Duration::from_secs(600);
+const LOG: &str = "criu.log";
+const WARNINGS: i32 = 2;
+
+/// CRIU's version, if it is recent enough.
+pub fn check_criu(criu: &Path) -> Result<String> {
+    let output =
+        Command::new(criu).arg("--version").output().with_context(|| format!("cannot run {}", criu.display()))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let version = text.lines().find_map(|line| line.strip_prefix("Version: "));
+    let version = version.with_context(|| format!("{} is not CRIU", criu.display()))?.trim();
+    let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+    let [major, minor, patch] = MINIMUM_CRIU;
+    ensure!(
+        numbers[..] >= MINIMUM_CRIU[..],
+        "{} is CRIU {version}, and {major}.{minor}.{patch} is the oldest that works",
+        criu.display()
+    );
+    Ok(version.to_owned())
+}
+
+/// Has CRIU probe the kernel once, and returns its notes. Call it on a thread of its own.
+pub fn probe_kernel(criu: &Path, stage: &Stage) -> Result<Vec<u8>> {
+    stage.enter(|_| Ok(()))?;
+    let output = command(criu).arg("check").output().context("running CRIU")?;
+    // `check` also fails for features that containers do not use. The notes are written only if the probing worked.
+    fs::read(CRIU_NOTES).with_context(|| {
+        format!("CRIU does not work on this kernel: {}", errors(&String::from_utf8_lossy(&output.stderr)))
+    })
+}
+
+pub fn command(criu: &Path) -> Command {
+    let mut command = Command::new(criu);
+    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    command
+}
+
+/// A mount that CRIU leaves to the host.
+pub struct External {
+    pub key: String,
+    /// In the guest for a dump, on the stage for a restore.
+    pub path: String,
+}
+
+pub enum Task {
+    /// With `stop`, the processes stay stopped afterwards.
+    Dump {
+        pid: i32,
+        stop: bool,
+    },
+    Restore,
+}
+
+pub enum Hook {
+    /// The images are written and the guest has not run on yet.
+    Dumped,
+    /// The new guest has its namespaces, and nothing in them.
+    Namespaces { pid: i32 },
+}
+
+pub struct Criu {
+    process: Process,
+    socket: UnixDatagram,
+    log: PathBuf,
+}
+
+impl Criu {
+    /// Call it on the stage's thread.
+    pub fn spawn(criu: &Path, cgroup_entrances: Vec<OwnedFd>, work: &Path) -> Result<Self> {
+        let (ours, theirs) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        let mut command = command(criu);
+        // CRIU reuses descriptor 0 as it pleases, but leaves 1 alone.
+        command.args(["swrk", "1"]).stdin(Stdio::null()).stdout(theirs).stderr(Stdio::null());
+        stage::confine(&mut command, cgroup_entrances);
+        let child = command.spawn().with_context(|| format!("cannot run {}", criu.display()))?;
+        let process = Process::open(child.id().try_into()?)?;
+        Ok(Self { process, socket: UnixDatagram::from_std(ours.into())?, log: work.join(LOG) })
+    }
+
+    /// Returns once CRIU has exited. If a hook fails, CRIU undoes its work.
+    pub async fn run<F: Future<Output = Result<()>>>(
+        self,
+        task: Task,
+        images: &Path,
+        external: &[External],
+        hook: impl FnMut(Hook) -> F,
+    ) -> Result<()> {
+        let outcome = self.converse(task, images, external, hook).await;
+        drop(self.socket);
+        if tokio::time::timeout(Duration::from_secs(30), self.process.exited()).await.is_err() {
+            self.process.kill().await?;
+        }
+        outcome
+    }
+
+    async fn converse<F: Future<Output = Result<()>>>(
+        &self,
+        task: Task,
+        images: &Path,
+        external: &[External],
+        mut hook: impl FnMut(Hook) -> F,
+    ) -> Result<()> {
+        let (images, work) = (File::open(images)?, File::open(self.log.with_file_name(""))?);
+        let mut request = request(&task, external, images.as_raw_fd(), work.as_raw_fd());
+        let mut hook_failure = None;
+        let mut buffer = [0; 4096];
+        loop {
+            self.socket.send(&request.encode_to_vec()).await.context("CRIU ended early")?;
+            let length = tokio::select! {
+                biased;
+                received = self.socket.recv(&mut buffer) => received.unwrap_or(0),
+                () = tokio::time::sleep(DEADLINE) => bail!("CRIU did not finish within {DEADLINE:?}"),
+            };
+            let response = rpc::Response::decode(&buffer[..length])?;
+            let Some(notify) = response.notify.filter(|_| response.kind == rpc::NOTIFY) else {
+                if let Some(failure) = hook_failure {
+                    return Err(failure);
+                }
+                ensure!(response.success, self.failure(length == 0));
+                return Ok(());
+            };
+            hook_failure = match notify.script.as_str() {
+                "post-dump" => hook(Hook::Dumped).await.err(),
+                "setup-namespaces" => hook(Hook::Namespaces { pid: notify.pid }).await.err(),
+                _ => hook_failure,
+            };
+            request = rpc::Request { kind: rpc::NOTIFY, options: None, notify_success: hook_failure.is_none() };
+        }
+    }
+
+    fn failure(&self, vanished: bool) -> anyhow::Error {
+        let errors = errors(&String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()));
+        if errors.contains("No space left on device") {
+            return anyhow::Error::from(rustix::io::Errno::NOSPC).context(format!("CRIU: {errors}"));
+        }
+        match vanished && errors.is_empty() {
+            true => anyhow::anyhow!("CRIU was killed, perhaps because the sandbox's memory is too small"),
+            false => anyhow::anyhow!("CRIU: {errors}"),
+        }
+    }
+}
+
+fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: i32) -> rpc::Request {
+    let common = rpc::Options {
+        images_dir_fd,
+        work_dir_fd: Some(work_dir_fd),
+        log_file: LOG.to_owned(),
+        log_level: WARNINGS,
+        notify_scripts: true,
+        manage_cgroups_mode: Some(rpc::IGNORE_CGROUPS),
+        // The host gives the guest a new link. Connections over its loopback are kept.
+        empty_namespaces: libc::CLONE_NEWNET as u32,
+        network_lock: rpc::SKIP_NETWORK_LOCK,
+        tcp_established: true,
+        file_locks: true,
+        ..rpc::Options::default()
+    };
+    let (kind, options) = match *task {
+        Task::Dump { pid, stop } => (
+            rpc::DUMP,
+            rpc::Options {
+                pid,
+                leave_running: !stop,
+                leave_stopped: stop,
+                tcp_skip_in_flight: true,
+                link_remap: true,
+                ghost_limit: u32::MAX,
+                seize_timeout_seconds: 60,
+                // overlayfs cannot name the file behind an inotify watch, so CRIU searches. It misreads a bare `/`.
+                irmap_scan_paths: ["/home", "/root", "/tmp", "/."].map(String::from).into(),
+                external: external.iter().map(|mount| format!("mnt[{}]:{}", mount.path, mount.key)).collect(),
+                ..common
+            },
+        ),
+        Task::Restore => (
+            rpc::RESTORE,
+            rpc::Options {
+                root: stage::ROOT.to_owned(),
+                restore_sibling: true,
+                external: external.iter().map(|mount| format!("mnt[{}]:{}", mount.key, mount.path)).collect(),
+                ..common
+            },
+        ),
+    };
+    rpc::Request { kind, options: Some(options), notify_success: false }
+}
+
+/// The first errors of a log, without their times and source lines.
+fn errors(log: &str) -> String {
+    let messages = log.lines().filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1.trim()));
+    // CRIU logs this on hosts that withhold CAP_SYS_RESOURCE, and carries on.
+    let relevant = messages.filter(|message| !message.contains("RLIMIT_NOFILE for self"));
+    relevant.take(4).collect::<Vec<_>>().join("; ")
+}

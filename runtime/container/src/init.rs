@@ -1,0 +1,176 @@
+//! Booting a container: a helper process makes the namespaces, confines itself and becomes envd.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+
+use aenv_backend::Process;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::mount::{self, MountFlags, UnmountFlags};
+use rustix::process::{Gid, Resource, Rlimit, Uid};
+use rustix::thread::CapabilitySet;
+
+use crate::dev::{GUEST_ENVD, GUEST_SOCKET};
+use crate::stage::{self, DEV, ENVD, ROOT};
+
+/// Enough for package managers and sudo. They count only inside the guest's user namespace.
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::AUDIT_WRITE);
+
+const OPEN_FILES: u64 = 16_384;
+
+pub fn command(helper: &[OsString]) -> Result<Command> {
+    let (program, args) = helper.split_first().context("no helper command is configured")?;
+    let mut command = Command::new(program);
+    command.args(args).env_clear();
+    Ok(command)
+}
+
+/// The host's half. Call it on the stage's thread. On an error the caller destroys the cgroup.
+pub fn boot(mut command: Command) -> Result<Process> {
+    let piped = command.arg("boot").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut launcher = piped.spawn().context("starting the container's launcher")?;
+    let (Some(mut input), Some(output), Some(mut errors)) =
+        (launcher.stdin.take(), launcher.stdout.take(), launcher.stderr.take())
+    else {
+        bail!("the launcher has no pipes");
+    };
+    let mut line = String::new();
+    BufReader::new(output).read_line(&mut line)?;
+    launcher.wait()?;
+
+    let process = line.trim().parse().ok().map(Process::open).transpose()?;
+    let released = process.as_ref().map(|process| {
+        crate::idmap::write_maps(process.id().pid)?;
+        anyhow::Ok(input.write_all(b"\n")?)
+    });
+    drop(input);
+    // The pipe closes when envd takes over, or when the attempt ends.
+    let mut complaint = String::new();
+    errors.read_to_string(&mut complaint)?;
+    match (process, released) {
+        (Some(process), Some(Ok(()))) if complaint.is_empty() => Ok(process),
+        (process, released) => {
+            if let Some(process) = process {
+                tokio::spawn(async move { process.kill().await });
+            }
+            released.transpose()?;
+            bail!("the container did not start: {}", complaint.trim())
+        }
+    }
+}
+
+/// The helper's half, which must be the only thread of its process.
+pub fn container_init_main(args: Vec<OsString>) -> ExitCode {
+    let outcome = match args.first().and_then(|verb| verb.to_str()) {
+        Some("userns") => lend_user_namespace(),
+        Some("boot") => launch(),
+        _ => Err(anyhow::anyhow!("only the server runs this")),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn lend_user_namespace() -> Result<()> {
+    stage::unshare(libc::CLONE_NEWUSER)?;
+    println!();
+    Ok(std::io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
+}
+
+fn launch() -> Result<()> {
+    let namespaces = libc::CLONE_NEWUSER
+        | libc::CLONE_NEWNS
+        | libc::CLONE_NEWPID
+        | libc::CLONE_NEWNET
+        | libc::CLONE_NEWUTS
+        | libc::CLONE_NEWIPC;
+    // SAFETY: with no new stack this is a fork, and there is no other thread whose locks the child could inherit.
+    match unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::CLONE_PARENT | libc::SIGCHLD, 0, 0, 0, 0) } {
+        0 => become_envd(),
+        -1 => Err(std::io::Error::last_os_error()).context("making namespaces"),
+        pid => {
+            println!("{pid}");
+            Ok(())
+        }
+    }
+}
+
+fn become_envd() -> Result<()> {
+    std::io::stdin().read_exact(&mut [0]).context("waiting for the id maps")?;
+    rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
+    rustix::thread::set_thread_groups(&[])?;
+    rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+    rustix::process::setsid()?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    enter_root()?;
+
+    let open_files = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(open_files), maximum: Some(open_files) })?;
+    rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    crate::seccomp::install().context("installing the seccomp filter")?;
+    for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+        if !CAPABILITIES.contains(capability) {
+            match rustix::thread::remove_capability_from_bounding_set(capability) {
+                Ok(()) | Err(rustix::io::Errno::INVAL) => {}
+                Err(errno) => return Err(errno).context("dropping capabilities"),
+            }
+        }
+    }
+
+    // CRIU cannot save a descriptor that leads out of the container, so none that the server inherited may get in.
+    // SAFETY: this only marks descriptors to be closed by the exec.
+    let marked = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    ensure!(marked == 0, "closing descriptors: {}", std::io::Error::last_os_error());
+    let mut host = File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
+    let mut envd = Command::new(GUEST_ENVD);
+    envd.args(["--listen", &format!("unix:{GUEST_SOCKET}")])
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let error = envd.exec();
+    writeln!(host, "starting envd: {error}")?;
+    Err(error.into())
+}
+
+fn enter_root() -> Result<()> {
+    mount::mount_bind(ROOT, ROOT).context("binding the root")?;
+    rustix::process::chdir(ROOT)?;
+    for name in ["proc", "sys", "dev"] {
+        // An image could make one of these a link, and so choose where the mount lands.
+        if !fs::symlink_metadata(name).is_ok_and(|status| status.is_dir()) {
+            let _ = fs::remove_file(name);
+            fs::create_dir(name).with_context(|| format!("making /{name}"))?;
+        }
+    }
+    let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount::mount("proc", "proc", "proc", inert, None).context("mounting /proc")?;
+    mount::mount("sysfs", "sys", "sysfs", inert | MountFlags::RDONLY, None).context("mounting /sys")?;
+    mount::mount_bind(DEV, "dev").context("mounting /dev")?;
+    mount::mount_bind(ENVD, Path::new(GUEST_ENVD).strip_prefix("/")?).context("mounting envd")?;
+    let terminals = c"newinstance,ptmxmode=0666,mode=0620,gid=5";
+    mount::mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
+        .context("mounting /dev/pts")?;
+    rustix::process::pivot_root(".", ".").context("changing the root")?;
+    mount::unmount(".", UnmountFlags::DETACH)?;
+    Ok(rustix::process::chdir("/")?)
+}

@@ -1,0 +1,125 @@
+//! The private mount namespace from which a guest is launched.
+//!
+//! A guest's root is an unprivileged host user, who cannot look into the home. So the launcher finds everything under
+//! a `/run` of its own, which also holds CRIU's notes on the kernel and spares it from probing on each run.
+
+use std::ffi::CString;
+use std::fs;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use aenv_backend::{PartId, Parts};
+use anyhow::{Context, Result};
+use rustix::fs::CWD;
+use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags};
+
+pub const ROOT: &str = "/run/root";
+pub const DEV: &str = "/run/dev";
+pub const ENVD: &str = "/run/envd";
+pub const CRIU_NOTES: &str = "/run/criu.kdat";
+
+/// Copying recurses into directories that a guest made.
+const STACK_BYTES: usize = 32 << 20;
+
+/// Runs blocking work on a thread that is not used again, so that it may change its namespaces.
+pub async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (reply, result) = tokio::sync::oneshot::channel();
+    let runtime = tokio::runtime::Handle::current();
+    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        let _runtime = runtime.enter();
+        let _ = reply.send(work());
+    })?;
+    result.await.context("a worker thread panicked")?
+}
+
+/// What every launch from one home has in common.
+#[derive(Clone)]
+pub struct Stage {
+    /// An empty directory to build on.
+    pub scratch: PathBuf,
+    pub parts: Parts,
+    pub criu_notes: Arc<[u8]>,
+}
+
+/// A guest's files.
+pub struct Root {
+    pub image: PathBuf,
+    /// Lowest first.
+    pub lower: Vec<PartId>,
+    /// Absent for a read-only view.
+    pub upper: Option<PartId>,
+}
+
+impl Stage {
+    /// Moves the calling thread to a new mount namespace. `fill` gets the future `/run` while the host's still shows.
+    pub fn enter(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        unshare(libc::CLONE_FS | libc::CLONE_NEWNS).context("making a mount namespace")?;
+        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        mount::mount("tmpfs", &self.scratch, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+        if !self.criu_notes.is_empty() {
+            fs::write(place(&self.scratch, CRIU_NOTES), &self.criu_notes)?;
+        }
+        fill(&self.scratch)?;
+        Ok(mount::mount_move(&self.scratch, "/run")?)
+    }
+
+    /// Only after [`Stage::enter`] has begun: it changes the thread's directory.
+    pub fn mount_root(&self, run: &Path, root: &Root) -> Result<()> {
+        // Short relative names keep the options within a page, and host paths out of the guest's mount table.
+        let links = run.join("layers");
+        fs::create_dir(&links)?;
+        rustix::process::chdir(&links)?;
+        let lower = root.lower.iter().rev().map(|part| crate::files::tree(&self.parts, part));
+        let mut names = Vec::new();
+        for (index, directory) in lower.chain([root.image.clone()]).enumerate() {
+            names.push(index.to_string());
+            std::os::unix::fs::symlink(directory, &names[index])?;
+        }
+        let mut options = format!("lowerdir={},index=off,metacopy=off,xino=on", names.join(":"));
+        match &root.upper {
+            Some(upper) => {
+                std::os::unix::fs::symlink(self.parts.path(upper), "upper")?;
+                // Without `volatile`, each exit of a guest would sync the host's whole filesystem.
+                options += ",upperdir=upper/fs,workdir=upper/work,redirect_dir=on,volatile";
+            }
+            None => options += ",redirect_dir=follow",
+        }
+        let target = place(run, ROOT);
+        fs::create_dir(&target)?;
+        mount::mount("overlay", &target, "overlay", MountFlags::NODEV, CString::new(options)?.as_c_str())
+            .context("mounting overlayfs; the home must be on ext4, XFS or Btrfs, not on another overlayfs")?;
+        Ok(rustix::process::chdir("/")?)
+    }
+}
+
+/// Where a path under `/run` is while the stage is being filled.
+pub fn place(run: &Path, path: &str) -> PathBuf {
+    run.join(path.trim_start_matches("/run/"))
+}
+
+pub fn attach(tree: &impl AsFd, target: &Path) -> rustix::io::Result<()> {
+    mount::move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+}
+
+pub fn unshare(flags: libc::c_int) -> std::io::Result<()> {
+    // SAFETY: no caller unshares the descriptor table, which is the one kind that could invalidate owned descriptors.
+    match unsafe { libc::unshare(flags) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
+/// Makes the command start inside a cgroup, and outside the reach of the server's terminal.
+pub fn confine(command: &mut Command, cgroup_entrances: Vec<OwnedFd>) {
+    // SAFETY: the closure makes only system calls, on descriptors that it owns.
+    unsafe {
+        command.pre_exec(move || {
+            rustix::process::setsid()?;
+            cgroup_entrances.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?;
+            Ok(())
+        });
+    }
+}
