@@ -22,7 +22,8 @@ fn main() -> Result<()> {
 
 async fn measure(count: usize) -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let (networks, mut policy) = (Networks::open(Config::new(dir.path())).await?, NetworkPolicy::default());
+    let networks = phase("open", 1, async |_| Ok(Networks::open(Config::new(dir.path())).await?)).await?.remove(0);
+    let mut policy = NetworkPolicy::default();
     let containers = (0..count).map(|_| new_namespace()).collect::<Result<Vec<_>>>()?;
     let acquire = async |_| Ok(networks.acquire(&SandboxId::random(), &NetworkPolicy::default()).await?);
     let nets = phase("acquire", count, acquire).await?;

@@ -44,7 +44,7 @@ pub fn apply(script: &str) -> Result<()> {
 
 /// Runs commands in nft's JSON form, which needs no quoting of other people's names. Returns what they list.
 pub fn json(commands: &[Value]) -> Result<Vec<Value>> {
-    listed(&nft(&["-j", "-f", "-"], &serde_json::json!({ "nftables": commands }).to_string())?)
+    listed(&nft(&["-j", &serde_json::json!({ "nftables": commands }).to_string()], "")?)
 }
 
 pub fn chains() -> Result<Vec<Chain>> {
