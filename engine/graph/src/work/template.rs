@@ -50,6 +50,8 @@ struct Builder<'a> {
     /// Has exactly `files`. Booting is slow, so it is kept from step to step.
     sandbox: Option<InternalSandbox>,
     saw_secret: bool,
+    /// The working directory before any step. As in Docker, an image need not have the one that it names.
+    first_workdir: Option<String>,
 }
 
 impl Work {
@@ -73,7 +75,9 @@ impl Work {
 
         // Layers that a sandbox wrote suit only the backend that it ran on.
         let key = Digest::of(&("aenv steps 1", self.graph.control().node_info().backend, files.id()));
-        let mut builder = Builder { work: self, profile, lineage, key, files, sandbox: None, saw_secret: false };
+        let first_workdir = profile.defaults.workdir.clone();
+        let mut builder =
+            Builder { work: self, profile, lineage, key, files, sandbox: None, saw_secret: false, first_workdir };
         let built = builder.build().await;
         discard(builder.sandbox).await;
         built
@@ -159,7 +163,12 @@ impl Builder<'_> {
             profile.mounts.clear();
         }
         self.saw_secret = false;
-        self.work.launch(&self.files, profile, Internal { boot: true, ..Internal::default() }).await
+        let sandbox = self.work.launch(&self.files, profile, Internal { boot: true, ..Internal::default() }).await?;
+        let defaults = &self.profile.defaults;
+        if let Some(workdir) = self.first_workdir.clone().filter(|_| self.first_workdir == defaults.workdir) {
+            Guest::new(self.work, sandbox.id()).perform(&Op::Workdir(workdir), defaults).await?;
+        }
+        Ok(sandbox)
     }
 
     async fn finish(&mut self) -> Result<Held> {
