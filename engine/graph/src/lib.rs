@@ -28,6 +28,7 @@ mod trim;
 pub mod wire;
 mod work;
 
+pub use crate::builtin::builtin_specs;
 pub use crate::digest::Digest;
 pub use crate::error::{Error, Result};
 pub use crate::graph::Graph;

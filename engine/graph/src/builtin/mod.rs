@@ -5,10 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use aenv_dsl::Spec;
 use axum::body::Body;
 
 use crate::blobs::BlobStore;
-use crate::client::{Prepared, prepare};
+use crate::client::prepare;
 use crate::plan::{Context, Keys};
 use crate::recipe::Recipe;
 use crate::wire::Options;
@@ -35,11 +36,16 @@ pub(crate) struct Builtin {
 
 pub(crate) type Builtins = BTreeMap<String, Builtin>;
 
+/// The built-ins as declared, with their files laid out under `scratch`.
+pub fn builtin_specs(scratch: &Path) -> Result<Vec<Spec>> {
+    FILES.iter().enumerate().map(|(index, embedded)| embedded.spec(&scratch.join(index.to_string()))).collect()
+}
+
 pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Result<Builtins> {
     let mut builtins = Builtins::new();
     for embedded in FILES {
         let folder = tempfile::tempdir_in(scratch)?;
-        let prepared = embedded.prepare(folder.path())?;
+        let prepared = prepare(embedded.spec(folder.path())?, Options::default())?;
         for digest in prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(PROJECT, *digest)) {
             if let Some(upload) = prepared.upload(&digest) {
                 blobs.put(PROJECT, Body::from_stream(upload.stream()), Some(digest)).await?;
@@ -57,7 +63,7 @@ pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Re
 
 impl Embedded {
     /// Lays the files out as a user's would be, so that the same code reads them.
-    fn prepare(&self, folder: &Path) -> Result<Prepared> {
+    fn spec(&self, folder: &Path) -> Result<Spec> {
         let main = "builtin.aenv.kdl";
         for (name, bytes) in self.files.iter().chain([&(main, self.kdl.as_bytes())]) {
             let path = folder.join(name);
@@ -70,7 +76,7 @@ impl Embedded {
             }
         }
         let spec = aenv_dsl::load(&folder.join(main), &BTreeMap::new()).into_result();
-        prepare(spec.map_err(|errors| Error::internal(format!("a built-in is wrong: {errors}")))?, Options::default())
+        spec.map_err(|errors| Error::internal(format!("a built-in is wrong: {errors}")))
     }
 }
 
