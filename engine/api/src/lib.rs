@@ -66,12 +66,12 @@ pub async fn serve(
             () = terminate => {}
             () = app.shutting_down.cancelled() => {}
         }
-        if app.shutting_down.is_cancelled() {
-            app.shut_down().await;
-            return Exit::Shutdown;
-        }
         app.control.stop().await;
-        Exit::Terminated
+        if !app.shutting_down.is_cancelled() {
+            return Exit::Terminated;
+        }
+        app.shut_down().await;
+        Exit::Shutdown
     };
     Ok(server::run(listener, tls, app.clone(), router, stop).await)
 }

@@ -112,8 +112,14 @@ impl Control {
         .await
     }
 
-    pub(crate) fn pool_specs(&self, project: &str) -> BTreeMap<String, PoolSpec> {
-        self.inner.names.projects.read().get(project).map(|names| names.pools.clone()).unwrap_or_default()
+    pub(crate) fn pool_specs(
+        &self,
+        project: &str,
+        wanted: impl Fn(&str, &PoolSpec) -> bool,
+    ) -> BTreeMap<String, PoolSpec> {
+        let projects = self.inner.names.projects.read();
+        let pools = projects.get(project).into_iter().flat_map(|names| &names.pools);
+        pools.filter(|(name, spec)| wanted(name, spec)).map(|(name, spec)| (name.clone(), spec.clone())).collect()
     }
 
     /// The entry with exactly this name, never an id.

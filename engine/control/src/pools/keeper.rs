@@ -6,7 +6,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::{Role, Shelf};
-use crate::sandboxes::{Launch, Started};
+use crate::sandboxes::Launch;
 use crate::{Control, Error, Held, Result};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -89,7 +89,7 @@ impl Control {
         template_id: &str,
         held: &Held,
         _permit: OwnedSemaphorePermit,
-    ) -> Result<Started> {
+    ) -> Result<Launch> {
         let profile = &held.target.profile;
         self.check_isolation(profile)?;
         let launch = Launch::new(profile, self.mounts(project, &profile.mounts)?, template_id, None, None);
@@ -97,7 +97,7 @@ impl Control {
         Ok(launch)
     }
 
-    fn shelve(&self, id: u64, outcome: Result<Option<Started>>) {
+    fn shelve(&self, id: u64, outcome: Result<Option<Launch>>) {
         let mut shelves = self.inner.pools.shelves.lock();
         let unwanted = match (shelves.iter_mut().find(|shelf| shelf.id == id), outcome) {
             (None, outcome) => outcome.ok().flatten(),

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::sandboxes::{Started, seconds};
+use crate::sandboxes::{Launch, seconds};
 use crate::{Control, DEFAULT_TAG, Definition, Error, Held, MAX_FORKS, Result, Target, stopping};
 
 /// How long a change waits for a pool's new spares before it switches without them.
@@ -59,7 +59,7 @@ struct Shelf {
     role: Role,
     /// How many it should have. A claim or a failure lowers it for `warm`, which is not refilled.
     wanted: usize,
-    ready: VecDeque<Started>,
+    ready: VecDeque<Launch>,
     starting: usize,
     not_before: Instant,
     failures: u32,
@@ -132,7 +132,7 @@ impl Drop for Staged {
 
 impl Control {
     pub fn pools(&self, project: &str) -> Vec<PoolStatus> {
-        let (specs, claimed) = (self.pool_specs(project), self.claimed(project));
+        let (specs, claimed) = (self.pool_specs(project, |_, _| true), self.claimed(project));
         let shelves = self.inner.pools.shelves.lock();
         let status = specs.into_iter().map(|(name, spec)| {
             let shelf = shelves.iter().find(|shelf| shelf.is_pool(project, &name));
@@ -187,9 +187,7 @@ impl Control {
             (shelf.failures, shelf.error) = (0, None);
             pools.notify();
         }
-        if count > 0 {
-            self.filled(own, usize::MAX).await?;
-        }
+        self.filled(|shelf| count > 0 && own(shelf), usize::MAX).await?;
         let shelves = pools.shelves.lock();
         Ok(shelves.iter().filter(|shelf| shelf.suits(project, &target)).map(|shelf| shelf.ready.len()).sum())
     }
@@ -224,7 +222,7 @@ impl Control {
     }
 
     /// Takes a spare of the target: one that would expire if there is one, then the named pool's, then any.
-    pub(crate) fn take_spare(&self, project: &str, target: &Target, pool: Option<&str>) -> Option<Started> {
+    pub(crate) fn take_spare(&self, project: &str, target: &Target, pool: Option<&str>) -> Option<Launch> {
         let mut shelves = self.inner.pools.shelves.lock();
         let stocked = shelves.iter_mut().filter(|shelf| !shelf.ready.is_empty() && shelf.suits(project, target));
         let shelf = stocked.min_by_key(|shelf| (!shelf.is_warm(), pool != Some(shelf.name.as_str())))?;
@@ -283,11 +281,11 @@ impl Control {
         join_all(surplus.iter().map(|spare| self.discard(&spare.id))).await;
     }
 
-    fn restock(&self, project: &str) -> Vec<Started> {
+    fn restock(&self, project: &str) -> Vec<Launch> {
         let pools = &self.inner.pools;
         let mut shelves = pools.shelves.lock();
         let (mut current, mut surplus) = (Vec::new(), Vec::new());
-        for (name, spec) in self.pool_specs(project) {
+        for (name, spec) in self.pool_specs(project, |_, spec| spec.warm > 0) {
             let Some((entry, held)) = self.look_up(project, &name, DEFAULT_TAG) else { continue };
             let template_id = self.template_id(project, Some(&entry), &name);
             let fits = |shelf: &Shelf| {

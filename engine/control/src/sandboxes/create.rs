@@ -1,13 +1,12 @@
 //! Creating and forking: one snapshot, and a start or a claim for each child.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aenv_node_api::{BackendKind, CaptureKind, Machine, SandboxId, State};
 use chrono::Utc;
 use futures::future::join_all;
 
-use super::{Launch, Position, Request, Sandbox, Slot, Slots, Started, Turn, child_seed};
+use super::{Launch, Position, Request, Sandbox, Slot, Slots, Turn, child_seed};
 use crate::names::Resolved;
 use crate::{
     Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, main_project, random_hex,
@@ -26,7 +25,7 @@ struct Source {
 struct Child {
     turn: Turn,
     launch: Launch,
-    spare: Option<Started>,
+    spare: Option<Launch>,
 }
 
 enum Admission {
@@ -134,7 +133,7 @@ impl Control {
                 }
             }
         };
-        Ok(join_all(children.into_iter().map(|child| self.start_child(child, &target))).await)
+        Ok(self.hand_out(children, &target).await)
     }
 
     /// The source's target with the request applied.
@@ -206,8 +205,8 @@ impl Control {
     /// The pool that is asked for by name, or else the first pool of that name that has room.
     fn choose_pool(&self, slots: &Slots, project: &str, source: &Source, count: usize) -> Result<Option<String>> {
         let name = &source.resolved.name;
-        let mut pools = if source.parent.is_some() { BTreeMap::new() } else { self.pool_specs(project) };
-        pools.retain(|pool, spec| pool == name || spec.from == *name);
+        let mut pools =
+            self.pool_specs(project, |pool, spec| source.parent.is_none() && (pool == name || spec.from == *name));
         if pools.contains_key(name) {
             pools.retain(|pool, _| pool == name);
         }
@@ -242,25 +241,43 @@ impl Control {
         check("pool", pool, max, &|sandbox| sandbox.project == project && sandbox.pool.as_deref() == Some(pool))
     }
 
-    async fn start_child(&self, Child { turn, launch, spare }: Child, target: &Target) -> Result<Sandbox> {
-        let request = launch.request(&target.snapshot, &target.profile);
-        let mut outcome = self.launch(&launch, request, spare, &target.profile.on_fork).await;
-        if outcome.is_ok() {
+    /// Starts children side by side. Their clocks start together, so that none times out while a sibling is starting.
+    async fn hand_out(&self, children: Vec<Child>, target: &Target) -> Vec<Result<Sandbox>> {
+        let launches = children.into_iter().map(|Child { turn, launch, spare }| async move {
+            let request = launch.request(&target.snapshot, &target.profile);
+            match self.launch(&launch, request, spare, &target.profile.on_fork).await {
+                Ok(()) => Ok(turn),
+                Err(error) => {
+                    self.withdraw(&turn);
+                    Err(error)
+                }
+            }
+        });
+        let launched = join_all(launches).await;
+        let started: Vec<_> = launched.iter().flatten().collect();
+        for turn in &started {
             turn.slot.touch();
             turn.update(|sandbox| {
                 sandbox.state = State::Running;
                 sandbox.begin_run(None);
             });
-            outcome = self.save(&turn).await;
-            if outcome.is_err() {
-                self.discard(&launch.id).await;
+        }
+        let saved = self.save_all(&started).await;
+        if saved.is_err() {
+            for turn in started {
+                self.withdraw(turn);
+                self.discard(&turn.get().id).await;
             }
         }
-        if outcome.is_err() {
-            turn.set_state(State::Stopped);
-            self.inner.sandboxes.0.write().remove(&launch.id);
-        }
-        outcome.map(|()| Sandbox::clone(&turn.get()))
+        launched
+            .into_iter()
+            .map(|turn| turn.and_then(|turn| saved.clone().map(|()| Sandbox::clone(&turn.get()))))
+            .collect()
+    }
+
+    fn withdraw(&self, turn: &Turn) {
+        turn.set_state(State::Stopped);
+        self.inner.sandboxes.0.write().remove(&turn.get().id);
     }
 }
 

@@ -17,9 +17,6 @@ pub(crate) struct Launch {
     pub mounts: Vec<Mount>,
 }
 
-/// A warm sandbox, as it was launched.
-pub(crate) type Started = Launch;
-
 impl Launch {
     /// Takes over the identity of `spare`, and with no position asked for its seed, so that nothing need change.
     pub(crate) fn new(
@@ -27,7 +24,7 @@ impl Launch {
         mounts: Vec<Mount>,
         template_id: &str,
         position: Option<Position>,
-        spare: Option<&Started>,
+        spare: Option<&Launch>,
     ) -> Self {
         let (id, machine_id) = match spare {
             Some(spare) => (spare.id.clone(), spare.machine_id.clone()),
@@ -53,7 +50,7 @@ impl Launch {
     }
 
     /// What turns `current` into this and runs the hooks, if there is anything to do.
-    fn changes(&self, current: &Started, hooks: &[Hook]) -> Option<Configure> {
+    fn changes(&self, current: &Launch, hooks: &[Hook]) -> Option<Configure> {
         let defaults = (self.defaults != current.defaults).then(|| self.defaults.clone());
         let init =
             Some(Init { defaults, run: hooks.to_vec(), ..Init::default() }).filter(|init| *init != Init::default());
@@ -145,7 +142,7 @@ impl Control {
         &self,
         launch: &Launch,
         request: Start,
-        spare: Option<Started>,
+        spare: Option<Launch>,
         hooks: &[Hook],
     ) -> Result<()> {
         if let Some(spare) = spare {
@@ -164,7 +161,7 @@ impl Control {
         self.adjust(launch, launch, hooks).await
     }
 
-    async fn adjust(&self, launch: &Launch, current: &Started, hooks: &[Hook]) -> Result<()> {
+    async fn adjust(&self, launch: &Launch, current: &Launch, hooks: &[Hook]) -> Result<()> {
         let Some(changes) = launch.changes(current, hooks) else { return Ok(()) };
         let outcome = self.node().configure(changes).await;
         if outcome.is_err() {

@@ -16,11 +16,12 @@ use std::time::Instant;
 
 use aenv_node_api::{SandboxId, State};
 use parking_lot::{Mutex, RwLock};
+use sqlx::QueryBuilder;
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::create::MAX_FORKS;
+pub(crate) use self::launch::Launch;
 pub use self::launch::{Internal, InternalSandbox};
-pub(crate) use self::launch::{Launch, Started};
 pub use self::lifecycle::Connect;
 pub use self::record::*;
 pub use self::recovery::Parked;
@@ -192,9 +193,21 @@ impl Control {
     }
 
     async fn save(&self, turn: &Turn) -> Result<()> {
-        const SAVE: &str = "INSERT INTO sandboxes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
-        let sandbox = turn.get();
-        catalog::save(self.database(), SAVE, sandbox.id.as_str(), &sandbox).await
+        self.save_all(&[turn]).await
+    }
+
+    async fn save_all(&self, turns: &[&Turn]) -> Result<()> {
+        for batch in turns.chunks(catalog::BATCH) {
+            let records = batch.iter().map(|turn| serde_json::to_string(&turn.get()));
+            let records = records.collect::<Result<Vec<_>, _>>()?;
+            let mut statement = QueryBuilder::new("INSERT INTO sandboxes ");
+            statement.push_values(batch.iter().zip(records), |mut row, (turn, record)| {
+                row.push_bind(turn.get().id.to_string()).push_bind(record);
+            });
+            statement.push(" ON CONFLICT (id) DO UPDATE SET record = excluded.record");
+            statement.build().execute(self.database()).await?;
+        }
+        Ok(())
     }
 
     async fn erase(&self, id: &SandboxId) -> Result<()> {

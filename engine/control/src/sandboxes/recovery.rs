@@ -137,7 +137,6 @@ impl Control {
             return;
         }
         let Some(slot) = self.slot(&id) else { return };
-        tracing::warn!(sandbox = %id, %cause, "a sandbox stopped");
         let this = self.clone();
         self.inner.operations.spawn(async move { this.observe(&slot.turn().await).await });
     }
