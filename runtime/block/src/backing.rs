@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 pub enum Content {
     ReadOnly(Stack),
-    Writable(Disk),
+    Writable(Box<Disk>),
 }
 
 pub struct Backing {

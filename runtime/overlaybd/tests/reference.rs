@@ -15,7 +15,7 @@ const FIRST_16_MIB: &str = "b118c5f512a231756e6d332175c037b92cfa8d1c8dfcd3cb327c
 
 /// Unlike `eprintln!`, this shows even though the test passes.
 fn skip(missing: &str, error: &io::Error) {
-    writeln!(io::stderr(), "skipped: {missing}: {error}").unwrap();
+    let _ = writeln!(io::stderr(), "skipped: {missing}: {error}");
 }
 
 fn reference() -> Option<Arc<dyn RangeRead>> {

@@ -22,7 +22,7 @@ struct Fixture {
 impl Fixture {
     async fn new() -> Option<Self> {
         if !rustix::process::geteuid().is_root() {
-            writeln!(std::io::stderr(), "skipped: giving files to a guest's users takes root").unwrap();
+            let _ = writeln!(std::io::stderr(), "skipped: giving files to a guest's users takes root");
             return None;
         }
         let (home, id) = (tempfile::tempdir().unwrap(), VolumeId::random());

@@ -59,7 +59,7 @@ impl Fixture {
         fs::write(home.path().join("outside"), "the host's").unwrap();
         if let Err(error) = nfs.export(&SandboxId::random(), &volumes) {
             assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{error}");
-            writeln!(std::io::stderr(), "skipped: {error}").unwrap();
+            let _ = writeln!(std::io::stderr(), "skipped: {error}");
             return None;
         }
         Some(Self { home, nfs, volumes })

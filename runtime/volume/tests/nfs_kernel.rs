@@ -31,7 +31,7 @@ impl Fixture {
         if unshared.is_err() || !has_nfs_client() {
             let reason = "it takes root and a kernel with an NFSv3 client";
             assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{reason}");
-            writeln!(std::io::stderr(), "skipped: {reason}").unwrap();
+            let _ = writeln!(std::io::stderr(), "skipped: {reason}");
             return None;
         }
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();

@@ -316,7 +316,7 @@ fn quota_of(spec: &DiskSpec) -> Option<u64> {
 fn backing_for(spec: &DiskSpec, shared: &SharedStack, upper: Option<Upper>) -> Arc<Backing> {
     let lower = shared.stack.clone().with_size(spec.size);
     let content = match upper {
-        Some(upper) => Content::Writable(Disk::new(lower, upper)),
+        Some(upper) => Content::Writable(Box::new(Disk::new(lower, upper))),
         None => Content::ReadOnly(lower),
     };
     Arc::new(Backing::new(&spec.name, content))

@@ -37,7 +37,7 @@ impl Home {
         let unshared = unsafe { unshare_unsafe(UnshareFlags::NEWNS) };
         if let Err(reason) = usable.and(unshared.map_err(|error| format!("mounting takes root: {error}"))) {
             assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{reason}");
-            writeln!(std::io::stderr(), "skipped: {reason}").unwrap();
+            let _ = writeln!(std::io::stderr(), "skipped: {reason}");
             return None;
         }
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
