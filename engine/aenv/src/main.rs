@@ -4,6 +4,7 @@ mod arguments;
 mod auth;
 mod client;
 mod files;
+mod host;
 mod interrupt;
 mod output;
 mod sandboxes;
@@ -82,6 +83,8 @@ enum Verb {
     /// Build names and start spare sandboxes ahead of their use
     Warm(templates::Warm),
 
+    /// Run the server in the foreground
+    Serve(host::Serve),
     /// Show the server, its backend and its pools
     Status(server::Status),
     /// Pause every sandbox and stop the server
@@ -93,6 +96,12 @@ enum Verb {
     Auth(auth::Auth),
     /// Print the variables that point the E2B SDKs at the server
     Env(auth::Env),
+    /// Install what this host lacks
+    Setup(host::Setup),
+    /// Say which backend works on this host, and why
+    Doctor(host::Doctor),
+    /// Measure starts, claims and forks, beside their floors
+    Bench(host::Bench),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -102,6 +111,9 @@ fn command() -> clap::Command {
 }
 
 fn main() -> ExitCode {
+    if let Some(code) = host::run_helper() {
+        return code;
+    }
     let matches = command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     run(cli.verb, &matches).unwrap_or_else(|error| {
@@ -137,6 +149,10 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Build(verb) => block_on(verb.run(&settings()?)),
         Verb::Template(verb) => block_on(verb.run(&settings()?)),
         Verb::Warm(verb) => block_on(verb.run(&settings()?)),
+        Verb::Serve(verb) => block_on_all_cores(verb.run(&settings()?)),
+        Verb::Setup(verb) => block_on(verb.run(&settings()?)),
+        Verb::Doctor(verb) => block_on(verb.run(&settings()?)),
+        Verb::Bench(verb) => block_on_all_cores(verb.run(&settings()?)),
         Verb::Status(verb) => block_on(verb.run(&settings()?)),
         Verb::Shutdown(verb) => block_on(verb.run(&settings()?)),
         Verb::Gc(verb) => block_on(verb.run(&settings()?)),
@@ -152,7 +168,15 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
 }
 
 fn block_on(verb: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    run_on(tokio::runtime::Builder::new_current_thread(), verb)
+}
+
+fn block_on_all_cores(verb: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    run_on(tokio::runtime::Builder::new_multi_thread(), verb)
+}
+
+fn run_on(mut builder: tokio::runtime::Builder, verb: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(verb);
     // A read of standard input may never end.
     runtime.shutdown_background();

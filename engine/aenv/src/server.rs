@@ -52,7 +52,7 @@ impl Status {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Shutdown {}
 
 impl Shutdown {

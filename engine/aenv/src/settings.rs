@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use aenv_block::Transport;
 use aenv_dsl::Isolation;
 use anyhow::{Context, Result, anyhow};
 use clap::{Arg, ArgMatches};
@@ -36,7 +38,9 @@ const SETTINGS: &[Setting] = &[
     server("kernel", "FILE", "The kernel of microVMs"),
     server("firecracker", "FILE", "The Firecracker program"),
     server("criu", "FILE", "The CRIU program"),
-    server("cache-dir", "DIR", "Where downloads are kept; homes may share it"),
+    server("cache-dir", "DIR", "Where downloads are kept; homes may share it [default: /var/cache/aenv]"),
+    server("block-transport", "NAME", "auto, ublk or fuse: how layers are shown to the kernel [default: auto]"),
+    server("hang-timeout", "DURATION", "How long a sandbox may stay silent before it is stopped [default: 5m]"),
     server("debian-mirror", "URL", "Where Debian packages come from"),
 ];
 
@@ -67,6 +71,8 @@ pub struct Settings {
     pub criu: Option<PathBuf>,
     pub cache_dir: Option<PathBuf>,
     pub debian_mirror: Option<String>,
+    pub block_transport: Option<Transport>,
+    pub hang_timeout: Duration,
     written: Values,
 }
 
@@ -132,6 +138,8 @@ impl Settings {
             criu: None,
             cache_dir: None,
             debian_mirror: None,
+            block_transport: None,
+            hang_timeout: Duration::from_secs(300),
             written: Values::new(),
         }
     }
@@ -181,9 +189,25 @@ impl Settings {
             "criu" => self.criu = Some(value.into()),
             "cache-dir" => self.cache_dir = Some(value.into()),
             "debian-mirror" => self.debian_mirror = Some(value.to_owned()),
+            "block-transport" => {
+                self.block_transport = match value {
+                    "auto" => None,
+                    "ublk" => Some(Transport::Ublk),
+                    "fuse" => Some(Transport::Fuse),
+                    _ => return Err(expected("auto, ublk or fuse")),
+                }
+            }
+            "hang-timeout" => self.hang_timeout = Duration::from_secs(aenv_dsl::parse_duration(value)?.max(1)),
             _ => {}
         }
         Ok(())
+    }
+
+    /// These settings for a server of its own, in another home and on any free port.
+    pub fn for_private_server(&self, home: PathBuf) -> Self {
+        let mut written = self.written.clone();
+        written.insert("listen".into(), "127.0.0.1:0".into());
+        Self { home, url: None, api_key: None, project: None, written, ..self.clone() }
     }
 
     /// Gives another run of `aenv` this home and these server settings, and none of the client's.

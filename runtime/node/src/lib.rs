@@ -1,1 +1,120 @@
 //! The local node: the lifecycle of the sandboxes on one host.
+//!
+//! The journal names every sandbox and snapshot that was acknowledged. Whatever else a crash leaves on the host has no
+//! owner, and the next start removes it.
+
+#![forbid(unsafe_code)]
+
+mod calls;
+mod capture;
+mod error;
+mod host;
+mod journal;
+mod launch;
+mod recovery;
+mod sandbox;
+mod snapshots;
+mod storage;
+mod sync;
+mod watch;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_backend::Backend;
+use aenv_image::{Images, ImagesConfig};
+use aenv_node_api::{NodeInfo, SandboxId, SandboxStatus, SnapshotId};
+use aenv_volume::Volumes;
+use anyhow::Result;
+use parking_lot::RwLock;
+use tokio::sync::broadcast;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use crate::host::{Host, Layout};
+use crate::journal::Journal;
+pub use crate::journal::read_manifests;
+use crate::sandbox::Sandbox;
+use crate::snapshots::Snapshot;
+use crate::storage::Storage;
+
+/// How long a stop waits for the operations in flight.
+const DRAIN: Duration = Duration::from_secs(60);
+
+/// How many starts are worth running at once. A start also waits, on the kernel's locks and on its helpers.
+pub fn parallelism() -> usize {
+    2 * std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+pub struct Config {
+    /// Why this backend was chosen.
+    pub reason: String,
+    pub images: ImagesConfig,
+    /// How long envd may stay silent before its sandbox counts as hung.
+    pub hang_timeout: Duration,
+}
+
+/// A handle: clones share one state.
+#[derive(Clone)]
+pub struct LocalNode(Arc<Shared>);
+
+struct Shared {
+    host: Host,
+    backend: Arc<dyn Backend>,
+    info: NodeInfo,
+    journal: Journal,
+    storage: Storage,
+    images: Images,
+    volumes: Volumes,
+    sandboxes: RwLock<HashMap<SandboxId, Arc<Sandbox>>>,
+    snapshots: RwLock<HashMap<SnapshotId, Arc<Snapshot>>>,
+    deaths: broadcast::Sender<SandboxStatus>,
+    hang_timeout: Duration,
+    operations: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl LocalNode {
+    /// Adopts the guests that an earlier server left running, and removes what nobody owns.
+    pub async fn open(config: Config, host: Host, backend: Arc<dyn Backend>) -> Result<Self> {
+        let layout = Layout(host.home.clone());
+        let shared = Arc::new(Shared {
+            info: NodeInfo {
+                backend: backend.kind(),
+                reason: config.reason,
+                runtime: backend.runtime(),
+                parallelism: parallelism(),
+            },
+            journal: Journal::open(&layout.journal()).await?,
+            storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone()),
+            images: Images::new(host.store.clone(), config.images),
+            volumes: Volumes::open(layout.volumes())?,
+            sandboxes: RwLock::default(),
+            snapshots: RwLock::default(),
+            deaths: broadcast::channel(1024).0,
+            hang_timeout: config.hang_timeout,
+            operations: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            host,
+            backend,
+        });
+        shared.recover().await?;
+        tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().patrol()));
+        Ok(Self(shared))
+    }
+
+    /// Finishes the operations in flight. Unless a guest still runs, it also releases all that the home holds on the host.
+    pub async fn close(&self) -> Result<()> {
+        let shared = &self.0;
+        shared.stopping.cancel();
+        shared.operations.close();
+        let drained = tokio::time::timeout(DRAIN, shared.operations.wait()).await.is_ok();
+        if drained && !shared.all().iter().any(|sandbox| sandbox.is_running()) {
+            shared.backend.shutdown().await?;
+            shared.host.release().await?;
+        }
+        shared.journal.close().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! The container backend on this host.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aenv_backend::Backend;
+use aenv_container::{Config, Containers, check_criu};
+use anyhow::{Context, Result, ensure};
+
+use super::{cache_dir, find_program, helper};
+use crate::settings::Settings;
+
+pub fn directory(home: &Path) -> PathBuf {
+    home.join("container")
+}
+
+/// Where `setup` puts the CRIU that it builds.
+pub fn built_criu(settings: &Settings) -> PathBuf {
+    cache_dir(settings).join("bin/criu")
+}
+
+/// A CRIU that is recent enough, and its version.
+pub fn find_criu(settings: &Settings) -> Result<(PathBuf, String)> {
+    let checked = |criu: PathBuf| check_criu(&criu).map(|version| (criu, version));
+    if let Some(criu) = &settings.criu {
+        return checked(criu.clone());
+    }
+    checked(built_criu(settings))
+        .or_else(|_| checked(find_program("criu").context("CRIU is not installed")?))
+        .context("run `aenv setup` to get a CRIU that works")
+}
+
+/// A line that describes it, or why it cannot be used.
+pub fn check(settings: &Settings) -> Result<String> {
+    let filesystems = std::fs::read_to_string("/proc/filesystems").unwrap_or_default();
+    let has_overlay = filesystems.contains("\toverlay\n")
+        || std::process::Command::new("modprobe").arg("overlay").output().is_ok_and(|it| it.status.success());
+    ensure!(has_overlay, "this kernel has no overlayfs");
+    let user_namespaces = std::fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();
+    ensure!(
+        user_namespaces.trim().parse().is_ok_and(|most: u64| most > 0),
+        "user namespaces are turned off: raise the sysctl user.max_user_namespaces"
+    );
+    let (criu, version) = find_criu(settings)?;
+    Ok(format!("CRIU {version} at {}", criu.display()))
+}
+
+pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn Backend>> {
+    let config = Config {
+        directory: directory(&host.home),
+        parts: host.parts.clone(),
+        cgroups: host.cgroups.clone(),
+        block: host.block.clone(),
+        criu: find_criu(settings)?.0,
+        envd: aenv_envd_embed::ENVD,
+        helper: helper("container"),
+    };
+    Ok(Arc::new(Containers::open(config).await?))
+}

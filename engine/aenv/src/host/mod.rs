@@ -1,0 +1,89 @@
+//! The verbs that work on this host itself, and not through the API.
+
+mod bench;
+mod container;
+mod doctor;
+mod firecracker;
+mod serve;
+mod setup;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use aenv_dsl::Isolation;
+use aenv_image::ImagesConfig;
+use aenv_node_api::BackendKind;
+use anyhow::{Context, Result, bail, ensure};
+
+pub use self::bench::Bench;
+pub use self::doctor::Doctor;
+pub use self::serve::Serve;
+pub use self::setup::Setup;
+use crate::settings::{BackendChoice, Settings};
+
+const INTERNAL: &str = "internal";
+
+/// The command for one of the server's helper processes. It names this very program, even after an upgrade has
+/// replaced its file.
+fn helper(name: &str) -> Vec<OsString> {
+    ["/proc/self/exe", INTERNAL, name].map(OsString::from).into()
+}
+
+/// Runs a helper, if that is what this process is for. It comes before any thread is started.
+pub fn run_helper() -> Option<ExitCode> {
+    let mut args = std::env::args_os().skip(1);
+    args.next().filter(|verb| verb == INTERNAL)?;
+    let main = match args.next()?.to_str()? {
+        "block" => aenv_block::block_server_main,
+        "container" => aenv_container::container_init_main,
+        "convert" => aenv_image::convert_main,
+        _ => return None,
+    };
+    let _ = nix::sys::prctl::set_name(c"aenv");
+    Some(main(args.collect()))
+}
+
+pub fn cache_dir(settings: &Settings) -> PathBuf {
+    settings.cache_dir.clone().unwrap_or_else(|| "/var/cache/aenv".into())
+}
+
+fn images_config(settings: &Settings) -> ImagesConfig {
+    ImagesConfig {
+        cache_dir: cache_dir(settings),
+        debian_mirror: settings.debian_mirror.clone(),
+        ..ImagesConfig::new(helper("convert"))
+    }
+}
+
+/// Looks in `PATH`, and where Debian keeps an administrator's programs.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    folders.map(|folder| folder.join(name)).find(|program| program.is_absolute() && program.is_file())
+}
+
+fn require_root(verb: &str) -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "`aenv {verb}` needs root: run it with sudo");
+    Ok(())
+}
+
+/// The backend to run, and why.
+async fn choose_backend(settings: &Settings) -> Result<(BackendKind, String)> {
+    let needs_vm = settings.isolation == Some(Isolation::Vm);
+    let reason = match settings.backend {
+        BackendChoice::Container if needs_vm => {
+            bail!("isolation \"vm\" rules out the container backend: drop one of them")
+        }
+        BackendChoice::Container => "the settings ask for it".to_owned(),
+        choice => match firecracker::check(settings).await {
+            Ok(description) => return Ok((BackendKind::Firecracker, description)),
+            Err(why) if needs_vm || choice == BackendChoice::Firecracker => {
+                return Err(why.context("the settings ask for microVMs, and Firecracker cannot be used"));
+            }
+            Err(why) => format!("Firecracker cannot be used: {why:#}"),
+        },
+    };
+    container::check(settings).with_context(|| format!("the container backend cannot be used ({reason})"))?;
+    Ok((BackendKind::Container, reason))
+}

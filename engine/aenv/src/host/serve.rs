@@ -1,0 +1,147 @@
+//! `serve`: puts the node, control and the API together.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use aenv_control::Control;
+use aenv_dsl::Isolation;
+use aenv_node::{Host, Layout, LocalNode};
+use aenv_node_api::BackendKind;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tracing_subscriber::EnvFilter;
+
+use super::{choose_backend, container, firecracker, helper, images_config, require_root};
+use crate::client::local::ServerRecord;
+use crate::interrupt::Interrupts;
+use crate::settings::Settings;
+
+/// A client that looks for a server takes the lock for a moment, and one that was just killed takes a moment to end.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// A fork's children all connect at once.
+const BACKLOG: u32 = 4096;
+
+#[derive(Args)]
+pub struct Serve {}
+
+impl Serve {
+    pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
+        require_root("serve")?;
+        start_logging();
+        let home = &settings.home;
+        let unusable = || format!("cannot use the home {}", home.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(home).with_context(unusable)?;
+        let home = home.canonicalize().with_context(unusable)?;
+        let _lock = lock(&home).await?;
+        let _ = fs::remove_file(home.join("server.json"));
+        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+        let listener = listen(settings.listen)
+            .with_context(|| format!("cannot listen on {}; set AENV_LISTEN to another address", settings.listen))?;
+        let mut interrupts = Interrupts::new()?;
+        let node = open_node(settings, &home).await?;
+        let served = serve(settings, &home, listener, node.clone(), &mut interrupts).await;
+        let closed = node.close().await.context("cannot release the host");
+        let _ = fs::remove_file(home.join("server.json"));
+        served.and(closed).map(|()| ExitCode::SUCCESS)
+    }
+}
+
+fn start_logging() {
+    let filter = EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new("warn,aenv=info"));
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    // Otherwise a log on a full disk would be reported to the same full disk, by a call that panics.
+    logger.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+}
+
+async fn lock(home: &Path) -> Result<File> {
+    let file = OpenOptions::new().create(true).append(true).mode(0o600).open(home.join("server.lock"))?;
+    let started = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(error).context("cannot lock the home"),
+            Err(TryLockError::WouldBlock) => {}
+        }
+        ensure!(
+            started.elapsed() < LOCK_PATIENCE,
+            "a server already runs in {}: `aenv shutdown` stops it, and AENV_HOME names another home",
+            home.display()
+        );
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
+    let (kind, reason) = choose_backend(settings).await?;
+    tracing::info!("using the {kind} backend: {reason}");
+    let network = aenv_net::Config::new(Layout(home.to_owned()).network());
+    let host = Host::open(home.to_owned(), network, helper("block"), settings.block_transport).await?;
+    let opened = async {
+        let backend = match kind {
+            BackendKind::Firecracker => firecracker::open(settings, &host).await?,
+            BackendKind::Container => container::open(settings, &host).await?,
+        };
+        let config = aenv_node::Config { reason, images: images_config(settings), hang_timeout: settings.hang_timeout };
+        LocalNode::open(config, host.clone(), backend).await
+    };
+    let opened = opened.await;
+    // A guest has a cgroup. Where one may still run, everything stays for a server that can adopt it.
+    if opened.is_err() && host.cgroups.list().is_empty() {
+        let _ = host.release().await;
+    }
+    opened
+}
+
+async fn serve(
+    settings: &Settings,
+    home: &Path,
+    listener: TcpListener,
+    node: LocalNode,
+    interrupts: &mut Interrupts,
+) -> Result<()> {
+    let config = aenv_control::Config {
+        home: home.to_owned(),
+        require_vm: settings.isolation == Some(Isolation::Vm),
+        api_key: settings.api_key.clone(),
+    };
+    let control = Control::open(config, Arc::new(node)).await?;
+    let url = format!("http://{}", listener.local_addr()?);
+    let served = async {
+        announce(home, &url).context("cannot write server.json")?;
+        tracing::info!("listening at {url}");
+        let config = aenv_api::Config { domain: settings.domain.clone(), tls: None };
+        aenv_api::serve(listener, control.clone(), config, async { _ = interrupts.next().await }).await
+    };
+    match served.await {
+        Ok(aenv_api::Exit::Shutdown) => tracing::info!("shut down"),
+        Ok(aenv_api::Exit::Terminated) => tracing::info!("stopped; sandboxes run on, for the next server to adopt"),
+        Err(error) => {
+            control.stop().await;
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+fn announce(home: &Path, url: &str) -> Result<()> {
+    let partial = home.join("server.json.partial");
+    fs::write(&partial, serde_json::to_vec(&ServerRecord { pid: std::process::id(), url: url.to_owned() })?)?;
+    Ok(fs::rename(partial, home.join("server.json"))?)
+}

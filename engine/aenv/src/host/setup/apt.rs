@@ -1,0 +1,67 @@
+//! The host's package manager.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::host::find_program;
+use crate::output::note;
+
+const DEFAULT_MIRROR: &str = "http://deb.debian.org/debian";
+const LINES_SHOWN_ON_FAILURE: usize = 15;
+
+/// Runs a command to its end, and gives its output. An error holds the end of what it complained of.
+pub fn run(command: &mut Command) -> Result<String> {
+    let name = command.get_program().display().to_string();
+    command.env("DEBIAN_FRONTEND", "noninteractive").env("LC_ALL", "C").stdin(Stdio::null());
+    let output = command.output().with_context(|| format!("cannot run {name}"))?;
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    let lines: Vec<_> = complaints.lines().collect();
+    let last = &lines[lines.len().saturating_sub(LINES_SHOWN_ON_FAILURE)..];
+    ensure!(output.status.success(), "{name} failed:\n{}", last.join("\n"));
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub fn install(packages: &[&str]) -> Result<()> {
+    let is_installed = |package: &str| {
+        run(Command::new("dpkg-query").args(["-Wf", "${db:Status-Status}", package])).is_ok_and(|it| it == "installed")
+    };
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(", ");
+    ensure!(find_program("apt-get").is_some(), "this host has no apt: install what Debian calls {names}");
+    note!("Installing {names}");
+    // One broken source fails an update, and may not be one that matters.
+    let _ = run(Command::new("apt-get").arg("update"));
+    run(Command::new("apt-get").args(["install", "-y", "--no-install-recommends"]).args(missing)).map(drop)
+}
+
+/// Downloads a source package of Debian unstable into `work`, checked by Debian's keys. The system's own sources and
+/// lists stay as they are.
+pub fn download_source(package: &str, mirror: Option<&str>, work: &Path) -> Result<()> {
+    let mirror = mirror.map(str::to_owned).or_else(hosts_mirror).unwrap_or_else(|| DEFAULT_MIRROR.into());
+    fs::write(work.join("sources.list"), format!("deb-src [signed-by={}] {mirror} sid main\n", super::KEYRING))?;
+    for folder in ["lists/partial", "cache/archives/partial", "parts"] {
+        fs::create_dir_all(work.join(folder))?;
+    }
+    let apt = |arguments: &[&str]| {
+        let mut command = Command::new("apt-get");
+        let folders = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "parts"), ("State::Lists", "lists")];
+        for (option, name) in folders.into_iter().chain([("Cache", "cache")]) {
+            command.arg(format!("-oDir::{option}={}", work.join(name).display()));
+        }
+        run(command.args(["-oAPT::Sandbox::User=root", "-oAcquire::Retries=3"]).args(arguments).current_dir(work))
+    };
+    apt(&["update", "--error-on=any"])?;
+    apt(&["source", "--download-only", package]).map(drop)
+}
+
+fn hosts_mirror() -> Option<String> {
+    let format = "$(LABEL) $(REPO_URI)";
+    let targets = run(Command::new("apt-get").args(["indextargets", "--format", format])).ok()?;
+    targets.lines().find_map(|line| line.strip_prefix("Debian ")).filter(|url| !url.contains(' ')).map(str::to_owned)
+}

@@ -1,0 +1,2 @@
+CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE snapshots (id TEXT PRIMARY KEY, record TEXT NOT NULL);

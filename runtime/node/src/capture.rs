@@ -1,0 +1,90 @@
+//! Snapshots of a running sandbox, and pauses.
+
+use std::sync::Arc;
+
+use aenv_backend::CaptureOptions;
+use aenv_guest::Quiesce;
+use aenv_node_api::{Capture, CaptureKind, ErrorKind, SandboxId, SnapshotInfo, State};
+use anyhow::Result;
+
+use crate::Shared;
+use crate::error::refuse;
+use crate::journal::SANDBOXES;
+use crate::launch::wake;
+use crate::sandbox::{Phase, Record, Turn};
+use crate::snapshots::Snapshot;
+
+impl Shared {
+    pub(crate) async fn capture(&self, request: Capture) -> Result<SnapshotInfo> {
+        let Capture { sandbox, snapshot: id, kind } = request;
+        self.check_unused(&id)?;
+        let mut turn = self.turn(&sandbox).await?;
+        turn.guest()?;
+        let is_fork = kind == CaptureKind::Fork;
+        turn.show(if is_fork { State::Forking } else { State::Snapshotting });
+        // Any snapshot but a fork's may be booted from its files alone.
+        turn.sandbox.link.quiesce(Quiesce { kill_processes: kind == CaptureKind::Step, sync: !is_fork }).await?;
+        let memory = is_fork || kind == CaptureKind::Memory;
+        let taken = self.take(&mut turn, CaptureOptions { memory, stop: false }).await;
+        self.carry_on(&mut turn).await;
+        drop(turn);
+        // A fork's children hold what they need of it, and none of them would outlive the host.
+        if is_fork { Ok(self.add(id, taken?)) } else { self.add_durably(id, taken?).await }
+    }
+
+    pub(crate) async fn pause(&self, id: &SandboxId, memory: bool) -> Result<()> {
+        let mut turn = self.turn(id).await?;
+        if let Phase::Paused { .. } = turn.life.phase {
+            return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is already paused")));
+        }
+        turn.guest()?;
+        turn.show(State::Pausing);
+        turn.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
+        let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true }).await {
+            Ok(snapshot) => self.record_pause(&mut turn, snapshot).await,
+            Err(error) => Err(error),
+        };
+        match paused {
+            Ok(phase) => self.leave(&mut turn, phase).await,
+            Err(error) => {
+                self.carry_on(&mut turn).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn take(&self, turn: &mut Turn, options: CaptureOptions) -> Result<Arc<Snapshot>> {
+        let guest = turn.guest()?;
+        let taken = guest.instance.capture(options).await.map(|manifest| self.keep(manifest));
+        guest.lease = self.storage.hold(guest.instance.holds());
+        taken
+    }
+
+    /// If the pause cannot be made durable, the stopped guest is set running again.
+    async fn record_pause(&self, turn: &mut Turn, snapshot: Arc<Snapshot>) -> Result<Phase> {
+        let paused = Phase::Paused { snapshot: snapshot.clone(), own: true };
+        let record = Record { setup: turn.life.setup.clone(), phase: paused.stored() };
+        let recorded = async {
+            self.storage.sync(&snapshot.lease).await?;
+            self.journal.save(SANDBOXES, turn.sandbox.id.as_str(), &record).await?;
+            self.journal.sync().await
+        };
+        let Err(error) = recorded.await else { return Ok(paused) };
+        self.storage.mark_unsynced(&snapshot.lease);
+        let guest = turn.guest()?;
+        guest.instance = self.backend.adopt(guest.launch.clone(), guest.instance.record()).await?;
+        guest.lease = self.storage.hold(guest.instance.holds());
+        Err(error)
+    }
+
+    /// Lets requests reach a guest that runs on after a capture.
+    async fn carry_on(&self, turn: &mut Turn) {
+        let link = turn.sandbox.link.clone();
+        let Ok(guest) = turn.guest() else { return };
+        if let Err(error) = link.attach(guest.instance.dialer(), &wake(&*guest.instance)).await {
+            self.bury(turn, format!("it did not come back from a snapshot: {error}")).await;
+        } else if let Err(error) = self.save(turn).await {
+            tracing::warn!(sandbox = %turn.sandbox.id, "{error:#}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The node's SQLite database: one JSON record for each sandbox and each snapshot.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use aenv_backend::Manifest;
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use sqlx::{AssertSqlSafe, Connection, SqliteConnection, SqlitePool};
+
+/// The count that has been applied is the database's `user_version`. It covers the records' JSON too.
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_journal.sql")];
+
+#[derive(Clone, Copy)]
+pub struct Table(&'static str);
+
+pub const SANDBOXES: Table = Table("sandboxes");
+pub const SNAPSHOTS: Table = Table("snapshots");
+
+pub struct Journal {
+    pool: SqlitePool,
+    log: PathBuf,
+}
+
+impl Journal {
+    pub async fn open(path: &Path) -> Result<Self> {
+        // It holds sandboxes' variables, and SQLite gives its side files the same mode.
+        OpenOptions::new().create(true).append(true).mode(0o600).open(path).context("cannot open the journal")?;
+        let options = SqliteConnectOptions::new()
+            .filename(path)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Normal);
+        let pool = SqlitePoolOptions::new()
+            .max_connections(1)
+            .test_before_acquire(false)
+            .idle_timeout(None)
+            .max_lifetime(None)
+            .connect_with(options)
+            .await?;
+        migrate(&pool).await?;
+        Ok(Self { pool, log: path.with_extension("db-wal") })
+    }
+
+    pub async fn load<T: DeserializeOwned>(&self, Table(table): Table) -> Result<Vec<(String, T)>> {
+        let query = AssertSqlSafe(format!("SELECT id, record FROM {table}"));
+        let rows: Vec<(String, String)> = sqlx::query_as(query).fetch_all(&self.pool).await?;
+        let parse = |(id, record): (String, String)| {
+            let record = serde_json::from_str(&record).with_context(|| format!("the journal's record of {id}"))?;
+            Ok((id, record))
+        };
+        rows.into_iter().map(parse).collect()
+    }
+
+    /// On return it survives the server's death. [`Self::sync`] makes it survive the host's.
+    pub async fn save(&self, Table(table): Table, id: &str, record: &impl Serialize) -> Result<()> {
+        let query = AssertSqlSafe(format!("INSERT OR REPLACE INTO {table} VALUES ($1, $2)"));
+        let saved = sqlx::query(query).bind(id).bind(serde_json::to_string(record)?).execute(&self.pool).await;
+        saved.map(drop).context("cannot write the journal")
+    }
+
+    pub async fn erase(&self, Table(table): Table, id: &str) -> Result<()> {
+        let query = AssertSqlSafe(format!("DELETE FROM {table} WHERE id = $1"));
+        sqlx::query(query).bind(id).execute(&self.pool).await.map(drop).context("cannot write the journal")
+    }
+
+    /// SQLite syncs whatever it has moved out of its log, so syncing the log covers every write so far.
+    pub async fn sync(&self) -> Result<()> {
+        let log = self.log.clone();
+        tokio::task::spawn_blocking(|| File::open(log)?.sync_data()).await?.context("cannot sync the journal")
+    }
+
+    pub async fn close(&self) {
+        self.pool.close().await;
+    }
+}
+
+async fn migrate(pool: &SqlitePool) -> Result<()> {
+    let mut transaction = pool.begin().await?;
+    let applied: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut *transaction).await?;
+    let pending = MIGRATIONS.get(applied as usize..).with_context(|| {
+        format!(
+            "this home was written by a newer aenv (its journal is at version {applied}, and this aenv knows {}): \
+             upgrade aenv, or use another AENV_HOME",
+            MIGRATIONS.len()
+        )
+    })?;
+    for (migration, version) in pending.iter().zip(applied + 1..) {
+        let script = AssertSqlSafe(format!("{migration}; PRAGMA user_version = {version}"));
+        sqlx::Executor::execute(&mut *transaction, sqlx::raw_sql(script)).await?;
+    }
+    Ok(transaction.commit().await?)
+}
+
+/// Reads the snapshots of a server that may be running, for the benchmark's baselines.
+pub async fn read_manifests(journal: &Path) -> Result<Vec<Manifest>> {
+    let options = SqliteConnectOptions::new().filename(journal).read_only(true);
+    let mut connection = SqliteConnection::connect_with(&options).await?;
+    let records: Vec<String> = sqlx::query_scalar("SELECT record FROM snapshots").fetch_all(&mut connection).await?;
+    records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+}

@@ -1,0 +1,147 @@
+//! Counts who holds each layer and part, and removes those that nobody does.
+//!
+//! The counts live in memory: at start-up they are rebuilt from the journal, and whatever is then unheld is swept.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use aenv_backend::{Backend, Holds, PartId, Parts};
+use aenv_image::{LayerId, LayerStore};
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, RwLockReadGuard};
+use tokio::task::spawn_blocking;
+
+use crate::sync::sync_trees;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Item {
+    Layer(LayerId),
+    Part(PartId),
+}
+
+fn items(holds: &Holds) -> impl Iterator<Item = Item> {
+    holds.layers.iter().cloned().map(Item::Layer).chain(holds.parts.iter().cloned().map(Item::Part))
+}
+
+#[derive(Default)]
+struct Counts {
+    held: HashMap<Item, usize>,
+    unheld: HashSet<Item>,
+    synced: HashSet<Item>,
+}
+
+/// Keeps stored things. Dropping it removes nothing until the next [`Storage::collect`].
+pub struct Lease {
+    holds: Holds,
+    counts: Arc<Mutex<Counts>>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut counts = self.counts.lock();
+        for item in items(&self.holds) {
+            match counts.held.get_mut(&item) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => {
+                    counts.held.remove(&item);
+                    counts.synced.remove(&item);
+                    counts.unheld.insert(item);
+                }
+            }
+        }
+    }
+}
+
+pub struct Storage {
+    store: LayerStore,
+    parts: Parts,
+    backend: Arc<dyn Backend>,
+    counts: Arc<Mutex<Counts>>,
+    /// An import counts on the shared layers that it finds before it can hold them.
+    importing: RwLock<()>,
+}
+
+impl Storage {
+    pub fn new(store: LayerStore, parts: Parts, backend: Arc<dyn Backend>) -> Self {
+        Self { store, parts, backend, counts: Arc::default(), importing: RwLock::default() }
+    }
+
+    pub fn hold(&self, holds: Holds) -> Lease {
+        let mut counts = self.counts.lock();
+        for item in items(&holds) {
+            counts.unheld.remove(&item);
+            *counts.held.entry(item).or_default() += 1;
+        }
+        Lease { holds, counts: self.counts.clone() }
+    }
+
+    /// While this lives, no shared layer is removed.
+    pub async fn begin_import(&self) -> RwLockReadGuard<'_, ()> {
+        self.importing.read().await
+    }
+
+    pub fn has_all(&self, holds: &Holds) -> bool {
+        holds.layers.iter().all(|layer| self.store.contains(layer))
+            && holds.parts.iter().all(|part| self.parts.path(part).exists())
+    }
+
+    /// Makes what a lease holds safe against a power cut.
+    pub async fn sync(&self, lease: &Lease) -> Result<()> {
+        let (mut layers, mut trees) = (Vec::new(), Vec::new());
+        let unsynced: Vec<_> = items(&lease.holds).filter(|item| !self.counts.lock().synced.contains(item)).collect();
+        for item in &unsynced {
+            match item {
+                // An import syncs its own.
+                Item::Layer(layer) if layer.is_shared() => {}
+                Item::Layer(layer) => layers.push(layer.clone()),
+                Item::Part(part) => trees.push(self.parts.path(part)),
+            }
+        }
+        let store = self.store.clone();
+        spawn_blocking(move || sync_trees(&trees).and_then(|()| store.sync(&layers))).await??;
+        self.counts.lock().synced.extend(unsynced);
+        Ok(())
+    }
+
+    /// Undoes [`Self::sync`] for what a guest is going to write to again.
+    pub fn mark_unsynced(&self, lease: &Lease) {
+        let mut counts = self.counts.lock();
+        items(&lease.holds).for_each(|item| _ = counts.synced.remove(&item));
+    }
+
+    /// Removes what has lost its last holder.
+    pub async fn collect(&self) {
+        let is_shared = |item: &Item| matches!(item, Item::Layer(layer) if layer.is_shared());
+        let has_shared = self.counts.lock().unheld.iter().any(is_shared);
+        let no_import = has_shared.then(|| self.importing.try_write().ok()).flatten();
+        let (mut layers, mut parts) = (Vec::new(), Vec::new());
+        for item in self.counts.lock().unheld.extract_if(|item| no_import.is_some() || !is_shared(item)) {
+            match item {
+                Item::Layer(layer) => layers.push(layer),
+                Item::Part(part) => parts.push(part),
+            }
+        }
+        if !layers.is_empty() {
+            self.backend.forget(&layers).await;
+        } else if parts.is_empty() {
+            return;
+        }
+        let (store, folder) = (self.store.clone(), self.parts.clone());
+        let remove = move || {
+            let outcomes = layers.iter().map(|layer| store.remove(layer));
+            for error in outcomes.chain(parts.iter().map(|part| folder.remove(part))).filter_map(Result::err) {
+                tracing::warn!(%error, "cannot remove unused files; the next start tries again");
+            }
+        };
+        let _ = spawn_blocking(remove).await;
+    }
+
+    /// Removes everything that is not held. Only at start-up, when nothing is being made.
+    pub async fn sweep(&self) -> Result<()> {
+        self.store.clear_staging()?;
+        drop(self.hold(Holds { layers: self.store.list()?, parts: self.parts.list()? }));
+        self.collect().await;
+        Ok(())
+    }
+}
