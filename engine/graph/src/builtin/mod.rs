@@ -15,8 +15,28 @@ use crate::recipe::Recipe;
 use crate::wire::Options;
 use crate::{Error, Result};
 
+macro_rules! embed {
+    ($kdl:literal $(, $file:literal)*) => {
+        Embedded { kdl: include_str!($kdl), files: &[$(($file, include_bytes!($file))),*] }
+    };
+}
+
 /// To add a built-in, add its file here, after any built-in that it is from.
-const FILES: &[Embedded] = &[Embedded { kdl: include_str!("base.aenv.kdl"), files: &[] }];
+const FILES: &[Embedded] = &[
+    embed!("base.aenv.kdl", "account.sh"),
+    embed!(
+        "code-interpreter.aenv.kdl",
+        "account.sh",
+        "aenv_interpreter/__init__.py",
+        "aenv_interpreter/__main__.py",
+        "aenv_interpreter/contexts.py",
+        "aenv_interpreter/errors.py",
+        "aenv_interpreter/extension.py",
+        "aenv_interpreter/kernel.py",
+        "aenv_interpreter/on-fork.sh",
+        "aenv_interpreter/outputs.py"
+    ),
+];
 
 /// Holds their steps and blobs. No key can belong to it, as it is not a valid name.
 pub(crate) const PROJECT: &str = "(built in)";
@@ -91,7 +111,7 @@ mod tests {
             let home = tempfile::tempdir().unwrap();
             let blobs = BlobStore::new(home.path().join("blobs"), home.path().to_owned());
             let builtins = load(&blobs, home.path(), "runtime").await.unwrap();
-            assert!(builtins.contains_key(BASE));
+            assert!(builtins.keys().eq([BASE, "code-interpreter-v1"]));
             assert!(builtins.values().flat_map(|one| one.recipe.blobs()).all(|blob| blobs.contains(PROJECT, blob)));
             keys.push(builtins.into_values().map(|builtin| builtin.keys).collect::<Vec<_>>());
         }

@@ -81,7 +81,9 @@ impl Upload {
             if self.path.is_some() && !files.is_empty() {
                 return Err(Failure::invalid("an upload of several files takes their paths from the parts' filenames"));
             }
-            let (mut file, path) = self.create(self.path.as_deref().or(part.file_name()))?;
+            // multer undoes the escape of a quote, but not that of a backslash.
+            let named = part.file_name().map(|name| name.replace(r"\\", r"\"));
+            let (mut file, path) = self.create(self.path.as_deref().or(named.as_deref()))?;
             while let Some(chunk) = drive(part.chunk(), &hungry)? {
                 file.write_all(&chunk).on("write", &path)?;
             }
