@@ -1,0 +1,106 @@
+import contextlib
+import os
+import signal
+
+import pytest
+from harness import BINARY, EXAMPLE, Server
+from lab_server import new_lab_server  # noqa: F401
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are too slow for CI")
+
+
+def pytest_configure():
+    if not os.environ.get("AENV_TESTS_OFFLINE"):
+        raise pytest.UsageError("these tests must have no route out: run them with tests/e2e/run")
+    if not BINARY.exists():
+        raise pytest.UsageError(f"{BINARY} is not built: run tests/run, or set AENV_BIN")
+    # A run that is cut short still stops its servers.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        both = metafunc.definition.get_closest_marker("both")
+        metafunc.parametrize("backend", ["container", "firecracker"] if both else ["container"], scope="session")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="too slow for CI: pass --slow"))
+    # The lab comes last, so that it never runs beside CRIU.
+    items.sort(key=lambda item: "firecracker" in item.nodeid or "test_lab" in item.nodeid)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        for name, value in getattr(item, "funcargs", {}).items():
+            if isinstance(value, Server):
+                with contextlib.suppress(Exception):
+                    report.sections.append((f"log of {name}", value.log()[-3000:]))
+    return report
+
+
+def _start(request, backend):
+    return Server().start() if backend == "container" else request.getfixturevalue("new_lab_server")()
+
+
+@pytest.fixture(scope="session")
+def shared_server(request, backend):
+    """One for each backend, for fixtures that outlive a test."""
+    server = _start(request, backend)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def server(shared_server):
+    """The shared server. A test's sandboxes in the default project are deleted after it, and its names stay."""
+    yield shared_server
+    shared_server.delete_sandboxes()
+
+
+@pytest.fixture
+def own_server(request, backend):
+    server = _start(request, backend)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def new_server():
+    """Starts servers on the container backend, with the settings given."""
+    with contextlib.ExitStack() as stack:
+
+        def start(**settings):
+            server = Server(**settings)
+            stack.callback(server.close)
+            return server.start()
+
+        yield start
+
+
+@pytest.fixture
+def sdk(server, monkeypatch):
+    """Points the E2B SDKs of this process at the shared server."""
+    for name, value in server.env().items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+@pytest.fixture(scope="session")
+def applied_example(shared_server):
+    shared_server.cli("apply", EXAMPLE)
+
+
+@pytest.fixture
+def example(server, applied_example):
+    """The shared server, with the template `py`, the snapshot `snap` and the pool `rollouts`."""
+    return server
