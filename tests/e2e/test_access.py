@@ -5,6 +5,7 @@ import ssl
 import stat
 import subprocess
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -88,7 +89,7 @@ def test_keys_are_private_can_be_rotated_and_reach_no_log_or_guest(new_server):
     assert not accepted(made["key"]) and accepted(rotated)
     server.cli("auth", "revoke", made["id"])
     assert not accepted(rotated)
-    server.key = server.json("auth", "rotate")["key"]
+    server.key = server.admin_key = server.json("auth", "rotate")["key"]
     assert not accepted(first) and accepted(server.key)
     assert stat.S_IMODE((home / "api-key").stat().st_mode) == 0o600
 
@@ -110,6 +111,8 @@ def test_with_a_certificate_the_port_speaks_only_tls_and_the_cli_still_reaches_i
     certificate, key = make_certificate(tmp_path, "server")
     server = new_server(tls_certificate=certificate, tls_key=key, domain="box.test")
     assert server.url.startswith("https://")
+    # For the harness's own calls. The command line is left with the system's authorities.
+    server.api = partial(server.api, verify=False)
     server.apply(SMALL)
     guest = server.json("start", "small", "--detach")["id"]
     server.sh(guest, "setsid python3 -m http.server 8080 --directory /etc </dev/null >/dev/null 2>&1 &")

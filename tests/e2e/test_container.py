@@ -57,7 +57,7 @@ time.sleep(600)
 """
 
 LIST_FILES = """
-cd /; find work etc/apt usr/share/doc/bash -type d -printf '%p %m %U\\n' -o -printf '%p %y %m %U %s %T@ %l\\n' 2>&1 | sort
+set +e; cd /; find work etc/apt usr/share/doc/bash -type d -printf '%p %m %U\\n' -o -printf '%p %y %m %U %s %T@ %l\\n' 2>&1 | sort
 find work -type f -exec md5sum {} + | sort
 """
 
@@ -101,15 +101,15 @@ def test_a_process_that_cannot_be_dumped_gives_the_cause_and_the_sandbox_runs_on
     guest.start("undumpable", UNDUMPABLE)
     wait_for(guest, "/tmp/ready")
     find = "grep -l undumpabl[e] /proc/[0-9]*/cmdline | cut -d/ -f3"
-    pid = guest.sh(find).strip()
+    pid = guest.sh(find)
     for verb in (["snapshot", guest.id, "--name", "never"], ["pause", guest.id], ["fork", guest.id]):
         refusal = server.cli(*verb, check=False)
         assert refusal.returncode == 1 and "CRIU" in refusal.stderr and "socket" in refusal.stderr, refusal
-        assert guest.status()["state"] == "running" and guest.sh(find).strip() == pid
+        assert guest.status()["state"] == "running" and guest.sh(find) == pid
         assert "sleeping" in guest.sh(f"grep State /proc/{pid}/status")
     guest.sh(f"kill {pid}")
     (child,) = guests.fork(guest)
-    assert child.sh("ls /tmp/ready") == "/tmp/ready\n"
+    assert child.sh("ls /tmp/ready") == "/tmp/ready"
 
 
 def random_edits(chance: random.Random) -> str:
@@ -121,7 +121,7 @@ def random_edits(chance: random.Random) -> str:
     forms = ["mkdir -p {0}", "mkdir -p {0}", "echo {2} > {0}", "echo {2} >> {0}", "rm -f {0}", "rm -rf {0}"]
     forms += ["mv -T {0} {1}", "mv -T {0} {1}", "chmod {2} {0}", "chown {2} {0}", "ln -s {2} {0}"]
     edits = (chance.choice(forms).format(path(), path(), f"{chance.randrange(0o1000):o}") for _ in range(12))
-    return f"{{ {'; '.join(edits)}; true; }} 2>/dev/null"
+    return f"{{ set +e; {'; '.join(edits)}; }} 2>/dev/null"
 
 
 def test_files_stay_right_through_more_snapshots_and_pauses_than_fit_in_a_stack_of_layers(guests: Guests):
@@ -151,6 +151,6 @@ def test_a_restarted_server_captures_what_a_container_wrote_before_and_keeps_its
         own_server.kill()
         own_server.start()
         assert guest.get(8080, "/hostname").text.strip() == guest.id
-        assert "No space left" in guest.sh("head -c 100M /dev/zero 2>&1 > /big; rm /big")
+        assert "No space left" in guest.sh("head -c 100M /dev/zero 2>&1 > /big || rm /big")
         (child,) = guests.fork(guest)
-        assert child.sh("cat /kept") == "before\n"
+        assert child.sh("cat /kept") == "before"

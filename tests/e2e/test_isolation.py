@@ -103,7 +103,7 @@ def test_a_guest_that_answers_in_envds_place_harms_only_itself(guests: Guests, a
     guest, sibling, server = guests.create(), guests.create(), guests.server
     inode = guest.sh(f"stat -c %i {SOCKET}")
     guest.start("impostor", IMPOSTOR, answer)
-    eventually(lambda: server.cli("exec", guest.id, "stat", "-c", "%i", SOCKET, check=False).stdout != inode)
+    eventually(lambda: server.cli("exec", guest.id, "stat", "-c", "%i", SOCKET, check=False).stdout.strip() != inode)
 
     # A capture closes the host's connections to the real envd, so from here on the impostor gets every call.
     refusal = server.api("POST", f"/sandboxes/{guest.id}/pause", json={})
@@ -111,7 +111,7 @@ def test_a_guest_that_answers_in_envds_place_harms_only_itself(guests: Guests, a
     relayed = guest.get(49983, "/envs", x_access_token=guest.token)
     assert "html" not in relayed.headers["content-type"] and "set-cookie" not in relayed.headers
     assert (relayed.text == "hi") == (answer == "page")
-    assert sibling.sh("echo well") == "well\n"
+    assert sibling.sh("echo well") == "well"
     assert server.api("DELETE", f"/sandboxes/{guest.id}").status_code == 204
 
 

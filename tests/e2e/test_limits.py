@@ -42,7 +42,7 @@ def test_a_sandbox_that_exhausts_its_disk_memory_and_processes_hurts_only_itself
     def assert_hit(*limits: str) -> None:
         status = guest.status()
         assert (status["state"], status["limits_hit"]) == ("running", list(limits))
-        assert sibling.sh("echo well > /health && cat /health") == "well\n"
+        assert sibling.sh("echo well > /health && cat /health") == "well"
 
     assert_hit()
     assert "No space left on device" in guest.sh(FILL_DISK)
@@ -59,7 +59,7 @@ def test_a_sandbox_that_exhausts_its_disk_memory_and_processes_hurts_only_itself
         assert_hit("memory", "processes", "disk")
         forker.communicate(timeout=PATIENCE)
 
-    assert guest.sh("echo recovered") == "recovered\n"
+    assert guest.sh("echo recovered") == "recovered"
     assert sibling.status()["limits_hit"] == []
     (row,) = (line for line in server.cli("ls").stdout.splitlines() if guest.id in line)
     assert "ran out of memory, processes, disk" in row
@@ -86,7 +86,7 @@ def test_the_disk_limit_holds_in_a_fork_after_a_pause_and_against_many_files(gue
 def test_shared_memory_fills_up_before_the_sandbox_dies(guests: Guests):
     guest = guests.create()
     assert "No space left on device" in guest.sh(FILL_DISK.replace("/big", "/dev/shm/big"))
-    assert guest.sh("rm /dev/shm/big; echo alive") == "alive\n"
+    assert guest.sh("rm /dev/shm/big; echo alive") == "alive"
 
 
 def test_a_sandbox_gets_no_more_processor_time_than_its_cpus(guests: Guests):
