@@ -40,7 +40,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
     run(Command::new("apt-get").args(["install", "-y", "--no-install-recommends"]).args(missing)).map(drop)
 }
 
-/// Downloads a source package of Debian unstable into `work`, checked by Debian's keys. The system's own sources and
+/// Downloads the upstream archive of a package in Debian unstable into `work`, checked by Debian's keys. The system's own sources and
 /// lists stay as they are.
 pub fn download_source(package: &str, mirror: Option<&str>, work: &Path) -> Result<()> {
     let mirror = mirror.map(str::to_owned).or_else(hosts_mirror).unwrap_or_else(|| DEFAULT_MIRROR.into());
@@ -57,7 +57,7 @@ pub fn download_source(package: &str, mirror: Option<&str>, work: &Path) -> Resu
         run(command.args(["-oAPT::Sandbox::User=root", "-oAcquire::Retries=3"]).args(arguments).current_dir(work))
     };
     apt(&["update", "--error-on=any"])?;
-    apt(&["source", "--download-only", package]).map(drop)
+    apt(&["source", "--download-only", "--tar-only", package]).map(drop)
 }
 
 fn hosts_mirror() -> Option<String> {
