@@ -1,12 +1,13 @@
 //! Each setting is a flag, an `AENV_*` variable and a line of `$AENV_HOME/config.kdl`. The first of those wins.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use aenv_block::Transport;
 use aenv_dsl::Isolation;
+use aenv_net::Ipv4Net;
 use anyhow::{Context, Result, anyhow};
 use clap::{Arg, ArgMatches};
 
@@ -35,6 +36,10 @@ const SETTINGS: &[Setting] = &[
     server("backend", "NAME", "auto, firecracker or container [default: auto]"),
     server("isolation", "LEVEL", "With `vm`, the server never falls back to containers"),
     server("domain", "NAME", "Sandboxes' ports are served at <port>-<id>.<domain>"),
+    server("tls-certificate", "FILE", "A PEM certificate chain, with which the port speaks TLS"),
+    server("tls-key", "FILE", "That certificate's PEM key"),
+    server("open-ranges", "CIDR,…", "Private ranges that every sandbox may reach"),
+    server("resolvers", "ADDRESS,…", "The nameservers that sandboxes' queries go to [default: the host's]"),
     server("kernel", "FILE", "The kernel of microVMs"),
     server("firecracker", "FILE", "The Firecracker program"),
     server("criu", "FILE", "The CRIU program"),
@@ -44,7 +49,7 @@ const SETTINGS: &[Setting] = &[
     server("debian-mirror", "URL", "Where Debian packages come from"),
 ];
 
-const PATHS: [&str; 5] = ["home", "kernel", "firecracker", "criu", "cache-dir"];
+const PATHS: &[&str] = &["home", "kernel", "firecracker", "criu", "cache-dir", "tls-certificate", "tls-key"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum BackendChoice {
@@ -66,6 +71,10 @@ pub struct Settings {
     pub backend: BackendChoice,
     pub isolation: Option<Isolation>,
     pub domain: Option<String>,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub open_ranges: Vec<Ipv4Net>,
+    pub resolvers: Vec<SocketAddr>,
     pub kernel: Option<PathBuf>,
     pub firecracker: Option<PathBuf>,
     pub criu: Option<PathBuf>,
@@ -133,6 +142,10 @@ impl Settings {
             backend: BackendChoice::Auto,
             isolation: None,
             domain: None,
+            tls_certificate: None,
+            tls_key: None,
+            open_ranges: Vec::new(),
+            resolvers: Vec::new(),
             kernel: None,
             firecracker: None,
             criu: None,
@@ -184,6 +197,19 @@ impl Settings {
                 })
             }
             "domain" => self.domain = Some(value.to_owned()),
+            "tls-certificate" => self.tls_certificate = Some(value.into()),
+            "tls-key" => self.tls_key = Some(value.into()),
+            "open-ranges" => {
+                let range = |text: &str| text.parse().ok().or_else(|| text.parse::<Ipv4Addr>().ok().map(Ipv4Net::from));
+                let ranges = list(value, |text| range(text).filter(aenv_net::is_private));
+                self.open_ranges =
+                    ranges.ok_or_else(|| expected("blocks inside a private range, such as 10.1.0.0/16"))?;
+            }
+            "resolvers" => {
+                let resolver =
+                    |text: &str| text.parse().ok().or_else(|| Some((text.parse::<IpAddr>().ok()?, 53).into()));
+                self.resolvers = list(value, resolver).ok_or_else(|| expected("addresses, such as 10.0.0.2"))?;
+            }
             "kernel" => self.kernel = Some(value.into()),
             "firecracker" => self.firecracker = Some(value.into()),
             "criu" => self.criu = Some(value.into()),
@@ -220,6 +246,10 @@ impl Settings {
         }
         command.env("AENV_HOME", &self.home);
     }
+}
+
+fn list<T>(text: &str, parse: impl Fn(&str) -> Option<T>) -> Option<Vec<T>> {
+    text.split([',', ' ']).filter(|item| !item.is_empty()).map(parse).collect()
 }
 
 /// The variable's name and value. An empty one counts as unset.

@@ -11,8 +11,8 @@ mod paging;
 mod proxy;
 mod router;
 mod server;
+mod tls;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_control::{Control, Parked};
@@ -21,19 +21,13 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 pub use crate::error::ErrorBody;
+pub use crate::tls::Tls;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Config {
     /// Sandboxes' ports are at `<port>-<id>.<domain>`. When absent, the host that each client asked for.
     pub domain: Option<String>,
     pub tls: Option<Tls>,
-}
-
-/// PEM files.
-#[derive(Clone, Debug)]
-pub struct Tls {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +45,7 @@ pub async fn serve(
     config: Config,
     terminate: impl Future<Output = ()>,
 ) -> anyhow::Result<Exit> {
-    let tls = config.tls.as_ref().map(server::acceptor).transpose()?;
+    let tls = config.tls.as_ref().map(Tls::acceptor);
     let graph = aenv_graph::Graph::open(control.clone()).await?;
     let app = Arc::new(Server {
         control,

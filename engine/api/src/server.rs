@@ -2,11 +2,9 @@
 
 use std::convert::Infallible;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use anyhow::Context as _;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::response::Response;
@@ -16,8 +14,6 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -26,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use crate::{App, Tls, proxy};
+use crate::{App, proxy};
 
 /// Longer than the five minutes for which the Python SDK keeps a connection, so that the client closes first.
 const IDLE: Duration = Duration::from_secs(360);
@@ -35,23 +31,6 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 /// How long a body that nobody wants is read.
 const LINGER: Duration = Duration::from_secs(5);
-
-pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> anyhow::Result<TlsAcceptor> {
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-    let chain = chain.with_context(|| format!("cannot read PEM certificates from {}", certificate.display()))?;
-    let secret =
-        PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a PEM key from {}", key.display()))?;
-    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-    let provider = rustls::crypto::ring::default_provider();
-    let config = rustls::ServerConfig::builder_with_provider(Arc::new(provider))
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, secret)
-        .with_context(|| {
-            format!("{} and {} are not a certificate and its key", certificate.display(), key.display())
-        })?;
-    Ok(Arc::new(config).into())
-}
 
 /// Serves until `stop` completes.
 pub(crate) async fn run<T>(

@@ -12,7 +12,7 @@ use crate::clock::Clock;
 use crate::error::Result;
 use crate::files::Watchers;
 use crate::init::Kernel;
-use crate::metrics::CpuMeter;
+use crate::metrics::Meter;
 use crate::process::Processes;
 use crate::server::Connections;
 use crate::users::{Accounts, User};
@@ -25,7 +25,7 @@ pub struct Agent {
     pub processes: Processes,
     pub watchers: Rc<Watchers>,
     pub connections: Connections,
-    pub cpu: CpuMeter,
+    pub meter: Meter,
 }
 
 impl Agent {
@@ -37,7 +37,7 @@ impl Agent {
             processes: Processes::default(),
             watchers: Rc::new(Watchers::new(clock.clone())),
             connections: Connections::default(),
-            cpu: CpuMeter::default(),
+            meter: Meter::default(),
             clock,
         }
     }

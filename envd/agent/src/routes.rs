@@ -25,7 +25,7 @@ async fn dispatch(agent: &Rc<Agent>, connection: ConnectionId, mut head: Head, b
     let user = || agent.user(http::username(&head)?.as_deref());
     match (head.method.as_str(), head.uri.path()) {
         ("GET", HEALTH) => Ok(http::respond(204, "text/plain", http::whole(""))),
-        ("GET", METRICS) => Ok(json(&metrics::sample(&agent.cpu)?)),
+        ("GET", METRICS) => Ok(json(&metrics::sample(&agent.meter)?)),
         ("GET", ENVS) => Ok(json(&agent.defaults.borrow().env)),
         ("GET", FILES) => files::download(&head, user()?).await,
         ("POST", FILES) => files::upload(&head, user(), body).await,

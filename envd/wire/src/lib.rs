@@ -43,7 +43,14 @@ pub struct Metrics {
     pub mem_cache: u64,
     pub disk_used: u64,
     pub disk_total: u64,
+    /// Whether the kernel has killed a process for memory since this sandbox got its identity.
+    pub out_of_memory: bool,
+    pub out_of_processes: bool,
+    pub out_of_disk: bool,
 }
+
+/// With less room than this a disk counts as full: a write fails somewhat before the last block is taken.
+pub const FULL_DISK_BYTES: u64 = 2 << 20;
 
 /// A message with no fields: `{}`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

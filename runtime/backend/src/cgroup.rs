@@ -27,6 +27,7 @@ pub struct CgroupUsage {
     pub memory_bytes: u64,
     pub cache_bytes: u64,
     pub oom_kills: u64,
+    pub refused_forks: u64,
 }
 
 /// The parent of one home's cgroups.
@@ -106,6 +107,8 @@ impl Cgroup {
             write(&self.file("cpu", "cpu.cfs_quota_us"), &quota.to_string())?;
             write(&self.file("memory", "memory.limit_in_bytes"), &limits.memory_bytes.to_string())?;
         }
+        // A kernel without swap lacks the file.
+        let _ = write(&self.file("memory", if self.unified { "memory.swap.max" } else { "memory.swappiness" }), "0");
         write(&self.file("pids", "pids.max"), &limits.processes.to_string())
     }
 
@@ -162,12 +165,14 @@ impl Cgroup {
             let text = read(controller, name);
             text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
         };
+        let refused_forks = field("pids", "pids.events", "max");
         if self.unified {
             CgroupUsage {
                 cpu: Duration::from_micros(field("cpu", "cpu.stat", "usage_usec")),
                 memory_bytes: number("memory", "memory.current"),
                 cache_bytes: field("memory", "memory.stat", "file"),
                 oom_kills: field("memory", "memory.events", "oom_kill"),
+                refused_forks,
             }
         } else {
             CgroupUsage {
@@ -175,6 +180,7 @@ impl Cgroup {
                 memory_bytes: number("memory", "memory.usage_in_bytes"),
                 cache_bytes: field("memory", "memory.stat", "cache"),
                 oom_kills: field("memory", "memory.oom_control", "oom_kill"),
+                refused_forks,
             }
         }
     }

@@ -17,6 +17,7 @@ use std::io;
 
 pub use client::{BlockClient, BlockConfig};
 pub use disk::{Attached, DiskKind, DiskSpec, Error, ServerInfo, Transport};
+pub use loop_device::LoopDevice;
 pub use server::block_server_main;
 pub use ublk::check_ublk;
 

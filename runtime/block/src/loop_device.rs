@@ -1,4 +1,4 @@
-//! A read-only loop device, which makes a FUSE file mountable.
+//! Loop devices, which make files mountable.
 
 use std::fs::File;
 use std::io;
@@ -33,18 +33,25 @@ const _: () = assert!(size_of::<LoopConfig>() == 304);
 /// The kernel clears the device once this is dropped and nothing has it mounted or open.
 pub struct LoopDevice {
     path: PathBuf,
-    _open: File,
+    device: File,
 }
 
 impl LoopDevice {
     pub fn over(file: &Path) -> io::Result<Self> {
-        let file = File::open(file).context(file.display())?;
+        Self::attach(&File::open(file).context(file.display())?, READ_ONLY)
+    }
+
+    pub fn writable(file: &File) -> io::Result<Self> {
+        Self::attach(file, 0)
+    }
+
+    fn attach(file: &File, flags: u32) -> io::Result<Self> {
         let control = File::open("/dev/loop-control").context("/dev/loop-control (try `modprobe loop`)")?;
         let config = LoopConfig {
             fd: file.as_raw_fd() as u32,
             block_size: 512,
             before_flags: [0; 13],
-            flags: READ_ONLY | AUTOCLEAR | DIRECT_IO,
+            flags: flags | AUTOCLEAR | DIRECT_IO,
             after_flags: [0; 30],
         };
         for _ in 0..ATTEMPTS {
@@ -52,7 +59,8 @@ impl LoopDevice {
             let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })
                 .context("finding a free loop device")?;
             let path = PathBuf::from(format!("/dev/loop{number}"));
-            let device = File::open(&path).context(path.display())?;
+            let device =
+                File::options().read(true).write(flags & READ_ONLY == 0).open(&path).context(path.display())?;
             // SAFETY: `config` has the layout that this request reads, and outlives the call.
             match checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) }) {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => continue,
@@ -60,13 +68,17 @@ impl LoopDevice {
             };
             // SAFETY: this request takes its argument by value. A failure only costs speed.
             unsafe { libc::ioctl(device.as_raw_fd(), BLKRASET, READ_AHEAD_SECTORS) };
-            return Ok(Self { path, _open: device });
+            return Ok(Self { path, device });
         }
         Err(io::Error::other("other programs kept taking the free loop device"))
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn file(&self) -> &File {
+        &self.device
     }
 }
 

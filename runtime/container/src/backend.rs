@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use aenv_backend::{Backend, Cgroup, Cgroups, Instance, Launch, Limits, Memory, PartId, Parts, Process};
+use aenv_backend::{Backend, Cgroup, Cgroups, Instance, Launch, Limits, Memory, Parts, Process};
 use aenv_block::BlockClient;
 use aenv_image::LayerId;
 use aenv_node_api::{BackendKind, SandboxId};
@@ -17,13 +17,17 @@ use async_trait::async_trait;
 use sha2::{Digest, Sha256};
 
 use crate::criu::{self, Criu, External, Hook, Task};
+use crate::disk::{Disk, Disks};
 use crate::idmap::IdMap;
 use crate::images::ImageMounts;
 use crate::instance::{Container, Detail, Record, Volume};
 use crate::stage::{self, Root, Stage, on_own_thread};
 use crate::{dev, files, init};
 
-const PROCESS_LIMIT: u64 = 4096;
+/// What a kernel with that much memory would allow.
+const PROCESSES_PER_MIB: u64 = 8;
+/// One container may take this share of the host's process ids.
+const SHARE_OF_PIDS: u64 = 8;
 
 pub struct Config {
     /// The backend's own folder in the home.
@@ -47,6 +51,8 @@ pub struct Shared {
     pub criu_version: String,
     pub idmap: Arc<IdMap>,
     pub images: ImageMounts,
+    disks: Disks,
+    most_processes: u64,
     /// The name of the envd that new guests boot.
     envd: String,
     helper: Vec<OsString>,
@@ -84,6 +90,8 @@ impl Containers {
         stage.criu_notes = on_own_thread(move || criu::probe_kernel(&criu, &bare_stage)).await?.into();
         Ok(Self(Arc::new(Shared {
             images: ImageMounts::open(layout.images(), config.block)?,
+            disks: Disks::open(layout.0.join("disks"))?,
+            most_processes: fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse::<u64>()? / SHARE_OF_PIDS,
             idmap: Arc::new(IdMap::new(&config.helper)?),
             layout,
             stage,
@@ -97,43 +105,43 @@ impl Containers {
 
     async fn start(&self, launch: Launch, memory: Option<&Memory>) -> Result<Box<dyn Instance>> {
         let shared = &self.0;
-        let parts = &shared.stage.parts;
         let image = shared.images.mount(&launch.manifest.disk, &shared.idmap).await?;
-        let top = launch.manifest.files.last().map_or_else(|| image.clone(), |part| files::tree(parts, part));
-        let upper = files::create_upper(parts, &top)?;
-        let root = Root { image, lower: launch.manifest.files.clone(), upper: Some(upper.clone()) };
+        let top =
+            launch.manifest.files.last().map_or_else(|| image.clone(), |part| files::tree(&shared.stage.parts, part));
+        let (maker, disk_mib) = (shared.clone(), launch.machine.disk_mib);
+        let disk = tokio::task::spawn_blocking(move || {
+            let disk = maker.disks.create(disk_mib).context("making the sandbox's disk")?;
+            // overlayfs takes the owner and mode of `/` from the upper.
+            files::copy_status(&fs::metadata(top)?, &disk.tree()).map(|()| disk)
+        })
+        .await??;
+        let root =
+            Root { image, lower: launch.manifest.files.clone(), upper: Some(disk.as_fd().try_clone_to_owned()?) };
 
+        let limits = Limits {
+            cpus: launch.machine.cpus,
+            memory_bytes: launch.machine.memory_mib << 20,
+            processes: (launch.machine.memory_mib * PROCESSES_PER_MIB).min(shared.most_processes),
+        };
+        let cgroup = shared.cgroups.create(launch.sandbox.as_str(), limits)?;
+        let first = OnceLock::new();
         let started = async {
-            let limits = Limits {
-                cpus: launch.machine.cpus,
-                memory_bytes: launch.machine.memory_mib << 20,
-                processes: PROCESS_LIMIT,
+            let (envd, volumes) = match memory {
+                Some(memory) => self.restore_guest(&launch, memory, root, &cgroup, &first).await?,
+                None => self.boot_guest(&launch, root, &cgroup, &first).await?,
             };
-            let cgroup = shared.cgroups.create(launch.sandbox.as_str(), limits)?;
-            let first = OnceLock::new();
-            let outcome = async {
-                let (envd, volumes) = match memory {
-                    Some(memory) => self.restore_guest(&launch, memory, root, &upper, &cgroup, &first).await?,
-                    None => self.boot_guest(&launch, root, &cgroup, &first).await?,
-                };
-                let process = first.get().context("CRIU did not say which process it restored")?.clone();
-                let record = Record::new(process.id().clone(), upper.clone(), envd, volumes);
-                let mut container = Container::new(shared.clone(), &launch, process, record)?;
-                container.set_mounts(launch.mounts.clone()).await?;
-                anyhow::Ok(container)
-            }
-            .await;
-            if outcome.is_err() {
-                let _ = cgroup.destroy().await;
-                if let Some(process) = first.get() {
-                    let _ = process.kill().await;
-                }
-            }
-            outcome
+            let process = first.get().context("CRIU did not say which process it restored")?.clone();
+            let record = Record::new(process.id().clone(), disk.device().to_owned(), envd, volumes);
+            let mut container = Container::new(shared.clone(), &launch, process, disk, record)?;
+            container.set_mounts(launch.mounts.clone()).await?;
+            anyhow::Ok(container)
         }
         .await;
         if started.is_err() {
-            let _ = parts.remove(&upper);
+            let _ = cgroup.destroy().await;
+            if let Some(process) = first.get() {
+                let _ = process.kill().await;
+            }
         }
         Ok(Box::new(started?))
     }
@@ -165,13 +173,12 @@ impl Containers {
         launch: &Launch,
         memory: &Memory,
         root: Root,
-        upper: &PartId,
         cgroup: &Cgroup,
         first: &OnceLock<Process>,
     ) -> Result<(String, Vec<Volume>)> {
         let shared = self.0.clone();
         let mut detail = Detail::read(&memory.detail)?;
-        let (state, work) = (shared.stage.parts.path(&memory.state), shared.stage.parts.path(upper));
+        let state = shared.stage.parts.path(&memory.state);
 
         // CRIU needs every mount that the snapshot had. One that this guest is not to have is an empty stand-in.
         let mut trees: Vec<Option<OwnedFd>> = Vec::new();
@@ -194,7 +201,7 @@ impl Containers {
                 }
                 dev::stage(run, &envd, memory_mib, Some(&saved_dev))
             })?;
-            Criu::spawn(&shared.criu, entrances, &work)
+            Criu::spawn(&shared.criu, entrances)
         })
         .await?;
         let hook = |hook| async move {
@@ -251,7 +258,8 @@ impl Backend for Containers {
 
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>> {
         let record = Record::read(record)?;
-        let container = Container::new(self.0.clone(), &launch, Process::find(&record.process)?, record)?;
+        let (process, disk) = (Process::find(&record.process)?, Disk::mount(record.disk.clone())?);
+        let container = Container::new(self.0.clone(), &launch, process, disk, record)?;
         container.revive()?;
         Ok(Box::new(container))
     }

@@ -1,8 +1,9 @@
 //! The benchmark's floor: CRIU restoring a snapshot with nothing of aenv around it.
 //!
-//! A bare guest gets its own files and `/dev`, which a restore cannot do without. It has no link, cgroup, record,
-//! identity or API.
+//! A bare guest gets its own files and `/dev`, which a restore cannot do without. It has no link, cgroup, disk
+//! limit, record, identity or API.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -10,6 +11,8 @@ use std::sync::Arc;
 use aenv_backend::{Manifest, PartId, Parts, Process};
 use aenv_guest::Dial;
 use anyhow::{Context, Result, ensure};
+use rustix::fs::CWD;
+use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::backend::Layout;
 use crate::dev::{self, Dev};
@@ -52,8 +55,11 @@ impl BareCriu {
         let memory = self.manifest.memory.as_ref().context("the snapshot has no memory")?;
         let (state, envd) = (parts.path(&memory.state), self.layout.envd(&Detail::read(&memory.detail)?.envd));
         let image = images::mount_point(&self.layout.images(), &self.manifest.disk)?;
-        let upper = files::create_upper(&parts, &image)?;
-        let root = Root { image, lower: self.manifest.files.clone(), upper: Some(upper.clone()) };
+        let (upper, folder) = parts.create()?;
+        ["fs", "work"].iter().try_for_each(|name| fs::create_dir(folder.join(name)))?;
+        files::copy_status(&fs::metadata(&image)?, &folder.join("fs"))?;
+        let mount = open_tree(CWD, &folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+        let root = Root { image, lower: self.manifest.files.clone(), upper: Some(mount) };
         self.stage.enter(|run| {
             self.stage.mount_root(run, &root)?;
             dev::stage(run, &envd, memory.machine.memory_mib, Some(&state.join("dev")))

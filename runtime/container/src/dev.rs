@@ -36,10 +36,11 @@ const LINKS: [(&str, &str); 5] = [
 const DIRECTORIES: [&str; 2] = ["pts", ".aenv"];
 
 /// Stages `/dev` and envd. `saved` is what [`Dev::save`] wrote.
-pub fn stage(run: &Path, envd: &Path, size_mib: u64, saved: Option<&Path>) -> Result<()> {
+pub fn stage(run: &Path, envd: &Path, memory_mib: u64, saved: Option<&Path>) -> Result<()> {
     let dev = place(run, DEV);
     fs::create_dir(&dev)?;
-    let options = CString::new(format!("mode=755,uid={ROOT},gid={ROOT},size={size_mib}m"))?;
+    // Half of the memory, so that filling it is an error and not the end of the guest.
+    let options = CString::new(format!("mode=755,uid={ROOT},gid={ROOT},size={}k", memory_mib * 512))?;
     mount::mount("tmpfs", &dev, "tmpfs", MountFlags::NOSUID, options.as_c_str())?;
     let finish = |path: &Path, mode| {
         lchown(path, Some(ROOT), Some(ROOT))?;

@@ -10,10 +10,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use aenv_block::LoopDevice;
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, SeekFrom};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
@@ -27,6 +28,10 @@ const FEATURES: &str = "none,64bit,dir_index,dir_nlink,ext_attr,extent,extra_isi
 const MOUNT_FLAGS: [&str; 5] =
     ["discard", "nobarrier", "noblock_validity", "noinit_itable", "no_prefetch_block_bitmaps"];
 const MOST_BLANKS: usize = 32;
+/// Aborting a filesystem is logged as an alert, so it is kept for disks that would take long to write out.
+const WORTH_ABORTING: u64 = 64 << 20;
+const EXT4_IOC_SHUTDOWN: libc::Ioctl = 0x8004_587d;
+const WITHOUT_FLUSHING: u32 = 2;
 
 /// The blocks of an empty filesystem that are not zero, by offset.
 type Blank = Vec<(u64, Vec<u8>)>;
@@ -59,7 +64,7 @@ impl Disks {
     }
 
     fn blank(&self, mib: u64) -> Result<Arc<Blank>> {
-        let mut blanks = self.blanks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut blanks = self.blanks.lock();
         if let Some(blank) = blanks.get(&mib) {
             return Ok(blank.clone());
         }
@@ -137,6 +142,16 @@ impl Disk {
     /// What the guest has written. The path is good in this process, for as long as `self` lives.
     pub fn tree(&self) -> PathBuf {
         format!("/proc/self/fd/{}/fs", self.mount.as_raw_fd()).into()
+    }
+
+    /// Unmounts the disk of a guest that has ended, without writing out what nobody will read. It blocks.
+    pub fn discard(self) {
+        if self.space().is_ok_and(|space| space.used > WORTH_ABORTING)
+            && let Ok(tree) = File::open(self.tree())
+        {
+            // SAFETY: the request reads one `u32`. A failure only costs time.
+            unsafe { libc::ioctl(tree.as_raw_fd(), EXT4_IOC_SHUTDOWN, &WITHOUT_FLUSHING) };
+        }
     }
 
     pub fn space(&self) -> Result<Space> {

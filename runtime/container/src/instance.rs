@@ -9,7 +9,8 @@ use aenv_backend::{
     CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Memory, PartId, Process, ProcessId, VolumeMount,
 };
 use aenv_guest::Dial;
-use aenv_node_api::{BackendKind, Machine, Usage};
+use aenv_node_api::{BackendKind, LimitsHit, Machine, Usage};
+use aenv_wire::FULL_DISK_BYTES;
 use aenv_wire::init::Wake;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
@@ -21,8 +22,10 @@ use serde::{Deserialize, Serialize};
 use crate::backend::{Shared, external_mounts};
 use crate::criu::{Criu, Hook, Task};
 use crate::dev::{Dev, GUEST_ENVD};
+use crate::disk::Disk;
 use crate::files::{self, Baseline};
 use crate::inside;
+use crate::ports::Ports;
 use crate::stage::{self, Root, on_own_thread};
 
 const FORMAT: u64 = 1;
@@ -33,15 +36,13 @@ const MOST_LAYERS: usize = 48;
 const LAYERS_LEFT_APART: usize = 24;
 const MOST_INCREMENTS: usize = 16;
 
-/// Walking the upper is the costly part of a sample.
-const DISK_SAMPLE_AGE: Duration = Duration::from_secs(5);
-
 /// What the journal keeps of a running container.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     version: u64,
     pub process: ProcessId,
-    upper: PartId,
+    /// The loop device, which is the guest's for as long as its process lives.
+    pub disk: PathBuf,
     envd: String,
     volumes: Vec<Volume>,
 }
@@ -65,8 +66,8 @@ pub struct Volume {
 }
 
 impl Record {
-    pub fn new(process: ProcessId, upper: PartId, envd: String, volumes: Vec<Volume>) -> Self {
-        Self { version: FORMAT, process, upper, envd, volumes }
+    pub fn new(process: ProcessId, disk: PathBuf, envd: String, volumes: Vec<Volume>) -> Self {
+        Self { version: FORMAT, process, disk, envd, volumes }
     }
 
     pub fn read(value: serde_json::Value) -> Result<Self> {
@@ -95,12 +96,13 @@ pub struct Container {
     process: Process,
     cgroup: Cgroup,
     dev: Dev,
+    disk: Disk,
+    ports: Arc<Ports>,
     record: Record,
     /// Stacked, these equal the upper as it was at the last capture, which `baseline` describes.
     increments: Vec<PartId>,
     baseline: Arc<Baseline>,
     cpu_sample: (Instant, Duration),
-    disk_sample: Option<(Instant, u64)>,
 }
 
 /// A copy of the upper's changes.
@@ -111,14 +113,16 @@ struct Increment {
 }
 
 impl Container {
-    pub fn new(shared: Arc<Shared>, launch: &Launch, process: Process, record: Record) -> Result<Self> {
+    pub fn new(shared: Arc<Shared>, launch: &Launch, process: Process, disk: Disk, record: Record) -> Result<Self> {
         let cgroup = shared.cgroups.get(launch.sandbox.as_str());
+        let dev = Dev::of(process.id().pid).context("the container ended as it started")?;
         Ok(Self {
-            dev: Dev::of(process.id().pid).context("the container ended as it started")?,
+            ports: Arc::new(Ports::new(process.clone(), dev.clone())),
+            dev,
+            disk,
             origin: launch.manifest.clone(),
             machine: launch.machine,
             cpu_sample: (Instant::now(), Duration::ZERO),
-            disk_sample: None,
             increments: Vec::new(),
             baseline: Arc::default(),
             shared,
@@ -148,11 +152,13 @@ impl Container {
 
     /// `made` gathers the new parts, for the caller to remove on an error.
     async fn take(&mut self, options: CaptureOptions, made: &mut Vec<PartId>) -> Result<Manifest> {
-        let layer = (!options.stop).then(|| self.new_part(made)).transpose()?;
-        let layer_tree = layer.as_ref().map(|(_, directory)| directory.join("fs"));
+        let (layer, directory) = self.new_part(made)?;
+        let layer_tree = directory.join("fs");
+        self.ports.cut();
         let (memory, increment) = if options.memory {
             let (state, directory) = self.new_part(made)?;
-            let increment = self.dump(&directory, layer_tree).await.context("cannot save the sandbox's processes")?;
+            let increment = self.dump(&directory, layer_tree, options.stop).await;
+            let increment = increment.context("cannot save the sandbox's processes")?;
             let volumes = self.record.volumes.iter().map(|volume| Volume { source: None, ..volume.clone() }).collect();
             let (criu, envd) = (self.shared.criu_version.clone(), self.record.envd.clone());
             let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd, volumes })?;
@@ -166,38 +172,26 @@ impl Container {
             (None, increment)
         };
 
-        let mut files = self.origin.files.clone();
-        let mut increments = self.increments.clone();
-        match (layer, &increment) {
-            (Some((part, _)), Some(increment)) => {
-                if increment.full {
-                    increments.clear();
-                }
-                increments.push(part);
-                files.extend(increments.iter().cloned());
-            }
-            _ => files.push(self.record.upper.clone()),
-        }
+        let mut increments = if increment.full { Vec::new() } else { self.increments.clone() };
+        increments.push(layer);
+        let mut files = [&self.origin.files[..], &increments].concat();
         if files.len() > MOST_LAYERS {
             files = self.flatten(files, made).await.context("merging the sandbox's layers")?;
         }
-        if let Some(increment) = increment {
-            (self.increments, self.baseline) = (increments, Arc::new(increment.baseline));
-        }
+        (self.increments, self.baseline) = (increments, Arc::new(increment.baseline));
         Ok(Manifest { backend: Some(BackendKind::Container), disk: self.origin.disk.clone(), files, memory })
     }
 
-    /// Without a `layer_tree` to copy the files to, the guest stays stopped.
-    async fn dump(&self, state: &Path, layer_tree: Option<PathBuf>) -> Result<Option<Increment>> {
-        let (shared, work) = (self.shared.clone(), self.shared.stage.parts.path(&self.record.upper));
+    async fn dump(&self, state: &Path, layer_tree: PathBuf, stop: bool) -> Result<Increment> {
+        let shared = self.shared.clone();
         let criu = on_own_thread(move || {
             shared.stage.enter(|_| Ok(()))?;
-            Criu::spawn(&shared.criu, Vec::new(), &work)
+            Criu::spawn(&shared.criu, Vec::new())
         })
         .await?;
         let external =
             external_mounts("/dev", GUEST_ENVD, self.record.volumes.iter().map(|volume| volume.mount_point.clone()));
-        let task = Task::Dump { pid: self.process.id().pid, stop: layer_tree.is_none() };
+        let task = Task::Dump { pid: self.process.id().pid, stop };
         let increment = std::sync::OnceLock::new();
         let hook = |hook| {
             let (dev, saved, layer_tree, increment) =
@@ -215,21 +209,20 @@ impl Container {
     }
 
     /// Only while the guest is stopped.
-    async fn copy_changes(&self, to: Option<PathBuf>) -> Result<Option<Increment>> {
-        let Some(to) = to else { return Ok(None) };
-        let upper = files::tree(&self.shared.stage.parts, &self.record.upper);
+    async fn copy_changes(&self, to: PathBuf) -> Result<Increment> {
+        let upper = self.disk.tree();
         let earlier = Some(self.baseline.clone()).filter(|_| (1..MOST_INCREMENTS).contains(&self.increments.len()));
         let cgroup = self.cgroup.clone();
         on_own_thread(move || {
             let mapped = files::mapped_for_writing(&cgroup.processes());
             if let Some(earlier) = earlier {
                 if let Some(baseline) = files::copy_changes(&upper, &to, &earlier, &mapped)? {
-                    return Ok(Some(Increment { full: false, baseline }));
+                    return Ok(Increment { full: false, baseline });
                 }
                 fs::remove_dir_all(&to)?;
             }
             let baseline = files::copy_changes(&upper, &to, &Baseline::default(), &mapped)?;
-            Ok(Some(Increment { full: true, baseline: baseline.context("a full copy was refused")? }))
+            Ok(Increment { full: true, baseline: baseline.context("a full copy was refused")? })
         })
         .await
         .context("copying the sandbox's files")
@@ -257,7 +250,7 @@ impl Container {
 #[async_trait]
 impl Instance for Container {
     fn dialer(&self) -> Arc<dyn Dial> {
-        Arc::new(self.dev.clone())
+        self.ports.clone()
     }
 
     fn wake(&self) -> Wake {
@@ -269,7 +262,7 @@ impl Instance for Container {
     }
 
     fn holds(&self) -> Holds {
-        let parts = self.origin.files.iter().chain(&self.increments).chain([&self.record.upper]);
+        let parts = self.origin.files.iter().chain(&self.increments);
         Holds { layers: self.origin.disk.clone(), parts: parts.cloned().collect() }
     }
 
@@ -323,10 +316,7 @@ impl Instance for Container {
         let (now, usage) = (Instant::now(), self.cgroup.usage());
         let (then, cpu_before) = std::mem::replace(&mut self.cpu_sample, (now, usage.cpu));
         let busy = usage.cpu.saturating_sub(cpu_before).div_duration_f64(now - then) / f64::from(self.machine.cpus);
-        if self.disk_sample.is_none_or(|(taken, _)| now - taken > DISK_SAMPLE_AGE) {
-            let upper = files::tree(&self.shared.stage.parts, &self.record.upper);
-            self.disk_sample = Some((now, tokio::task::spawn_blocking(move || files::size(&upper)).await.ok()?));
-        }
+        let space = self.disk.space().ok()?;
         Some(Usage {
             unix_seconds: SystemTime::UNIX_EPOCH.elapsed().ok()?.as_secs().try_into().ok()?,
             cpus: self.machine.cpus,
@@ -334,8 +324,13 @@ impl Instance for Container {
             memory_used: usage.memory_bytes.saturating_sub(usage.cache_bytes),
             memory_cache: usage.cache_bytes,
             memory_total: self.machine.memory_mib << 20,
-            disk_used: self.disk_sample?.1,
-            disk_total: self.machine.disk_mib << 20,
+            disk_used: space.used,
+            disk_total: space.used + space.available,
+            limits_hit: LimitsHit {
+                memory: usage.oom_kills > 0,
+                processes: usage.refused_forks > 0,
+                disk: space.available < FULL_DISK_BYTES || space.out_of_inodes,
+            },
         })
     }
 
@@ -345,6 +340,8 @@ impl Instance for Container {
             self.process.kill().await?;
         }
         self.cgroup.destroy().await?;
-        self.process.kill().await
+        self.process.kill().await?;
+        self.ports.cut();
+        Ok(tokio::task::spawn_blocking(|| self.disk.discard()).await?)
     }
 }

@@ -7,12 +7,14 @@ mod backend;
 pub mod bare;
 mod criu;
 mod dev;
+mod disk;
 mod files;
 mod idmap;
 mod images;
 mod init;
 mod inside;
 mod instance;
+mod ports;
 mod seccomp;
 mod stage;
 

@@ -70,7 +70,7 @@ fn program() -> Vec<sock_filter> {
     socket.push(load(FIRST_ARGUMENT));
     socket.extend(FAMILIES.iter().flat_map(|family| when(BPF_JEQ, *family as u32, &[allow])));
     socket.push(fail(libc::EAFNOSUPPORT));
-    calls.extend(when(BPF_JEQ, libc::SYS_socket as u32, &socket));
+    calls.extend([libc::SYS_socket, libc::SYS_socketpair].iter().flat_map(|call| when(BPF_JEQ, *call as u32, &socket)));
     calls.push(allow);
 
     [&[load(ARCH)], &when(BPF_JEQ, ARCHITECTURE, &calls)[..], &[fail(libc::ENOSYS)]].concat()

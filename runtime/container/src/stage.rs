@@ -20,6 +20,7 @@ pub const ROOT: &str = "/run/root";
 pub const DEV: &str = "/run/dev";
 pub const ENVD: &str = "/run/envd";
 pub const CRIU_NOTES: &str = "/run/criu.kdat";
+pub const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Copying recurses into directories that a guest made.
 const STACK_BYTES: usize = 32 << 20;
@@ -49,8 +50,8 @@ pub struct Root {
     pub image: PathBuf,
     /// Lowest first.
     pub lower: Vec<PartId>,
-    /// Absent for a read-only view.
-    pub upper: Option<PartId>,
+    /// A detached mount that holds overlayfs's `fs` and `work`. Absent for a read-only view.
+    pub upper: Option<OwnedFd>,
 }
 
 impl Stage {
@@ -81,8 +82,9 @@ impl Stage {
         let mut options = format!("lowerdir={},index=off,metacopy=off,xino=on", names.join(":"));
         match &root.upper {
             Some(upper) => {
-                std::os::unix::fs::symlink(self.parts.path(upper), "upper")?;
-                // Without `volatile`, each exit of a guest would sync the host's whole filesystem.
+                fs::create_dir("upper")?;
+                attach(upper, Path::new("upper"))?;
+                // Nothing here outlives the guest, so no write needs to be waited for.
                 options += ",upperdir=upper/fs,workdir=upper/work,redirect_dir=on,volatile";
             }
             None => options += ",redirect_dir=follow",

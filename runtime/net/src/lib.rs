@@ -36,6 +36,7 @@ pub use crate::addresses::{GATEWAY, GUEST_ADDRESS, GUEST_MAC, MAX_SANDBOXES, NAM
 pub use crate::doctor::check;
 pub use crate::gateway::GatewayListener;
 pub use crate::networks::{Config, Net, NetRecord, Networks, Tap};
+pub use crate::policy::is_private;
 pub use crate::rules::validate;
 
 /// Runs `work` off the async threads. It finishes even if the caller hangs up.

@@ -97,6 +97,29 @@ pub struct SandboxStatus {
     pub has_memory: bool,
     /// Why it stopped.
     pub cause: Option<String>,
+    /// What it has been seen to run out of since it was made.
+    #[serde(default)]
+    pub limits_hit: LimitsHit,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LimitsHit {
+    pub memory: bool,
+    pub processes: bool,
+    pub disk: bool,
+}
+
+impl LimitsHit {
+    pub fn add(&mut self, other: Self) {
+        self.memory |= other.memory;
+        self.processes |= other.processes;
+        self.disk |= other.disk;
+    }
+
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        let all = [(self.memory, "memory"), (self.processes, "processes"), (self.disk, "disk")];
+        all.into_iter().filter_map(|(hit, name)| hit.then_some(name))
+    }
 }
 
 /// Sizes are bytes.
@@ -110,4 +133,6 @@ pub struct Usage {
     pub memory_total: u64,
     pub disk_used: u64,
     pub disk_total: u64,
+    #[serde(default)]
+    pub limits_hit: LimitsHit,
 }

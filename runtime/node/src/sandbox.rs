@@ -100,7 +100,9 @@ impl Sandbox {
     /// A sandbox that is yet to start, and the first turn at it.
     pub fn create(id: SandboxId, setup: Setup) -> Turn {
         let (state, machine) = (State::Creating, setup.machine);
-        let status = Mutex::new(SandboxStatus { id: id.clone(), state, machine, has_memory: true, cause: None });
+        let limits_hit = Default::default();
+        let status =
+            Mutex::new(SandboxStatus { id: id.clone(), state, machine, has_memory: true, cause: None, limits_hit });
         let life = Arc::new(tokio::sync::Mutex::new(Life { setup, phase: Phase::Stopped("it never started".into()) }));
         let sandbox = Arc::new(Self { id, link: Link::new(), status, samples: Mutex::default(), life: life.clone() });
         Turn { sandbox, life: life.try_lock_owned().expect("nobody else has it yet") }

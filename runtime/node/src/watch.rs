@@ -80,6 +80,7 @@ impl Shared {
         let inside = sandbox.link.usage().await?;
         let Some(mut turn) = sandbox.try_turn() else { return Ok(()) };
         let usage = turn.guest()?.instance.usage().await.unwrap_or(inside);
+        sandbox.status.lock().limits_hit.add(usage.limits_hit);
         let mut samples = sandbox.samples.lock();
         samples.pop_back_if(|last| last.unix_seconds == usage.unix_seconds);
         if samples.len() == SAMPLES_KEPT {

@@ -26,6 +26,9 @@ const LOG_LINES: usize = 20;
 pub struct ServerRecord {
     pub pid: u32,
     pub url: String,
+    /// The fingerprint of its certificate, if it speaks TLS.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<String>,
 }
 
 pub fn administrator_key(home: &Path) -> Result<String> {

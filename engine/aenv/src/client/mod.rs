@@ -1,6 +1,7 @@
 //! The API client that every verb uses.
 
 pub mod local;
+pub mod pinned;
 mod sandbox;
 
 use std::fmt;
@@ -91,6 +92,10 @@ impl Api {
         if base.scheme() == "http" {
             // Loading the system's certificates would take longer than most verbs do.
             builder = builder.tls_certs_only([]);
+        } else if let Some(own) = local::find(&settings.home).filter(|own| own.url == url)
+            && let Some(fingerprint) = own.certificate
+        {
+            builder = builder.tls_backend_preconfigured(pinned::trusting_only(fingerprint)?);
         }
         Ok(Self { http: builder.build()?, base, key, project: settings.project.clone() })
     }

@@ -13,7 +13,7 @@ use aenv_control::Control;
 use aenv_dsl::Isolation;
 use aenv_node::{Host, Layout, LocalNode};
 use aenv_node_api::BackendKind;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
@@ -21,6 +21,7 @@ use tracing_subscriber::EnvFilter;
 
 use super::{choose_backend, container, firecracker, helper, images_config, require_root};
 use crate::client::local::ServerRecord;
+use crate::client::pinned;
 use crate::interrupt::Interrupts;
 use crate::settings::Settings;
 
@@ -36,6 +37,7 @@ impl Serve {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         require_root("serve")?;
         start_logging();
+        let tls = tls(settings)?;
         let home = &settings.home;
         let unusable = || format!("cannot use the home {}", home.display());
         DirBuilder::new().recursive(true).mode(0o700).create(home).with_context(unusable)?;
@@ -49,7 +51,7 @@ impl Serve {
             .with_context(|| format!("cannot listen on {}; set AENV_LISTEN to another address", settings.listen))?;
         let mut interrupts = Interrupts::new()?;
         let node = open_node(settings, &home).await?;
-        let served = serve(settings, &home, listener, node.clone(), &mut interrupts).await;
+        let served = serve(settings, &home, listener, tls, node.clone(), &mut interrupts).await;
         let closed = node.close().await.context("cannot release the host");
         let _ = fs::remove_file(home.join("server.json"));
         served.and(closed).map(|()| ExitCode::SUCCESS)
@@ -61,6 +63,14 @@ fn start_logging() {
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     // Otherwise a log on a full disk would be reported to the same full disk, by a call that panics.
     logger.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+}
+
+fn tls(settings: &Settings) -> Result<Option<aenv_api::Tls>> {
+    match (settings.tls_certificate.clone(), settings.tls_key.clone()) {
+        (Some(certificate), Some(key)) => aenv_api::Tls::load(&certificate, &key).map(Some),
+        (None, None) => Ok(None),
+        _ => bail!("TLS needs both tls-certificate and tls-key"),
+    }
 }
 
 async fn lock(home: &Path) -> Result<File> {
@@ -91,7 +101,11 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
     let (kind, reason) = choose_backend(settings).await?;
     tracing::info!("using the {kind} backend: {reason}");
-    let network = aenv_net::Config::new(Layout(home.to_owned()).network());
+    let network = aenv_net::Config {
+        open_ranges: settings.open_ranges.clone(),
+        resolvers: settings.resolvers.clone(),
+        ..aenv_net::Config::new(Layout(home.to_owned()).network())
+    };
     let host = Host::open(home.to_owned(), network, helper("block"), settings.block_transport).await?;
     let opened = async {
         let backend = match kind {
@@ -113,6 +127,7 @@ async fn serve(
     settings: &Settings,
     home: &Path,
     listener: TcpListener,
+    tls: Option<aenv_api::Tls>,
     node: LocalNode,
     interrupts: &mut Interrupts,
 ) -> Result<()> {
@@ -122,11 +137,13 @@ async fn serve(
         api_key: settings.api_key.clone(),
     };
     let control = Control::open(config, Arc::new(node)).await?;
-    let url = format!("http://{}", listener.local_addr()?);
+    let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
     let served = async {
-        announce(home, &url).context("cannot write server.json")?;
+        let certificate = settings.tls_certificate.as_deref().map(pinned::fingerprint).transpose()?;
+        let record = ServerRecord { pid: std::process::id(), url: url.clone(), certificate };
+        announce(home, &record).context("cannot write server.json")?;
         tracing::info!("listening at {url}");
-        let config = aenv_api::Config { domain: settings.domain.clone(), tls: None };
+        let config = aenv_api::Config { domain: settings.domain.clone(), tls };
         aenv_api::serve(listener, control.clone(), config, async { _ = interrupts.next().await }).await
     };
     match served.await {
@@ -140,8 +157,8 @@ async fn serve(
     Ok(())
 }
 
-fn announce(home: &Path, url: &str) -> Result<()> {
+fn announce(home: &Path, record: &ServerRecord) -> Result<()> {
     let partial = home.join("server.json.partial");
-    fs::write(&partial, serde_json::to_vec(&ServerRecord { pid: std::process::id(), url: url.to_owned() })?)?;
+    fs::write(&partial, serde_json::to_vec(record)?)?;
     Ok(fs::rename(partial, home.join("server.json"))?)
 }

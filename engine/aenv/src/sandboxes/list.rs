@@ -43,7 +43,8 @@ impl Ls {
 fn cells(row: SandboxRow) -> [String; 6] {
     let left = row.ends_at.filter(|_| row.state == "running").map(|end| (end - chrono::Utc::now()).num_milliseconds());
     let left = left.map_or("-".to_owned(), |millis| output::duration(millis.max(0) as u64));
-    let state = row.cause.map_or(row.state.clone(), |cause| format!("{} ({cause})", row.state));
+    let ran_out = (!row.limits_hit.is_empty()).then(|| format!("ran out of {}", row.limits_hit.join(", ")));
+    let state = row.cause.or(ran_out).map_or(row.state.clone(), |cause| format!("{} ({cause})", row.state));
     let labels: Vec<_> = row.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
     [row.id, state, row.source, output::age(row.started_at), left, labels.join(" ")]
 }

@@ -1,6 +1,10 @@
 //! Sandboxes in every state, and forks of any source.
 
+use std::collections::HashMap;
+use std::time::Duration;
+
 use aenv_control::{Connect, Labels, Request, Sandbox};
+use aenv_node_api::LimitsHit;
 use axum::extract::State;
 use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
@@ -13,6 +17,8 @@ use crate::extract::{Caller, Id, Json, Query};
 
 /// Seconds, for a request and a source that name no timeout.
 const DEFAULT_TIMEOUT: u64 = 3600;
+/// A sandbox that is too busy to be measured is still described.
+const MEASURING: Duration = Duration::from_secs(5);
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -24,7 +30,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(delete))
 }
 
-fn row(sandbox: &Sandbox) -> SandboxRow {
+fn row(sandbox: &Sandbox, limits_hit: Option<LimitsHit>) -> SandboxRow {
     SandboxRow {
         id: sandbox.id.to_string(),
         state: format!("{:?}", sandbox.state).to_lowercase(),
@@ -36,6 +42,7 @@ fn row(sandbox: &Sandbox) -> SandboxRow {
         started_at: sandbox.started_at,
         ends_at: sandbox.ends_at.filter(|_| sandbox.is_live() || sandbox.parked),
         cause: sandbox.cause.clone(),
+        limits_hit: limits_hit.unwrap_or_default().names().map(String::from).collect(),
     }
 }
 
@@ -55,9 +62,10 @@ async fn list(
         None => Err(ApiError::bad_request(format!("{name}={label} is not a filter: use label=key=value"))),
     });
     let labels: Labels = labels.collect::<ApiResult<_>>()?;
-    Ok(Json(
-        app.control.sandboxes(&caller.project).iter().filter(|sandbox| sandbox.has_labels(&labels)).map(row).collect(),
-    ))
+    let statuses = app.control.node().sandboxes().await?.into_iter();
+    let limits_hit: HashMap<_, _> = statuses.map(|status| (status.id, status.limits_hit)).collect();
+    let chosen = app.control.sandboxes(&caller.project).into_iter().filter(|sandbox| sandbox.has_labels(&labels));
+    Ok(Json(chosen.map(|sandbox| row(&sandbox, limits_hit.get(&sandbox.id).copied())).collect()))
 }
 
 /// Describe a sandbox in any state
@@ -66,7 +74,11 @@ async fn list(
     responses((status = 200, body = SandboxRow))
 )]
 async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<SandboxRow>> {
-    Ok(Json(row(&*app.control.sandbox(&caller.project, &id)?)))
+    let (sandbox, node) = (app.control.sandbox(&caller.project, &id)?, app.control.node());
+    if sandbox.state == aenv_node_api::State::Running {
+        let _ = tokio::time::timeout(MEASURING, node.usage(id.clone())).await;
+    }
+    Ok(Json(row(&sandbox, node.sandbox(id).await.ok().map(|status| status.limits_hit))))
 }
 
 /// Start children of a template, a snapshot, a pool or a running sandbox

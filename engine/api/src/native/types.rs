@@ -59,6 +59,9 @@ pub struct SandboxRow {
     pub ends_at: Option<DateTime<Utc>>,
     /// Why it stopped.
     pub cause: Option<String>,
+    /// What it has run out of: `memory`, `processes` or `disk`.
+    #[serde(default)]
+    pub limits_hit: Vec<String>,
 }
 
 /// `POST /aenv/v1/fork` answers 201 with one [`Child`] for each index.

@@ -126,7 +126,14 @@ impl Node for FakeNode {
         world.snapshots.get(&request.snapshot).ok_or_else(not_found)?;
         let (id, machine) = (request.sandbox, request.machine);
         let mut guest = Guest {
-            status: SandboxStatus { id: id.clone(), state: State::Running, machine, has_memory: true, cause: None },
+            status: SandboxStatus {
+                id: id.clone(),
+                state: State::Running,
+                machine,
+                has_memory: true,
+                cause: None,
+                limits_hit: Default::default(),
+            },
             snapshot: request.snapshot,
             hostname: String::new(),
             machine_id: String::new(),

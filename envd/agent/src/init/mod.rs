@@ -27,6 +27,9 @@ pub async fn apply(agent: &Rc<Agent>, init: Init) -> Result<Response> {
     agent.watchers.rearm();
     if let Some(identity) = &init.identity {
         etc::set_identity(identity)?;
+        if agent.kernel.is_some() {
+            agent.meter.restart();
+        }
     }
     for name in &init.accounts {
         accounts::add(name)?;

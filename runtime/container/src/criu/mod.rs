@@ -4,7 +4,7 @@ mod rpc;
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use prost::Message;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UnixDatagram;
 
-use crate::stage::{self, CRIU_NOTES, Stage};
+use crate::stage::{self, CRIU_NOTES, SYSTEM_PATH, Stage};
 
 /// Older ones fail on current kernels.
 pub const MINIMUM_CRIU: [u32; 3] = [4, 2, 1];
@@ -53,7 +53,7 @@ pub fn probe_kernel(criu: &Path, stage: &Stage) -> Result<Vec<u8>> {
 
 pub fn command(criu: &Path) -> Command {
     let mut command = Command::new(criu);
-    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+    command.env_clear().env("PATH", SYSTEM_PATH);
     command
 }
 
@@ -83,12 +83,14 @@ pub enum Hook {
 pub struct Criu {
     process: Process,
     socket: UnixDatagram,
-    log: PathBuf,
+    /// The stage's `/run`, where CRIU logs.
+    work: File,
 }
 
 impl Criu {
     /// Call it on the stage's thread.
-    pub fn spawn(criu: &Path, cgroup_entrances: Vec<OwnedFd>, work: &Path) -> Result<Self> {
+    pub fn spawn(criu: &Path, cgroup_entrances: Vec<OwnedFd>) -> Result<Self> {
+        let work = File::open("/run")?;
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         rustix::io::ioctl_fionbio(&ours, true)?;
@@ -98,7 +100,7 @@ impl Criu {
         stage::confine(&mut command, cgroup_entrances);
         let child = command.spawn().with_context(|| format!("cannot run {}", criu.display()))?;
         let process = Process::open(child.id().try_into()?)?;
-        Ok(Self { process, socket: UnixDatagram::from_std(ours.into())?, log: work.join(LOG) })
+        Ok(Self { process, socket: UnixDatagram::from_std(ours.into())?, work })
     }
 
     /// Returns once CRIU has exited. If a hook fails, CRIU undoes its work.
@@ -124,8 +126,8 @@ impl Criu {
         external: &[External],
         mut hook: impl FnMut(Hook) -> F,
     ) -> Result<()> {
-        let (images, work) = (File::open(images)?, File::open(self.log.with_file_name(""))?);
-        let mut request = request(&task, external, images.as_raw_fd(), work.as_raw_fd());
+        let images = File::open(images)?;
+        let mut request = request(&task, external, images.as_raw_fd(), self.work.as_raw_fd());
         let mut hook_failure = None;
         let mut buffer = [0; 4096];
         loop {
@@ -153,7 +155,8 @@ impl Criu {
     }
 
     fn failure(&self, vanished: bool) -> anyhow::Error {
-        let errors = errors(&String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()));
+        let log = fs::read(format!("/proc/self/fd/{}/{LOG}", self.work.as_raw_fd())).unwrap_or_default();
+        let errors = errors(&String::from_utf8_lossy(&log));
         if errors.contains("No space left on device") {
             return anyhow::Error::from(rustix::io::Errno::NOSPC).context(format!("CRIU: {errors}"));
         }

@@ -15,7 +15,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Connection, Error, ErrorKind, Result, Usage};
+use aenv_node_api::{Connection, Error, ErrorKind, LimitsHit, Result, Usage};
 use aenv_wire::init::Init;
 use aenv_wire::quiesce::{Quiesce, QuiesceRequest};
 use aenv_wire::{Empty, Metrics, PROTOCOL, Ready, route};
@@ -43,6 +43,11 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 pub trait Dial: Send + Sync + 'static {
     /// One attempt. Fail with [`io::ErrorKind::NotConnected`] if the guest is dead, so that `attach` gives up at once.
     async fn dial(&self) -> io::Result<Connection>;
+
+    /// Connects to a port of the guest without envd. Where that is [`io::ErrorKind::Unsupported`], envd tunnels.
+    async fn dial_port(&self, _port: u16) -> io::Result<Connection> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,15 +152,21 @@ impl Link {
     /// A TCP connection to a port of the guest, on its loopback or its own address. A capture cuts it.
     pub async fn dial_port(&self, port: u16) -> Result<Connection> {
         let pass = self.gate.enter(None).await?;
+        let closed = || Error::new(ErrorKind::PortClosed, format!("port {port} is not open"));
         let request = Request::get(format!("{}?port={port}", route::TUNNEL));
         let request = request.header("connection", "upgrade").header("upgrade", "tcp").body(Body::empty());
         within(PROBE_TIMEOUT, async {
+            match pass.session.dial.dial_port(port).await {
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Err(closed()),
+                direct => return direct.map_err(internal),
+            }
             let response = self.send_with(&pass, request.map_err(internal)?).await?;
             match response.status() {
                 StatusCode::SWITCHING_PROTOCOLS => {
                     Ok(Box::pin(TokioIo::new(hyper::upgrade::on(response).await.map_err(internal)?)) as Connection)
                 }
-                StatusCode::NOT_FOUND => Err(Error::new(ErrorKind::PortClosed, format!("port {port} is not open"))),
+                StatusCode::NOT_FOUND => Err(closed()),
                 status => Err(message::check(response).await.err().unwrap_or_else(|| message::malformed(status))),
             }
         })
@@ -177,6 +188,11 @@ impl Link {
             memory_total: metrics.mem_total,
             disk_used: metrics.disk_used,
             disk_total: metrics.disk_total,
+            limits_hit: LimitsHit {
+                memory: metrics.out_of_memory,
+                processes: metrics.out_of_processes,
+                disk: metrics.out_of_disk,
+            },
         })
     }
 

@@ -21,7 +21,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_IDLE: usize = 4;
 
 pub struct Session {
-    dial: Arc<dyn Dial>,
+    pub dial: Arc<dyn Dial>,
     idle: Mutex<Vec<SendRequest<Body>>>,
     /// Requests that a capture should let finish.
     pub requests: TaskTracker,

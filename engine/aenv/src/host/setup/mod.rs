@@ -15,8 +15,13 @@ use crate::output::note;
 use crate::settings::{BackendChoice, Settings};
 
 /// Each program, and its package.
-const PROGRAMS: [(&str, &str); 4] =
-    [("nft", "nftables"), ("mmdebstrap", "mmdebstrap"), ("setpriv", "util-linux"), ("modprobe", "kmod")];
+const PROGRAMS: &[(&str, &str)] = &[
+    ("mke2fs", "e2fsprogs"),
+    ("nft", "nftables"),
+    ("mmdebstrap", "mmdebstrap"),
+    ("setpriv", "util-linux"),
+    ("modprobe", "kmod"),
+];
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const MODULES: [&str; 5] = ["fuse", "loop", "overlay", "tun", "veth"];
 
