@@ -1,1 +1,129 @@
-//! A BuildKit client: Dockerfile and context in, OCI image out.
+//! A BuildKit client: Dockerfile and context in, image out.
+//!
+//! It speaks BuildKit's Control API, to a `buildkitd` or to the one inside a Docker engine. While a build runs, BuildKit
+//! calls back through a session for the files and for registry credentials.
+
+#![forbid(unsafe_code)]
+
+mod daemon;
+mod docker;
+mod failure;
+mod files;
+mod log;
+mod session;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use buildkit_proto::moby::buildkit::v1::{Exporter, SolveRequest, StatusRequest};
+use futures::future::BoxFuture;
+use tokio::sync::mpsc;
+
+pub use crate::daemon::Daemon;
+use crate::files::Files;
+use crate::log::Log;
+use crate::session::Session;
+
+/// The log's last lines may come after the build's outcome.
+const LOG_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The Dockerfile or its context is at fault.
+    #[error("{0}")]
+    Build(String),
+    /// The daemon is missing, or broke off.
+    #[error("{0}")]
+    Daemon(String),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Gives the user and the secret for a registry's host. An identity token has an empty user.
+pub type Logins = Arc<dyn Fn(String) -> BoxFuture<'static, Option<(String, String)>> + Send + Sync>;
+
+pub struct Build {
+    pub dockerfile: String,
+    /// A tar file, which `.dockerignore` has already been applied to.
+    pub context: PathBuf,
+    pub args: BTreeMap<String, String>,
+    pub target: Option<String>,
+    /// Runs every step again.
+    pub no_cache: bool,
+    pub logins: Logins,
+}
+
+/// The kind of archive that a build wrote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Archive {
+    Oci,
+    Docker,
+}
+
+impl Build {
+    /// Writes the image to `output`, and the log to `lines`. Dropping the future cancels the build.
+    pub async fn run(self, daemon: &Daemon, output: &Path, lines: mpsc::UnboundedSender<String>) -> Result<Archive> {
+        let mut control = daemon.connect().await?;
+        let id = format!("{:032x}", rand::random::<u128>());
+        let files = Files::open(self.context.clone(), self.dockerfile.clone()).await?;
+        let session = Session { id: id.clone(), files, output: output.to_owned(), logins: self.logins.clone() };
+        let _session = session.open(control.clone());
+
+        // Docker's BuildKit exports only into the engine, so the image passes through there under a name of its own.
+        let tag = format!("aenv-build:{id}");
+        let exporter = match daemon.docker() {
+            Some(_) => Exporter { r#type: "moby".into(), attrs: [("name".into(), tag.clone())].into() },
+            None => Exporter { r#type: "oci".into(), attrs: HashMap::new() },
+        };
+        let request = SolveRequest {
+            r#ref: id.clone(),
+            session: id.clone(),
+            frontend: "dockerfile.v0".into(),
+            frontend_attrs: self.options(),
+            // BuildKit reads these before 0.13, and `exporters` from then on.
+            exporter_deprecated: exporter.r#type.clone(),
+            exporter_attrs_deprecated: exporter.attrs.clone(),
+            exporters: vec![exporter],
+            cache: Some(Default::default()),
+            ..SolveRequest::default()
+        };
+
+        let mut log = Log::new(lines);
+        let solved = {
+            let mut watcher = control.clone();
+            let follow = async {
+                let Ok(updates) = watcher.status(StatusRequest { r#ref: id }).await else { return };
+                let mut updates = updates.into_inner();
+                while let Ok(Some(update)) = updates.message().await {
+                    log.add(update);
+                }
+            };
+            let solve = control.solve(request);
+            tokio::pin!(follow, solve);
+            tokio::select! {
+                solved = &mut solve => {
+                    let _ = tokio::time::timeout(LOG_PATIENCE, follow).await;
+                    solved
+                }
+                () = &mut follow => solve.await,
+            }
+        };
+        let last_lines = log.finish();
+        solved.map_err(|status| failure::explain(&status, &self.dockerfile, &last_lines))?;
+        match daemon.docker() {
+            Some(address) => docker::take_image(address, &tag, output).await.map(|()| Archive::Docker),
+            None => Ok(Archive::Oci),
+        }
+    }
+
+    fn options(&self) -> HashMap<String, String> {
+        let args = self.args.iter().map(|(name, value)| (format!("build-arg:{name}"), value.clone()));
+        let target = self.target.clone().map(|target| ("target".into(), target));
+        let no_cache = self.no_cache.then(|| ("no-cache".into(), String::new()));
+        args.chain(target).chain(no_cache).collect()
+    }
+}

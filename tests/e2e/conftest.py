@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from harness import BINARY, EXAMPLE, Server
+from image_fixtures import *  # noqa: F403
 from lab_server import new_lab_server  # noqa: F401
 
 

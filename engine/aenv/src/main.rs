@@ -5,6 +5,7 @@ mod auth;
 mod client;
 mod files;
 mod host;
+mod image_settings;
 mod interrupt;
 mod output;
 mod sandboxes;

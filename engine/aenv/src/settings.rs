@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use aenv_block::Transport;
 use aenv_dsl::Isolation;
+use aenv_image::ImagesConfig;
 use aenv_net::Ipv4Net;
 use anyhow::{Context, Result, anyhow};
 use clap::{Arg, ArgMatches};
@@ -47,9 +48,26 @@ const SETTINGS: &[Setting] = &[
     server("block-transport", "NAME", "auto, ublk or fuse: how layers are shown to the kernel [default: auto]"),
     server("hang-timeout", "DURATION", "How long a sandbox may stay silent before it is stopped [default: 5m]"),
     server("debian-mirror", "URL", "Where Debian packages come from"),
+    server("buildkit-host", "ADDRESS", "The buildkitd that builds Dockerfiles [default: $BUILDKIT_HOST]"),
+    server("docker-host", "ADDRESS", "The Docker engine that builds them otherwise [default: $DOCKER_HOST]"),
+    server("docker-config", "FILE", "Registries' credentials [default: config.json in $DOCKER_CONFIG or ~/.docker]"),
+    server("registry-mirrors", "REGISTRY=URL,…", "Mirrors to try before a registry"),
+    server("registry-ca", "FILE", "Authorities to trust beside the system's, in PEM"),
+    server("plain-http", "REGISTRY,…", "Registries that have no TLS"),
+    server("registry-timeout", "DURATION", "How long a registry may stay silent [default: 30s]"),
 ];
 
-const PATHS: &[&str] = &["home", "kernel", "firecracker", "criu", "cache-dir", "tls-certificate", "tls-key"];
+const PATHS: &[&str] = &[
+    "home",
+    "kernel",
+    "firecracker",
+    "criu",
+    "cache-dir",
+    "tls-certificate",
+    "tls-key",
+    "docker-config",
+    "registry-ca",
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum BackendChoice {
@@ -80,6 +98,7 @@ pub struct Settings {
     pub criu: Option<PathBuf>,
     pub cache_dir: Option<PathBuf>,
     pub debian_mirror: Option<String>,
+    pub images: ImagesConfig,
     pub block_transport: Option<Transport>,
     pub hang_timeout: Duration,
     written: Values,
@@ -151,6 +170,7 @@ impl Settings {
             criu: None,
             cache_dir: None,
             debian_mirror: None,
+            images: ImagesConfig::new(Vec::new()),
             block_transport: None,
             hang_timeout: Duration::from_secs(300),
             written: Values::new(),
@@ -224,7 +244,7 @@ impl Settings {
                 }
             }
             "hang-timeout" => self.hang_timeout = Duration::from_secs(aenv_dsl::parse_duration(value)?.max(1)),
-            _ => {}
+            _ => crate::image_settings::set(&mut self.images, name, value)?,
         }
         Ok(())
     }

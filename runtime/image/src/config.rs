@@ -51,8 +51,6 @@ pub struct RegistryConfig {
     pub docker_config: Option<PathBuf>,
     /// How long a registry may stay silent.
     pub timeout: Duration,
-    /// The wait before the first retry. It doubles each time.
-    pub backoff: Duration,
 }
 
 impl Default for RegistryConfig {
@@ -63,7 +61,6 @@ impl Default for RegistryConfig {
             ca_files: Vec::new(),
             docker_config: None,
             timeout: Duration::from_secs(30),
-            backoff: Duration::from_millis(500),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use aenv_buildkit::Build;
 use aenv_node_api::{ImageConfig, ImageSource, Progress, Result};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -14,7 +15,7 @@ use crate::debian::Recipe;
 use crate::error::{Context, blocking, internal, invalid};
 use crate::oci::{self, Blob, Contents, Digest, Files, Origin};
 use crate::registry::Registries;
-use crate::{ImagesConfig, LayerId, LayerStore};
+use crate::{ImagesConfig, LayerId, LayerStore, dockerfile};
 
 const PARALLEL_DOWNLOADS: usize = 3;
 
@@ -87,7 +88,7 @@ impl Importer {
             ImageSource::DockerArchive { file } => {
                 Ok(oci::docker_archive_contents(oci::open_archive(file, &self.store).await?).await?.digest)
             }
-            ImageSource::Dockerfile { .. } => Err(invalid("this version of aenv cannot build a Dockerfile")),
+            ImageSource::Dockerfile { .. } => Err(invalid("it has no digest until it is built")),
         }
     }
 
@@ -119,7 +120,17 @@ impl Importer {
             ImageSource::DockerArchive { file } => {
                 oci::docker_archive_contents(oci::open_archive(file, &self.store).await?).await?
             }
-            ImageSource::Dockerfile { .. } => return Err(invalid("this version of aenv cannot build a Dockerfile")),
+            ImageSource::Dockerfile { dockerfile, context, args, target, no_cache } => {
+                let build = Build {
+                    dockerfile: dockerfile.clone(),
+                    context: context.clone(),
+                    args: args.clone(),
+                    target: target.clone(),
+                    no_cache: *no_cache,
+                    logins: dockerfile::logins(&self.config.registry, progress),
+                };
+                dockerfile::build(build, &self.config, &self.store, progress).await?
+            }
         };
         let Contents { digest, config, layers } = contents;
         if let Some(pinned) = pinned.filter(|pinned| *pinned != digest) {

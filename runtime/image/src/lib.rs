@@ -9,6 +9,7 @@ mod config;
 mod convert;
 mod converter;
 mod debian;
+mod dockerfile;
 mod error;
 mod images;
 mod oci;

@@ -33,6 +33,8 @@ pub enum ImageSource {
         context: PathBuf,
         args: BTreeMap<String, String>,
         target: Option<String>,
+        /// Run every step again.
+        no_cache: bool,
     },
 }
 

@@ -52,7 +52,8 @@ fn images_config(settings: &Settings) -> ImagesConfig {
     ImagesConfig {
         cache_dir: cache_dir(settings),
         debian_mirror: settings.debian_mirror.clone(),
-        ..ImagesConfig::new(helper("convert"))
+        helper: helper("convert"),
+        ..settings.images.clone()
     }
 }
 

@@ -85,7 +85,7 @@ impl Work {
                 }
                 let dockerfile = String::from_utf8(tokio::fs::read(file).await?)
                     .map_err(|_| Error::invalid("the Dockerfile is not UTF-8 text: save it as that"))?;
-                ImageSource::Dockerfile { dockerfile, context: path(context)?, args, target }
+                ImageSource::Dockerfile { dockerfile, context: path(context)?, args, target, no_cache: self.forced }
             }
             Image::OciLayout { blob, tag } => {
                 let (tar, folder) = (path(blob)?, tempfile::tempdir_in(&self.graph.0.scratch)?);

@@ -20,7 +20,7 @@ pub enum Files {
     Archive {
         path: PathBuf,
         members: HashMap<PathBuf, (u64, u64)>,
-        _decompressed: Option<TempPath>,
+        _temporary: Option<TempPath>,
     },
 }
 
@@ -30,15 +30,22 @@ impl Files {
         let mut file = open_regular(path)?;
         let mut magic = Vec::new();
         (&file).take(4).read_to_end(&mut magic).and_then(|_| file.rewind()).context("cannot read it")?;
-        let mut copy = None;
         if is_compressed(&magic) {
             let mut plain = store.staging_file()?;
             io::copy(&mut decompressed(file).context("cannot read it")?, &mut plain).context("cannot decompress it")?;
-            file = open_regular(plain.path())?;
-            copy = Some(plain.into_temp_path());
+            return Self::temporary(plain.into_temp_path());
         }
-        let members = index(file).map_err(|_| invalid("it is not a tar archive, or it is damaged"))?;
-        Ok(Self::Archive { path: copy.as_deref().unwrap_or(path).to_owned(), members, _decompressed: copy })
+        Self::plain(path.to_owned(), None)
+    }
+
+    /// An uncompressed archive, which is deleted with this.
+    pub fn temporary(path: TempPath) -> Result<Self> {
+        Self::plain(path.to_path_buf(), Some(path))
+    }
+
+    fn plain(path: PathBuf, temporary: Option<TempPath>) -> Result<Self> {
+        let members = index(open_regular(&path)?).map_err(|_| invalid("it is not a tar archive, or it is damaged"))?;
+        Ok(Self::Archive { path, members, _temporary: temporary })
     }
 
     pub fn open(&self, name: &str) -> Result<Tarball> {

@@ -14,6 +14,7 @@ use oci_spec::distribution::Reference;
 use reqwest::header::ACCEPT;
 use reqwest::{Certificate, Client, Url};
 
+pub use self::auth::stored_credential;
 use self::download::{Download, megabytes};
 use self::endpoint::{Attempt, Endpoint, Failure, read_document};
 use crate::RegistryConfig;
@@ -21,6 +22,8 @@ use crate::error::{Context, internal, invalid};
 use crate::oci::{Descriptor, Digest};
 
 const ATTEMPTS: u32 = 5;
+/// It doubles each time, and a short timeout shortens it.
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const DOWNLOAD_DEADLINE: Duration = Duration::from_secs(6 * 3600);
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
@@ -182,7 +185,7 @@ struct Retries<'a> {
 
 impl<'a> Retries<'a> {
     fn new(repository: &'a Repository) -> Self {
-        let backoff = repository.config.backoff;
+        let backoff = FIRST_BACKOFF.min(repository.config.timeout / 20);
         Self { endpoints: &repository.endpoints, backoff, failures: 0, mirror_errors: String::new() }
     }
 
