@@ -55,12 +55,16 @@ impl BlockClient {
         self.call(Request::Attach(spec)).await
     }
 
+    pub async fn get(&self, name: &str) -> Result<Attached, Error> {
+        self.call(Request::Get { name: name.into() }).await
+    }
+
     /// Makes what was written to a drive since its last seal a layer in the store, and gives all the drive's
     /// layers, lowest first. They are unchanged if nothing was written. The new layer is not yet synced.
     ///
     /// If a write has failed since the last call, this one reports it instead.
     pub async fn seal(&self, name: &str) -> Result<Vec<LayerId>, Error> {
-        let disk: Attached = self.call(Request::Get { name: name.into() }).await?;
+        let disk = self.get(name).await?;
         let mut flush_error = None;
         if disk.transport == Transport::Ublk {
             // The server must not do this itself: killed while waiting on its own device, it could never exit.

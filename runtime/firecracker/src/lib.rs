@@ -1,1 +1,45 @@
-//! The Firecracker backend.
+//! The Firecracker backend: a jailed microVM for each sandbox, whose disk and memory are stacks of overlaybd layers.
+//!
+//! A jail is a tmpfs in a mount namespace of its own, so it vanishes with its Firecracker. That process is trusted no
+//! more than its guest: the host follows no link in a jail, and bounds whatever it reads from one.
+
+mod api;
+mod backend;
+mod capture;
+mod console;
+mod cpu;
+mod initramfs;
+mod instance;
+mod jail;
+mod kernel;
+mod layers;
+mod machine;
+mod probe;
+mod programs;
+mod start;
+mod stored;
+mod volumes;
+mod vsock;
+
+use aenv_node_api::{Error, ErrorKind};
+use anyhow::Result;
+
+pub use crate::backend::{Config, MicroVms};
+pub use crate::cpu::check_cpu;
+pub use crate::kernel::{BOOT_MODULES, Kernel, VOLUME_MODULES};
+pub use crate::probe::boot_a_guest;
+pub use crate::programs::Programs;
+
+fn invalid(message: String) -> anyhow::Error {
+    Error::new(ErrorKind::Invalid, message).into()
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Short enough for a file's name.
+fn digest(bytes: &[u8]) -> String {
+    use sha2::Digest;
+    hex::encode(&sha2::Sha256::digest(bytes)[..12])
+}

@@ -45,7 +45,7 @@ impl Check {
 impl Doctor {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         require_root("doctor")?;
-        let ublk = aenv_block::check_ublk().map(|_| "available".to_owned()).map_err(|why| anyhow::anyhow!("{why}"));
+        let ublk = aenv_block::check_ublk().map(|()| ublk_detail()).map_err(|why| anyhow::anyhow!("{why}"));
         let network = aenv_net::check().await.map(|()| "namespaces, veth and nftables work".to_owned());
         let has_ublk = ublk.is_ok();
         let checks = vec![
@@ -97,6 +97,10 @@ fn cgroups() -> Result<String> {
         ensure!(Path::new("/sys/fs/cgroup").join(needed).exists(), "the {needed} controller is not mounted");
     }
     Ok("version 1".into())
+}
+
+fn ublk_detail() -> String {
+    firecracker::ublk_limit().map_or("available".into(), |limit| format!("available, with ublks_max at {limit}"))
 }
 
 fn fuse() -> Result<String> {

@@ -40,24 +40,36 @@ pub fn install(packages: &[&str]) -> Result<()> {
     run(Command::new("apt-get").args(["install", "-y", "--no-install-recommends"]).args(missing)).map(drop)
 }
 
-/// Downloads the upstream archive of a package in Debian unstable into `work`, checked by Debian's keys. The system's own sources and
-/// lists stay as they are.
+/// Downloads the upstream archive of a package in Debian unstable into `work`.
 pub fn download_source(package: &str, mirror: Option<&str>, work: &Path) -> Result<()> {
-    let mirror = mirror.map(str::to_owned).or_else(hosts_mirror).unwrap_or_else(|| DEFAULT_MIRROR.into());
-    fs::write(work.join("sources.list"), format!("deb-src [signed-by={}] {mirror} sid main\n", super::KEYRING))?;
-    for folder in ["lists/partial", "cache/archives/partial", "parts"] {
-        fs::create_dir_all(work.join(folder))?;
-    }
-    let apt = |arguments: &[&str]| {
-        let mut command = Command::new("apt-get");
-        let folders = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "parts"), ("State::Lists", "lists")];
-        for (option, name) in folders.into_iter().chain([("Cache", "cache")]) {
-            command.arg(format!("-oDir::{option}={}", work.join(name).display()));
+    let apt = Private::open("deb-src", "sid", mirror, work)?;
+    apt.run("apt-get", &["source", "--download-only", "--tar-only", package]).map(drop)
+}
+
+/// apt with one suite of Debian, checked by Debian's keys. The system's own sources and lists stay as they are.
+pub struct Private<'a>(&'a Path);
+
+impl<'a> Private<'a> {
+    /// Its lists and its downloads go in `work`.
+    pub fn open(kind: &str, suite: &str, mirror: Option<&str>, work: &'a Path) -> Result<Self> {
+        let mirror = mirror.map(str::to_owned).or_else(hosts_mirror).unwrap_or_else(|| DEFAULT_MIRROR.into());
+        fs::write(work.join("sources.list"), format!("{kind} [signed-by={}] {mirror} {suite} main\n", super::KEYRING))?;
+        fs::write(work.join("status"), "")?;
+        for folder in ["lists/partial", "cache/archives/partial", "parts"] {
+            fs::create_dir_all(work.join(folder))?;
         }
-        run(command.args(["-oAPT::Sandbox::User=root", "-oAcquire::Retries=3"]).args(arguments).current_dir(work))
-    };
-    apt(&["update", "--error-on=any"])?;
-    apt(&["source", "--download-only", "--tar-only", package]).map(drop)
+        Self(work).run("apt-get", &["update", "--error-on=any"]).map(|_| Self(work))
+    }
+
+    pub fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        let mut command = Command::new(program);
+        let sources = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "parts")];
+        let state = [("State::Lists", "lists"), ("State::status", "status"), ("Cache", "cache")];
+        for (option, name) in sources.into_iter().chain(state) {
+            command.arg(format!("-oDir::{option}={}", self.0.join(name).display()));
+        }
+        run(command.args(["-oAPT::Sandbox::User=root", "-oAcquire::Retries=3"]).args(arguments).current_dir(self.0))
+    }
 }
 
 fn hosts_mirror() -> Option<String> {

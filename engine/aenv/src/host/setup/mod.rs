@@ -1,6 +1,6 @@
 //! `setup`: installs what the host lacks, and carries on past what it cannot get.
 
-mod apt;
+pub mod apt;
 mod criu;
 mod prefetch;
 

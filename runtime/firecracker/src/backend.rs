@@ -1,0 +1,145 @@
+//! The backend, and what its microVMs share.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use aenv_backend::{Backend, Cgroups, Instance, Launch, Parts};
+use aenv_block::{BlockClient, DiskKind};
+use aenv_image::{LayerId, LayerStore};
+use aenv_net::Networks;
+use aenv_node_api::{BackendKind, SandboxId};
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use tokio::sync::Semaphore;
+
+use crate::instance::MicroVm;
+use crate::programs::Shelf;
+use crate::volumes::VolumeServer;
+use crate::{Kernel, Programs, cpu, initramfs, start};
+
+pub struct Config {
+    /// The backend's own folder in the home.
+    pub directory: PathBuf,
+    pub store: LayerStore,
+    pub parts: Parts,
+    pub cgroups: Cgroups,
+    pub block: BlockClient,
+    pub networks: Networks,
+    pub programs: Programs,
+    pub kernel: Kernel,
+    pub envd: &'static [u8],
+}
+
+pub struct MicroVms(Arc<Shared>);
+
+pub struct Shared {
+    pub store: LayerStore,
+    pub parts: Parts,
+    pub cgroups: Cgroups,
+    pub block: BlockClient,
+    pub volumes: VolumeServer,
+    pub shelf: Shelf,
+    pub mount_point: PathBuf,
+    pub cpu: String,
+    /// These three are what new guests boot with.
+    pub programs: Arc<Programs>,
+    pub kernel: Kernel,
+    pub initramfs: PathBuf,
+    /// A snapshot is in memory until it has been stored, so only a few are taken at once.
+    pub snapshot_turns: Semaphore,
+    runtime: String,
+}
+
+impl MicroVms {
+    pub async fn open(config: Config) -> Result<Self> {
+        let Config { directory, store, parts, cgroups, block, networks, programs, kernel, envd } = config;
+        let (mount_point, initramfs) = (directory.join("jail"), directory.join("initramfs"));
+        fs::create_dir_all(&mount_point).with_context(|| mount_point.display().to_string())?;
+        let archive = initramfs::build(&kernel, envd)?;
+        if fs::read(&initramfs).ok().as_ref() != Some(&archive) {
+            let draft = initramfs.with_extension("partial");
+            fs::write(&draft, &archive).context("writing the guests' initramfs")?;
+            fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
+            fs::rename(draft, &initramfs)?;
+        }
+        let (shelf, cpu) = (Shelf::open(directory.join("programs"))?, cpu::model()?);
+        // Firecracker is not part of it: a snapshot keeps its own.
+        let runtime = format!("firecracker on {cpu}, kernel {}, initramfs {}", kernel.id(), crate::digest(&archive));
+        Ok(Self(Arc::new(Shared {
+            programs: shelf.install(&programs)?,
+            volumes: VolumeServer::start(&directory.join("nfs-key"), &networks).await?,
+            snapshot_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
+            store,
+            parts,
+            cgroups,
+            block,
+            shelf,
+            mount_point,
+            cpu,
+            kernel,
+            initramfs,
+            runtime,
+        })))
+    }
+}
+
+#[async_trait]
+impl Backend for MicroVms {
+    fn kind(&self) -> BackendKind {
+        BackendKind::Firecracker
+    }
+
+    fn runtime(&self) -> String {
+        self.0.runtime.clone()
+    }
+
+    async fn boot(&self, launch: Launch) -> Result<Box<dyn Instance>> {
+        Ok(Box::new(start::boot(&self.0, &launch).await?))
+    }
+
+    async fn restore(&self, launch: Launch) -> Result<Box<dyn Instance>> {
+        Ok(Box::new(start::restore(&self.0, &launch).await?))
+    }
+
+    async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>> {
+        Ok(Box::new(MicroVm::adopt(self.0.clone(), &launch, &record).await?))
+    }
+
+    async fn sweep(&self, keep: &HashSet<SandboxId>) -> Result<()> {
+        let Shared { cgroups, block, shelf, .. } = &*self.0;
+        for name in cgroups.list() {
+            if !name.parse().is_ok_and(|id| keep.contains(&id)) {
+                cgroups.get(&name).destroy().await?;
+            }
+        }
+        for disk in block.list().await? {
+            if start::owner_of_drive(&disk.spec.name).is_some_and(|id| !keep.contains(&id)) {
+                block.detach(&disk.spec.name).await?;
+            }
+        }
+        shelf.sweep()
+    }
+
+    async fn forget(&self, layers: &[LayerId]) {
+        let block = &self.0.block;
+        let detach = async {
+            for spec in block.list().await?.into_iter().map(|disk| disk.spec) {
+                if spec.kind == DiskKind::Memory && spec.layers.iter().any(|layer| layers.contains(layer)) {
+                    block.detach(&spec.name).await?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = detach.await {
+            tracing::warn!("an unused snapshot's memory stays attached: {error:#}");
+        }
+    }
+
+    /// Jails end with their guests, and memory files with the block server.
+    async fn shutdown(&self) -> Result<()> {
+        Ok(())
+    }
+}

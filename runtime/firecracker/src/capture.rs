@@ -1,0 +1,104 @@
+//! Turning a microVM's disk and memory into layers.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use aenv_backend::{CaptureOptions, Manifest, Memory};
+use aenv_image::LayerId;
+use aenv_node_api::BackendKind;
+use anyhow::{Context, Result};
+
+use crate::api::Api;
+use crate::instance::MicroVm;
+use crate::jail::{OVERHEAD_BYTES, file};
+use crate::stored::{Detail, FORMAT, Merged};
+use crate::{blocking, layers, machine};
+
+impl MicroVm {
+    /// After an error the guest may be left standing still.
+    pub(crate) async fn take(&mut self, options: CaptureOptions) -> Result<Manifest> {
+        let memory = if options.memory {
+            Some(self.take_memory(options.stop).await?)
+        } else {
+            // Not Firecracker's own pause: in 1.16.1, one without a snapshot leaves the vsock dead.
+            self.cgroup.freeze().await?;
+            self.seal().await?;
+            if !options.stop {
+                self.cgroup.thaw()?;
+            }
+            None
+        };
+        let disk = self.short_disk().await;
+        Ok(Manifest { backend: Some(BackendKind::Firecracker), disk, files: Vec::new(), memory })
+    }
+
+    async fn seal(&mut self) -> Result<()> {
+        self.record.disk = self.shared.block.seal(&self.record.drive).await.context("saving the sandbox's disk")?;
+        Ok(())
+    }
+
+    /// The guest stands still only while Firecracker writes its pages, and not while they are stored.
+    async fn take_memory(&mut self, stop: bool) -> Result<Memory> {
+        let (shared, jail) = (self.shared.clone(), self.jail.clone());
+        let _turn = shared.snapshot_turns.acquire().await?;
+        // Firecracker forgets which pages were dirty as it writes them. If it wrote a Diff that never reached the
+        // record, through a failure or the server's death, then this mark is there and only a Full snapshot is right.
+        let is_diff = jail.mark(&format!("snapshot-{}", self.record.snapshots))?;
+        let discard = || [file::NEW_MEMORY, file::NEW_STATE].map(|name| jail.remove(name));
+        discard();
+
+        let api = Api(&jail);
+        api.pause().await?;
+        api.snapshot(is_diff).await.inspect_err(|_| _ = discard()).context("cannot save the sandbox's memory")?;
+        let pages = jail.take(file::NEW_MEMORY, machine::memory_bytes(self.machine));
+        let (pages, devices) = (pages?, jail.take(file::NEW_STATE, OVERHEAD_BYTES)?);
+        self.seal().await?;
+        if !stop {
+            api.resume().await?;
+        }
+
+        let (state, folder) = shared.parts.create()?;
+        let (store, programs) = (shared.store.clone(), self.programs.clone());
+        let mut stack = if is_diff { self.record.memory.clone() } else { Vec::new() };
+        let stored = blocking(move || {
+            save_state(devices, &folder).context("storing the sandbox's devices")?;
+            programs.link_into(&folder)?;
+            let top = layers::from_memory_file(&store, &pages)?;
+            stack.push(top.clone());
+            match layers::shorten(&store, &stack).transpose() {
+                None => Ok(stack),
+                Some(shorter) => store.remove(&top).map_err(Into::into).and(shorter),
+            }
+        });
+        self.record.memory = stored.await.inspect_err(|_| _ = shared.parts.remove(&state))?;
+        self.record.snapshots += 1;
+        let detail = serde_json::json!(Detail { version: FORMAT, platform: self.record.platform.clone() });
+        Ok(Memory { machine: self.machine, layers: self.record.memory.clone(), state, detail })
+    }
+
+    /// The drive goes on using all its layers, but a snapshot gets a short stack.
+    async fn short_disk(&mut self) -> Vec<LayerId> {
+        let disk = &self.record.disk;
+        let stack = match &self.record.merged {
+            Some(Merged { count, layers }) => layers.iter().chain(disk.iter().skip(*count)).cloned().collect(),
+            None => disk.clone(),
+        };
+        let (store, long) = (self.shared.store.clone(), stack.clone());
+        match blocking(move || layers::shorten(&store, &long)).await {
+            Ok(Some(layers)) => self.record.merged.insert(Merged { count: disk.len(), layers }).layers.clone(),
+            Ok(None) => stack,
+            Err(error) => {
+                tracing::warn!("a snapshot keeps a long stack of layers: {error:#}");
+                stack
+            }
+        }
+    }
+}
+
+fn save_state(mut state: File, folder: &Path) -> io::Result<()> {
+    let mut saved = File::create(folder.join(file::STATE))?;
+    saved.set_permissions(fs::Permissions::from_mode(0o644))?;
+    io::copy(&mut io::Read::take(&mut state, OVERHEAD_BYTES), &mut saved).map(drop)
+}

@@ -1,0 +1,154 @@
+//! One running microVM.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use aenv_backend::{CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, VolumeMount};
+use aenv_guest::Dial;
+use aenv_node_api::{Machine, SandboxId, Usage};
+use aenv_wire::init::{Interface, NfsMount, Wake};
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+
+use crate::Programs;
+use crate::api::Api;
+use crate::backend::Shared;
+use crate::jail::Jail;
+use crate::stored::{self, Record};
+use crate::vsock::Vsock;
+
+pub struct MicroVm {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) machine: Machine,
+    pub(crate) jail: Arc<Jail>,
+    pub(crate) programs: Arc<Programs>,
+    pub(crate) cgroup: Cgroup,
+    pub(crate) record: Record,
+    sandbox: SandboxId,
+    origin: Arc<Manifest>,
+    interface: Interface,
+    mounts: Vec<NfsMount>,
+}
+
+impl MicroVm {
+    pub fn new(
+        shared: Arc<Shared>,
+        launch: &Launch,
+        jail: Arc<Jail>,
+        programs: Arc<Programs>,
+        record: Record,
+    ) -> Result<Self> {
+        Ok(Self {
+            mounts: shared.volumes.grant(&launch.sandbox, &launch.mounts)?,
+            cgroup: shared.cgroups.get(launch.sandbox.as_str()),
+            machine: launch.machine,
+            sandbox: launch.sandbox.clone(),
+            origin: launch.manifest.clone(),
+            interface: launch.net.interface(),
+            shared,
+            jail,
+            programs,
+            record,
+        })
+    }
+
+    pub async fn adopt(shared: Arc<Shared>, launch: &Launch, record: &serde_json::Value) -> Result<Self> {
+        let mut record: Record = stored::read(record)?;
+        let jail = Arc::new(Jail::find(&record.process)?);
+        // The drive may have been sealed since the record was saved.
+        record.disk = shared.block.get(&record.drive).await.context("its disk is gone")?.spec.layers;
+        let programs = shared.shelf.get(&record.platform.firecracker, &record.platform.firecracker_version, None)?;
+        let vm = Self::new(shared, launch, jail, programs, record)?;
+        vm.revive().await.inspect_err(|_| vm.shared.volumes.revoke(&vm.sandbox))?;
+        Ok(vm)
+    }
+
+    /// Undoes a capture that was not seen through.
+    async fn revive(&self) -> Result<()> {
+        self.cgroup.thaw()?;
+        let api = Api(&self.jail);
+        if api.is_paused().await? { api.resume().await } else { Ok(()) }
+    }
+}
+
+impl Shared {
+    /// Ends a guest however far it had got. One failure stops no other step.
+    pub async fn clear_away(&self, sandbox: &SandboxId, jail: Option<&Jail>, drive: &str) -> Result<()> {
+        self.volumes.revoke(sandbox);
+        let cgroup = self.cgroups.get(sandbox.as_str());
+        let kill = async || match jail {
+            Some(jail) => jail.process.kill().await,
+            None => Ok(()),
+        };
+        // Killing waits without polling, but on cgroup v1 only `destroy` can end a frozen process.
+        if !cgroup.is_frozen() {
+            let _ = kill().await;
+        }
+        let ended = cgroup.destroy().await.and(kill().await);
+        let detached = self.block.detach(drive).await;
+        ended.and(detached.map_err(Into::into))
+    }
+}
+
+#[async_trait]
+impl Instance for MicroVm {
+    fn dialer(&self) -> Arc<dyn Dial> {
+        Arc::new(Vsock(self.jail.clone()))
+    }
+
+    fn wake(&self) -> Wake {
+        Wake {
+            clock_nanos: SystemTime::UNIX_EPOCH.elapsed().ok().and_then(|now| now.as_nanos().try_into().ok()),
+            interface: Some(self.interface.clone()),
+            nfs_mounts: self.mounts.clone(),
+            ..Wake::default()
+        }
+    }
+
+    fn record(&self) -> serde_json::Value {
+        serde_json::json!(self.record)
+    }
+
+    fn holds(&self) -> Holds {
+        let Record { disk, merged, memory, .. } = &self.record;
+        let mut holds = self.origin.holds();
+        holds.layers.extend(disk.iter().chain(memory).chain(merged.iter().flat_map(|merged| &merged.layers)).cloned());
+        holds.layers.sort();
+        holds.layers.dedup();
+        holds
+    }
+
+    fn exited(&self) -> BoxFuture<'static, String> {
+        let (jail, cgroup) = (self.jail.clone(), self.cgroup.clone());
+        Box::pin(async move {
+            let cause = jail.ended().await;
+            if cgroup.usage().oom_kills > 0 { "the host ran out of memory for it".into() } else { cause }
+        })
+    }
+
+    async fn capture(&mut self, options: CaptureOptions) -> Result<Manifest> {
+        let taken = self.take(options).await;
+        if taken.is_err() {
+            let _ = self.revive().await;
+        }
+        taken
+    }
+
+    async fn set_mounts(&mut self, mounts: Vec<VolumeMount>) -> Result<()> {
+        self.mounts = self.shared.volumes.grant(&self.sandbox, &mounts)?;
+        Ok(())
+    }
+
+    /// envd measures the guest. This regular call only keeps room in the console for the guest's last words.
+    async fn usage(&mut self) -> Option<Usage> {
+        if !self.jail.has_ended() {
+            self.jail.printed();
+        }
+        None
+    }
+
+    async fn kill(self: Box<Self>) -> Result<()> {
+        self.shared.clear_away(&self.sandbox, Some(&self.jail), &self.record.drive).await
+    }
+}

@@ -1,0 +1,51 @@
+//! Volumes, which guests mount from the NFS server at their gateway.
+
+use std::path::Path;
+use std::time::Duration;
+
+use aenv_backend::VolumeMount;
+use aenv_net::{GATEWAY, GatewayListener, Networks};
+use aenv_node_api::SandboxId;
+use aenv_volume::{NFS_PORT, Nfs, nfs_mount};
+use aenv_wire::init::NfsMount;
+use anyhow::{Context, Result};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub struct VolumeServer {
+    nfs: Nfs,
+    _serving: DropGuard,
+}
+
+impl VolumeServer {
+    pub async fn start(key_file: &Path, networks: &Networks) -> Result<Self> {
+        let (nfs, listener) = (Nfs::open(key_file)?, networks.listen(NFS_PORT).await?);
+        let stop = CancellationToken::new();
+        tokio::spawn(stop.clone().run_until_cancelled_owned(accept(listener, nfs.clone(), stop.clone())));
+        Ok(Self { nfs, _serving: stop.drop_guard() })
+    }
+
+    /// Makes these the only volumes that a sandbox can reach, and gives what its guest must mount.
+    pub fn grant(&self, sandbox: &SandboxId, mounts: &[VolumeMount]) -> Result<Vec<NfsMount>> {
+        let volumes: Vec<_> = mounts.iter().map(|mount| (mount.volume.clone(), mount.directory.clone())).collect();
+        self.nfs.export(sandbox, &volumes).context("cannot share the sandbox's volumes")?;
+        Ok(mounts.iter().map(|mount| nfs_mount(GATEWAY, &mount.volume, &mount.path)).collect())
+    }
+
+    pub fn revoke(&self, sandbox: &SandboxId) {
+        // With nothing to open, it cannot fail.
+        let _ = self.nfs.export(sandbox, &[]);
+    }
+}
+
+async fn accept(listener: GatewayListener, nfs: Nfs, stop: CancellationToken) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, sandbox)) => {
+                let nfs = nfs.clone();
+                tokio::spawn(stop.clone().run_until_cancelled_owned(async move { nfs.serve(stream, sandbox).await }));
+            }
+            // Out of descriptors. The connection waits in the backlog.
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
