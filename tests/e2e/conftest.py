@@ -5,7 +5,7 @@ import signal
 import pytest
 from harness import BINARY, EXAMPLE, Server
 from image_fixtures import *  # noqa: F403
-from lab_server import new_lab_server  # noqa: F401
+from lab_server import lab, new_lab_server  # noqa: F401
 
 
 def pytest_addoption(parser):
@@ -25,14 +25,19 @@ def pytest_configure():
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         both = metafunc.definition.get_closest_marker("both")
-        metafunc.parametrize("backend", ["container", "firecracker"] if both else ["container"], scope="session")
+        only = "firecracker" if metafunc.definition.get_closest_marker("microvm") else "container"
+        metafunc.parametrize("backend", ["container", "firecracker"] if both else [only], scope="session")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         for item in items:
-            if item.get_closest_marker("slow"):
+            if (
+                item.get_closest_marker("slow")
+                or item.get_closest_marker("slow_in_lab")
+                and "[firecracker" in item.name
+            ):
                 item.add_marker(pytest.mark.skip(reason="too slow for CI: pass --slow"))
     # The lab comes last, so that it never runs beside CRIU.
     items.sort(key=lambda item: "firecracker" in item.nodeid or "test_lab" in item.nodeid)

@@ -7,6 +7,7 @@ import select
 import signal
 import sys
 import threading
+import time
 
 _line = os.open(sys.argv[1], os.O_RDWR)
 _sending = threading.Lock()
@@ -64,6 +65,8 @@ def main() -> None:
             message = json.loads(line)
             if "command" in message:
                 start(message["id"], message["command"], message["cwd"], message["env"])
+            elif "clock" in message:
+                time.clock_settime(time.CLOCK_REALTIME, message["clock"])
             elif group := _groups.get(message["id"]):
                 try:
                     os.killpg(group, message["signal"])

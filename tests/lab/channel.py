@@ -7,6 +7,7 @@ import json
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -99,6 +100,8 @@ class Channel:
             for line in lines:
                 message = json.loads(line)
                 if "ready" in message:
+                    # The emulated clock chip counts only whole seconds.
+                    self._line.sendall(json.dumps({"clock": time.time()}).encode() + b"\n")
                     self._open = True
                     self._greeted_or_closed.set()
                 elif "exit" in message:

@@ -60,7 +60,9 @@ class Lab:
         """What the lab's kernel and QEMU have printed."""
         return (self._folder / "console").read_text(errors="replace")
 
-    def start(self, command: str, *, env: Mapping[str, str] | None = None, on_output: OnOutput | None = None) -> Command:
+    def start(
+        self, command: str, *, env: Mapping[str, str] | None = None, on_output: OnOutput | None = None
+    ) -> Command:
         """Starts a shell command as root, in the host's current folder and with its PATH."""
         defaults = {
             "PATH": os.environ["PATH"],

@@ -37,7 +37,7 @@ def missing() -> str | None:
 
 
 def prepare() -> None:
-    """Installs QEMU and a few tools, and unpacks a kernel into the cache folder. The system's apt sources stay as they are."""
+    """Installs QEMU and a few tools, and unpacks a kernel into the cache. The system's apt sources stay as they are."""
     if missing() is None:
         return
     cache_dir().mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,179 @@
+"""What only the lab can show: ublk, and how microVMs are made."""
+
+import json
+import os
+import re
+import shlex
+import signal
+
+import pytest
+from harness import BINARY, PYTHON, eventually
+
+microvm = pytest.mark.microvm
+MIB = 1 << 20
+TINY = f'template "tiny" {{ {PYTHON}; cpus 1; memory "128MiB"; }}'
+
+
+def block_tests():
+    """The newest build of runtime/block/tests/disks.rs."""
+    builds = [path for path in (BINARY.parent / "deps").glob("disks-*") if os.access(path, os.X_OK)]
+    assert builds, "the block server's tests are not built: run `cargo test --workspace --no-run`"
+    return shlex.quote(str(max(builds, key=lambda path: path.stat().st_mtime)))
+
+
+def pid_of(server, sandbox):
+    processes = server.host(f"cat /sys/fs/cgroup/{server.cgroup}/{sandbox}/cgroup.procs").split()
+    # KVM may put a thread of the kernel's in the cgroup.
+    (pid,) = server.host(f"for pid in {' '.join(processes)}; do [ ! -e /proc/$pid/exe ] || echo $pid; done").split()
+    return pid
+
+
+def mapped(server, sandbox):
+    """The inodes of the memory files that its Firecracker maps, and the totals of those mappings in bytes."""
+    inodes, totals, is_memory = set(), {}, False
+    for line in server.host(f"cat /proc/{pid_of(server, sandbox)}/smaps").splitlines():
+        words = line.split()
+        if not words[0].endswith(":"):
+            if is_memory := words[-1] == "/memory":
+                inodes.add((words[3], words[4]))
+        elif is_memory and words[-1] == "kB":
+            totals[words[0][:-1]] = totals.get(words[0][:-1], 0) + int(words[1]) * 1024
+    return inodes, totals
+
+
+def layer_sizes(server):
+    listing = server.host(f"find {server.home}/layers -maxdepth 1 -type f -printf '%f %s\\n'")
+    return {name: int(size) for name, size in map(str.split, listing.splitlines())}
+
+
+def test_the_block_server_passes_its_tests_on_ublk(lab):
+    before = lab.run("ls /sys/class/ublk-char").stdout
+    done = lab.run(f"{block_tests()} ublk::", env={"REQUIRE_LAB_DEVICES": "1"}, timeout=400)
+    assert int(re.search(r"test result: ok. (\d+) passed; 0 failed; 0 ignored", done.stdout)[1]) >= 6
+    assert set(lab.run("ls /sys/class/ublk-char").stdout.split()) <= set(before.split())
+
+
+@microvm
+def test_firecracker_is_jailed_and_unprivileged_with_its_disk_on_ublk(example):
+    sandboxes = example.fork("snap", 2)
+    users = set()
+    for sandbox in sandboxes:
+        process = f"/proc/{pid_of(example, sandbox)}"
+        status = {
+            key: value.split()
+            for key, _, value in (it.partition(":") for it in example.host(f"cat {process}/status").splitlines())
+        }
+        (user,) = {*status["Uid"], *status["Gid"]}
+        users.add(user)
+        assert (status["Name"], status["Groups"], status["NSpid"][1:]) == (["firecracker"], [], ["1"])
+        assert int(user) > 1 << 30 and int(status["CapPrm"][0], 16) == int(status["CapEff"][0], 16) == 0
+    assert len(users) == 2
+
+    theirs, ours = (example.host(f"cd {it}/ns; readlink mnt net pid").split() for it in (process, "/proc/self"))
+    assert not set(theirs) & set(ours)
+    files = example.host(f"cd {process}/root; find . ! -type d ! -name '*.so*' -printf '%P\\n'").split()
+    assert set(files) - {"dev/userfaultfd"} == {
+        *("api.sock", "console", "drive", "firecracker", "firecracker.pid", "memory", "state", "vsock.sock"),
+        *("dev/kvm", "dev/net/tun", "dev/urandom"),
+    }
+    assert example.host(f"readlink /sys/dev/block/$(stat -c %Hr:%Lr {process}/root/drive)").count("/ublkb") == 1
+    mounts = [line.split() for line in example.host(f"cat {process}/mounts").splitlines()]
+    assert [target for _, target, _, options, *_ in mounts if "ro" not in options.split(",")] == ["/"]
+
+
+@microvm
+def test_siblings_share_one_copy_of_memory_and_a_diff_holds_only_what_changed(example):
+    (parent,) = example.fork("snap")
+    example.sh(parent, "head -c 32M /dev/urandom >/dev/shm/block")
+
+    def stored_by_a_snapshot(name):
+        before = layer_sizes(example)
+        example.cli("snapshot", parent, "--name", name)
+        return sum(size for layer, size in layer_sizes(example).items() if layer not in before)
+
+    assert 32 * MIB < stored_by_a_snapshot("first-diff") < 56 * MIB
+    digest = example.sh(parent, "head -c 2M /dev/urandom >/dev/shm/more; cat /dev/shm/* | cksum")
+    assert 2 * MIB < stored_by_a_snapshot("second-diff") < 16 * MIB
+
+    # One after another, since a guest that has to wait for a page is given a copy of it.
+    siblings = []
+    for _ in range(3):
+        siblings += example.fork("second-diff")
+        assert example.sh(siblings[-1], "cat /dev/shm/* | cksum") == digest
+    inodes, totals = zip(*(mapped(example, sibling) for sibling in siblings), strict=True)
+    assert len(set.union(*inodes)) == 1
+    for total in totals[1:]:
+        assert total["Shared_Clean"] > 32 * MIB and total["Anonymous"] < 16 * MIB, totals
+    example.cli("template", "rm", "first-diff", "second-diff")
+
+
+@microvm
+def test_memory_that_a_guest_frees_goes_back_to_the_host(example):
+    (sandbox,) = example.fork("snap")
+    status = f"/proc/{pid_of(example, sandbox)}/status"
+
+    def held():
+        return int(example.host(f"grep RssAnon {status}").split()[1]) * 1024
+
+    example.sh(sandbox, "head -c 64M /dev/zero >/dev/shm/block")
+    full = held()
+    assert full > 64 * MIB
+    example.sh(sandbox, "rm /dev/shm/block")
+    eventually(lambda: held() < full - 32 * MIB)
+
+
+@microvm
+def test_a_killed_firecracker_stops_its_sandbox_and_a_machine_that_cannot_be_is_refused(example):
+    (sandbox,) = example.fork("snap")
+    example.host(f"kill -9 {pid_of(example, sandbox)}")
+    cause = eventually(lambda: example.api("GET", f"/aenv/v1/sandboxes/{sandbox}").json().get("cause"))
+    assert "Firecracker was killed by signal 9" in cause
+    eventually(lambda: sandbox not in example.host(f"ls /sys/fs/cgroup/{example.cgroup} {example.home}/block/devices"))
+
+    refused = example.apply(f'template "vast" {{ {PYTHON}; cpus 33; }}', check=False)
+    assert refused.returncode == 1 and "1 to 32 processors" in refused.stderr
+
+
+@microvm
+def test_a_snapshot_is_whole_after_a_diff_was_lost(example):
+    (parent,) = example.fork("snap")
+    example.sh(parent, "notes add 'in the lost diff'")
+    staging = example.home / "layers/staging"
+    example.host(f"mv {staging} {staging}.away")
+    try:
+        failed = example.cli("fork", parent, check=False)
+    finally:
+        example.host(f"mv {staging}.away {staging}")
+    assert failed.returncode == 1 and "storing the sandbox's memory" in failed.stderr
+    (child,) = example.fork(parent)
+    assert json.loads(example.sh(child, "notes list"))[-1] == "in the lost diff"
+
+
+@microvm
+def test_on_fuse_a_snapshot_keeps_its_firecracker_and_nothing_is_left_of_a_crash(backend, new_lab_server, lab):
+    host = "cat /proc/mounts; ip -br link; nft list tables; ls -d /dev/ublk[bc]* /sys/block/loop*/loop 2>/dev/null; :"
+    before = set(lab.run(host).stdout.splitlines())
+    programs = lab.run('d=$(mktemp -d); cp "$(which firecracker)" "$(which jailer)" "$d"; echo "$d"').stdout.strip()
+    server = new_lab_server(block_transport="fuse", firecracker=f"{programs}/firecracker")
+    try:
+        server.apply(TINY)
+        kept, doomed = server.fork("tiny", 2)
+        assert server.host(f"stat -f -c %T /proc/{pid_of(server, kept)}/root/drive").startswith("fuse")
+        server.sh(kept, "echo disk >/file; echo memory >/dev/shm/file")
+        server.cli("pause", kept)
+
+        # While no server runs, a guest dies and Firecracker is upgraded.
+        server.kill(signal.SIGKILL)
+        server.host(f"kill -9 {pid_of(server, doomed)}; echo upgraded >>{programs}/firecracker")
+        server.start()
+        assert (
+            server.host(f"find /sys/fs/cgroup/{server.cgroup} -mindepth 1 -type d; ls {server.home}/block/uppers") == ""
+        )
+
+        server.cli("resume", kept)
+        assert server.sh(kept, "cat /file /dev/shm/file") == "disk\nmemory"
+        server.host(f'cmp /proc/{pid_of(server, kept)}/exe "$(which firecracker)"')
+    finally:
+        server.close()
+        lab.run(f"rm -r {programs}")
+    assert set(lab.run(host).stdout.splitlines()) <= before
