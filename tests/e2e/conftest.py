@@ -47,10 +47,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
-        for name, value in getattr(item, "funcargs", {}).items():
-            if isinstance(value, Server):
-                with contextlib.suppress(Exception):
-                    report.sections.append((f"log of {name}", value.log()[-3000:]))
+        values = getattr(item, "funcargs", {}).values()
+        for server in {value for value in values if isinstance(value, Server)}:
+            with contextlib.suppress(Exception):
+                report.sections.append(("the server's log", server.log()[-3000:]))
     return report
 
 

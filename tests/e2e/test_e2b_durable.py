@@ -17,6 +17,10 @@ LINES = [str(number) for number in range(1, 10_001)]
 GATE = "gate() { until [ -e /tmp/$1 ]; do sleep 0.05; done; }; "
 
 
+def wait_for_end(sandbox, command):
+    eventually(lambda: command.pid not in [process.pid for process in sandbox.commands.list()])
+
+
 @pytest.mark.both
 def test_ten_thousand_lines_cross_a_pause_a_resume_and_a_dropped_connection(server):
     # The pause comes while lines flow. The link drops between two lines, and the rest is written to nobody.
@@ -42,7 +46,7 @@ def test_ten_thousand_lines_cross_a_pause_a_resume_and_a_dropped_connection(serv
             assert not isinstance(reading.exception(), CommandExitException | None)
 
         sandbox.files.write("/tmp/dropped", "")
-        eventually(lambda: sandbox.commands.list() == [])
+        wait_for_end(sandbox, command)
         with pytest.raises(CommandExitException) as end:
             sandbox.commands.connect(command.pid).wait(on_stdout=received.append)
     assert "".join(received).splitlines() == LINES
@@ -85,7 +89,7 @@ def test_output_that_nobody_read_is_bounded_and_says_what_was_cut():
         command = sandbox.commands.run(script, background=True, timeout=0)
         command.disconnect()
         sandbox.files.write("/tmp/go", "")
-        eventually(lambda: sandbox.commands.list() == [])
+        wait_for_end(sandbox, command)
         result = sandbox.commands.connect(command.pid).wait()
     [dropped] = re.fullmatch(r"\[aenv: (\d+) bytes of output were dropped before they were read\]\n", result.stderr).groups()
     assert (len(result.stdout), int(dropped) + len(result.stdout)) == (4 << 20, 6_000_004)

@@ -151,7 +151,7 @@ def test_a_rollback_keeps_the_id_and_the_token(server):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"mcp": {}}, "MCP gateway"),
+        ({"mcp": {"duckduckgo": {}}}, "MCP gateway"),
         ({"network": {"egress_proxy": {"address": "proxy.test:1080"}}}, "egress proxy"),
         ({"network": {"rules": {"a.test": [{"transform": {"headers": {"A": "b"}}}]}}}, "per-domain rules"),
         ({"network": {"dns_servers": ["192.0.2.1"]}}, "DNS servers"),

@@ -82,9 +82,9 @@ def assert_confined(guest: Guest) -> None:
     assert guest.sh("ls /sys/class/net").split() == ["eth0", "lo"]
     assert str(guest.server.home) not in guest.sh("cat /proc/self/mountinfo")
     assert json.loads(guest.python(REFUSED_CALLS)) == {
-        **dict.fromkeys(["user namespace", "mount", "device", "kernel log", "envd"], "EPERM"),
+        **dict.fromkeys(["user namespace", "mount", "device", "kernel log"], "EPERM"),
         "host setting": "EACCES",
-        "sysfs": "EROFS",
+        **dict.fromkeys(["sysfs", "envd"], "EROFS"),
         "io_uring": "ENOSYS",
         **dict.fromkeys(["rare socket", "rare socket pair"], "EAFNOSUPPORT"),
     }

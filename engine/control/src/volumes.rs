@@ -38,10 +38,17 @@ impl Control {
         named.or_else(|| by_id.get(name_or_id).filter(|volume| volume.project == project)).cloned()
     }
 
-    /// The volume with this id, if the token is its own.
-    pub fn open_volume(&self, id: &str, token: &str) -> Result<Option<Arc<Volume>>> {
-        let volume = self.inner.volumes.by_id.read().get(id).cloned().ok_or_else(|| no_volume(id))?;
-        Ok(same_secret(&volume.token, token).then_some(volume))
+    /// The volume with this id or name, if the token is its own. Projects may share a name, but no token.
+    pub fn open_volume(&self, name_or_id: &str, token: &str) -> Result<Option<Arc<Volume>>> {
+        let by_id = self.inner.volumes.by_id.read();
+        let opens = |volume: &&Arc<Volume>| same_secret(&volume.token, token);
+        match by_id.get(name_or_id) {
+            Some(volume) => Ok(Some(volume).filter(opens).cloned()),
+            None => {
+                let named = by_id.values().filter(|volume| volume.name == name_or_id).find(opens);
+                named.cloned().map(Some).ok_or_else(|| no_volume(name_or_id))
+            }
+        }
     }
 
     pub async fn create_volume(&self, project: &str, name: &str) -> Result<Arc<Volume>> {

@@ -51,7 +51,7 @@ impl Listener {
             }
         };
         socket::listen(&socket, Backlog::MAXCONN)?;
-        Ok(Self { socket: AsyncFd::with_interest(socket, Interest::READABLE)?, is_host })
+        Ok(Self { socket: crate::readiness::register(socket, Interest::READABLE)?, is_host })
     }
 
     /// A vsock connection is returned as a `UnixStream` too, which only ever reads and writes it.

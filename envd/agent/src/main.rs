@@ -16,6 +16,7 @@ mod metrics;
 mod modules;
 mod process;
 mod quiesce;
+mod readiness;
 mod routes;
 mod server;
 mod tunnel;

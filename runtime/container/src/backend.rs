@@ -14,6 +14,7 @@ use aenv_image::LayerId;
 use aenv_node_api::{BackendKind, SandboxId};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use rustix::mount::MountFlags;
 use sha2::{Digest, Sha256};
 
 use crate::criu::{self, Criu, External, Hook, Task};
@@ -73,7 +74,7 @@ impl Layout {
 
     /// A snapshot's processes map the envd that they were captured with, so each one that ever ran is kept.
     pub fn envd(&self, name: &str) -> PathBuf {
-        self.0.join(format!("envd-{name}"))
+        self.0.join("envd").join(name)
     }
 }
 
@@ -197,7 +198,11 @@ impl Containers {
                 for (index, tree) in trees.iter().enumerate() {
                     let target = stage::place(run, &staged(index));
                     fs::create_dir(&target)?;
-                    tree.iter().try_for_each(|tree| stage::attach(tree, &target))?;
+                    match tree {
+                        Some(tree) => stage::attach(tree, &target)?,
+                        // CRIU sets the flags that the volume had, and cannot clear any.
+                        None => rustix::mount::mount("tmpfs", &target, "tmpfs", MountFlags::NODEV, c"size=4k")?,
+                    }
                 }
                 dev::stage(run, &envd, memory_mib, Some(&saved_dev))
             })?;
@@ -228,6 +233,7 @@ async fn connect(launch: &Launch, guest: &Process) -> Result<()> {
 
 fn install(binary: &[u8], path: &Path) -> Result<()> {
     if !path.exists() {
+        fs::create_dir_all(path.with_file_name(""))?;
         let partial = path.with_extension("partial");
         fs::write(&partial, binary)?;
         fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use aenv_guest::Dial;
 use aenv_node_api::Connection;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::mount::{self, MountFlags};
@@ -23,6 +23,8 @@ use crate::stage::{DEV, ENVD, place};
 
 pub const GUEST_ENVD: &str = "/dev/.aenv/envd";
 pub const GUEST_SOCKET: &str = "/dev/.aenv/envd.sock";
+/// Shown in place of the host's boot id. Captures keep it, and a boot makes a new one.
+pub const BOOT_ID: &str = ".boot_id";
 
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
@@ -65,11 +67,24 @@ pub fn stage(run: &Path, envd: &Path, memory_mib: u64, saved: Option<&Path>) -> 
         None => {
             fs::create_dir(dev.join("shm"))?;
             finish(&dev.join("shm"), 0o1777)?;
+            fs::write(dev.join(BOOT_ID), fs::read("/proc/sys/kernel/random/uuid")?)?;
+            finish(&dev.join(BOOT_ID), 0o444)?;
         }
     }
 
+    stage_envd(run, envd)
+}
+
+/// Through overlayfs, which keeps the home's path out of the guest's mount table and still shares the pages.
+fn stage_envd(run: &Path, envd: &Path) -> Result<()> {
+    let (folder, name) = envd.parent().zip(envd.file_name()).context("envd has no folder")?;
+    rustix::process::chdir(run)?;
+    symlink(folder, "agents")?;
+    ["empty", "shown"].iter().try_for_each(fs::create_dir)?;
+    mount::mount("overlay", "shown", "overlay", MountFlags::RDONLY, c"lowerdir=agents:empty,xino=off")?;
     File::create(place(run, ENVD))?;
-    Ok(mount::mount_bind(envd, place(run, ENVD))?)
+    mount::mount_bind(Path::new("shown").join(name), place(run, ENVD))?;
+    Ok(rustix::process::chdir("/")?)
 }
 
 /// Copies everything but what [`stage`] makes itself.

@@ -14,7 +14,7 @@ use rustix::mount::{self, MountFlags, UnmountFlags};
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 use rustix::thread::CapabilitySet;
 
-use crate::dev::{GUEST_ENVD, GUEST_SOCKET};
+use crate::dev::{BOOT_ID, GUEST_ENVD, GUEST_SOCKET};
 use crate::stage::{self, DEV, ENVD, ROOT};
 
 /// Enough for package managers and sudo. They count only inside the guest's user namespace.
@@ -167,6 +167,8 @@ fn enter_root() -> Result<()> {
     mount::mount("sysfs", "sys", "sysfs", inert | MountFlags::RDONLY, None).context("mounting /sys")?;
     mount::mount_bind(DEV, "dev").context("mounting /dev")?;
     mount::mount_bind(ENVD, Path::new(GUEST_ENVD).strip_prefix("/")?).context("mounting envd")?;
+    mount::mount_bind(Path::new("dev").join(BOOT_ID), "proc/sys/kernel/random/boot_id")
+        .context("setting the boot id")?;
     let terminals = c"newinstance,ptmxmode=0666,mode=0620,gid=5";
     mount::mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
         .context("mounting /dev/pts")?;

@@ -20,8 +20,9 @@ pub fn fingerprint(file: &Path) -> Result<String> {
 
 pub fn trusting_only(fingerprint: String) -> Result<ClientConfig> {
     let provider = CryptoProvider::get_default().context("TLS has not been set up")?.clone();
+    let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
     let verifier = Arc::new(Pinned { fingerprint, provider });
-    Ok(ClientConfig::builder().dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
+    Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
 }
 
 fn digest(certificate: &CertificateDer<'_>) -> String {

@@ -30,8 +30,11 @@ pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request
     };
     let outcome = async { relay(app, route?, request).await }.await;
     outcome.unwrap_or_else(|ApiError { status, message }| {
-        (status, axum::Json(serde_json::json!({"code": status.as_u16(), "message": message, "sandboxId": id})))
-            .into_response()
+        let mut body = serde_json::json!({"code": status.as_u16(), "message": message});
+        if let Some(id) = id {
+            body["sandboxId"] = id.as_str().into();
+        }
+        (status, axum::Json(body)).into_response()
     })
 }
 

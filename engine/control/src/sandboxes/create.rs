@@ -288,6 +288,8 @@ fn new_record(project: &str, source: &Source, target: &Target, request: &Request
     labels.extend(request.labels.clone());
     let mut env = parent.map(|parent| parent.env.clone()).unwrap_or_default();
     env.extend(request.env.clone());
+    let mut requested_mounts = parent.map(|parent| parent.requested_mounts.clone()).unwrap_or_default();
+    requested_mounts.extend(request.mounts.iter().map(|mount| mount.path.clone()));
     let lifecycle = Lifecycle {
         timeout: request.timeout.or(profile.timeouts.default).or(request.fallback_timeout),
         ..request.lifecycle.or(parent.map(|parent| parent.lifecycle)).unwrap_or_default()
@@ -310,6 +312,7 @@ fn new_record(project: &str, source: &Source, target: &Target, request: &Request
         traffic_token: random_hex::<24>(),
         profile,
         env,
+        requested_mounts,
         labels,
         lifecycle,
         ingress: request.ingress.clone().or(parent.map(|parent| parent.ingress.clone())).unwrap_or_default(),

@@ -121,7 +121,8 @@ impl Control {
         self.operate(project, id, move |this, turn| async move {
             this.wake_if_parked(&turn).await?;
             let sandbox = turn.running()?;
-            let held = this.capture(&turn, if memory { CaptureKind::Memory } else { CaptureKind::Disk }).await?;
+            let mut held = this.capture(&turn, if memory { CaptureKind::Memory } else { CaptureKind::Disk }).await?;
+            held.target.profile.mounts.retain(|mount| !sandbox.requested_mounts.contains(&mount.path));
             this.add_snapshot(&sandbox.project, name.as_deref(), &sandbox.id, &held).await
         })
         .await

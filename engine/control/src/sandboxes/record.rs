@@ -35,6 +35,9 @@ pub struct Sandbox {
     pub profile: Profile,
     /// The variables that requests gave, which a rollback keeps.
     pub env: BTreeMap<String, String>,
+    /// Where requests mounted volumes, which a snapshot leaves out.
+    #[serde(default)]
+    pub requested_mounts: Vec<String>,
     /// The profile's and the request's.
     pub labels: Labels,
     pub lifecycle: Lifecycle,

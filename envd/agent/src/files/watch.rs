@@ -144,7 +144,7 @@ impl Watcher {
 }
 
 fn arm(scope: &Scope) -> Result<Source> {
-    let armed = Armed::new(scope.clone()).and_then(|armed| AsyncFd::with_interest(armed, Interest::READABLE));
+    let armed = Armed::new(scope.clone()).and_then(|armed| crate::readiness::register(armed, Interest::READABLE));
     armed.map(Source::Armed).on("watch", &scope.root)
 }
 

@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::Mode;
 use nix::unistd::{self, Gid, Uid};
-use tokio::io::unix::AsyncFd;
+use tokio::io::Interest;
 
 use super::command::Descriptor;
 use super::log::Channel;
@@ -136,7 +136,7 @@ fn install_path_script() -> bool {
 
 fn descriptor(ours: OwnedFd) -> io::Result<Descriptor> {
     fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    Ok(Rc::new(AsyncFd::new(ours.into())?))
+    Ok(Rc::new(crate::readiness::register(ours.into(), Interest::READABLE | Interest::WRITABLE)?))
 }
 
 fn connect_pipes(command: &mut std::process::Command, stdin: bool, user: &User) -> io::Result<Launched> {

@@ -12,7 +12,6 @@ use aenv_wire::process::{ListResponse, Mark, ProcessInfo, Selector};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::command::Command;
 use crate::agent::Agent;
@@ -143,7 +142,7 @@ pub fn reap_children(agent: Rc<Agent>) -> io::Result<()> {
     let mask = SigSet::from(Signal::SIGCHLD);
     mask.thread_block()?;
     let signals = SignalFd::with_flags(&mask, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-    let signals = AsyncFd::with_interest(signals, Interest::READABLE)?;
+    let signals = crate::readiness::register(signals, Interest::READABLE)?;
     tokio::task::spawn_local(async move {
         while let Ok(mut ready) = signals.readable().await {
             while let Ok(Some(_)) = signals.get_ref().read_signal() {}
