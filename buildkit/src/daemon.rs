@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, io};
 
-use buildkit_proto::moby::buildkit::v1::control_client::ControlClient;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
@@ -81,7 +80,7 @@ impl Daemon {
         self.is_docker.then_some(&self.address)
     }
 
-    pub(crate) async fn connect(&self) -> Result<ControlClient<Channel>> {
+    pub(crate) async fn connect(&self) -> Result<Channel> {
         let this = self.clone();
         let connector = tower::service_fn(move |_| {
             let this = this.clone();
@@ -93,7 +92,7 @@ impl Daemon {
         // A Go server hangs up on a client that pings more often than every five minutes.
         let endpoint = Endpoint::from_static("http://buildkit").http2_keep_alive_interval(PING_EVERY);
         let cause = match tokio::time::timeout(CONNECT_DEADLINE, endpoint.connect_with_connector(connector)).await {
-            Ok(Ok(channel)) => return Ok(ControlClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE)),
+            Ok(Ok(channel)) => return Ok(channel),
             Ok(Err(error)) => root_cause(&error),
             Err(_) => "it does not answer".into(),
         };

@@ -1,23 +1,22 @@
 //! Words a failed build: the Dockerfile's line, the cause, and what the step printed.
 
-use buildkit_proto::google::rpc;
-use prost::Message;
 use tonic::Status;
 
 use crate::Error;
 use crate::daemon::root_cause;
+use crate::source_map::Lines;
 
 const MOST_LINES_QUOTED: usize = 10;
 
-pub fn explain(status: &Status, dockerfile: &str, output: &[String]) -> Error {
+pub fn explain(status: &Status, dockerfile: &str, lines: Option<Lines>, output: &[String]) -> Error {
     // A status that came over the wire has no source.
     if std::error::Error::source(status).is_some() {
         return Error::Daemon(format!("BuildKit broke off: {}", root_cause(status)));
     }
     let mut text = without_wrapping(status.message()).to_owned();
-    if let Some((first, last)) = lines_at_fault(status) {
-        text = format!("line {first}: {text}");
-        let quoted = (1..).zip(dockerfile.lines()).filter(|(number, _)| (first..=last).contains(number));
+    if let Some(lines) = lines {
+        text = format!("line {}: {text}", lines.start());
+        let quoted = (1..).zip(dockerfile.lines()).filter(|(number, _)| lines.contains(number));
         text.extend(quoted.take(MOST_LINES_QUOTED).map(|(number, line)| format!("\n{number:>5} | {line}")));
     }
     if !output.is_empty() {
@@ -41,14 +40,4 @@ fn without_wrapping(mut message: &str) -> &str {
         message = rest;
     }
     message
-}
-
-fn lines_at_fault(status: &Status) -> Option<(u64, u64)> {
-    let details = rpc::Status::decode(status.details()).ok()?.details;
-    let source = details.iter().find(|detail| detail.type_url.ends_with("errdefs.Source+json"))?;
-    let source: serde_json::Value = serde_json::from_slice(&source.value).ok()?;
-    let line = |place: &serde_json::Value| place["line"].as_u64().or(place["Line"].as_u64());
-    let ranges = source["ranges"].as_array()?;
-    let first = line(&ranges.first()?["start"])?;
-    Some((first, line(&ranges.last()?["end"]).unwrap_or(first).max(first)))
 }

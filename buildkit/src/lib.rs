@@ -11,21 +11,27 @@ mod failure;
 mod files;
 mod log;
 mod session;
+mod source_map;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use buildkit_proto::moby::buildkit::v1::control_client::ControlClient;
 use buildkit_proto::moby::buildkit::v1::{Exporter, SolveRequest, StatusRequest};
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 pub use crate::daemon::Daemon;
+use crate::daemon::LARGEST_MESSAGE;
 use crate::files::Files;
 use crate::log::Log;
 use crate::session::Session;
 
+const FRONTEND: &str = "dockerfile.v0";
+const SOURCE_MAP_PATIENCE: Duration = Duration::from_secs(20);
 /// The log's last lines may come after the build's outcome.
 const LOG_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -67,7 +73,8 @@ pub enum Archive {
 impl Build {
     /// Writes the image to `output`, and the log to `lines`. Dropping the future cancels the build.
     pub async fn run(self, daemon: &Daemon, output: &Path, lines: mpsc::UnboundedSender<String>) -> Result<Archive> {
-        let mut control = daemon.connect().await?;
+        let channel = daemon.connect().await?;
+        let mut control = ControlClient::new(channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
         let id = format!("{:032x}", rand::random::<u128>());
         let files = Files::open(self.context.clone(), self.dockerfile.clone()).await?;
         let session = Session { id: id.clone(), files, output: output.to_owned(), logins: self.logins.clone() };
@@ -82,7 +89,7 @@ impl Build {
         let request = SolveRequest {
             r#ref: id.clone(),
             session: id.clone(),
-            frontend: "dockerfile.v0".into(),
+            frontend: FRONTEND.into(),
             frontend_attrs: self.options(),
             // BuildKit reads these before 0.13, and `exporters` from then on.
             exporter_deprecated: exporter.r#type.clone(),
@@ -96,7 +103,7 @@ impl Build {
         let solved = {
             let mut watcher = control.clone();
             let follow = async {
-                let Ok(updates) = watcher.status(StatusRequest { r#ref: id }).await else { return };
+                let Ok(updates) = watcher.status(StatusRequest { r#ref: id.clone() }).await else { return };
                 let mut updates = updates.into_inner();
                 while let Ok(Some(update)) = updates.message().await {
                     log.add(update);
@@ -106,14 +113,21 @@ impl Build {
             tokio::pin!(follow, solve);
             tokio::select! {
                 solved = &mut solve => {
-                    let _ = tokio::time::timeout(LOG_PATIENCE, follow).await;
+                    let _ = timeout(LOG_PATIENCE, follow).await;
                     solved
                 }
                 () = &mut follow => solve.await,
             }
         };
-        let last_lines = log.finish();
-        solved.map_err(|status| failure::explain(&status, &self.dockerfile, &last_lines))?;
+        let (step, last_lines) = log.finish().unzip();
+        if let Err(status) = solved {
+            let mut lines = source_map::from_status(&status);
+            if let (None, Some(step)) = (&lines, step) {
+                let asking = source_map::ask(channel, &id, self.options(), &step);
+                lines = timeout(SOURCE_MAP_PATIENCE, asking).await.ok().flatten();
+            }
+            return Err(failure::explain(&status, &self.dockerfile, lines, &last_lines.unwrap_or_default()));
+        }
         match daemon.docker() {
             Some(address) => docker::take_image(address, &tag, output).await.map(|()| Archive::Docker),
             None => Ok(Archive::Oci),

@@ -56,13 +56,13 @@ impl Log {
         }
     }
 
-    /// Ends the log, and gives the last lines of the step that failed.
-    pub fn finish(mut self) -> Vec<String> {
+    /// Ends the log, and gives the digest and the last lines of the step that failed.
+    pub fn finish(mut self) -> Option<(String, Vec<String>)> {
         for step in self.steps.values_mut().filter(|step| !step.partial.is_empty()) {
             step.end_line(&self.out);
         }
-        let failed = self.steps.into_values().filter(|step| step.failed).min_by_key(|step| step.number);
-        failed.map(|step| step.last_lines.into()).unwrap_or_default()
+        let failed = self.steps.into_iter().filter(|(_, step)| step.failed).min_by_key(|(_, step)| step.number);
+        failed.map(|(digest, step)| (digest, step.last_lines.into()))
     }
 
     fn step(&mut self, digest: String) -> &mut Step {

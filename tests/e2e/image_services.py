@@ -1,6 +1,7 @@
 """The real servers that the image tests run against. Each listens on loopback, or on a socket in its own folder."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -86,16 +87,22 @@ def _confined(*command: object) -> list[object]:
 
 @contextlib.contextmanager
 def docker(folder: Path) -> Iterator[str]:
-    """Gives the `DOCKER_HOST` of an engine that leaves the network alone."""
-    path, config = folder / "docker.sock", folder / "daemon.json"
+    """Gives the `DOCKER_HOST` of an engine whose bridge leads nowhere."""
+    path, config, bridge = folder / "docker.sock", folder / "daemon.json", "builder0"
     config.write_text(f'{{"deprecated-key-path": "{folder}/key.json"}}')
     command = _confined(
         installed(DAEMONS / "sbin/dockerd"),
         *("--host", f"unix://{path}", "--config-file", config, "--data-root", folder / "data", "--group", "root"),
-        *("--iptables=false", "--bridge=none", "--ip-forward=false"),
+        *("--iptables=false", "--bridge", bridge, "--ip-forward=false"),
     )
-    with daemon(folder, command, lambda: answers("http://docker/_ping", transport=httpx.HTTPTransport(uds=str(path)))):
-        yield f"unix://{path}"
+    run("ip", "link", "add", bridge, "type", "bridge")
+    try:
+        run("ip", "address", "add", "172.31.77.1/24", "dev", bridge)
+        ping = functools.partial(answers, "http://docker/_ping", transport=httpx.HTTPTransport(uds=str(path)))
+        with daemon(folder, command, ping):
+            yield f"unix://{path}"
+    finally:
+        run("ip", "link", "delete", bridge)
 
 
 @contextlib.contextmanager

@@ -102,12 +102,17 @@ def test_a_failing_run_shows_its_line_and_its_output(builder, busybox, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("rest", "cause"), [("FORM x", "unknown instruction"), ("COPY absent /", "not found"), ("FROM {}:absent", "absent")]
+    ("rest", "words"),
+    [
+        ("FORM x", ["line 2", "unknown instruction"]),
+        ("COPY absent /", ["2 | COPY absent /", "not found"]),
+        ("FROM {}:absent", ["busybox:absent", "not found"]),
+    ],
 )
-def test_a_wrong_dockerfile_is_explained(builder, busybox, tmp_path, rest, cause):
+def test_a_wrong_dockerfile_is_explained(builder, busybox, tmp_path, rest, words):
     write(tmp_path, {"Dockerfile": f"FROM {busybox}\n{rest.format(busybox)}\n"})
     error = json.loads(builder.cli("build", tmp_path, "--name", "wrong", "--json", check=False).stdout)[0]["error"]
-    assert cause in error and "line 2" in error
+    assert all(word in error for word in words), error
 
 
 def test_buildkit_logs_in_with_dockers_credentials(builder, layout, registry, private_registry, tmp_path):
