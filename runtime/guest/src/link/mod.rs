@@ -36,6 +36,7 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(120);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// For any one call, a sync of the whole disk included.
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(100);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How a backend reaches one sandbox's envd.
@@ -207,9 +208,12 @@ impl Link {
 async fn greet(session: &Arc<Session>, init: &Init) -> Result<()> {
     let started = Instant::now();
     loop {
-        let error = match session.connect().await {
-            Ok(sender) => match session.send_on(sender, init_request(init, started)?).await {
-                Ok(response) => return check_ready(response).await,
+        let error = match session.connect().await.map(|sender| (sender, Instant::now())) {
+            Ok((sender, sent)) => match session.send_on(sender, init_request(init, started)?).await {
+                Ok(response) => {
+                    check_ready(response).await?;
+                    return correct_clock(session, init, started, sent.elapsed()).await;
+                }
                 // A microVM that has just been restored resets the connections made before it noticed.
                 Err(error) => error,
             },
@@ -224,6 +228,17 @@ async fn greet(session: &Arc<Session>, init: &Init) -> Result<()> {
         // Waiting adds a few percent to however long the guest takes.
         sleep((started.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(50))).await;
     }
+}
+
+/// A guest that was slow to read its first request, as one is that waits for its pages, has set its clock that late.
+async fn correct_clock(session: &Arc<Session>, init: &Init, made: Instant, round_trip: Duration) -> Result<()> {
+    let wake = init.wake.clone().filter(|wake| wake.clock_nanos.is_some() && round_trip > CLOCK_TOLERANCE);
+    if wake.is_none() {
+        return Ok(());
+    }
+    let sender = session.connect().await.map_err(internal)?;
+    let request = init_request(&Init { wake, ..Init::default() }, made)?;
+    check_ready(session.send_on(sender, request).await.map_err(internal)?).await
 }
 
 #[async_trait]
