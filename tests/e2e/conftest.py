@@ -3,6 +3,7 @@ import os
 import signal
 
 import pytest
+from authoring import team  # noqa: F401
 from harness import BINARY, EXAMPLE, Server
 from image_fixtures import *  # noqa: F403
 from lab_server import lab, new_lab_server  # noqa: F401

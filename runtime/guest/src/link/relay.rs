@@ -197,14 +197,16 @@ impl Follower {
         Ok(first.is_end().then_some(first))
     }
 
-    /// A pause ends the stream in good order, since breaking it could lose frames that the marks count as delivered.
-    /// Otherwise it breaks, which makes an SDK ask whether the sandbox is alive.
+    /// The sandbox's end closes the stream in good order. Breaking it could lose frames that the marks count as
+    /// delivered, and over HTTP/1.1 would not tell every SDK why.
     fn last_words(&self, error: Error) -> Item {
-        if self.link.gate.life() == self.life || self.link.gate.last_detach() != Some(Detach::Paused) {
-            return Err(error);
-        }
+        let why = match self.link.gate.last_detach().filter(|_| self.link.gate.life() != self.life) {
+            Some(Detach::Paused) => "it has been paused",
+            Some(Detach::Gone) => "the sandbox was killed or reached its end of life",
+            None => return Err(error),
+        };
         // The SDKs choose their exception by the first words.
-        let failure = Failure::new(Code::Unavailable, "The sandbox was not found running: it has been paused");
+        let failure = Failure::new(Code::Unavailable, format!("The sandbox was not found running: {why}"));
         Ok((Frame::end(Some(failure)), Some(self.offset)))
     }
 }

@@ -1,0 +1,2 @@
+#!/bin/sh
+wc -w </app/note.txt >/app/answer.txt

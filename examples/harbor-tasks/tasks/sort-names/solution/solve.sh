@@ -1,0 +1,2 @@
+#!/bin/sh
+sort -u -o /app/names.txt /app/names.txt
