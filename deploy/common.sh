@@ -22,3 +22,7 @@ apt_install() {
     as_root apt-get update -qq || true
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
+
+install_build_tools() {
+    apt_install build-essential pkg-config libext2fs-dev comerr-dev
+}

@@ -35,6 +35,7 @@ def team(shared_server: Server) -> Iterator[Server]:
     """The shared server as an empty project sees it."""
     name = f"team-{uuid.uuid4().hex[:8]}"
     view = shared_server.project(name)
+    view.file.touch()
     yield view
     view.delete_sandboxes(name)
     view.cli("destroy", view.file, "--delete-volumes")

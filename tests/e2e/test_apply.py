@@ -134,9 +134,9 @@ def test_two_projects_use_the_same_names_and_see_nothing_of_each_other(team, ser
     assert rival.json("ls") == []
     for verb in (["exec", sandbox, "true"], ["fork", sandbox], ["rm", sandbox], ["ls", "--project", "default"]):
         assert rival.cli(*verb, check=False).returncode != 0, verb
-    assert rival.apply('project "default"', check=False).returncode == 1
     rival.cli("rm", "--all")
     rival.cli("destroy", rival.file)
+    assert "belongs to project" in rival.apply('project "default"', check=False).stderr
     assert team.sh(sandbox, "cat /owner") == "ours" and statuses(team) == {"app": "ready"}
 
 
