@@ -88,7 +88,9 @@ class Guests:
             self.server.cli("delete", *(guest.id for guest in self._made), check=False)
 
     def _adopt(self, fields: dict[str, str]) -> Guest:
-        self._made.append(Guest(self.server, fields["sandboxID"], fields["envdAccessToken"], fields["trafficAccessToken"]))
+        self._made.append(
+            Guest(self.server, fields["sandboxID"], fields["envdAccessToken"], fields["trafficAccessToken"])
+        )
         return self._made[-1]
 
 

@@ -47,7 +47,9 @@ def run_against(server, *argv, cwd=None, **variables):
 class Link:
     """A TCP relay to a server, which loses data when told to."""
 
-    UNAVAILABLE = b'HTTP/1.1 503 Unavailable\r\nConnection: close\r\nContent-Length: 26\r\n\r\n{"code":503,"message":"x"}'
+    UNAVAILABLE = (
+        b'HTTP/1.1 503 Unavailable\r\nConnection: close\r\nContent-Length: 26\r\n\r\n{"code":503,"message":"x"}'
+    )
 
     def __init__(self, url, cut_every=None, answers_lost=0):
         """`cut_every` ends a connection, dropping what is in flight, once it has carried that many bytes back."""

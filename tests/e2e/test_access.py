@@ -136,7 +136,15 @@ def test_with_a_certificate_the_port_speaks_only_tls_and_the_cli_still_reaches_i
 
 def test_a_server_does_not_start_with_half_of_tls_or_with_the_wrong_key(server: Server, tmp_path: Path):
     (certificate, _), (_, other_key) = make_certificate(tmp_path, "one"), make_certificate(tmp_path, "other")
-    serve = ["serve", "--home", str(tmp_path / "home"), "--listen", "127.0.0.1:0", "--tls-certificate", str(certificate)]
+    serve = [
+        "serve",
+        "--home",
+        str(tmp_path / "home"),
+        "--listen",
+        "127.0.0.1:0",
+        "--tls-certificate",
+        str(certificate),
+    ]
     for more, cause in [([], "tls-key"), (["--tls-key", str(other_key)], "not a certificate and its key")]:
         refusal = server.cli(*serve, *more, check=False)
         assert refusal.returncode == 1 and cause in refusal.stderr

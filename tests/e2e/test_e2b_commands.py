@@ -12,7 +12,7 @@ from e2b import (
     PtySize,
     Sandbox,
 )
-from sdk_support import declare, busybox_image, unique
+from sdk_support import busybox_image, declare, unique
 
 
 @pytest.fixture

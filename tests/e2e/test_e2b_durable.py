@@ -91,7 +91,9 @@ def test_output_that_nobody_read_is_bounded_and_says_what_was_cut():
         sandbox.files.write("/tmp/go", "")
         wait_for_end(sandbox, command)
         result = sandbox.commands.connect(command.pid).wait()
-    [dropped] = re.fullmatch(r"\[aenv: (\d+) bytes of output were dropped before they were read\]\n", result.stderr).groups()
+    [dropped] = re.fullmatch(
+        r"\[aenv: (\d+) bytes of output were dropped before they were read\]\n", result.stderr
+    ).groups()
     assert (len(result.stdout), int(dropped) + len(result.stdout)) == (4 << 20, 6_000_004)
     assert result.stdout.endswith("xend\n")
 

@@ -76,7 +76,10 @@ def test_a_gibibyte_goes_in_and_out_in_bounded_memory(server, sandbox):
             yield data
 
     def statuses():
-        return {"server": Path(f"/proc/{server.process.pid}/status").read_text(), "envd": sandbox.files.read("/proc/1/status")}
+        return {
+            "server": Path(f"/proc/{server.process.pid}/status").read_text(),
+            "envd": sandbox.files.read("/proc/1/status"),
+        }
 
     # Forgets the server's peak so far.
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")

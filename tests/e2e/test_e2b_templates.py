@@ -37,7 +37,9 @@ def test_every_instruction_and_a_start_command(tmp_path):
     name = unique("full")
     build(template, name, cpu_count=1, memory_mb=256)
     with Sandbox.create(name) as sandbox:
-        script = "id -un; pwd; echo ${PATH%%/sbin*}; stat -c '%n %U %a' texts/*; cat ../built-by; curl -s localhost:8080"
+        script = (
+            "id -un; pwd; echo ${PATH%%/sbin*}; stat -c '%n %U %a' texts/*; cat ../built-by; curl -s localhost:8080"
+        )
         assert sandbox.commands.run(script).stdout.splitlines() == [
             "app",
             "/srv/app",

@@ -16,7 +16,7 @@ from e2b import (
 )
 from e2b.exceptions import SandboxNotRunningException
 from harness import eventually
-from sdk_support import declare, Link, unique
+from sdk_support import Link, declare, unique
 
 pytestmark = pytest.mark.usefixtures("sdk")
 
@@ -156,13 +156,16 @@ def test_11_a_retried_create_makes_one_sandbox(server):
 
 def test_11_a_create_that_ran_something_and_failed_is_not_retried(server):
     name = unique("failing")
-    declare(server, f"""
+    declare(
+        server,
+        f"""
         volume "{name}-tries"
         template "{name}" {{
             from template="base"
             mount "{name}-tries" "/tries"
             on-fork "touch /tries/$AENV_SANDBOX_ID; echo no luck; exit 3"
-        }}""")
+        }}""",
+    )
     with pytest.raises(SandboxException, match="no luck"):
         Sandbox.create(name)
     assert len(Volume.connect(f"{name}-tries").list("/")) == 1

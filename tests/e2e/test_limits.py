@@ -50,7 +50,9 @@ def test_a_sandbox_that_exhausts_its_disk_memory_and_processes_hurts_only_itself
     assert_hit("disk")
     guest.sh("rm /big && sync && head -c 8M /dev/zero > /room-again")
 
-    hog = server.cli("exec", guest.id, "dd", "if=/dev/zero", "of=/dev/null", "bs=120M", "count=1", "conv=swab", check=False)
+    hog = server.cli(
+        "exec", guest.id, "dd", "if=/dev/zero", "of=/dev/null", "bs=120M", "count=1", "conv=swab", check=False
+    )
     assert hog.returncode == 137 or "memory exhausted" in hog.stderr, hog
     assert_hit("memory", "disk")
 

@@ -46,7 +46,9 @@ TABLE = {
     "deny-block": Row("b alpha beta", requested={"denyOut": ["203.0.113.0/25"], "allowOut": ["203.0.113.20"]}),
     "deny-wildcard": Row("a b alpha", requested={"denyOut": ["*.beta.test"]}),
     "allow-wildcard": Row("beta", requested={"denyOut": [ALL], "allowOut": ["*.beta.test"]}),
-    "request-opens-nothing": Row(INTERNET, requested={"allowOut": [ALL, "10.9.0.0/16", "169.254.77.7", "private.test"]}),
+    "request-opens-nothing": Row(
+        INTERNET, requested={"allowOut": [ALL, "10.9.0.0/16", "169.254.77.7", "private.test"]}
+    ),
     "declared-opens-private": Row(f"{INTERNET} private private-name link-local", 'allow "10.9.0.0/16" "169.254.77.7"'),
 }
 # A microVM takes seconds to fork and to pause under emulation.
@@ -158,7 +160,9 @@ def test_one_sandbox_goes_through_every_requested_policy_and_never_reaches_the_h
 def test_the_api_stays_closed_when_it_listens_on_every_address(new_server):
     server = new_server(listen="0.0.0.0:0")
     port = urlsplit(server.url).port
-    connect = f"for host in {HOST} {GATEWAY}; do if true 2>/dev/null 3<>/dev/tcp/$host/{port}; then echo $host; fi; done"
+    connect = (
+        f"for host in {HOST} {GATEWAY}; do if true 2>/dev/null 3<>/dev/tcp/$host/{port}; then echo $host; fi; done"
+    )
     with stand_in_internet(server), small_guests(server) as guests:
         assert server.host(f"bash -c 'true 3<>/dev/tcp/{HOST}/{port} && echo open'").strip() == "open"
         assert server.cli("--project", "guests", "exec", guests.create().id, "bash", "-c", connect).stdout == ""
@@ -195,7 +199,9 @@ def test_the_server_can_open_private_ranges_and_choose_resolvers(new_server):
 
 
 def test_the_hosts_firewall_keeps_its_own_rules_and_loses_ours(new_server, server: Server):
-    rules = "table ip theirs { chain forward { type filter hook forward priority 0; policy drop; tcp dport 9 accept; }; }"
+    rules = (
+        "table ip theirs { chain forward { type filter hook forward priority 0; policy drop; tcp dport 9 accept; }; }"
+    )
     server.host(f"nft '{rules}'")
     try:
         other = new_server()

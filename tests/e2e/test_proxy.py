@@ -40,7 +40,9 @@ def open_websocket(guest: Guest) -> socket.socket:
     server = urlsplit(guest.server.url)
     connection = socket.create_connection((server.hostname, server.port), timeout=PATIENCE)
     key = base64.b64encode(os.urandom(16)).decode()
-    headers = f"Host: {host_of(guest)}\r\nConnection: keep-alive, Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: {key}"
+    headers = (
+        f"Host: {host_of(guest)}\r\nConnection: keep-alive, Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: {key}"
+    )
     connection.sendall(f"GET /socket HTTP/1.1\r\n{headers}\r\nSec-WebSocket-Version: 13\r\n\r\n".encode())
     head = b""
     while not head.endswith(b"\r\n\r\n") and (byte := connection.recv(1)):
