@@ -71,7 +71,7 @@ def test_firecracker_is_jailed_and_unprivileged_with_its_disk_on_ublk(example):
 
     theirs, ours = (example.host(f"cd {it}/ns; readlink mnt net pid").split() for it in (process, "/proc/self"))
     assert not set(theirs) & set(ours)
-    files = example.host(f"cd {process}/root; find . ! -type d ! -name '*.so*' -printf '%P\\n'").split()
+    files = example.host(f"cd {process}/root; find . ! -type d ! -name '*.so' ! -name '*.so.*' -printf '%P\\n'").split()
     assert set(files) - {"dev/userfaultfd"} == {
         *("api.sock", "console", "drive", "firecracker", "firecracker.pid", "memory", "state", "vsock.sock"),
         *("dev/kvm", "dev/net/tun", "dev/urandom"),

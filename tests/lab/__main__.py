@@ -21,7 +21,7 @@ def main() -> int:
     verbs.add_parser("prepare", help="install and download what the lab needs")
     run = verbs.add_parser("run", help="run a command in a fresh lab, in the current folder")
     run.add_argument("--timeout", type=float, default=900, metavar="SECONDS")
-    run.add_argument("--memory", type=int, default=6144, metavar="MIB")
+    run.add_argument("--memory", type=int, default=4096, metavar="MIB")
     run.add_argument("--share", type=Path, action="append", default=[], metavar="DIR", help="a folder to write to")
     run.add_argument("command", nargs="+")
     args = parser.parse_args()

@@ -32,7 +32,7 @@ class Lab:
     from the host's loopback to the same number on the lab's `eth0`. No connection leads out.
     """
 
-    def __init__(self, *, memory_mib: int = 6144, shares: Sequence[Path] = (), ports: int = 0) -> None:
+    def __init__(self, *, memory_mib: int = 4096, shares: Sequence[Path] = (), ports: int = 0) -> None:
         if reason := missing():
             raise LabError(reason)
         for share in shares:
@@ -96,7 +96,8 @@ class Lab:
             options = [
                 ("-machine", "q35,memory-backend=memory,sata=off,smbus=off"),
                 ("-accel", "tcg"),
-                ("-cpu", "max,la57=off"),
+                # With the "fast" string instructions the kernel copies byte by byte, and each is emulated.
+                ("-cpu", "max,la57=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off"),
                 ("-smp", "2"),
                 ("-object", f"memory-backend-memfd,id=memory,size={memory_mib}M,share=on"),
                 ("-kernel", str(files_dir() / "vmlinux")),
