@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncWriteExt, copy_bidirectional_with_sizes};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, sink};
 use tokio::net::TcpStream;
 
 use crate::agent::Agent;
@@ -27,14 +27,36 @@ pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
     let _ = server.set_nodelay(true);
     agent.connections.spawn(|_| async move {
         let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<HostStream>>()) else { return };
-        if server.write_all(&parts.read_buf).await.is_ok() {
-            let _ = copy_bidirectional_with_sizes(&mut parts.io.into_inner().0, &mut server, BUFFER, BUFFER).await;
+        let mut host = parts.io.into_inner().0;
+        let ((from_host, to_host), (from_server, mut to_server)) = (host.split(), server.split());
+        let mut from_host = AsyncReadExt::chain(&parts.read_buf[..], from_host);
+        let inwards = async {
+            // A server that has stopped reading may still have something to say.
+            let _ = copy(&mut from_host, &mut to_server).await;
+            let _ = copy(&mut from_host, &mut sink()).await;
+        };
+        // It is the host that closes a tunnel, once it has read everything.
+        tokio::select! {
+            () = inwards => {}
+            Err(_) = send_pieces(from_server, to_host) => {}
         }
     });
     let mut response = http::respond(101, "application/octet-stream", http::whole(""));
     http::set_header(&mut response, "connection", "upgrade");
     http::set_header(&mut response, "upgrade", "tcp");
     Ok(response)
+}
+
+async fn send_pieces(mut server: impl AsyncRead + Unpin, mut host: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    let mut piece = vec![0; BUFFER];
+    loop {
+        let length = server.read(&mut piece[2..]).await.unwrap_or(0);
+        piece[..2].copy_from_slice(&(length as u16).to_be_bytes());
+        host.write_all(&piece[..2 + length]).await?;
+        if length == 0 {
+            return Ok(());
+        }
+    }
 }
 
 async fn connect(port: u16) -> Option<TcpStream> {

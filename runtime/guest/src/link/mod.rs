@@ -10,6 +10,7 @@ mod input;
 mod marks;
 mod relay;
 mod session;
+mod tunnel;
 
 use std::io;
 use std::sync::Arc;
@@ -165,7 +166,7 @@ impl Link {
             let response = self.send_with(&pass, request.map_err(internal)?).await?;
             match response.status() {
                 StatusCode::SWITCHING_PROTOCOLS => {
-                    Ok(Box::pin(TokioIo::new(hyper::upgrade::on(response).await.map_err(internal)?)) as Connection)
+                    Ok(tunnel::unframe(TokioIo::new(hyper::upgrade::on(response).await.map_err(internal)?)))
                 }
                 StatusCode::NOT_FOUND => Err(closed()),
                 status => Err(message::check(response).await.err().unwrap_or_else(|| message::malformed(status))),
