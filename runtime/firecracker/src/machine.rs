@@ -28,7 +28,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "cryptomgr.notests audit=0 nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // One write to a huge page, or moving pages to make one, would add megabytes to the next Diff.
     "transparent_hugepage=madvise sysctl.vm.compaction_proactiveness=0",
-    // As in a container.
+    // As in a container, where a program may reserve more than it will use.
+    "sysctl.vm.overcommit_memory=1",
     "sysctl.net.ipv6.conf.default.disable_ipv6=1 sysctl.net.ipv4.ip_unprivileged_port_start=0",
 ];
 
