@@ -177,3 +177,51 @@ def test_on_fuse_a_snapshot_keeps_its_firecracker_and_nothing_is_left_of_a_crash
         server.close()
         lab.run(f"rm -r {programs}")
     assert set(lab.run(host).stdout.splitlines()) <= before
+
+
+@microvm
+@pytest.mark.slow
+def test_a_long_line_of_snapshots_is_merged_and_loses_nothing(example):
+    (parent,) = example.fork("snap")
+    rounds = [str(number) for number in range(34)]
+    for number in rounds:
+        example.sh(parent, f"echo {number} >>/work/file; echo {number} >>/dev/shm/file")
+        example.cli("snapshot", parent, "--name", "long")
+    before = set(layer_sizes(example))
+    (child,) = example.fork("long")
+    assert example.sh(child, "cat /work/file /dev/shm/file").split() == rounds * 2
+    assert json.loads(example.sh(child, "notes list")) == ["written before the snapshot"]
+    drive = json.loads(example.host(f"cat {example.home}/block/devices/drive-{child}-*"))
+    assert len(drive["spec"]["layers"]) < len(rounds) and set(drive["spec"]["layers"]) <= before
+    example.cli("template", "rm", "long")
+
+
+@microvm
+@pytest.mark.slow
+def test_a_large_disk_grows_and_a_booted_guest_outlives_its_block_server(own_server):
+    server = own_server
+    server.apply(f'template "roomy" {{ {PYTHON}; cpus 2; memory "256MiB"; disk "100GiB"; }}')
+    (sandbox,) = server.fork("roomy")
+    server.sh(sandbox, "echo before >/file")
+    server.cli("pause", "--no-memory", sandbox)
+    server.cli("resume", sandbox)
+    assert server.sh(sandbox, "nproc; df --output=avail -BG / | tail -1").split() == ["2", "100G"]
+
+    server.sh(sandbox, "echo unsealed >>/file; sync")
+    server.host(f"kill -9 $(grep -laP 'internal\\0block\\0{server.home}/' /proc/[0-9]*/cmdline | cut -d/ -f3)")
+    (child,) = server.fork(sandbox)
+    for guest in (sandbox, child):
+        assert server.sh(guest, "echo 3 >/proc/sys/vm/drop_caches; cat /file") == "before\nunsealed"
+
+
+@microvm
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_bench_times_microvms_beside_bare_firecracker(backend, new_lab_server, lab):
+    before = lab.run("cat /proc/[0-9]*/comm; :").stdout.split().count("firecracker")
+    bench = f"{shlex.quote(str(BINARY))} bench --backend firecracker --home $TMPDIR/bench --rounds 1 --forks 8 --json"
+    rows = json.loads(lab.run(bench, timeout=800).stdout)
+    print(*rows, sep="\n")
+    assert [row["name"] for row in rows if row["baseline"] == "bare Firecracker"] == ["start", "resume", "fork-8"]
+    assert lab.run("ls -A $TMPDIR/bench").stdout == ""
+    assert lab.run("cat /proc/[0-9]*/comm; :").stdout.split().count("firecracker") <= before

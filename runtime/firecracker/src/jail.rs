@@ -35,6 +35,7 @@ pub mod file {
     pub const VSOCK: &str = "vsock.sock";
 }
 
+const ARGUMENTS: [&str; 4] = ["--api-sock", file::API, "--level", "Error"];
 /// Above the ids that containers have.
 const USERS: std::ops::Range<u32> = 0x7100_0000..0x7200_0000;
 /// For the jailer's copy of Firecracker, and a snapshot's device state.
@@ -80,6 +81,17 @@ impl Jail {
         std::thread::Builder::new().spawn(move || done.send(plan.spawn()))?;
         let (pid, root, console) = outcome.await?.context("cannot start Firecracker's jailer")?;
         Ok(Self { process: Process::open(pid)?, root, console })
+    }
+
+    /// No jail at all, but a folder with the same names in it, and an empty network namespace.
+    pub fn unconfined(firecracker: &Path, folder: &Path) -> Result<Self> {
+        let root = open_directory(folder)?;
+        let mut command = Command::new(firecracker);
+        command.current_dir(folder).args(ARGUMENTS);
+        let console = make_console(&root, &mut command)?;
+        // SAFETY: the closure only makes a system call, in a process that has one thread.
+        let child = unsafe { command.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWNET)?)) }.spawn()?;
+        Ok(Self { process: Process::open(child.id().try_into()?)?, root, console })
     }
 
     pub fn find(id: &ProcessId) -> Result<Self> {
@@ -159,12 +171,8 @@ impl Plan {
             bind(library, &target, MountFlags::RDONLY).with_context(|| library.display().to_string())?;
         }
         let root = open_directory(&path)?;
-        mknodat(&root, file::CONSOLE, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
-        let console = open_pipe(&root)?;
-
         let mut command = self.command();
-        // Its own ends of the pipe, whose flags it may change.
-        command.stdin(Stdio::null()).stdout(open_pipe(&root)?).stderr(open_pipe(&root)?);
+        let console = make_console(&root, &mut command)?;
         let enter = move || {
             rustix::process::setsid()?;
             Ok(self.cgroup.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?)
@@ -183,7 +191,7 @@ impl Plan {
         if let Some(netns) = &self.netns {
             command.arg("--netns").arg(netns);
         }
-        command.args(["--", "--api-sock", file::API, "--level", "Error"]);
+        command.arg("--").args(ARGUMENTS);
         if self.files.iter().any(|(name, _)| *name == file::CONFIG) {
             command.args(["--config-file", file::CONFIG]);
         }
@@ -219,6 +227,13 @@ fn bind(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
 
 fn open_directory(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Gives the host's end. Firecracker's are opened apart, since it may change their flags.
+fn make_console(root: &OwnedFd, command: &mut Command) -> io::Result<File> {
+    mknodat(root, file::CONSOLE, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+    command.stdin(Stdio::null()).stdout(open_pipe(root)?).stderr(open_pipe(root)?);
+    open_pipe(root)
 }
 
 fn open_pipe(root: &OwnedFd) -> io::Result<File> {

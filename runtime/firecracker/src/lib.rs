@@ -5,6 +5,7 @@
 
 mod api;
 mod backend;
+pub mod bare;
 mod capture;
 mod console;
 mod cpu;

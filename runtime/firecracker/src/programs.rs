@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 /// The first with free-page reporting.
 const MINIMUM: (u32, u32) = (1, 14);
-const FIRECRACKER: &str = "firecracker";
+pub const FIRECRACKER: &str = "firecracker";
 const JAILER: &str = "jailer";
 
 #[derive(Clone, Debug)]

@@ -61,7 +61,7 @@ pub async fn restore(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
 }
 
 /// A drive's name is never used twice, so no guest can be given what an earlier one left.
-fn new_drive_name(sandbox: &SandboxId) -> String {
+pub fn new_drive_name(sandbox: &SandboxId) -> String {
     format!("drive-{sandbox}-{:08x}", rand::random::<u32>())
 }
 

@@ -1,49 +1,79 @@
-//! The floor: CRIU restoring the same snapshot, as many at once as the server does.
+//! The floor: CRIU or Firecracker restoring the same snapshot, as many at once as the server does.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_backend::Parts;
-use aenv_container::bare::{BareCriu, BareGuest};
-use aenv_guest::{Client, Link};
+use aenv_block::{BlockClient, BlockConfig};
+use aenv_container::bare::BareCriu;
+use aenv_firecracker::bare::BareFirecracker;
+use aenv_guest::{Client, Dial, Link};
 use aenv_node::Layout;
+use aenv_node_api::BackendKind;
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::subject::Subject;
 use super::{run_command, timed};
-use crate::host::container;
+use crate::host::{container, helper};
 use crate::settings::Settings;
 
-pub struct Bare(BareCriu);
+pub enum Bare {
+    Criu(BareCriu),
+    Firecracker(BareFirecracker),
+}
 
 impl Bare {
-    /// Absent unless the server runs containers.
-    pub async fn beside(settings: &Settings, subject: &Subject) -> Result<Option<Self>> {
-        if subject.status().await?.backend != "container" {
-            return Ok(None);
-        }
+    /// Beside the running server of these settings, which has one snapshot with memory.
+    pub async fn beside(settings: &Settings) -> Result<Self> {
         let layout = Layout(settings.home.canonicalize()?);
         let mut manifests = aenv_node::read_manifests(&layout.journal()).await?.into_iter();
         let manifest = manifests.find(|manifest| manifest.memory.is_some()).context("the template has no memory")?;
-        let (criu, parts) = (container::find_criu(settings)?.0, Parts::open(&layout.parts())?);
-        Ok(Some(Self(BareCriu::new(criu, &container::directory(&layout.0), parts, manifest).await?)))
+        let parts = Parts::open(&layout.parts())?;
+        if manifest.backend == Some(BackendKind::Firecracker) {
+            let (helper, transport) = (helper("block"), settings.block_transport);
+            let block =
+                BlockClient::new(BlockConfig { dir: layout.block(), store: layout.layers(), helper, transport });
+            return BareFirecracker::new(block, &parts, &manifest).await.map(Self::Firecracker);
+        }
+        let criu = container::find_criu(settings)?.0;
+        BareCriu::new(criu, &container::directory(&layout.0), parts, manifest).await.map(Self::Criu)
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Criu(_) => "bare CRIU",
+            Self::Firecracker(_) => "bare Firecracker",
+        }
     }
 
     pub async fn restore(&self, count: u32) -> Result<Duration> {
-        let (time, guests) = timed(async {
-            let restores = stream::iter(0..count).map(|_| self.0.restore());
-            let guests: Vec<_> = restores.buffer_unordered(aenv_node::parallelism()).try_collect().await?;
-            try_join_all(guests.iter().map(use_guest)).await?;
-            Ok(guests)
-        })
-        .await?;
-        try_join_all(guests.into_iter().map(BareGuest::kill)).await.map(|_| time)
+        match self {
+            Self::Criu(bare) => time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await,
+            Self::Firecracker(bare) => {
+                time_restores(count, || bare.restore(), |it| Ok(it.dialer()), |it| it.kill()).await
+            }
+        }
     }
 }
 
-async fn use_guest(guest: &BareGuest) -> Result<()> {
-    let link = Link::new();
-    link.attach(guest.dialer()?, &Default::default()).await?;
-    run_command(&Client::new(link)).await
+async fn time_restores<G, R: Future<Output = Result<G>>, K: Future<Output = Result<()>>>(
+    count: u32,
+    restore: impl Fn() -> R,
+    dialer: impl Fn(&G) -> Result<Arc<dyn Dial>>,
+    kill: impl Fn(G) -> K,
+) -> Result<Duration> {
+    let use_guest = async |guest: &G| {
+        let link = Link::new();
+        link.attach(dialer(guest)?, &Default::default()).await?;
+        run_command(&Client::new(link)).await
+    };
+    let (time, guests) = timed(async {
+        let restores = stream::iter(0..count).map(|_| restore());
+        let guests: Vec<_> = restores.buffer_unordered(aenv_node::parallelism()).try_collect().await?;
+        try_join_all(guests.iter().map(use_guest)).await?;
+        Ok(guests)
+    })
+    .await?;
+    try_join_all(guests.into_iter().map(kill)).await.map(|_| time)
 }

@@ -21,7 +21,6 @@ use crate::output::note;
 use crate::server::Shutdown;
 use crate::settings::Settings;
 
-const FORKS: u32 = 64;
 /// A single sandbox is quick to time, so it is timed this many times a round.
 const SINGLES_A_ROUND: u32 = 6;
 /// Lets the kernel finish tearing down the last sample's namespaces.
@@ -32,6 +31,9 @@ pub struct Bench {
     /// How many times to take each fork, after one to warm up
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
+    /// How many children the fork has
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    forks: u32,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -62,24 +64,18 @@ impl Bench {
         let subject = Subject::start(settings).await?;
         // The first start mounts the image, which the floor then shares.
         subject.fork(1).await?;
-        let bare = Bare::beside(settings, &subject).await?;
-        let floor = async |count| match &bare {
-            Some(bare) => bare.restore(count).await.map(Some),
-            None => Ok(None),
-        };
+        let bare = Bare::beside(settings).await?;
+        let floor = async |count| bare.restore(count).await;
         let singles = self.rounds * SINGLES_A_ROUND;
-        let mut rows = Vec::new();
-        rows.push(
-            compare("start", "bare CRIU", singles, async || subject.fork(1).await, async || floor(1).await).await?,
-        );
-        rows.push(
-            compare("resume", "bare CRIU", singles, async || subject.resume().await, async || floor(1).await).await?,
-        );
-        let (fork, restores) = (async || subject.fork(FORKS).await, async || floor(FORKS).await);
-        rows.push(compare("fork-64", "bare CRIU", self.rounds, fork, restores).await?);
+        let (fork, restores) = (async || subject.fork(self.forks).await, async || floor(self.forks).await);
+        let mut rows = vec![
+            compare("start", bare.name(), singles, async || subject.fork(1).await, async || floor(1).await).await?,
+            compare("resume", bare.name(), singles, async || subject.resume().await, async || floor(1).await).await?,
+            compare(&format!("fork-{}", self.forks), bare.name(), self.rounds, fork, restores).await?,
+        ];
 
         let running = subject.add_pool().await?;
-        let command = async || subject.command_and_call(&running).await.map(Some);
+        let command = async || subject.command_and_call(&running).await;
         rows.insert(
             0,
             compare("claim", "a command and a call", singles, async || subject.claim().await, command).await?,
@@ -89,11 +85,11 @@ impl Bench {
 }
 
 async fn compare(
-    name: &'static str,
+    name: &str,
     baseline: &'static str,
     samples: u32,
     ours: impl AsyncFn() -> Result<Duration>,
-    floor: impl AsyncFn() -> Result<Option<Duration>>,
+    floor: impl AsyncFn() -> Result<Duration>,
 ) -> Result<Row> {
     note!("Timing {name}");
     let (mut our_times, mut floor_times) = (Vec::new(), Vec::new());
@@ -104,7 +100,7 @@ async fn compare(
         let floor_time = floor().await.with_context(|| format!("timing {baseline}"))?;
         if sample > 0 {
             our_times.push(our_time);
-            floor_times.extend(floor_time);
+            floor_times.push(floor_time);
         }
     }
     Ok(Row::new(name, our_times, baseline, floor_times))

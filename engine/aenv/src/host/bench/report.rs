@@ -9,28 +9,27 @@ use crate::output;
 
 #[derive(Serialize)]
 pub struct Row {
-    name: &'static str,
+    name: String,
     samples: usize,
     median_ms: f64,
     p99_ms: f64,
-    /// These three are absent where the backend has no floor to compare with.
-    baseline: Option<&'static str>,
-    baseline_ms: Option<f64>,
-    ratio: Option<f64>,
+    baseline: &'static str,
+    baseline_ms: f64,
+    ratio: f64,
 }
 
 impl Row {
-    pub fn new(name: &'static str, mut ours: Vec<Duration>, baseline: &'static str, mut floor: Vec<Duration>) -> Self {
+    pub fn new(name: &str, mut ours: Vec<Duration>, baseline: &'static str, mut floor: Vec<Duration>) -> Self {
         let median_ms = percentile(&mut ours, 50).unwrap_or_default();
-        let baseline_ms = percentile(&mut floor, 50);
+        let baseline_ms = percentile(&mut floor, 50).unwrap_or_default();
         Self {
-            name,
+            name: name.into(),
             samples: ours.len(),
             median_ms,
             p99_ms: percentile(&mut ours, 99).unwrap_or_default(),
-            baseline: baseline_ms.map(|_| baseline),
+            baseline,
             baseline_ms,
-            ratio: baseline_ms.map(|floor| (100.0 * median_ms / floor).round() / 100.0),
+            ratio: (100.0 * median_ms / baseline_ms).round() / 100.0,
         }
     }
 }
@@ -48,15 +47,8 @@ pub fn print(rows: &[Row], json: bool) -> Result<()> {
     }
     let millis = |ms: f64| format!("{ms:.1} ms");
     let cells = |row: &Row| {
-        let baseline = row.baseline.zip(row.baseline_ms).map(|(name, ms)| format!("{} ({name})", millis(ms)));
-        let ratio = row.ratio.map(|ratio| format!("{ratio:.2}"));
-        [
-            row.name.into(),
-            millis(row.median_ms),
-            millis(row.p99_ms),
-            baseline.unwrap_or_default(),
-            ratio.unwrap_or_default(),
-        ]
+        let baseline = format!("{} ({})", millis(row.baseline_ms), row.baseline);
+        [row.name.clone(), millis(row.median_ms), millis(row.p99_ms), baseline, format!("{:.2}", row.ratio)]
     };
     output::table(["", "MEDIAN", "P99", "BASELINE", "RATIO"], rows.iter().map(cells));
     Ok(())
@@ -70,7 +62,6 @@ mod tests {
     fn a_ratio_is_of_medians() {
         let times = |millis: &[u64]| millis.iter().copied().map(Duration::from_millis).collect();
         let row = Row::new("start", times(&[90, 30, 20]), "floor", times(&[20, 10, 1000]));
-        assert_eq!((row.median_ms, row.p99_ms, row.ratio), (30.0, 90.0, Some(1.5)));
-        assert_eq!(Row::new("start", times(&[1]), "floor", Vec::new()).ratio, None);
+        assert_eq!((row.median_ms, row.p99_ms, row.ratio), (30.0, 90.0, 1.5));
     }
 }

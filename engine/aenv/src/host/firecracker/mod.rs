@@ -20,7 +20,7 @@ use crate::settings::{BackendChoice, Settings};
 const UBLK_LIMIT: &str = "/sys/module/ublk_drv/parameters/ublks_max";
 const WANTED_UBLK_LIMIT: u32 = 4096;
 
-pub fn directory(home: &Path) -> PathBuf {
+fn directory(home: &Path) -> PathBuf {
     home.join("firecracker")
 }
 
@@ -34,7 +34,7 @@ fn locate_firecracker(settings: &Settings) -> Option<PathBuf> {
     settings.firecracker.clone().or_else(|| find_program("firecracker")).or_else(downloaded)
 }
 
-pub fn find_programs(settings: &Settings) -> Result<Programs> {
+fn find_programs(settings: &Settings) -> Result<Programs> {
     Programs::open(&locate_firecracker(settings).context("it is not installed: run `aenv setup`")?)
 }
 
