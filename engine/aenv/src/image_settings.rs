@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use aenv_image::ImagesConfig;
+use aenv_image::{ImagesConfig, ObjectStoreConfig};
+
+const SMALLEST_CACHE_MIB: u64 = 8;
 
 /// Other names are left alone.
 pub fn set(images: &mut ImagesConfig, name: &str, value: &str) -> Result<(), String> {
@@ -27,6 +29,19 @@ pub fn set(images: &mut ImagesConfig, name: &str, value: &str) -> Result<(), Str
         "plain-http" => registry.plain_http = items().map(Into::into).collect(),
         "registry-ca" => registry.ca_files = vec![value.into()],
         "registry-timeout" => registry.timeout = Duration::from_secs(aenv_dsl::parse_duration(value)?.max(1)),
+        "overlaybd-registries" => images.overlaybd_registries = items().map(Into::into).collect(),
+        "object-store" if value.strip_prefix("s3://").is_none_or(|rest| rest.is_empty() || rest.starts_with('/')) => {
+            return Err(expected("s3://BUCKET or s3://BUCKET/PREFIX"));
+        }
+        "object-store" => images.object_store = Some(ObjectStoreConfig { url: value.into(), endpoint: None }),
+        // The value is not repeated, as it may hold a key.
+        "s3-endpoint" if !is_http(value) => return Err("expected a URL such as https://s3.example.com".into()),
+        // Settings are applied in alphabetical order.
+        "s3-endpoint" => images.object_store.iter_mut().for_each(|store| store.endpoint = Some(value.into())),
+        "cache-size" => match aenv_dsl::parse_size(value)? {
+            ..SMALLEST_CACHE_MIB => return Err(expected(&format!("at least {SMALLEST_CACHE_MIB}MiB"))),
+            mebibytes => images.cache_bytes = mebibytes.saturating_mul(1 << 20),
+        },
         _ => {}
     }
     Ok(())

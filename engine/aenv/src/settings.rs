@@ -55,7 +55,11 @@ const SETTINGS: &[Setting] = &[
     server("registry-mirrors", "REGISTRY=URL,…", "Mirrors to try before a registry"),
     server("registry-ca", "FILE", "Authorities to trust beside the system's, in PEM"),
     server("plain-http", "REGISTRY,…", "Registries that have no TLS"),
-    server("registry-timeout", "DURATION", "How long a registry may stay silent [default: 30s]"),
+    server("registry-timeout", "DURATION", "How long a registry or S3 may stay silent [default: 30s]"),
+    server("overlaybd-registries", "REGISTRY,…", "Registries whose overlaybd images are trusted, and read on demand"),
+    server("object-store", "URL", "s3://BUCKET/PREFIX, where layers are kept, shared and read from on demand"),
+    server("s3-endpoint", "URL", "The S3 server, perhaps with KEY:SECRET@ [default: from the AWS_* variables]"),
+    server("cache-size", "SIZE", "The most disk that layers read on demand may take [default: 20GiB]"),
 ];
 
 const PATHS: &[&str] = &[

@@ -1,8 +1,6 @@
 //! Imports an image without a server, and prints the files of its layers, bottom first.
 //!
 //!     import STORE '{"kind": "debian", "suite": "bookworm", "packages": ["python3"]}'
-//!
-//! The tests run it as the converting helper.
 
 use std::process::ExitCode;
 
@@ -15,7 +13,8 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
         [store, source] => (LayerStore::new(store)?, serde_json::from_slice(source.as_encoded_bytes())?),
         _ => return Err("expected a directory and an image source in JSON".into()),
     };
-    let images = Images::new(store.clone(), ImagesConfig::new(vec![std::env::current_exe()?.into(), "convert".into()]));
+    let images =
+        Images::new(store.clone(), ImagesConfig::new(vec![std::env::current_exe()?.into(), "convert".into()]))?;
     let (progress, mut lines) = tokio::sync::mpsc::unbounded_channel();
     std::thread::spawn(move || std::iter::from_fn(|| lines.blocking_recv()).for_each(|line| eprintln!("{line}")));
     let runtime = tokio::runtime::Runtime::new()?;

@@ -3,7 +3,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-#[derive(Clone, Debug)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone)]
 pub struct ImagesConfig {
     /// The command that reaches [`convert_main`](crate::convert_main), such as `aenv internal convert`.
     pub helper: Vec<OsString>,
@@ -17,6 +19,20 @@ pub struct ImagesConfig {
     /// `unix://PATH` or `tcp://HOST:PORT` of a Docker engine, whose BuildKit is used when `buildkit_host` is not set.
     pub docker_host: Option<String>,
     pub registry: RegistryConfig,
+    /// The registries whose overlaybd images are trusted to hold sound filesystems.
+    pub overlaybd_registries: Vec<String>,
+    pub object_store: Option<ObjectStoreConfig>,
+    /// The most that the cache of remote layers may take on disk.
+    pub cache_bytes: u64,
+}
+
+/// What it leaves open comes from the `AWS_*` variables. It has no `Debug`, as it may hold a key.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ObjectStoreConfig {
+    /// `s3://BUCKET/PREFIX`
+    pub url: String,
+    /// The URL of a server other than Amazon's, perhaps with `KEY:SECRET@`.
+    pub endpoint: Option<String>,
 }
 
 impl ImagesConfig {
@@ -35,11 +51,14 @@ impl ImagesConfig {
                 docker_config: docker_dir.map(|directory| directory.join("config.json")),
                 ..RegistryConfig::default()
             },
+            overlaybd_registries: Vec::new(),
+            object_store: None,
+            cache_bytes: 20 << 30,
         }
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RegistryConfig {
     /// For a registry's name (`docker.io`), the URLs to try before it, in order.
     pub mirrors: BTreeMap<String, Vec<String>>,
@@ -49,7 +68,7 @@ pub struct RegistryConfig {
     pub ca_files: Vec<PathBuf>,
     /// Docker's `config.json`, for credentials and credential helpers.
     pub docker_config: Option<PathBuf>,
-    /// How long a registry may stay silent.
+    /// How long a registry or an object store may stay silent.
     pub timeout: Duration,
 }
 

@@ -11,6 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use aenv_node_api::{ImageConfig, Progress, Result};
+use aenv_overlaybd::Stack;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
@@ -81,13 +82,8 @@ impl Recipe {
         Digest::of(serde_json::json!(["debian", 1, architecture(), self.suite, self.packages, self.mirror]).to_string())
     }
 
-    pub async fn import(
-        &self,
-        cache: &Path,
-        converter: &Converter,
-        store: &LayerStore,
-        progress: &Progress,
-    ) -> Result<Image> {
+    /// Makes sure that the cache has it.
+    pub async fn find(&self, cache: &Path, converter: &Converter, progress: &Progress) -> Result<(Image, Bootstrap)> {
         let digest = self.digest();
         let entry =
             std::path::absolute(cache).context("cache directory")?.join("debian").join(FORMAT).join(digest.hex());
@@ -95,10 +91,8 @@ impl Recipe {
             Some(layer) => layer,
             None => self.fill(&entry, converter, progress).await?,
         };
-        let (store, layers) = (store.clone(), vec![layer.clone()]);
-        blocking(move || take_from_cache(&entry, &layer, &store).context("cannot take a layer from the cache")).await?;
         let config = ImageConfig { env: [("PATH".into(), SEARCH_PATH.into())].into(), ..ImageConfig::default() };
-        Ok(Image { layers, digest: digest.to_string(), config })
+        Ok((Image { layers: vec![layer.clone()], digest: digest.to_string(), config }, Bootstrap { entry, layer }))
     }
 
     async fn fill(&self, entry: &Path, converter: &Converter, progress: &Progress) -> Result<LayerId> {
@@ -118,7 +112,7 @@ impl Recipe {
             bootstrap.await.map_err(|_| internal("mmdebstrap took over an hour"))??;
             let _ = progress.send("converting the bootstrap to a layer".into());
             let tarball = Tarball { file: File::open(&tar).context(tar.display())?, length: u64::MAX };
-            let layer = layer_id(&converter.convert(tarball, &[], &converted).await?);
+            let layer = layer_id(&converter.convert(tarball, Stack::default(), &converted).await?);
             fs::rename(&converted, entry.join(layer.as_str())).context(&unwritable)?;
             Ok(layer)
         }
@@ -208,6 +202,19 @@ async fn clear(work: PathBuf) -> Result<()> {
     .await
 }
 
+/// A layer in the cache.
+pub struct Bootstrap {
+    entry: PathBuf,
+    layer: LayerId,
+}
+
+impl Bootstrap {
+    pub async fn link_into(self, store: &LayerStore) -> Result<()> {
+        let (Self { entry, layer }, store) = (self, store.clone());
+        blocking(move || take_from_cache(&entry, &layer, &store).context("cannot take a layer from the cache")).await
+    }
+}
+
 fn take_from_cache(entry: &Path, layer: &LayerId, store: &LayerStore) -> io::Result<()> {
     let source = entry.join(layer.as_str());
     if !store.contains(layer) && fs::hard_link(&source, store.path(layer)).is_err() && !store.contains(layer) {
@@ -216,5 +223,5 @@ fn take_from_cache(entry: &Path, layer: &LayerId, store: &LayerStore) -> io::Res
         copy.as_file().sync_all()?;
         store.adopt_as(copy.path(), layer)?;
     }
-    store.sync(std::slice::from_ref(layer))
+    Ok(())
 }

@@ -1,79 +1,101 @@
-//! Turns each kind of source into layers in the store.
+//! Finds the image that a source names, and so the layers that it is made of.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use aenv_buildkit::Build;
 use aenv_node_api::{ImageConfig, ImageSource, Progress, Result};
-use futures::{StreamExt, stream};
-use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::converter::{Converter, layer_id};
-use crate::debian::Recipe;
-use crate::error::{Context, blocking, internal, invalid};
-use crate::oci::{self, Blob, Contents, Digest, Files, Origin};
+use crate::converter::Converter;
+use crate::debian::{Bootstrap, Recipe};
+use crate::error::{Context, blocking, invalid};
+use crate::native::NativeImage;
+use crate::oci::{self, Contents, Digest, Files, Origin};
 use crate::registry::Registries;
+use crate::remote::{Bucket, Remote};
+use crate::tarballs::{Locks, Tarballs};
 use crate::{ImagesConfig, LayerId, LayerStore, dockerfile};
 
-const PARALLEL_DOWNLOADS: usize = 3;
-
-/// An imported image. Its layers are in the store, and durable.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Image {
-    /// Bottom first. Stacked, they are an ext4 filesystem of [`FILESYSTEM_BYTES`](crate::FILESYSTEM_BYTES).
+    /// Bottom first. Stacked, they are an ext4 filesystem of at most [`FILESYSTEM_BYTES`](crate::FILESYSTEM_BYTES).
     pub layers: Vec<LayerId>,
     pub digest: String,
     pub config: ImageConfig,
 }
 
-/// Cheap to clone.
-#[derive(Clone)]
-pub struct Images(Arc<Importer>);
+/// An image whose layers may not be in the store yet.
+pub struct Found {
+    pub image: Image,
+    subject: String,
+    form: Form,
+}
 
-struct Importer {
-    store: LayerStore,
+enum Form {
+    Debian(Bootstrap),
+    Tarballs(Tarballs),
+    Native(NativeImage),
+}
+
+pub struct Images {
+    pub(crate) store: LayerStore,
+    pub(crate) converter: Converter,
+    pub(crate) bucket: Option<Bucket>,
+    pub(crate) locks: Locks,
     config: ImagesConfig,
-    converter: Converter,
     registries: Registries,
-    /// A lock for each layer that somebody is making.
-    in_progress: Mutex<HashMap<LayerId, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Images {
-    pub fn new(store: LayerStore, config: ImagesConfig) -> Self {
-        let (converter, registries) = (Converter::new(config.helper.clone()), Registries::new(config.registry.clone()));
-        Self(Arc::new(Importer { store, config, converter, registries, in_progress: Mutex::default() }))
+    /// It also tells every process that reads the store how to reach remote layers.
+    pub fn new(store: LayerStore, config: ImagesConfig) -> std::io::Result<Self> {
+        Remote::save_config(store.directory(), &config)?;
+        Ok(Self {
+            converter: Converter::new(config.helper.clone()),
+            registries: Registries::new(config.registry.clone()),
+            bucket: Bucket::of(&store)?,
+            locks: Locks::default(),
+            store,
+            config,
+        })
+    }
+
+    pub fn bucket(&self) -> Option<&Bucket> {
+        self.bucket.as_ref()
     }
 
     /// The digest that a source stands for now.
     pub async fn resolve(&self, source: &ImageSource) -> Result<String> {
-        Ok(self.0.resolve(source).await.context(describe(source))?.to_string())
+        Ok(self.digest(source).await.context(describe(source))?.to_string())
     }
 
-    /// Fetches and converts the layers that the store lacks. `digest` is what [`Images::resolve`] answered earlier.
-    ///
-    /// The caller must remove no shared layer from the store until it has recorded the result.
+    /// Reads an image's manifest, or builds it, and leaves the store's layers alone. `digest` is what
+    /// [`Images::resolve`] answered earlier.
+    pub async fn find(&self, source: &ImageSource, digest: Option<&str>, progress: &Progress) -> Result<Found> {
+        let (pinned, subject) = (digest.map(str::parse).transpose()?, describe(source));
+        let (image, form) = self.examine(source, pinned, progress).await.context(&subject)?;
+        Ok(Found { image, subject, form })
+    }
+
+    /// Puts the layers that the store lacks into it, durably. The caller must keep them all from being removed.
+    pub async fn fetch(&self, Found { image, subject, form }: Found, progress: &Progress) -> Result<Image> {
+        let store = self.store.clone();
+        let fetched = async {
+            match form {
+                Form::Debian(bootstrap) => bootstrap.link_into(&store).await?,
+                Form::Tarballs(tarballs) => tarballs.fetch(self, progress).await?,
+                Form::Native(native) => native.fetch(&store, progress).await?,
+            }
+            blocking(move || store.sync(&image.layers).context("cannot sync its layers").map(|()| image)).await
+        };
+        fetched.await.context(subject)
+    }
+
+    /// [`Images::find`] and [`Images::fetch`], for a store that nobody removes layers from.
     pub async fn import(&self, source: &ImageSource, digest: Option<&str>, progress: Progress) -> Result<Image> {
-        let pinned = digest.map(str::parse).transpose()?;
-        self.0.import(source, pinned, &progress).await.context(describe(source))
+        self.fetch(self.find(source, digest, &progress).await?, &progress).await
     }
-}
 
-fn describe(source: &ImageSource) -> String {
-    match source {
-        ImageSource::Registry { reference, .. } => format!("image {}", reference.escape_debug()),
-        ImageSource::OciLayout { directory, .. } => format!("oci:{}", directory.display()),
-        ImageSource::OciArchive { file } => format!("oci-archive:{}", file.display()),
-        ImageSource::DockerArchive { file } => format!("docker-archive:{}", file.display()),
-        ImageSource::Debian { suite, .. } => format!("Debian {}", suite.escape_debug()),
-        ImageSource::Dockerfile { .. } => "Dockerfile".into(),
-    }
-}
-
-impl Importer {
-    async fn resolve(&self, source: &ImageSource) -> Result<Digest> {
+    async fn digest(&self, source: &ImageSource) -> Result<Digest> {
         match source {
             ImageSource::Debian { suite, packages } => Ok(self.recipe(suite, packages)?.digest()),
             ImageSource::Registry { reference, credentials } => {
@@ -92,7 +114,12 @@ impl Importer {
         }
     }
 
-    async fn import(&self, source: &ImageSource, pinned: Option<Digest>, progress: &Progress) -> Result<Image> {
+    async fn examine(
+        &self,
+        source: &ImageSource,
+        pinned: Option<Digest>,
+        progress: &Progress,
+    ) -> Result<(Image, Form)> {
         let from_layout = async |files: Arc<Files>, tag: Option<String>| {
             let root = match pinned.clone() {
                 Some(digest) => digest,
@@ -103,7 +130,8 @@ impl Importer {
         let contents = match source {
             ImageSource::Debian { suite, packages } => {
                 let recipe = self.recipe(suite, packages)?;
-                return recipe.import(&self.config.cache_dir, &self.converter, &self.store, progress).await;
+                let (image, bootstrap) = recipe.find(&self.config.cache_dir, &self.converter, progress).await?;
+                return Ok((image, Form::Debian(bootstrap)));
             }
             ImageSource::Registry { reference, credentials } => {
                 let repository = Arc::new(self.registries.repository(reference, credentials.as_ref())?);
@@ -136,55 +164,28 @@ impl Importer {
         if let Some(pinned) = pinned.filter(|pinned| *pinned != digest) {
             return Err(invalid(format!("it no longer holds {pinned}: apply again with --refresh")));
         }
-        Ok(Image { layers: self.convert_missing(layers, progress).await?, digest: digest.to_string(), config })
+        let (layers, form) = match NativeImage::detect(&layers, &self.config.overlaybd_registries)? {
+            Some(native) => (native.layers(), Form::Native(native)),
+            None => {
+                let tarballs = Tarballs(layers);
+                (tarballs.layers(), Form::Tarballs(tarballs))
+            }
+        };
+        Ok((Image { layers, digest: digest.to_string(), config }, form))
     }
 
     fn recipe(&self, suite: &str, packages: &[String]) -> Result<Recipe> {
         Recipe::new(suite, packages, self.config.debian_mirror.as_deref())
     }
+}
 
-    async fn convert_missing(&self, layers: Vec<(Digest, Blob)>, progress: &Progress) -> Result<Vec<LayerId>> {
-        let (mut ids, mut chain_id) = (Vec::new(), None);
-        let (mut missing, mut blobs) = (Vec::new(), Vec::new());
-        // Everybody locks from the bottom up, and an id belongs to one height, so nobody waits in a circle.
-        for (height, (diff_id, blob)) in layers.into_iter().enumerate() {
-            let id = layer_id(chain_id.insert(diff_id.chained_on(chain_id.as_ref())));
-            let lock = self.lock(&id).await;
-            if !self.store.contains(&id) {
-                missing.push((height, diff_id, lock));
-                blobs.push(blob);
-            }
-            ids.push(id);
-        }
-        let _ = progress.send(format!("{} of {} layers are here already", ids.len() - missing.len(), ids.len()));
-
-        let (store, reporter) = (self.store.clone(), progress.clone());
-        let fetch = move |blob: Blob| AbortOnDropHandle::new(tokio::spawn(blob.fetch(store.clone(), reporter.clone())));
-        let mut tarballs = stream::iter(blobs).map(fetch).buffered(PARALLEL_DOWNLOADS).boxed();
-        for (height, diff_id, _lock) in missing {
-            let subject = format!("layer {} of {}", height + 1, ids.len());
-            let fetched = tarballs.next().await.expect("there is one for each missing layer");
-            let tarball = fetched.map_err(|error| internal(error.to_string()))?.context(&subject)?;
-            let _ = progress.send(format!("converting {subject}"));
-            let lowers: Vec<_> = ids[..height].iter().map(|id| self.store.path(id)).collect();
-            let output = self.store.staging_file()?.into_temp_path();
-            if self.converter.convert(tarball, &lowers, &output).await.context(&subject)? != diff_id {
-                return Err(invalid(format!("{subject} is damaged: it does not match its digest, {diff_id}")));
-            }
-            self.store.adopt_as(&output, &ids[height]).context(&subject)?;
-        }
-        let store = self.store.clone();
-        blocking(move || store.sync(&ids).context("cannot sync its layers").map(|()| ids)).await
-    }
-
-    async fn lock(&self, layer: &LayerId) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut in_progress = self.in_progress.lock();
-            in_progress.retain(|_, lock| lock.strong_count() > 0);
-            let lock: Arc<_> = in_progress.get(layer).and_then(Weak::upgrade).unwrap_or_default();
-            in_progress.insert(layer.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
+fn describe(source: &ImageSource) -> String {
+    match source {
+        ImageSource::Registry { reference, .. } => format!("image {}", reference.escape_debug()),
+        ImageSource::OciLayout { .. } => "OCI layout".into(),
+        ImageSource::OciArchive { .. } => "OCI archive".into(),
+        ImageSource::DockerArchive { .. } => "Docker archive".into(),
+        ImageSource::Debian { suite, .. } => format!("Debian {}", suite.escape_debug()),
+        ImageSource::Dockerfile { .. } => "Dockerfile".into(),
     }
 }

@@ -1,7 +1,8 @@
 //! Images and the layer store.
 //!
 //! [`Images`] turns an `ImageSource` into a stack of overlaybd layers that hold one ext4 filesystem, and keeps them in
-//! a [`LayerStore`]. The layers that sandboxes and snapshots write live in the same store.
+//! a [`LayerStore`]. The layers that sandboxes and snapshots write live in the same store. A layer may also
+//! stay in a [`Bucket`] or a registry, and be read on demand through the store's cache.
 
 #![deny(unsafe_code)]
 
@@ -12,12 +13,16 @@ mod debian;
 mod dockerfile;
 mod error;
 mod images;
+mod native;
 mod oci;
 mod registry;
+mod remote;
 mod store;
+mod tarballs;
 
-pub use crate::config::{ImagesConfig, RegistryConfig};
-pub use crate::images::{Image, Images};
+pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
+pub use crate::images::{Found, Image, Images};
+pub use crate::remote::Bucket;
 pub use crate::store::{LayerId, LayerStore};
 
 /// The size of the filesystem in every image, and so the smallest disk that can hold one.

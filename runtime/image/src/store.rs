@@ -1,19 +1,20 @@
 //! The directory of a home's layers.
 //!
 //! A layer is one immutable file, named by its id. It appears by a rename, so any number of processes can use the
-//! store at once with no lock.
+//! store at once with no lock. The file of a layer that is elsewhere is a stub, which says where.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use aenv_overlaybd::{LocalFile, RangeRead};
+use aenv_overlaybd::{Layer, LocalFile, RangeRead, Stack};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::error::Context;
+use crate::remote::{Cache, Reader, Remote, Stub};
 
 const SHARED_PREFIX: &str = "image-";
 const PRIVATE_PREFIX: &str = "private-";
@@ -80,17 +81,21 @@ impl std::fmt::Display for LayerId {
 }
 
 /// Cheap to clone. Every call blocks.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct LayerStore {
     directory: Arc<Path>,
+    /// Set up when the first remote layer is met.
+    remote: Arc<OnceLock<Remote>>,
 }
 
 impl LayerStore {
     /// Opens the store in `directory`, which is made if it is missing.
     pub fn new(directory: impl AsRef<Path>) -> io::Result<Self> {
-        let store = Self { directory: std::path::absolute(directory)?.into() };
-        let staging = store.staging_directory();
-        DirBuilder::new().recursive(true).mode(0o700).create(&staging).map_err(|error| at(&staging, error))?;
+        let store = Self { directory: std::path::absolute(directory)?.into(), remote: Arc::default() };
+        for path in Cache::DIRECTORIES.map(|name| store.directory.join(name)).iter().chain([&store.staging_directory()])
+        {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| at(path, error))?;
+        }
         Ok(store)
     }
 
@@ -99,13 +104,69 @@ impl LayerStore {
         &self.directory
     }
 
-    /// The bytes of a layer's file. They stay readable after the layer is removed.
+    /// A layer's bytes, wherever they are. They stay readable after the layer is removed.
     pub fn open(&self, layer: &LayerId) -> io::Result<Arc<dyn RangeRead>> {
-        let path = self.path(layer);
-        Ok(Arc::new(LocalFile::open(&path).map_err(|error| at(&path, error))?))
+        self.open_for(layer, Reader::Server)
     }
 
-    /// Where a layer's file is, or would be.
+    /// As [`LayerStore::open`], but of a remote layer it fetches ahead what sandboxes have read before.
+    pub fn open_for_sandboxes(&self, layer: &LayerId) -> io::Result<Arc<dyn RangeRead>> {
+        self.open_for(layer, Reader::Sandbox)
+    }
+
+    pub(crate) fn open_for(&self, layer: &LayerId, reader: Reader) -> io::Result<Arc<dyn RangeRead>> {
+        let file = self.file(layer)?;
+        match Stub::read(&file)? {
+            Some(stub) => self.remote()?.open(layer, stub, reader),
+            None => Ok(Arc::new(file)),
+        }
+    }
+
+    /// The disk that these layers make, lowest first.
+    pub fn stack(&self, layers: &[LayerId]) -> io::Result<Stack> {
+        let layers = layers.iter().map(|layer| Layer::open(self.open(layer)?));
+        layers.collect::<io::Result<Vec<_>>>().map(Stack::new)
+    }
+
+    pub fn is_remote(&self, layer: &LayerId) -> io::Result<bool> {
+        self.stub(layer).map(|stub| stub.is_some())
+    }
+
+    pub(crate) fn stub(&self, layer: &LayerId) -> io::Result<Option<Stub>> {
+        Stub::read(&self.file(layer)?)
+    }
+
+    /// Durably, since whoever finds it trusts it.
+    pub(crate) fn adopt_stub(&self, stub: &Stub, layer: &LayerId) -> io::Result<()> {
+        let file = NamedTempFile::new_in(self.staging_directory())?;
+        fs::write(&file, stub.encode()?)?;
+        file.as_file().sync_all()?;
+        self.adopt_as(file.path(), layer)
+    }
+
+    pub(crate) fn remote(&self) -> io::Result<&Remote> {
+        match self.remote.get() {
+            Some(remote) => Ok(remote),
+            None => Remote::load(&self.directory).map(|remote| self.remote.get_or_init(|| remote)),
+        }
+    }
+
+    /// Drops up to `bytes` of the cache of remote layers, oldest first, but leaves `floor`.
+    pub fn shrink_cache(&self, bytes: u64, floor: u64) -> io::Result<()> {
+        self.cache().shrink(bytes, floor)
+    }
+
+    /// Its limit matters only to those who add to it.
+    fn cache(&self) -> Cache {
+        Cache::new(&self.directory, 0)
+    }
+
+    fn file(&self, layer: &LayerId) -> io::Result<LocalFile> {
+        let path = self.path(layer);
+        LocalFile::open(&path).map_err(|error| at(&path, error))
+    }
+
+    /// Where a layer's file is, or would be. Read it with [`LayerStore::open`], since it may be a stub.
     pub fn path(&self, layer: &LayerId) -> PathBuf {
         self.directory.join(layer.as_str())
     }
@@ -171,11 +232,7 @@ impl LayerStore {
 
     /// Removing a layer that is already gone is no error.
     pub fn remove(&self, layer: &LayerId) -> io::Result<()> {
-        let path = self.path(layer);
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(at(&path, error)),
-            _ => Ok(()),
-        }
+        self.cache().remove_layer(layer).map_err(|error| at(&self.path(layer), error))
     }
 
     fn staging_directory(&self) -> PathBuf {

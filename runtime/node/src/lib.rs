@@ -88,7 +88,7 @@ impl LocalNode {
             },
             journal: Journal::open(&layout.journal()).await?,
             storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone()),
-            images: Images::new(host.store.clone(), config.images),
+            images: Images::new(host.store.clone(), config.images)?,
             volumes: Volumes::open(layout.volumes())?,
             sandboxes: RwLock::default(),
             snapshots: RwLock::default(),

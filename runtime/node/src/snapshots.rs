@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_backend::Manifest;
+use aenv_backend::{Holds, Manifest};
 use aenv_node_api::{ErrorKind, ImportImage, ImportedImage, Progress, SnapshotId, SnapshotInfo};
 use anyhow::Result;
 
@@ -59,10 +59,13 @@ impl Shared {
 
     pub(crate) async fn import(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
         self.check_unused(&request.snapshot)?;
-        let _importing = self.storage.begin_import().await;
-        let import = self.images.import(&request.source, request.digest.as_deref(), progress);
+        let import = async {
+            let found = self.images.find(&request.source, request.digest.as_deref(), &progress).await?;
+            let lease = self.storage.claim(Holds { layers: found.image.layers.clone(), parts: Vec::new() }).await;
+            self.images.fetch(found, &progress).await.map(|image| (image, lease))
+        };
         let stopping = || refuse(ErrorKind::Internal, "the server is stopping");
-        let image = self.stopping.run_until_cancelled(import).await.ok_or_else(stopping)??;
+        let (image, _lease) = self.stopping.run_until_cancelled(import).await.ok_or_else(stopping)??;
         let snapshot = self.keep(Manifest { disk: image.layers, ..Manifest::default() });
         let snapshot = self.add_durably(request.snapshot, snapshot).await?;
         Ok(ImportedImage { snapshot, digest: image.digest, config: image.config })

@@ -9,7 +9,7 @@ use aenv_backend::{Backend, Holds, PartId, Parts};
 use aenv_image::{LayerId, LayerStore};
 use anyhow::Result;
 use parking_lot::Mutex;
-use tokio::sync::{RwLock, RwLockReadGuard};
+use tokio::sync::RwLock;
 use tokio::task::spawn_blocking;
 
 use crate::sync::sync_trees;
@@ -58,13 +58,13 @@ pub struct Storage {
     parts: Parts,
     backend: Arc<dyn Backend>,
     counts: Arc<Mutex<Counts>>,
-    /// An import counts on the shared layers that it finds before it can hold them.
-    importing: RwLock<()>,
+    /// Read while things are being removed.
+    removals: RwLock<()>,
 }
 
 impl Storage {
     pub fn new(store: LayerStore, parts: Parts, backend: Arc<dyn Backend>) -> Self {
-        Self { store, parts, backend, counts: Arc::default(), importing: RwLock::default() }
+        Self { store, parts, backend, counts: Arc::default(), removals: RwLock::default() }
     }
 
     pub fn hold(&self, holds: Holds) -> Lease {
@@ -76,9 +76,11 @@ impl Storage {
         Lease { holds, counts: self.counts.clone() }
     }
 
-    /// While this lives, no shared layer is removed.
-    pub async fn begin_import(&self) -> RwLockReadGuard<'_, ()> {
-        self.importing.read().await
+    /// Holds what may be missing or on its way out. From then on, whatever of it is there stays.
+    pub async fn claim(&self, holds: Holds) -> Lease {
+        let lease = self.hold(holds);
+        drop(self.removals.write().await);
+        lease
     }
 
     pub fn has_all(&self, holds: &Holds) -> bool {
@@ -112,11 +114,12 @@ impl Storage {
 
     /// Removes what has lost its last holder.
     pub async fn collect(&self) {
-        let is_shared = |item: &Item| matches!(item, Item::Layer(layer) if layer.is_shared());
-        let has_shared = self.counts.lock().unheld.iter().any(is_shared);
-        let no_import = has_shared.then(|| self.importing.try_write().ok()).flatten();
+        if self.counts.lock().unheld.is_empty() {
+            return;
+        }
+        let _removing = self.removals.read().await;
         let (mut layers, mut parts) = (Vec::new(), Vec::new());
-        for item in self.counts.lock().unheld.extract_if(|item| no_import.is_some() || !is_shared(item)) {
+        for item in self.counts.lock().unheld.drain() {
             match item {
                 Item::Layer(layer) => layers.push(layer),
                 Item::Part(part) => parts.push(part),

@@ -39,7 +39,7 @@ impl StackCache {
         if let Some(layer) = self.layers.get(id).and_then(Weak::upgrade) {
             return Ok(layer);
         }
-        let layer = Arc::new(store.open(id).and_then(Layer::open).context(format_args!("layer {id}"))?);
+        let layer = Arc::new(store.open_for_sandboxes(id).and_then(Layer::open).context(format_args!("layer {id}"))?);
         self.layers.insert(id.clone(), Arc::downgrade(&layer));
         Ok(layer)
     }

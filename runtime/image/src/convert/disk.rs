@@ -5,24 +5,25 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
-use aenv_overlaybd::{LayerInfo, LayerWriter, RangeRead, Stack};
+use aenv_overlaybd::{LayerInfo, LayerWriter};
 
+use super::lower::Parent;
 use crate::FILESYSTEM_BYTES;
 
 pub const BLOCK: usize = 4096;
 pub static ZEROS: [u8; BLOCK] = [0; BLOCK];
 
 pub struct Disk {
-    lower: Stack,
+    lower: Parent,
     scratch: File,
     /// A bit for each block that is in the scratch file.
     changed: Vec<u64>,
 }
 
 impl Disk {
-    pub fn new(lower: Stack, scratch: File) -> Self {
+    pub fn new(lower: Parent, scratch: File) -> Self {
         let changed = vec![0; FILESYSTEM_BYTES as usize / BLOCK / 64];
-        Self { lower: lower.with_size(FILESYSTEM_BYTES), scratch, changed }
+        Self { lower, scratch, changed }
     }
 
     pub fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {

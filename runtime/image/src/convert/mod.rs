@@ -1,12 +1,14 @@
 //! The helper process that turns one tar layer into one overlaybd layer of ext4, with no mount.
 //!
-//! It is run as `FORMAT LENGTH OUTPUT [LOWER...]`, reads up to `LENGTH` bytes of the layer from standard input, and
-//! prints the digest of the uncompressed tar. It opens its files and confines itself before it reads the layer.
+//! It is run as `FORMAT LENGTH OUTPUT first|above`, reads up to `LENGTH` bytes of the layer from standard input, and
+//! answers with the digest of the uncompressed tar. It opens its files and confines itself before it reads the
+//! layer.
 
 mod confine;
 mod disk;
 mod ext4;
 mod inode;
+pub mod lower;
 mod tar_reader;
 mod tree;
 
@@ -16,11 +18,11 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read};
 use std::path::Path;
 use std::process::ExitCode;
 
-use aenv_overlaybd::{Layer, Stack};
 use sha2::{Digest as _, Sha256};
 
 use self::disk::Disk;
 use self::ext4::Filesystem;
+use self::lower::Parent;
 use self::tar_reader::TarReader;
 use self::tree::Tree;
 use crate::oci::{Digest, decompressed};
@@ -35,10 +37,7 @@ pub const EXIT_DISK_FULL: u8 = 73;
 
 pub fn main(args: Vec<OsString>) -> ExitCode {
     match run(&args) {
-        Ok(digest) => {
-            println!("{digest}");
-            ExitCode::SUCCESS
-        }
+        Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error}");
             ExitCode::from(match error.kind() {
@@ -50,21 +49,20 @@ pub fn main(args: Vec<OsString>) -> ExitCode {
     }
 }
 
-fn run(args: &[OsString]) -> io::Result<Digest> {
-    let usage = || io::Error::other("expected FORMAT LENGTH OUTPUT [LOWER...]");
-    let [format, length, output, lowers @ ..] = args else { return Err(usage()) };
+fn run(args: &[OsString]) -> io::Result<()> {
+    let usage = || io::Error::other("expected FORMAT LENGTH OUTPUT first|above");
+    let [format, length, output, place] = args else { return Err(usage()) };
     if format != FORMAT {
         return Err(io::Error::other("aenv was replaced while its server ran: restart the server"));
     }
     let length = length.to_str().and_then(|text| text.parse().ok()).ok_or_else(usage)?;
     let output = Path::new(output);
-    let open = |path: &OsString| Layer::open_path(path).map_err(|error| at(path.as_ref(), error));
-    let lower = Stack::new(lowers.iter().map(open).collect::<io::Result<Vec<_>>>()?);
-    let disk = Disk::new(lower, tempfile::tempfile_in(output.parent().ok_or_else(usage)?)?);
+    let parent = Parent::connect()?;
+    let disk = Disk::new(Parent::connect()?, tempfile::tempfile_in(output.parent().ok_or_else(usage)?)?);
     let output = File::create(output).map_err(|error| at(output, error))?;
     confine::confine()?;
 
-    let mut tree = if lowers.is_empty() {
+    let mut tree = if place == "first" {
         Tree::empty(Filesystem::create(disk)?)
     } else {
         Tree::existing(Filesystem::open(disk)?)
@@ -78,7 +76,7 @@ fn run(args: &[OsString]) -> io::Result<Digest> {
     }
     io::copy(&mut input, &mut io::sink())?;
     tree.finish()?.close()?.seal(BufWriter::new(output))?;
-    Ok(input.into_inner().hash.into())
+    parent.answer(&Digest::from(input.into_inner().hash).to_string())
 }
 
 struct Hashing<R> {

@@ -132,6 +132,9 @@ impl Origin {
         }
         Ok(match self {
             Self::Registry(repository) => Blob::Remote(repository.clone(), layer),
+            Self::Layout(_) if crate::native::is_native(&layer) => {
+                return Err(invalid("it is in overlaybd's form, which is read only from a registry: push it to one"));
+            }
             Self::Layout(files) => Blob::Local(files.clone(), blob_name(&layer.digest)),
         })
     }

@@ -1,4 +1,4 @@
-//! A client for pulling from OCI registries. Whatever it returns has been checked against its digest.
+//! A client for pulling from OCI registries. Whatever it returns whole has been checked against its digest.
 
 mod auth;
 mod download;
@@ -6,12 +6,13 @@ mod endpoint;
 
 use std::fs::File;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_node_api::{Credentials, Error, Progress, Result};
 use oci_spec::distribution::Reference;
-use reqwest::header::ACCEPT;
+use reqwest::header::{ACCEPT, CONTENT_RANGE, RANGE};
 use reqwest::{Certificate, Client, Url};
 
 pub use self::auth::stored_credential;
@@ -67,6 +68,9 @@ impl Registries {
         endpoints.push(Endpoint::new(self.client(&url)?, self.config.clone(), name, bases, path, credentials.cloned()));
         Ok(Repository {
             endpoints,
+            registry: name.into(),
+            path: path.into(),
+            credentials: credentials.cloned(),
             config: self.config.clone(),
             tag: reference.tag().unwrap_or("latest").into(),
             digest: reference.digest().map(str::parse).transpose()?,
@@ -78,9 +82,7 @@ impl Registries {
         if let Some(client) = slot.get() {
             return Ok(client.clone());
         }
-        // This fails only if the process has a provider already, which serves as well.
-        #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        install_tls_provider();
         let mut builder = Client::builder()
             .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(self.config.timeout)
@@ -100,6 +102,12 @@ impl Registries {
     }
 }
 
+pub fn install_tls_provider() {
+    // This fails only if the process has a provider already, which serves as well.
+    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
@@ -108,12 +116,24 @@ fn is_loopback(url: &Url) -> bool {
 /// One image's repository: its mirrors, and last the registry itself.
 pub struct Repository {
     endpoints: Vec<Endpoint>,
+    registry: String,
+    path: String,
+    credentials: Option<Credentials>,
     config: Arc<RegistryConfig>,
     tag: String,
     digest: Option<Digest>,
 }
 
 impl Repository {
+    pub fn registry(&self) -> &str {
+        &self.registry
+    }
+
+    /// What [`Registries::repository`] needs to reach its blobs again.
+    pub fn address(&self) -> (String, Option<Credentials>) {
+        (format!("{}/{}", self.registry, self.path), self.credentials.clone())
+    }
+
     /// The digest of the manifest or index that the reference names now.
     pub async fn resolve(&self) -> Result<Digest> {
         match &self.digest {
@@ -152,10 +172,23 @@ impl Repository {
         }
     }
 
+    /// Part of a blob. No digest covers it, so the caller must check it.
+    pub async fn range(&self, digest: &Digest, range: Range<u64>) -> Result<Vec<u8>> {
+        let path = format!("blobs/{digest}");
+        self.retrying(|endpoint| range_once(endpoint, &path, range.clone())).await
+    }
+
     async fn read(&self, path: &str, digest: Option<&Digest>) -> Result<Vec<u8>> {
+        self.retrying(|endpoint| read_once(endpoint, path, digest)).await
+    }
+
+    async fn retrying<'a, F>(&'a self, request: impl Fn(&'a Endpoint) -> F) -> Result<Vec<u8>>
+    where
+        F: Future<Output = Attempt<Vec<u8>>>,
+    {
         let mut retries = Retries::new(self);
         loop {
-            let attempt = tokio::time::timeout(4 * self.config.timeout, read_once(retries.endpoint(), path, digest));
+            let attempt = tokio::time::timeout(4 * self.config.timeout, request(retries.endpoint()));
             match attempt.await.unwrap_or_else(|_| Err(Failure::passing("the registry is too slow"))) {
                 Ok(bytes) => return Ok(bytes),
                 Err(failure) => retries.after(failure).await?,
@@ -171,6 +204,21 @@ async fn read_once(endpoint: &Endpoint, path: &str, digest: Option<&Digest>) -> 
     let bytes = read_document(response).await?;
     if digest.or(claimed.as_ref()).is_some_and(|expected| *expected != Digest::of(&bytes)) {
         return Err(Failure::passing("the registry sent bytes that do not match their digest"));
+    }
+    Ok(bytes)
+}
+
+async fn range_once(endpoint: &Endpoint, path: &str, range: Range<u64>) -> Attempt<Vec<u8>> {
+    let span = format!("{}-{}", range.start, range.end - 1);
+    let response = endpoint.get(path, |request| request.header(RANGE, format!("bytes={span}"))).await?;
+    let sent = response.headers().get(CONTENT_RANGE).and_then(|value| value.to_str().ok());
+    let is_whole = sent.is_none() && range.start == 0 && response.content_length() == Some(range.end);
+    if !is_whole && !sent.is_some_and(|sent| sent.starts_with(&format!("bytes {span}/"))) {
+        return Err(Failure::passing("the registry ignores the range that it is asked for"));
+    }
+    let bytes = read_document(response).await?;
+    if bytes.len() as u64 != range.end - range.start {
+        return Err(Failure::passing("the registry sent another length than the one asked for"));
     }
     Ok(bytes)
 }

@@ -31,7 +31,7 @@ pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
         }
     }
 
-    let images = Images::new(LayerStore::new(scratch.path().join("layers"))?, images_config(settings));
+    let images = Images::new(LayerStore::new(scratch.path().join("layers"))?, images_config(settings))?;
     let (progress, mut lines) = tokio::sync::mpsc::unbounded_channel::<String>();
     let import = async move {
         for (suite, packages) in recipes {

@@ -1,0 +1,98 @@
+//! Images of tar archives, which are converted layer by layer. With a bucket, the first host converts a layer for all.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Weak};
+
+use aenv_node_api::{Progress, Result};
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::converter::layer_id;
+use crate::error::{Context, blocking, internal, invalid};
+use crate::oci::{Blob, Digest};
+use crate::remote::Bucket;
+use crate::{Images, LayerId, LayerStore};
+
+const PARALLEL_DOWNLOADS: usize = 3;
+
+/// Bottom first, each with the digest of its uncompressed tar.
+pub struct Tarballs(pub Vec<(Digest, Blob)>);
+
+impl Tarballs {
+    pub fn layers(&self) -> Vec<LayerId> {
+        let mut chain_id = None;
+        self.0.iter().map(|(diff_id, _)| layer_id(chain_id.insert(diff_id.chained_on(chain_id.as_ref())))).collect()
+    }
+
+    pub async fn fetch(self, images: &Images, progress: &Progress) -> Result<()> {
+        let ids = self.layers();
+        let subject = |height: usize| format!("layer {} of {}", height + 1, ids.len());
+        let (mut missing, mut blobs) = (Vec::new(), Vec::new());
+        // Everybody locks from the bottom up, and an id belongs to one height, so nobody waits in a circle.
+        for (height, (diff_id, blob)) in self.0.into_iter().enumerate() {
+            let lock = images.locks.lock(&ids[height]).await;
+            let (store, bucket, id, subject) =
+                (images.store.clone(), images.bucket.clone(), ids[height].clone(), subject(height));
+            if !blocking(move || find_converted(&store, bucket.as_ref(), &id).context(subject)).await? {
+                missing.push((height, diff_id, lock));
+                blobs.push(blob);
+            }
+        }
+        let _ = progress.send(format!("{} of {} layers are converted already", ids.len() - missing.len(), ids.len()));
+
+        let (store, reporter) = (images.store.clone(), progress.clone());
+        let fetch = move |blob: Blob| AbortOnDropHandle::new(tokio::spawn(blob.fetch(store.clone(), reporter.clone())));
+        let mut tarballs = stream::iter(blobs).map(fetch).buffered(PARALLEL_DOWNLOADS).boxed();
+        for (height, diff_id, _lock) in missing {
+            let (subject, id) = (subject(height), ids[height].clone());
+            let fetched = tarballs.next().await.expect("there is one for each missing layer");
+            let tarball = fetched.map_err(|error| internal(error.to_string()))?.context(&subject)?;
+            let _ = progress.send(format!("converting {subject}"));
+            let (store, below) = (images.store.clone(), ids[..height].to_vec());
+            let lower = blocking(move || store.stack(&below).context("cannot read the layers below")).await;
+            let output = images.store.staging_file()?.into_temp_path();
+            if images.converter.convert(tarball, lower.context(&subject)?, &output).await.context(&subject)? != diff_id
+            {
+                return Err(invalid(format!("{subject} is damaged: it does not match its digest, {diff_id}")));
+            }
+            let Some(bucket) = images.bucket.clone() else {
+                images.store.adopt_as(&output, &id).context(&subject)?;
+                continue;
+            };
+            let _ = progress.send(format!("uploading {subject}"));
+            let store = images.store.clone();
+            let upload = move || store.adopt_stub(&bucket.put_new_layer(&output, &id)?, &id);
+            blocking(move || upload().context(subject)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// With a bucket, a layer that was converted before there was one moves into it.
+fn find_converted(store: &LayerStore, bucket: Option<&Bucket>, layer: &LayerId) -> io::Result<bool> {
+    match (bucket, store.contains(layer)) {
+        (None, is_here) => Ok(is_here),
+        (Some(bucket), true) => bucket.offload(layer).map(|()| true),
+        (Some(bucket), false) => bucket.link_layer(layer),
+    }
+}
+
+/// A lock for each layer that somebody is making.
+#[derive(Default)]
+pub struct Locks(Mutex<HashMap<LayerId, Weak<tokio::sync::Mutex<()>>>>);
+
+impl Locks {
+    async fn lock(&self, layer: &LayerId) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut in_progress = self.0.lock();
+            in_progress.retain(|_, lock| lock.strong_count() > 0);
+            let lock: Arc<_> = in_progress.get(layer).and_then(Weak::upgrade).unwrap_or_default();
+            in_progress.insert(layer.clone(), Arc::downgrade(&lock));
+            lock
+        };
+        lock.lock_owned().await
+    }
+}
