@@ -1,10 +1,14 @@
 """Fixtures that the image tests share. `conftest.py` loads them."""
 
+import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import image_services
 import pytest
+
+import image_proxy
+import image_services
 from harness import Server
 from image_tools import Layout
 
@@ -13,13 +17,17 @@ PASSWORD_HASH = "$2b$04$abcdefghijklmnopqrstuu/LVz6MZlItEy42I2juLihZ66HnQx/cy"
 
 
 @pytest.fixture(scope="session")
-def layout(tmp_path_factory: pytest.TempPathFactory) -> Layout:
-    return Layout(tmp_path_factory.mktemp("images"))
+def layout(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Layout]:
+    folder = tmp_path_factory.mktemp("images")
+    yield Layout(folder)
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")
-def registry_storage(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return tmp_path_factory.mktemp("registry-storage")
+def registry_storage(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    folder = tmp_path_factory.mktemp("registry-storage")
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +50,37 @@ def private_registry(tmp_path_factory: pytest.TempPathFactory, registry_storage:
 def busybox(layout: Layout, registry: str) -> str:
     """The reference of a small image."""
     return layout.push("busybox", registry)
+
+
+@pytest.fixture(scope="session")
+def s3_folder(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    folder = tmp_path_factory.mktemp("s3")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def s3(s3_folder: Path) -> Iterator[str]:
+    with image_services.s3(s3_folder) as address:
+        yield address
+
+
+@pytest.fixture
+def registry_proxy(registry: str) -> Iterator[image_proxy.Proxy]:
+    with image_proxy.proxy(registry) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def s3_proxy(s3: str) -> Iterator[image_proxy.Proxy]:
+    with image_proxy.proxy(s3) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def prefix() -> str:
+    """A part of the bucket that no other test uses."""
+    return uuid.uuid4().hex
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 import pytest
+
 from harness import CACHE, eventually
 
 DAEMONS = CACHE / "image-daemons/usr"
@@ -118,6 +119,18 @@ def buildkitd(folder: Path) -> Iterator[str]:
     )
     with daemon(folder, command, lambda: "running server" in (folder / "log").read_text()):
         yield f"unix://{path}"
+
+
+def object_store(address: str, prefix: str) -> dict[str, str]:
+    """A server's settings."""
+    return {"object_store": f"s3://{BUCKET}/{prefix}", "s3_endpoint": f"http://{':'.join(S3_KEYS.values())}@{address}"}
+
+
+def s3_call(address: str, key: str, *flags: object) -> None:
+    """curl is the client, so that tests see the bucket as any other program would."""
+    user = ":".join(S3_KEYS.values())
+    signing = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", user, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD")
+    run("curl", "--silent", "--show-error", "--fail", *signing, *flags, f"http://{address}/{BUCKET}/{key}")
 
 
 @contextlib.contextmanager

@@ -1,15 +1,22 @@
 """Makes images with umoci, and moves them with skopeo: neither shares any code with aenv."""
 
 import contextlib
+import hashlib
+import io
+import json
+import re
 import shutil
+import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from harness import Server
 from image_services import installed, run
 
 BUSYBOX = Path("/bin/busybox")
+TAG = "org.opencontainers.image.ref.name"
 
 
 class Layout:
@@ -44,9 +51,43 @@ class Layout:
             yield root
             run("umoci", "repack", "--image", f"{self.path}:{tag}", root.parent)
 
-    def add(self, base: str, tag: str, tar: Path) -> None:
-        """Adds a layer exactly as it is."""
-        run("umoci", "raw", "add-layer", "--image", f"{self.path}:{base}", "--tag", tag, tar)
+    def add(self, base: str, tag: str, layer: bytes | Path, annotations: Mapping[str, str] | None = None) -> None:
+        """Adds a layer exactly as it is, uncompressed. A file is moved into the layout."""
+        manifest = self.manifest(base)
+        config = json.loads(self.blob(manifest["config"]).read_text())
+        added = self.put("application/vnd.oci.image.layer.v1.tar", layer)
+        config["rootfs"]["diff_ids"].append(added["digest"])
+        config.pop("history", None)
+        manifest["layers"].append(added | {"annotations": annotations or {}})
+        manifest["config"] = self.put(manifest["config"]["mediaType"], json.dumps(config).encode())
+        self.tag(tag, "application/vnd.oci.image.manifest.v1+json", manifest)
+
+    def entry(self, tag: str) -> dict[str, Any]:
+        entries = json.loads((self.path / "index.json").read_text())["manifests"]
+        return next(dict(entry) for entry in entries if entry["annotations"][TAG] == tag)
+
+    def manifest(self, tag: str) -> Any:
+        return json.loads(self.blob(self.entry(tag)).read_text())
+
+    def blob(self, descriptor: Mapping[str, Any]) -> Path:
+        return self.path / "blobs" / str(descriptor["digest"]).replace(":", "/")
+
+    def put(self, media_type: str, content: bytes | Path) -> dict[str, Any]:
+        file = content if isinstance(content, Path) else self.folder / "draft"
+        if isinstance(content, bytes):
+            file.write_bytes(content)
+        with open(file, "rb") as opened:
+            digest = hashlib.file_digest(opened, "sha256").hexdigest()
+        descriptor = {"mediaType": media_type, "digest": f"sha256:{digest}", "size": file.stat().st_size}
+        shutil.move(file, self.blob(descriptor))
+        return descriptor
+
+    def tag(self, tag: str, media_type: str, document: Mapping[str, Any]) -> None:
+        index = json.loads((self.path / "index.json").read_text())
+        entry = self.put(media_type, json.dumps({**document, "mediaType": media_type}).encode())
+        others = [other for other in index["manifests"] if other["annotations"][TAG] != tag]
+        index["manifests"] = [*others, entry | {"annotations": {TAG: tag}}]
+        (self.path / "index.json").write_text(json.dumps(index))
 
     def configure(self, tag: str, *flags: str) -> None:
         run("umoci", "config", "--image", f"{self.path}:{tag}", *flags)
@@ -55,10 +96,41 @@ class Layout:
         run("skopeo", "--insecure-policy", "copy", "--quiet", *flags, f"oci:{self.path}:{tag}", destination)
 
     def push(self, tag: str, registry: str, *flags: str, name: str | None = None) -> str:
-        """Gives the image's reference."""
+        """Gives the image's reference. Without `flags`, its layers are sent as they are."""
+        flags = flags or ("--preserve-digests",)
         reference = f"{registry}/{name or tag}"
         self.copy(tag, f"docker://{reference}", "--dest-tls-verify=false", "--dest-no-creds", *flags)
         return reference
+
+
+def member(name: str, content: bytes = b"", **fields: object) -> tuple[tarfile.TarInfo, bytes]:
+    info = tarfile.TarInfo(name)
+    for field, value in {"size": len(content), "mtime": 1_700_000_000, **fields}.items():
+        setattr(info, field, value)
+    return info, content
+
+
+def tar(members: Iterable[tuple[tarfile.TarInfo, bytes]], file: Path | None = None) -> bytes:
+    """With a `file`, it is written there instead."""
+    buffer = io.BytesIO()
+    with tarfile.open(file, "w", None if file else buffer, format=tarfile.PAX_FORMAT) as archive:
+        for info, content in members:
+            archive.addfile(info, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def install(root: Path, program: str) -> None:
+    """Copies one of this host's programs, and its libraries."""
+    for file in [program, *re.findall(r"(/\S+) \(0x", run("ldd", program))]:
+        (root / file[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, root / file[1:])
+
+
+def failure(server: Server, *command: object) -> str:
+    """The error of a `pull` or a `build` that must fail."""
+    failed = server.cli(*command, "--json", check=False)
+    assert failed.returncode == 1 and failed.stdout, failed.stderr
+    return str(json.loads(failed.stdout)[0]["error"])
 
 
 def start(server: Server, name: str) -> str:

@@ -6,11 +6,12 @@ import json
 import random
 
 import httpx
-import image_services
 import pytest
+
+import image_services
 from harness import Server, eventually
 from image_fixtures import PASSWORD
-from image_tools import start
+from image_tools import failure, start
 
 
 @pytest.fixture(scope="module", params=["docker", "buildkitd"])
@@ -68,7 +69,8 @@ def test_a_multi_stage_dockerfile_builds_and_starts(builder, busybox, tmp_path):
         *("alice", "/dest", "green", "hello", "13")
     ]
     assert builder.sh(sandbox, "cd /all; test ! -e /scratchwork; find . ! -type d | sort | xargs").split() == [
-        f"./{name}" for name in (".dockerignore", "Dockerfile", "a", "b", "c", "d.txt", "d/kept", "empty", "large", "link")
+        f"./{name}"
+        for name in (".dockerignore", "Dockerfile", "a", "b", "c", "d.txt", "d/kept", "empty", "large", "link")
     ]
     assert builder.sh(sandbox, "stat -c '%a %s' b; readlink /all/link") == "751 1\na"
     assert builder.sh(sandbox, "sha256sum < /all/large").split()[0] == hashlib.sha256(large).hexdigest()
@@ -93,11 +95,18 @@ def test_an_edit_or_a_rerun_builds_again(builder, busybox):
 
 
 def test_a_failing_run_shows_its_line_and_its_output(builder, busybox, tmp_path):
-    write(tmp_path, {"Dockerfile": f"FROM {busybox}\n\nRUN true\nRUN echo $((6 * 7)) things; \\\n  ls /absent\nRUN true"})
-    failed = builder.cli("build", tmp_path, "--name", "failing", "--json", check=False)
-    assert failed.returncode == 1
-    error = json.loads(failed.stdout)[0]["error"]
-    for expected in ("line 4", "4 | RUN echo", "5 |   ls /absent", "exit code: 1", "42 things", "/absent: No such file"):
+    write(
+        tmp_path, {"Dockerfile": f"FROM {busybox}\n\nRUN true\nRUN echo $((6 * 7)) things; \\\n  ls /absent\nRUN true"}
+    )
+    error = failure(builder, "build", tmp_path, "--name", "failing")
+    for expected in (
+        "line 4",
+        "4 | RUN echo",
+        "5 |   ls /absent",
+        "exit code: 1",
+        "42 things",
+        "/absent: No such file",
+    ):
         assert expected in error
 
 
@@ -111,7 +120,7 @@ def test_a_failing_run_shows_its_line_and_its_output(builder, busybox, tmp_path)
 )
 def test_a_wrong_dockerfile_is_explained(builder, busybox, tmp_path, rest, words):
     write(tmp_path, {"Dockerfile": f"FROM {busybox}\n{rest.format(busybox)}\n"})
-    error = json.loads(builder.cli("build", tmp_path, "--name", "wrong", "--json", check=False).stdout)[0]["error"]
+    error = failure(builder, "build", tmp_path, "--name", "wrong")
     assert all(word in error for word in words), error
 
 
@@ -145,5 +154,5 @@ def test_a_build_that_the_server_died_in_can_be_retried(builder, busybox, tmp_pa
 def test_without_buildkit_the_error_says_how_to_get_it(image_server, tmp_path):
     server = image_server(buildkit_host=f"unix://{tmp_path}/absent.sock")
     context = write(tmp_path / "app", {"Dockerfile": "FROM scratch"})
-    error = json.loads(server.cli("build", context, "--json", check=False).stdout)[0]["error"]
+    error = failure(server, "build", context)
     assert "absent.sock" in error and "docker.io" in error and "buildkit-host" in error

@@ -5,7 +5,7 @@ set -euo pipefail
 cache=${AENV_CACHE_DIR:-/var/cache/aenv}
 
 missing=()
-for package in umoci skopeo busybox-static libdevmapper1.02.1 libseccomp2 libcap2-bin openssl; do
+for package in umoci skopeo busybox-static libdevmapper1.02.1 libseccomp2 libcap2-bin openssl curl procps; do
     [ "$(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
 done
 if [ ${#missing[@]} -gt 0 ]; then

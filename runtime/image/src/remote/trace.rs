@@ -55,8 +55,8 @@ impl Trace {
             if std::mem::replace(&mut saved, chunks.len()) < chunks.len()
                 && let Ok(json) = serde_json::to_vec(&Stored { version: FORMAT, chunks })
             {
+                let _ = self.s3.as_ref().map(|s3| s3.put(&self.key(), json.clone()));
                 let _ = self.cache.set_trace(&self.layer, &json);
-                let _ = self.s3.as_ref().map(|s3| s3.put(&self.key(), json));
             }
             if is_closed {
                 return;
