@@ -21,7 +21,7 @@ ENVD_ROUTES = [
     *(("POST", f"/process.Process/{call}") for call in PROCESS_CALLS),
     *(("POST", f"/filesystem.Filesystem/{call}") for call in FILE_CALLS),
     *((method, "/files?path=/etc/hostname") for method in ("GET", "POST")),
-    *(("GET", path) for path in ("/metrics", "/envs", "/aenv/archive")),
+    *(("GET", path) for path in ("/metrics", "/envs", "/logs", "/aenv/archive")),
 ]
 
 

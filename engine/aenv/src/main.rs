@@ -70,6 +70,8 @@ enum Verb {
     /// List sandboxes
     #[command(alias = "list")]
     Ls(sandboxes::Ls),
+    /// Show what has happened to a sandbox, and its commands' output
+    Logs(sandboxes::Logs),
     /// Delete sandboxes
     #[command(visible_alias = "rm")]
     Delete(sandboxes::Delete),
@@ -145,6 +147,7 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Snapshot(verb) => block_on(verb.run(&settings()?)),
         Verb::Rollback(verb) => block_on(verb.run(&settings()?)),
         Verb::Ls(verb) => block_on(verb.run(&settings()?)),
+        Verb::Logs(verb) => block_on(verb.run(&settings()?)),
         Verb::Delete(verb) => block_on(verb.run(&settings()?)),
         Verb::Pull(verb) => block_on(verb.run(&settings()?)),
         Verb::Build(verb) => block_on(verb.run(&settings()?)),

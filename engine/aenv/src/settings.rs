@@ -48,6 +48,9 @@ const SETTINGS: &[Setting] = &[
     server("cache-dir", "DIR", "Where downloads are kept; homes may share it [default: /var/cache/aenv]"),
     server("block-transport", "NAME", "auto, ublk or fuse: how layers are shown to the kernel [default: auto]"),
     server("hang-timeout", "DURATION", "How long a sandbox may stay silent before it is stopped [default: 5m]"),
+    server("max-sandboxes", "N", "How many sandboxes may run at once [default: as many as the host has room for]"),
+    server("reserve-memory", "SIZE", "The host's memory that starts leave free [default: 256MiB]"),
+    server("reserve-disk", "SIZE", "The room on the home's disk below which nothing starts [default: 256MiB]"),
     server("debian-mirror", "URL", "Where Debian packages come from"),
     server("buildkit-host", "ADDRESS", "The buildkitd that builds Dockerfiles [default: $BUILDKIT_HOST]"),
     server("docker-host", "ADDRESS", "The Docker engine that builds them otherwise [default: $DOCKER_HOST]"),
@@ -107,6 +110,7 @@ pub struct Settings {
     pub images: ImagesConfig,
     pub block_transport: Option<Transport>,
     pub hang_timeout: Duration,
+    pub capacity: aenv_node::Capacity,
     written: Values,
 }
 
@@ -180,6 +184,7 @@ impl Settings {
             images: ImagesConfig::new(Vec::new()),
             block_transport: None,
             hang_timeout: Duration::from_secs(300),
+            capacity: Default::default(),
             written: Values::new(),
         }
     }
@@ -251,6 +256,9 @@ impl Settings {
                     _ => return Err(expected("auto, ublk or fuse")),
                 }
             }
+            "max-sandboxes" => self.capacity.max_sandboxes = Some(value.parse().map_err(|_| expected("a count"))?),
+            "reserve-memory" => self.capacity.reserve_memory_mib = aenv_dsl::parse_size(value)?,
+            "reserve-disk" => self.capacity.reserve_disk_mib = aenv_dsl::parse_size(value)?,
             "hang-timeout" => self.hang_timeout = Duration::from_secs(aenv_dsl::parse_duration(value)?.max(1)),
             _ => crate::image_settings::set(&mut self.images, name, value)?,
         }

@@ -42,7 +42,10 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
+        // Prometheus sends a bearer token more readily than a header of ours.
+        let bearer = || text(&parts.headers, "authorization")?.strip_prefix("Bearer ");
         let key = text(&parts.headers, API_KEY)
+            .or_else(bearer)
             .ok_or_else(|| ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one"))?;
         let caller = match app(parts)?.control.authenticate(key) {
             Some(Principal::Admin) => Self { project: DEFAULT_PROJECT.into(), admin: true },

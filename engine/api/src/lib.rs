@@ -12,6 +12,7 @@ mod proxy;
 mod router;
 mod server;
 mod tls;
+mod trace;
 
 use std::sync::Arc;
 

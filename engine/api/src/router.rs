@@ -35,7 +35,8 @@ pub(crate) fn router(app: &App, graph: aenv_graph::Graph) -> Router {
         .merge(graph::routes(graph))
         .split_for_parts();
     let document = serde_json::to_vec(&complete(document)).unwrap_or_default();
-    router.fallback(no_route).method_not_allowed_fallback(no_method).layer(Extension(DocumentText(document.into())))
+    let router = router.fallback(no_route).method_not_allowed_fallback(no_method);
+    router.layer(Extension(DocumentText(document.into()))).layer(axum::middleware::from_fn(crate::trace::trace))
 }
 
 /// Adds what every operation shares.
@@ -85,7 +86,9 @@ async fn no_route(_: Caller, method: Method, uri: Uri) -> ApiError {
     let path = uri.path();
     let left_out = match path.trim_start_matches("/v2").split('/').collect::<Vec<_>>()[..] {
         ["", "secrets", ..] => "secrets: pass values as environment variables",
-        ["", "sandboxes", _, "logs"] => "sandbox logs: a command's output is kept, and connecting to it replays it",
+        ["", "sandboxes", _, "logs"] => {
+            "E2B's sandbox logs: use `aenv logs`, or connect to a command to replay its output"
+        }
         _ => return ApiError::not_found(format!("there is no route {method} {path}: /openapi.json lists them")),
     };
     ApiError::new(StatusCode::NOT_IMPLEMENTED, format!("aenv does not support {left_out}"))

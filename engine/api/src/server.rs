@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes};
-use axum::response::Response;
-use http::Request;
+use axum::response::{IntoResponse, Response};
+use http::{Request, StatusCode};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -22,10 +22,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
+use crate::error::ApiError;
 use crate::{App, proxy};
 
 /// Longer than the five minutes for which the Python SDK keeps a connection, so that the client closes first.
 const IDLE: Duration = Duration::from_secs(360);
+const MOST_HEADER_BYTES: usize = 64 << 10;
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// How long answers in flight get when the server stops.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
@@ -92,6 +94,11 @@ async fn converse(
 
 /// The proxy looks first, because a sandbox has paths such as `/health` too.
 async fn dispatch(app: App, router: Router, request: Request<Incoming>) -> Result<Response, Infallible> {
+    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+    if headers.sum::<usize>() > MOST_HEADER_BYTES {
+        let message = format!("a request's headers may have {MOST_HEADER_BYTES} bytes in all");
+        return Ok(ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message).into_response());
+    }
     let mut request =
         request.map(|body| if body.is_end_stream() { Body::empty() } else { Body::new(Lingering(Some(body))) });
     if let Some(route) = proxy::route(&app, &mut request) {

@@ -40,6 +40,10 @@ impl From<aenv_node_api::Error> for Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
+        if error.as_database_error().is_some_and(|error| error.message().contains("disk is full")) {
+            let message = "the server's disk is full: make room, or run `aenv gc`, and try again";
+            return Self::new(ErrorKind::Exhausted, message);
+        }
         Self::internal(format!("the catalog failed: {error}"))
     }
 }

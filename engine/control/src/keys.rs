@@ -108,7 +108,7 @@ impl Control {
             }
             catalog::delete(this.database(), "DELETE FROM api_keys WHERE id = $1", &id).await?;
             this.inner.keys.known.write().retain(|key| key.id != id);
-            Ok(())
+            this.sync_catalog().await
         })
         .await
     }
@@ -126,6 +126,7 @@ impl Control {
             Some(_) => catalog::save(self.database(), SAVE, &info.id, &info).await?,
             None => write_admin_key(self.home(), &key)?,
         }
+        self.sync_catalog().await?;
         let mut known = self.inner.keys.known.write();
         known.retain(|known| known.id != info.id);
         known.push(info.clone());
@@ -154,7 +155,8 @@ fn write_admin_key(home: &Path, key: &str) -> Result<()> {
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
         writeln!(file, "{key}")?;
         file.sync_all()?;
-        fs::rename(&draft, &path)
+        fs::rename(&draft, &path)?;
+        fs::File::open(home)?.sync_all()
     };
     write().map_err(|error| Error::internal(format!("cannot write {}: {error}", path.display())))
 }

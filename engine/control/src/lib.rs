@@ -6,9 +6,11 @@
 #![forbid(unsafe_code)]
 
 mod catalog;
+mod durable;
 mod error;
 mod holds;
 mod keys;
+pub mod metrics;
 mod model;
 mod names;
 mod pools;
@@ -23,6 +25,7 @@ use aenv_node_api::{BackendKind, Node, NodeInfo};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::holds::{Collected, Held, Lease};
@@ -59,6 +62,8 @@ struct Inner {
     names: names::Names,
     volumes: volumes::Volumes,
     sandboxes: sandboxes::Table,
+    departed: sandboxes::Departed,
+    queue: sandboxes::Queue,
     pools: pools::Pools,
     /// Bounds the starts in flight. Callers queue for it, and refills only take what nobody is waiting for.
     starts: Arc<Semaphore>,
@@ -88,6 +93,8 @@ impl Control {
             builder: OnceLock::new(),
             names: names::Names::default(),
             sandboxes: sandboxes::Table::default(),
+            departed: Default::default(),
+            queue: Default::default(),
             pools: pools::Pools::default(),
             operations: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -155,7 +162,7 @@ impl Control {
         if self.stopping().is_cancelled() {
             return Err(stopping());
         }
-        let outcome = self.inner.operations.spawn(operation).await;
+        let outcome = self.inner.operations.spawn(operation.in_current_span()).await;
         outcome.map_err(|error| Error::internal(format!("the operation was cut short: {error}")))?
     }
 

@@ -125,6 +125,7 @@ impl Control {
     async fn save_volume(&self, volume: Volume) -> Result<Arc<Volume>> {
         const SAVE: &str = "INSERT INTO volumes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
         catalog::save(self.database(), SAVE, volume.id.as_str(), &volume).await?;
+        self.sync_catalog().await?;
         let volume = Arc::new(volume);
         self.inner.volumes.by_id.write().insert(volume.id.to_string(), volume.clone());
         Ok(volume)

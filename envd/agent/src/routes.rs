@@ -27,6 +27,7 @@ async fn dispatch(agent: &Rc<Agent>, connection: ConnectionId, mut head: Head, b
         ("GET", HEALTH) => Ok(http::respond(204, "text/plain", http::whole(""))),
         ("GET", METRICS) => Ok(json(&metrics::sample(&agent.meter)?)),
         ("GET", ENVS) => Ok(json(&agent.defaults.borrow().env)),
+        ("GET", LOGS) => Ok(json(&agent.processes.logs())),
         ("GET", FILES) => files::download(&head, user()?).await,
         ("POST", FILES) => files::upload(&head, user(), body).await,
 

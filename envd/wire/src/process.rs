@@ -202,3 +202,13 @@ pub struct UpdateRequest {
     #[serde(default)]
     pub pty: Option<Pty>,
 }
+
+/// `GET /logs` gives these, in the order that they were started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CommandLog {
+    pub pid: u32,
+    /// `running`, or how it ended.
+    pub status: String,
+    /// The end of it, from all streams.
+    pub output: String,
+}

@@ -3,6 +3,8 @@
 pub const HEALTH: &str = "/health";
 pub const METRICS: &str = "/metrics";
 pub const ENVS: &str = "/envs";
+/// The end of the latest commands' output. E2B has no such route.
+pub const LOGS: &str = "/logs";
 pub const FILES: &str = "/files";
 
 pub const INIT: &str = "/aenv/init";

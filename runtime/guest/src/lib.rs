@@ -11,7 +11,7 @@ mod message;
 
 pub use aenv_wire::archive::{Extract, Pack};
 pub use aenv_wire::filesystem::{Entry, FileType};
-pub use aenv_wire::process::PtySize;
+pub use aenv_wire::process::{CommandLog, PtySize};
 pub use aenv_wire::quiesce::Quiesce;
 pub use aenv_wire::{ENVD_PORT, ENVD_VERSION};
 

@@ -164,6 +164,7 @@ impl Shared {
     async fn start_guest(&self, turn: &Turn, snapshot: &Snapshot, boot: bool) -> Result<Guest> {
         let (id, setup) = (&turn.sandbox.id, &turn.life.setup);
         let mounts = self.volume_mounts(&setup.mounts)?;
+        let mut ticket = self.admission.admit(setup.machine)?;
         let net = Arc::new(self.host.networks.acquire(id, &setup.network).await?);
         let launch =
             Launch { sandbox: id.clone(), manifest: snapshot.manifest.clone(), machine: setup.machine, net, mounts };
@@ -172,7 +173,16 @@ impl Shared {
             false => self.backend.restore(launch.clone()).await,
         };
         match started {
-            Ok(instance) => Ok(Guest { lease: self.storage.hold(instance.holds()), instance, launch, watcher: None }),
+            Ok(instance) => {
+                ticket.started();
+                Ok(Guest {
+                    lease: self.storage.hold(instance.holds()),
+                    instance,
+                    launch,
+                    _ticket: ticket,
+                    watcher: None,
+                })
+            }
             Err(error) => {
                 let _ = launch.net.release().await;
                 Err(error)

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod calls;
 mod capture;
 mod error;
@@ -32,6 +33,8 @@ use tokio::sync::broadcast;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::admission::Admission;
+pub use crate::admission::Capacity;
 pub use crate::host::{Host, Layout};
 use crate::journal::Journal;
 pub use crate::journal::read_manifests;
@@ -53,6 +56,7 @@ pub struct Config {
     pub images: ImagesConfig,
     /// How long envd may stay silent before its sandbox counts as hung.
     pub hang_timeout: Duration,
+    pub capacity: Capacity,
 }
 
 /// A handle: clones share one state.
@@ -63,6 +67,7 @@ struct Shared {
     host: Host,
     backend: Arc<dyn Backend>,
     info: NodeInfo,
+    admission: Admission,
     journal: Journal,
     storage: Storage,
     images: Images,
@@ -86,6 +91,7 @@ impl LocalNode {
                 runtime: backend.runtime(),
                 parallelism: parallelism(),
             },
+            admission: Admission::new(config.capacity, &host.home),
             journal: Journal::open(&layout.journal()).await?,
             storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone()),
             images: Images::new(host.store.clone(), config.images)?,

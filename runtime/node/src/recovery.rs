@@ -74,7 +74,13 @@ impl Shared {
         let net = Arc::new(self.host.networks.adopt(&network, &setup.network).await?);
         let launch = Launch { sandbox: turn.sandbox.id.clone(), manifest, machine: setup.machine, net, mounts };
         match self.backend.adopt(launch.clone(), record).await {
-            Ok(instance) => Ok(Guest { lease: self.storage.hold(instance.holds()), instance, launch, watcher: None }),
+            Ok(instance) => Ok(Guest {
+                lease: self.storage.hold(instance.holds()),
+                instance,
+                launch,
+                _ticket: self.admission.adopt(),
+                watcher: None,
+            }),
             Err(error) => {
                 launch.net.release().await?;
                 Err(error)

@@ -15,6 +15,7 @@ use tokio::sync::OwnedMutexGuard;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Shared;
+use crate::admission::Ticket;
 use crate::error::refuse;
 use crate::journal::SANDBOXES;
 use crate::snapshots::Snapshot;
@@ -58,6 +59,7 @@ pub struct Guest {
     pub instance: Box<dyn Instance>,
     pub launch: Launch,
     pub lease: Lease,
+    pub _ticket: Ticket,
     /// Waits for the guest to end by itself.
     pub watcher: Option<AbortOnDropHandle<()>>,
 }

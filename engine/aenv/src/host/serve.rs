@@ -112,7 +112,12 @@ async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
             BackendKind::Firecracker => firecracker::open(settings, &host).await?,
             BackendKind::Container => container::open(settings, &host).await?,
         };
-        let config = aenv_node::Config { reason, images: images_config(settings), hang_timeout: settings.hang_timeout };
+        let config = aenv_node::Config {
+            reason,
+            images: images_config(settings),
+            hang_timeout: settings.hang_timeout,
+            capacity: settings.capacity,
+        };
         LocalNode::open(config, host.clone(), backend).await
     };
     let opened = opened.await;

@@ -5,6 +5,7 @@ mod exec;
 mod fork;
 mod lifecycle;
 mod list;
+mod logs;
 mod terminal;
 
 use aenv_api::native::{self, Child};
@@ -16,6 +17,7 @@ pub use self::exec::{Connect, Exec, relay_output};
 pub use self::fork::{Fork, Start};
 pub use self::lifecycle::{Delete, Pause, Resume, Rollback, Snapshot, Timeout};
 pub use self::list::Ls;
+pub use self::logs::Logs;
 use crate::client::{Api, is_status};
 
 /// How many sandboxes a verb works on at once.

@@ -1,8 +1,9 @@
-//! The administrator's routes: keys, collection and shutdown.
+//! The administrator's routes: keys, metrics, collection and shutdown.
 
 use aenv_control::KeyInfo;
 use axum::extract::State;
-use http::StatusCode;
+use axum::response::IntoResponse;
+use http::{StatusCode, header};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -11,11 +12,14 @@ use crate::App;
 use crate::error::ApiResult;
 use crate::extract::{Admin, Json, Path};
 
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(list_keys, create_key))
         .routes(routes!(revoke_key))
         .routes(routes!(rotate_key))
+        .routes(routes!(metrics))
         .routes(routes!(gc))
         .routes(routes!(shutdown))
 }
@@ -52,6 +56,12 @@ async fn revoke_key(_: Admin, State(app): State<App>, Path(id): Path<String>) ->
 async fn rotate_key(_: Admin, State(app): State<App>, Path(id): Path<String>) -> ApiResult<Json<Key>> {
     let (info, secret) = app.control.rotate_key(&id).await?;
     Ok(Json(key(info, Some(secret))))
+}
+
+/// Prometheus metrics
+#[utoipa::path(get, path = "/metrics", tag = "admin", responses((status = 200, body = String, content_type = OPEN_METRICS)))]
+async fn metrics(_: Admin, State(app): State<App>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, OPEN_METRICS)], app.control.encode_metrics())
 }
 
 /// Delete untagged builds, unused cached steps and every snapshot that nothing holds

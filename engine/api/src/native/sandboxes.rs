@@ -10,7 +10,7 @@ use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Access, Child, DeleteSandboxes, Deleted, Fork, Rollback, SandboxRow};
+use super::{Access, Child, DeleteSandboxes, Deleted, Event, Fork, Rollback, SandboxRow};
 use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Caller, Id, Json, Query};
@@ -24,6 +24,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(list))
         .routes(routes!(info))
+        .routes(routes!(events))
         .routes(routes!(fork))
         .routes(routes!(connect))
         .routes(routes!(rollback))
@@ -33,7 +34,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 fn row(sandbox: &Sandbox, limits_hit: Option<LimitsHit>) -> SandboxRow {
     SandboxRow {
         id: sandbox.id.to_string(),
-        state: format!("{:?}", sandbox.state).to_lowercase(),
+        state: sandbox.state.to_string(),
         source: sandbox.source.clone(),
         labels: sandbox.labels.clone(),
         index: sandbox.index,
@@ -79,6 +80,16 @@ async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<J
         let _ = tokio::time::timeout(MEASURING, node.usage(id.clone())).await;
     }
     Ok(Json(row(&sandbox, node.sandbox(id).await.ok().map(|status| status.limits_hit))))
+}
+
+/// List what has happened to a sandbox, even one that was lately deleted
+#[utoipa::path(
+    get, path = "/aenv/v1/sandboxes/{id}/events", tag = "aenv", params(("id" = String, Path)),
+    responses((status = 200, body = [Event]))
+)]
+async fn events(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Vec<Event>>> {
+    let events = app.control.events(&caller.project, &id)?.into_iter();
+    Ok(Json(events.map(|event| Event { at: event.at, state: event.state.to_string(), cause: event.cause }).collect()))
 }
 
 /// Start children of a template, a snapshot, a pool or a running sandbox

@@ -64,6 +64,15 @@ pub struct SandboxRow {
     pub limits_hit: Vec<String>,
 }
 
+/// `GET /aenv/v1/sandboxes/{id}/events` gives these, oldest first.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    pub at: DateTime<Utc>,
+    /// The state that it entered.
+    pub state: String,
+    pub cause: Option<String>,
+}
+
 /// `POST /aenv/v1/fork` answers 201 with one [`Child`] for each index.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

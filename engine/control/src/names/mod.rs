@@ -179,6 +179,7 @@ impl Control {
             statement.push(")").build().execute(&mut *transaction).await?;
         }
         transaction.commit().await?;
+        let synced = self.sync_catalog().await;
 
         {
             let mut projects = self.inner.names.projects.write();
@@ -187,7 +188,7 @@ impl Control {
             added.into_iter().for_each(|named| names.insert(named));
         }
         self.sync_pools(project).await;
-        Ok(())
+        synced
     }
 
     pub(crate) async fn load_names(&self) -> Result<()> {

@@ -54,7 +54,7 @@ impl Control {
         // Refills leave half of the starts free, and never go ahead of a caller who is waiting for one.
         let share = self.node_info().parallelism.div_ceil(2).max(1);
         let mut busy: usize = shelves.iter().filter(|shelf| shelf.held.is_some()).map(|shelf| shelf.starting).sum();
-        while busy < share {
+        while busy < share && self.inner.queue.len() == 0 {
             let due = shelves.iter_mut().filter(|shelf| shelf.lacks() && shelf.not_before <= now);
             let Some(shelf) = due.min_by_key(|shelf| shelf.ready.len() + shelf.starting) else { break };
             let (this, id, project) = (self.clone(), shelf.id, shelf.project.clone());

@@ -235,6 +235,17 @@ impl Control {
         shelf.ready.pop_front()
     }
 
+    /// Takes a spare from the fullest shelf, for the caller to kill.
+    pub(crate) fn give_up_spare(&self) -> Option<SandboxId> {
+        let mut shelves = self.inner.pools.shelves.lock();
+        let shelf = shelves.iter_mut().max_by_key(|shelf| shelf.ready.len())?;
+        let spare = shelf.ready.pop_back()?;
+        if shelf.is_warm() {
+            shelf.wanted = shelf.wanted.saturating_sub(1);
+        }
+        Some(spare.id)
+    }
+
     /// Whether the sandbox was a spare.
     pub(crate) fn spare_died(&self, id: &SandboxId, cause: &str) -> bool {
         let mut shelves = self.inner.pools.shelves.lock();

@@ -9,7 +9,8 @@ use futures::future::join_all;
 use super::{Launch, Position, Request, Sandbox, Slot, Slots, Turn, child_seed};
 use crate::names::Resolved;
 use crate::{
-    Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, main_project, random_hex,
+    Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, main_project, metrics,
+    random_hex,
 };
 
 /// The most children of one call.
@@ -192,6 +193,7 @@ impl Control {
         let children = indexes.into_iter().filter_map(|index| {
             let position = seed.map(|seed| Position { index, count, seed: child_seed(seed, index) });
             let spare = self.take_spare(project, target, pool.as_deref());
+            metrics::looked_up("pool", spare.is_some());
             let template_id = &source.resolved.template_id;
             let launch = Launch::new(&target.profile, mounts.clone(), template_id, position, spare.as_ref());
             let record = new_record(project, source, target, request, &launch);
@@ -328,6 +330,7 @@ fn new_record(project: &str, source: &Source, target: &Target, request: &Request
         has_memory: true,
         parked: false,
         cause: None,
+        events: Vec::new(),
         epoch: 0,
     }
 }

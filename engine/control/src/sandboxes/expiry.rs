@@ -69,7 +69,13 @@ impl Control {
                 turn.update(|sandbox| sandbox.parked = false);
                 self.save(turn).await
             }
-            _ => self.destroy(turn).await,
+            State::Stopped => self.destroy(turn).await,
+            _ => {
+                turn.update(|sandbox| {
+                    (sandbox.state, sandbox.cause) = (State::Stopped, Some("its time was up".into()))
+                });
+                self.destroy(turn).await
+            }
         }
     }
 }

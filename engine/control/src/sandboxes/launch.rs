@@ -153,11 +153,8 @@ impl Control {
                 outcome => return outcome,
             }
         }
-        {
-            let _slot = self.start_slot().await?;
-            self.node().start(request).await?;
-        }
-        // Hooks run outside the slot, so that a slow one holds up nobody else's start.
+        self.when_there_is_room(|| self.node().start(request.clone())).await?;
+        // Hooks run outside the start's slot, so that a slow one holds up nobody else's start.
         self.adjust(launch, launch, hooks).await
     }
 

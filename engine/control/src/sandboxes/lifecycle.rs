@@ -149,7 +149,7 @@ impl Control {
             };
             let mut request = launch.request(&snapshot, &profile);
             request.init.run = profile.on_fork.clone();
-            this.revive(&turn, None, this.node().rollback(request)).await?;
+            this.revive(&turn, None, || this.node().rollback(request.clone())).await?;
             turn.update(|sandbox| sandbox.profile = profile);
             this.save(&turn).await
         })
@@ -208,6 +208,7 @@ impl Control {
             turn.update(|sandbox| sandbox.cause = Some(format!("it could not be deleted: {error}")));
             return Err(error);
         }
+        self.inner.departed.add(turn.get());
         self.inner.sandboxes.0.write().remove(&id);
         erased
     }
@@ -233,7 +234,8 @@ impl Control {
             (sandbox.state, sandbox.halted_at, sandbox.cause) = (State::Paused, Some(Utc::now()), None);
             (sandbox.has_memory, sandbox.parked) = (memory, parked);
         });
-        self.save(turn).await
+        self.save(turn).await?;
+        self.sync_catalog().await
     }
 
     /// Resumes the sandbox for traffic, if it is paused and traffic may.
@@ -255,18 +257,16 @@ impl Control {
 
     async fn resume(&self, turn: &Turn, request: Resume, timeout: Option<u64>) -> Result<()> {
         let machine = request.machine;
-        self.revive(turn, timeout, self.node().resume(request)).await?;
+        self.revive(turn, timeout, || self.node().resume(request.clone())).await?;
         turn.update(|sandbox| sandbox.profile.machine = machine.unwrap_or(sandbox.profile.machine));
         self.save(turn).await
     }
 
     /// Runs a call to the node after which the sandbox is running. The clock restarts if its user had paused it.
-    async fn revive(
-        &self,
-        turn: &Turn,
-        timeout: Option<u64>,
-        call: impl Future<Output = aenv_node_api::Result<()>>,
-    ) -> Result<()> {
+    async fn revive<F>(&self, turn: &Turn, timeout: Option<u64>, call: impl Fn() -> F) -> Result<()>
+    where
+        F: Future<Output = aenv_node_api::Result<()>>,
+    {
         let before = turn.get();
         {
             let slots = self.inner.sandboxes.0.write();
@@ -275,11 +275,7 @@ impl Control {
             }
             turn.set_state(State::Resuming);
         }
-        let outcome = async {
-            let _slot = self.start_slot().await?;
-            Ok(call.await?)
-        };
-        if let Err(error) = outcome.await {
+        if let Err(error) = self.when_there_is_room(call).await {
             turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (before.state, sandbox.epoch + 1));
             self.observe(turn).await;
             return Err(error);

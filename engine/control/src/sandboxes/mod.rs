@@ -4,8 +4,10 @@
 
 mod create;
 mod expiry;
+mod history;
 mod launch;
 mod lifecycle;
+mod queue;
 mod record;
 mod recovery;
 
@@ -20,9 +22,12 @@ use sqlx::QueryBuilder;
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::create::MAX_FORKS;
+pub(crate) use self::history::Departed;
+pub use self::history::Event;
 pub(crate) use self::launch::Launch;
 pub use self::launch::{Internal, InternalSandbox};
 pub use self::lifecycle::Connect;
+pub(crate) use self::queue::Queue;
 pub use self::record::*;
 pub use self::recovery::Parked;
 use crate::{Control, Error, ErrorKind, Result, catalog};
@@ -40,7 +45,8 @@ struct Slot {
 }
 
 impl Slot {
-    fn new(sandbox: Sandbox) -> Arc<Self> {
+    fn new(mut sandbox: Sandbox) -> Arc<Self> {
+        sandbox.note_change();
         Arc::new(Self {
             record: RwLock::new(Arc::new(sandbox)),
             turn: Arc::default(),
@@ -78,7 +84,10 @@ impl Turn {
     }
 
     fn update(&self, change: impl FnOnce(&mut Sandbox)) {
-        change(Arc::make_mut(&mut self.slot.record.write()));
+        let mut record = self.slot.record.write();
+        let sandbox = Arc::make_mut(&mut record);
+        change(sandbox);
+        sandbox.note_change();
     }
 
     fn set_state(&self, state: State) {
@@ -114,6 +123,11 @@ impl Control {
         let mut own: Vec<_> = all.filter(|sandbox| sandbox.project == project).map(Arc::unwrap_or_clone).collect();
         own.sort_by(|a, b| (a.created_at, a.index, &a.id).cmp(&(b.created_at, b.index, &b.id)));
         own
+    }
+
+    /// Every project's, in no order.
+    pub fn all_sandboxes(&self) -> Vec<Arc<Sandbox>> {
+        self.slots().iter().map(|slot| slot.get()).collect()
     }
 
     /// A project's sandbox, in any state.

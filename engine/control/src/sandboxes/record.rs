@@ -6,6 +6,7 @@ use aenv_node_api::{NetworkRules, SandboxId, State};
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
+use super::Event;
 use crate::{Labels, Profile, VolumeMount};
 
 /// Longer times are cut to this, a century, so that dates cannot overflow.
@@ -57,6 +58,9 @@ pub struct Sandbox {
     pub parked: bool,
     /// Why it stopped, or why it could not be paused.
     pub cause: Option<String>,
+    /// Oldest first.
+    #[serde(default)]
+    pub events: Vec<Event>,
     /// Changes whenever connections into it are lost.
     #[serde(skip)]
     pub epoch: u64,

@@ -11,7 +11,7 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::lifecycle::KILLS_AT_ONCE;
 use super::{Sandbox, Slot, Turn};
-use crate::{Control, ErrorKind, Result, catalog};
+use crate::{Control, ErrorKind, Result, catalog, metrics};
 
 /// How long a stop waits for the operations in flight.
 const DRAIN: Duration = Duration::from_secs(60);
@@ -132,6 +132,7 @@ impl Control {
     }
 
     fn note_death(&self, id: SandboxId, cause: String) {
+        metrics::sandbox_died();
         // In this order, because a claim moves a sandbox from the shelves to the table.
         if self.spare_died(&id, &cause) {
             return;

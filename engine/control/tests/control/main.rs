@@ -4,6 +4,7 @@ mod catalog;
 mod fake;
 mod names;
 mod pools;
+mod races;
 mod sandboxes;
 
 use std::sync::Arc;

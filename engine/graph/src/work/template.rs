@@ -134,6 +134,7 @@ impl Builder<'_> {
         *turn = Some(work.or_cancel(work.graph.0.locks.lock(&holder)).await?);
 
         let cached = control.held(&holder).filter(|_| !forced);
+        aenv_control::metrics::looked_up("step", cached.is_some());
         work.step(title.to_owned(), cached.is_some());
         if let Some(files) = cached {
             if files.id() != self.files.id() {

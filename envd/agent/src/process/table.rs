@@ -8,18 +8,21 @@ use std::process::ExitStatus;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use aenv_wire::process::{ListResponse, Mark, ProcessInfo, Selector};
+use aenv_wire::process::{CommandLog, ListResponse, Mark, ProcessInfo, Selector};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::io::Interest;
 
-use super::command::Command;
+use super::command::{Command, describe};
 use crate::agent::Agent;
 use crate::error::{Code, Failure, Result};
 
 /// How many ended commands keep their exit status, and how much output they keep between them.
 const MAX_ENDED: usize = 1024;
 const MAX_ENDED_OUTPUT: u64 = 8 << 20;
+/// What `logs` gives: so many commands, and so many bytes of each.
+const LOGGED_COMMANDS: usize = 50;
+const LOGGED_BYTES: usize = 16 << 10;
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
@@ -84,6 +87,20 @@ impl Processes {
             Some(ProcessInfo { config, pid: command.pid, tag: command.tag.clone() })
         };
         ListResponse { processes: self.running.borrow().values().filter_map(describe).collect() }
+    }
+
+    /// Of the commands that printed something, those that run and then the latest to end.
+    pub fn logs(&self) -> Vec<CommandLog> {
+        let (running, ended) = (self.running.borrow(), self.ended.borrow());
+        let commands = running.values().chain(ended.iter().rev()).filter(|command| command.log.borrow().size() > 0);
+        let log = |command: &Rc<Command>| CommandLog {
+            pid: command.pid,
+            status: command.status.get().map_or("running".into(), |status| describe(status).status),
+            output: String::from_utf8_lossy(&command.log.borrow().tail(LOGGED_BYTES)).into_owned(),
+        };
+        let mut logs: Vec<_> = commands.take(LOGGED_COMMANDS).map(log).collect();
+        logs.sort_by_key(|log| log.pid);
+        logs
     }
 
     pub fn apply(&self, marks: &[Mark]) {

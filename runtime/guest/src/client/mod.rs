@@ -12,6 +12,7 @@ use std::sync::Arc;
 use aenv_node_api::{ErrorKind, Node, Result, SandboxId};
 use aenv_wire::archive::{Extract, Pack};
 use aenv_wire::filesystem::{Entry, EntryResponse, PathRequest};
+use aenv_wire::process::CommandLog;
 use aenv_wire::route::{self, header};
 use async_trait::async_trait;
 use axum::body::Body;
@@ -77,6 +78,11 @@ impl Client {
     /// Follows a command that is running or has ended, from the start of its output.
     pub async fn connect(&self, pid: u32) -> Result<Process> {
         Process::start(self.clone(), process::request_from(self, pid, 0).await?).await
+    }
+
+    pub async fn logs(&self) -> Result<Vec<CommandLog>> {
+        let request = Request::get(route::LOGS).body(Body::empty()).map_err(internal)?;
+        message::json(self.send(request, None).await?).await
     }
 
     pub async fn stat(&self, path: &str, user: Option<&str>) -> Result<Entry> {

@@ -1,0 +1,80 @@
+//! The process's Prometheus metrics.
+
+use std::sync::LazyLock;
+
+use aenv_node_api::State;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::Control;
+
+type Labels = Vec<(&'static str, String)>;
+
+struct Metrics {
+    phases: Family<Labels, Histogram>,
+    lookups: Family<Labels, Counter>,
+    requests: Family<Labels, Counter>,
+    deaths: Counter,
+}
+
+static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
+    phases: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 2.0, 17))),
+    lookups: Family::default(),
+    requests: Family::default(),
+    deaths: Counter::default(),
+});
+
+pub(crate) fn phase_ended(state: State, seconds: f64) {
+    if !matches!(state, State::Running | State::Paused | State::Stopped) {
+        METRICS.phases.get_or_create(&vec![("phase", state.to_string())]).observe(seconds);
+    }
+}
+
+pub(crate) fn sandbox_died() {
+    METRICS.deaths.inc();
+}
+
+/// `cache` is `pool` or `step`.
+pub fn looked_up(cache: &str, hit: bool) {
+    let labels = vec![("cache", cache.to_owned()), ("outcome", if hit { "hit" } else { "miss" }.to_owned())];
+    METRICS.lookups.get_or_create(&labels).inc();
+}
+
+pub fn answered(status: u16) {
+    METRICS.requests.get_or_create(&vec![("status", status.to_string())]).inc();
+}
+
+impl Control {
+    /// Every project's, as OpenMetrics text.
+    pub fn encode_metrics(&self) -> String {
+        let (sandboxes, spares) = (Family::<Labels, Gauge>::default(), Family::<Labels, Gauge>::default());
+        for sandbox in self.all_sandboxes() {
+            let labels = vec![("project", sandbox.project.clone()), ("state", sandbox.state.to_string())];
+            sandboxes.get_or_create(&labels).inc();
+        }
+        for project in self.projects() {
+            for pool in self.pools(&project) {
+                spares.get_or_create(&vec![("project", project.clone()), ("pool", pool.name)]).set(pool.ready as i64);
+            }
+        }
+        let waiting = Gauge::<i64>::default();
+        waiting.set(self.inner.queue.len() as i64);
+
+        let mut registry = Registry::with_prefix("aenv");
+        registry.register("sandboxes", "Sandboxes that have been handed out", sandboxes);
+        registry.register("pool_ready", "Warm sandboxes in each pool", spares);
+        registry.register("waiting_starts", "Starts that are waiting for room on the host", waiting);
+        registry.register("phase_seconds", "How long sandboxes took over each phase", METRICS.phases.clone());
+        registry.register("lookups", "Hits and misses of warm sandboxes and cached steps", METRICS.lookups.clone());
+        registry.register("requests", "Answers of the API, apart from the proxy", METRICS.requests.clone());
+        registry.register("deaths", "Sandboxes that stopped without being asked to", METRICS.deaths.clone());
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = encode(&mut text, &registry);
+        text
+    }
+}

@@ -1,0 +1,171 @@
+"""SIGKILL at random moments under mixed load. AENV_TEST_KILLS and AENV_TEST_SEED make the run longer or different."""
+
+import os
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from authoring import SMALL
+from direct import Direct
+from harness import eventually
+
+KILLS = int(os.environ.get("AENV_TEST_KILLS", "20"))
+SEED = int(os.environ.get("AENV_TEST_SEED", "7"))
+FILE = f'template "app" {{ {SMALL}; }}\npool "spares" from="app" warm=1\n'
+MOST_EACH = 2
+
+# A sandbox's mark is in a file and in a process's memory, and its forks and snapshots inherit both.
+MARK = "echo {0} >/mark; MARK={0} setsid sleep infinity </dev/null >/dev/null 2>&1 & echo $! >/pid"
+SHOW = """
+read -r mark </mark; read -r pid </pid
+for _ in {1..100}; do
+    mapfile -d '' held </proc/$pid/environ
+    [[ ${held[*]} = *MARK=$mark* ]] && echo "$mark" && exit
+    sleep 0.05
+done
+"""
+
+
+class User:
+    """One thread's load, and what the server has acknowledged to it. A thing is forgotten before it is deleted."""
+
+    def __init__(self, server, name):
+        self.server, self.name, self.chance = server, name, random.Random(f"{SEED} {name}")
+        self.sandboxes, self.snapshots, self.paused, self.done = {}, {}, set(), 0
+        self.api = Direct(server)
+
+    def step(self):
+        mark = f"{self.name}-{self.chance.getrandbits(48):x}"
+        if len(self.sandboxes) > MOST_EACH:
+            return self.delete(self.chance.choice(list(self.sandboxes)))
+        if len(self.snapshots) > 1:
+            oldest = next(iter(self.snapshots))
+            del self.snapshots[oldest]
+            return self.api.call("DELETE", f"/templates/{oldest}")
+        if not self.sandboxes or self.chance.random() < 0.15:
+            (new,) = self.api.fork("app")
+            self.api.run(new, MARK.format(mark))
+            return self.sandboxes.update({new: mark})
+        sandbox = self.chance.choice(list(self.sandboxes))
+        if sandbox in self.paused:
+            self.paused.remove(sandbox)
+            return self.api.call("POST", f"/aenv/v1/sandboxes/{sandbox}/connect")
+        match self.chance.choice(["fork", "pause", "snapshot", "delete", "gc"]):
+            case "fork":
+                self.sandboxes |= dict.fromkeys(self.api.fork(sandbox, 2), self.sandboxes[sandbox])
+            case "pause":
+                self.api.call("POST", f"/sandboxes/{sandbox}/pause")
+                self.paused.add(sandbox)
+            case "snapshot":
+                self.api.call("POST", f"/sandboxes/{sandbox}/snapshots", name=mark)
+                self.snapshots[mark] = self.sandboxes[sandbox]
+            case "delete":
+                self.delete(sandbox)
+            case "gc":
+                self.api.call("POST", "/aenv/v1/gc")
+
+    def delete(self, sandbox):
+        del self.sandboxes[sandbox]
+        self.paused.discard(sandbox)
+        self.api.delete(sandbox)
+
+    def verify(self, states):
+        for sandbox, mark in self.sandboxes.items():
+            allowed = ["paused"] if sandbox in self.paused else ["running", "paused"]
+            assert states.get(sandbox) in allowed, self.server.cli("logs", sandbox, check=False).stdout
+            self.api.call("POST", f"/aenv/v1/sandboxes/{sandbox}/connect")
+            assert self.api.run(sandbox, SHOW) == mark
+        self.paused.clear()
+        for snapshot, mark in self.snapshots.items():
+            (child,) = self.api.fork(snapshot)
+            assert self.api.run(child, SHOW) == mark
+            self.api.delete(child)
+
+
+class Builder:
+    """Changes a template over and over. It must be the last version acknowledged, or a later one that was tried."""
+
+    sandboxes, snapshots = {}, {}
+
+    def __init__(self, server):
+        self.server, self.versions, self.done = server, [0], 0
+        self.file, self.api = server.folder / "built.aenv.kdl", Direct(server)
+        self.step()
+
+    def step(self):
+        self.versions.append(self.versions[-1] + 1)
+        self.file.write_text(f'template "built" {{ {SMALL}; run "echo {self.versions[-1]} >/version"; }}')
+        self.server.cli("apply", self.file)
+        del self.versions[:-1]
+
+    def verify(self, _):
+        (child,) = self.api.fork("built")
+        assert int(self.api.run(child, "read -r version </version; echo $version")) in self.versions
+        self.api.delete(child)
+
+
+def work(user, killed):
+    try:
+        while not killed.is_set():
+            user.step()
+            user.done += 1
+    except (httpx.TransportError, AssertionError):
+        if not killed.is_set():
+            raise
+
+
+def assert_nothing_leaked(server, running):
+    count = f"""
+        find /sys/fs/cgroup/ -maxdepth 3 -type d -path '*/{server.cgroup}/*' -printf '%f\\n' | sort -u | wc -l
+        nsenter --net={server.home}/network/router ip -brief link | grep -c ^sb || true
+        {{ grep -ls {server.home}/container/disks /sys/block/loop*/loop/backing_file
+           ls {server.home}/block/uppers | cut -d. -f1 | sort -u; }} | wc -l
+    """
+    eventually(lambda: server.json("status")["pools"][0]["ready"] == 1, 300)
+    expected = [str(running + 1)] * 3
+    eventually(lambda: (found := server.host(count).split()) == expected or print("guests, links, disks:", found))
+
+
+@pytest.mark.both
+@pytest.mark.slow_in_the_lab
+@pytest.mark.timeout(600 + 100 * KILLS)
+def test_whatever_was_acknowledged_survives_and_nothing_leaks(own_server):
+    server, chance = own_server, random.Random(SEED)
+    server.apply(FILE)
+    users, api = [User(server, "a"), User(server, "b"), Builder(server)], Direct(server)
+    longest_load = 0.5 if server.backend == "container" else 12
+    with ThreadPoolExecutor(len(users)) as threads:
+        for kill in range(KILLS):
+            print(f"kill {kill}")
+            killed = threading.Event()
+            loads = [threads.submit(work, user, killed) for user in users]
+            time.sleep(chance.uniform(0, longest_load))
+            killed.set()
+            server.kill()
+            for load in loads:
+                load.result()
+            server.start()
+
+            states = api.states()
+            for check in [threads.submit(user.verify, states) for user in users]:
+                check.result()
+            known = {sandbox for user in users for sandbox in user.sandboxes}
+            for sandbox in states.keys() - known:
+                api.delete(sandbox)
+            names = {"app", "spares", "built", *(name for user in users for name in user.snapshots)}
+            for name in {row["name"] for row in api.call("GET", "/aenv/v1/names")} - names:
+                api.call("DELETE", f"/templates/{name}")
+            assert_nothing_leaked(server, len(known))
+    assert sum(user.done for user in users) > KILLS, "the load hardly ran"
+
+    server.delete_sandboxes()
+    for name in (name for user in users for name in user.snapshots):
+        api.call("DELETE", f"/templates/{name}")
+    for file in (server.file, users[-1].file):
+        server.cli("destroy", file)
+    server.cli("gc")
+    stored = f"find {server.home}/parts {server.home}/layers -mindepth 1 -maxdepth 1 ! -name staging"
+    eventually(lambda: not server.host(stored))

@@ -1,0 +1,156 @@
+"""A host that is full, a disk that is full, guests that die, and what the operator sees of it all."""
+
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+from authoring import SMALL, read
+from harness import eventually
+
+APP = f'template "app" {{ {SMALL}; }}\n'
+
+
+def metrics(server):
+    text = server.api("GET", "/metrics", headers={"X-API-Key": server.admin_key}).raise_for_status().text
+    return {name: float(value) for name, value in re.findall(r"^(aenv_\S+) (\S+)$", text, re.MULTILINE)}
+
+
+def create(server, template="app"):
+    return server.api("POST", "/sandboxes", json={"templateID": template})
+
+
+def test_on_a_full_host_spares_give_way_then_callers_wait_in_order_then_get_429(new_server):
+    server = new_server(max_sandboxes=3)
+    server.apply(APP + 'snapshot "other" from="app"\npool "spares" from="other" warm=2')
+    eventually(lambda: server.json("status")["pools"][0]["ready"] == 2)
+    running = server.fork("app", 3)
+    assert "the host is full" in eventually(lambda: server.json("status")["pools"][0]["error"])
+
+    with ThreadPoolExecutor() as callers:
+        line = []
+        for place in (1, 2, 3):
+            line.append(callers.submit(create, server))
+            eventually(lambda place=place: metrics(server)["aenv_waiting_starts"] == place)
+        for caller in line[:2]:
+            server.cli("rm", running.pop())
+            assert caller.result().status_code == 201
+        refusal = line[2].result()
+    assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1") and "max-sandboxes" in refusal.text
+
+    server.cli("rm", "--all")
+    children = json.loads(server.cli("fork", "app", "--count", 4, "--json", check=False).stdout)
+    assert sorted("the host is full" in child.get("error", "") for child in children) == [False] * 3 + [True]
+    server.cli("rm", "--all")
+    eventually(lambda: server.json("status")["pools"][0]["ready"] == 2, 120)
+
+
+def test_memory_and_disk_are_counted_before_a_start(new_server):
+    def refusal(setting):
+        return new_server(**{setting: "60TiB"}).apply(APP, check=False).stderr
+
+    with ThreadPoolExecutor() as both:
+        memory, disk = both.map(refusal, ["reserve_memory", "reserve_disk"])
+    assert "reserve-memory" in memory and "reserve-disk" in disk
+
+
+def test_a_sandbox_larger_than_the_host_is_refused_at_once(example):
+    refusal = example.api("POST", "/sandboxes", json={"templateID": "py", "memoryMB": 1 << 23})
+    assert refusal.status_code == 400 and "this host has" in refusal.text
+
+
+@pytest.fixture
+def small_disk(server, tmp_path):
+    disk, image = tmp_path / "disk", tmp_path / "image"
+    server.host(f"mkdir {disk}; mke2fs -qt ext4 -m0 {image} 1G; mount -o loop {image} {disk}")
+    yield disk
+    server.host(f"umount {disk}; rm {image}")
+
+
+@pytest.mark.parametrize("room", ["0", "3M"])
+def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_harms_nothing(small_disk, new_server, room):
+    server = new_server(home=small_disk / "home", reserve_disk="1MiB")
+    server.apply(APP)
+    (sandbox,) = server.fork("app")
+    server.sh(sandbox, "echo early >/early")
+    server.cli("snapshot", sandbox, "--name", "earlier")
+    digest = server.sh(sandbox, "head -c 8M /dev/urandom >/data; sha256sum /data")
+    server.file.write_text(APP + 'snapshot "built" from="app" { run "head -c 8M /dev/urandom >/data"; }')
+    calls = [["snapshot", sandbox, "--name", "later"], ["apply", server.file], ["pause", sandbox]]
+
+    server.host(f"cd {small_disk}; head -c {room} /dev/zero >room; cat /dev/zero >filler || true; sync -f .")
+    server.host(f"cd {small_disk}; cat /dev/zero >>filler || true; rm room; sync -f .")
+    for call in calls:
+        refusal = server.cli(*call, check=False)
+        assert refusal.returncode == 1 and "make room" in " ".join(refusal.stderr.replace("│", "").split()), refusal
+        assert server.sh(sandbox, "sha256sum /data") == digest
+
+    server.host(f"rm {small_disk}/filler")
+    for call in calls:
+        server.cli(*call)
+    server.cli("resume", sandbox)
+    assert server.sh(sandbox, "sha256sum /data") == digest
+    assert read(server, "earlier", "/early") == ["early"]
+    assert server.sh(server.fork("later")[0], "sha256sum /data") == digest
+
+
+@pytest.mark.parametrize(("signal", "cause"), [("KILL", "killed by signal 9"), ("STOP", "it hung")])
+def test_a_sandbox_that_dies_or_hangs_is_reported_and_cleared_away(new_server, signal, cause):
+    server = new_server(hang_timeout="3s")
+    server.apply(APP)
+    victim, sibling = server.fork("app", 2)
+    server.host(f"kill -{signal} $(cat $(find /sys/fs/cgroup/ -path '*/{victim}/cgroup.procs') | sort -u)")
+    eventually(lambda: [row for row in server.json("ls") if cause in (row["cause"] or "")])
+    assert cause in server.cli("exec", victim, "true", check=False).stderr
+    assert server.host(f"find /sys/fs/cgroup/ -name {victim}") == ""
+    assert server.sh(sibling, "echo well") == "well"
+    assert metrics(server)["aenv_deaths_total"] == 1
+    server.cli("rm", victim)
+    assert cause in server.cli("logs", victim).stdout
+
+
+def test_logs_show_events_and_output_and_metrics_count_them(new_server):
+    server = new_server(log="aenv=debug")
+    text = f'template "app" {{ {SMALL}; run "touch /a"; start "echo serving; exec sleep infinity"; }}\n'
+    server.apply(text + text.replace('"app"', '"twin"') + 'pool "spares" from="app" warm=1')
+    eventually(lambda: server.json("status")["pools"][0]["ready"])
+    warm, _ = server.fork("app", 2)
+    server.cli("exec", warm, "sh", "-c", "echo oops >&2; exit 3", check=False)
+    paused = server.api("POST", f"/sandboxes/{warm}/pause", headers={"X-Request-Id": "my-request"})
+    assert paused.headers["X-Request-Id"] == "my-request"
+    assert re.search(rf"id=my-request .* sandbox={warm} state=paused", server.log())
+
+    counted = metrics(server)
+    assert counted['aenv_sandboxes{project="default",state="paused"}'] == 1
+    assert counted['aenv_phase_seconds_count{phase="creating"}'] == 2
+    assert counted['aenv_phase_seconds_sum{phase="pausing"}'] > 0
+    for cache in ("pool", "step"):
+        assert [counted[f'aenv_lookups_total{{cache="{cache}",outcome="{it}"}}'] for it in ("hit", "miss")] == [1, 1]
+    assert server.project("nosy").api("GET", "/metrics").status_code == 403
+    assert metrics(server)['aenv_requests_total{status="403"}'] == 1
+
+    server.kill()
+    server.start()
+    server.cli("resume", warm)
+    logs = server.json("logs", warm)
+    assert " ".join(event["state"] for event in logs["events"]) == "creating running pausing paused resuming running"
+    shown = [(command["status"], command["output"]) for command in logs["commands"]]
+    assert ("exit status 3", "oops\n") in shown and ("running", "serving\n") in shown
+    server.cli("timeout", warm, "1")
+    eventually(lambda: "stopped: its time was up" in server.cli("logs", warm).stdout)
+
+
+def test_bodies_headers_and_counts_have_limits(example):
+    def status_of(head):
+        address = urlsplit(example.url)
+        with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
+            connection.sendall(b"GET /health HTTP/1.1\r\n" + head + b"\r\n")
+            return int(connection.recv(12).split()[1])
+
+    assert [status_of(b"a: b\r\n" * count) for count in (100, 101)] == [204, 431]
+    assert [status_of(b"a: " + b"b" * size + b"\r\n") for size in (60_000, 70_000)] == [204, 431]
+    assert example.api("POST", "/aenv/v1/fork", content=b" " * (2**21 + 1)).status_code == 413
+    for path, body in [("fork", {"source": "py"}), ("warm", {"names": ["py"]})]:
+        assert "10000" in example.api("POST", f"/aenv/v1/{path}", json=body | {"count": 10_001}).text
