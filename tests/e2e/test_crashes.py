@@ -130,7 +130,7 @@ def assert_nothing_leaked(server, running):
 
 
 @pytest.mark.both
-@pytest.mark.slow_in_the_lab
+@pytest.mark.slow_in_lab
 @pytest.mark.timeout(600 + 100 * KILLS)
 def test_whatever_was_acknowledged_survives_and_nothing_leaks(own_server):
     server, chance = own_server, random.Random(SEED)
