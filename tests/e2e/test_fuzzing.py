@@ -16,8 +16,9 @@ def test_no_request_gets_a_server_error(new_server, tmp_path):
     server = new_server(max_sandboxes=8)
     server.apply(f'volume "data"\ntemplate "app" {{ {SMALL}; }}')
     (sandbox,) = server.fork("app")
-    real = {"sandboxID": sandbox, "id": sandbox, "templateID": "app", "volumeID": "data", "name": "app"}
-    (tmp_path / "real.toml").write_text("[parameters]\n" + "".join(f'"path.{k}" = "{v}"\n' for k, v in real.items()))
+    real = {"sandboxID": sandbox, "id": sandbox, "templateID": "app", "template": "app", "volumeID": "data", "name": "app"}
+    pinned = {f"path.{name}": value for name, value in real.items()} | {"body.templateID": "app", "body.source": "app"}
+    (tmp_path / "real.toml").write_text("[parameters]\n" + "".join(f'"{k}" = "{v}"\n' for k, v in pinned.items()))
     (tmp_path / "none.toml").touch()
     command = ["run", f"{server.url}/openapi.json", "--header", f"X-API-Key: {server.key}", "--seed", "1"]
     command += ["--checks", "not_a_server_error", "--max-examples", EXAMPLES, "--request-timeout", "60"]

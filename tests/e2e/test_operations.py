@@ -69,15 +69,15 @@ def small_disk(server, tmp_path):
     server.host(f"umount {disk}; rm {image}")
 
 
-@pytest.mark.parametrize("room", ["0", "3M"])
+@pytest.mark.parametrize("room", ["0", "12M"])
 def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_harms_nothing(small_disk, new_server, room):
-    server = new_server(home=small_disk / "home", reserve_disk="1MiB")
+    server = new_server(home=small_disk / "home")
     server.apply(APP)
     (sandbox,) = server.fork("app")
     server.sh(sandbox, "echo early >/early")
     server.cli("snapshot", sandbox, "--name", "earlier")
-    digest = server.sh(sandbox, "head -c 8M /dev/urandom >/data; sha256sum /data")
-    server.file.write_text(APP + 'snapshot "built" from="app" { run "head -c 8M /dev/urandom >/data"; }')
+    digest = server.sh(sandbox, "head -c 24M /dev/urandom >/data; sha256sum </data")
+    server.file.write_text(APP + 'snapshot "built" from="app" { run "touch /built"; }')
     calls = [["snapshot", sandbox, "--name", "later"], ["apply", server.file], ["pause", sandbox]]
 
     server.host(f"cd {small_disk}; head -c {room} /dev/zero >room; cat /dev/zero >filler || true; sync -f .")
@@ -85,15 +85,17 @@ def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_harms_nothing(smal
     for call in calls:
         refusal = server.cli(*call, check=False)
         assert refusal.returncode == 1 and "make room" in " ".join(refusal.stderr.replace("│", "").split()), refusal
-        assert server.sh(sandbox, "sha256sum /data") == digest
+        assert server.sh(sandbox, "dd if=/data iflag=direct bs=1M status=none | sha256sum") == digest
+    assert "No space left on device" in server.sh(sandbox, "head -c 1M /dev/zero 2>&1 >/more || true")
 
     server.host(f"rm {small_disk}/filler")
+    eventually(lambda: not server.sh(sandbox, "head -c 1M /dev/zero 2>&1 >/more || true"))
     for call in calls:
         server.cli(*call)
     server.cli("resume", sandbox)
-    assert server.sh(sandbox, "sha256sum /data") == digest
+    assert server.sh(sandbox, "sha256sum </data") == digest
     assert read(server, "earlier", "/early") == ["early"]
-    assert server.sh(server.fork("later")[0], "sha256sum /data") == digest
+    assert server.sh(server.fork("later")[0], "sha256sum </data") == digest
 
 
 @pytest.mark.parametrize(("signal", "cause"), [("KILL", "killed by signal 9"), ("STOP", "it hung")])

@@ -22,6 +22,7 @@ use crate::disk::{Disk, Disks};
 use crate::idmap::IdMap;
 use crate::images::ImageMounts;
 use crate::instance::{Container, Detail, Record, Volume};
+use crate::room::Room;
 use crate::stage::{self, Root, Stage, on_own_thread};
 use crate::{dev, files, init};
 
@@ -53,6 +54,7 @@ pub struct Shared {
     pub idmap: Arc<IdMap>,
     pub images: ImageMounts,
     disks: Disks,
+    pub room: Arc<Room>,
     most_processes: u64,
     /// The name of the envd that new guests boot.
     envd: String,
@@ -92,6 +94,7 @@ impl Containers {
         Ok(Self(Arc::new(Shared {
             images: ImageMounts::open(layout.images(), config.block)?,
             disks: Disks::open(layout.0.join("disks"))?,
+            room: Room::watch(layout.0.clone()),
             most_processes: fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse::<u64>()? / SHARE_OF_PIDS,
             idmap: Arc::new(IdMap::new(&config.helper)?),
             layout,
@@ -265,6 +268,7 @@ impl Backend for Containers {
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>> {
         let record = Record::read(record)?;
         let (process, disk) = (Process::find(&record.process)?, Disk::mount(record.disk.clone())?);
+        disk.refuse_new_data(false)?;
         let container = Container::new(self.0.clone(), &launch, process, disk, record)?;
         container.revive()?;
         Ok(Box::new(container))

@@ -144,8 +144,20 @@ impl Disk {
         format!("/proc/self/fd/{}/fs", self.mount.as_raw_fd()).into()
     }
 
-    /// Unmounts the disk of a guest that has ended, without writing out what nobody will read. It blocks.
-    pub fn discard(self) {
+    /// Has ext4 hold back all its free blocks, or only the few that it always does.
+    pub fn refuse_new_data(&self, refuse: bool) -> Result<()> {
+        let blocks = rustix::fs::fstatvfs(&self.mount)?.f_blocks;
+        let held_back = if refuse { blocks } else { (blocks / 50).min(4096) };
+        let setting = Path::new("/sys/fs/ext4").join(self.device.file_name().unwrap_or_default());
+        Ok(fs::write(setting.join("reserved_clusters"), held_back.to_string())?)
+    }
+
+    pub fn write_out(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(File::open(self.tree())?)?)
+    }
+
+    /// For the disk of a guest that has ended: spares its unmount from writing out what nobody will read.
+    pub fn discard(&self) {
         if self.space().is_ok_and(|space| space.used > WORTH_ABORTING)
             && let Ok(tree) = File::open(self.tree())
         {

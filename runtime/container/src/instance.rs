@@ -96,7 +96,7 @@ pub struct Container {
     process: Process,
     cgroup: Cgroup,
     dev: Dev,
-    disk: Disk,
+    disk: Arc<Disk>,
     ports: Arc<Ports>,
     record: Record,
     /// Stacked, these equal the upper as it was at the last capture, which `baseline` describes.
@@ -119,7 +119,7 @@ impl Container {
         Ok(Self {
             ports: Arc::new(Ports::new(process.clone(), dev.clone())),
             dev,
-            disk,
+            disk: shared.room.protect(disk),
             origin: launch.manifest.clone(),
             machine: launch.machine,
             cpu_sample: (Instant::now(), Duration::ZERO),
@@ -342,6 +342,7 @@ impl Instance for Container {
         self.cgroup.destroy().await?;
         self.process.kill().await?;
         self.ports.cut();
-        Ok(tokio::task::spawn_blocking(|| self.disk.discard()).await?)
+        let disk = self.disk;
+        Ok(tokio::task::spawn_blocking(move || disk.discard()).await?)
     }
 }

@@ -15,6 +15,7 @@ mod init;
 mod inside;
 mod instance;
 mod ports;
+mod room;
 mod seccomp;
 mod stage;
 

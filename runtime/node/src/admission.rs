@@ -16,6 +16,7 @@ use crate::error::refuse;
 /// A guest's process, disk and connections to envd, and a few of its clients' connections.
 const DESCRIPTORS_EACH: u64 = 16;
 const DESCRIPTORS_FOR_THE_SERVER: u64 = 512;
+const LEAST_FOR_A_CAPTURE_MIB: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -93,8 +94,7 @@ impl Admission {
             let message = format!("the sandbox asks for {wanted} MiB of memory, and this host has {total_mib} MiB");
             return Err(refuse(ErrorKind::Invalid, message));
         }
-        let disk = rustix::fs::statvfs(&self.home).context("cannot measure the home's disk")?;
-        let disk_mib = (disk.f_bavail * disk.f_frsize) >> 20;
+        let disk_mib = self.free_disk_mib()?;
 
         let mut taken = self.taken.lock();
         let (free_mib, (most, bound)) = (available_mib.saturating_sub(taken.starting_mib), self.most);
@@ -109,6 +109,19 @@ impl Admission {
             return Ok(Ticket { starting_mib: wanted, taken: self.taken.clone() });
         };
         Err(refuse(ErrorKind::Exhausted, format!("the host is full: {lack}")))
+    }
+
+    /// A capture has its guest write out what it holds, which on a full disk would lose it.
+    pub fn admit_capture(&self) -> Result<()> {
+        match self.free_disk_mib()? {
+            ..LEAST_FOR_A_CAPTURE_MIB => Err(std::io::Error::from(rustix::io::Errno::NOSPC).into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn free_disk_mib(&self) -> Result<u64> {
+        let disk = rustix::fs::statvfs(&self.home).context("cannot measure the home's disk")?;
+        Ok((disk.f_bavail * disk.f_frsize) >> 20)
     }
 
     /// For a guest that already runs.

@@ -20,6 +20,7 @@ impl Shared {
         self.check_unused(&id)?;
         let mut turn = self.turn(&sandbox).await?;
         turn.guest()?;
+        self.admission.admit_capture()?;
         let is_fork = kind == CaptureKind::Fork;
         turn.show(if is_fork { State::Forking } else { State::Snapshotting });
         // Any snapshot but a fork's may be booted from its files alone.
@@ -38,6 +39,7 @@ impl Shared {
             return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is already paused")));
         }
         turn.guest()?;
+        self.admission.admit_capture()?;
         turn.show(State::Pausing);
         turn.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
         let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true }).await {

@@ -144,7 +144,7 @@ struct UploadToken {
 /// Upload the files of a COPY step
 #[utoipa::path(
     put, path = "/aenv/v1/uploads", tag = "templates", params(UploadToken), security(("uploadToken" = [])),
-    request_body(content_type = "application/x-tar"),
+    request_body(content_type = "application/octet-stream"),
     responses((status = 200, description = "Stored")),
 )]
 async fn upload(State(graph): State<Graph>, Query(query): Query<UploadToken>, body: Body) -> ApiResult<StatusCode> {

@@ -74,7 +74,7 @@ pub(super) fn check(control: &Control, sandbox: &Sandbox, port: u16, request: &m
 fn is_for_clients(path: &str) -> bool {
     let method = path.strip_prefix("/process.Process/").or_else(|| path.strip_prefix("/filesystem.Filesystem/"));
     method.is_some_and(|method| method.bytes().all(|byte| byte.is_ascii_alphabetic()))
-        || matches!(path, "/health" | "/files" | "/metrics" | "/envs" | "/aenv/archive")
+        || matches!(path, "/health" | "/files" | "/metrics" | "/envs" | "/logs" | "/aenv/archive")
 }
 
 /// The sandbox whose token reproduces a URL's signature.

@@ -210,7 +210,10 @@ impl Control {
         }
         self.inner.departed.add(turn.get());
         self.inner.sandboxes.0.write().remove(&id);
-        erased
+        if let Err(error) = erased {
+            tracing::warn!(sandbox = %id, %error, "cannot erase a record; the next start does");
+        }
+        Ok(())
     }
 
     pub(super) async fn capture(&self, turn: &Turn, kind: CaptureKind) -> Result<Held> {
