@@ -60,6 +60,7 @@ def test_files_outlive_their_sandbox_and_its_pause(volume):
 
 
 @pytest.mark.both
+@pytest.mark.slow_in_lab
 def test_a_fork_shares_the_volume_and_two_writers_never_claim_the_same_name(volume):
     with mounting(volume) as parent:
         holder = parent.commands.run("exec 3<>/data/open; echo held; read; cat <&3", background=True, stdin=True)
@@ -93,6 +94,7 @@ def test_a_snapshot_leaves_the_volume_out_and_a_rollback_leaves_it_alone(server,
 
 
 @pytest.mark.both
+@pytest.mark.slow_in_lab
 def test_a_file_declares_a_volume_and_mounts_it(server):
     name = unique("declared")
     declare(server, f'volume "{name}-data"\ntemplate "{name}" {{\n{PYTHON}\nmount "{name}-data" "/srv/data"\n}}')

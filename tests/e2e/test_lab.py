@@ -150,6 +150,7 @@ def test_a_snapshot_is_whole_after_a_diff_was_lost(example):
 
 
 @microvm
+@pytest.mark.slow
 def test_on_fuse_a_snapshot_keeps_its_firecracker_and_nothing_is_left_of_a_crash(backend, new_lab_server, lab):
     host = "cat /proc/mounts; ip -br link; nft list tables; ls -d /dev/ublk[bc]* /sys/block/loop*/loop 2>/dev/null; :"
     before = set(lab.run(host).stdout.splitlines())

@@ -55,6 +55,7 @@ def test_a_used_sandbox_never_goes_back(example):
     assert len(seen) == 5
 
 
+@pytest.mark.slow_in_lab
 def test_once_apply_returns_no_claim_gets_the_old_version(server):
     text = """
         template "versioned" {{ {source}; memory "128MiB"; env VERSION="{version}"; }}
@@ -88,6 +89,7 @@ def test_once_apply_returns_no_claim_gets_the_old_version(server):
     server.cli("destroy", server.file)
 
 
+@pytest.mark.slow_in_lab
 def test_refills_that_fail_back_off_and_status_says_why(own_server):
     server = own_server
     server.apply(f"""
