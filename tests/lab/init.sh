@@ -9,8 +9,8 @@ for module in /modules/*; do $b insmod "$module"; done
 $b mount -t virtiofs -o ro host /host
 $b mount -t devtmpfs dev /dev
 $b mount -o noatime,discard /dev/vda /disk
-$b mkdir /disk/upper /disk/work /disk/scratch
-$b mkdir -m 1777 /disk/scratch/tmp
+$b mkdir -p /disk/upper /disk/work /disk/scratch
+$b mkdir -p -m 1777 /disk/scratch/tmp
 $b mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work root /root
 
 read -r files </config/files

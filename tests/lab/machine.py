@@ -40,11 +40,11 @@ class Lab:
                 raise LabError(f"cannot share {share}: it is not a folder")
         self.ports = _free_ports(ports)
         with contextlib.ExitStack() as stack:
-            self._stack = stack
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-lab-")))
-            self._channel = self._boot(memory_mib, [share.resolve() for share in shares])
-            if not self._channel.wait_for_agent(_BOOT_TIMEOUT):
-                raise LabError(f"the lab did not boot:\n{self.console()}")
+            self._processes = stack.enter_context(contextlib.ExitStack())
+            self._memory_mib, self._shares = memory_mib, [share.resolve() for share in shares]
+            self._make_disk()
+            self._power_on()
             self._stack = stack.pop_all()
 
     def __enter__(self) -> "Lab":
@@ -55,6 +55,11 @@ class Lab:
 
     def power_off(self) -> None:
         self._stack.close()
+
+    def cut_power(self) -> None:
+        """Boots again from what had reached the disk."""
+        self._processes.close()
+        self._power_on()
 
     def console(self) -> str:
         """What the lab's kernel and QEMU have printed."""
@@ -81,12 +86,19 @@ class Lab:
             raise LabError(f"`{command}` exited with {result.code}:\n{result.stdout}{result.stderr}")
         return result
 
-    def _boot(self, memory_mib: int, shares: Sequence[Path]) -> Channel:
-        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), shares))
+    def _make_disk(self) -> None:
         with open(self._folder / "disk", "wb") as disk:
             disk.truncate(_DISK_BYTES)
         lazily = "lazy_itable_init=1,lazy_journal_init=1,assume_storage_prezeroed=1,nodiscard"
         subprocess.run(["mke2fs", "-qt", "ext4", "-E", lazily, self._folder / "disk"], check=True, timeout=60)
+
+    def _power_on(self) -> None:
+        self._channel = self._boot(self._memory_mib, self._shares)
+        if not self._channel.wait_for_agent(_BOOT_TIMEOUT):
+            raise LabError(f"the lab did not boot:\n{self.console()}")
+
+    def _boot(self, memory_mib: int, shares: Sequence[Path]) -> Channel:
+        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), shares))
         filesystems = self._export("host", Path("/"), "always")
         for index, share in enumerate(shares):
             filesystems += self._export(f"share{index}", share, "none")
@@ -119,6 +131,7 @@ class Lab:
     def _export(self, tag: str, folder: Path, cache: str) -> list[tuple[str, str]]:
         """Serves a folder of the host, and returns QEMU's options for it."""
         source = str(folder).replace("\\", "\\\\").replace(",", "\\,")
+        (self._folder / tag).unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(self._folder / tag))
             listener.listen()
@@ -138,8 +151,8 @@ class Lab:
                 stderr=console,
                 pass_fds=[inherited.fileno()],
             )
-        self._stack.callback(process.wait, 30)
-        self._stack.callback(process.kill)
+        self._processes.callback(process.wait, 30)
+        self._processes.callback(process.kill)
 
 
 def _free_ports(count: int) -> list[int]:

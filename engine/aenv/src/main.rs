@@ -3,6 +3,7 @@
 mod arguments;
 mod auth;
 mod client;
+mod dashboard;
 mod files;
 mod host;
 mod image_settings;
@@ -90,6 +91,8 @@ enum Verb {
     Serve(host::Serve),
     /// Show the server, its backend and its pools
     Status(server::Status),
+    /// Print a link to the dashboard, with the key in it
+    Dashboard(dashboard::Dashboard),
     /// Pause every sandbox and stop the server
     Shutdown(server::Shutdown),
     /// Delete the snapshots that nothing uses
@@ -107,6 +110,9 @@ enum Verb {
     Bench(host::Bench),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Man { folder: std::path::PathBuf },
 }
 
 fn command() -> clap::Command {
@@ -159,9 +165,11 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Bench(verb) => block_on_all_cores(verb.run(&settings()?)),
         Verb::Status(verb) => block_on(verb.run(&settings()?)),
         Verb::Shutdown(verb) => block_on(verb.run(&settings()?)),
+        Verb::Dashboard(verb) => block_on(verb.run(&settings()?)),
         Verb::Gc(verb) => block_on(verb.run(&settings()?)),
         Verb::Auth(verb) => block_on(verb.run(&settings()?)),
         Verb::Env(verb) => block_on(verb.run(&settings()?)),
+        Verb::Man { folder } => Ok(clap_mangen::generate_to(command(), folder).map(|()| ExitCode::SUCCESS)?),
         Verb::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command(), "aenv", &mut script);

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod dashboard;
 mod e2b;
 mod error;
 mod extract;

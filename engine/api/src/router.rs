@@ -35,7 +35,7 @@ pub(crate) fn router(app: &App, graph: aenv_graph::Graph) -> Router {
         .merge(graph::routes(graph))
         .split_for_parts();
     let document = serde_json::to_vec(&complete(document)).unwrap_or_default();
-    let router = router.fallback(no_route).method_not_allowed_fallback(no_method);
+    let router = router.merge(crate::dashboard::routes()).fallback(no_route).method_not_allowed_fallback(no_method);
     router.layer(Extension(DocumentText(document.into()))).layer(axum::middleware::from_fn(crate::trace::trace))
 }
 

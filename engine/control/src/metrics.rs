@@ -2,7 +2,6 @@
 
 use std::sync::LazyLock;
 
-use aenv_node_api::State;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -10,7 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::Control;
+use crate::{Control, Phase};
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -28,10 +27,8 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
     deaths: Counter::default(),
 });
 
-pub(crate) fn phase_ended(state: State, seconds: f64) {
-    if !matches!(state, State::Running | State::Paused | State::Stopped) {
-        METRICS.phases.get_or_create(&vec![("phase", state.to_string())]).observe(seconds);
-    }
+pub(crate) fn phase_ended(phase: &Phase) {
+    METRICS.phases.get_or_create(&vec![("phase", phase.state.to_string())]).observe(phase.seconds);
 }
 
 pub(crate) fn sandbox_died() {

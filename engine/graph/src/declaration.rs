@@ -64,6 +64,11 @@ impl Declaration {
     }
 }
 
+/// The name that a declared one is from.
+pub fn parent_of(entry: &Entry) -> Option<String> {
+    Declaration::read(entry).ok()??.recipe.parent().map(str::to_owned)
+}
+
 /// What the catalog is to say of a node that has been applied.
 pub(crate) fn definition(
     planned: &Planned,

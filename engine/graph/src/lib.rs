@@ -29,6 +29,7 @@ pub mod wire;
 mod work;
 
 pub use crate::builtin::builtin_specs;
+pub use crate::declaration::parent_of;
 pub use crate::digest::Digest;
 pub use crate::error::{Error, Result};
 pub use crate::graph::Graph;

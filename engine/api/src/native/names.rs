@@ -68,6 +68,7 @@ fn row(entry: &Entry) -> NameRow {
         name: definition.name.clone(),
         kind: definition.kind.to_string(),
         id: entry.id.clone(),
+        from: aenv_graph::parent_of(entry),
         status: status.into(),
         tags: entry.tags().into_keys().map(str::to_owned).collect(),
         file: definition.file.clone(),

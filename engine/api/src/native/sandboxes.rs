@@ -10,7 +10,7 @@ use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Access, Child, DeleteSandboxes, Deleted, Event, Fork, Rollback, SandboxRow};
+use super::{Access, Child, DeleteSandboxes, Deleted, Event, Fork, Latency, Rollback, SandboxRow};
 use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Caller, Id, Json, Query};
@@ -25,6 +25,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(list))
         .routes(routes!(info))
         .routes(routes!(events))
+        .routes(routes!(latencies))
         .routes(routes!(fork))
         .routes(routes!(connect))
         .routes(routes!(rollback))
@@ -90,6 +91,13 @@ async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<J
 async fn events(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Vec<Event>>> {
     let events = app.control.events(&caller.project, &id)?.into_iter();
     Ok(Json(events.map(|event| Event { at: event.at, state: event.state.to_string(), cause: event.cause }).collect()))
+}
+
+/// List how long the project's latest starts, pauses and captures took
+#[utoipa::path(get, path = "/aenv/v1/latencies", tag = "aenv", responses((status = 200, body = [Latency])))]
+async fn latencies(caller: Caller, State(app): State<App>) -> Json<Vec<Latency>> {
+    let phases = app.control.phases(&caller.project).into_iter();
+    Json(phases.map(|it| Latency { phase: it.state.to_string(), at: it.began, millis: it.seconds * 1000.0 }).collect())
 }
 
 /// Start children of a template, a snapshot, a pool or a running sandbox

@@ -73,6 +73,15 @@ pub struct Event {
     pub cause: Option<String>,
 }
 
+/// `GET /aenv/v1/latencies` gives the latest of these, oldest first.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Latency {
+    /// `creating`, `pausing`, `resuming`, `snapshotting` or `forking`.
+    pub phase: String,
+    pub at: DateTime<Utc>,
+    pub millis: f64,
+}
+
 /// `POST /aenv/v1/fork` answers 201 with one [`Child`] for each index.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -141,6 +150,9 @@ pub struct NameRow {
     /// `template`, `snapshot`, `pool` or `fork`.
     pub kind: String,
     pub id: String,
+    /// The name that a file derives it from.
+    #[serde(default)]
+    pub from: Option<String>,
     /// `ready`, `lazy`, `building` or `error`.
     pub status: String,
     pub tags: Vec<String>,

@@ -23,7 +23,7 @@ use tokio::sync::OwnedMutexGuard;
 
 pub use self::create::MAX_FORKS;
 pub(crate) use self::history::Departed;
-pub use self::history::Event;
+pub use self::history::{Event, Phase};
 pub(crate) use self::launch::Launch;
 pub use self::launch::{Internal, InternalSandbox};
 pub use self::lifecycle::Connect;

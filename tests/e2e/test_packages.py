@@ -1,0 +1,86 @@
+"""aenv installed outside the checkout, and the commands that the manual gives."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import BINARY, ROOT, Server, variables
+
+
+@pytest.fixture
+def shell():
+    """Runs a script whose `aenv` starts a server in a new home, which must leave nothing."""
+    server = Server()
+
+    def run(script, cwd, *folders, **more):
+        path = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
+        env = {"PATH": path, "HOME": str(server.folder), **variables(server.settings), **more}
+        options = {"cwd": cwd, "env": env, "capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+        done = subprocess.run(["bash", "-eo", "pipefail", "-c", script], timeout=550, check=False, **options)
+        assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    yield run
+    run("[ ! -e $AENV_HOME/server.json ] || { aenv rm --all; aenv shutdown; }", server.folder, BINARY.parent)
+    server.close()
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packages")
+    subprocess.run([ROOT / "deploy/package", folder], env=os.environ | {"AENV_BIN": str(BINARY)}, check=True)
+    subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=folder, check=True)
+    return folder
+
+
+def assert_applies_and_forks(shell, prefix, example):
+    script = f"aenv apply '{example}'; aenv fork snap --count 4 -- notes list"
+    assert shell(script, "/", prefix / "bin").count("written before the snapshot") == 4
+    program = shell("readlink /proc/$(aenv status --json | grep -oP '\"pid\": \\K\\d+')/exe", "/", prefix / "bin")
+    assert Path(program.strip()) == prefix / "bin/aenv"
+
+
+@pytest.mark.parametrize("kind", ["tarball", "deb"])
+def test_a_package_installs_a_program_that_applies_and_forks(kind, packages, shell, tmp_path):
+    prefix = tmp_path / "a root/usr"
+    if kind == "tarball":
+        shell(f"tar xf {packages}/*.tar.gz; aenv-*/install '{prefix}'; rm -r aenv-*", tmp_path)
+    else:
+        # dpkg checks the dependencies against a copy of the host's records.
+        shell("mkdir -p 'a root' db/{info,updates}; cp /var/lib/dpkg/status db; echo 1 >db/info/format", tmp_path)
+        shell(f"dpkg --admindir db --instdir \"$PWD/a root\" --log /dev/null --install {packages}/*.deb", tmp_path)
+    assert_applies_and_forks(shell, prefix, prefix / "share/doc/aenv/examples/envs.aenv.kdl")
+    assert "count" in shell("zcat share/man/man1/aenv-fork.1.gz", prefix)
+    complete = ". share/bash-completion/completions/aenv; COMP_WORDS=(aenv fo) COMP_CWORD=1; _aenv aenv fo aenv"
+    assert shell(f"{complete}; echo $COMPREPLY", prefix) == "fork\n"
+    unit = (prefix / "lib/systemd/system/aenv.service").read_text()
+    assert (f'ExecStart="{prefix}/bin/aenv" serve' if kind == "tarball" else "ExecStart=/usr/bin/aenv serve") in unit
+
+
+@pytest.mark.slow
+def test_cargo_installs_it_from_a_git_url(shell, tmp_path):
+    if not shutil.which("cargo"):
+        pytest.skip("cargo is not on PATH")
+    clone, prefix = tmp_path / "clone", tmp_path / "cargo"
+    install = f"git clone -q {ROOT} {clone}; cargo install --debug --locked --git file://{clone} --root {prefix} aenv"
+    subprocess.run(["bash", "-ec", install], check=True, timeout=1500)
+    assert_applies_and_forks(shell, prefix, clone / "examples/envs.aenv.kdl")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md"])
+def test_the_commands_of_the_manual_run(page, shell, tmp_path):
+    blocks = re.findall(r"^```(sh|kdl) ?(\S*)\n(.*?)^```$", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    for name in ("deploy", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for _, name, text in (block for block in blocks if block[0] == "kdl"):
+        (tmp_path / name).write_text(text)
+    lines = [line for kind, _, text in blocks if kind == "sh" for line in text.splitlines()]
+    # That is the command which runs this test.
+    script = "\n".join(line for line in lines if not line.startswith("tests/run"))
+    assert script.count("aenv ") >= 4
+    python = Path(sys.executable).parent
+    shell(script, tmp_path, BINARY.parent, python, AENV_BIN=str(BINARY))
