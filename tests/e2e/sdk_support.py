@@ -110,16 +110,25 @@ def busybox_image(folder, applets=None, **config):
     """Writes an OCI layout that holds a static busybox and nothing else: no bash, no libc and no /etc."""
     if applets is None:
         applets = set(subprocess.check_output([BUSYBOX, "--list"], text=True).split()) - {"busybox"}
+    program = tarfile.TarInfo("bin/busybox")
+    program.mode = 0o755
+    entries = [(program, BUSYBOX.read_bytes())]
+    for applet in sorted(applets):
+        link = tarfile.TarInfo(f"bin/{applet}")
+        link.type, link.linkname = tarfile.SYMTYPE, "busybox"
+        entries.append((link, b""))
+    scratch = tarfile.TarInfo("tmp")
+    scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777
+    return image_of(folder, [*entries, (scratch, b"")], **config)
+
+
+def image_of(folder, entries, **config):
+    """Writes an OCI layout of one layer, from pairs of a tar header and its content."""
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
-        tar.add(BUSYBOX.resolve(), "bin/busybox")
-        for applet in sorted(applets):
-            link = tarfile.TarInfo(f"bin/{applet}")
-            link.type, link.linkname = tarfile.SYMTYPE, "busybox"
-            tar.addfile(link)
-        scratch = tarfile.TarInfo("tmp")
-        scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777
-        tar.addfile(scratch)
+        for header, content in entries:
+            header.size = len(content)
+            tar.addfile(header, io.BytesIO(content))
 
     def blob(kind, content):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()

@@ -57,7 +57,8 @@ time.sleep(600)
 """
 
 LIST_FILES = """
-set +e; cd /; find work etc/apt usr/share/doc/bash -type d -printf '%p %m %U\\n' -o -printf '%p %y %m %U %s %T@ %l\\n' 2>&1 | sort
+set +e; cd /
+find work etc/apt usr/share/doc/bash -type d -printf '%p %m %U\\n' -o -printf '%p %y %m %U %s %T@ %l\\n' 2>&1 | sort
 find work -type f -exec md5sum {} + | sort
 """
 
@@ -88,7 +89,8 @@ def test_a_terminal_a_watch_and_a_loopback_connection_survive_a_fork_and_a_pause
 
 def test_sudo_works_in_a_fork_and_a_command_under_sudo_survives_one(guests: Guests):
     parent, server = guests.create("base"), guests.server
-    waiting = "mkfifo /tmp/go; setsid sudo sh -c 'touch /tmp/ready; cat /tmp/go; id -u > /root/who' </dev/null >/dev/null 2>&1 &"
+    as_root = "touch /tmp/ready; cat /tmp/go; id -u > /root/who"
+    waiting = f"mkfifo /tmp/go; setsid sudo sh -c '{as_root}' </dev/null >/dev/null 2>&1 &"
     server.cli("exec", "--user", "user", parent.id, "sh", "-c", waiting)
     wait_for(parent, "/tmp/ready")
     (child,) = guests.fork(parent)

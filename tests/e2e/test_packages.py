@@ -52,7 +52,7 @@ def test_a_package_installs_a_program_that_applies_and_forks(kind, packages, she
     else:
         # dpkg checks the dependencies against a copy of the host's records.
         shell("mkdir -p 'a root' db/{info,updates}; cp /var/lib/dpkg/status db; echo 1 >db/info/format", tmp_path)
-        shell(f"dpkg --admindir db --instdir \"$PWD/a root\" --log /dev/null --install {packages}/*.deb", tmp_path)
+        shell(f'dpkg --admindir db --instdir "$PWD/a root" --log /dev/null --install {packages}/*.deb', tmp_path)
     assert_applies_and_forks(shell, prefix, prefix / "share/doc/aenv/examples/envs.aenv.kdl")
     assert "count" in shell("zcat share/man/man1/aenv-fork.1.gz", prefix)
     complete = ". share/bash-completion/completions/aenv; COMP_WORDS=(aenv fo) COMP_CWORD=1; _aenv aenv fo aenv"

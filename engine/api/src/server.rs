@@ -101,8 +101,14 @@ async fn dispatch(app: App, router: Router, request: Request<Incoming>) -> Resul
     }
     let mut request =
         request.map(|body| if body.is_end_stream() { Body::empty() } else { Body::new(Lingering(Some(body))) });
+    let shares_our_origin = request.uri().path().starts_with("/proxy/");
     if let Some(route) = proxy::route(&app, &mut request) {
-        return Ok(proxy::forward(&app, route, request).await);
+        let mut response = proxy::forward(&app, route, request).await;
+        if shares_our_origin {
+            // With it, a sandbox's script could read the dashboard's requests, and so its key.
+            response.headers_mut().remove("service-worker-allowed");
+        }
+        return Ok(response);
     }
     request.extensions_mut().insert(app);
     router.oneshot(request).await

@@ -6,7 +6,7 @@ use aenv_node_api::*;
 use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response};
-use tokio::sync::broadcast;
+use tokio::sync::{broadcast, oneshot};
 use tracing::Instrument;
 
 use crate::error::for_caller;
@@ -65,7 +65,14 @@ impl Node for LocalNode {
     }
 
     async fn resume(&self, request: Resume) -> Result<()> {
-        self.run(|node| async move { node.resume(request).await }).await
+        // The pause's memory goes only after the answer, since deleting it takes as long as the resume.
+        let (node, (answer, answered)) = (self.clone(), oneshot::channel());
+        let resume = |node: Arc<Shared>| async move {
+            let _ = answer.send(node.resume(request).await);
+            Ok(())
+        };
+        self.0.operations.spawn(async move { node.run(resume).await }.in_current_span());
+        answered.await.unwrap_or_else(|error| Err(error.into())).map_err(for_caller)
     }
 
     async fn rollback(&self, request: Start) -> Result<()> {

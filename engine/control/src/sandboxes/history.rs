@@ -55,7 +55,8 @@ impl Departed {
 impl Sandbox {
     /// Adds an event if the state or its cause is new. The first event always stays.
     pub(super) fn note_change(&mut self) {
-        let (event, last) = (Event { at: Utc::now(), state: self.state, cause: self.cause.clone() }, self.events.last());
+        let (event, last) =
+            (Event { at: Utc::now(), state: self.state, cause: self.cause.clone() }, self.events.last());
         if last.is_some_and(|last| last.state == event.state && last.cause == event.cause) {
             return;
         }

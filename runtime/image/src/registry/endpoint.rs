@@ -46,7 +46,10 @@ impl From<reqwest::Error> for Failure {
         let cause = std::iter::successors(error.source(), |cause| (*cause).source()).last().map(ToString::to_string);
         let (is_connect, cause) = (error.is_connect(), cause.unwrap_or_else(|| error.without_url().to_string()));
         if cause.contains("certificate") {
-            return invalid(format!("{cause}: if the registry has an authority of its own, name its file in the setting registry-ca")).into();
+            return invalid(format!(
+                "{cause}: if the registry has an authority of its own, name its file in the setting registry-ca"
+            ))
+            .into();
         }
         Self::passing(format!("{}: {cause}", if is_connect { "cannot connect" } else { "the transfer failed" }))
     }

@@ -1,6 +1,7 @@
 """The HTTP routes. They check no token: the host's proxy has done that."""
 
 import asyncio
+import contextlib
 import json
 import os
 from contextlib import aclosing
@@ -47,11 +48,9 @@ class Execute(Handler):
 
     async def post(self) -> None:
         self.streaming = asyncio.create_task(self.stream())
-        try:
+        # Either means that the client has hung up, and that its cell has been interrupted.
+        with contextlib.suppress(asyncio.CancelledError, StreamClosedError):
             await self.streaming
-        except (asyncio.CancelledError, StreamClosedError):
-            # The client has hung up, and its cell has been interrupted.
-            pass
 
     async def stream(self) -> None:
         code, variables = self.field("code"), self.field("env_vars", dict) or {}
