@@ -110,7 +110,7 @@ class _Apt:
         _output("apt-get", *self._options, "install", "-y", "--no-install-recommends", *arguments)
 
     def dependency(self, package: str) -> str:
-        return re.findall(r"Depends: (\S+)", _output("apt-cache", *self._options, "depends", package))[0]
+        return str(re.findall(r"Depends: (\S+)", _output("apt-cache", *self._options, "depends", package))[0])
 
     def unpack(self, package: str) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._work))

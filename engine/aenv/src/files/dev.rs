@@ -98,11 +98,11 @@ impl Dev {
                 watched = loaded.watched;
                 continue;
             }
-            if let Err(error) = self.begin_round(loaded, change, settings, session).await {
-                if std::mem::replace(&mut session.complaint, error.to_string()) != session.complaint {
-                    output::report(&error);
-                    note!("Nothing was applied, and the last good version keeps serving. Waiting for a change.");
-                }
+            if let Err(error) = self.begin_round(loaded, change, settings, session).await
+                && std::mem::replace(&mut session.complaint, error.to_string()) != session.complaint
+            {
+                output::report(&error);
+                note!("Nothing was applied, and the last good version keeps serving. Waiting for a change.");
             }
             change = changes.next().await;
         }
