@@ -27,7 +27,9 @@ def footprint(server: Server) -> str:
     memory = next(line for line in (process / "status").read_text().splitlines() if line.startswith("RssAnon"))
     disk = int(server.host(f"du -sxk {server.home} 2>/dev/null || true").split()[0])
     descriptors = len(os.listdir(process / "fd"))
-    return f"{int(memory.split()[1]) / 1024:6.1f} MiB of heap  {descriptors:5} descriptors  {disk / 1024:6.1f} MiB of disk"
+    return (
+        f"{int(memory.split()[1]) / 1024:6.1f} MiB of heap  {descriptors:5} descriptors  {disk / 1024:6.1f} MiB of disk"
+    )
 
 
 def available_mib() -> float:

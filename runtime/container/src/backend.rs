@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::{Arc, OnceLock};
 
 use aenv_backend::{Backend, Cgroup, Cgroups, Instance, Launch, Limits, Memory, Parts, Process};
@@ -38,6 +39,7 @@ pub struct Config {
     pub cgroups: Cgroups,
     pub block: BlockClient,
     pub criu: PathBuf,
+    pub merge_pages: bool,
     pub envd: &'static [u8],
     /// The command that reaches [`container_init_main`](crate::container_init_main).
     pub helper: Vec<OsString>,
@@ -56,6 +58,7 @@ pub struct Shared {
     disks: Disks,
     pub room: Arc<Room>,
     most_processes: u64,
+    merge_pages: bool,
     /// The name of the envd that new guests boot.
     envd: String,
     helper: Vec<OsString>,
@@ -80,9 +83,23 @@ impl Layout {
     }
 }
 
+impl Shared {
+    /// For the command from which a guest's processes descend.
+    fn for_guest(&self, mut command: Command, cgroup: &Cgroup) -> Result<Command> {
+        stage::confine(&mut command, cgroup.entrances()?);
+        if self.merge_pages {
+            stage::merge_pages(&mut command);
+        }
+        Ok(command)
+    }
+}
+
 impl Containers {
     pub async fn open(config: Config) -> Result<Self> {
         let criu_version = criu::check_criu(&config.criu)?;
+        if config.merge_pages {
+            fs::write("/sys/kernel/mm/ksm/run", "1").context("`merge-pages` needs a kernel with KSM")?;
+        }
         let layout = Layout(config.directory);
         fs::create_dir_all(layout.scratch())?;
         let envd = hex::encode(&Sha256::digest(config.envd)[..12]);
@@ -102,6 +119,7 @@ impl Containers {
             cgroups: config.cgroups,
             criu: config.criu,
             criu_version,
+            merge_pages: config.merge_pages,
             envd,
             helper: config.helper,
         })))
@@ -158,8 +176,7 @@ impl Containers {
         first: &OnceLock<Process>,
     ) -> Result<(String, Vec<Volume>)> {
         let (shared, memory_mib) = (self.0.clone(), launch.machine.memory_mib);
-        let mut command = init::command(&shared.helper)?;
-        stage::confine(&mut command, cgroup.entrances()?);
+        let command = shared.for_guest(init::command(&shared.helper)?, cgroup)?;
         let process = on_own_thread(move || {
             shared.stage.enter(|run| {
                 shared.stage.mount_root(run, &root)?;
@@ -194,7 +211,7 @@ impl Containers {
         let external = external_mounts(stage::DEV, stage::ENVD, (0..trees.len()).map(staged));
 
         let (envd, saved_dev) = (shared.layout.envd(&detail.envd), state.join("dev"));
-        let (entrances, memory_mib) = (cgroup.entrances()?, launch.machine.memory_mib);
+        let (command, memory_mib) = (shared.for_guest(criu::command(&shared.criu), cgroup)?, launch.machine.memory_mib);
         let criu = on_own_thread(move || {
             shared.stage.enter(|run| {
                 shared.stage.mount_root(run, &root)?;
@@ -209,7 +226,7 @@ impl Containers {
                 }
                 dev::stage(run, &envd, memory_mib, Some(&saved_dev))
             })?;
-            Criu::spawn(&shared.criu, entrances)
+            Criu::spawn(command)
         })
         .await?;
         let hook = |hook| async move {

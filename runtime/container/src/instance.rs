@@ -186,7 +186,9 @@ impl Container {
         let shared = self.shared.clone();
         let criu = on_own_thread(move || {
             shared.stage.enter(|_| Ok(()))?;
-            Criu::spawn(&shared.criu, Vec::new())
+            let mut command = crate::criu::command(&shared.criu);
+            stage::confine(&mut command, Vec::new());
+            Criu::spawn(command)
         })
         .await?;
         let external =

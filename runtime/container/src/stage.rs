@@ -114,6 +114,17 @@ pub fn unshare(flags: libc::c_int) -> std::io::Result<()> {
     }
 }
 
+/// Lets the kernel merge equal pages of the command and of all that it starts.
+pub fn merge_pages(command: &mut Command) {
+    // SAFETY: the closure makes one system call, with no pointer.
+    unsafe {
+        command.pre_exec(|| match libc::prctl(libc::PR_SET_MEMORY_MERGE, 1, 0, 0, 0) {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        });
+    }
+}
+
 /// Makes the command start inside a cgroup, and outside the reach of the server's terminal.
 pub fn confine(command: &mut Command, cgroup_entrances: Vec<OwnedFd>) {
     // SAFETY: the closure makes only system calls, on descriptors that it owns.

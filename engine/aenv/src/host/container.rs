@@ -52,6 +52,7 @@ pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn
         cgroups: host.cgroups.clone(),
         block: host.block.clone(),
         criu: find_criu(settings)?.0,
+        merge_pages: settings.merge_pages,
         envd: aenv_envd_embed::ENVD,
         helper: helper("container"),
     };

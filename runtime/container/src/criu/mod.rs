@@ -3,7 +3,7 @@
 mod rpc;
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -89,16 +89,14 @@ pub struct Criu {
 
 impl Criu {
     /// Call it on the stage's thread.
-    pub fn spawn(criu: &Path, cgroup_entrances: Vec<OwnedFd>) -> Result<Self> {
+    pub fn spawn(mut command: Command) -> Result<Self> {
         let work = File::open("/run")?;
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         rustix::io::ioctl_fionbio(&ours, true)?;
-        let mut command = command(criu);
         // CRIU reuses descriptor 0 as it pleases, but leaves 1 alone.
         command.args(["swrk", "1"]).stdin(Stdio::null()).stdout(theirs).stderr(Stdio::null());
-        stage::confine(&mut command, cgroup_entrances);
-        let child = command.spawn().with_context(|| format!("cannot run {}", criu.display()))?;
+        let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
         let process = Process::open(child.id().try_into()?)?;
         Ok(Self { process, socket: UnixDatagram::from_std(ours.into())?, work })
     }

@@ -1,7 +1,6 @@
 //! The floor: CRIU or Firecracker restoring the same snapshot, as many at once as the server does.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use aenv_backend::Parts;
 use aenv_block::{BlockClient, BlockConfig};
@@ -14,7 +13,7 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{run_command, timed};
+use super::timing::{COMMAND, Sample, run, time};
 use crate::host::{container, helper};
 use crate::settings::Settings;
 
@@ -47,7 +46,7 @@ impl Bare {
         }
     }
 
-    pub async fn restore(&self, count: u32) -> Result<Duration> {
+    pub async fn restore(&self, count: u32) -> Result<Sample> {
         match self {
             Self::Criu(bare) => time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await,
             Self::Firecracker(bare) => {
@@ -62,18 +61,13 @@ async fn time_restores<G, R: Future<Output = Result<G>>, K: Future<Output = Resu
     restore: impl Fn() -> R,
     dialer: impl Fn(&G) -> Result<Arc<dyn Dial>>,
     kill: impl Fn(G) -> K,
-) -> Result<Duration> {
+) -> Result<Sample> {
     let use_guest = async |guest: &G| {
         let link = Link::new();
         link.attach(dialer(guest)?, &Default::default()).await?;
-        run_command(&Client::new(link)).await
+        run(&Client::new(link), COMMAND).await
     };
-    let (time, guests) = timed(async {
-        let restores = stream::iter(0..count).map(|_| restore());
-        let guests: Vec<_> = restores.buffer_unordered(aenv_node::parallelism()).try_collect().await?;
-        try_join_all(guests.iter().map(use_guest)).await?;
-        Ok(guests)
-    })
-    .await?;
-    try_join_all(guests.into_iter().map(kill)).await.map(|_| time)
+    let restores = stream::iter(0..count).map(|_| restore()).buffer_unordered(aenv_node::parallelism());
+    let (sample, guests) = time(restores.try_collect(), use_guest).await?;
+    try_join_all(guests.into_iter().map(kill)).await.map(|_| sample)
 }

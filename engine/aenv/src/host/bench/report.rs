@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::timing::Sample;
 use crate::output;
 
 #[derive(Serialize)]
@@ -13,21 +14,26 @@ pub struct Row {
     samples: usize,
     median_ms: f64,
     p99_ms: f64,
-    baseline: &'static str,
+    /// The median of each phase.
+    start_ms: f64,
+    command_ms: f64,
+    baseline: String,
     baseline_ms: f64,
     ratio: f64,
 }
 
 impl Row {
-    pub fn new(name: &str, mut ours: Vec<Duration>, baseline: &'static str, mut floor: Vec<Duration>) -> Self {
-        let median_ms = percentile(&mut ours, 50).unwrap_or_default();
-        let baseline_ms = percentile(&mut floor, 50).unwrap_or_default();
+    pub fn new(name: &str, ours: &[Sample], baseline: &str, theirs: &[Sample]) -> Self {
+        let total = |sample: &Sample| sample.start + sample.command;
+        let (median_ms, baseline_ms) = (percentile(ours, total, 50), percentile(theirs, total, 50));
         Self {
             name: name.into(),
             samples: ours.len(),
             median_ms,
-            p99_ms: percentile(&mut ours, 99).unwrap_or_default(),
-            baseline,
+            p99_ms: percentile(ours, total, 99),
+            start_ms: percentile(ours, |sample| sample.start, 50),
+            command_ms: percentile(ours, |sample| sample.command, 50),
+            baseline: baseline.into(),
             baseline_ms,
             ratio: (100.0 * median_ms / baseline_ms).round() / 100.0,
         }
@@ -35,10 +41,11 @@ impl Row {
 }
 
 /// In milliseconds, by nearest rank.
-fn percentile(samples: &mut [Duration], percent: usize) -> Option<f64> {
-    samples.sort();
-    let rank = (samples.len() * percent).div_ceil(100);
-    Some(samples.get(rank.checked_sub(1)?)?.as_micros() as f64 / 1000.0)
+fn percentile(samples: &[Sample], part: impl Fn(&Sample) -> Duration, percent: usize) -> f64 {
+    let mut times: Vec<_> = samples.iter().map(part).collect();
+    times.sort();
+    let rank = (times.len() * percent).div_ceil(100);
+    times.get(rank.saturating_sub(1)).map_or(0.0, |time| time.as_micros() as f64 / 1000.0)
 }
 
 pub fn print(rows: &[Row], json: bool) -> Result<()> {
@@ -48,9 +55,10 @@ pub fn print(rows: &[Row], json: bool) -> Result<()> {
     let millis = |ms: f64| format!("{ms:.1} ms");
     let cells = |row: &Row| {
         let baseline = format!("{} ({})", millis(row.baseline_ms), row.baseline);
-        [row.name.clone(), millis(row.median_ms), millis(row.p99_ms), baseline, format!("{:.2}", row.ratio)]
+        let [median, p99, start, command] = [row.median_ms, row.p99_ms, row.start_ms, row.command_ms].map(millis);
+        [row.name.clone(), median, p99, start, command, baseline, format!("{:.2}", row.ratio)]
     };
-    output::table(["", "MEDIAN", "P99", "BASELINE", "RATIO"], rows.iter().map(cells));
+    output::table(["", "MEDIAN", "P99", "START", "COMMAND", "BASELINE", "RATIO"], rows.iter().map(cells));
     Ok(())
 }
 
@@ -60,8 +68,8 @@ mod tests {
 
     #[test]
     fn a_ratio_is_of_medians() {
-        let times = |millis: &[u64]| millis.iter().copied().map(Duration::from_millis).collect();
-        let row = Row::new("start", times(&[90, 30, 20]), "floor", times(&[20, 10, 1000]));
-        assert_eq!((row.median_ms, row.p99_ms, row.ratio), (30.0, 90.0, 1.5));
+        let sample = |millis| Sample { start: Duration::from_millis(millis), command: Duration::from_millis(1) };
+        let row = Row::new("start", &[89, 29, 19].map(sample), "floor", &[19, 9, 999].map(sample));
+        assert_eq!((row.median_ms, row.p99_ms, row.start_ms, row.ratio), (30.0, 90.0, 29.0, 1.5));
     }
 }

@@ -12,10 +12,10 @@ use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
-use super::{run_command, timed};
+use super::timing::{COMMAND, SETTLE, Sample, run, time};
 use crate::client::{Api, local};
 use crate::files::{Reporting, apply_until_interrupted, prepare};
-use crate::sandboxes::{delete, start_one};
+use crate::sandboxes::delete;
 use crate::settings::Settings;
 
 const TEMPLATE: &str = include_str!("subject.aenv.kdl");
@@ -27,8 +27,13 @@ pub struct Subject {
     file: PathBuf,
 }
 
-fn from(source: &str, count: u32) -> Fork {
-    Fork { source: source.into(), count: Some(count), ..Fork::default() }
+pub struct Started {
+    id: String,
+    pub client: Client,
+}
+
+async fn run_command(sandbox: &Started) -> Result<()> {
+    run(&sandbox.client, COMMAND).await
 }
 
 async fn delete_all(api: &Api) -> Result<()> {
@@ -61,54 +66,64 @@ impl Subject {
         self.api.get("/aenv/v1/status", &[]).await
     }
 
-    pub async fn fork(&self, count: u32) -> Result<Duration> {
-        let use_child = async |child: Child| {
+    pub async fn start_children(&self, source: &str, count: u32) -> Result<Vec<Started>> {
+        let request = Fork { source: source.into(), count: Some(count), ..Fork::default() };
+        let children: Vec<Child> = self.api.post("/aenv/v1/fork", &[], &request).await?;
+        let started = |child: Child| {
             let id = child.id.with_context(|| child.error.unwrap_or_default())?;
-            run_command(&self.api.sandbox(&id, child.access_token.as_deref())).await
+            Ok(Started { client: self.api.sandbox(&id, child.access_token.as_deref()), id })
         };
-        let (time, _) = timed(async {
-            let children: Vec<Child> = self.api.post("/aenv/v1/fork", &[], &from("subject", count)).await?;
-            try_join_all(children.into_iter().map(use_child)).await
-        })
-        .await?;
-        delete_all(&self.api).await.map(|()| time)
+        children.into_iter().map(started).collect()
     }
 
-    pub async fn resume(&self) -> Result<Duration> {
-        let (id, sandbox) = start_one(&self.api, from("subject", 1)).await?;
-        self.api.call("/sandboxes/{}/pause", &[&id], &json!({})).await?;
-        tokio::time::sleep(super::SETTLE).await;
-        let (time, ()) = timed(async {
-            let _: Access = self.api.post("/aenv/v1/sandboxes/{}/connect", &[&id], &json!({})).await?;
-            run_command(&sandbox).await
+    pub async fn delete_all(&self) -> Result<()> {
+        delete_all(&self.api).await
+    }
+
+    async fn time_and_delete(&self, start: impl Future<Output = Result<Vec<Started>>>) -> Result<Sample> {
+        let (sample, children) = time(start, run_command).await?;
+        try_join_all(children.iter().map(|child| delete(&self.api, &child.id))).await.map(|_| sample)
+    }
+
+    pub async fn fork(&self, count: u32) -> Result<Sample> {
+        self.time_and_delete(self.start_children("subject", count)).await
+    }
+
+    pub async fn resume(&self) -> Result<Sample> {
+        let paused = self.start_children("subject", 1).await?;
+        self.api.call("/sandboxes/{}/pause", &[&paused[0].id], &json!({})).await?;
+        tokio::time::sleep(SETTLE).await;
+        self.time_and_delete(async {
+            let _: Access = self.api.post("/aenv/v1/sandboxes/{}/connect", &[&paused[0].id], &json!({})).await?;
+            Ok(paused)
         })
-        .await?;
-        delete(&self.api, &id).await.map(|()| time)
+        .await
+    }
+
+    pub async fn snapshot(&self, sandbox: &Started) -> Result<Sample> {
+        self.time_call(sandbox, self.api.call("/sandboxes/{}/snapshots", &[&sandbox.id], &json!({}))).await
     }
 
     /// Gives a running sandbox, for the claim's baseline.
-    pub async fn add_pool(&self) -> Result<Client> {
+    pub async fn add_pool(&self) -> Result<Started> {
         self.apply(&format!("{TEMPLATE}{POOL}")).await?;
-        let (_, running) = start_one(&self.api, from("warm", 1)).await?;
+        let running = self.start_children("warm", 1).await?.remove(0);
         self.refilled().await.map(|()| running)
     }
 
-    pub async fn claim(&self) -> Result<Duration> {
-        let (time, id) = timed(async {
-            let (id, sandbox) = start_one(&self.api, from("warm", 1)).await?;
-            run_command(&sandbox).await.map(|()| id)
-        })
-        .await?;
-        delete(&self.api, &id).await?;
-        self.refilled().await.map(|()| time)
+    pub async fn claim(&self) -> Result<Sample> {
+        let sample = self.time_and_delete(self.start_children("warm", 1)).await?;
+        self.refilled().await.map(|()| sample)
     }
 
-    pub async fn command_and_call(&self, running: &Client) -> Result<Duration> {
-        let work = async {
-            self.api.send(self.api.request(Method::GET, "/health", &[])).await?.bytes().await?;
-            run_command(running).await
-        };
-        Ok(timed(work).await?.0)
+    pub async fn call_and_command(&self, running: &Started) -> Result<Sample> {
+        let call =
+            async { Ok(self.api.send(self.api.request(Method::GET, "/health", &[])).await?.bytes().await.map(drop)?) };
+        self.time_call(running, call).await
+    }
+
+    async fn time_call(&self, sandbox: &Started, call: impl Future<Output = Result<()>>) -> Result<Sample> {
+        Ok(time(async { call.await.map(|()| vec![()]) }, async |()| run_command(sandbox).await).await?.0)
     }
 
     async fn refilled(&self) -> Result<()> {

@@ -1,0 +1,63 @@
+//! The stopwatch.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+
+use super::report::Row;
+use crate::output::note;
+
+/// Lets the kernel finish tearing down the last sample's namespaces.
+pub const SETTLE: Duration = Duration::from_millis(150);
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    /// Until the last child had started.
+    pub start: Duration,
+    /// From there until a command had succeeded in each.
+    pub command: Duration,
+}
+
+pub async fn time<C>(
+    start: impl Future<Output = Result<Vec<C>>>,
+    command: impl AsyncFn(&C) -> Result<()>,
+) -> Result<(Sample, Vec<C>)> {
+    let began = Instant::now();
+    let children = start.await?;
+    let start = began.elapsed();
+    try_join_all(children.iter().map(|child| command(child))).await?;
+    Ok((Sample { start, command: began.elapsed() - start }, children))
+}
+
+/// Takes each in turn, after one of each to warm up.
+pub async fn compare(
+    (name, ours): (&str, impl AsyncFn() -> Result<Sample>),
+    (baseline, theirs): (&str, impl AsyncFn() -> Result<Sample>),
+    samples: u32,
+) -> Result<Row> {
+    note!("Timing {name} beside {baseline}");
+    let (mut our_samples, mut their_samples) = (Vec::new(), Vec::new());
+    for _ in 0..=samples {
+        our_samples.extend(repeat(&ours, 1).await.with_context(|| format!("timing {name}"))?);
+        their_samples.extend(repeat(&theirs, 1).await.with_context(|| format!("timing {baseline}"))?);
+    }
+    Ok(Row::new(name, &our_samples[1..], baseline, &their_samples[1..]))
+}
+
+pub async fn repeat(take: &impl AsyncFn() -> Result<Sample>, count: u32) -> Result<Vec<Sample>> {
+    let mut samples = Vec::new();
+    for _ in 0..count {
+        tokio::time::sleep(SETTLE).await;
+        samples.push(take().await?);
+    }
+    Ok(samples)
+}
+
+pub async fn run(sandbox: &aenv_guest::Client, argv: &[&str]) -> Result<()> {
+    let output = sandbox.run(&aenv_guest::Command::argv(argv.iter().copied())).await?;
+    ensure!(output.exit.success(), "{argv:?} ended with {}: {}", output.exit, String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+pub const COMMAND: &[&str] = &["/bin/true"];
