@@ -5,10 +5,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import pytest
-
 import image_proxy
 import image_services
+import pytest
 from harness import Server
 from image_tools import Layout
 

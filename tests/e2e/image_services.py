@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import signal
 import socket
@@ -12,12 +13,14 @@ from typing import Any
 
 import httpx
 import pytest
-
 from harness import CACHE, eventually
 
 DAEMONS = CACHE / "image-daemons/usr"
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "aenv-tests", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
 BUCKET = "layers"
+MINIO = CACHE / "s3/bin/minio"
+MINIO_ENV = dict(zip(["MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"], S3_KEYS.values(), strict=True))
+MINIO_ENV |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
 
 
 def installed(program: Path) -> Path:
@@ -66,15 +69,17 @@ def daemon(
         process.wait()
 
 
+def registry_config(address: str, storage: Path) -> str:
+    where = {"filesystem": {"rootdirectory": str(storage)}}
+    return json.dumps({"version": "0.1", "log": {"level": "error"}, "http": {"addr": address}, "storage": where})
+
+
 @contextlib.contextmanager
 def registry(folder: Path, storage: Path, **settings: object) -> Iterator[str]:
     """Gives its address. A setting is named as in `http_tls_key=`. Registries may share their `storage`."""
     program, address = installed(DAEMONS / "bin/docker-registry"), free_address()
     config = folder / "config.yml"
-    config.write_text(
-        f"version: 0.1\nlog: {{level: error}}\nhttp: {{addr: '{address}'}}\n"
-        f"storage: {{filesystem: {{rootdirectory: '{storage}'}}}}\n"
-    )
+    config.write_text(registry_config(address, storage))
     env = {f"REGISTRY_{name.upper()}": str(value) for name, value in settings.items()}
     with daemon(folder, [program, "serve", config], lambda: answers(f"http://{address}/v2/"), env):
         yield address
@@ -138,8 +143,6 @@ def s3(folder: Path) -> Iterator[str]:
     """Gives the address of an S3 server that has `BUCKET`, and takes `S3_KEYS`."""
     address = free_address()
     (folder / "data" / BUCKET).mkdir(parents=True)
-    env = dict(zip(["MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"], S3_KEYS.values(), strict=True))
-    env |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
-    command = [installed(CACHE / "s3/bin/minio"), "server", "--quiet", "--address", address, folder / "data"]
-    with daemon(folder, command, lambda: answers(f"http://{address}/minio/health/cluster"), env):
+    command = [installed(MINIO), "server", "--quiet", "--address", address, folder / "data"]
+    with daemon(folder, command, lambda: answers(f"http://{address}/minio/health/cluster"), MINIO_ENV):
         yield address

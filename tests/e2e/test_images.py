@@ -9,9 +9,8 @@ import struct
 import subprocess
 import tarfile
 
-import pytest
-
 import image_services
+import pytest
 from image_services import run
 from image_tools import disk_usage, failure, install, member, pull_and_start, start, tar
 

@@ -6,9 +6,8 @@ import json
 import random
 
 import httpx
-import pytest
-
 import image_services
+import pytest
 from harness import Server, eventually
 from image_fixtures import PASSWORD
 from image_tools import failure, start

@@ -11,8 +11,8 @@ import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import image_lab as in_lab
 import pytest
-
 from harness import Server, eventually
 from image_services import S3_KEYS, free_address, object_store, s3_call
 from image_tools import disk_usage, failure, install, member, pull_and_start, start, tar
@@ -71,6 +71,25 @@ def test_a_start_fetches_at_most_a_tenth_of_a_gibibyte(gibibyte, image_server, r
     assert server.cli("exec", sandbox, "python3", "-c", PROGRAM).stdout == f"{MIB}\n"
     fetched = s3_proxy.fetched("") + registry_proxy.fetched("")
     print(f"{fetched} bytes in {len(s3_proxy.gets)} requests")
+    assert MIB < fetched <= 1024 * MIB // 10
+
+
+@pytest.mark.microvm
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_so_does_a_microvms_start(backend, gibibyte, registry_storage, s3_folder, request):
+    # Only now, so that the lab does not boot beside the container that converts the image.
+    new_lab_server, lab = map(request.getfixturevalue, ["new_lab_server", "lab"])
+    with (
+        in_lab.registry(lab, registry_storage) as registry,
+        in_lab.s3(lab, s3_folder / "data") as s3,
+        contextlib.closing(new_lab_server(**object_store(s3, gibibyte))) as server,
+    ):
+        before = in_lab.loopback_bytes(lab)
+        sandbox = pull_and_start(server, f"{registry}/{gibibyte}")
+        assert server.cli("exec", sandbox, "python3", "-c", PROGRAM).stdout == f"{MIB}\n"
+        fetched = in_lab.loopback_bytes(lab) - before
+    print(f"{fetched} bytes")
     assert MIB < fetched <= 1024 * MIB // 10
 
 

@@ -11,9 +11,8 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-import pytest
-
 import image_services
+import pytest
 from harness import Server
 from image_fixtures import PASSWORD
 from image_proxy import serving

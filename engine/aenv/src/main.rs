@@ -9,6 +9,7 @@ mod host;
 mod image_settings;
 mod interrupt;
 mod output;
+mod publish;
 mod sandboxes;
 mod server;
 mod settings;
@@ -86,6 +87,10 @@ enum Verb {
     Template(templates::Template),
     /// Build names and start spare sandboxes ahead of their use
     Warm(templates::Warm),
+    /// Copy a template or a snapshot to the object store, for other servers to start
+    Publish(publish::Publish),
+    /// Withdraw a published name
+    Unpublish(publish::Unpublish),
 
     /// Run the server in the foreground
     Serve(host::Serve),
@@ -159,6 +164,8 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Build(verb) => block_on(verb.run(&settings()?)),
         Verb::Template(verb) => block_on(verb.run(&settings()?)),
         Verb::Warm(verb) => block_on(verb.run(&settings()?)),
+        Verb::Publish(verb) => block_on(verb.run(&settings()?)),
+        Verb::Unpublish(verb) => block_on(verb.run(&settings()?)),
         Verb::Serve(verb) => block_on_all_cores(verb.run(&settings()?)),
         Verb::Setup(verb) => block_on(verb.run(&settings()?)),
         Verb::Doctor(verb) => block_on(verb.run(&settings()?)),

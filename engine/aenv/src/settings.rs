@@ -64,6 +64,7 @@ const SETTINGS: &[Setting] = &[
     server("object-store", "URL", "s3://BUCKET/PREFIX, where layers are kept, shared and read from on demand"),
     server("s3-endpoint", "URL", "The S3 server, perhaps with KEY:SECRET@ [default: from the AWS_* variables]"),
     server("cache-size", "SIZE", "The most disk that layers read on demand may take [default: 20GiB]"),
+    server("min-free-disk", "SIZE", "With less free, what nothing uses is removed [default: 5%, at most 10GiB]"),
 ];
 
 const PATHS: &[&str] = &[
@@ -108,6 +109,7 @@ pub struct Settings {
     pub criu: Option<PathBuf>,
     pub cache_dir: Option<PathBuf>,
     pub debian_mirror: Option<String>,
+    pub min_free_bytes: Option<u64>,
     pub images: ImagesConfig,
     pub block_transport: Option<Transport>,
     pub hang_timeout: Duration,
@@ -183,6 +185,7 @@ impl Settings {
             criu: None,
             cache_dir: None,
             debian_mirror: None,
+            min_free_bytes: None,
             images: ImagesConfig::new(Vec::new()),
             block_transport: None,
             hang_timeout: Duration::from_secs(300),
@@ -265,6 +268,7 @@ impl Settings {
             "reserve-memory" => self.capacity.reserve_memory_mib = aenv_dsl::parse_size(value)?,
             "reserve-disk" => self.capacity.reserve_disk_mib = aenv_dsl::parse_size(value)?,
             "hang-timeout" => self.hang_timeout = Duration::from_secs(aenv_dsl::parse_duration(value)?.max(1)),
+            "min-free-disk" => self.min_free_bytes = Some(aenv_dsl::parse_size(value)?.saturating_mul(1 << 20)),
             _ => crate::image_settings::set(&mut self.images, name, value)?,
         }
         Ok(())

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
-use aenv_node_api::SnapshotId;
+use aenv_node_api::{SnapshotId, SnapshotInfo};
 use parking_lot::Mutex;
 use sqlx::QueryBuilder;
 use tokio::sync::mpsc;
@@ -136,21 +136,26 @@ impl Control {
         self.detach(async move {
             let before = this.node().snapshots().await?;
             this.drop_untagged_builds().await?;
-            if let Some(builder) = this.inner.builder.get() {
-                builder.collect().await?;
-            }
-            let mut collected = Collected { deleted: 0, kept: 0 };
-            for snapshot in before {
-                if this.lease(&snapshot.id).is_some() {
-                    collected.kept += 1;
-                } else {
-                    this.delete_snapshot(snapshot.id).await?;
-                    collected.deleted += 1;
-                }
-            }
-            Ok(collected)
+            this.collect(before).await
         })
         .await
+    }
+
+    /// Has the builder let go of what it can spare, and deletes those of `snapshots` that are then unheld.
+    pub(crate) async fn collect(&self, snapshots: Vec<SnapshotInfo>) -> Result<Collected> {
+        if let Some(builder) = self.inner.builder.get() {
+            builder.collect().await?;
+        }
+        let mut collected = Collected { deleted: 0, kept: 0 };
+        for snapshot in snapshots {
+            if self.lease(&snapshot.id).is_some() {
+                collected.kept += 1;
+            } else {
+                self.delete_snapshot(snapshot.id).await?;
+                collected.deleted += 1;
+            }
+        }
+        Ok(collected)
     }
 
     pub(crate) async fn lease_all_snapshots(&self) -> Result<Vec<Lease>> {

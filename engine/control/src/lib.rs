@@ -14,6 +14,7 @@ pub mod metrics;
 mod model;
 mod names;
 mod pools;
+mod pressure;
 mod projects;
 mod sandboxes;
 mod volumes;
@@ -113,6 +114,7 @@ impl Control {
         control.in_background(control.clone().watch_deaths(deaths));
         control.in_background(control.clone().watch_clock());
         control.in_background(control.clone().keep_pools());
+        control.in_background(control.clone().watch_disk());
         Ok(control)
     }
 

@@ -8,6 +8,7 @@
 mod error;
 mod id;
 mod image;
+mod published;
 mod sandbox;
 mod snapshot;
 
@@ -22,6 +23,7 @@ use tokio::sync::{broadcast, mpsc};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::id::{SandboxId, SnapshotId, VolumeId};
 pub use crate::image::*;
+pub use crate::published::*;
 pub use crate::sandbox::*;
 pub use crate::snapshot::*;
 
@@ -59,6 +61,17 @@ pub trait Node: Send + Sync + 'static {
     async fn snapshots(&self) -> Result<Vec<SnapshotInfo>>;
     /// Forgets a snapshot. Sandboxes and snapshots that came from it are untouched.
     async fn delete_snapshot(&self, snapshot: SnapshotId) -> Result<()>;
+
+    /// Copies a snapshot to the object store, in place of any under that name. Gives the bytes that were uploaded.
+    async fn publish(&self, request: Publish) -> Result<u64>;
+    async fn unpublish(&self, publication: Publication) -> Result<()>;
+    /// Makes a published snapshot one of this node's, and gives its notes. Absent if there is none, or no object store.
+    async fn fetch_published(&self, publication: Publication, snapshot: SnapshotId) -> Result<Option<String>>;
+
+    /// How many bytes of disk the node would have to free to have its reserve.
+    async fn shortfall(&self) -> Result<u64>;
+    /// Makes up for a shortfall as far as it can, from what can be fetched again.
+    async fn make_room(&self) -> Result<()>;
 
     async fn create_volume(&self, volume: VolumeId) -> Result<()>;
     async fn delete_volume(&self, volume: VolumeId) -> Result<()>;

@@ -111,6 +111,26 @@ impl Node for LocalNode {
         self.run(|node| async move { node.delete_snapshot(&snapshot).await }).await
     }
 
+    async fn publish(&self, request: Publish) -> Result<u64> {
+        self.run(|node| async move { node.publish(request).await }).await
+    }
+
+    async fn unpublish(&self, publication: Publication) -> Result<()> {
+        self.run(|node| async move { node.unpublish(publication).await }).await
+    }
+
+    async fn fetch_published(&self, publication: Publication, snapshot: SnapshotId) -> Result<Option<String>> {
+        self.run(|node| async move { node.fetch_published(publication, snapshot).await }).await
+    }
+
+    async fn shortfall(&self) -> Result<u64> {
+        self.0.shortfall().map_err(for_caller)
+    }
+
+    async fn make_room(&self) -> Result<()> {
+        self.run(|node| async move { node.make_room().await }).await
+    }
+
     async fn create_volume(&self, volume: VolumeId) -> Result<()> {
         self.0.volumes.create(&volume).await
     }

@@ -6,13 +6,16 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod archive;
 mod calls;
 mod capture;
 mod error;
 mod host;
 mod journal;
 mod launch;
+mod published;
 mod recovery;
+mod room;
 mod sandbox;
 mod snapshots;
 mod storage;
@@ -57,6 +60,8 @@ pub struct Config {
     /// How long envd may stay silent before its sandbox counts as hung.
     pub hang_timeout: Duration,
     pub capacity: Capacity,
+    /// The free disk below which it counts as short. By default a twentieth of the disk, up to 10 GiB.
+    pub min_free_bytes: Option<u64>,
 }
 
 /// A handle: clones share one state.
@@ -76,6 +81,7 @@ struct Shared {
     snapshots: RwLock<HashMap<SnapshotId, Arc<Snapshot>>>,
     deaths: broadcast::Sender<SandboxStatus>,
     hang_timeout: Duration,
+    min_free_bytes: Option<u64>,
     operations: TaskTracker,
     stopping: CancellationToken,
 }
@@ -100,6 +106,7 @@ impl LocalNode {
             snapshots: RwLock::default(),
             deaths: broadcast::channel(1024).0,
             hang_timeout: config.hang_timeout,
+            min_free_bytes: config.min_free_bytes,
             operations: TaskTracker::new(),
             stopping: CancellationToken::new(),
             host,

@@ -117,6 +117,7 @@ async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
             images: images_config(settings),
             hang_timeout: settings.hang_timeout,
             capacity: settings.capacity,
+            min_free_bytes: settings.min_free_bytes,
         };
         LocalNode::open(config, host.clone(), backend).await
     };

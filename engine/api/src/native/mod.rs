@@ -2,6 +2,7 @@
 
 mod admin;
 mod names;
+mod published;
 mod sandboxes;
 mod types;
 
@@ -11,5 +12,5 @@ pub use self::types::*;
 use crate::App;
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
-    admin::routes().merge(names::routes()).merge(sandboxes::routes())
+    admin::routes().merge(names::routes()).merge(published::routes()).merge(sandboxes::routes())
 }

@@ -207,6 +207,14 @@ pub struct Collected {
     pub snapshots_kept: usize,
 }
 
+/// `POST /aenv/v1/published/{name}`
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Published {
+    pub name: String,
+    /// What the object store had already is not counted.
+    pub uploaded_bytes: u64,
+}
+
 /// `POST /aenv/v1/shutdown` answers once every sandbox is paused. The process exits soon after.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Shutdown {

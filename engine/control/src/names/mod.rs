@@ -1,6 +1,7 @@
 //! The names of each project. Writers take turns; readers see a batch whole or not at all.
 
 mod builds;
+mod published;
 mod resolve;
 
 use std::collections::{BTreeMap, HashMap};
@@ -23,6 +24,7 @@ pub(crate) struct Names {
     projects: RwLock<HashMap<String, Namespace>>,
     builtins: Mutex<HashMap<String, Held>>,
     first_uses: Mutex<resolve::FirstUses>,
+    fetches: published::Fetches,
     writing: tokio::sync::Mutex<()>,
 }
 

@@ -46,10 +46,13 @@ impl Control {
     pub(crate) async fn resolve_named(&self, project: &str, reference: &str) -> Result<Resolved> {
         let (name, tag) = split_reference(project, reference);
         let tag = tag.unwrap_or(DEFAULT_TAG);
+        let is_builtin = |name: &str| self.inner.builder.get().is_some_and(|builder| builder.is_builtin(name));
+        if tag == DEFAULT_TAG && self.entry(project, name).is_none() && !is_builtin(name) {
+            self.fetch_published(project, name).await?;
+        }
         let (entry, held) = self.look_up(project, name, tag).unzip();
         let template_id = self.template_id(project, entry.as_deref(), name);
         let name = entry.as_ref().map_or(name, |entry| entry.name()).to_owned();
-        let builtin = || self.inner.builder.get().is_some_and(|builder| builder.is_builtin(&name));
         let held = match (held.flatten(), entry) {
             (Some(held), _) => held,
             (None, Some(entry)) if entry.definition.kind == Kind::Fork => {
@@ -63,7 +66,7 @@ impl Control {
             (None, Some(_)) => {
                 return Err(Error::not_found(format!("a finished build of \"{name}:{tag}\" does not exist")));
             }
-            (None, None) if tag == DEFAULT_TAG && builtin() => match self.built(project, &name, true) {
+            (None, None) if tag == DEFAULT_TAG && is_builtin(&name) => match self.built(project, &name, true) {
                 Some(held) => held,
                 None => self.first_use(project, &name, None).await?,
             },

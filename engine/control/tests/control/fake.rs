@@ -224,6 +224,26 @@ impl Node for FakeNode {
         self.world.lock().volumes.take(&volume).map(drop).ok_or_else(not_found)
     }
 
+    async fn publish(&self, _: Publish) -> Result<u64> {
+        no_guest()
+    }
+
+    async fn unpublish(&self, _: Publication) -> Result<()> {
+        no_guest()
+    }
+
+    async fn fetch_published(&self, _: Publication, _: SnapshotId) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    async fn shortfall(&self) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn make_room(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn resolve_image(&self, _: ImageSource) -> Result<String> {
         no_guest()
     }

@@ -3,7 +3,7 @@
 //! Bytes are in `blobs/`, under random names. Each is found through an index, which is written after it and never
 //! replaced: `layers/<id>` for a layer. So whatever has an index is whole, and all hosts agree on a layer's bytes.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -63,7 +63,7 @@ impl Bucket {
     }
 
     /// Downloads and checks all of what [`Bucket::put_stream`] uploaded.
-    pub fn get_stream(&self, key: &str) -> io::Result<impl Read + use<>> {
+    pub fn get_stream(&self, key: &str) -> io::Result<impl BufRead + use<>> {
         let stub = self.index(key)?.ok_or_else(|| io::Error::other(format!("{key} is gone from the object store")))?;
         let fetch = self.store.remote()?.fetcher(&stub.origin)?;
         let mut file = self.store.staging_file().map_err(io::Error::other)?.into_file();

@@ -1,0 +1,121 @@
+//! Snapshots in the object store, for other hosts to start.
+//!
+//! The layers and parts go first and the record last, so a record names only what is whole. A host that fetches one
+//! downloads its parts, and reads its layers on demand.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{fs, io};
+
+use aenv_backend::{Holds, Manifest, PartId};
+use aenv_image::{Bucket, LayerId};
+use aenv_node_api::{ErrorKind, Publication, Publish, SnapshotId};
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use crate::error::refuse;
+use crate::{Shared, archive};
+
+const FORMAT: u64 = 1;
+const TRANSFERS_AT_ONCE: usize = 4;
+const LONGEST_NAME: usize = 200;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u64,
+    manifest: Arc<Manifest>,
+    notes: String,
+}
+
+enum Piece {
+    Layer(LayerId),
+    Part { key: String, path: PathBuf },
+}
+
+/// Absent for a name that no snapshot could have.
+fn key(Publication { project, name }: &Publication) -> Option<String> {
+    let is_name = |text: &str| (1..=LONGEST_NAME).contains(&text.len()) && !text.contains('/');
+    (is_name(project) && is_name(name)).then(|| format!("snapshots/{project}/{name}"))
+}
+
+impl Shared {
+    pub(crate) async fn publish(&self, Publish { snapshot, publication, notes }: Publish) -> Result<u64> {
+        let (bucket, snapshot) = (self.bucket()?, self.find_snapshot(&snapshot)?);
+        let key = key(&publication).ok_or_else(|| refuse(ErrorKind::Invalid, "its name is too long to publish"))?;
+        let upload = |bucket: &Bucket, piece| match piece {
+            Piece::Layer(layer) => bucket.put_layer(&layer),
+            Piece::Part { key, path } => bucket.put_stream(&key, |out| archive::pack(&path, out)),
+        };
+        let sent = self.transfer(snapshot.manifest.holds(), upload).await?.into_iter().sum();
+        let record = serde_json::to_vec(&Record { version: FORMAT, manifest: snapshot.manifest.clone(), notes })?;
+        spawn_blocking(move || bucket.put(&key, record)).await??;
+        Ok(sent)
+    }
+
+    pub(crate) async fn unpublish(&self, publication: Publication) -> Result<()> {
+        let bucket = self.bucket()?;
+        let absent = refuse(ErrorKind::NotFound, format!("{:?} is not published", publication.name));
+        let remove = move || match key(&publication) {
+            Some(key) if bucket.get(&key)?.is_some() => Ok(bucket.delete(&key)?),
+            _ => Err(absent),
+        };
+        spawn_blocking(remove).await?
+    }
+
+    pub(crate) async fn fetch_published(&self, publication: Publication, id: SnapshotId) -> Result<Option<String>> {
+        self.check_unused(&id)?;
+        let (Ok(bucket), Some(key)) = (self.bucket(), key(&publication)) else { return Ok(None) };
+        let Some(json) = spawn_blocking(move || bucket.get(&key)).await?? else { return Ok(None) };
+        let unreadable = "its record in the object store is damaged: publish it again";
+        let record: serde_json::Value = serde_json::from_slice(&json).context(unreadable)?;
+        ensure!(record["version"].as_u64() <= Some(FORMAT), "a newer aenv published it: upgrade aenv");
+        let Record { manifest, notes, .. } = Record::deserialize(record).context(unreadable)?;
+
+        let _lease = self.storage.claim(manifest.holds()).await;
+        let store = self.host.store.clone();
+        let download = move |bucket: &Bucket, piece| match piece {
+            Piece::Layer(layer) if bucket.link_layer(&layer)? => Ok(()),
+            Piece::Layer(layer) => Err(io::Error::other(format!("{layer} is gone from the object store"))),
+            Piece::Part { path, .. } if path.exists() => Ok(()),
+            Piece::Part { key, path } => {
+                let draft = store.staging_path();
+                let unpacked = archive::unpack(bucket.get_stream(&key)?, &draft);
+                let placed = unpacked.and_then(|()| fs::rename(&draft, &path));
+                let _ = fs::remove_dir_all(draft);
+                // Another snapshot with this part may have been fetched meanwhile.
+                if path.exists() { Ok(()) } else { placed }
+            }
+        };
+        self.transfer(manifest.holds(), download).await?;
+        self.add_durably(id, self.keep(manifest)).await?;
+        Ok(Some(notes))
+    }
+
+    fn bucket(&self) -> Result<Bucket> {
+        let advice = "this server has no object store: give it the setting object-store";
+        self.images.bucket().cloned().ok_or_else(|| refuse(ErrorKind::Invalid, advice))
+    }
+
+    /// Every transfer has ended when this returns, even if one failed.
+    async fn transfer<T: Send + 'static>(
+        &self,
+        holds: Holds,
+        each: impl Fn(&Bucket, Piece) -> io::Result<T> + Clone + Send + 'static,
+    ) -> Result<Vec<T>> {
+        let part = |part: &PartId| {
+            let path = self.host.parts.path(part);
+            Piece::Part { key: format!("parts/{}", path.file_name().unwrap_or_default().display()), path }
+        };
+        let pieces: Vec<_> = holds.layers.into_iter().map(Piece::Layer).chain(holds.parts.iter().map(part)).collect();
+        let bucket = self.bucket()?;
+        let start = move |piece| {
+            let (bucket, each) = (bucket.clone(), each.clone());
+            spawn_blocking(move || each(&bucket, piece))
+        };
+        let outcomes: Vec<_> =
+            stream::iter(pieces).map(start).buffer_unordered(TRANSFERS_AT_ONCE).boxed().collect().await;
+        outcomes.into_iter().map(|outcome| Ok(outcome??)).collect()
+    }
+}

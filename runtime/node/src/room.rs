@@ -1,0 +1,26 @@
+//! How much room the home's filesystem has.
+
+use anyhow::Result;
+use tokio::task::spawn_blocking;
+
+use crate::Shared;
+
+const LARGEST_DEFAULT_RESERVE: u64 = 10 << 30;
+/// Running sandboxes would crawl with no cache at all.
+const CACHE_FLOOR: u64 = 8 << 20;
+
+impl Shared {
+    pub(crate) fn shortfall(&self) -> Result<u64> {
+        let disk = rustix::fs::statvfs(&self.host.home)?;
+        let reserve = self.min_free_bytes.unwrap_or(LARGEST_DEFAULT_RESERVE.min(disk.f_blocks * disk.f_frsize / 20));
+        Ok(reserve.saturating_sub(disk.f_bavail * disk.f_frsize))
+    }
+
+    pub(crate) async fn make_room(&self) -> Result<()> {
+        let (store, lacking) = (self.host.store.clone(), self.shortfall()?);
+        if lacking > 0 {
+            spawn_blocking(move || store.shrink_cache(lacking, CACHE_FLOOR)).await??;
+        }
+        Ok(())
+    }
+}
