@@ -30,7 +30,8 @@ python3 -ISc 'import os; os.setxattr("file", "user.note", b"kept")'
 rm /etc/debian_version; rm -r /etc/apt; mkdir /etc/apt
 """
 LISTING = """
-cd /work; stat -c '%N %F %a %u %g %h %s %y' *; tail -c 4 sparse; ls -A /etc /etc/apt; echo $COLOUR
+cd /work; stat -c '%N %F %a %u %g %h %s %y' file link symbolic pipe sparse; tail -c 4 sparse
+ls -A /etc /etc/apt; echo $COLOUR
 python3 -ISc 'import os; print(os.getxattr("file", "user.note"))'
 """
 

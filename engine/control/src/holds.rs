@@ -155,6 +155,8 @@ impl Control {
                 collected.deleted += 1;
             }
         }
+        // One that was being deleted already is not among them.
+        drop(self.inner.holds.deleting.lock().await);
         Ok(collected)
     }
 
