@@ -53,6 +53,7 @@ class Server:
         defaults = {"backend": self.backend, "listen": "127.0.0.1:0", "cache_dir": CACHE, "home": self.home}
         self.settings = {**defaults, **settings}
         self.url = self.key = self.admin_key = ""
+        (self.folder / "log").touch()
         self.file = self.folder / "envs.aenv.kdl"
         self.process: subprocess.Popen[bytes] | None = None
 

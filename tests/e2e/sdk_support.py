@@ -129,7 +129,10 @@ def image_of(folder, entries, **config):
         for header, content in entries:
             header.size = len(content)
             tar.addfile(header, io.BytesIO(content))
+    return image_of_layer(folder, layer.getvalue(), **config)
 
+
+def image_of_layer(folder, layer, **config):
     def blob(kind, content):
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         digest = hashlib.sha256(data).hexdigest()
@@ -137,7 +140,7 @@ def image_of(folder, entries, **config):
         return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(data)}
 
     (folder / "blobs/sha256").mkdir(parents=True)
-    files = blob("layer.v1.tar", layer.getvalue())
+    files = blob("layer.v1.tar", layer)
     settings = {
         "os": "linux",
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],

@@ -15,7 +15,7 @@ ROWS = "[...document.querySelectorAll('tr[data-id]')].map((row) => [row.dataset.
 @pytest.fixture
 def page(tmp_path):
     with chromium(tmp_path) as page:
-        page.call("Emulation.setDeviceMetricsOverride", width=1320, height=800, deviceScaleFactor=1, mobile=False)
+        page.call("Emulation.setDeviceMetricsOverride", width=1320, height=760, deviceScaleFactor=1, mobile=False)
         yield page
 
 
@@ -34,7 +34,7 @@ def test_forks_from_the_command_line_appear_and_users_text_stays_text(new_server
     assert page.evaluate("document.querySelectorAll('#graph path').length") == 6
 
     parent, other = server.fork("snap", 2, "--label", "run=42")
-    server.sh(parent, "notes add 'tried the first fix'; notes list")
+    server.sh(parent, "notes add 'tried the first fix'")
     children = server.fork(parent, 4)
     grandchildren = server.fork(children[0], 2)
     server.cli("pause", children[3], other)

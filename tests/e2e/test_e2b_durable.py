@@ -75,6 +75,17 @@ def test_a_client_that_gives_its_offset_loses_nothing_that_was_in_flight(server)
     assert (received.decode().splitlines(), exit_code) == (LINES, 17)
 
 
+def test_an_ended_command_keeps_its_pid_across_a_pause():
+    with Sandbox.create("py") as sandbox:
+        early = sandbox.commands.run("echo early", background=True)
+        early.disconnect()
+        wait_for_end(sandbox, early)
+        sandbox.pause()
+        sandbox.connect()
+        assert early.pid not in [sandbox.commands.run("echo later", background=True).pid for _ in range(early.pid)]
+        assert sandbox.commands.connect(early.pid).wait().stdout == "early\n"
+
+
 def test_exec_reconnects_by_itself(server):
     with Sandbox.create("py") as sandbox, Link(server.url, cut_every=200_000) as link:
         arguments = ["exec", sandbox.sandbox_id, "sh", "-c", "seq 200000; exit 17"]

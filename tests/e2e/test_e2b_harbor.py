@@ -1,12 +1,11 @@
 """Harbor, unmodified, runs a task through its E2B environment."""
 
 import json
-import socket
-import subprocess
 
 import pytest
-from harness import CACHE, eventually
-from sdk_support import busybox_image, installed, run_against
+from harness import CACHE
+from image_services import registry, run
+from sdk_support import image_of_layer, installed, run_against
 
 TASK = {
     "instruction.md": "Write the sum of the numbers in numbers.txt to sum.txt.\n",
@@ -28,28 +27,16 @@ echo $reward > /logs/verifier/reward.txt
 
 
 @pytest.fixture
-def image(tmp_path):
-    """A small image in a real registry on the loopback."""
-    program = installed(CACHE / "image-daemons/usr/bin/docker-registry", by="tests/setup.d/images.sh")
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        address = unused.getsockname()
-    host, config = "{}:{}".format(*address), tmp_path / "registry.yml"
-    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-    config.write_text(json.dumps({"version": 0.1, "storage": storage, "http": {"addr": host}}))
-
-    def is_listening():
-        with socket.socket() as client:
-            return client.connect_ex(address) == 0
-
-    with subprocess.Popen([program, "serve", config], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as registry:
-        try:
-            eventually(is_listening)
-            layout = busybox_image(tmp_path / "image", Env=["PATH=/bin", "FROM_IMAGE=the image"])
-            push = ["skopeo", "copy", "--dest-tls-verify=false", f"oci:{layout}", f"docker://{host}/busybox:1"]
-            subprocess.run(push, check=True, capture_output=True)
-            yield f"{host}/busybox:1"
-        finally:
-            registry.kill()
+def image(example, tmp_path):
+    """Debian, in a real registry on the loopback."""
+    (sandbox,) = example.fork("py")
+    pack = ["tar", "-C", "/", "--one-file-system", "--exclude=./usr/share", "-c", "."]
+    files = example.cli("exec", sandbox, *pack, text=False).stdout
+    example.cli("rm", sandbox)
+    layout = image_of_layer(tmp_path / "image", files, Env=["PATH=/usr/sbin:/usr/bin", "FROM_IMAGE=the image"])
+    with registry(tmp_path, tmp_path / "registry") as host:
+        run("skopeo", "copy", "--dest-tls-verify=false", f"oci:{layout}", f"docker://{host}/debian:1")
+        yield f"{host}/debian:1"
 
 
 @pytest.mark.slow

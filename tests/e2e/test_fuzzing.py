@@ -13,10 +13,17 @@ EXAMPLES = os.environ.get("AENV_TEST_EXAMPLES", "10")
 
 
 def test_no_request_gets_a_server_error(new_server, tmp_path):
-    server = new_server(max_sandboxes=8)
-    server.apply(f'volume "data"\ntemplate "app" {{ {SMALL}; }}')
+    server = new_server(max_sandboxes=16)
+    server.apply(f'project "default" {{ limit sandboxes=8; }}\nvolume "data"\ntemplate "app" {{ {SMALL}; }}')
     (sandbox,) = server.fork("app")
-    real = {"sandboxID": sandbox, "id": sandbox, "templateID": "app", "template": "app", "volumeID": "data", "name": "app"}
+    real = {
+        "sandboxID": sandbox,
+        "id": sandbox,
+        "templateID": "app",
+        "template": "app",
+        "volumeID": "data",
+        "name": "app",
+    }
     pinned = {f"path.{name}": value for name, value in real.items()} | {"body.templateID": "app", "body.source": "app"}
     (tmp_path / "real.toml").write_text("[parameters]\n" + "".join(f'"{k}" = "{v}"\n' for k, v in pinned.items()))
     (tmp_path / "none.toml").touch()

@@ -27,7 +27,7 @@ export function graph(names) {
     const [start, middle] = [parent.x + NODE.width, NODE.height / 2];
     return [svg("path", { d: `M${start} ${parent.y + middle}H${(start + x) / 2}V${y + middle}H${x}` }), node];
   });
-  const width = (Math.max(...ordered.map(({ depth }) => depth)) + 1) * NODE.across;
+  const width = Math.max(...ordered.map(({ depth }) => depth)) * NODE.across + NODE.width + 2;
   const more = names.length - ordered.length;
   return [svg("svg", { width, height: (row + 1) * NODE.down }, shapes), more > 0 ? faint(`and ${more} more`) : ""];
 }

@@ -32,6 +32,9 @@ const PATH_SCRIPT: &str = "/etc/profile.d/00-aenv-path.sh";
 const PATH_SCRIPT_TEXT: &str = "# Gives a login shell the PATH that it was started with.\n\
     if [ -n \"${AENV_LOGIN_PATH-}\" ]; then PATH=$AENV_LOGIN_PATH; unset AENV_LOGIN_PATH; fi\n";
 
+/// Clients name a command by its pid even after it has ended, and a restored container hands pids out from the start.
+const PID_IS_TAKEN: i32 = libc::ENOTUNIQ;
+
 pub struct Launched {
     pub pid: u32,
     pub input: Option<Descriptor>,
@@ -56,10 +59,15 @@ pub fn launch(agent: &Agent, request: &StartRequest, user: &User) -> Result<Laun
         Some(pty) => connect_terminal(&mut command, pty.size, user).doing("open a terminal")?,
         None => connect_pipes(&mut command, request.stdin.unwrap_or(true), user).doing("make pipes")?,
     };
-    let setup = child_setup(user, request.pty.is_some());
+    let setup = child_setup(user, request.pty.is_some(), agent.processes.remembered_pids());
     // SAFETY: `setup` only makes system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(setup) };
-    launched.pid = command.spawn().doing(&format!("run {name} as {}", user.name))?.id();
+    launched.pid = loop {
+        match command.spawn() {
+            Err(error) if error.raw_os_error() == Some(PID_IS_TAKEN) => {}
+            spawned => break spawned.doing(&format!("run {name} as {}", user.name))?.id(),
+        }
+    };
     Ok(launched)
 }
 
@@ -183,10 +191,17 @@ pub fn resize(master: &File, size: PtySize) -> io::Result<()> {
 }
 
 /// What the child does between fork and exec.
-fn child_setup(user: &User, has_terminal: bool) -> impl FnMut() -> io::Result<()> + Send + Sync + 'static {
+fn child_setup(
+    user: &User,
+    has_terminal: bool,
+    taken: Vec<u32>,
+) -> impl FnMut() -> io::Result<()> + Send + Sync + 'static {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     move || {
+        if taken.contains(&std::process::id()) {
+            return Err(io::Error::from_raw_os_error(PID_IS_TAKEN));
+        }
         SigSet::empty().thread_set_mask()?;
         unistd::setsid()?;
         if has_terminal {

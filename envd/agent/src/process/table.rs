@@ -81,6 +81,11 @@ impl Processes {
         self.running(selector).or_else(|failure| ended().ok_or(failure))
     }
 
+    pub(super) fn remembered_pids(&self) -> Vec<u32> {
+        let ended = self.ended.borrow();
+        self.running.borrow().keys().copied().chain(ended.iter().map(|command| command.pid)).collect()
+    }
+
     pub fn list(&self) -> ListResponse {
         let describe = |command: &Rc<Command>| {
             let config = command.live.borrow().as_ref()?.config.clone();
