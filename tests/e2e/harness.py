@@ -186,6 +186,11 @@ class Server:
         """What the home holds on its host."""
         return self.host(leaks.script(self.home)).splitlines()
 
+    def stored(self) -> list[str]:
+        """The layers and the parts of snapshots that the home keeps."""
+        layers = f"find {self.home}/layers -type f ! -name remote.json"
+        return self.host(f"find {self.home}/parts -mindepth 1 -maxdepth 1; {layers}").splitlines()
+
     def close(self) -> None:
         """Stops the server, and fails if anything of it is left."""
         try:

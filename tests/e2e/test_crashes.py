@@ -167,5 +167,4 @@ def test_whatever_was_acknowledged_survives_and_nothing_leaks(own_server):
     for file in (server.file, users[-1].file):
         server.cli("destroy", file)
     server.cli("gc")
-    stored = f"find {server.home}/parts {server.home}/layers -mindepth 1 -maxdepth 1 ! -name staging"
-    eventually(lambda: not server.host(stored))
+    eventually(lambda: not server.stored())

@@ -30,7 +30,7 @@ def test_5000_lazy_templates_build_on_first_use_once_and_share_their_leading_ste
     save_tasks(server, map(str, range(5000)))
     server.apply(TASKS)
     assert list(statuses(server).values()) == ["lazy"] * 5000
-    assert server.host(f"find {server.home}/parts {server.home}/layers -type f") == ""
+    assert server.stored() == []
 
     with ThreadPoolExecutor(8) as callers:
         seen = list(callers.map(lambda _: read(server, "task-4321", "/common", "/own"), range(8)))

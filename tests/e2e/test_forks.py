@@ -143,8 +143,7 @@ def test_a_snapshot_outlives_its_sandbox_and_template_and_then_nothing_is_left(o
     server.cli("rm", child)
     server.cli("template", "rm", "orphan")
     server.cli("gc")
-    stored = f"find {server.home}/parts -mindepth 1; find {server.home}/layers -type f ! -name remote.json"
-    eventually(lambda: not server.host(stored))
+    eventually(lambda: not server.stored())
     server.cli("shutdown")
     server.wait()
     assert server.leftovers() == []
