@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cluster;
 mod dashboard;
 mod e2b;
 mod error;
@@ -23,6 +24,8 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 pub use crate::error::ErrorBody;
+pub use crate::proxy::gateway;
+pub use crate::server::run;
 pub use crate::tls::Tls;
 
 #[derive(Clone, Default)]
@@ -30,6 +33,8 @@ pub struct Config {
     /// Sandboxes' ports are at `<port>-<id>.<domain>`. When absent, the host that each client asked for.
     pub domain: Option<String>,
     pub tls: Option<Tls>,
+    /// Present on a cluster's scheduler.
+    pub cluster: Option<Arc<dyn cluster::Cluster>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,8 +52,10 @@ pub async fn serve(
     config: Config,
     terminate: impl Future<Output = ()>,
 ) -> anyhow::Result<Exit> {
-    let tls = config.tls.as_ref().map(Tls::acceptor);
     let graph = aenv_graph::Graph::open(control.clone()).await?;
+    if let Some(cluster) = &config.cluster {
+        graph.install_mirror(cluster.clone());
+    }
     let app = Arc::new(Server {
         control,
         config,
@@ -69,7 +76,23 @@ pub async fn serve(
         app.shut_down().await;
         Exit::Shutdown
     };
-    Ok(server::run(listener, tls, app.clone(), router, stop).await)
+    let shared = app.clone();
+    let handle = move |request| dispatch(shared.clone(), router.clone(), request);
+    tokio::select! {
+        exit = run(listener, app.config.tls.as_ref(), handle, stop) => Ok(exit),
+        never = app.upstreams.close_idle() => match never {},
+    }
+}
+
+/// The proxy looks first, because a sandbox has paths such as `/health` too.
+async fn dispatch(app: App, router: axum::Router, mut request: axum::extract::Request) -> axum::response::Response {
+    let uri = request.uri().clone();
+    if let Some(route) = proxy::route(app.config.domain.as_deref(), &mut request) {
+        return proxy::confine(&uri, proxy::forward(&app, route, request).await);
+    }
+    request.extensions_mut().insert(app);
+    let Ok(response) = tower::ServiceExt::oneshot(router, request).await;
+    response
 }
 
 type App = Arc<Server>;
@@ -90,6 +113,12 @@ impl Server {
     }
 
     fn scheme(&self) -> &'static str {
-        if self.config.tls.is_some() { "https" } else { "http" }
+        self.config.scheme()
+    }
+}
+
+impl Config {
+    fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) fn router(app: &App, graph: aenv_graph::Graph) -> Router {
         .routes(routes!(openapi))
         .merge(e2b::routes())
         .merge(native::routes())
+        .merge(crate::cluster::routes())
         .with_state(app.clone())
         .merge(graph::routes(graph))
         .split_for_parts();

@@ -1,11 +1,10 @@
-//! Connections: accepting them, TLS, and sending each request to the proxy or to the API.
+//! Connections: accepting them, TLS, and handing on each request.
 
 use std::convert::Infallible;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use http::{Request, StatusCode};
@@ -17,13 +16,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tower::ServiceExt;
 
+use crate::Tls;
 use crate::error::ApiError;
-use crate::{App, proxy};
 
 /// Longer than the five minutes for which the Python SDK keeps a connection, so that the client closes first.
 const IDLE: Duration = Duration::from_secs(360);
@@ -35,13 +32,13 @@ const LAST_ANSWERS: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Serves until `stop` completes.
-pub(crate) async fn run<T>(
+pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
-    app: App,
-    router: Router,
+    tls: Option<&Tls>,
+    handle: impl Fn(Request<Body>) -> F + Clone + Send + 'static,
     stop: impl Future<Output = T>,
 ) -> T {
+    let tls = tls.map(Tls::acceptor);
     let (connections, closing) = (TaskTracker::new(), CancellationToken::new());
     let accept = async {
         loop {
@@ -55,11 +52,11 @@ pub(crate) async fn run<T>(
             };
             // It fails only if the peer has gone, which the first read reports.
             let _ = stream.set_nodelay(true);
-            let (tls, app, router, closing) = (tls.clone(), app.clone(), router.clone(), closing.child_token());
+            let (tls, handle, closing) = (tls.clone(), handle.clone(), closing.child_token());
             connections.spawn(async move {
-                let Some(tls) = tls else { return converse(stream, app, router, closing).await };
+                let Some(tls) = tls else { return converse(stream, handle, closing).await };
                 if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
-                    converse(stream, app, router, closing).await;
+                    converse(stream, handle, closing).await;
                 }
             });
         }
@@ -67,7 +64,6 @@ pub(crate) async fn run<T>(
     let outcome = tokio::select! {
         outcome = stop => outcome,
         never = accept => never,
-        never = app.upstreams.close_idle() => match never {},
     };
     drop(listener);
     closing.cancel();
@@ -76,13 +72,23 @@ pub(crate) async fn run<T>(
     outcome
 }
 
-async fn converse(
+async fn converse<F: Future<Output = Response> + Send + 'static>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    app: App,
-    router: Router,
+    handle: impl Fn(Request<Body>) -> F,
     closing: CancellationToken,
 ) {
-    let service = service_fn(move |request| dispatch(app.clone(), router.clone(), request));
+    let linger = |body: Incoming| if body.is_end_stream() { Body::empty() } else { Body::new(Lingering(Some(body))) };
+    let service = service_fn(move |request: Request<Incoming>| {
+        let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+        let answer = (headers.sum::<usize>() <= MOST_HEADER_BYTES).then(|| handle(request.map(linger)));
+        async {
+            let Some(answer) = answer else {
+                let message = format!("a request's headers may have {MOST_HEADER_BYTES} bytes in all");
+                return Ok(ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message).into_response());
+            };
+            Ok::<_, Infallible>(answer.await)
+        }
+    });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE);
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
@@ -90,28 +96,6 @@ async fn converse(
         connection.as_mut().graceful_shutdown();
         let _ = timeout(LAST_ANSWERS, connection).await;
     }
-}
-
-/// The proxy looks first, because a sandbox has paths such as `/health` too.
-async fn dispatch(app: App, router: Router, request: Request<Incoming>) -> Result<Response, Infallible> {
-    let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
-    if headers.sum::<usize>() > MOST_HEADER_BYTES {
-        let message = format!("a request's headers may have {MOST_HEADER_BYTES} bytes in all");
-        return Ok(ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message).into_response());
-    }
-    let mut request =
-        request.map(|body| if body.is_end_stream() { Body::empty() } else { Body::new(Lingering(Some(body))) });
-    let shares_our_origin = request.uri().path().starts_with("/proxy/");
-    if let Some(route) = proxy::route(&app, &mut request) {
-        let mut response = proxy::forward(&app, route, request).await;
-        if shares_our_origin {
-            // With it, a sandbox's script could read the dashboard's requests, and so its key.
-            response.headers_mut().remove("service-worker-allowed");
-        }
-        return Ok(response);
-    }
-    request.extensions_mut().insert(app);
-    router.oneshot(request).await
 }
 
 /// A request's body that is read on when it is dropped early. Closing the connection instead could reset it before a

@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 
 use aenv_node_api::{SnapshotId, SnapshotInfo};
 use parking_lot::Mutex;
-use sqlx::QueryBuilder;
 use tokio::sync::mpsc;
 
 use crate::{Control, ErrorKind, Result, Target, catalog};
@@ -113,12 +112,8 @@ impl Control {
             let _writing = this.inner.holds.writing.lock().await;
             let mut transaction = this.database().begin().await?;
             for batch in holders.chunks(catalog::BATCH) {
-                let mut statement = QueryBuilder::new("DELETE FROM holds WHERE holder IN (");
-                let mut list = statement.separated(", ");
-                for holder in batch {
-                    list.push_bind(holder);
-                }
-                statement.push(")").build().execute(&mut *transaction).await?;
+                let rows = batch.iter().map(|holder| [holder.clone()]);
+                catalog::with_rows("DELETE FROM holds WHERE holder IN ({})", rows).execute(&mut *transaction).await?;
             }
             transaction.commit().await?;
             let mut durable = this.inner.holds.durable.lock();

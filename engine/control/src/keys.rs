@@ -9,7 +9,7 @@ use chrono::{DateTime, Utc};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use sqlx::SqlitePool;
+use sqlx::AnyPool;
 use subtle::ConstantTimeEq;
 
 use crate::{Config, Control, Error, Result, catalog, check_project, random_hex};
@@ -37,6 +37,13 @@ impl KeyInfo {
     fn new(id: String, project: Option<String>, key: &str) -> Self {
         Self { id, project, created_at: Utc::now(), sha256: hash(key) }
     }
+
+    /// Who presents `key`, if it is one of `known`.
+    pub fn authenticate(known: &[Self], key: &str) -> Option<Principal> {
+        let presented = hash(key);
+        let key = known.iter().find(|known| same_secret(&known.sha256, &presented))?;
+        Some(key.project.clone().map_or(Principal::Admin, Principal::Project))
+    }
 }
 
 pub(crate) struct Keys {
@@ -45,7 +52,7 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    pub(crate) async fn load(database: &SqlitePool, config: &Config) -> Result<Self> {
+    pub(crate) async fn load(database: &AnyPool, config: &Config) -> Result<Self> {
         let path = config.home.join(ADMIN_KEY_FILE);
         let stored = match fs::read_to_string(&path) {
             Ok(text) => Some(text.trim().to_owned()).filter(|key| !key.is_empty()),
@@ -69,10 +76,7 @@ impl Keys {
 
 impl Control {
     pub fn authenticate(&self, key: &str) -> Option<Principal> {
-        let presented = hash(key);
-        let known = self.inner.keys.known.read();
-        let key = known.iter().find(|known| same_secret(&known.sha256, &presented))?;
-        Some(key.project.clone().map_or(Principal::Admin, Principal::Project))
+        KeyInfo::authenticate(&self.inner.keys.known.read(), key)
     }
 
     pub fn keys(&self) -> Vec<KeyInfo> {

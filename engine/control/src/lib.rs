@@ -28,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+pub use crate::catalog::{catalog_options, migrate};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::holds::{Collected, Held, Lease};
 pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Principal, same_secret};
@@ -55,7 +56,7 @@ struct Inner {
     home: PathBuf,
     node: Arc<dyn Node>,
     node_info: NodeInfo,
-    database: sqlx::SqlitePool,
+    database: sqlx::AnyPool,
     builder: OnceLock<Arc<dyn Builder>>,
     keys: keys::Keys,
     projects: projects::Projects,
@@ -75,11 +76,17 @@ struct Inner {
 impl Control {
     /// Opens the catalog, adopts the node's sandboxes, removes what nobody owns and starts filling the pools.
     pub async fn open(config: Config, node: Arc<dyn Node>) -> Result<Self> {
+        let database = catalog::open(&config.home).await?;
+        Self::open_with(config, node, database).await
+    }
+
+    /// As [`Self::open`], with a catalog that is not the home's. Nobody else may write to it meanwhile.
+    pub async fn open_with(config: Config, node: Arc<dyn Node>, database: sqlx::AnyPool) -> Result<Self> {
         let node_info = node.info().await?;
         if config.require_vm {
             require_vm(&node_info, "this server")?;
         }
-        let database = catalog::open(&config.home).await?;
+        catalog::migrate(&database, "control", catalog::MIGRATIONS).await?;
         let (holds, unheld) = holds::Holds::new();
         let inner = Inner {
             keys: keys::Keys::load(&database, &config).await?,
@@ -136,7 +143,7 @@ impl Control {
     }
 
     /// The pool has one connection, so calling `Control` while holding a transaction would wait on itself.
-    pub fn database(&self) -> &sqlx::SqlitePool {
+    pub fn database(&self) -> &sqlx::AnyPool {
         &self.inner.database
     }
 

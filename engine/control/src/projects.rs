@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use parking_lot::{Mutex, RwLock};
-use sqlx::SqlitePool;
+use sqlx::AnyPool;
 use tokio::sync::Notify;
 
 use crate::{Control, Error, Limits, Result, catalog};
@@ -16,7 +16,7 @@ pub(crate) struct Projects {
 }
 
 impl Projects {
-    pub(crate) async fn load(database: &SqlitePool) -> Result<Self> {
+    pub(crate) async fn load(database: &AnyPool) -> Result<Self> {
         let limits = catalog::load(database, "SELECT name, record FROM projects").await?.into_iter().collect();
         Ok(Self {
             limits: RwLock::new(limits),

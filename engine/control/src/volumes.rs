@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aenv_node_api::{Mount, VolumeId};
 use parking_lot::RwLock;
-use sqlx::SqlitePool;
+use sqlx::AnyPool;
 
 use crate::names::check_owner;
 use crate::projects::check_name;
@@ -17,7 +17,7 @@ pub(crate) struct Volumes {
 }
 
 impl Volumes {
-    pub(crate) async fn load(database: &SqlitePool) -> Result<Self> {
+    pub(crate) async fn load(database: &AnyPool) -> Result<Self> {
         let by_id = catalog::load(database, "SELECT id, record FROM volumes").await?.into_iter().collect();
         Ok(Self { by_id: RwLock::new(by_id), writing: Default::default() })
     }

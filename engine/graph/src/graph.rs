@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_control::Control;
@@ -43,6 +43,7 @@ pub(crate) struct Shared {
     pub builds: Arc<Semaphore>,
     pub lazy_lines: broadcast::Sender<LazyLine>,
     pub sdk: sdk::State,
+    pub mirror: OnceLock<Arc<dyn crate::Mirror>>,
 }
 
 /// A request, checked and planned.
@@ -79,6 +80,7 @@ impl Graph {
             builds: Arc::new(Semaphore::new(width)),
             lazy_lines: broadcast::channel(1024).0,
             sdk: sdk::State::default(),
+            mirror: OnceLock::new(),
         }));
         graph.control().install_builder(Arc::new(Hook(Arc::downgrade(&graph.0))));
         Ok(graph)
@@ -116,7 +118,8 @@ impl Graph {
     }
 
     pub async fn put_blob(&self, project: &str, digest: Digest, body: Body) -> Result<()> {
-        self.0.blobs.put(project, body, Some(digest)).await.map(drop)
+        self.0.blobs.put(project, body, Some(digest)).await?;
+        self.mirror(&self.0.blobs.path(project, digest)?).await
     }
 
     pub(crate) fn records<'a>(&'a self, project: &'a str, space: Space) -> Records<'a> {

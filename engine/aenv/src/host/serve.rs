@@ -149,7 +149,7 @@ async fn serve(
         let record = ServerRecord { pid: std::process::id(), url: url.clone(), certificate };
         announce(home, &record).context("cannot write server.json")?;
         tracing::info!("listening at {url}");
-        let config = aenv_api::Config { domain: settings.domain.clone(), tls };
+        let config = aenv_api::Config { domain: settings.domain.clone(), tls, cluster: None };
         aenv_api::serve(listener, control.clone(), config, async { _ = interrupts.next().await }).await
     };
     match served.await {

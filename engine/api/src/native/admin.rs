@@ -54,6 +54,9 @@ async fn revoke_key(_: Admin, State(app): State<App>, Path(id): Path<String>) ->
     responses((status = 200, body = Key))
 )]
 async fn rotate_key(_: Admin, State(app): State<App>, Path(id): Path<String>) -> ApiResult<Json<Key>> {
+    if id == aenv_control::ADMIN_KEY_ID {
+        app.refuse_in_cluster("change the administrator's key in the schedulers' AENV_API_KEY, and restart them")?;
+    }
     let (info, secret) = app.control.rotate_key(&id).await?;
     Ok(Json(key(info, Some(secret))))
 }
@@ -73,8 +76,9 @@ async fn gc(_: Admin, State(app): State<App>) -> ApiResult<Json<Collected>> {
 
 /// Pause every sandbox and stop the server
 #[utoipa::path(post, path = "/aenv/v1/shutdown", tag = "admin", responses((status = 200, body = Shutdown)))]
-async fn shutdown(_: Admin, State(app): State<App>) -> Json<Shutdown> {
+async fn shutdown(_: Admin, State(app): State<App>) -> ApiResult<Json<Shutdown>> {
+    app.refuse_in_cluster("stop its nodes and then its other roles with SIGTERM, which pauses every sandbox")?;
     // In a task of its own, so that a client which hangs up does not cut it short.
     let parked = tokio::spawn(async move { app.shut_down().await.clone() }).await.unwrap_or_default();
-    Json(Shutdown { pid: std::process::id(), paused: parked.paused, warnings: parked.warnings })
+    Ok(Json(Shutdown { pid: std::process::id(), paused: parked.paused, warnings: parked.warnings }))
 }

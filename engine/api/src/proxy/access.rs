@@ -26,10 +26,14 @@ pub(super) enum Access {
     HealthOnly,
 }
 
-/// Checks a request's credentials, and removes them so that the guest never sees one.
-pub(super) fn check(control: &Control, sandbox: &Sandbox, port: u16, request: &mut Request<Body>) -> ApiResult<Access> {
+/// Checks a request's credentials, and removes them so that the guest never sees one. `principal` owns its API key.
+pub(super) fn check(
+    principal: Option<Principal>,
+    sandbox: &Sandbox,
+    port: u16,
+    request: &mut Request<Body>,
+) -> ApiResult<Access> {
     let headers = request.headers_mut();
-    let principal = text(headers, API_KEY).and_then(|key| control.authenticate(key));
     let has_token = text(headers, ACCESS_TOKEN).is_some_and(|token| same_secret(token, &sandbox.access_token));
     let has_traffic_token =
         text(headers, TRAFFIC_TOKEN).is_some_and(|token| same_secret(token, &sandbox.traffic_token));

@@ -1,6 +1,7 @@
 //! The proxy into sandboxes. Tokens are checked here, because envd checks nothing.
 
 mod access;
+pub mod gateway;
 mod route;
 mod upstream;
 
@@ -14,6 +15,7 @@ use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Version, header};
 use http_body::{Frame, SizeHint};
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use self::access::Access;
@@ -22,6 +24,7 @@ pub(crate) use self::route::route;
 pub(crate) use self::upstream::Upstreams;
 use crate::App;
 use crate::error::{ApiError, ApiResult};
+use crate::extract::{API_KEY, text};
 
 pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request<Body>) -> Response {
     let id = match &route {
@@ -29,13 +32,24 @@ pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request
         _ => None,
     };
     let outcome = async { relay(app, route?, request).await }.await;
-    outcome.unwrap_or_else(|ApiError { status, message }| {
-        let mut body = serde_json::json!({"code": status.as_u16(), "message": message});
-        if let Some(id) = id {
-            body["sandboxId"] = id.as_str().into();
-        }
-        (status, axum::Json(body)).into_response()
-    })
+    outcome.unwrap_or_else(|error| refusal(id.as_deref(), error))
+}
+
+/// Under `/proxy/` a sandbox shares our origin. With this header, its script could read the dashboard's requests, and so
+/// its key.
+pub(crate) fn confine(asked: &http::Uri, mut response: Response) -> Response {
+    if asked.path().starts_with("/proxy/") {
+        response.headers_mut().remove("service-worker-allowed");
+    }
+    response
+}
+
+fn refusal(id: Option<&str>, ApiError { status, message }: ApiError) -> Response {
+    let mut body = serde_json::json!({"code": status.as_u16(), "message": message});
+    if let Some(id) = id {
+        body["sandboxId"] = id.into();
+    }
+    (status, axum::Json(body)).into_response()
 }
 
 async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult<Response> {
@@ -46,37 +60,51 @@ async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult
             (sandbox.ok_or_else(|| not_found(None))?, port)
         }
     };
-    if access::check(&app.control, &sandbox, port, &mut request)? == Access::HealthOnly {
+    let principal = text(request.headers(), API_KEY).and_then(|key| app.control.authenticate(key));
+    if access::check(principal, &sandbox, port, &mut request)? == Access::HealthOnly {
         let answers = sandbox.is_live() || sandbox.state == State::Paused && sandbox.parked;
         return if answers { Ok(StatusCode::NO_CONTENT.into_response()) } else { Err(not_found(Some(&sandbox))) };
     }
     let failed = |error: aenv_control::Error| failure(app, &sandbox.id, port, error);
     let visit = app.control.visit(&sandbox.id).await.map_err(failed)?;
 
-    *request.version_mut() = Version::HTTP_11;
-    let protocol = upgrade(request.headers()).filter(|_| port != ENVD_PORT);
-    strip_hop_headers(request.headers_mut());
+    let client = prepare(&mut request, port != ENVD_PORT);
     if port == ENVD_PORT {
         let response = app.control.node().envd(sandbox.id.clone(), request).await;
         return Ok(answer(response.map_err(|error| failed(error.into()))?, visit));
     }
 
-    set_forwarded(app, &sandbox, port, request.headers_mut());
-    let client = protocol.map(|protocol| {
-        request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        request.headers_mut().insert(header::UPGRADE, protocol);
-        hyper::upgrade::on(&mut request)
-    });
+    set_forwarded(app.scheme(), &sandbox, port, request.headers_mut());
     let sent = app.upstreams.send(&app.control, &visit.sandbox(), port, request).await;
-    let (mut response, connection) = sent.map_err(failed)?;
+    let (response, connection) = sent.map_err(failed)?;
+    let connection = Some(connection).filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS);
+    conclude(response.map(Body::new), client, (visit, connection))
+}
+
+/// Makes a request fit for the next hop. Gives the client's side if it asks to switch protocols, and may.
+fn prepare(request: &mut Request<Body>, may_switch: bool) -> Option<OnUpgrade> {
+    *request.version_mut() = Version::HTTP_11;
+    let protocol = upgrade(request.headers()).filter(|_| may_switch);
+    strip_hop_headers(request.headers_mut());
+    request.headers_mut().insert(header::UPGRADE, protocol?);
+    request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    Some(hyper::upgrade::on(request))
+}
+
+/// Passes a response on, and joins the two sides if it switches protocols.
+fn conclude(
+    mut response: Response,
+    client: Option<OnUpgrade>,
+    guard: impl Send + Unpin + 'static,
+) -> ApiResult<Response> {
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(answer(response.map(Body::new), (visit, connection)));
+        return Ok(answer(response, guard));
     }
     let client =
         client.ok_or_else(|| ApiError::new(StatusCode::BAD_GATEWAY, "the sandbox switched protocols unasked"))?;
     let server = hyper::upgrade::on(&mut response);
     tokio::spawn(async move {
-        let _visit = visit;
+        let _guard = guard;
         if let Ok((client, server)) = tokio::try_join!(client, server) {
             // Either side may hang up, and that is all that an error here means.
             let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
@@ -104,10 +132,13 @@ fn not_found(sandbox: Option<&Sandbox>) -> ApiError {
 }
 
 fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_control::Error) -> ApiError {
-    let sandbox = app.control.any_sandbox(id);
-    let stopped = sandbox.as_ref().is_none_or(|sandbox| sandbox.state == State::Stopped);
+    explain(app.control.any_sandbox(id).as_deref(), port, error)
+}
+
+fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_control::Error) -> ApiError {
+    let stopped = sandbox.is_none_or(|sandbox| sandbox.state == State::Stopped);
     match error.kind {
-        kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => not_found(sandbox.as_deref()),
+        kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => not_found(sandbox),
         ErrorKind::PortClosed => {
             ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but port is not open: {port}"))
         }
@@ -135,8 +166,8 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-fn set_forwarded(app: &App, sandbox: &Sandbox, port: u16, headers: &mut HeaderMap) {
-    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(app.scheme()));
+fn set_forwarded(scheme: &'static str, sandbox: &Sandbox, port: u16, headers: &mut HeaderMap) {
+    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(scheme));
     let mask = sandbox.ingress.host_mask.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()));
     if let Some(mask) = mask.and_then(|mask| HeaderValue::try_from(mask).ok())
         && let Some(host) = headers.insert(header::HOST, mask)

@@ -4,7 +4,6 @@ use aenv_wire::ENVD_PORT;
 use axum::body::Body;
 use http::{Request, Uri, header};
 
-use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::text;
 
@@ -24,10 +23,10 @@ pub(crate) enum Route {
 }
 
 /// Absent for a request to the API. Otherwise the request's URI becomes the one that the sandbox is to see.
-pub(crate) fn route(app: &App, request: &mut Request<Body>) -> Option<ApiResult<Route>> {
+pub(crate) fn route(domain: Option<&str>, request: &mut Request<Body>) -> Option<ApiResult<Route>> {
     let (headers, path) = (request.headers(), request.uri().path());
     let proxied = path.strip_prefix("/proxy").filter(|rest| rest.is_empty() || rest.starts_with('/'));
-    let host = text(headers, header::HOST.as_str()).and_then(|host| by_host(host, app.config.domain.as_deref()));
+    let host = text(headers, header::HOST.as_str()).and_then(|host| by_host(host, domain));
     let (route, rest) = if let Some(route) = host {
         (Ok(route), path)
     } else if let Some(id) = text(headers, SANDBOX_ID) {

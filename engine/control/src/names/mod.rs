@@ -10,7 +10,6 @@ use std::sync::Arc;
 use aenv_node_api::SnapshotId;
 use chrono::Utc;
 use parking_lot::{Mutex, RwLock};
-use sqlx::QueryBuilder;
 
 pub(crate) use self::resolve::Resolved;
 pub use self::resolve::{Builder, split_reference};
@@ -165,20 +164,15 @@ impl Control {
         for batch in added.chunks(catalog::BATCH) {
             let records = batch.iter().map(|named| serde_json::to_string(&named.entry));
             let records = records.collect::<Result<Vec<_>, _>>()?;
-            let mut statement = QueryBuilder::new("INSERT INTO names ");
-            statement.push_values(batch.iter().zip(records), |mut row, (named, record)| {
-                row.push_bind(project).push_bind(named.entry.name()).push_bind(record);
-            });
-            statement.push(" ON CONFLICT (project, name) DO UPDATE SET record = excluded.record");
-            statement.build().execute(&mut *transaction).await?;
+            const SAVE: &str =
+                "INSERT INTO names VALUES {} ON CONFLICT (project, name) DO UPDATE SET record = excluded.record";
+            let rows = batch.iter().zip(records).map(|(named, it)| [project.into(), named.entry.name().into(), it]);
+            catalog::with_rows(SAVE, rows).execute(&mut *transaction).await?;
         }
         for batch in removed.chunks(catalog::BATCH) {
-            let mut statement = QueryBuilder::new("DELETE FROM names WHERE project = ");
-            let mut list = statement.push_bind(project).push(" AND name IN (").separated(", ");
-            for name in batch {
-                list.push_bind(name);
-            }
-            statement.push(")").build().execute(&mut *transaction).await?;
+            const DELETE: &str = "DELETE FROM names WHERE (project, name) IN (VALUES {})";
+            let rows = batch.iter().map(|name| [project.into(), name.clone()]);
+            catalog::with_rows(DELETE, rows).execute(&mut *transaction).await?;
         }
         transaction.commit().await?;
         let synced = self.sync_catalog().await;

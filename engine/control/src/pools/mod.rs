@@ -253,6 +253,8 @@ impl Control {
             return false;
         };
         shelf.ready.retain(|spare| spare.id != *id);
+        // Those that die together, as with their node, are one failure.
+        shelf.failures = 0;
         shelf.fail(Error::internal(format!("a warm sandbox stopped: {cause}")));
         self.discard_later(id.clone());
         self.inner.pools.notify();

@@ -10,6 +10,7 @@ mod lifecycle;
 mod queue;
 mod record;
 mod recovery;
+mod relocate;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +19,6 @@ use std::time::Instant;
 
 use aenv_node_api::{SandboxId, State};
 use parking_lot::{Mutex, RwLock};
-use sqlx::QueryBuilder;
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::create::MAX_FORKS;
@@ -30,6 +30,7 @@ pub use self::lifecycle::Connect;
 pub(crate) use self::queue::Queue;
 pub use self::record::*;
 pub use self::recovery::Parked;
+pub use self::relocate::Relocation;
 use crate::{Control, Error, ErrorKind, Result, catalog};
 
 type Slots = HashMap<SandboxId, Arc<Slot>>;
@@ -214,12 +215,10 @@ impl Control {
         for batch in turns.chunks(catalog::BATCH) {
             let records = batch.iter().map(|turn| serde_json::to_string(&turn.get()));
             let records = records.collect::<Result<Vec<_>, _>>()?;
-            let mut statement = QueryBuilder::new("INSERT INTO sandboxes ");
-            statement.push_values(batch.iter().zip(records), |mut row, (turn, record)| {
-                row.push_bind(turn.get().id.to_string()).push_bind(record);
-            });
-            statement.push(" ON CONFLICT (id) DO UPDATE SET record = excluded.record");
-            statement.build().execute(self.database()).await?;
+            const SAVE: &str =
+                "INSERT INTO sandboxes VALUES {} ON CONFLICT (id) DO UPDATE SET record = excluded.record";
+            let rows = batch.iter().zip(records).map(|(turn, record)| [turn.get().id.to_string(), record]);
+            catalog::with_rows(SAVE, rows).execute(self.database()).await?;
         }
         Ok(())
     }

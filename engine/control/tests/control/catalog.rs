@@ -40,6 +40,15 @@ async fn migrations_run_once_and_a_newer_home_is_refused() {
 }
 
 #[tokio::test]
+async fn text_sorts_by_its_bytes() {
+    let rig = Rig::new().await;
+    let migration = "CREATE TABLE a (x TEXT); INSERT INTO a VALUES ('a/b'), ('ab'), ('B'), ('a-c')";
+    rig.control.migrate("other", &[migration]).await.unwrap();
+    let sorted = sqlx::query_scalar::<_, String>("SELECT x FROM a ORDER BY x").fetch_all(rig.control.database());
+    assert_eq!(sorted.await.unwrap(), ["B", "a-c", "a/b", "ab"]);
+}
+
+#[tokio::test]
 async fn builds_wait_for_their_projects_limit() {
     let rig = Rig::new().await;
     rig.control.set_limits(PROJECT, Limits { sandboxes: None, builds: Some(1) }).await.unwrap();

@@ -4,6 +4,7 @@ mod catalog;
 mod fake;
 mod names;
 mod pools;
+mod postgres;
 mod races;
 mod sandboxes;
 
@@ -78,7 +79,11 @@ impl Rig {
 }
 
 async fn open(home: &TempDir, node: &Arc<FakeNode>) -> Result<Control> {
-    Control::open(Config { home: home.path().into(), require_vm: false, api_key: None }, node.clone()).await
+    let config = Config { home: home.path().into(), require_vm: false, api_key: None };
+    match postgres::catalog_of(home.path()).await {
+        Some(database) => Control::open_with(config, node.clone(), database).await,
+        None => Control::open(config, node.clone()).await,
+    }
 }
 
 fn capture(control: &Control, node: &FakeNode, profile: Profile) -> Held {

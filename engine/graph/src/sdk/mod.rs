@@ -67,6 +67,7 @@ impl Graph {
         let ticket = self.0.sdk.tickets.lock().get(token).cloned();
         let Some(ticket) = ticket.filter(|ticket| ticket.issued.elapsed() < TICKET_LIFETIME) else { return Ok(false) };
         let digest = self.0.blobs.put(&ticket.project, archive, None).await?;
+        self.mirror(&self.0.blobs.path(&ticket.project, digest)?).await?;
         self.records(&ticket.project, Space::Upload).put(&ticket.hash, &digest).await?;
         self.0.sdk.tickets.lock().remove(token);
         Ok(true)

@@ -60,6 +60,7 @@ impl Guest<'_> {
             archive.persist(destination).map_err(|error| error.error)
         });
         finishing.await??;
+        self.work.graph.mirror(&run.archive(index)).await?;
         Ok(collected)
     }
 

@@ -1,0 +1,133 @@
+//! A cluster's front door. Traffic for a running sandbox goes straight to its node, and all else to the scheduler.
+
+use std::sync::Arc;
+
+use aenv_control::{Error, Principal, Sandbox};
+use aenv_node_api::{Connection, SandboxId};
+use aenv_wire::ENVD_PORT;
+use async_trait::async_trait;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use http::{HeaderValue, Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+
+use super::access::{self, Access};
+use super::{Route, conclude, confine, explain, prepare, refusal, route, set_forwarded};
+use crate::Config;
+use crate::error::{ApiError, ApiResult};
+use crate::extract::{API_KEY, text};
+
+/// What a gateway knows of its cluster.
+#[async_trait]
+pub trait Directory: Send + Sync + 'static {
+    fn is_healthy(&self) -> bool;
+    /// Absent unless the sandbox is known to be running.
+    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Door>)>;
+    async fn authenticate(&self, key: &str) -> Option<Principal>;
+    async fn scheduler_answers(&self) -> bool;
+    /// Sends a request to the scheduler, waiting for one to take over if need be.
+    async fn pass(&self, request: Request<Body>) -> Result<Response, Unanswered>;
+}
+
+/// The way into the sandboxes of one node, as in [`aenv_node_api::Node`].
+#[async_trait]
+pub trait Door: Send + Sync {
+    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_node_api::Result<Response>;
+    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_node_api::Result<Connection>;
+}
+
+pub enum Unanswered {
+    NotSent(String),
+    /// It may have been acted on.
+    Cut(String),
+}
+
+/// Serves until `terminate` completes.
+pub async fn serve(
+    listener: TcpListener,
+    directory: Arc<dyn Directory>,
+    config: Config,
+    terminate: impl Future<Output = ()>,
+) {
+    let tls = config.tls.clone();
+    let gateway = Arc::new(Gateway { directory, config });
+    crate::run(listener, tls.as_ref(), move |request| gateway.clone().handle(request), terminate).await;
+}
+
+struct Gateway {
+    directory: Arc<dyn Directory>,
+    config: Config,
+}
+
+impl Gateway {
+    async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
+        // Routing rewrites these, and the scheduler routes for itself.
+        let (uri, headers) = (request.uri().clone(), request.headers().clone());
+        match route(self.config.domain.as_deref(), &mut request) {
+            None if uri.path() == "/health" => return self.health().into_response(),
+            Some(Ok(Route::Port { id, port })) => {
+                if let Some((sandbox, door)) = self.find_direct(&id).await {
+                    let relayed = self.relay(&sandbox, &*door, port, request).await;
+                    return confine(&uri, relayed.unwrap_or_else(|error| refusal(Some(&id), error)));
+                }
+            }
+            _ => {}
+        }
+        (*request.uri_mut(), *request.headers_mut()) = (uri, headers);
+        self.pass(request).await.into_response()
+    }
+
+    fn health(&self) -> ApiResult<StatusCode> {
+        let unwell = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway cannot reach the database");
+        self.directory.is_healthy().then_some(StatusCode::NO_CONTENT).ok_or_else(unwell)
+    }
+
+    async fn find_direct(&self, id: &str) -> Option<(Sandbox, Box<dyn Door>)> {
+        let (sandbox, door) = self.directory.locate(&id.parse().ok()?).await?;
+        // The scheduler can tell that a sandbox is idle only if it sees all of its traffic.
+        let is_watched = sandbox.profile.timeouts.idle.is_some() && self.directory.scheduler_answers().await;
+        (!is_watched).then_some((sandbox, door))
+    }
+
+    async fn relay(
+        &self,
+        sandbox: &Sandbox,
+        door: &dyn Door,
+        port: u16,
+        mut request: Request<Body>,
+    ) -> ApiResult<Response> {
+        let principal = match text(request.headers(), API_KEY) {
+            Some(key) => self.directory.authenticate(key).await,
+            None => None,
+        };
+        if access::check(principal, sandbox, port, &mut request)? == Access::HealthOnly {
+            return Ok(StatusCode::NO_CONTENT.into_response());
+        }
+        let client = prepare(&mut request, port != ENVD_PORT);
+        let sent = async {
+            if port == ENVD_PORT {
+                return Ok(door.envd(&sandbox.id, request).await?);
+            }
+            set_forwarded(self.config.scheme(), sandbox, port, request.headers_mut());
+            // No connection is kept, since a gateway does not hear of the captures that would cut it.
+            let stream = TokioIo::new(door.dial(&sandbox.id, port).await?);
+            let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
+            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(failed)?;
+            tokio::spawn(connection.with_upgrades());
+            Ok(sender.send_request(request).await.map_err(failed)?.map(Body::new))
+        };
+        conclude(sent.await.map_err(|error| explain(Some(sandbox), port, error))?, client, ())
+    }
+
+    async fn pass(&self, mut request: Request<Body>) -> ApiResult<Response> {
+        let client = prepare(&mut request, true);
+        request.headers_mut().entry("x-forwarded-proto").or_insert(HeaderValue::from_static(self.config.scheme()));
+        // The SDKs repeat a call that gets 503, and not one that gets 500.
+        match self.directory.pass(request).await {
+            Ok(response) => conclude(response, client, ()),
+            Err(Unanswered::NotSent(why)) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why)),
+            Err(Unanswered::Cut(why)) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why)),
+        }
+    }
+}
