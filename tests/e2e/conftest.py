@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from authoring import team  # noqa: F401
+from cluster_support import running_cluster
 from harness import BINARY, EXAMPLE, Server
 from image_fixtures import *  # noqa: F403
 from lab_server import lab, new_lab_server  # noqa: F401
@@ -11,6 +12,7 @@ from lab_server import lab, new_lab_server  # noqa: F401
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are too slow for CI")
+    parser.addoption("--cluster", action="store_true", help="make the shared server a cluster of three nodes")
 
 
 def pytest_configure():
@@ -62,6 +64,10 @@ def _start(request, backend):
 @pytest.fixture(scope="session")
 def shared_server(request, backend):
     """One for each backend, for fixtures that outlive a test."""
+    if backend == "container" and request.config.getoption("--cluster"):
+        with running_cluster() as cluster:
+            yield cluster
+        return
     server = _start(request, backend)
     yield server
     server.close()

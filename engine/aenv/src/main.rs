@@ -8,6 +8,7 @@ mod files;
 mod host;
 mod image_settings;
 mod interrupt;
+mod nodes;
 mod output;
 mod publish;
 mod sandboxes;
@@ -102,6 +103,9 @@ enum Verb {
     Shutdown(server::Shutdown),
     /// Delete the snapshots that nothing uses
     Gc(server::Gc),
+    /// List and drain a cluster's nodes
+    #[command(subcommand)]
+    Node(nodes::Node),
     /// Manage API keys
     #[command(subcommand)]
     Auth(auth::Auth),
@@ -174,6 +178,7 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Shutdown(verb) => block_on(verb.run(&settings()?)),
         Verb::Dashboard(verb) => block_on(verb.run(&settings()?)),
         Verb::Gc(verb) => block_on(verb.run(&settings()?)),
+        Verb::Node(verb) => block_on(verb.run(&settings()?)),
         Verb::Auth(verb) => block_on(verb.run(&settings()?)),
         Verb::Env(verb) => block_on(verb.run(&settings()?)),
         Verb::Man { folder } => Ok(clap_mangen::generate_to(command(), folder).map(|()| ExitCode::SUCCESS)?),

@@ -18,6 +18,8 @@ use crate::{App, Server};
 pub trait Cluster: aenv_graph::Mirror {
     fn nodes(&self) -> Vec<NodeRow>;
     async fn drain(&self, control: &Control, node: &str) -> Result<Drained>;
+    /// Deletes from the object store what nothing needs.
+    async fn collect(&self) -> Result<()>;
     async fn undrain(&self, node: &str) -> Result<()>;
 }
 

@@ -38,6 +38,7 @@ pub use crate::pools::{PoolStatus, SpareStatus};
 pub use crate::projects::{BuildSlot, check_project, main_project};
 pub use crate::sandboxes::*;
 
+#[derive(Clone)]
 pub struct Config {
     pub home: PathBuf,
     /// Refuse to run on anything but microVMs.

@@ -14,7 +14,7 @@ use crate::{LocalNode, Shared};
 
 impl LocalNode {
     /// Runs an operation to its end whether or not the caller waits, and then removes what it left unheld.
-    async fn run<T, F>(&self, operation: impl FnOnce(Arc<Shared>) -> F) -> Result<T>
+    pub(crate) async fn run<T, F>(&self, operation: impl FnOnce(Arc<Shared>) -> F) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = anyhow::Result<T>> + Send + 'static,

@@ -10,6 +10,7 @@ mod archive;
 mod calls;
 mod capture;
 mod error;
+mod exported;
 mod host;
 mod journal;
 mod launch;
@@ -38,6 +39,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 pub use crate::admission::Capacity;
+pub use crate::exported::Exported;
 pub use crate::host::{Host, Layout};
 use crate::journal::Journal;
 pub use crate::journal::read_manifests;

@@ -19,6 +19,7 @@ use crate::error::refuse;
 use crate::{Shared, archive};
 
 const FORMAT: u64 = 1;
+const FOLDER: &str = "parts";
 const TRANSFERS_AT_ONCE: usize = 4;
 const LONGEST_NAME: usize = 200;
 
@@ -44,11 +45,7 @@ impl Shared {
     pub(crate) async fn publish(&self, Publish { snapshot, publication, notes }: Publish) -> Result<u64> {
         let (bucket, snapshot) = (self.bucket()?, self.find_snapshot(&snapshot)?);
         let key = key(&publication).ok_or_else(|| refuse(ErrorKind::Invalid, "its name is too long to publish"))?;
-        let upload = |bucket: &Bucket, piece| match piece {
-            Piece::Layer(layer) => bucket.put_layer(&layer),
-            Piece::Part { key, path } => bucket.put_stream(&key, |out| archive::pack(&path, out)),
-        };
-        let sent = self.transfer(snapshot.manifest.holds(), upload).await?.into_iter().sum();
+        let sent = self.upload(FOLDER, snapshot.manifest.holds()).await?;
         let record = serde_json::to_vec(&Record { version: FORMAT, manifest: snapshot.manifest.clone(), notes })?;
         spawn_blocking(move || bucket.put(&key, record)).await??;
         Ok(sent)
@@ -74,6 +71,22 @@ impl Shared {
         let Record { manifest, notes, .. } = Record::deserialize(record).context(unreadable)?;
 
         let _lease = self.storage.claim(manifest.holds()).await;
+        self.download(FOLDER, manifest.holds()).await?;
+        self.add_durably(id, self.keep(manifest)).await?;
+        Ok(Some(notes))
+    }
+
+    /// `folder` is where the object store keeps the parts. Gives the bytes that were sent.
+    pub(crate) async fn upload(&self, folder: &str, holds: Holds) -> Result<u64> {
+        let upload = |bucket: &Bucket, piece| match piece {
+            Piece::Layer(layer) => bucket.put_layer(&layer),
+            Piece::Part { key, path } => bucket.put_stream(&key, |out| archive::pack(&path, out)),
+        };
+        Ok(self.transfer(folder, holds, upload).await?.into_iter().sum())
+    }
+
+    /// The caller has claimed `holds`.
+    pub(crate) async fn download(&self, folder: &str, holds: Holds) -> Result<()> {
         let store = self.host.store.clone();
         let download = move |bucket: &Bucket, piece| match piece {
             Piece::Layer(layer) if bucket.link_layer(&layer)? => Ok(()),
@@ -88,9 +101,11 @@ impl Shared {
                 if path.exists() { Ok(()) } else { placed }
             }
         };
-        self.transfer(manifest.holds(), download).await?;
-        self.add_durably(id, self.keep(manifest)).await?;
-        Ok(Some(notes))
+        self.transfer(folder, holds, download).await.map(drop)
+    }
+
+    pub(crate) fn part_key(&self, folder: &str, part: &PartId) -> String {
+        format!("{folder}/{}", self.host.parts.path(part).file_name().unwrap_or_default().display())
     }
 
     fn bucket(&self) -> Result<Bucket> {
@@ -101,13 +116,11 @@ impl Shared {
     /// Every transfer has ended when this returns, even if one failed.
     async fn transfer<T: Send + 'static>(
         &self,
+        folder: &str,
         holds: Holds,
         each: impl Fn(&Bucket, Piece) -> io::Result<T> + Clone + Send + 'static,
     ) -> Result<Vec<T>> {
-        let part = |part: &PartId| {
-            let path = self.host.parts.path(part);
-            Piece::Part { key: format!("parts/{}", path.file_name().unwrap_or_default().display()), path }
-        };
+        let part = |part: &PartId| Piece::Part { key: self.part_key(folder, part), path: self.host.parts.path(part) };
         let pieces: Vec<_> = holds.layers.into_iter().map(Piece::Layer).chain(holds.parts.iter().map(part)).collect();
         let bucket = self.bucket()?;
         let start = move |piece| {

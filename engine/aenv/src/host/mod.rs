@@ -4,6 +4,7 @@ mod bench;
 mod container;
 mod doctor;
 mod firecracker;
+mod roles;
 mod serve;
 mod setup;
 

@@ -31,10 +31,17 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const BACKLOG: u32 = 4096;
 
 #[derive(Args)]
-pub struct Serve {}
+pub struct Serve {
+    #[command(flatten)]
+    cluster: super::roles::Cluster,
+}
 
 impl Serve {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
+        if let Some(role) = self.cluster.role {
+            return self.cluster.run(role, settings).await.map(|()| ExitCode::SUCCESS);
+        }
+        ensure!(self.cluster.database.is_none(), "only a cluster has a database: add --role, or unset AENV_DATABASE");
         require_root("serve")?;
         start_logging();
         let tls = tls(settings)?;
@@ -58,14 +65,14 @@ impl Serve {
     }
 }
 
-fn start_logging() {
+pub(super) fn start_logging() {
     let filter = EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new("warn,aenv=info"));
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     // Otherwise a log on a full disk would be reported to the same full disk, by a call that panics.
     logger.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
 }
 
-fn tls(settings: &Settings) -> Result<Option<aenv_api::Tls>> {
+pub(super) fn tls(settings: &Settings) -> Result<Option<aenv_api::Tls>> {
     match (settings.tls_certificate.clone(), settings.tls_key.clone()) {
         (Some(certificate), Some(key)) => aenv_api::Tls::load(&certificate, &key).map(Some),
         (None, None) => Ok(None),
@@ -73,7 +80,7 @@ fn tls(settings: &Settings) -> Result<Option<aenv_api::Tls>> {
     }
 }
 
-async fn lock(home: &Path) -> Result<File> {
+pub(super) async fn lock(home: &Path) -> Result<File> {
     let file = OpenOptions::new().create(true).append(true).mode(0o600).open(home.join("server.lock"))?;
     let started = Instant::now();
     loop {
@@ -91,14 +98,14 @@ async fn lock(home: &Path) -> Result<File> {
     }
 }
 
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+pub(super) fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }
 
-async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
+pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
     let (kind, reason) = choose_backend(settings).await?;
     tracing::info!("using the {kind} backend: {reason}");
     let network = aenv_net::Config {

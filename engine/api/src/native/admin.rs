@@ -71,6 +71,9 @@ async fn metrics(_: Admin, State(app): State<App>) -> impl IntoResponse {
 #[utoipa::path(post, path = "/aenv/v1/gc", tag = "admin", responses((status = 200, body = Collected)))]
 async fn gc(_: Admin, State(app): State<App>) -> ApiResult<Json<Collected>> {
     let collected = app.control.gc().await?;
+    if let Some(cluster) = &app.config.cluster {
+        cluster.collect().await?;
+    }
     Ok(Json(Collected { snapshots_deleted: collected.deleted, snapshots_kept: collected.kept }))
 }
 

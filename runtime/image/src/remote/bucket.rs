@@ -74,6 +74,12 @@ impl Bucket {
         Ok(io::BufReader::with_capacity(COPY_BYTES as usize, plain))
     }
 
+    /// Removes what [`Bucket::put_stream`] uploaded, if it is there.
+    pub fn delete_stream(&self, key: &str) -> io::Result<()> {
+        let Some(Stub { origin: Origin::Bucket { key: blob, .. }, .. }) = self.index(key)? else { return Ok(()) };
+        self.s3.delete(key).and_then(|()| self.s3.delete(&blob))
+    }
+
     /// A small object, as it is. Absent if there is none.
     pub fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.s3.get(key)

@@ -1,0 +1,106 @@
+//! Reaching PostgreSQL, and keeping a scheduler that has lost its lease from writing to it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use sqlx::{AnyConnection, AnyPool, Connection, Executor};
+use tokio::time::{sleep, timeout};
+
+use crate::Config;
+
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_cluster.sql")];
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a process learns when it first reaches the database.
+pub struct Greeting {
+    pub secret: String,
+    /// Where the other roles reach this process.
+    pub address: String,
+}
+
+/// Waits for the database, since it may be starting too, and brings the cluster's tables up to date.
+pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
+    let mut last = String::new();
+    let pool = loop {
+        let options = aenv_control::catalog_options().acquire_timeout(CONNECT_TIMEOUT);
+        let why = match options.connect(&config.database).await {
+            Ok(pool) => break pool,
+            Err(sqlx::Error::PoolTimedOut) => "it does not answer".to_owned(),
+            Err(sqlx::Error::Io(error)) => error.to_string(),
+            Err(error) => anyhow::bail!("cannot use the database; check --database: {error}"),
+        };
+        if why != last {
+            tracing::warn!("waiting for the database: {why}");
+        }
+        last = why;
+        sleep(Duration::from_millis(500)).await;
+    };
+    aenv_control::migrate(&pool, "cluster", MIGRATIONS).await?;
+    let query = sqlx::query_as("SELECT secret, host(inet_client_addr()) FROM cluster_scheduler");
+    let (secret, seen_from): (String, Option<String>) = query.fetch_one(&pool).await?;
+    pool.close().await;
+    let address = match &config.advertise {
+        Some(address) => address.clone(),
+        None if listening.ip().is_unspecified() => {
+            let own = seen_from.and_then(|address| address.parse::<IpAddr>().ok());
+            SocketAddr::new(own.context("cannot tell this host's address: set --advertise")?, listening.port())
+                .to_string()
+        }
+        None => listening.to_string(),
+    };
+    Ok(Greeting { secret, address })
+}
+
+/// One connection, which is dropped when it fails or hangs. A pool would wait to learn whether it can be used again.
+pub struct Session {
+    url: String,
+    patience: Duration,
+    connection: Option<AnyConnection>,
+}
+
+pub type Query<'a> = sqlx::query::Query<'a, sqlx::Any, sqlx::any::AnyArguments>;
+
+impl Session {
+    pub fn new(config: &Config) -> Self {
+        Self { url: config.database.clone(), patience: config.lease / 4, connection: None }
+    }
+
+    pub async fn fetch(&mut self, query: Query<'_>) -> Result<Option<sqlx::any::AnyRow>> {
+        let (url, kept) = (&self.url, self.connection.take());
+        let attempt = async {
+            let mut connection = match kept {
+                Some(connection) => connection,
+                None => AnyConnection::connect(url).await?,
+            };
+            query.fetch_optional(&mut connection).await.map(|row| (row, connection))
+        };
+        let (row, connection) = timeout(self.patience, attempt).await.context("the database does not answer")??;
+        self.connection = Some(connection);
+        Ok(row)
+    }
+}
+
+/// A pool for the scheduler of this epoch. Each connection holds a shared lock, and is made only while the epoch lasts.
+pub async fn fenced(config: &Config, epoch: i64, connections: u32) -> Result<AnyPool> {
+    let options = aenv_control::catalog_options().max_connections(connections).after_connect(move |connection, _| {
+        Box::pin(async move {
+            connection.execute("SELECT 1 FROM pg_advisory_lock_shared(1634037366, 1)").await?;
+            sqlx::query("SELECT 1 FROM cluster_scheduler WHERE epoch = $1").bind(epoch).fetch_one(connection).await?;
+            Ok(())
+        })
+    });
+    Ok(options.connect(&config.database).await?)
+}
+
+/// Ends the connections of every earlier scheduler, and returns once they are gone. The epoch has already risen.
+pub async fn fence_out(config: &Config) -> Result<()> {
+    const END: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_locks
+        WHERE locktype = 'advisory' AND classid = 1634037366 AND objid = 1 AND objsubid = 2
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+    let mut connection = AnyConnection::connect(&config.database).await?;
+    while sqlx::query_scalar::<_, i64>(END).fetch_one(&mut connection).await? > 0 {
+        sleep(Duration::from_millis(20)).await;
+    }
+    Ok(connection.close().await?)
+}

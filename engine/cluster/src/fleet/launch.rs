@@ -1,0 +1,183 @@
+//! Choosing a node and giving a sandbox a guest there. A node that is full or gone is passed over for the next.
+
+use std::sync::Arc;
+
+use aenv_node_api::{Error, ErrorKind, Machine, Result, Resume, SandboxId, SandboxStatus, Start, State};
+use serde::de::DeserializeOwned;
+
+use super::{Fleet, Member, Placed};
+use crate::placement::{NodeIndex, Want};
+use crate::protocol::Call;
+use crate::remote::Failure;
+
+/// How many nodes one call tries.
+const MOST_TRIES: usize = 8;
+
+/// Work that counts towards a node's load until this is dropped.
+pub struct Claim {
+    fleet: Fleet,
+    pub member: Arc<Member>,
+    memory_mib: u64,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.fleet.books().placement.end_start(self.member.index, self.memory_mib);
+    }
+}
+
+/// The nodes that one call has tried.
+#[derive(Default)]
+pub struct Tries {
+    nodes: Vec<NodeIndex>,
+    last: Option<Error>,
+}
+
+impl Tries {
+    /// Fails unless the node did nothing that would stand in the way of another.
+    pub fn pass_over(&mut self, member: &Member, failure: Failure) -> Result<()> {
+        let message = match failure {
+            Failure::Refused(error) if error.kind == ErrorKind::Exhausted => format!("node {}: {error}", member.name),
+            Failure::NotSent(error) | Failure::Lost(error) => error.message,
+            Failure::Refused(error) | Failure::Cut(error) => return Err(error),
+        };
+        self.nodes.push(member.index);
+        self.last = Some(Error::new(ErrorKind::Exhausted, message));
+        Ok(())
+    }
+}
+
+/// For a call that starts nothing, a cut connection is no worse than none.
+pub fn harmless(failure: Failure) -> Failure {
+    match failure {
+        Failure::Cut(error) => Failure::NotSent(error),
+        other => other,
+    }
+}
+
+impl Fleet {
+    pub(super) fn claim(&self, want: Want<'_>, tries: &Tries) -> Result<Claim> {
+        let mut books = self.books();
+        let chosen = books.placement.choose(Want { avoid: &tries.nodes, ..want });
+        let Some((index, _)) = chosen.filter(|_| tries.nodes.len() < MOST_TRIES) else {
+            let why = match want.only.map(|index| &books.seats[index]) {
+                Some(seat) => format!("this needs node {}, which is {}", seat.member.name, books.state_of(seat)),
+                None => "no node is ready".to_owned(),
+            };
+            let unplaced = || Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`"));
+            return Err(tries.last.clone().unwrap_or_else(unplaced));
+        };
+        books.placement.begin_start(index, want.memory_mib);
+        want.snapshot.inspect(|snapshot| books.placement.add_copy(snapshot, want.image, index));
+        Ok(Claim { fleet: self.clone(), member: books.seats[index].member.clone(), memory_mib: want.memory_mib })
+    }
+
+    /// Makes a call that starts nothing, and gives the node that answered.
+    pub(super) async fn ask_any<T: DeserializeOwned>(&self, want: Want<'_>, call: &Call) -> Result<(T, Arc<Member>)> {
+        let mut tries = Tries::default();
+        loop {
+            let claim = self.claim(want, &tries)?;
+            match claim.member.try_call(call).await {
+                Ok(answer) => return Ok((answer, claim.member.clone())),
+                Err(failure) => tries.pass_over(&claim.member, harmless(failure))?,
+            }
+        }
+    }
+
+    pub(super) async fn start_now(&self, request: Start) -> Result<()> {
+        let (id, machine) = (request.sandbox.clone(), request.machine);
+        if self.placed(&id).is_ok() {
+            return Err(Error::new(ErrorKind::Conflict, format!("there already is a sandbox {id}")));
+        }
+        let (stored, has_volumes) = (self.stored(&request.snapshot)?, !request.mounts.is_empty());
+        let (only, image) = (self.volumes_node(has_volumes)?, stored.image.clone());
+        let (memory_mib, snapshot) = (machine.memory_mib, Some(&request.snapshot));
+        let mut tries = Tries::default();
+        loop {
+            let claim = self.claim(Want { memory_mib, snapshot, image: &image, only, ..Want::default() }, &tries)?;
+            let call =
+                Call::Start { request: request.clone(), published: self.share_with(&stored, &claim.member).await? };
+            if let Err(failure) = launch(&claim.member, &call).await {
+                tries.pass_over(&claim.member, failure)?;
+                continue;
+            }
+            let (home, limits_hit) = (Some(claim.member.clone()), Default::default());
+            let status =
+                SandboxStatus { id, state: State::Running, machine, has_memory: true, cause: None, limits_hit };
+            // If this fails the sandbox is a stray, and the node's watch removes it.
+            return self.record(Placed { home, status, image, has_volumes, paused: None }).await;
+        }
+    }
+
+    pub(super) async fn resume_now(&self, request: Resume) -> Result<()> {
+        let (id, machine) = (request.sandbox.clone(), request.machine);
+        if self.placed(&id)?.is_live() {
+            return Err(Error::new(ErrorKind::Conflict, format!("sandbox {id} is already running")));
+        }
+        self.revive(&id, machine, Call::Resume(request)).await
+    }
+
+    pub(super) async fn rollback_now(&self, request: Start) -> Result<()> {
+        let (id, machine) = (request.sandbox.clone(), request.machine);
+        let stored = self.stored(&request.snapshot)?;
+        let call = Call::Rollback { request, published: Some(self.share(&stored).await?) };
+        if !self.placed(&id)?.is_live() {
+            return self.revive(&id, Some(machine), call).await;
+        }
+        let home = self.home(&id)?;
+        self.books().placement.add_copy(&stored.info.id, &stored.image, home.index);
+        self.record(self.placed(&id)?.in_state(State::Resuming)).await?;
+        let outcome = home.call::<()>(&call).await;
+        self.settle(&id).await;
+        Ok(outcome?)
+    }
+
+    /// Makes a call that sets a paused sandbox running, on whichever node suits it now.
+    async fn revive(&self, id: &SandboxId, machine: Option<Machine>, call: Call) -> Result<()> {
+        let mut tries = Tries::default();
+        loop {
+            let placed = self.placed(id)?;
+            let paused_on = placed.home.as_ref().map(|home| home.index);
+            let only = match placed.paused {
+                Some(_) => self.volumes_node(placed.has_volumes)?,
+                None => Some(self.home(id)?.index),
+            };
+            let memory_mib = machine.unwrap_or(placed.status.machine).memory_mib;
+            let claim =
+                self.claim(Want { memory_mib, paused_on, image: &placed.image, only, ..Want::default() }, &tries)?;
+            let member = &claim.member;
+
+            // Until the node has shown that it is there, the copy must stand.
+            let prepared = match placed.paused.as_deref().filter(|_| !placed.is_on(member)).cloned() {
+                Some(paused) => member.try_call(&Call::ImportPaused { sandbox: id.clone(), paused }).await,
+                None => member.try_call::<SandboxStatus>(&Call::Sandbox(id.clone())).await.map(drop),
+            };
+            if let Err(failure) = prepared {
+                tries.pass_over(member, harmless(failure))?;
+                continue;
+            }
+            let placed = Placed { home: Some(member.clone()), ..placed };
+            if let Call::Rollback { request, .. } = &call {
+                self.books().placement.add_copy(&request.snapshot, &placed.image, member.index);
+            }
+            let keeping = self.0.parts.read().await;
+            self.record(Placed { paused: None, ..placed.clone() }.in_state(State::Resuming)).await?;
+            let outcome = launch(member, &call).await;
+            if let Err(Failure::NotSent(_)) = outcome {
+                self.note(placed).await;
+            } else {
+                drop(keeping);
+                self.settle(id).await;
+            }
+            match outcome {
+                Ok(()) => return Ok(()),
+                Err(failure) => tries.pass_over(member, failure)?,
+            }
+        }
+    }
+}
+
+async fn launch(member: &Member, call: &Call) -> Result<(), Failure> {
+    let _slot = member.starts.acquire().await;
+    member.try_call(call).await
+}

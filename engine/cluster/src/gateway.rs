@@ -1,0 +1,170 @@
+//! The gateway role. It asks the database where a sandbox is for every request, so it has nothing that could go stale.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use aenv_api::gateway::{Directory, Door, Unanswered};
+use aenv_control::{KeyInfo, Principal, Sandbox};
+use aenv_node_api::{Connection, SandboxId};
+use anyhow::Result;
+use async_trait::async_trait;
+use axum::body::Body;
+use http::{HeaderValue, Request, Response};
+use parking_lot::Mutex;
+use sqlx::{AnyPool, Row};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::Config;
+use crate::database::{self, Session};
+use crate::peer::{Line, Peer};
+use crate::remote::Remote;
+
+const LOCATE: &str = "SELECT sandbox.record, node.name, node.address, node.epoch
+    FROM sandboxes AS sandbox JOIN cluster_sandboxes AS place USING (id)
+    JOIN cluster_nodes AS node ON node.epoch = place.node_epoch
+    WHERE id = $1 AND place.running AND NOT node.lost";
+const KEYS: &str =
+    "SELECT record FROM api_keys UNION ALL SELECT admin_key FROM cluster_scheduler WHERE admin_key IS NOT NULL";
+const CONNECTIONS: u32 = 8;
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_millis(200);
+/// How long a call waits for a scheduler, beyond the lease of the last.
+const TAKEOVER: Duration = Duration::from_secs(15);
+/// Past this many, the connections kept to all nodes are dropped, as most are to addresses that are no more.
+const MOST_PEERS: usize = 4096;
+
+struct Gateway {
+    database: AnyPool,
+    secret: HeaderValue,
+    lease: Duration,
+    is_healthy: AtomicBool,
+    /// The epoch of the lease, and its holder once that is ready.
+    scheduler: watch::Sender<(i64, Option<Arc<Peer>>)>,
+    nodes: Mutex<HashMap<String, Arc<Peer>>>,
+}
+
+/// Serves until `terminate` completes.
+pub async fn serve(
+    listener: TcpListener,
+    config: Config,
+    api: aenv_api::Config,
+    terminate: impl Future<Output = ()>,
+) -> Result<()> {
+    let mut terminate = std::pin::pin!(terminate);
+    let greeting = tokio::select! {
+        greeting = database::greet(&config, listener.local_addr()?) => greeting?,
+        () = &mut terminate => return Ok(()),
+    };
+    let options = aenv_control::catalog_options().max_connections(CONNECTIONS).test_before_acquire(false);
+    let gateway = Arc::new(Gateway {
+        database: options.connect_lazy(&config.database)?,
+        secret: greeting.secret.try_into()?,
+        lease: config.lease,
+        is_healthy: AtomicBool::new(true),
+        scheduler: watch::Sender::new((0, None)),
+        nodes: Mutex::default(),
+    });
+    tokio::spawn(gateway.clone().follow_scheduler(Session::new(&config)));
+    tracing::info!("listening at {}", listener.local_addr()?);
+    aenv_api::gateway::serve(listener, gateway, api, terminate).await;
+    Ok(())
+}
+
+impl Gateway {
+    async fn follow_scheduler(self: Arc<Self>, mut session: Session) {
+        loop {
+            let row = session.fetch(sqlx::query("SELECT epoch, address FROM cluster_scheduler")).await;
+            if self.is_healthy.swap(row.is_ok(), Ordering::Relaxed)
+                && let Err(error) = &row
+            {
+                tracing::warn!("cannot reach the database: {error}");
+            }
+            if let Ok(Some(row)) = row
+                && let (Ok(epoch), Ok(address)) = (row.try_get(0), row.try_get::<Option<String>, _>(1))
+            {
+                self.scheduler.send_if_modified(|known| {
+                    let has_changed = known.0 != epoch || known.1.is_some() != address.is_some();
+                    if has_changed {
+                        *known = (epoch, address.map(Peer::new));
+                    }
+                    has_changed
+                });
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn reach_scheduler(&self) -> Option<(i64, Line)> {
+        let (epoch, peer) = self.scheduler.borrow().clone();
+        Some((epoch, peer?.connect().await.ok()?))
+    }
+}
+
+#[async_trait]
+impl Directory for Gateway {
+    fn is_healthy(&self) -> bool {
+        self.is_healthy.load(Ordering::Relaxed)
+    }
+
+    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Door>)> {
+        let query = sqlx::query_as(LOCATE).bind(id.as_str()).fetch_optional(&self.database);
+        let (record, name, address, epoch): (String, String, String, i64) =
+            timeout(QUERY_TIMEOUT, query).await.ok()?.ok()??;
+        // The record lags behind a resume, and the place does not.
+        let sandbox = Sandbox { state: aenv_node_api::State::Running, ..serde_json::from_str(&record).ok()? };
+        let mut nodes = self.nodes.lock();
+        if nodes.len() > MOST_PEERS {
+            nodes.clear();
+        }
+        let peer = nodes.entry(address).or_insert_with_key(|address| Peer::new(address.clone())).clone();
+        Some((sandbox, Box::new(Remote { name, peer, secret: self.secret.clone(), epoch, scheduler_epoch: None })))
+    }
+
+    async fn authenticate(&self, key: &str) -> Option<Principal> {
+        let query = sqlx::query_scalar(KEYS).fetch_all(&self.database);
+        let records: Vec<String> = timeout(QUERY_TIMEOUT, query).await.ok()?.ok()?;
+        let known: Vec<_> = records.iter().filter_map(|record| serde_json::from_str(record).ok()).collect();
+        KeyInfo::authenticate(&known, key)
+    }
+
+    async fn scheduler_answers(&self) -> bool {
+        self.reach_scheduler().await.map(|(_, line)| line.give_back()).is_some()
+    }
+
+    async fn pass(&self, request: Request<Body>) -> Result<Response<Body>, Unanswered> {
+        let reach = async {
+            loop {
+                match self.reach_scheduler().await {
+                    Some(reached) => return reached,
+                    None => sleep(RETRY).await,
+                }
+            }
+        };
+        let absent = |_| Unanswered::NotSent("no scheduler answers: start one, or see its log".into());
+        let (epoch, line) = timeout(self.lease + TAKEOVER, reach).await.map_err(absent)?;
+        let mut scheduler = self.scheduler.subscribe();
+        let why = tokio::select! {
+            answer = line.send(request) => match answer {
+                Ok(response) => return Ok(response),
+                Err(error) => error.to_string(),
+            },
+            _ = scheduler.wait_for(|(current, _)| *current != epoch) => "another has taken over".into(),
+        };
+        Err(Unanswered::Cut(format!("the scheduler did not answer, and may have acted: {why}")))
+    }
+}
+
+#[async_trait]
+impl Door for Remote {
+    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_node_api::Result<Response<Body>> {
+        Ok(self.relay("envd", sandbox.as_str(), request).await?)
+    }
+
+    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_node_api::Result<Connection> {
+        Ok(Remote::dial(self, sandbox, port).await?)
+    }
+}

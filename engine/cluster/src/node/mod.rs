@@ -1,0 +1,188 @@
+//! The node role: joins the cluster, and runs sandboxes only while it holds its lease.
+
+mod import;
+mod service;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_node::LocalNode;
+use aenv_node_api::{Node, State};
+use anyhow::{Context, Result};
+use futures::{StreamExt, stream};
+use sqlx::Row;
+use tokio::net::TcpListener;
+use tokio::sync::OnceCell;
+use tokio::time::{Instant, sleep, timeout};
+
+use self::service::Service;
+use crate::database::{self, Session};
+use crate::protocol::NodeRecord;
+use crate::{Config, lease};
+
+const RENEW: &str = "UPDATE cluster_nodes SET expires_at = now() + $1 * interval '1 second'
+    WHERE epoch = $2 AND NOT lost RETURNING 1";
+/// A process that restarts before its loss is noticed keeps its epoch, and so its sandboxes.
+const CARRY_ON: &str = "UPDATE cluster_nodes
+    SET address = $3, record = $4, expires_at = now() + $5 * interval '1 second', leaving = false
+    WHERE name = $1 AND home = $2 AND NOT lost RETURNING epoch, (SELECT epoch FROM cluster_scheduler)";
+const JOIN: &str = "INSERT INTO cluster_nodes AS old
+    VALUES ($1, $2, $3, $4, nextval('cluster_epochs'), now() + $5 * interval '1 second')
+    ON CONFLICT (name) DO UPDATE SET home = $2, address = $3, record = $4, epoch = excluded.epoch,
+        expires_at = excluded.expires_at, lost = false, leaving = false
+    WHERE old.lost OR old.expires_at < now() OR old.home = $2 RETURNING epoch, (SELECT epoch FROM cluster_scheduler)";
+/// Says whether a scheduler is there to move the sandboxes. It gives no row once that is done.
+const LEAVE: &str = "UPDATE cluster_nodes SET leaving = true WHERE epoch = $1 AND NOT lost
+    RETURNING (SELECT expires_at > now() FROM cluster_scheduler)";
+const RETRY: Duration = Duration::from_millis(250);
+const KILLS_AT_ONCE: usize = 64;
+
+pub struct Identity {
+    pub name: String,
+    pub home: PathBuf,
+    /// The `s3://` URL, which all roles must agree on.
+    pub object_store: String,
+}
+
+struct Role {
+    config: Config,
+    identity: Identity,
+    node: LocalNode,
+    service: Arc<Service>,
+    /// Known once the database has been reached.
+    address: OnceCell<String>,
+}
+
+/// Serves until `terminate` completes and the sandboxes have been moved away or paused.
+pub async fn serve(
+    listener: TcpListener,
+    node: LocalNode,
+    config: Config,
+    identity: Identity,
+    terminate: impl Future<Output = ()>,
+) -> Result<()> {
+    let service = Service::new(node.clone(), identity.home.join("imports"))?;
+    let role = Role { config, identity, node, service: service.clone(), address: OnceCell::new() };
+    let listening = listener.local_addr()?;
+    let life = async {
+        tokio::select! {
+            outcome = role.belong(listening) => outcome,
+            () = async { terminate.await; role.leave().await } => Ok(()),
+            never = keep_room(&role.node) => match never {},
+        }
+    };
+    aenv_api::run(listener, None, move |request| service.clone().handle(request), life).await
+}
+
+impl Role {
+    async fn belong(&self, listening: SocketAddr) -> Result<()> {
+        // Sandboxes that were adopted from the last process may run for as long as its lease could have lasted.
+        let first = timeout(lease::trusted_for(self.config.lease), self.join(listening, CARRY_ON)).await;
+        let mut joined = first.unwrap_or(Ok(None))?;
+        loop {
+            if let Some((epoch, asked)) = joined {
+                tracing::info!("joined as node {}, with epoch {epoch}", self.identity.name);
+                let why = lease::hold(&self.config, RENEW, epoch, asked).await?;
+                if self.service.is_leaving() {
+                    self.service.close();
+                    return std::future::pending().await;
+                }
+                tracing::warn!("stopping every sandbox, as this node's lease is lost: {why}");
+            }
+            self.stop_sandboxes().await;
+            joined = self.join(listening, JOIN).await?;
+            if joined.is_none() {
+                let name = &self.identity.name;
+                tracing::warn!("another host holds the name {name}: waiting for its lease to end; see --node-name");
+                sleep(self.config.lease / 4).await;
+            }
+        }
+    }
+
+    /// Waits for the database, and gives the epoch if the statement grants one.
+    async fn join(&self, listening: SocketAddr, statement: &'static str) -> Result<Option<(i64, Instant)>> {
+        let greet = async || {
+            let greeting = database::greet(&self.config, listening).await?;
+            self.service.set_secret(greeting.secret);
+            anyhow::Ok(greeting.address)
+        };
+        let address = self.address.get_or_try_init(greet).await?;
+        let Identity { name, home, object_store } = &self.identity;
+        let memory_mib = nix::sys::sysinfo::sysinfo()?.ram_total() >> 20;
+        let record = NodeRecord { info: self.node.info().await?, memory_mib, object_store: object_store.clone() };
+        let (home, record) = (home_id(home)?, serde_json::to_string(&record)?);
+        let (mut session, seconds) = (Session::new(&self.config), self.config.lease.as_secs_f64());
+        loop {
+            let query = sqlx::query(statement).bind(name).bind(&home).bind(address).bind(&record).bind(seconds);
+            let asked = Instant::now();
+            match session.fetch(query).await {
+                Ok(None) => return Ok(None),
+                Ok(Some(row)) => {
+                    let epoch = row.try_get(0)?;
+                    self.service.open(epoch, row.try_get(1)?);
+                    return Ok(Some((epoch, asked)));
+                }
+                Err(error) => tracing::warn!("cannot join the cluster: {error}"),
+            }
+            sleep(self.config.lease / 8).await;
+        }
+    }
+
+    /// Paused ones go too: the object store has them, and they may be resumed elsewhere.
+    async fn stop_sandboxes(&self) {
+        self.service.close();
+        let kill = |id| async move {
+            if let Err(error) = self.node.kill(id).await {
+                tracing::warn!(%error, "cannot stop a sandbox");
+            }
+        };
+        let sandboxes = self.node.sandboxes().await.unwrap_or_default();
+        stream::iter(sandboxes).for_each_concurrent(KILLS_AT_ONCE, |status| kill(status.id)).await;
+    }
+
+    /// Has the scheduler move the sandboxes. If there is none, they are paused here for this home's next process.
+    async fn leave(&self) {
+        let Some(epoch) = self.service.begin_leaving() else { return self.stop_sandboxes().await };
+        let (mut session, mut scheduler_seen) = (Session::new(&self.config), Instant::now());
+        while scheduler_seen.elapsed() < self.config.lease / 2 {
+            match session.fetch(sqlx::query(LEAVE).bind(epoch)).await {
+                Ok(None) => return self.stop_sandboxes().await,
+                Ok(Some(row)) if row.try_get(0).unwrap_or(false) => scheduler_seen = Instant::now(),
+                _ if !self.service.is_open() => break,
+                _ => {}
+            }
+            sleep(RETRY).await;
+        }
+        tracing::warn!("no scheduler is there to move this node's sandboxes, so they are paused here");
+        self.service.close();
+        let sandboxes = self.node.sandboxes().await.unwrap_or_default();
+        let running = sandboxes.into_iter().filter(|status| !matches!(status.state, State::Paused | State::Stopped));
+        let pause = |id: aenv_node_api::SandboxId| async move {
+            if self.node.pause(id.clone(), true).await.is_err() && self.node.pause(id.clone(), false).await.is_err() {
+                let _ = self.node.kill(id).await;
+            }
+        };
+        stream::iter(running).for_each_concurrent(aenv_node::parallelism(), |status| pause(status.id)).await;
+    }
+}
+
+async fn keep_room(node: &LocalNode) -> std::convert::Infallible {
+    loop {
+        sleep(Duration::from_secs(5)).await;
+        if let Err(error) = node.make_room().await {
+            tracing::warn!(%error, "cannot make room on the disk");
+        }
+    }
+}
+
+fn home_id(home: &Path) -> Result<String> {
+    let path = home.join("node-id");
+    if std::fs::metadata(&path).is_ok_and(|file| file.len() > 0) {
+        return std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()));
+    }
+    let id = hex::encode(rand::random::<[u8; 16]>());
+    std::fs::write(&path, &id).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(id)
+}

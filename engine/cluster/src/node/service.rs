@@ -1,0 +1,228 @@
+//! The node's side of the [protocol](crate::protocol).
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use aenv_node::{Exported, LocalNode};
+use aenv_node_api::{Error, ErrorKind, Node, Result, SandboxId, SnapshotId};
+use axum::Json;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use http::{Request, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::watch;
+
+use crate::internal;
+use crate::locks::Locks;
+use crate::protocol::{self, Call, Report};
+
+const LONGEST_WATCH: Duration = Duration::from_secs(2);
+const LARGEST_CALL: usize = 64 << 20;
+const NO_LEASE: i64 = 0;
+
+pub struct Service {
+    node: LocalNode,
+    imports: PathBuf,
+    secret: OnceLock<String>,
+    epoch: AtomicI64,
+    /// The highest that has been seen.
+    scheduler_epoch: AtomicI64,
+    leaving: AtomicBool,
+    deaths: watch::Receiver<u64>,
+    loading: Locks,
+}
+
+impl Service {
+    /// `imports` is a folder for images on their way in.
+    pub fn new(node: LocalNode, imports: PathBuf) -> std::io::Result<Arc<Self>> {
+        let _ = std::fs::remove_dir_all(&imports);
+        std::fs::create_dir_all(&imports)?;
+        let ((counter, deaths), mut dead) = (watch::channel(0), node.deaths());
+        tokio::spawn(async move {
+            while !matches!(dead.recv().await, Err(RecvError::Closed)) {
+                counter.send_modify(|count| *count += 1);
+            }
+        });
+        let (secret, epoch, scheduler_epoch, leaving, loading) = Default::default();
+        Ok(Arc::new(Self { node, imports, secret, epoch, scheduler_epoch, leaving, deaths, loading }))
+    }
+
+    pub fn set_secret(&self, secret: String) {
+        self.secret.get_or_init(|| secret);
+    }
+
+    pub fn open(&self, epoch: i64, scheduler_epoch: i64) {
+        self.scheduler_epoch.fetch_max(scheduler_epoch, SeqCst);
+        self.epoch.store(epoch, SeqCst);
+    }
+
+    pub fn close(&self) {
+        self.epoch.store(NO_LEASE, SeqCst);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.epoch.load(SeqCst) != NO_LEASE
+    }
+
+    /// Gives the epoch, if the node has a lease.
+    pub fn begin_leaving(&self) -> Option<i64> {
+        self.leaving.store(true, SeqCst);
+        Some(self.epoch.load(SeqCst)).filter(|epoch| *epoch != NO_LEASE)
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.leaving.load(SeqCst)
+    }
+
+    pub async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
+        if request.uri().path() == "/health" {
+            return if self.is_open() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE }
+                .into_response();
+        }
+        let (epoch, is_scheduler) = match self.admit(&mut request) {
+            Ok(admitted) => admitted,
+            Err((status, why)) => return refusal(status, internal(why)),
+        };
+        match self.route(epoch, is_scheduler, request).await {
+            Ok(mut response) => {
+                // A guest must not speak for its node.
+                response.headers_mut().remove(protocol::REFUSAL);
+                response
+            }
+            Err(error) => refusal(StatusCode::BAD_REQUEST, error),
+        }
+    }
+
+    /// Checks a request's credentials and removes them. Gives the node's epoch, and whether the scheduler sent it.
+    fn admit(&self, request: &mut Request<Body>) -> Result<(i64, bool), (StatusCode, &'static str)> {
+        let mut take = |name| Some(request.headers_mut().remove(name)?.to_str().ok()?.to_owned());
+        let [secret, epoch, scheduler] =
+            [protocol::SECRET, protocol::NODE_EPOCH, protocol::SCHEDULER_EPOCH].map(&mut take);
+        let unavailable = |why| Err((StatusCode::SERVICE_UNAVAILABLE, why));
+        let Some(own) = self.secret.get() else { return unavailable("the node has not joined its cluster yet") };
+        if !secret.is_some_and(|secret| aenv_control::same_secret(&secret, own)) {
+            return Err((StatusCode::UNAUTHORIZED, "this is a node of a cluster: send requests to a gateway"));
+        }
+        let own = self.epoch.load(SeqCst);
+        if own == NO_LEASE || epoch != Some(own.to_string()) {
+            return unavailable("the node no longer holds that lease");
+        }
+        match scheduler.map(|epoch| epoch.parse().unwrap_or(-1)) {
+            Some(epoch) if epoch < self.scheduler_epoch.fetch_max(epoch, SeqCst) => {
+                unavailable("another scheduler has taken over")
+            }
+            scheduler => Ok((own, scheduler.is_some())),
+        }
+    }
+
+    async fn route(self: Arc<Self>, epoch: i64, is_scheduler: bool, mut request: Request<Body>) -> Result<Response> {
+        let invalid = |why: &str| Error::new(ErrorKind::Invalid, why);
+        let unknown = || invalid("the node does not know that request: do all roles run the same aenv?");
+        let target = request.uri().path_and_query().map(ToString::to_string).unwrap_or_default();
+        let parts: Vec<_> = target.strip_prefix(protocol::PREFIX).ok_or_else(unknown)?.splitn(3, '/').collect();
+        if let [_, _, rest] = parts[..] {
+            *request.uri_mut() = format!("/{rest}").parse().map_err(|_| unknown())?;
+        }
+        match parts[..] {
+            ["envd", sandbox, _] => self.node.envd(sandbox.parse()?, request).await,
+            ["dial", sandbox, port] => {
+                let mut guest = self.node.dial(sandbox.parse()?, port.parse().map_err(|_| unknown())?).await?;
+                tokio::spawn(async move {
+                    if let Ok(caller) = hyper::upgrade::on(request).await {
+                        // Either side may hang up, and that is all that an error here means.
+                        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut guest).await;
+                    }
+                });
+                let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
+                Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+            }
+            _ if !is_scheduler => Err(invalid("only the scheduler may ask that of a node")),
+            ["volume", volume, _] => self.node.volume_content(volume.parse()?, request).await,
+            ["import"] => super::import::import(self.node.clone(), &self.imports, request.into_body()).await,
+            ["call"] => {
+                let body = axum::body::to_bytes(request.into_body(), LARGEST_CALL).await.map_err(internal)?;
+                let call = serde_json::from_slice(&body).map_err(|_| unknown())?;
+                tokio::spawn(async move { self.call(epoch, call).await }).await.map_err(internal)?
+            }
+            _ => Err(unknown()),
+        }
+    }
+
+    async fn call(&self, epoch: i64, call: Call) -> Result<Response> {
+        fn json(answer: Result<impl Serialize>) -> Result<Response> {
+            answer.map(|answer| Json(answer).into_response())
+        }
+        let node = &self.node;
+        match call {
+            Call::Watch { deaths: seen } => {
+                let mut deaths = self.deaths.clone();
+                let _ = tokio::time::timeout(LONGEST_WATCH, deaths.wait_for(|count| Some(*count) != seen)).await;
+                let deaths = *deaths.borrow();
+                json(Ok(Report { deaths, sandboxes: node.sandboxes().await? }))
+            }
+            Call::ResolveImage(source) => json(node.resolve_image(source).await),
+            Call::Start { request, published } => {
+                self.load(&request.snapshot, published).await?;
+                json(self.under_lease(epoch, request.sandbox.clone(), node.start(request)).await)
+            }
+            Call::Rollback { request, published } => {
+                self.load(&request.snapshot, published).await?;
+                json(self.under_lease(epoch, request.sandbox.clone(), node.rollback(request)).await)
+            }
+            Call::Resume(request) => json(self.under_lease(epoch, request.sandbox.clone(), node.resume(request)).await),
+            Call::Configure(request) => json(node.configure(request).await),
+            Call::Capture(request) => json(node.capture(request).await),
+            Call::Pause { sandbox, memory } => json(node.pause(sandbox, memory).await),
+            Call::Kill(sandbox) => json(node.kill(sandbox).await),
+            Call::Sandbox(sandbox) => json(node.sandbox(sandbox).await),
+            Call::Usage(sandbox) => json(node.usage(sandbox).await),
+            Call::Publish { request, published } => {
+                self.load(&request.snapshot, published).await?;
+                json(node.publish(request).await)
+            }
+            Call::Unpublish(publication) => json(node.unpublish(publication).await),
+            Call::FetchPublished { publication, snapshot } => json(node.fetch_published(publication, snapshot).await),
+            Call::Snapshot(snapshot) => json(node.snapshot(snapshot).await),
+            Call::Snapshots => json(node.snapshots().await),
+            Call::DeleteSnapshot(snapshot) => json(node.delete_snapshot(snapshot).await),
+            Call::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
+            Call::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),
+            Call::ImportPaused { sandbox, paused } => {
+                let _ = node.kill(sandbox.clone()).await;
+                json(node.import_paused(sandbox, paused).await)
+            }
+            Call::CreateVolume(volume) => json(node.create_volume(volume).await),
+            Call::DeleteVolume(volume) => json(node.delete_volume(volume).await),
+        }
+    }
+
+    async fn load(&self, snapshot: &SnapshotId, published: Option<Exported>) -> Result<()> {
+        let Some(published) = published else { return Ok(()) };
+        let _loading = self.loading.lock(snapshot.as_str()).await;
+        match self.node.snapshot(snapshot.clone()).await {
+            Ok(_) => Ok(()),
+            Err(_) => self.node.import_snapshot(snapshot.clone(), published).await,
+        }
+    }
+
+    /// Gives a sandbox a guest, and takes it away again if the lease has ended meanwhile.
+    async fn under_lease(&self, epoch: i64, id: SandboxId, launch: impl Future<Output = Result<()>>) -> Result<()> {
+        let is_held = || self.epoch.load(SeqCst) == epoch;
+        if is_held() {
+            let launched = launch.await;
+            if is_held() {
+                return launched;
+            }
+            let _ = self.node.kill(id).await;
+        }
+        Err(internal("the node lost its lease"))
+    }
+}
+
+fn refusal(status: StatusCode, error: Error) -> Response {
+    (status, [(protocol::REFUSAL, "1")], Json(error)).into_response()
+}

@@ -1,0 +1,79 @@
+//! HTTP connections to another role. Connecting is apart from sending, so a caller knows whether a request went out.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use http::{Request, Response};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use nix::sys::socket::{setsockopt, sockopt};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Well under the time after which the other side closes a connection.
+const IDLE: Duration = Duration::from_secs(60);
+const MOST_IDLE: usize = 32;
+const PROBE_SECONDS: u32 = 5;
+/// A host that acknowledges nothing for this long is taken to be gone.
+const SILENCE_MS: u32 = 60_000;
+
+pub struct Peer {
+    pub address: String,
+    idle: Mutex<Vec<(Instant, SendRequest<Body>)>>,
+}
+
+pub struct Line {
+    peer: Arc<Peer>,
+    sender: SendRequest<Body>,
+}
+
+impl Peer {
+    pub fn new(address: String) -> Arc<Self> {
+        Arc::new(Self { address, idle: Mutex::default() })
+    }
+
+    pub async fn connect(self: &Arc<Self>) -> io::Result<Line> {
+        let kept = {
+            let mut idle = self.idle.lock();
+            idle.retain(|(since, sender)| since.elapsed() < IDLE && sender.is_ready());
+            idle.pop()
+        };
+        if let Some((_, sender)) = kept {
+            return Ok(Line { peer: self.clone(), sender });
+        }
+        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??;
+        stream.set_nodelay(true)?;
+        setsockopt(&stream, sockopt::KeepAlive, &true)?;
+        setsockopt(&stream, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
+        setsockopt(&stream, sockopt::TcpKeepInterval, &PROBE_SECONDS)?;
+        setsockopt(&stream, sockopt::TcpUserTimeout, &SILENCE_MS)?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(Line { peer: self.clone(), sender })
+    }
+}
+
+impl Line {
+    pub async fn send(mut self, request: Request<Body>) -> hyper::Result<Response<Body>> {
+        let response = self.sender.send_request(request).await?;
+        self.give_back();
+        Ok(response.map(Body::new))
+    }
+
+    /// Offers the connection to others once the last response has been read.
+    pub fn give_back(self) {
+        let Self { peer, mut sender } = self;
+        tokio::spawn(async move {
+            if sender.ready().await.is_ok() {
+                let mut idle = peer.idle.lock();
+                if idle.len() < MOST_IDLE {
+                    idle.push((Instant::now(), sender));
+                }
+            }
+        });
+    }
+}

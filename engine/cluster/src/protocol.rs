@@ -1,0 +1,103 @@
+//! What the scheduler and the gateways say to a node.
+//!
+//! | Under `/v1` | Takes | Gives |
+//! |---|---|---|
+//! | `call` | a [`Call`] | its answer, as JSON |
+//! | `import` | a line with an `ImportImage`, then the file that its source names | a line for each [`Importing`] |
+//! | `envd/{sandbox}/…`, `volume/{volume}/…` | any request | its response |
+//! | `dial/{sandbox}/{port}` | an upgrade | the connection |
+
+use aenv_node::Exported;
+use aenv_node_api::*;
+use serde::{Deserialize, Serialize};
+
+pub const PREFIX: &str = "/v1/";
+pub const SECRET: &str = "aenv-cluster-secret";
+/// The lease that the caller believes the node to hold.
+pub const NODE_EPOCH: &str = "aenv-cluster-node-epoch";
+/// The caller's own lease. A gateway has none, and may only reach into sandboxes.
+pub const SCHEDULER_EPOCH: &str = "aenv-cluster-scheduler-epoch";
+/// Marks a response as the node's own [`Error`]. With the status 503, nothing was done.
+pub const REFUSAL: &str = "aenv-cluster-refusal";
+
+/// A call with a `published` snapshot first loads it, if the node lacks it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Call {
+    /// Answers with a [`Report`] once the count of deaths is not this one, or after a short while.
+    Watch {
+        deaths: Option<u64>,
+    },
+    ResolveImage(ImageSource),
+    Start {
+        request: Start,
+        published: Option<Exported>,
+    },
+    Rollback {
+        request: Start,
+        published: Option<Exported>,
+    },
+    Configure(Configure),
+    Capture(Capture),
+    Pause {
+        sandbox: SandboxId,
+        memory: bool,
+    },
+    Resume(Resume),
+    Kill(SandboxId),
+    Sandbox(SandboxId),
+    Usage(SandboxId),
+    Snapshot(SnapshotId),
+    Snapshots,
+    Publish {
+        request: Publish,
+        published: Option<Exported>,
+    },
+    Unpublish(Publication),
+    FetchPublished {
+        publication: Publication,
+        snapshot: SnapshotId,
+    },
+    DeleteSnapshot(SnapshotId),
+    ExportSnapshot(SnapshotId),
+    ExportPaused(SandboxId),
+    /// Replaces any sandbox of that id.
+    ImportPaused {
+        sandbox: SandboxId,
+        paused: Exported,
+    },
+    CreateVolume(VolumeId),
+    DeleteVolume(VolumeId),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub deaths: u64,
+    pub sandboxes: Vec<SandboxStatus>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Importing {
+    Line(String),
+    Done(Result<ImportedImage>),
+}
+
+/// What a node says of itself in its row.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub info: NodeInfo,
+    pub memory_mib: u64,
+    pub object_store: String,
+}
+
+/// The file or folder that a source is read from.
+pub fn path_of(source: &mut ImageSource) -> Option<&mut std::path::PathBuf> {
+    match source {
+        ImageSource::Registry { .. } | ImageSource::Debian { .. } => None,
+        ImageSource::OciLayout { directory: path, .. }
+        | ImageSource::OciArchive { file: path }
+        | ImageSource::DockerArchive { file: path }
+        | ImageSource::Dockerfile { context: path, .. } => Some(path),
+    }
+}

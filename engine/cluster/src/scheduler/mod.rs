@@ -1,0 +1,180 @@
+//! The scheduler role: stands by until it holds the lease, and is then control and the API over every node.
+
+mod files;
+mod kubernetes;
+
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_api::cluster::{Cluster, Drained, NodeRow};
+use aenv_control::{ADMIN_KEY_ID, Control};
+use aenv_image::Bucket;
+use anyhow::{Result, bail};
+use async_trait::async_trait;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use http::{Request, StatusCode};
+use sqlx::Row;
+use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep};
+
+use self::files::Files;
+use self::kubernetes::Kubernetes;
+use crate::database::{self, Greeting, Session};
+use crate::fleet::{self, Fleet};
+use crate::{Config, lease};
+
+const TAKE: &str = "UPDATE cluster_scheduler
+    SET epoch = nextval('cluster_epochs'), expires_at = now() + $1 * interval '1 second', address = NULL
+    WHERE expires_at < now() RETURNING epoch";
+const RENEW: &str =
+    "UPDATE cluster_scheduler SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 RETURNING 1";
+const ANNOUNCE: &str = "UPDATE cluster_scheduler SET address = $2, admin_key = $3 WHERE epoch = $1";
+const RELEASE: &str = "UPDATE cluster_scheduler SET expires_at = '-infinity', address = NULL WHERE epoch = $1";
+const RETRY: Duration = Duration::from_millis(250);
+const FLEET_CONNECTIONS: u32 = 4;
+
+pub struct Options {
+    pub control: aenv_control::Config,
+    pub api: aenv_api::Config,
+    pub bucket: Bucket,
+    /// The `s3://` URL, which all roles must agree on.
+    pub object_store: String,
+    /// On Kubernetes, the label selector of the nodes' pods.
+    pub node_pods: Option<String>,
+}
+
+struct Scheduler {
+    fleet: Fleet,
+    files: Files,
+    bucket: Bucket,
+}
+
+/// Serves until `terminate` completes. Losing the lease is an error, after which the process must end.
+pub async fn serve(
+    listener: TcpListener,
+    config: Config,
+    options: Options,
+    terminate: impl Future<Output = ()>,
+) -> Result<()> {
+    let kubernetes = options.node_pods.as_deref().map(Kubernetes::from_pod).transpose()?;
+    let (listener, mut terminate) = (listener.into_std()?, pin!(terminate));
+    let listen = || TcpListener::from_std(listener.try_clone()?);
+    let taking = async {
+        tokio::select! {
+            taken = take_lease(&config, listener.local_addr()?) => taken.map(Some),
+            () = &mut terminate => Ok(None),
+        }
+    };
+    let Some((greeting, epoch, asked)) = aenv_api::run(listen()?, None, stand_by, taking).await? else { return Ok(()) };
+    tracing::info!("taking over, with epoch {epoch}");
+
+    let lead = async {
+        let opening = terminate.as_mut();
+        let opening = async {
+            tokio::select! {
+                opened = take_over(&config, &options, kubernetes, &greeting.secret, epoch) => opened.map(Some),
+                () = opening => Ok(None),
+            }
+        };
+        let Some((control, scheduler)) = aenv_api::run(listen()?, None, stand_by, opening).await? else {
+            return Ok(());
+        };
+        // Gateways check keys by their hashes, and the administrator's is not in the catalog.
+        let admin_key = serde_json::to_string(&control.keys().into_iter().find(|key| key.id == ADMIN_KEY_ID))?;
+        sqlx::query(ANNOUNCE).bind(epoch).bind(&greeting.address).bind(admin_key).execute(control.database()).await?;
+        tracing::info!("serving at {}", greeting.address);
+        let api = aenv_api::Config { cluster: Some(Arc::new(scheduler)), ..options.api.clone() };
+        aenv_api::serve(listen()?, control, api, terminate).await.map(drop)
+    };
+    let led = tokio::select! {
+        led = lead => led,
+        why = lease::hold(&config, RENEW, epoch, asked) => bail!("this scheduler has lost its lease: {}", why?),
+    };
+    // It would expire anyway, and this only spares the next scheduler the wait.
+    let _ = Session::new(&config).fetch(sqlx::query(RELEASE).bind(epoch)).await;
+    led
+}
+
+async fn stand_by(request: Request<Body>) -> Response {
+    if request.uri().path() == "/health" {
+        return StatusCode::NO_CONTENT.into_response();
+    }
+    let body =
+        aenv_api::ErrorBody { code: 503, message: "this scheduler stands by: send requests to a gateway".into() };
+    (StatusCode::SERVICE_UNAVAILABLE, axum::Json(body)).into_response()
+}
+
+async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<(Greeting, i64, Instant)> {
+    let greeting = database::greet(config, listening).await?;
+    tracing::info!("standing by at {}", greeting.address);
+    let mut session = Session::new(config);
+    loop {
+        let asked = Instant::now();
+        match session.fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64())).await {
+            Ok(Some(row)) => return Ok((greeting, row.try_get(0)?, asked)),
+            Ok(None) => sleep(RETRY).await,
+            Err(error) => {
+                tracing::warn!("cannot ask for the lease: {error}");
+                sleep(config.lease / 4).await;
+            }
+        }
+    }
+}
+
+async fn take_over(
+    config: &Config,
+    options: &Options,
+    kubernetes: Option<Kubernetes>,
+    secret: &str,
+    epoch: i64,
+) -> Result<(Control, Scheduler)> {
+    database::fence_out(config).await?;
+    let (database, home) = (database::fenced(config, epoch, FLEET_CONNECTIONS).await?, &options.control.home);
+    let files = Files::restore(home.clone(), options.bucket.clone(), database.clone()).await?;
+    let fleet = Fleet::open(fleet::Config {
+        database,
+        secret: secret.try_into()?,
+        epoch,
+        lease: config.lease,
+        object_store: options.object_store.clone(),
+        scratch: home.clone(),
+    })
+    .await?;
+    if let Some(kubernetes) = kubernetes {
+        kubernetes.follow(fleet.clone()).await;
+    }
+    let catalog = database::fenced(config, epoch, 1).await?;
+    let control = Control::open_with(options.control.clone(), Arc::new(fleet.clone()), catalog).await?;
+    tokio::spawn(fleet.clone().see_off_leavers(control.clone()));
+    Ok((control, Scheduler { fleet, files, bucket: options.bucket.clone() }))
+}
+
+#[async_trait]
+impl aenv_graph::Mirror for Scheduler {
+    async fn keep(&self, file: &Path) -> aenv_control::Result<()> {
+        self.files.keep(file).await.map_err(|error| aenv_control::Error::internal(format!("{error:#}")))
+    }
+}
+
+#[async_trait]
+impl Cluster for Scheduler {
+    fn nodes(&self) -> Vec<NodeRow> {
+        self.fleet.rows()
+    }
+
+    async fn drain(&self, control: &Control, node: &str) -> aenv_control::Result<Drained> {
+        Ok(self.fleet.drain(control, node).await?)
+    }
+
+    async fn collect(&self) -> aenv_control::Result<()> {
+        self.files.sweep().await.map_err(|error| aenv_control::Error::internal(format!("{error:#}")))?;
+        Ok(self.fleet.collect_parts(&self.bucket).await?)
+    }
+
+    async fn undrain(&self, node: &str) -> aenv_control::Result<()> {
+        Ok(self.fleet.set_drained(node, false).await?)
+    }
+}

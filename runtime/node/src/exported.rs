@@ -1,0 +1,100 @@
+//! Moving snapshots and paused sandboxes between the nodes of a cluster, through the object store.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use aenv_backend::Manifest;
+use aenv_node_api::{ErrorKind, SandboxId, SnapshotId};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::error::refuse;
+use crate::sandbox::{Phase, Sandbox, Setup};
+use crate::snapshots::Snapshot;
+use crate::{LocalNode, Shared};
+
+const FORMAT: u64 = 1;
+/// Apart from those of published names, so that a cluster may delete its own.
+const FOLDER: &str = "cluster-parts";
+
+/// Something that is in the object store. Whoever keeps this can have any node load it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Exported {
+    /// The keys of its parts.
+    pub parts: Vec<String>,
+    version: u64,
+    /// A [`Content`], kept as it is by those who pass it on.
+    content: serde_json::Value,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Content {
+    manifest: Arc<Manifest>,
+    /// A sandbox's setup, and whether the snapshot is its own.
+    paused: Option<(Setup, bool)>,
+}
+
+impl LocalNode {
+    pub async fn export_snapshot(&self, id: SnapshotId) -> aenv_node_api::Result<Exported> {
+        self.run(|node| async move { node.export(node.find_snapshot(&id)?, None).await }).await
+    }
+
+    pub async fn import_snapshot(&self, id: SnapshotId, exported: Exported) -> aenv_node_api::Result<()> {
+        self.run(|node| async move {
+            node.check_unused(&id)?;
+            node.add_durably(id, node.load(exported).await?.0).await.map(drop)
+        })
+        .await
+    }
+
+    /// The sandbox stays paused here.
+    pub async fn export_paused(&self, id: SandboxId) -> aenv_node_api::Result<Exported> {
+        self.run(|node| async move {
+            let turn = node.turn(&id).await?;
+            let Phase::Paused { snapshot, own } = &turn.life.phase else {
+                return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is not paused")));
+            };
+            let (snapshot, paused) = (snapshot.clone(), Some((turn.life.setup.clone(), *own)));
+            drop(turn);
+            node.export(snapshot, paused).await
+        })
+        .await
+    }
+
+    /// Makes it one of this node's paused sandboxes.
+    pub async fn import_paused(&self, id: SandboxId, exported: Exported) -> aenv_node_api::Result<()> {
+        self.run(|node| async move {
+            let (snapshot, paused) = node.load(exported).await?;
+            let (setup, own) = paused.context("that is a snapshot, not a sandbox")?;
+            node.storage.sync(&snapshot.lease).await?;
+            let mut turn = Sandbox::create(id.clone(), setup);
+            match node.sandboxes.write().entry(id.clone()) {
+                Entry::Occupied(_) => {
+                    return Err(refuse(ErrorKind::Conflict, format!("there already is a sandbox {id}")));
+                }
+                Entry::Vacant(place) => place.insert(turn.sandbox.clone()),
+            };
+            node.leave(&mut turn, Phase::Paused { snapshot, own }).await?;
+            node.save(&turn).await
+        })
+        .await
+    }
+}
+
+impl Shared {
+    async fn export(&self, snapshot: Arc<Snapshot>, paused: Option<(Setup, bool)>) -> Result<Exported> {
+        let holds = snapshot.manifest.holds();
+        let parts = holds.parts.iter().map(|part| self.part_key(FOLDER, part)).collect();
+        self.upload(FOLDER, holds).await?;
+        let content = serde_json::to_value(Content { manifest: snapshot.manifest.clone(), paused })?;
+        Ok(Exported { parts, version: FORMAT, content })
+    }
+
+    async fn load(&self, exported: Exported) -> Result<(Arc<Snapshot>, Option<(Setup, bool)>)> {
+        anyhow::ensure!(exported.version <= FORMAT, "a newer aenv captured it: upgrade this node");
+        let Content { manifest, paused } = serde_json::from_value(exported.content)?;
+        let _lease = self.storage.claim(manifest.holds()).await;
+        self.download(FOLDER, manifest.holds()).await?;
+        Ok((self.keep(manifest), paused))
+    }
+}

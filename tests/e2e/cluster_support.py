@@ -1,0 +1,250 @@
+"""A cluster of real processes. Each node has a network namespace, joined by a bridge to PostgreSQL and an S3 server."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+import image_services
+from harness import BINARY, CACHE, Server, eventually, variables
+from image_services import answers, daemon, installed, run
+
+BRIDGE, HUB = "cluster0", "10.77.0.1"
+POSTGRES = CACHE / "postgres/bin"
+LEASE_SECONDS = 9
+NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
+_numbers = itertools.count(2)
+
+
+def sql(database: str, statement: str) -> str:
+    return run(POSTGRES / "psql", "--no-psqlrc", "--tuples-only", "--no-align", database, "-c", statement).strip()
+
+
+@contextlib.contextmanager
+def services() -> Iterator[None]:
+    """The bridge, with PostgreSQL and an S3 server at `HUB`."""
+    programs = [installed(POSTGRES / "postgres"), installed(image_services.MINIO)]
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-services-")))
+        folder.chmod(0o755)
+        run("ip", "link", "add", BRIDGE, "address", "02:00:00:77:00:01", "up", "type", "bridge")
+        stack.callback(run, "ip", "link", "delete", BRIDGE)
+        run("ip", "address", "add", f"{HUB}/24", "dev", BRIDGE)
+
+        data = folder / "postgres/data"
+        data.mkdir(parents=True)
+        shutil.chown(data, 65534, 65534)
+        run(
+            *NOBODY, POSTGRES / "initdb", "--username=aenv", "--no-sync", "--locale=C", "--encoding=UTF8", data, cwd="/"
+        )
+        (data / "pg_hba.conf").write_text("host all aenv samenet trust\n")
+        options = ["-D", data, "-h", HUB, "-k", "", "-c", "fsync=off"]
+
+        def is_ready() -> bool:
+            return subprocess.run([POSTGRES / "pg_isready", "--quiet", "--host", HUB], check=False).returncode == 0
+
+        stack.enter_context(daemon(data.parent, [*NOBODY, programs[0], *options], is_ready))
+
+        (folder / "s3/data" / image_services.BUCKET).mkdir(parents=True)
+        command = [programs[1], "server", "--quiet", "--address", f"{HUB}:9000", folder / "s3/data"]
+        health = f"http://{HUB}:9000/minio/health/cluster"
+        stack.enter_context(daemon(folder / "s3", command, lambda: answers(health), image_services.MINIO_ENV))
+        yield
+
+
+def new_stores() -> dict[str, str]:
+    """The settings for an empty database and an empty part of the bucket."""
+    name = f"c{uuid.uuid4().hex}"
+    sql(f"postgres://aenv@{HUB}/postgres", f"CREATE DATABASE {name}")
+    return {"database": f"postgres://aenv@{HUB}/{name}", **image_services.object_store(f"{HUB}:9000", name)}
+
+
+class Host:
+    """A network namespace on the bridge."""
+
+    def __init__(self) -> None:
+        number = next(_numbers)
+        self.address, self.link = f"10.77.0.{number}", f"host{number}"
+        self.holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
+        namespace = f"/proc/{self.holder.pid}/ns/net"
+        eventually(lambda: os.readlink(namespace) != os.readlink("/proc/self/ns/net"))
+        self.enter = ["nsenter", f"--net={namespace}"]
+        run("ip", "link", "add", self.link, "up", "type", "veth", "peer", "eth0", "netns", self.holder.pid)
+        self.plug(True)
+        script = f"link set lo up\nlink set eth0 up\naddress add {self.address}/24 dev eth0\n"
+        run(*self.enter, "ip", "-batch", "-", input=script)
+
+    def plug(self, plugged: bool) -> None:
+        """Unplugged, its packets vanish in both directions, and nobody is told."""
+        run("ip", "link", "set", self.link, *(["master", BRIDGE] if plugged else ["nomaster"]))
+
+    def close(self) -> None:
+        run("ip", "link", "delete", self.link)
+        self.holder.kill()
+        self.holder.wait()
+
+
+class Role(Server):
+    """One process of a cluster: `aenv ARGUMENTS` under `wrapper`, with these settings and variables."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        address: str,
+        wrapper: Sequence[object] = (),
+        environment: Mapping[str, str] | None = None,
+        **settings: object,
+    ) -> None:
+        super().__init__(**{"listen": address, "lease": f"{LEASE_SECONDS}s", **settings})
+        self.command = [*map(str, wrapper), str(BINARY), *arguments]
+        self.environment = {"PATH": os.environ["PATH"], **(environment or {})}
+        self.url = f"http://{address}"
+
+    def launch(self) -> Self:
+        with open(self.folder / "log", "ab") as log:
+            environment = self.environment | variables(self.settings)
+            self.process = subprocess.Popen(
+                self.command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        return self
+
+    def is_healthy(self) -> bool:
+        assert self.is_running(), f"{self.command} has ended:\n{self.log()}"
+        return answers(f"{self.url}/health")
+
+    def start(self) -> Self:
+        eventually(self.launch().is_healthy)
+        return self
+
+    def signal(self, how: signal.Signals) -> None:
+        assert self.process
+        self.process.send_signal(how)
+
+    def guests(self) -> set[str]:
+        """The sandboxes that have processes on this node, according to the kernel."""
+        groups = (line.rpartition("/") for line in self.host("cat /proc/[0-9]*/cgroup 2>/dev/null || true").split())
+        return {name for parent, _, name in groups if parent.endswith(f"/{self.cgroup}")}
+
+    def close(self) -> None:
+        try:
+            if not self.is_running() and self.leftovers():
+                self.start()
+            if self.is_running():
+                self.signal(signal.SIGCONT)
+                self.kill(signal.SIGTERM)
+            assert not self.leftovers(), f"{self.leftovers()}\n{self.log()}"
+            assert "panicked" not in self.log(), self.log()
+        finally:
+            if self.is_running():
+                self.kill()
+            self.remove_home()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Cluster(Server):
+    """As its clients see it. The SDKs' calls go to its first gateway, and their sandboxes' traffic to its last."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.key = self.admin_key = f"e2b_{uuid.uuid4().hex}{uuid.uuid4().hex[:8]}"
+        self.stores = new_stores()
+        self.gateways: list[Role] = []
+        self.schedulers: list[Role] = []
+        self.nodes: dict[str, Role] = {}
+        self.hosts: dict[str, Host] = {}
+
+    def start(self) -> Self:
+        """Three nodes, two gateways and a scheduler."""
+        for name in ("a", "b", "c"):
+            host = self.hosts[name] = Host()
+            arguments = ["serve", "--role", "node", "--node-name", name, "--registry-timeout", "8s"]
+            self.nodes[name] = Role(arguments, f"{host.address}:8000", host.enter, None, **self.stores).launch()
+        for _ in range(2):
+            gateway = Role(
+                ["serve", "--role", "gateway"], image_services.free_address(), database=self.stores["database"]
+            )
+            self.gateways.append(gateway.launch())
+        self.add_scheduler()
+        return self.wait_for_roles()
+
+    def wait_for_roles(self) -> Self:
+        for role in self.roles():
+            eventually(role.is_healthy)
+        self.url, self.process = self.gateways[0].url, self.gateways[0].process
+        self.wait_for(**dict.fromkeys(self.nodes, "ready"))
+        return self
+
+    def add_scheduler(self) -> Role:
+        """One with an empty home."""
+        address, settings = image_services.free_address(), {**self.stores, "api_key": self.admin_key}
+        self.schedulers.append(Role(["serve", "--role", "scheduler"], address, (), None, **settings).start())
+        return self.schedulers[-1]
+
+    def leader(self) -> Role:
+        address = self.sql("SELECT address FROM cluster_scheduler")
+        return next(role for role in self.schedulers if role.url == f"http://{address}")
+
+    def roles(self) -> list[Role]:
+        return [*self.nodes.values(), *self.schedulers, *self.gateways]
+
+    def sql(self, statement: str) -> str:
+        return sql(self.stores["database"], statement)
+
+    def rows(self) -> dict[str, Any]:
+        answer = self.api("GET", "/aenv/v1/nodes", headers={"X-API-Key": self.admin_key})
+        return {row["name"]: row for row in answer.raise_for_status().json()}
+
+    def wait_for(self, **states: str) -> None:
+        eventually(lambda: states.items() <= {name: row["state"] for name, row in self.rows().items()}.items())
+
+    def where(self, sandbox: str) -> list[str]:
+        """The nodes on which it has processes."""
+        return [name for name, node in self.nodes.items() if sandbox in node.guests()]
+
+    @contextlib.contextmanager
+    def only_on(self, name: str) -> Iterator[None]:
+        """Meanwhile, new sandboxes start on this node. The others must have none that may not move."""
+        others = [other for other in self.nodes if other != name]
+        for other in others:
+            self.cli("node", "drain", other)
+        yield
+        for other in others:
+            self.cli("node", "undrain", other)
+
+    def env(self) -> dict[str, str]:
+        return super().env() | {"E2B_SANDBOX_URL": self.gateways[-1].url}
+
+    def log(self) -> str:
+        tails = (f"{role.command[-4:]} at {role.url}:\n{role.log()[-1000:]}" for role in self.roles())
+        return "\n".join(tails)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            for host in self.hosts.values():
+                stack.callback(host.close)
+                host.plug(True)
+            for role in [*self.gateways, *self.schedulers]:
+                stack.callback(role.close)
+            try:
+                with contextlib.suppress(httpx.TransportError):
+                    self.delete_all_sandboxes()
+            finally:
+                with ThreadPoolExecutor() as pool:
+                    list(pool.map(Role.close, self.nodes.values()))
+
+
+@contextlib.contextmanager
+def running_cluster() -> Iterator[Cluster]:
+    with services(), contextlib.closing(Cluster()) as cluster:
+        yield cluster.start()
