@@ -102,15 +102,15 @@ def test_a_drain_and_a_sigterm_move_every_sandbox(cluster):
     with cluster.only_on("a"):
         sandboxes = {remembering(cluster, word): word for word in ("x", "y", "z")}
     ends = {sandbox: row(cluster, sandbox)["ends_at"] for sandbox in sandboxes}
-    first, script = next(iter(sandboxes)), "echo before; until [ -e /go ]; do sleep 0.1; done; echo after"
+    first, script = next(iter(sandboxes)), "echo before; until [ -e /go ]; do sleep 0.1; done; touch /after"
     with cluster.popen("exec", first, "sh", "-c", script) as command:
         try:
             assert command.stdout.readline() == "before\n"
             assert "3 sandboxes" in cluster.cli("node", "drain", "a").stdout
-            cluster.sh(first, "touch /go")
-            assert (*command.communicate(timeout=60), command.returncode) == ("after\n", "", 0)
+            assert "paused" in command.communicate(timeout=60)[1]
         finally:
             command.kill()
+    cluster.sh(first, "touch /go; timeout 60 sh -c 'until [ -e /after ]; do sleep 0.1; done'")
     assert not cluster.nodes["a"].guests() and cluster.rows()["a"]["state"] == "drained"
     assert all(len(cluster.where(sandbox)) == 1 for sandbox in sandboxes)
     cluster.cli("node", "undrain", "a")
