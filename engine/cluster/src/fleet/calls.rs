@@ -108,7 +108,7 @@ impl Node for Fleet {
     }
 
     async fn unpublish(&self, publication: Publication) -> Result<()> {
-        Ok(self.ask_any(Want::default(), &Call::Unpublish(publication)).await?.0)
+        self.ask_any::<()>(Want::default(), &Call::Unpublish(publication)).await.map(drop)
     }
 
     async fn fetch_published(&self, publication: Publication, snapshot: SnapshotId) -> Result<Option<String>> {
