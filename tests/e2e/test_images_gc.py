@@ -75,7 +75,7 @@ def test_a_short_disk_is_relieved_of_only_what_nothing_uses(image_server, layout
     time.sleep(2.5)
     assert state() == (True, True)
     server.kill(signal.SIGTERM)
-    server.settings["min_free_disk"] = "1000TiB"
+    server.settings["min_free_disk"] = "64TiB"
     server.start()
     eventually(lambda: state() == (False, False))
     assert server.log().count("min-free-disk") == 1
