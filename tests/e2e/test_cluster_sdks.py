@@ -21,7 +21,7 @@ def passes_on_a_cluster(*tests):
 def test_the_fork_graph_and_some_of_the_sdks_tests():
     passes_on_a_cluster(
         "test_jobs.py::test_the_second_round_starts_from_the_two_best_childrens_files_and_memory",
-        "test_e2b_durable.py",
+        "test_e2b_durable.py::test_ten_thousand_lines_cross_a_pause_a_resume_and_a_dropped_connection",
         "test_e2b_volumes.py",
     )
 

@@ -17,6 +17,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Well under the time after which the other side closes a connection.
 const IDLE: Duration = Duration::from_secs(60);
 const MOST_IDLE: usize = 32;
+/// Left to itself, the kernel would hold many times this for each client that reads slowly.
+const RECEIVE_BYTES: usize = 1 << 20;
 const PROBE_SECONDS: u32 = 5;
 /// A host that acknowledges nothing for this long is taken to be gone.
 const SILENCE_MS: u32 = 60_000;
@@ -47,6 +49,7 @@ impl Peer {
         }
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??;
         stream.set_nodelay(true)?;
+        setsockopt(&stream, sockopt::RcvBuf, &RECEIVE_BYTES)?;
         setsockopt(&stream, sockopt::KeepAlive, &true)?;
         setsockopt(&stream, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
         setsockopt(&stream, sockopt::TcpKeepInterval, &PROBE_SECONDS)?;
