@@ -28,5 +28,7 @@ def test_the_fork_graph_and_some_of_the_sdks_tests():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_all_of_the_sdks_tests_and_of_fork_graphs():
-    passes_on_a_cluster("test_jobs.py", *sorted(path.name for path in TESTS.glob("test_e2b_*.py")))
+def test_all_tests_of_the_sdks_the_proxy_and_fork_graphs():
+    passes_on_a_cluster(
+        "test_jobs.py", "test_proxy.py", "test_access.py", *sorted(path.name for path in TESTS.glob("test_e2b_*.py"))
+    )

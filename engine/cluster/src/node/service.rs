@@ -6,13 +6,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_node::{Exported, LocalNode};
-use aenv_node_api::{Error, ErrorKind, Node, Result, SandboxId, SnapshotId};
+use aenv_node_api::{Connection, Error, ErrorKind, Node, Result, SandboxId, SnapshotId};
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use serde::Serialize;
+use tokio::net::TcpStream;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::watch;
 
@@ -130,13 +131,8 @@ impl Service {
         match parts[..] {
             ["envd", sandbox, _] => self.node.envd(sandbox.parse()?, request).await,
             ["dial", sandbox, port] => {
-                let mut guest = self.node.dial(sandbox.parse()?, port.parse().map_err(|_| unknown())?).await?;
-                tokio::spawn(async move {
-                    if let Ok(caller) = hyper::upgrade::on(request).await {
-                        // Either side may hang up, and that is all that an error here means.
-                        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut guest).await;
-                    }
-                });
+                let guest = self.node.dial(sandbox.parse()?, port.parse().map_err(|_| unknown())?).await?;
+                tokio::spawn(tunnel(request, guest));
                 let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
                 Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
             }
@@ -220,6 +216,16 @@ impl Service {
             let _ = self.node.kill(id).await;
         }
         Err(internal("the node lost its lease"))
+    }
+}
+
+/// A connection that breaks is reset. Were it closed, a response that a capture cut short could pass for a whole one.
+async fn tunnel(request: Request<Body>, mut guest: Connection) {
+    let Ok(mut caller) = hyper::upgrade::on(request).await.map(TokioIo::new) else { return };
+    if tokio::io::copy_bidirectional(&mut caller, &mut guest).await.is_err()
+        && let Ok(caller) = caller.into_inner().downcast::<TokioIo<TcpStream>>()
+    {
+        let _ = caller.io.inner().set_zero_linger();
     }
 }
 
