@@ -42,7 +42,8 @@ def available_mib(server: Server) -> float:
 
 
 def private_mib(server: Server, sandbox: str, field: str) -> float:
-    rollups = f"for pid in $(</sys/fs/cgroup/{server.cgroup}/{sandbox}/cgroup.procs); do cat /proc/$pid/smaps_rollup || :; done"
+    processes = f"/sys/fs/cgroup/{server.cgroup}/{sandbox}/cgroup.procs"
+    rollups = f"for pid in $(<{processes}); do cat /proc/$pid/smaps_rollup || :; done"
     return sum(int(line.split()[1]) for line in server.host(rollups).splitlines() if line.startswith(field)) / 1024
 
 
@@ -74,9 +75,8 @@ def microvms(lab: Lab) -> None:
         api.run(first, "head -c 256M /dev/zero >/dev/shm/block")
         full = private_mib(server, first, "Anonymous:")
         api.run(first, "rm /dev/shm/block; sleep 15")
-        print(
-            f"of {full - before:.0f} MiB used and freed, {full - private_mib(server, first, 'Anonymous:'):.0f} came back"
-        )
+        returned = full - private_mib(server, first, "Anonymous:")
+        print(f"of {full - before:.0f} MiB used and freed, {returned:.0f} came back")
 
 
 def stalls(lab: Lab) -> None:
