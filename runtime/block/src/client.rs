@@ -82,6 +82,11 @@ impl BlockClient {
         if self.is_stopped() { Ok(()) } else { self.call(Request::Detach { name: name.into() }).await }
     }
 
+    /// Replaces a server that has died. It starts none where none ran.
+    pub async fn revive(&self) -> Result<(), Error> {
+        if self.is_stopped() { Ok(()) } else { self.info().await.map(drop) }
+    }
+
     /// Sorted by name.
     pub async fn list(&self) -> Result<Vec<Attached>, Error> {
         if self.is_stopped() { Ok(Vec::new()) } else { self.call(Request::List).await }

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_backend::{Backend, Cgroups, Instance, Launch, Parts};
 use aenv_block::{BlockClient, DiskKind};
@@ -13,12 +14,15 @@ use aenv_net::Networks;
 use aenv_node_api::{BackendKind, SandboxId};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::task::JoinSet;
 
 use crate::instance::MicroVm;
 use crate::programs::Shelf;
 use crate::volumes::VolumeServer;
 use crate::{Kernel, Programs, cpu, initramfs, start};
+
+const BLOCK_SERVER_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Config {
     /// The backend's own folder in the home.
@@ -51,6 +55,7 @@ pub struct Shared {
     /// A snapshot is in memory until it has been stored, so only a few are taken at once.
     pub snapshot_turns: Semaphore,
     runtime: String,
+    tasks: Mutex<JoinSet<()>>,
 }
 
 impl MicroVms {
@@ -68,7 +73,10 @@ impl MicroVms {
         let (shelf, cpu) = (Shelf::open(directory.join("programs"))?, cpu::model()?);
         // Firecracker is not part of it: a snapshot keeps its own.
         let runtime = format!("firecracker on {cpu}, kernel {}, initramfs {}", kernel.id(), crate::digest(&archive));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(keep_block_server(block.clone()));
         Ok(Self(Arc::new(Shared {
+            tasks: tasks.into(),
             programs: shelf.install(&programs)?,
             volumes: VolumeServer::start(&directory.join("nfs-key"), &networks).await?,
             snapshot_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
@@ -83,6 +91,19 @@ impl MicroVms {
             initramfs,
             runtime,
         })))
+    }
+}
+
+/// While the block server is dead a Firecracker waits for its drive, and can be neither reached nor killed.
+async fn keep_block_server(block: BlockClient) {
+    let mut was_well = true;
+    loop {
+        tokio::time::sleep(BLOCK_SERVER_CHECK_INTERVAL).await;
+        let revived = block.revive().await;
+        if let (Err(error), true) = (&revived, was_well) {
+            tracing::warn!("microVMs' disks are waiting: {error}");
+        }
+        was_well = revived.is_ok();
     }
 }
 
@@ -140,6 +161,7 @@ impl Backend for MicroVms {
 
     /// Jails end with their guests, and memory files with the block server.
     async fn shutdown(&self) -> Result<()> {
+        self.0.tasks.lock().await.shutdown().await;
         Ok(())
     }
 }

@@ -81,8 +81,6 @@ impl Shared {
             Some(jail) => jail.process.kill().await,
             None => Ok(()),
         };
-        // Firecracker cannot end while it waits for its drive, and any call replaces a block server that has died.
-        let _ = self.block.get(drive).await;
         // Killing waits without polling, but on cgroup v1 only `destroy` can end a frozen process.
         if !cgroup.is_frozen() {
             let _ = kill().await;
