@@ -16,4 +16,4 @@ pub use aenv_wire::quiesce::Quiesce;
 pub use aenv_wire::{ENVD_PORT, ENVD_VERSION};
 
 pub use crate::client::{Client, Command, Control, Event, Exit, NodeTransport, Output, Process, Transport};
-pub use crate::link::{Detach, Dial, Link};
+pub use crate::link::{Detach, Dial, Link, NEVER_ANSWERED};

@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use aenv_backend::{Instance, Launch, VolumeMount};
+use aenv_guest::NEVER_ANSWERED;
 use aenv_node_api::{Configure, ErrorKind, Mount, Resume, Start, State};
 use aenv_wire::init::{Init, Wake};
 use anyhow::{Result, anyhow};
@@ -149,7 +150,16 @@ impl Shared {
         let launched = async {
             self.check_backend(snapshot)?;
             turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
-            self.introduce(turn, init).await?;
+            match self.introduce(turn, init.clone()).await {
+                // A guest that never answered has done nothing, and its snapshot is unchanged.
+                Err(error) if error.to_string().starts_with(NEVER_ANSWERED) => {
+                    tracing::warn!(sandbox = %turn.sandbox.id, "starting a guest once more: {error:#}");
+                    self.leave(turn, Phase::Stopped(error.to_string())).await?;
+                    turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
+                    self.introduce(turn, init).await?;
+                }
+                introduced => introduced?,
+            }
             self.save(turn).await
         };
         let launched = launched.await;

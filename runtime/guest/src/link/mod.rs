@@ -32,6 +32,8 @@ use self::session::Session;
 use crate::Transport;
 use crate::message::{self, internal};
 
+/// How the error begins when [`Link::attach`] could not reach envd at all.
+pub const NEVER_ANSWERED: &str = "the sandbox's agent never answered";
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a capture waits for requests that it would break.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -224,7 +226,7 @@ async fn greet(session: &Arc<Session>, init: &Init) -> Result<()> {
             Err(error) => error,
         };
         if started.elapsed() > ATTACH_TIMEOUT {
-            return Err(internal(format!("the sandbox did not answer within {} s: {error}", ATTACH_TIMEOUT.as_secs())));
+            return Err(internal(format!("{NEVER_ANSWERED} within {} s: {error}", ATTACH_TIMEOUT.as_secs())));
         }
         // Waiting adds a few percent to however long the guest takes.
         sleep((started.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(50))).await;
