@@ -7,7 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 /// Whether the processor offers virtualisation, or else why not. An open `/dev/kvm` proves nothing.
 pub fn check_cpu() -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "aenv runs microVMs only on x86-64");
-    judge(&cpuinfo()?, Path::new("/sys/module/kvm_pvm").exists())
+    judge(&cpuinfo()?, has_pvm())
+}
+
+pub fn has_pvm() -> bool {
+    Path::new("/sys/module/kvm_pvm").exists()
 }
 
 /// Memory can be restored only on the model that it was captured on, since the guest has seen what that can do.
@@ -34,7 +38,9 @@ fn judge(cpuinfo: &str, has_pvm: bool) -> Result<()> {
     if has("vmx") || has("svm") {
         Ok(())
     } else if has_pvm {
-        bail!("this host's /dev/kvm is PVM, which cannot run a stock guest kernel; microVMs need VT-x or AMD-V")
+        bail!(
+            "this host's /dev/kvm is PVM, which cannot run a stock guest: set `kernel` and `firecracker` to PVM builds"
+        )
     } else if has("hypervisor") {
         bail!("this virtual machine's processor offers no virtualisation; turn on nested virtualisation for it")
     } else {

@@ -26,7 +26,7 @@ use aenv_node_api::{Error, ErrorKind};
 use anyhow::Result;
 
 pub use crate::backend::{Config, MicroVms};
-pub use crate::cpu::check_cpu;
+pub use crate::cpu::{check_cpu, has_pvm};
 pub use crate::kernel::{BOOT_MODULES, Kernel, VOLUME_MODULES};
 pub use crate::probe::boot_a_guest;
 pub use crate::programs::Programs;

@@ -49,7 +49,10 @@ fn find_kernel(settings: &Settings) -> Result<Kernel> {
 
 /// A line that describes it, or why it cannot be used.
 pub async fn check(settings: &Settings) -> Result<String> {
-    check_cpu()?;
+    // Only booting a guest can tell whether these two were built for PVM.
+    if !(aenv_firecracker::has_pvm() && settings.kernel.is_some() && settings.firecracker.is_some()) {
+        check_cpu()?;
+    }
     let (programs, kernel) = (find_programs(settings)?, find_kernel(settings)?);
     ensure!(Path::new("/dev/kvm").exists(), "/dev/kvm is missing: run `modprobe kvm_intel` or `modprobe kvm_amd`");
 
