@@ -17,11 +17,12 @@ impl Control {
             sleep(CHECK_EVERY).await;
             let is_short = self.node().shortfall().await.is_ok_and(|bytes| bytes > 0);
             if is_short {
-                let began = Instant::now();
-                let relieved = self.relieve().await;
                 if !was_short {
                     tracing::warn!("the home has less free disk than min-free-disk: removing what nothing uses");
-                    let _ = relieved.inspect_err(|error| tracing::warn!(%error, "cannot make room"));
+                }
+                let began = Instant::now();
+                if let (Err(error), false) = (self.relieve().await, was_short) {
+                    tracing::warn!(%error, "cannot make room");
                 }
                 sleep(began.elapsed() * REST_PER_WORK).await;
             }
