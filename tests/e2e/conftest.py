@@ -7,7 +7,9 @@ from authoring import team  # noqa: F401
 from cluster_support import running_cluster
 from harness import BINARY, EXAMPLE, Server
 from image_fixtures import *  # noqa: F403
-from lab_server import lab, new_lab_server  # noqa: F401
+from lab_server import LabServer, lab, new_lab_server  # noqa: F401
+
+from tests.lab import Lab
 
 
 def pytest_addoption(parser):
@@ -32,6 +34,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", ["container", "firecracker"] if both else [only], scope="session")
 
 
+def pytest_itemcollected(item):
+    if "[firecracker" in item.name or "test_lab" in item.nodeid or {"lab", "new_lab_server"} & set(item.fixturenames):
+        item.add_marker("in_lab")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
@@ -43,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
             ):
                 item.add_marker(pytest.mark.skip(reason="too slow for CI: pass --slow"))
     # The lab comes last, so that it never runs beside CRIU.
-    items.sort(key=lambda item: "firecracker" in item.nodeid or "test_lab" in item.nodeid)
+    items.sort(key=lambda item: item.get_closest_marker("in_lab") is not None)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -54,6 +61,9 @@ def pytest_runtest_makereport(item):
         for server in {value for value in values if isinstance(value, Server)}:
             with contextlib.suppress(Exception):
                 report.sections.append(("the server's log", server.log()[-3000:]))
+        for machine in {getattr(value, "lab", value) for value in values if isinstance(value, Lab | LabServer)}:
+            with contextlib.suppress(Exception):
+                report.sections.append(("the lab's console", machine.console()[-8000:]))
     return report
 
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -145,7 +146,8 @@ def pull_and_start(server: Server, image: str, name: str = "pulled") -> str:
 def disk_usage(*folders: Path) -> int:
     """Files that vanish meanwhile are left out."""
     blocks = 0
-    for path in (path for folder in folders for path in folder.rglob("*")):
+    listings = (listing for folder in folders for listing in os.walk(folder))
+    for path in (Path(parent, name) for parent, inner, files in listings for name in inner + files):
         with contextlib.suppress(FileNotFoundError):
             blocks += path.lstat().st_blocks
     return blocks * 512

@@ -1,5 +1,6 @@
 """Collection, asked for or not, and long chains of snapshots."""
 
+import os
 import random
 import re
 import signal
@@ -69,7 +70,8 @@ def test_a_short_disk_is_relieved_of_only_what_nothing_uses(image_server, layout
     server.kill(signal.SIGTERM)
 
     def state():
-        return bool(list((server.home / "parts").rglob("outdated"))), disk_usage(server.home / "layers/cache") > 9 * MIB
+        has_outdated = any("outdated" in files for _, _, files in os.walk(server.home / "parts"))
+        return has_outdated, disk_usage(server.home / "layers/cache") > 9 * MIB
 
     server.start()
     time.sleep(2.5)
