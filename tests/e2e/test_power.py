@@ -51,7 +51,7 @@ def test_lab_power_cuts_lose_nothing_that_was_acknowledged(monkeypatch):
             api.call("POST", f"/sandboxes/{sleeper}/pause")
             paused[sleeper] = cut
             lab.cut_power()
-            taking.result()
+            assert not taking.exception(), f"{taking.exception()}\n{server.log()}\n{lab.console()[-4000:]}"
 
             server.start()
             assert api.states().get(busy, "stopped") == "stopped"

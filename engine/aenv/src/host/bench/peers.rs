@@ -94,7 +94,8 @@ impl Gvisor {
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
         let restore = async |index| {
-            let name = format!("child-{index}");
+            // runsc refuses a name that begins another.
+            let name = format!("child-{index:04}");
             finish(self.runsc().args(["restore", "--detach", "--image-path=image", &name])).await.map(|()| name)
         };
         let restores = stream::iter(0..count).map(restore).buffer_unordered(aenv_node::parallelism()).try_collect();
