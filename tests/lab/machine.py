@@ -38,7 +38,8 @@ class Lab:
         for share in shares:
             if not share.is_dir():
                 raise LabError(f"cannot share {share}: it is not a folder")
-        self.ports = _free_ports(ports)
+        self._forwarded = _free_ports(ports)
+        self.ports = list(self._forwarded)
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-lab-")))
             self._processes = stack.enter_context(contextlib.ExitStack())
@@ -102,7 +103,7 @@ class Lab:
         filesystems = self._export("host", Path("/"), "always")
         for index, share in enumerate(shares):
             filesystems += self._export(f"share{index}", share, "none")
-        forwards = "".join(f",hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in self.ports)
+        forwards = "".join(f",hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in self._forwarded)
         ours, theirs = socket.socketpair()
         with theirs:
             options = [
