@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use crate::host::find_program;
 use crate::output::note;
 
-const DEFAULT_MIRROR: &str = "http://deb.debian.org/debian";
 const LINES_SHOWN_ON_FAILURE: usize = 15;
 
 /// Runs a command to its end, and gives its output. An error holds the end of what it complained of.
@@ -52,7 +51,8 @@ pub struct Private<'a>(&'a Path);
 impl<'a> Private<'a> {
     /// Its lists and its downloads go in `work`.
     pub fn open(kind: &str, suite: &str, mirror: Option<&str>, work: &'a Path) -> Result<Self> {
-        let mirror = mirror.map(str::to_owned).or_else(hosts_mirror).unwrap_or_else(|| DEFAULT_MIRROR.into());
+        let mirror = mirror.map(str::to_owned).or_else(hosts_mirror);
+        let mirror = mirror.context("apt knows no mirror of Debian: run `apt-get update`, or set `debian-mirror`")?;
         fs::write(work.join("sources.list"), format!("{kind} [signed-by={}] {mirror} {suite} main\n", super::KEYRING))?;
         fs::write(work.join("status"), "")?;
         for folder in ["lists/partial", "cache/archives/partial", "parts"] {
