@@ -74,7 +74,7 @@ class LabServer(Server):
 
         def look() -> set[str]:
             devices, *records = self.host(script).splitlines()
-            theirs = {f"ublkc{json.loads(record)['device']}" for record in records if record}
+            theirs = {f"ublkc{json.loads(record).get('device')}" for record in records if record}
             return {Path(device).name for device in devices.split()} - theirs
 
         # Another home's device has no record for a moment as it comes and as it goes.

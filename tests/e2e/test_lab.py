@@ -49,7 +49,7 @@ def layer_sizes(server):
 def test_the_block_server_passes_its_tests_on_ublk(lab):
     before = lab.run("ls /sys/class/ublk-char").stdout
     done = lab.run(f"{block_tests()} ublk::", env={"REQUIRE_LAB_DEVICES": "1"}, timeout=400)
-    assert int(re.search(r"test result: ok. (\d+) passed; 0 failed; 0 ignored", done.stdout)[1]) >= 6
+    assert int(re.search(r"test result: ok. (\d+) passed; 0 failed; 0 ignored", done.stdout)[1]) >= 8
     assert set(lab.run("ls /sys/class/ublk-char").stdout.split()) <= set(before.split())
 
 
@@ -213,6 +213,34 @@ def test_a_large_disk_grows_and_a_booted_guest_outlives_its_block_server(own_ser
     (child,) = server.fork(sandbox)
     for guest in (sandbox, child):
         assert server.sh(guest, "echo 3 >/proc/sys/vm/drop_caches; cat /file") == "before\nunsealed"
+
+
+@microvm
+@pytest.mark.slow
+def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_costs_a_microvm_no_write(own_server):
+    server, filler = own_server, own_server.home / "filler"
+    server.apply(TINY)
+    kept, deleted = server.fork("tiny", 2)
+    server.file.write_text(TINY + '\nsnapshot "built" from="tiny" { run "touch /built"; }')
+    calls = [["snapshot", kept, "--name", "later"], ["apply", server.file], ["pause", kept]]
+    write, check = "head -c 4M /dev/urandom >/data; sync; cksum </data", "dd if=/data iflag=direct bs=1M | cksum"
+    server.host(f"for size in 8G 256M 8M 256K 4K; do while fallocate -l $size {filler}-$((++n)); do :; done; done")
+    try:
+        digest = server.sh(kept, write)
+        server.sh(deleted, write)
+        syncing = server.lab.start("sync /dev/ublkb*")
+        for call in calls:
+            refusal = server.cli(*call, check=False)
+            assert refusal.returncode == 1 and "make room" in " ".join(refusal.stderr.replace("│", "").split()), refusal
+        assert syncing.running and server.sh(kept, check) == digest
+        server.cli("rm", deleted)
+    finally:
+        server.host(f"rm {filler}-*")
+    syncing.wait(60)
+    for call in calls:
+        server.cli(*call)
+    server.cli("resume", kept)
+    assert [server.sh(guest, check) for guest in (kept, *server.fork("later"))] == [digest] * 2
 
 
 @microvm

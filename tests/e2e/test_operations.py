@@ -113,6 +113,24 @@ def test_a_sandbox_that_dies_or_hangs_is_reported_and_cleared_away(new_server, s
     assert cause in server.cli("logs", victim).stdout
 
 
+@pytest.mark.both
+def test_no_guest_notices_that_the_block_server_is_killed(example):
+    (sandbox,) = example.fork("snap")
+    example.sh(sandbox, "echo unsealed >/file; sync")
+    both = f"$(grep -laP 'internal\\0block\\0{example.home}/' /proc/[0-9]*/cmdline | cut -d/ -f3)"
+    # The keeper has one thread, and the server many.
+    servers = f"for pid in {both}; do grep -q '^Threads:.1$' /proc/$pid/status || echo $pid; done"
+    (killed,) = example.host(servers).split()
+    example.host(f"kill -9 {killed}")
+
+    unread = "dd if=/usr/bin/dpkg-query iflag=direct bs=64k status=none | head -c 4 | tail -c 3"
+    assert example.sh(sandbox, f"{unread}; echo; echo more >>/file; sync") == "ELF"
+    (child,) = example.fork(sandbox)
+    assert example.sh(child, "cat /file") == "unsealed\nmore"
+    assert json.loads(example.sh(child, "notes list")) == ["written before the snapshot"]
+    assert example.host(servers).split() not in ([], [killed])
+
+
 def test_logs_show_events_and_output_and_metrics_count_them(new_server):
     server = new_server(log="aenv=debug")
     text = f'template "app" {{ {SMALL}; run "touch /a"; start "echo serving; exec sleep infinity"; }}\n'

@@ -41,6 +41,17 @@ impl LoopDevice {
         Self::attach(&File::open(file).context(file.display())?, READ_ONLY)
     }
 
+    /// The device at `path` if it is still over `file`, and otherwise a new one.
+    pub(crate) fn still_over(file: &Path, path: PathBuf) -> io::Result<Self> {
+        // Opened first, so that it cannot be cleared after the look.
+        let device = File::open(&path);
+        let backing = Path::new("/sys/block").join(path.file_name().unwrap_or_default()).join("loop/backing_file");
+        match (device, std::fs::read_to_string(backing)) {
+            (Ok(device), Ok(backing)) if Path::new(backing.trim_end_matches('\n')) == file => Ok(Self { path, device }),
+            _ => Self::over(file),
+        }
+    }
+
     pub fn writable(file: &File) -> io::Result<Self> {
         Self::attach(file, 0)
     }

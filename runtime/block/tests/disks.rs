@@ -46,14 +46,17 @@ tests! {
         a_lost_write_fails_the_next_seal,
         an_image_mounts_as_ext4,
         a_name_used_again_shows_nothing_of_its_past,
+        a_drive_outlives_a_killed_server,
+        a_write_waits_for_room_on_the_host,
     ],
     fuse: [
         memory_is_one_cached_file_that_a_jail_can_map,
         bad_requests_name_their_cause,
-        a_crashed_server_is_cleared_away,
+        memory_outlives_a_killed_server,
+        what_died_with_its_keeper_is_cleared_away,
         clients_that_race_share_one_server,
     ],
-    ublk: [a_drive_outlives_a_killed_server],
+    ublk: [a_drive_outlives_its_keeper_too],
 }
 
 async fn forks_of_a_sealed_drive_are_apart(home: &Home) {
@@ -174,7 +177,9 @@ async fn an_image_mounts_as_ext4(home: &Home) {
     assert!(image.path.metadata().unwrap().file_type().is_block_device());
     assert!(File::options().write(true).open(&image.path).and_then(|mut file| file.write_all(b"x")).is_err());
     mount(&image.path, &mounted, "ext4", MountFlags::RDONLY, None).unwrap();
+    home.kill_server().await;
     assert!(fs::read(mounted.join("file")).unwrap() == content);
+    assert_eq!(home.client.get("image").await.unwrap(), image);
 
     // Another test may get the same device next, but not with the same sequence number.
     let sequence = Path::new("/sys/block").join(image.path.file_name().unwrap()).join("diskseq");
@@ -271,10 +276,20 @@ async fn bad_requests_name_their_cause(home: &Home) {
     assert!(error.contains("did not start") && error.contains("Not a directory"), "{error}");
 }
 
-async fn a_crashed_server_is_cleared_away(home: &Home) {
+async fn memory_outlives_a_killed_server(home: &Home) {
+    let memory = home.attach("memory", &[home.layer(&[(MIB, "kept")])], DiskKind::Memory).await;
+    let (file, mut text) = (File::open(&memory.path).unwrap(), [0; 4]);
+    home.kill_server().await;
+    file.read_exact_at(&mut text, MIB).unwrap();
+    assert_eq!(&text, b"kept");
+    let other = home.attach("other", &[home.layer(&[(MIB, "new")])], DiskKind::Memory).await;
+    assert_eq!([&memory, &other].map(|disk| text_at(&disk.path, MIB)), ["kept", "new"]);
+}
+
+async fn what_died_with_its_keeper_is_cleared_away(home: &Home) {
     open_rw(&home.attach("drive", &[], DRIVE).await).write_all_at(b"old", 0).unwrap();
     home.attach("image", &[], DiskKind::Image).await;
-    home.kill_server().await;
+    home.kill_keeper_and_server().await;
     assert_eq!(home.client.list().await.unwrap(), []);
     assert_eq!(text_at(&home.attach("drive", &[], DRIVE).await.path, 0), "");
 }
@@ -291,19 +306,52 @@ async fn clients_that_race_share_one_server(home: &Home) {
 async fn a_drive_outlives_a_killed_server(home: &Home) {
     let drive = home.attach("drive", &[], DRIVE).await;
     let counter = Counter::start(open_rw(&drive));
-    for _ in 0..2 {
+    for _ in 0..4 {
         counter.progress().await;
         home.kill_server().await;
-        assert_eq!(home.client.list().await.unwrap()[0].path, drive.path);
         counter.progress().await;
+        assert_eq!(home.client.list().await.unwrap()[0].path, drive.path);
         home.client.seal("drive").await.unwrap();
     }
+    let written = counter.finish();
+    assert_eq!(counted_pages(home, &home.client.seal("drive").await.unwrap()).await, written);
+}
+
+async fn a_drive_outlives_its_keeper_too(home: &Home) {
+    let drive = home.attach("drive", &[], DRIVE).await;
+    let counter = Counter::start(open_rw(&drive));
+    counter.progress().await;
+    home.kill_keeper_and_server().await;
+    home.client.revive().await.unwrap();
+    counter.progress().await;
     let written = counter.finish();
     assert_eq!(counted_pages(home, &home.client.seal("drive").await.unwrap()).await, written);
 
     let sequence = Path::new("/sys/block").join(drive.path.file_name().unwrap()).join("diskseq");
     let ours = fs::read(&sequence).unwrap();
-    home.kill_server().await;
+    home.kill_keeper_and_server().await;
     home.client.shutdown().await.unwrap();
     assert!(!fs::read(&sequence).is_ok_and(|now| now == ours));
+}
+
+async fn a_write_waits_for_room_on_the_host(home: &Home) {
+    let (uppers, filler) = (home.config.dir.join("uppers"), home.config.dir.join("uppers/filler"));
+    fs::create_dir_all(&uppers).unwrap();
+    mount("tmpfs", &uppers, "tmpfs", MountFlags::empty(), c"size=4m").unwrap();
+    let drives = [home.attach("kept", &[], DRIVE).await, home.attach("deleted", &[], DRIVE).await];
+    assert!(fs::write(&filler, vec![0; 4 << 20]).is_err());
+    let [kept, deleted] = drives
+        .each_ref()
+        .map(open_rw)
+        .map(|file| std::thread::spawn(move || file.write_all_at(&[b'x'; 8192], 0).and_then(|()| file.sync_data())));
+    tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+    assert!(!kept.is_finished() && !deleted.is_finished());
+
+    home.client.detach("deleted").await.unwrap();
+    eventually("a detached drive lets its writer go", || deleted.is_finished()).await;
+    fs::remove_file(filler).unwrap();
+    kept.join().unwrap().unwrap();
+    assert_eq!(text_at(&drives[0].path, 8190), "xx");
+    home.client.detach("kept").await.unwrap();
+    unmount(&uppers, UnmountFlags::DETACH).unwrap();
 }

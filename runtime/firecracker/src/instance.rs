@@ -1,7 +1,7 @@
 //! One running microVM.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use aenv_backend::{CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, VolumeMount};
 use aenv_guest::Dial;
@@ -10,6 +10,7 @@ use aenv_wire::init::{Interface, NfsMount, Wake};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio::time::timeout;
 
 use crate::Programs;
 use crate::api::Api;
@@ -17,6 +18,10 @@ use crate::backend::Shared;
 use crate::jail::Jail;
 use crate::stored::{self, Record};
 use crate::vsock::Vsock;
+
+/// A killed Firecracker ends only once its drive's cache is written out, which on a full host is never. Past this the
+/// drive goes first.
+const WRITING_OUT: Duration = Duration::from_secs(1);
 
 pub struct MicroVm {
     pub(crate) shared: Arc<Shared>,
@@ -82,8 +87,8 @@ impl Shared {
             None => Ok(()),
         };
         // Killing waits without polling, but on cgroup v1 only `destroy` can end a frozen process.
-        if !cgroup.is_frozen() {
-            let _ = kill().await;
+        if !cgroup.is_frozen() && timeout(WRITING_OUT, kill()).await.is_err() {
+            let _ = self.block.detach(drive).await;
         }
         let ended = cgroup.destroy().await.and(kill().await);
         let detached = self.block.detach(drive).await;

@@ -113,10 +113,11 @@ impl Admission {
 
     /// A capture has its guest write out what it holds, which on a full disk would lose it.
     pub fn admit_capture(&self) -> Result<()> {
-        match self.free_disk_mib()? {
-            ..LEAST_FOR_A_CAPTURE_MIB => Err(std::io::Error::from(rustix::io::Errno::NOSPC).into()),
-            _ => Ok(()),
-        }
+        if self.is_disk_full() { Err(std::io::Error::from(rustix::io::Errno::NOSPC).into()) } else { Ok(()) }
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        self.free_disk_mib().is_ok_and(|free| free < LEAST_FOR_A_CAPTURE_MIB)
     }
 
     fn free_disk_mib(&self) -> Result<u64> {

@@ -59,6 +59,10 @@ impl Shared {
             let probes = running.iter().map(|sandbox| timeout(2 * interval, self.sample(sandbox)));
             let answers = join_all(probes).await;
             let earlier = std::mem::take(&mut silent_since);
+            // A microVM that is waiting for room to write is silent too.
+            if self.admission.is_disk_full() {
+                continue;
+            }
             for (sandbox, _) in running.iter().zip(answers).filter(|(_, answer)| !matches!(answer, Ok(Ok(())))) {
                 let since = earlier.get(&sandbox.id).copied().unwrap_or(began);
                 silent_since.insert(sandbox.id.clone(), since);

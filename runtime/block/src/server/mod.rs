@@ -1,12 +1,14 @@
 //! The server process: its start, its socket and its end.
 
 mod disks;
+mod keeper;
 mod record;
 mod stacks;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -21,6 +23,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, setsid};
 use serde::Serialize;
 
 use self::disks::Disks;
+use self::keeper::Keeper;
 use crate::protocol::{MAX_REQUEST_BYTES, Message, Request, SOCKET, SocketAddress, VERSION};
 use crate::{Context, Error, Transport};
 
@@ -43,13 +46,14 @@ pub fn block_server_main(args: Vec<OsString>) -> ExitCode {
 
 struct Server {
     socket: PathBuf,
+    keeper: Arc<Keeper>,
     /// Shutdown takes the write side, so it waits for the requests under way and admits no more.
     disks: RwLock<Disks>,
 }
 
 fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<()> {
     let dir = dir.canonicalize().context(dir.display())?;
-    let store = LayerStore::new(store)?;
+    let store = std::path::absolute(store)?;
     // Leaves the starter's session, so that its terminal and its Ctrl-C do not reach the disks.
     let _ = setsid();
     std::env::set_current_dir("/")?;
@@ -58,7 +62,8 @@ fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<(
 
     let address = SocketAddress::in_dir(&dir)?;
     let Some(_lock) = become_only_server(&dir, &address)? else { return Ok(()) };
-    let disks = Disks::open(&dir, store, transport)?;
+    let keeper = Arc::new(Keeper::fork_servers(&dir.join(SOCKET))?);
+    let disks = Disks::open(&dir, LayerStore::new(store)?, transport, keeper.clone())?;
     if let Some(reason) = disks.info().reason {
         eprintln!("serving disks through FUSE: {reason}");
     }
@@ -70,7 +75,7 @@ fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<(
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o600))?;
     fs::rename(draft, &socket)?;
 
-    let server = Arc::new(Server { socket, disks: RwLock::new(disks) });
+    let server = Arc::new(Server { socket, keeper, disks: RwLock::new(disks) });
     loop {
         let server = server.clone();
         let answer = |(stream, _)| thread::Builder::new().spawn(move || server.answer(&stream));
@@ -120,7 +125,8 @@ impl Server {
                 let disks = self.disks.write();
                 let stopped = disks.shutdown().and_then(|()| fs::remove_file(&self.socket));
                 let _ = reply(stream, stopped.map_err(Error::from));
-                // The client reads to the end of the stream, which thus comes only as the process goes.
+                // The client reads to the end of the stream, which thus comes only as the keeper goes.
+                let _ = self.keeper.hold(stream.as_fd());
                 std::process::exit(0)
             }
         }

@@ -1,4 +1,4 @@
-//! What the next server needs in order to take over a ublk device.
+//! What the next server needs in order to take over a disk.
 //!
 //! Records are never synced: they describe devices, and those end with the kernel.
 
@@ -16,14 +16,26 @@ const VERSION: u32 = 1;
 pub struct Record {
     version: u32,
     pub spec: DiskSpec,
-    pub device: u32,
+    #[serde(flatten)]
+    pub place: Place,
     /// A drive's upper, by the id it will have as a layer. During a seal, its successor follows.
     pub uppers: Vec<LayerId>,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    /// Of ublk.
+    Device(u32),
+    File {
+        inode: u64,
+        loop_device: Option<PathBuf>,
+    },
+}
+
 impl Record {
-    pub fn new(spec: DiskSpec, device: u32, uppers: Vec<LayerId>) -> Self {
-        Self { version: VERSION, spec, device, uppers }
+    pub fn new(spec: DiskSpec, place: Place, uppers: Vec<LayerId>) -> Self {
+        Self { version: VERSION, spec, place, uppers }
     }
 
     pub fn path(dir: &Path, name: &str) -> PathBuf {

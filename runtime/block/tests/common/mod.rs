@@ -82,6 +82,16 @@ impl Home {
         eventually("the server is gone", || !Path::new(&format!("/proc/{pid}")).exists()).await;
     }
 
+    pub async fn kill_keeper_and_server(&self) {
+        let pid = self.client.info().await.unwrap().pid;
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        let keeper = status.lines().find_map(|line| line.strip_prefix("PPid:\t")?.parse().ok()).unwrap();
+        for pid in [keeper, pid as i32] {
+            kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+            eventually("the process is gone", || !Path::new(&format!("/proc/{pid}/task")).exists()).await;
+        }
+    }
+
     /// Shuts the server down, and checks that nothing of it is left.
     pub async fn finish(self) {
         let pid = self.client.info().await.unwrap().pid;

@@ -79,6 +79,10 @@ impl Upper {
         self.info.virtual_size
     }
 
+    pub(crate) fn has_quota(&self) -> bool {
+        self.quota.is_some()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.map.len() == 0
     }

@@ -1,5 +1,7 @@
 //! The disks that a server has attached.
 
+mod recovery;
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,7 +11,8 @@ use aenv_image::{LayerId, LayerStore};
 use aenv_overlaybd::{Disk, Upper};
 use parking_lot::{Condvar, Mutex};
 
-use super::record::Record;
+use super::keeper::Keeper;
+use super::record::{Place, Record};
 use super::stacks::{SharedStack, StackCache};
 use crate::backing::{Backing, Content};
 use crate::fuse::FuseMount;
@@ -25,6 +28,7 @@ pub struct Disks {
     /// Kept even when FUSE is wanted, for the devices of an earlier server.
     ublk: Result<ublk::Devices, String>,
     fuse: Mutex<Option<Arc<FuseMount>>>,
+    keeper: Arc<Keeper>,
     stacks: Mutex<StackCache>,
     entries: Mutex<BTreeMap<String, Entry>>,
     /// The names that a request is working on. Requests about other names go ahead side by side.
@@ -44,8 +48,7 @@ struct Entry {
 #[derive(Clone)]
 enum Device {
     Ublk(u32),
-    File(PathBuf),
-    Loop(Arc<LoopDevice>),
+    File { inode: u64, path: PathBuf, over: Option<Arc<LoopDevice>> },
 }
 
 struct Claim<'a>(&'a Disks, String);
@@ -61,16 +64,16 @@ impl Entry {
     fn attached(&self) -> Attached {
         let (path, transport) = match &self.device {
             Device::Ublk(id) => (ublk::device_path(*id), Transport::Ublk),
-            Device::File(path) => (path.clone(), Transport::Fuse),
-            Device::Loop(device) => (device.path().to_owned(), Transport::Fuse),
+            Device::File { path, over: None, .. } => (path.clone(), Transport::Fuse),
+            Device::File { over: Some(device), .. } => (device.path().to_owned(), Transport::Fuse),
         };
         Attached { spec: self.spec.clone(), path, transport }
     }
 }
 
 impl Disks {
-    /// Takes over the ublk devices of a server that crashed, and clears away all else that it left.
-    pub fn open(dir: &Path, store: LayerStore, wanted: Option<Transport>) -> io::Result<Self> {
+    /// Takes over the disks of a server that crashed, and clears away all else that it left.
+    pub fn open(dir: &Path, store: LayerStore, wanted: Option<Transport>, keeper: Arc<Keeper>) -> io::Result<Self> {
         let disks = Self {
             uppers_dir: dir.join("uppers"),
             records_dir: dir.join("devices"),
@@ -79,6 +82,7 @@ impl Disks {
             wanted,
             ublk: ublk::Devices::new(dir),
             fuse: Mutex::default(),
+            keeper,
             stacks: Mutex::default(),
             entries: Mutex::default(),
             busy: Mutex::default(),
@@ -87,10 +91,9 @@ impl Disks {
         if let (Some(Transport::Ublk), Err(reason)) = (wanted, &disks.ublk) {
             return Err(io::Error::other(format!("ublk was asked for, but {reason}")));
         }
-        FuseMount::clear(&disks.mount_dir);
         fs::create_dir_all(&disks.uppers_dir)?;
         fs::create_dir_all(&disks.records_dir)?;
-        disks.recover_devices()?;
+        disks.recover()?;
         disks.remove_stray_uppers()?;
         Ok(disks)
     }
@@ -190,7 +193,10 @@ impl Disks {
     fn fuse(&self) -> io::Result<Arc<FuseMount>> {
         match &mut *self.fuse.lock() {
             Some(mount) => Ok(mount.clone()),
-            unmounted => Ok(unmounted.insert(Arc::new(FuseMount::new(self.mount_dir.clone())?)).clone()),
+            unmounted => {
+                let mount = unmounted.insert(Arc::new(FuseMount::new(self.mount_dir.clone())?));
+                self.keeper.hold(mount.device()).map(|()| mount.clone())
+            }
         }
     }
 
@@ -204,18 +210,17 @@ impl Disks {
             }
         }
         let fuse = self.fuse()?;
-        let path = fuse.add(&spec.name, spec.kind, backing.clone());
-        if spec.kind != DiskKind::Image {
-            return Ok(Device::File(path));
-        }
-        LoopDevice::over(&path).map(|device| Device::Loop(Arc::new(device))).inspect_err(|_| fuse.remove(&spec.name))
+        let (inode, path) = (fuse.add(&spec.name, spec.kind, backing.clone()), fuse.path_of(&spec.name));
+        let over = (spec.kind == DiskKind::Image).then(|| LoopDevice::over(&path).map(Arc::new)).transpose();
+        Ok(Device::File { inode, path, over: over.inspect_err(|_| fuse.remove(&spec.name))? })
     }
 
     fn dismantle(&self, entry: Entry) {
         let name = &entry.spec.name;
+        entry.backing.abandon();
+        // The record goes first, as another device may soon have this id.
+        let _ = fs::remove_file(Record::path(&self.records_dir, name));
         if let Device::Ublk(id) = entry.device {
-            // The record goes first, as another device may soon have this id.
-            let _ = fs::remove_file(Record::path(&self.records_dir, name));
             self.ublk.iter().for_each(|devices| devices.delete(id));
         } else if let Ok(fuse) = self.fuse() {
             fuse.remove(name);
@@ -223,11 +228,15 @@ impl Disks {
         self.remove_upper(entry.upper.as_ref());
     }
 
-    /// FUSE files end with the server, so only ublk devices have records.
     fn save(&self, entry: &Entry, next_upper: Option<&LayerId>) -> io::Result<()> {
-        let Device::Ublk(id) = entry.device else { return Ok(()) };
+        let place = match &entry.device {
+            Device::Ublk(id) => Place::Device(*id),
+            Device::File { inode, over, .. } => {
+                Place::File { inode: *inode, loop_device: over.as_ref().map(|device| device.path().to_owned()) }
+            }
+        };
         let uppers = entry.upper.iter().chain(next_upper).cloned().collect();
-        Record::new(entry.spec.clone(), id, uppers).save(&self.records_dir)
+        Record::new(entry.spec.clone(), place, uppers).save(&self.records_dir)
     }
 
     fn upper_path(&self, id: &LayerId) -> PathBuf {
@@ -260,48 +269,6 @@ impl Disks {
                 fs::remove_file(path)?;
             }
         }
-        Ok(())
-    }
-
-    fn recover_devices(&self) -> io::Result<()> {
-        let mut unclaimed = self.ublk.as_ref().map_or(Ok(Vec::new()), ublk::Devices::left_behind)?;
-        for record in Record::load_all(&self.records_dir)? {
-            let (name, id) = (record.spec.name.clone(), record.device);
-            let recovered = match &self.ublk {
-                Ok(devices) if unclaimed.contains(&id) => self.recover(devices, record),
-                _ => Err(io::Error::other("its device is gone")),
-            };
-            match recovered {
-                Ok(()) => unclaimed.retain(|other| *other != id),
-                Err(error) => {
-                    eprintln!("disk {name} is lost: {error}");
-                    fs::remove_file(Record::path(&self.records_dir, &name))?;
-                }
-            }
-        }
-        self.ublk.iter().for_each(|devices| unclaimed.iter().for_each(|&id| devices.delete(id)));
-        Ok(())
-    }
-
-    fn recover(&self, devices: &ublk::Devices, Record { mut spec, device, uppers, .. }: Record) -> io::Result<()> {
-        let mut in_use = None;
-        for (position, id) in uppers.iter().enumerate() {
-            match Upper::open(self.upper_path(id)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound && position + 1 < uppers.len() => {
-                    spec.layers.push(id.clone());
-                }
-                opened => {
-                    in_use = Some((id.clone(), opened?.with_quota(quota_of(&spec))));
-                    break;
-                }
-            }
-        }
-        let (upper, opened) = in_use.unzip();
-        self.move_sealed_to_store(&spec)?;
-        let stack = self.stacks.lock().open(&self.store, &spec.layers)?;
-        let backing = backing_for(&spec, &stack, opened);
-        devices.recover(device, backing.clone())?;
-        self.publish(Entry { spec, upper, backing, device: Device::Ublk(device), _stack: stack });
         Ok(())
     }
 }

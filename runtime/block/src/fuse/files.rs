@@ -1,110 +1,50 @@
-//! One FUSE filesystem with a regular file for each disk. All of them share its threads.
+//! What the kernel sees: one folder, with a regular file for each disk.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{CString, OsStr};
-use std::fs::{self, File};
+use std::ffi::OsStr;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BackgroundSession, BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory,
-    ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, Session, SessionACL, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
+    ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use parking_lot::RwLock;
-use rustix::mount::{MountFlags, UnmountFlags};
 
+use crate::DiskKind;
 use crate::backing::Backing;
-use crate::{Context, DiskKind};
 
 /// Nothing changes behind the kernel's back, so it may remember names and attributes for ever.
 const TTL: Duration = Duration::from_secs(1 << 30);
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
 
-pub struct FuseMount {
-    path: PathBuf,
-    table: Arc<RwLock<Table>>,
-    session: BackgroundSession,
-}
+#[derive(Clone, Default)]
+pub struct DiskFiles(Arc<RwLock<Table>>);
 
 #[derive(Default)]
 struct Table {
     names: BTreeMap<String, INodeNo>,
     files: HashMap<INodeNo, DiskFile>,
-    files_made: u64,
 }
 
 struct DiskFile {
     backing: Arc<Backing>,
     attr: FileAttr,
     open_flags: FopenFlags,
-    /// One for the name, and one for each lookup that the kernel has not forgotten.
-    references: u64,
-}
-
-impl FuseMount {
-    pub fn new(path: PathBuf) -> io::Result<Self> {
-        let device = File::options().read(true).write(true).open("/dev/fuse");
-        let device = device.context("/dev/fuse (try `modprobe fuse`)")?;
-        fs::create_dir_all(&path)?;
-        let options = CString::new(format!(
-            "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions",
-            device.as_raw_fd()
-        ))?;
-        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
-        rustix::mount::mount("aenv-block", &path, "fuse", flags, options.as_c_str())
-            .context(format_args!("mounting FUSE at {}", path.display()))?;
-
-        let table = Arc::<RwLock<Table>>::default();
-        let mut config = fuser::Config::default();
-        config.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
-        let session = Session::from_fd(DiskFiles(table.clone()), device.into(), SessionACL::All, config);
-        let session = session.and_then(Session::spawn).inspect_err(|_| Self::clear(&path))?;
-        Ok(Self { path, table, session })
-    }
-
-    /// Removes the mount at `path`, alive or dead. Removing its folder takes it out of other mount namespaces too.
-    pub fn clear(path: &Path) {
-        while rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
-        let _ = fs::remove_dir(path);
-    }
-
-    pub fn add(&self, name: &str, kind: DiskKind, backing: Arc<Backing>) -> PathBuf {
-        // A drive's guest has a cache of its own, as has the filesystem in an image. Memory is the cache.
-        let (perm, caching) = match kind {
-            DiskKind::Drive { .. } => (0o600, FopenFlags::FOPEN_DIRECT_IO),
-            DiskKind::Image => (0o400, FopenFlags::FOPEN_DIRECT_IO),
-            DiskKind::Memory => (0o444, FopenFlags::FOPEN_KEEP_CACHE),
-        };
-        let mut table = self.table.write();
-        table.files_made += 1;
-        let ino = INodeNo(INodeNo::ROOT.0 + table.files_made);
-        let attr = attributes(ino, FileType::RegularFile, perm, backing.size());
-        let open_flags = caching | FopenFlags::FOPEN_NOFLUSH;
-        table.files.insert(ino, DiskFile { backing, attr, open_flags, references: 1 });
-        table.names.insert(name.into(), ino);
-        self.path.join(name)
-    }
-
-    /// Like an unlink: whoever has the file open keeps it.
-    pub fn remove(&self, name: &str) {
-        let Some(ino) = self.table.write().names.remove(name) else { return };
-        // This fails only when the kernel does not know the name.
-        let _ = self.session.notifier().inval_entry(INodeNo::ROOT, name.as_ref());
-        let _file = self.table.write().release(ino, 1);
-    }
+    is_named: bool,
+    /// Those that this server has answered, and the kernel has not forgotten.
+    lookups: u64,
 }
 
 impl Table {
-    /// Gives the file if nothing refers to it now, so that it can be dropped outside the lock.
-    fn release(&mut self, ino: INodeNo, count: u64) -> Option<DiskFile> {
+    /// Gives the file if nothing refers to it after the change, so that it can be dropped outside the lock.
+    fn release(&mut self, ino: INodeNo, change: impl FnOnce(&mut DiskFile)) -> Option<DiskFile> {
         let file = self.files.get_mut(&ino)?;
-        file.references = file.references.saturating_sub(count);
-        if file.references == 0 { self.files.remove(&ino) } else { None }
+        change(file);
+        if file.is_named || file.lookups > 0 { None } else { self.files.remove(&ino) }
     }
 }
 
@@ -129,12 +69,41 @@ fn attributes(ino: INodeNo, kind: FileType, perm: u16, size: u64) -> FileAttr {
     }
 }
 
-struct DiskFiles(Arc<RwLock<Table>>);
-
 impl DiskFiles {
-    fn with<T>(&self, ino: INodeNo, work: impl FnOnce(&Backing) -> Result<T, rustix::io::Errno>) -> Result<T, Errno> {
-        let backing = self.0.read().files.get(&ino).ok_or(Errno::ENOENT)?.backing.clone();
-        work(&backing).map_err(|errno| Errno::from_i32(errno.raw_os_error()))
+    pub fn add(&self, name: &str, inode: u64, kind: DiskKind, backing: Arc<Backing>) {
+        // A drive's guest has a cache of its own, as has the filesystem in an image. Memory is the cache.
+        let (perm, caching) = match kind {
+            DiskKind::Drive { .. } => (0o600, FopenFlags::FOPEN_DIRECT_IO),
+            DiskKind::Image => (0o400, FopenFlags::FOPEN_DIRECT_IO),
+            DiskKind::Memory => (0o444, FopenFlags::FOPEN_KEEP_CACHE),
+        };
+        let ino = INodeNo(inode);
+        let attr = attributes(ino, FileType::RegularFile, perm, backing.size());
+        let open_flags = caching | FopenFlags::FOPEN_NOFLUSH;
+        let mut table = self.0.write();
+        table.files.insert(ino, DiskFile { backing, attr, open_flags, is_named: true, lookups: 0 });
+        table.names.insert(name.into(), ino);
+    }
+
+    /// Like an unlink: whoever has the file open keeps it.
+    pub fn remove(&self, name: &str) {
+        let Some(ino) = self.0.write().names.remove(name) else { return };
+        let _file = self.0.write().release(ino, |file| file.is_named = false);
+    }
+
+    fn backing(&self, ino: INodeNo) -> Result<Arc<Backing>, rustix::io::Errno> {
+        Ok(self.0.read().files.get(&ino).ok_or(rustix::io::Errno::NOENT)?.backing.clone())
+    }
+}
+
+fn for_fuse(errno: rustix::io::Errno) -> Errno {
+    Errno::from_i32(errno.raw_os_error())
+}
+
+fn answer_write(reply: ReplyWrite, data: &[u8], written: Result<(), rustix::io::Errno>) {
+    match written {
+        Ok(()) => reply.written(data.len() as u32),
+        Err(errno) => reply.error(for_fuse(errno)),
     }
 }
 
@@ -151,7 +120,7 @@ impl Filesystem for DiskFiles {
         let table = &mut *self.0.write();
         match name.to_str().and_then(|name| table.files.get_mut(table.names.get(name)?)) {
             Some(file) => {
-                file.references += 1;
+                file.lookups += 1;
                 reply.entry(&TTL, &file.attr, Generation(0));
             }
             None => reply.error(Errno::ENOENT),
@@ -159,7 +128,7 @@ impl Filesystem for DiskFiles {
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        let _file = self.0.write().release(ino, lookups);
+        let _file = self.0.write().release(ino, |file| file.lookups = file.lookups.saturating_sub(lookups));
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -225,14 +194,14 @@ impl Filesystem for DiskFiles {
             if buffer.len() < size as usize {
                 *buffer = vec![0; size.max(MAX_REQUEST_BYTES) as usize];
             }
-            let read = self.with(ino, |backing| {
+            let read = self.backing(ino).and_then(|backing| {
                 let offset = offset.min(backing.size());
                 let len = (backing.size() - offset).min(size.into()) as usize;
                 backing.read(&mut buffer[..len], offset).map(|()| len)
             });
             match read {
                 Ok(len) => reply.data(&buffer[..len]),
-                Err(errno) => reply.error(errno),
+                Err(errno) => reply.error(for_fuse(errno)),
             }
         });
     }
@@ -249,19 +218,22 @@ impl Filesystem for DiskFiles {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.with(ino, |backing| backing.write(data, offset)) {
-            Ok(()) => reply.written(data.len() as u32),
-            Err(errno) => reply.error(errno),
+        let Ok(backing) = self.backing(ino) else { return reply.error(Errno::ENOENT) };
+        if let Some(written) = backing.write_unless_full(data, offset) {
+            return answer_write(reply, data, written);
         }
+        // Every other disk needs this thread. If there can be no other, dropping the reply fails the write.
+        let data = data.to_vec();
+        let _ = std::thread::Builder::new().spawn(move || answer_write(reply, &data, backing.write(&data, offset)));
     }
 
     fn fallocate(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
         if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return reply.error(Errno::EOPNOTSUPP);
         }
-        match self.with(ino, |backing| backing.zero(offset, len)) {
+        match self.backing(ino).and_then(|backing| backing.zero(offset, len)) {
             Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
+            Err(errno) => reply.error(for_fuse(errno)),
         }
     }
 
