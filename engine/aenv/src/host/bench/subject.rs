@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
-use super::timing::{COMMAND, SETTLE, Sample, run, time};
+use super::timing::{COMMAND, Sample, run, settle, time};
 use crate::client::{Api, local};
 use crate::files::{Reporting, apply_until_interrupted, prepare};
 use crate::sandboxes::delete;
@@ -92,7 +92,7 @@ impl Subject {
     pub async fn resume(&self) -> Result<Sample> {
         let paused = self.start_children("subject", 1).await?;
         self.api.call("/sandboxes/{}/pause", &[&paused[0].id], &json!({})).await?;
-        tokio::time::sleep(SETTLE).await;
+        settle().await?;
         self.time_and_delete(async {
             let _: Access = self.api.post("/aenv/v1/sandboxes/{}/connect", &[&paused[0].id], &json!({})).await?;
             Ok(paused)

@@ -8,8 +8,11 @@ use futures::future::try_join_all;
 use super::report::Row;
 use crate::output::note;
 
-/// Lets the kernel finish tearing down the last sample's namespaces.
-pub const SETTLE: Duration = Duration::from_millis(150);
+const QUIET_SPELL: Duration = Duration::from_millis(150);
+/// A host that never is quiet is measured as it is.
+const MOST_SPELLS: u32 = 12;
+/// In processors.
+const QUIET_LOAD: f64 = 0.25;
 
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -48,10 +51,30 @@ pub async fn compare(
 pub async fn repeat(take: &impl AsyncFn() -> Result<Sample>, count: u32) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for _ in 0..count {
-        tokio::time::sleep(SETTLE).await;
+        settle().await?;
         samples.push(take().await?);
     }
     Ok(samples)
+}
+
+/// Waits out what the last sample left for the server and the kernel to do, so that the next does not pay for it.
+pub async fn settle() -> Result<()> {
+    for _ in 0..MOST_SPELLS {
+        let before = busy_seconds()?;
+        tokio::time::sleep(QUIET_SPELL).await;
+        if busy_seconds()? - before < QUIET_LOAD * QUIET_SPELL.as_secs_f64() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Of all processors together, since the boot.
+fn busy_seconds() -> Result<f64> {
+    let text = std::fs::read_to_string("/proc/stat")?;
+    let hundredths = text.split_whitespace().skip(1).map_while(|count| count.parse::<f64>().ok());
+    // The user's, at either priority, the kernel's, and that of interrupts.
+    Ok(hundredths.enumerate().filter(|(column, _)| matches!(column, 0..=2 | 5 | 6)).map(|(_, it)| it / 100.0).sum())
 }
 
 pub async fn run(sandbox: &aenv_guest::Client, argv: &[&str]) -> Result<()> {
