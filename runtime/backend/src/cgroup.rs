@@ -44,6 +44,14 @@ pub struct Cgroup {
     path: PathBuf,
 }
 
+/// The ways in that skip a host-wide lock.
+pub(crate) enum Entrance {
+    /// On v2 a process is born inside.
+    Directory(OwnedFd),
+    /// On v1 its one thread writes `0` to each of these.
+    Tasks(Vec<OwnedFd>),
+}
+
 impl Cgroups {
     /// The name comes from the home's path, so that homes keep apart.
     pub fn open(home: &Path) -> Result<Self> {
@@ -112,15 +120,16 @@ impl Cgroup {
         write(&self.file("pids", "pids.max"), &limits.processes.to_string())
     }
 
-    /// A single-threaded process joins the cgroup by writing `0` to each of these, which is safe between fork and exec.
-    pub fn entrances(&self) -> Result<Vec<OwnedFd>> {
-        // On v1, moving only the calling thread skips a host-wide lock that waits out an RCU grace period.
-        let name = if self.unified { "cgroup.procs" } else { "tasks" };
+    pub(crate) fn entrance(&self) -> Result<Entrance> {
+        if self.unified {
+            let directory = self.directory("");
+            return Ok(Entrance::Directory(File::open(&directory).context(directory.display().to_string())?.into()));
+        }
         let open = |directory: PathBuf| {
-            let path = directory.join(name);
+            let path = directory.join("tasks");
             File::options().write(true).open(&path).map(OwnedFd::from).with_context(|| path.display().to_string())
         };
-        self.directories().into_iter().map(open).collect()
+        self.directories().into_iter().map(open).collect::<Result<_>>().map(Entrance::Tasks)
     }
 
     pub fn processes(&self) -> Vec<i32> {

@@ -9,6 +9,8 @@ mod cgroup;
 mod manifest;
 mod parts;
 mod process;
+mod spawn;
+mod thread;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -27,6 +29,8 @@ pub use crate::cgroup::{Cgroup, CgroupUsage, Cgroups, Limits};
 pub use crate::manifest::{Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};
+pub use crate::spawn::Spawn;
+pub use crate::thread::on_own_thread;
 
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {

@@ -6,10 +6,9 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::{Arc, OnceLock};
 
-use aenv_backend::{Backend, Cgroup, Cgroups, Instance, Launch, Limits, Memory, Parts, Process};
+use aenv_backend::{Backend, Cgroup, Cgroups, Instance, Launch, Limits, Memory, Parts, Process, on_own_thread};
 use aenv_block::BlockClient;
 use aenv_image::LayerId;
 use aenv_node_api::{BackendKind, SandboxId};
@@ -24,7 +23,7 @@ use crate::idmap::IdMap;
 use crate::images::ImageMounts;
 use crate::instance::{Container, Detail, Record, Volume};
 use crate::room::Room;
-use crate::stage::{self, Root, Stage, on_own_thread};
+use crate::stage::{self, Confinement, Root, Stage};
 use crate::{dev, files, init};
 
 /// What a kernel with that much memory would allow.
@@ -84,13 +83,8 @@ impl Layout {
 }
 
 impl Shared {
-    /// For the command from which a guest's processes descend.
-    fn for_guest(&self, mut command: Command, cgroup: &Cgroup) -> Result<Command> {
-        stage::confine(&mut command, cgroup.entrances()?);
-        if self.merge_pages {
-            stage::merge_pages(&mut command);
-        }
-        Ok(command)
+    fn confinement(&self, cgroup: &Cgroup) -> Confinement {
+        Confinement { cgroup: Some(cgroup.clone()), merge_pages: self.merge_pages }
     }
 }
 
@@ -135,11 +129,7 @@ impl Containers {
             let disk = maker.disks.create(disk_mib).context("making the sandbox's disk")?;
             // overlayfs takes the owner and mode of `/` from the upper.
             files::copy_status(&fs::metadata(top)?, &disk.tree()).map(|()| disk)
-        })
-        .await??;
-        let root =
-            Root { image, lower: launch.manifest.files.clone(), upper: Some(disk.as_fd().try_clone_to_owned()?) };
-
+        });
         let limits = Limits {
             cpus: launch.machine.cpus,
             memory_bytes: launch.machine.memory_mib << 20,
@@ -148,6 +138,9 @@ impl Containers {
         let cgroup = shared.cgroups.create(launch.sandbox.as_str(), limits)?;
         let first = OnceLock::new();
         let started = async {
+            let disk = disk.await??;
+            let upper = Some(disk.as_fd().try_clone_to_owned()?);
+            let root = Root { image, lower: launch.manifest.files.clone(), upper };
             let (envd, volumes) = match memory {
                 Some(memory) => self.restore_guest(&launch, memory, root, &cgroup, &first).await?,
                 None => self.boot_guest(&launch, root, &cgroup, &first).await?,
@@ -176,13 +169,13 @@ impl Containers {
         first: &OnceLock<Process>,
     ) -> Result<(String, Vec<Volume>)> {
         let (shared, memory_mib) = (self.0.clone(), launch.machine.memory_mib);
-        let command = shared.for_guest(init::command(&shared.helper)?, cgroup)?;
+        let confinement = shared.confinement(cgroup);
         let process = on_own_thread(move || {
             shared.stage.enter(|run| {
                 shared.stage.mount_root(run, &root)?;
                 dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, None)
             })?;
-            init::boot(command)
+            init::boot(&shared.helper, &confinement)
         })
         .await?;
         connect(launch, first.get_or_init(|| process)).await?;
@@ -211,7 +204,7 @@ impl Containers {
         let external = external_mounts(stage::DEV, stage::ENVD, (0..trees.len()).map(staged));
 
         let (envd, saved_dev) = (shared.layout.envd(&detail.envd), state.join("dev"));
-        let (command, memory_mib) = (shared.for_guest(criu::command(&shared.criu), cgroup)?, launch.machine.memory_mib);
+        let (confinement, memory_mib) = (shared.confinement(cgroup), launch.machine.memory_mib);
         let criu = on_own_thread(move || {
             shared.stage.enter(|run| {
                 shared.stage.mount_root(run, &root)?;
@@ -226,7 +219,7 @@ impl Containers {
                 }
                 dev::stage(run, &envd, memory_mib, Some(&saved_dev))
             })?;
-            Criu::spawn(command)
+            Criu::spawn(&shared.criu, &confinement)
         })
         .await?;
         let hook = |hook| async move {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 
-use aenv_backend::{Manifest, PartId, Parts, Process};
+use aenv_backend::{Manifest, PartId, Parts, Process, on_own_thread};
 use aenv_guest::Dial;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::CWD;
@@ -17,7 +17,7 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 use crate::backend::Layout;
 use crate::dev::{self, Dev};
 use crate::instance::Detail;
-use crate::stage::{self, Root, Stage, on_own_thread};
+use crate::stage::{self, Root, Stage};
 use crate::{criu, files, images};
 
 #[derive(Clone)]

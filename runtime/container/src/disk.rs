@@ -60,7 +60,10 @@ impl Disks {
         // Some kernels refuse to mount a device that is open for writing.
         let (path, _attached) = (device.path().to_owned(), File::open(device.path())?);
         drop(device);
-        Disk::mount(path)
+        let disk = Disk::mount(path)?;
+        // Otherwise the first block that is taken has the kernel set up 32 groups.
+        let _ = disk.tune("mb_prefetch", 1);
+        Ok(disk)
     }
 
     fn blank(&self, mib: u64) -> Result<Arc<Blank>> {
@@ -148,8 +151,12 @@ impl Disk {
     pub fn refuse_new_data(&self, refuse: bool) -> Result<()> {
         let blocks = rustix::fs::fstatvfs(&self.mount)?.f_blocks;
         let held_back = if refuse { blocks } else { (blocks / 50).min(4096) };
-        let setting = Path::new("/sys/fs/ext4").join(self.device.file_name().unwrap_or_default());
-        Ok(fs::write(setting.join("reserved_clusters"), held_back.to_string())?)
+        self.tune("reserved_clusters", held_back)
+    }
+
+    fn tune(&self, setting: &str, value: u64) -> Result<()> {
+        let settings = Path::new("/sys/fs/ext4").join(self.device.file_name().unwrap_or_default());
+        Ok(fs::write(settings.join(setting), value.to_string())?)
     }
 
     pub fn write_out(&self) -> Result<()> {

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use aenv_backend::on_own_thread;
 use aenv_block::{BlockClient, DiskKind, DiskSpec};
 use aenv_image::{FILESYSTEM_BYTES, LayerId};
 use anyhow::{Context, Result};
@@ -11,7 +12,7 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags};
 
 use crate::idmap::IdMap;
-use crate::stage::{attach, on_own_thread};
+use crate::stage::attach;
 
 pub struct ImageMounts {
     directory: PathBuf,

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -11,11 +11,11 @@ use std::process::{Command, ExitCode, Stdio};
 use aenv_backend::Process;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{self, MountFlags, UnmountFlags};
-use rustix::process::{Gid, Resource, Rlimit, Uid};
+use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions, waitpid};
 use rustix::thread::CapabilitySet;
 
 use crate::dev::{BOOT_ID, GUEST_ENVD, GUEST_SOCKET};
-use crate::stage::{self, DEV, ENVD, ROOT};
+use crate::stage::{self, Confinement, DEV, ENVD, ROOT};
 
 /// Enough for package managers and sudo. They count only inside the guest's user namespace.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
@@ -42,17 +42,14 @@ pub fn command(helper: &[OsString]) -> Result<Command> {
 }
 
 /// The host's half. Call it on the stage's thread. On an error the caller destroys the cgroup.
-pub fn boot(mut command: Command) -> Result<Process> {
-    let piped = command.arg("boot").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut launcher = piped.spawn().context("starting the container's launcher")?;
-    let (Some(mut input), Some(output), Some(mut errors)) =
-        (launcher.stdin.take(), launcher.stdout.take(), launcher.stderr.take())
-    else {
-        bail!("the launcher has no pipes");
-    };
+pub fn boot(helper: &[OsString], confinement: &Confinement) -> Result<Process> {
+    let ((stdin, mut input), (output, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some);
+    let launcher = confinement.spawn(command(helper)?.arg("boot"), stdio)?;
+    drop((stdin, stdout, stderr));
     let mut line = String::new();
     BufReader::new(output).read_line(&mut line)?;
-    launcher.wait()?;
+    rustix::io::retry_on_intr(|| waitpid(Pid::from_raw(launcher), WaitOptions::empty()))?;
 
     let process = line.trim().parse().ok().map(Process::open).transpose()?;
     let released = process.as_ref().map(|process| {

@@ -4,13 +4,13 @@ use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use aenv_backend::Process;
+use aenv_backend::{Process, on_own_thread};
 use anyhow::{Context, Result, ensure};
 use rustix::mount::UnmountFlags;
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use crate::idmap::ROOT;
-use crate::stage::{attach, on_own_thread, unshare};
+use crate::stage::{attach, unshare};
 
 pub async fn set_hostname(guest: &Process, hostname: &str) -> Result<()> {
     let (guest, hostname) = (guest.clone(), hostname.to_owned());

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use aenv_backend::{
     CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Memory, PartId, Process, ProcessId, VolumeMount,
+    on_own_thread,
 };
 use aenv_guest::Dial;
 use aenv_node_api::{BackendKind, LimitsHit, Machine, Usage};
@@ -26,7 +27,7 @@ use crate::disk::Disk;
 use crate::files::{self, Baseline};
 use crate::inside;
 use crate::ports::Ports;
-use crate::stage::{self, Root, on_own_thread};
+use crate::stage::{self, Confinement, Root};
 
 const FORMAT: u64 = 1;
 
@@ -186,9 +187,7 @@ impl Container {
         let shared = self.shared.clone();
         let criu = on_own_thread(move || {
             shared.stage.enter(|_| Ok(()))?;
-            let mut command = crate::criu::command(&shared.criu);
-            stage::confine(&mut command, Vec::new());
-            Criu::spawn(command)
+            Criu::spawn(&shared.criu, &Confinement::default())
         })
         .await?;
         let external =

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
-use aenv_backend::Process;
+use aenv_backend::{Process, on_own_thread};
 use aenv_guest::Dial;
 use aenv_net::GUEST_ADDRESS;
 use aenv_node_api::Connection;
@@ -18,7 +18,6 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::dev::Dev;
-use crate::stage::on_own_thread;
 
 /// Where a guest's server may be bound, the likeliest first.
 const ADDRESSES: [IpAddr; 3] =

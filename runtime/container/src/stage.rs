@@ -5,13 +5,12 @@
 
 use std::ffi::CString;
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::process::CommandExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use aenv_backend::{PartId, Parts};
+use aenv_backend::{Cgroup, PartId, Parts, Spawn};
 use anyhow::{Context, Result};
 use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags};
@@ -21,20 +20,6 @@ pub const DEV: &str = "/run/dev";
 pub const ENVD: &str = "/run/envd";
 pub const CRIU_NOTES: &str = "/run/criu.kdat";
 pub const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// Copying recurses into directories that a guest made.
-const STACK_BYTES: usize = 32 << 20;
-
-/// Runs blocking work on a thread that is not used again, so that it may change its namespaces.
-pub async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let (reply, result) = tokio::sync::oneshot::channel();
-    let runtime = tokio::runtime::Handle::current();
-    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-        let _runtime = runtime.enter();
-        let _ = reply.send(work());
-    })?;
-    result.await.context("a worker thread panicked")?
-}
 
 /// What every launch from one home has in common.
 #[derive(Clone)]
@@ -114,25 +99,15 @@ pub fn unshare(flags: libc::c_int) -> std::io::Result<()> {
     }
 }
 
-/// Lets the kernel merge equal pages of the command and of all that it starts.
-pub fn merge_pages(command: &mut Command) {
-    // SAFETY: the closure makes one system call, with no pointer.
-    unsafe {
-        command.pre_exec(|| match libc::prctl(libc::PR_SET_MEMORY_MERGE, 1, 0, 0, 0) {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()),
-        });
-    }
+/// Where a guest's first process, and so every other, starts.
+#[derive(Default)]
+pub struct Confinement {
+    pub cgroup: Option<Cgroup>,
+    pub merge_pages: bool,
 }
 
-/// Makes the command start inside a cgroup, and outside the reach of the server's terminal.
-pub fn confine(command: &mut Command, cgroup_entrances: Vec<OwnedFd>) {
-    // SAFETY: the closure makes only system calls, on descriptors that it owns.
-    unsafe {
-        command.pre_exec(move || {
-            rustix::process::setsid()?;
-            cgroup_entrances.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?;
-            Ok(())
-        });
+impl Confinement {
+    pub fn spawn(&self, command: &Command, stdio: [Option<BorrowedFd<'_>>; 3]) -> Result<i32> {
+        Spawn { command, stdio, cgroup: self.cgroup.as_ref(), merge_pages: self.merge_pages }.start()
     }
 }

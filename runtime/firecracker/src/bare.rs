@@ -54,7 +54,7 @@ impl BareFirecracker {
         symlink(attached.path, folder.path().join(file::DRIVE))?;
         symlink(&self.memory, folder.path().join(file::MEMORY))?;
         symlink(self.snapshot.join(file::STATE), folder.path().join(file::STATE))?;
-        let jail = Arc::new(Jail::unconfined(&self.snapshot.join(programs::FIRECRACKER), folder.path())?);
+        let jail = Arc::new(Jail::unconfined(&self.snapshot.join(programs::FIRECRACKER), folder.path()).await?);
         let guest = BareGuest { jail, block: self.block.clone(), drive, _folder: folder };
         // As root, Firecracker makes the tap itself.
         Api(&guest.jail).load("tap0").await.map(|()| guest)

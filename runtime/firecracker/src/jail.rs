@@ -3,14 +3,13 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use aenv_backend::{Process, ProcessId};
+use aenv_backend::{Cgroup, Process, ProcessId, Spawn, on_own_thread};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat, openat};
@@ -64,7 +63,7 @@ pub struct Plan {
     pub room_bytes: u64,
     pub files: Vec<(&'static str, Content)>,
     pub netns: Option<PathBuf>,
-    pub cgroup: Vec<OwnedFd>,
+    pub cgroup: Option<Cgroup>,
 }
 
 pub struct Jail {
@@ -76,21 +75,22 @@ pub struct Jail {
 impl Jail {
     /// Firecracker boots at once if the plan has a [`file::CONFIG`], and otherwise waits for its API to be called.
     pub async fn start(plan: Plan) -> Result<Self> {
-        let (done, outcome) = tokio::sync::oneshot::channel();
-        // The thread leaves this process's namespaces, so nothing else may ever run on it.
-        std::thread::Builder::new().spawn(move || done.send(plan.spawn()))?;
-        let (pid, root, console) = outcome.await?.context("cannot start Firecracker's jailer")?;
+        let (pid, root, console) = on_own_thread(|| plan.spawn()).await.context("cannot start Firecracker's jailer")?;
         Ok(Self { process: Process::open(pid)?, root, console })
     }
 
     /// No jail at all, but a folder with the same names in it, and an empty network namespace.
-    pub fn unconfined(firecracker: &Path, folder: &Path) -> Result<Self> {
+    pub async fn unconfined(firecracker: &Path, folder: &Path) -> Result<Self> {
         let root = open_directory(folder)?;
+        let [console, output, errors] = make_console(&root)?;
         let mut command = Command::new(firecracker);
-        command.current_dir(folder).args(ARGUMENTS);
-        let console = make_console(&root, &mut command)?;
-        // SAFETY: the closure only makes a system call, in a process that has one thread.
-        let child = unsafe { command.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWNET)?)) }.spawn()?;
+        command.current_dir(folder).args(ARGUMENTS).stdin(Stdio::null()).stdout(output).stderr(errors);
+        let child = on_own_thread(move || {
+            // SAFETY: the table of descriptors stays shared.
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+            Ok(command.spawn()?)
+        })
+        .await?;
         Ok(Self { process: Process::open(child.id().try_into()?)?, root, console })
     }
 
@@ -171,22 +171,17 @@ impl Plan {
             bind(library, &target, MountFlags::RDONLY).with_context(|| library.display().to_string())?;
         }
         let root = open_directory(&path)?;
-        let mut command = self.command();
-        let console = make_console(&root, &mut command)?;
-        let enter = move || {
-            rustix::process::setsid()?;
-            Ok(self.cgroup.iter().try_for_each(|entrance| rustix::io::write(entrance, b"0").map(drop))?)
-        };
-        // SAFETY: the closure only makes system calls.
-        let child = unsafe { command.pre_exec(enter) }.spawn()?;
-        Ok((child.id().try_into()?, root, console))
+        let [console, output, errors] = make_console(&root)?;
+        let stdio = [None, Some(output.as_fd()), Some(errors.as_fd())];
+        let spawn = Spawn { command: &self.command(), stdio, cgroup: self.cgroup.as_ref(), merge_pages: false };
+        Ok((spawn.start()?, root, console))
     }
 
     /// The jailer becomes Firecracker, which is thus our child, and the first process of its pid namespace.
     fn command(&self) -> Command {
         let user = self.user.to_string();
         let mut command = Command::new(&self.programs.jailer);
-        command.env_clear().current_dir("/").args(["--id", &self.id, "--uid", &user, "--gid", &user]);
+        command.args(["--id", &self.id, "--uid", &user, "--gid", &user]);
         command.arg("--exec-file").arg(&self.programs.firecracker).arg("--chroot-base-dir").arg(&self.mount_point);
         if let Some(netns) = &self.netns {
             command.arg("--netns").arg(netns);
@@ -229,11 +224,10 @@ fn open_directory(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// Gives the host's end. Firecracker's are opened apart, since it may change their flags.
-fn make_console(root: &OwnedFd, command: &mut Command) -> io::Result<File> {
+/// The host's end, and Firecracker's two. They are opened apart, since it may change their flags.
+fn make_console(root: &OwnedFd) -> io::Result<[File; 3]> {
     mknodat(root, file::CONSOLE, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
-    command.stdin(Stdio::null()).stdout(open_pipe(root)?).stderr(open_pipe(root)?);
-    open_pipe(root)
+    Ok([open_pipe(root)?, open_pipe(root)?, open_pipe(root)?])
 }
 
 fn open_pipe(root: &OwnedFd) -> io::Result<File> {

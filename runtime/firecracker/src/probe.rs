@@ -28,7 +28,7 @@ pub async fn boot_a_guest(programs: &Programs, kernel: &Kernel, envd: &[u8]) -> 
             (file::CONFIG, Content::Bytes(config.to_string().into())),
         ],
         netns: None,
-        cgroup: Vec::new(),
+        cgroup: None,
     })
     .await?;
     let ended = tokio::time::timeout(DEADLINE, jail.process.exited()).await;

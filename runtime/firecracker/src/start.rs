@@ -123,7 +123,7 @@ impl Start<'_> {
             room_bytes: machine::memory_bytes(launch.machine),
             files,
             netns: Some(tap.netns),
-            cgroup: shared.cgroups.create(launch.sandbox.as_str(), machine::limits(launch.machine))?.entrances()?,
+            cgroup: Some(shared.cgroups.create(launch.sandbox.as_str(), machine::limits(launch.machine))?),
         };
         let jail = started.insert(Arc::new(Jail::start(plan).await?)).clone();
 

@@ -3,9 +3,9 @@
 mod rpc;
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use aenv_backend::Process;
@@ -14,7 +14,7 @@ use prost::Message;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UnixDatagram;
 
-use crate::stage::{self, CRIU_NOTES, SYSTEM_PATH, Stage};
+use crate::stage::{self, CRIU_NOTES, Confinement, SYSTEM_PATH, Stage};
 
 /// Older ones fail on current kernels.
 pub const MINIMUM_CRIU: [u32; 3] = [4, 2, 1];
@@ -89,15 +89,14 @@ pub struct Criu {
 
 impl Criu {
     /// Call it on the stage's thread.
-    pub fn spawn(mut command: Command) -> Result<Self> {
+    pub fn spawn(criu: &Path, confinement: &Confinement) -> Result<Self> {
         let work = File::open("/run")?;
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         rustix::io::ioctl_fionbio(&ours, true)?;
         // CRIU reuses descriptor 0 as it pleases, but leaves 1 alone.
-        command.args(["swrk", "1"]).stdin(Stdio::null()).stdout(theirs).stderr(Stdio::null());
-        let child = command.spawn().with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        let process = Process::open(child.id().try_into()?)?;
+        let stdio = [None, Some(theirs.as_fd()), None];
+        let process = Process::open(confinement.spawn(command(criu).args(["swrk", "1"]), stdio)?)?;
         Ok(Self { process, socket: UnixDatagram::from_std(ours.into())?, work })
     }
 
