@@ -23,6 +23,9 @@ _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=1 cryptomgr.notests no_timer_check tsc=reliable "
     "audit=0 lsm=landlock nowatchdog rcupdate.rcu_cpu_stall_suppress=1 transparent_hugepage=madvise"
 )
+# Whenever any of QEMU's processors loads its x87 state, it rewrites a word of the first one's flags with no lock
+# (`cpu_clear_ignne`). That word also says whether a nested guest is running, so no program may use the first.
+_SPARE_FIRST_PROCESSOR = "isolcpus=0"
 
 
 class Lab:
@@ -111,11 +114,11 @@ class Lab:
                 ("-accel", "tcg"),
                 # With the "fast" string instructions the kernel copies byte by byte, and each is emulated.
                 ("-cpu", "max,la57=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off"),
-                ("-smp", "2"),
+                ("-smp", "3"),
                 ("-object", f"memory-backend-memfd,id=memory,size={memory_mib}M,share=on"),
                 ("-kernel", str(files_dir() / "vmlinux")),
                 ("-initrd", "initramfs"),
-                ("-append", _KERNEL_ARGUMENTS),
+                ("-append", f"{_KERNEL_ARGUMENTS} {_SPARE_FIRST_PROCESSOR}"),
                 ("-display", "none"),
                 ("-serial", "stdio"),
                 ("-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"),
