@@ -68,13 +68,16 @@ def test_firecracker_is_jailed_and_unprivileged_with_its_disk_on_ublk(example):
         assert (status["Name"], status["Groups"], status["NSpid"][1:]) == (["firecracker"], [], ["1"])
         assert int(user) > 1 << 30 and int(status["CapPrm"][0], 16) == int(status["CapEff"][0], 16) == 0
     assert len(users) == 2
+    programs = [f"/proc/{pid_of(example, sandbox)}/exe" for sandbox in (*sandboxes, *example.fork("py"))]
+    first, sibling, stranger = example.host(f"stat -Lc %d:%i {' '.join(programs)}").split()
+    assert first == sibling != stranger, "only guests of one snapshot may share Firecracker's pages"
 
     theirs, ours = (example.host(f"cd {it}/ns; readlink mnt net pid").split() for it in (process, "/proc/self"))
     assert not set(theirs) & set(ours)
     files = example.host(f"cd {process}/root; find . ! -type d ! -name '*.so' ! -name '*.so.*' -printf '%P\\n'").split()
     assert set(files) - {"dev/userfaultfd"} == {
         *("api.sock", "console", "drive", "firecracker", "firecracker.pid", "memory", "state", "vsock.sock"),
-        *("dev/kvm", "dev/net/tun", "dev/urandom"),
+        *("bin/firecracker", "dev/kvm", "dev/net/tun", "dev/urandom"),
     }
     assert example.host(f"readlink /sys/dev/block/$(stat -c %Hr:%Lr {process}/root/drive)").count("/ublkb") == 1
     mounts = [line.split() for line in example.host(f"cat {process}/mounts").splitlines()]

@@ -17,6 +17,7 @@ use async_trait::async_trait;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
 
+use crate::copies::Copies;
 use crate::instance::MicroVm;
 use crate::programs::Shelf;
 use crate::volumes::VolumeServer;
@@ -46,6 +47,7 @@ pub struct Shared {
     pub block: BlockClient,
     pub volumes: VolumeServer,
     pub shelf: Shelf,
+    pub copies: Copies,
     pub mount_point: PathBuf,
     pub cpu: String,
     /// These three are what new guests boot with.
@@ -78,6 +80,7 @@ impl MicroVms {
         Ok(Self(Arc::new(Shared {
             tasks: tasks.into(),
             programs: shelf.install(&programs)?,
+            copies: Copies::open(directory.join("copies"))?,
             volumes: VolumeServer::start(&directory.join("nfs-key"), &networks).await?,
             snapshot_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
             store,
@@ -145,6 +148,7 @@ impl Backend for MicroVms {
     }
 
     async fn forget(&self, layers: &[LayerId]) {
+        layers.iter().for_each(|layer| self.0.copies.remove(layer));
         let block = &self.0.block;
         let detach = async {
             for spec in block.list().await?.into_iter().map(|disk| disk.spec) {

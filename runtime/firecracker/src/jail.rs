@@ -17,7 +17,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio::net::UnixStream;
 
-use crate::{Programs, console};
+use crate::{Programs, console, copies};
 
 /// The names in every jail. A snapshot remembers those of its drive and its socket.
 pub mod file {
@@ -30,6 +30,8 @@ pub mod file {
     pub const MEMORY: &str = "memory";
     pub const NEW_MEMORY: &str = "memory.new";
     pub const NEW_STATE: &str = "state.new";
+    /// Firecracker, where the jailer is not to copy it.
+    pub const SHARED_PROGRAM: &str = "bin/firecracker";
     pub const STATE: &str = "state";
     pub const VSOCK: &str = "vsock.sock";
 }
@@ -156,38 +158,45 @@ impl Plan {
         mount("aenv-jail", &self.mount_point, "tmpfs", MountFlags::NOSUID, options.as_c_str())
             .with_context(|| format!("mounting a tmpfs at {}", self.mount_point.display()))?;
 
-        let program = self.programs.firecracker.file_name().unwrap_or_default();
-        let path = self.mount_point.join(program).join(&self.id).join("root");
+        let mut program = self.programs.firecracker.clone();
+        let path = self.mount_point.join(program.file_name().unwrap_or_default()).join(&self.id).join("root");
         fs::create_dir_all(&path)?;
+        if self.has(file::SHARED_PROGRAM) {
+            program = path.with_file_name(program.file_name().unwrap_or_default());
+            fs::write(&program, copies::launcher(&format!("/{}", file::SHARED_PROGRAM)))?;
+            fs::set_permissions(&program, fs::Permissions::from_mode(0o755))?;
+            make_folders_for(&path.join(file::SHARED_PROGRAM), &path)?;
+        }
         for (name, content) in &self.files {
             content.place(&path.join(name), self.user).with_context(|| format!("putting {name} in the jail"))?;
         }
         for library in &self.programs.libraries {
             let target = path.join(library.strip_prefix("/")?);
-            fs::create_dir_all(target.parent().unwrap_or(&path))?;
-            for folder in target.ancestors().skip(1).take_while(|folder| *folder != path) {
-                fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
-            }
+            make_folders_for(&target, &path)?;
             bind(library, &target, MountFlags::RDONLY).with_context(|| library.display().to_string())?;
         }
         let root = open_directory(&path)?;
         let [console, output, errors] = make_console(&root)?;
         let stdio = [None, Some(output.as_fd()), Some(errors.as_fd())];
-        let spawn = Spawn { command: &self.command(), stdio, cgroup: self.cgroup.as_ref(), merge_pages: false };
+        let spawn = Spawn { command: &self.command(&program), stdio, cgroup: self.cgroup.as_ref(), merge_pages: false };
         Ok((spawn.start()?, root, console))
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.files.iter().any(|(other, _)| *other == name)
+    }
+
     /// The jailer becomes Firecracker, which is thus our child, and the first process of its pid namespace.
-    fn command(&self) -> Command {
+    fn command(&self, program: &Path) -> Command {
         let user = self.user.to_string();
         let mut command = Command::new(&self.programs.jailer);
         command.args(["--id", &self.id, "--uid", &user, "--gid", &user]);
-        command.arg("--exec-file").arg(&self.programs.firecracker).arg("--chroot-base-dir").arg(&self.mount_point);
+        command.arg("--exec-file").arg(program).arg("--chroot-base-dir").arg(&self.mount_point);
         if let Some(netns) = &self.netns {
             command.arg("--netns").arg(netns);
         }
         command.arg("--").args(ARGUMENTS);
-        if self.files.iter().any(|(name, _)| *name == file::CONFIG) {
+        if self.has(file::CONFIG) {
             command.args(["--config-file", file::CONFIG]);
         }
         command
@@ -212,6 +221,12 @@ impl Content {
         }
         Ok(chown(target, Some(user), Some(user))?)
     }
+}
+
+fn make_folders_for(target: &Path, root: &Path) -> io::Result<()> {
+    fs::create_dir_all(target.parent().unwrap_or(root))?;
+    let mut folders = target.ancestors().skip(1).take_while(|folder| *folder != root);
+    folders.try_for_each(|folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
 }
 
 fn bind(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {

@@ -8,6 +8,7 @@ mod backend;
 pub mod bare;
 mod capture;
 mod console;
+mod copies;
 mod cpu;
 mod initramfs;
 mod instance;

@@ -71,9 +71,12 @@ pub fn owner_of_drive(name: &str) -> Option<SandboxId> {
 
 /// A layer of memory is the top of only one stack. So all guests of a snapshot get one file, and one page cache.
 pub fn memory_file(memory: &Memory) -> Result<DiskSpec> {
-    let top = memory.layers.last().context("the snapshot's memory has no layers")?;
-    let size = machine::memory_bytes(memory.machine);
+    let (top, size) = (top_of(memory)?, machine::memory_bytes(memory.machine));
     Ok(DiskSpec { name: format!("memory-{top}"), layers: memory.layers.clone(), size, kind: DiskKind::Memory })
+}
+
+fn top_of(memory: &Memory) -> Result<&LayerId> {
+    memory.layers.last().context("the snapshot's memory has no layers")
 }
 
 impl Start<'_> {
@@ -109,9 +112,10 @@ impl Start<'_> {
             Origin::Snapshot(memory) => {
                 let shown = shared.block.attach(memory_file(memory)?).await.context("cannot read its memory")?;
                 let state = shared.parts.path(&memory.state).join(file::STATE);
-                let files =
-                    vec![(file::MEMORY, Content::ReadOnly(shown.path)), (file::STATE, Content::ReadOnly(state))];
-                (files, memory.layers.clone())
+                let (keeper, top, original) = (shared.clone(), top_of(memory)?.clone(), programs.firecracker.clone());
+                let copy = blocking(move || keeper.copies.get(&top, &original).context("copying Firecracker")).await?;
+                let files = [(file::MEMORY, shown.path), (file::STATE, state), (file::SHARED_PROGRAM, copy)];
+                (files.map(|(name, path)| (name, Content::ReadOnly(path))).into(), memory.layers.clone())
             }
         };
         files.push((file::DRIVE, Content::Drive(attached.path)));
