@@ -134,6 +134,8 @@ def assert_nothing_leaked(server, running):
 @pytest.mark.timeout(600 + 100 * KILLS)
 def test_whatever_was_acknowledged_survives_and_nothing_leaks(own_server):
     server, chance = own_server, random.Random(SEED)
+    # From the first restart on, so that every disk must be a sandbox's. The first server's spares must die with it.
+    server.settings["spare_disks"] = 0
     server.apply(FILE)
     users, api = [User(server, "a"), User(server, "b"), Builder(server)], Direct(server)
     longest_load = 0.5 if server.backend == "container" else 12

@@ -49,6 +49,7 @@ const SETTINGS: &[Setting] = &[
     server("block-transport", "NAME", "auto, ublk or fuse: how layers are shown to the kernel [default: auto]"),
     server("hang-timeout", "DURATION", "How long a sandbox may stay silent before it is stopped [default: 5m]"),
     server("merge-pages", "on|off", "Let the kernel merge containers' equal pages, which leaks timing [default: off]"),
+    server("spare-disks", "N", "The most empty disks to make for containers ahead of time [default: 256]"),
     server("max-sandboxes", "N", "How many sandboxes may run at once [default: as many as the host has room for]"),
     server("reserve-memory", "SIZE", "The host's memory that starts leave free [default: 256MiB]"),
     server("reserve-disk", "SIZE", "The room on the home's disk below which nothing starts [default: 256MiB]"),
@@ -114,6 +115,7 @@ pub struct Settings {
     pub block_transport: Option<Transport>,
     pub hang_timeout: Duration,
     pub merge_pages: bool,
+    pub spare_disks: usize,
     pub capacity: aenv_node::Capacity,
     written: Values,
 }
@@ -190,6 +192,7 @@ impl Settings {
             block_transport: None,
             hang_timeout: Duration::from_secs(300),
             merge_pages: false,
+            spare_disks: 256,
             capacity: Default::default(),
             written: Values::new(),
         }
@@ -264,6 +267,7 @@ impl Settings {
             }
             "merge-pages" if !["on", "off"].contains(&value) => return Err(expected("on or off")),
             "merge-pages" => self.merge_pages = value == "on",
+            "spare-disks" => self.spare_disks = value.parse().map_err(|_| expected("a count"))?,
             "max-sandboxes" => self.capacity.max_sandboxes = Some(value.parse().map_err(|_| expected("a count"))?),
             "reserve-memory" => self.capacity.reserve_memory_mib = aenv_dsl::parse_size(value)?,
             "reserve-disk" => self.capacity.reserve_disk_mib = aenv_dsl::parse_size(value)?,

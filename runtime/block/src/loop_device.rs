@@ -38,7 +38,7 @@ pub struct LoopDevice {
 
 impl LoopDevice {
     pub fn over(file: &Path) -> io::Result<Self> {
-        Self::attach(&File::open(file).context(file.display())?, READ_ONLY)
+        Self::attach(&File::open(file).context(file.display())?, READ_ONLY, 512)
     }
 
     /// The device at `path` if it is still over `file`, and otherwise a new one.
@@ -52,15 +52,16 @@ impl LoopDevice {
         }
     }
 
+    /// Its blocks have 4 KiB, so mounting an ext4 with such blocks does not write out the device's cache first.
     pub fn writable(file: &File) -> io::Result<Self> {
-        Self::attach(file, 0)
+        Self::attach(file, 0, 4096)
     }
 
-    fn attach(file: &File, flags: u32) -> io::Result<Self> {
+    fn attach(file: &File, flags: u32, block_size: u32) -> io::Result<Self> {
         let control = File::open("/dev/loop-control").context("/dev/loop-control (try `modprobe loop`)")?;
         let config = LoopConfig {
             fd: file.as_raw_fd() as u32,
-            block_size: 512,
+            block_size,
             before_flags: [0; 13],
             flags: flags | AUTOCLEAR | DIRECT_IO,
             after_flags: [0; 30],

@@ -23,6 +23,7 @@ use crate::idmap::IdMap;
 use crate::images::ImageMounts;
 use crate::instance::{Container, Detail, Record, Volume};
 use crate::room::Room;
+use crate::spares::Spares;
 use crate::stage::{self, Confinement, Root, Stage};
 use crate::{dev, files, init};
 
@@ -39,6 +40,8 @@ pub struct Config {
     pub block: BlockClient,
     pub criu: PathBuf,
     pub merge_pages: bool,
+    /// The most empty disks of one size that are made ahead of time.
+    pub spare_disks: usize,
     pub envd: &'static [u8],
     /// The command that reaches [`container_init_main`](crate::container_init_main).
     pub helper: Vec<OsString>,
@@ -54,7 +57,7 @@ pub struct Shared {
     pub criu_version: String,
     pub idmap: Arc<IdMap>,
     pub images: ImageMounts,
-    disks: Disks,
+    disks: Arc<Spares>,
     pub room: Arc<Room>,
     most_processes: u64,
     merge_pages: bool,
@@ -104,7 +107,7 @@ impl Containers {
         stage.criu_notes = on_own_thread(move || criu::probe_kernel(&criu, &bare_stage)).await?.into();
         Ok(Self(Arc::new(Shared {
             images: ImageMounts::open(layout.images(), config.block)?,
-            disks: Disks::open(layout.0.join("disks"))?,
+            disks: Spares::keep(Disks::open(layout.0.join("disks"))?, config.spare_disks),
             room: Room::watch(layout.0.clone()),
             most_processes: fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse::<u64>()? / SHARE_OF_PIDS,
             idmap: Arc::new(IdMap::new(&config.helper)?),
@@ -126,7 +129,7 @@ impl Containers {
             launch.manifest.files.last().map_or_else(|| image.clone(), |part| files::tree(&shared.stage.parts, part));
         let (maker, disk_mib) = (shared.clone(), launch.machine.disk_mib);
         let disk = tokio::task::spawn_blocking(move || {
-            let disk = maker.disks.create(disk_mib).context("making the sandbox's disk")?;
+            let disk = maker.disks.take(disk_mib).context("making the sandbox's disk")?;
             // overlayfs takes the owner and mode of `/` from the upper.
             files::copy_status(&fs::metadata(top)?, &disk.tree()).map(|()| disk)
         });
@@ -300,6 +303,8 @@ impl Backend for Containers {
     }
 
     async fn shutdown(&self) -> Result<()> {
+        let disks = self.0.disks.clone();
+        tokio::task::spawn_blocking(move || disks.close()).await?;
         self.0.images.unmount(|_| true).await
     }
 }

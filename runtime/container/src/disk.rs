@@ -147,6 +147,12 @@ impl Disk {
         format!("/proc/self/fd/{}/fs", self.mount.as_raw_fd()).into()
     }
 
+    /// Has the kernel read and set up what the first new file needs.
+    pub fn warm_up(&self) -> Result<()> {
+        let folder = self.tree().with_file_name("work/first");
+        Ok(fs::create_dir(&folder).and_then(|()| fs::remove_dir(folder))?)
+    }
+
     /// Has ext4 hold back all its free blocks, or only the few that it always does.
     pub fn refuse_new_data(&self, refuse: bool) -> Result<()> {
         let blocks = rustix::fs::fstatvfs(&self.mount)?.f_blocks;

@@ -17,6 +17,7 @@ mod instance;
 mod ports;
 mod room;
 mod seccomp;
+mod spares;
 mod stage;
 
 pub use crate::backend::{Config, Containers};

@@ -53,6 +53,7 @@ pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn
         block: host.block.clone(),
         criu: find_criu(settings)?.0,
         merge_pages: settings.merge_pages,
+        spare_disks: settings.spare_disks,
         envd: aenv_envd_embed::ENVD,
         helper: helper("container"),
     };

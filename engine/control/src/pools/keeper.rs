@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use aenv_node_api::Configure;
+use aenv_wire::init::{Hook, Init};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::{Role, Shelf};
 use crate::sandboxes::Launch;
-use crate::{Control, Error, Held, Result};
+use crate::{Control, Error, ErrorKind, Held, Result};
 
+const REHEARSAL: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -82,7 +85,8 @@ impl Control {
         retries.chain(expiries).filter(|time| *time > now).fold(now + LONGEST_RETRY, Instant::min)
     }
 
-    /// Its `on-fork` commands wait for the claim, when they can see their final values.
+    /// Its `on-fork` commands wait for the claim, when they can see their final values. An empty command is run
+    /// now, so that the claimer's first does not wait for the pages and files that every command needs.
     async fn start_spare(
         &self,
         project: &str,
@@ -94,7 +98,16 @@ impl Control {
         self.check_isolation(profile)?;
         let launch = Launch::new(profile, self.mounts(project, &profile.mounts)?, template_id, None, None);
         self.node().start(launch.request(&held.target.snapshot, profile)).await?;
-        Ok(launch)
+        let rehearsal = Hook { command: ":".into(), user: None, timeout_ms: REHEARSAL.as_millis() as u64 };
+        let init = Some(Init { run: vec![rehearsal], ..Init::default() });
+        match self.node().configure(Configure { sandbox: launch.id.clone(), network: None, mounts: None, init }).await {
+            // An image need not have a shell.
+            Err(error) if error.kind != ErrorKind::Invalid => {
+                self.discard(&launch.id).await;
+                Err(error.into())
+            }
+            _ => Ok(launch),
+        }
     }
 
     fn shelve(&self, id: u64, outcome: Result<Option<Launch>>) {

@@ -22,6 +22,7 @@ pub struct Guest {
     /// The variables that each hook saw.
     pub hook_runs: Vec<BTreeMap<String, String>>,
     pub configured: usize,
+    pub rehearsals: usize,
 }
 
 impl Guest {
@@ -141,6 +142,7 @@ impl Node for FakeNode {
             network: request.network,
             hook_runs: Vec::new(),
             configured: 0,
+            rehearsals: 0,
         };
         guest.init(request.init)?;
         assert!(world.guests.insert(id, guest).is_none(), "an id was started twice");
@@ -149,6 +151,10 @@ impl Node for FakeNode {
 
     async fn configure(&self, request: Configure) -> Result<()> {
         self.with(&request.sandbox, |guest| {
+            if request.init.as_ref().is_some_and(|init| matches!(&init.run[..], [hook] if hook.command == ":")) {
+                guest.rehearsals += 1;
+                return Ok(());
+            }
             guest.configured += 1;
             guest.network = request.network.unwrap_or(guest.network.clone());
             guest.init(request.init.unwrap_or_default())

@@ -15,7 +15,8 @@ async fn a_plain_claim_takes_a_spare_without_calling_it_and_the_pool_refills() {
     for name in ["snap", "pool"] {
         let sandbox = rig.create(name).await;
         assert!(spares.contains(&sandbox.id));
-        assert_eq!(rig.node.guest(&sandbox.id).configured, 0);
+        let guest = rig.node.guest(&sandbox.id);
+        assert_eq!((guest.rehearsals, guest.configured), (1, 0));
     }
     eventually("a refill", || rig.status().ready == 3).await;
     assert_eq!(rig.status().claimed, 2);

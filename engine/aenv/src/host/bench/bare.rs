@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::timing::{COMMAND, Sample, run, time};
+use super::timing::{COMMAND, Sample, run, time, touch_memory};
 use crate::host::{container, helper};
 use crate::settings::Settings;
 
@@ -47,6 +47,7 @@ impl Bare {
     }
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
+        touch_memory(count);
         match self {
             Self::Criu(bare) => time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await,
             Self::Firecracker(bare) => {

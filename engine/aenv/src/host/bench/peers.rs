@@ -10,7 +10,7 @@ use tokio::process::Command;
 use tokio_util::io::StreamReader;
 
 use super::subject::Subject;
-use super::timing::{COMMAND, Sample, run, time};
+use super::timing::{COMMAND, Sample, run, time, touch_memory};
 
 const IS_SERVING: &str = "until (: </dev/tcp/127.0.0.1/8080); do sleep 0.1; done";
 
@@ -93,6 +93,7 @@ impl Gvisor {
     }
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
+        touch_memory(count);
         let restore = async |index| {
             // runsc refuses a name that begins another.
             let name = format!("child-{index:04}");

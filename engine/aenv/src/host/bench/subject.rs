@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
-use super::timing::{COMMAND, Sample, run, settle, time};
+use super::timing::{COMMAND, Sample, run, settle, time, touch_memory};
 use crate::client::{Api, local};
 use crate::files::{Reporting, apply_until_interrupted, prepare};
 use crate::sandboxes::delete;
@@ -86,6 +86,7 @@ impl Subject {
     }
 
     pub async fn fork(&self, count: u32) -> Result<Sample> {
+        touch_memory(count);
         self.time_and_delete(self.start_children("subject", count)).await
     }
 

@@ -8,11 +8,12 @@ use futures::future::try_join_all;
 use super::report::Row;
 use crate::output::note;
 
-const QUIET_SPELL: Duration = Duration::from_millis(150);
+/// Longer than the server waits before it makes things ahead of time.
+const QUIET_SPELL: Duration = Duration::from_millis(300);
 /// A host that never is quiet is measured as it is.
-const MOST_SPELLS: u32 = 12;
+const MOST_SPELLS: u32 = 8;
 /// In processors.
-const QUIET_LOAD: f64 = 0.25;
+const QUIET_LOAD: f64 = 0.15;
 
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -67,6 +68,17 @@ pub async fn settle() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A virtual machine may hand its free pages back, and whoever touches them next then pays for that, whichever side
+/// it is. So they are touched before a fork of `children` is timed.
+pub fn touch_memory(children: u32) {
+    const MIB_EACH: usize = 20;
+    let free_kib = std::fs::read_to_string("/proc/meminfo").ok().and_then(|text| {
+        text.lines().find_map(|line| line.strip_prefix("MemFree:")?.split_whitespace().next()?.parse::<usize>().ok())
+    });
+    let mib = (MIB_EACH * children as usize).min(free_kib.unwrap_or(0) / 1024 / 2);
+    drop(std::hint::black_box(vec![1_u8; mib << 20]));
 }
 
 /// Of all processors together, since the boot.
