@@ -145,6 +145,19 @@ def test_files_stay_right_through_more_snapshots_and_pauses_than_fit_in_a_stack_
     assert len(listings) == 60
 
 
+def test_a_long_line_of_snapshots_of_one_sandbox_stores_an_old_file_once(guests: Guests):
+    chance, guest, server = random.Random(8), guests.create(), guests.server
+    guest.sh("mkdir /work; head -c 8M /dev/urandom >/old-and-large")
+    for round_ in range(18):
+        listing = guest.sh(f"{random_edits(chance)}; echo {round_} > /work/round; {LIST_FILES}")
+        server.cli("snapshot", guest.id, "--name", f"line-{round_}")
+    assert len(server.host(f"find {server.home}/parts -name old-and-large").split()) == 1
+    (child,) = server.fork("line-17")
+    assert server.sh(child, LIST_FILES) == listing
+    assert server.sh(child, "cksum /old-and-large") == guest.sh("cksum /old-and-large")
+    server.cli("template", "rm", *(f"line-{round_}" for round_ in range(18)))
+
+
 def test_a_restarted_server_captures_what_a_container_wrote_before_and_keeps_its_disk_limit(own_server: Server):
     with small_guests(own_server) as guests:
         guest = guests.create()

@@ -103,13 +103,15 @@ pub struct Container {
     /// Stacked, these equal the upper as it was at the last capture, which `baseline` describes.
     increments: Vec<PartId>,
     baseline: Arc<Baseline>,
+    /// The upper as the first of them has it, and the bytes that it took then.
+    first: (Arc<Baseline>, u64),
     cpu_sample: (Instant, Duration),
 }
 
 /// A copy of the upper's changes.
 struct Increment {
-    /// Whether it is a full copy, which needs no earlier increment.
-    full: bool,
+    /// How many of the earlier increments it goes on top of.
+    above: usize,
     baseline: Baseline,
 }
 
@@ -126,6 +128,7 @@ impl Container {
             cpu_sample: (Instant::now(), Duration::ZERO),
             increments: Vec::new(),
             baseline: Arc::default(),
+            first: Default::default(),
             shared,
             process,
             cgroup,
@@ -173,13 +176,16 @@ impl Container {
             (None, increment)
         };
 
-        let mut increments = if increment.full { Vec::new() } else { self.increments.clone() };
+        let mut increments = self.increments[..increment.above].to_vec();
         increments.push(layer);
         let mut files = [&self.origin.files[..], &increments].concat();
         if files.len() > MOST_LAYERS {
             files = self.flatten(files, made).await.context("merging the sandbox's layers")?;
         }
         (self.increments, self.baseline) = (increments, Arc::new(increment.baseline));
+        if increment.above == 0 {
+            self.first = (self.baseline.clone(), self.disk.space().map_or(0, |space| space.used));
+        }
         Ok(Manifest { backend: Some(BackendKind::Container), disk: self.origin.disk.clone(), files, memory })
     }
 
@@ -212,18 +218,24 @@ impl Container {
     /// Only while the guest is stopped.
     async fn copy_changes(&self, to: PathBuf) -> Result<Increment> {
         let upper = self.disk.tree();
-        let earlier = Some(self.baseline.clone()).filter(|_| (1..MOST_INCREMENTS).contains(&self.increments.len()));
+        let earlier = match self.increments.len() {
+            0 => None,
+            count @ ..MOST_INCREMENTS => Some((count, self.baseline.clone())),
+            // All but the first are replaced. So is that one, once most of the upper is newer.
+            _ if self.disk.space()?.used < 2 * self.first.1 => Some((1, self.first.0.clone())),
+            _ => None,
+        };
         let cgroup = self.cgroup.clone();
         on_own_thread(move || {
             let mapped = files::mapped_for_writing(&cgroup.processes());
-            if let Some(earlier) = earlier {
+            if let Some((above, earlier)) = earlier {
                 if let Some(baseline) = files::copy_changes(&upper, &to, &earlier, &mapped)? {
-                    return Ok(Increment { full: false, baseline });
+                    return Ok(Increment { above, baseline });
                 }
                 fs::remove_dir_all(&to)?;
             }
             let baseline = files::copy_changes(&upper, &to, &Baseline::default(), &mapped)?;
-            Ok(Increment { full: true, baseline: baseline.context("a full copy was refused")? })
+            Ok(Increment { above: 0, baseline: baseline.context("a full copy was refused")? })
         })
         .await
         .context("copying the sandbox's files")
