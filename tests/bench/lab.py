@@ -108,9 +108,9 @@ def merging(lab: Lab) -> None:
         server.apply(f'template "app" {{ {PYTHON}; start "python3 -c \\"{heap}\\""; ready run="test -e /ready"; }}')
 
         def settled_mib() -> float:
-            server.host(
-                "cd /sys/kernel/mm/ksm; end=$(($(<full_scans) + 3)); until (($(<full_scans) > end)); do sleep 1; done"
-            )
+            # The kernel passes over a page that did not merge for up to 8 scans, and merges it on the second look.
+            scans = "end=$(($(<full_scans) + 20)); until (($(<full_scans) > end)); do sleep 1; done"
+            server.host(f"cd /sys/kernel/mm/ksm; {scans}")
             return available_mib(server)
 
         server.fork("app")

@@ -111,6 +111,21 @@ def test_siblings_share_one_copy_of_memory_and_a_diff_holds_only_what_changed(ex
 
 
 @microvm
+def test_a_fork_amid_disk_writes_loses_none_and_leaves_no_drive_throttled(example):
+    (parent,) = example.fork("snap")
+    numbered = "while :; do printf '%4095d\\n' $((++n)); [ ! -e /dev/shm/stop ] || break; done"
+    writer = f"{numbered} | dd of=/file bs=4k iflag=fullblock oflag=direct; touch /dev/shm/done"
+    example.sh(parent, f"setsid bash -c {shlex.quote(writer)} </dev/null >/dev/null 2>&1 &")
+    example.sh(parent, "until [ -s /file ]; do sleep 0.1; done")
+    for guest in (*example.fork(parent), parent):
+        # Throttled, these would take 300 seconds.
+        example.sh(guest, "timeout 100 dd if=/dev/zero of=/other bs=4k count=300 oflag=direct")
+        example.sh(guest, "touch /dev/shm/stop; until [ -e /dev/shm/done ]; do sleep 0.1; done")
+        numbers = example.sh(guest, "dd if=/file bs=1M iflag=direct | tr -d ' '").split()
+        assert numbers == [str(number + 1) for number in range(max(len(numbers), 2))]
+
+
+@microvm
 def test_memory_that_a_guest_frees_goes_back_to_the_host(example):
     (sandbox,) = example.fork("snap")
     status = f"/proc/{pid_of(example, sandbox)}/status"

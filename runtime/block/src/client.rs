@@ -40,6 +40,24 @@ pub struct BlockClient {
     starting: Arc<Mutex<()>>,
 }
 
+impl Attached {
+    /// Whether the host's kernel holds writes to it back, in its page cache.
+    pub fn is_cached(&self) -> bool {
+        self.transport == Transport::Ublk
+    }
+
+    /// Hands the server what the host's kernel holds back.
+    pub async fn flush(&self) -> io::Result<()> {
+        if !self.is_cached() {
+            return Ok(());
+        }
+        // The server must not do this itself: killed while waiting on its own device, it could never exit.
+        let path = self.path.clone();
+        let flush = tokio::task::spawn_blocking(|| File::open(path)?.sync_data());
+        within_deadline(async { flush.await? }).await
+    }
+}
+
 impl BlockClient {
     /// Does nothing yet: the first call that needs the server finds or starts it.
     pub fn new(config: BlockConfig) -> Self {
@@ -64,13 +82,7 @@ impl BlockClient {
     ///
     /// If a write has failed since the last call, this one reports it instead.
     pub async fn seal(&self, name: &str) -> Result<Vec<LayerId>, Error> {
-        let disk = self.get(name).await?;
-        let mut flush_error = None;
-        if disk.transport == Transport::Ublk {
-            // The server must not do this itself: killed while waiting on its own device, it could never exit.
-            let flush = tokio::task::spawn_blocking(|| File::open(disk.path)?.sync_data());
-            flush_error = within_deadline(async { flush.await? }).await.err().map(|error| error.to_string());
-        }
+        let flush_error = self.get(name).await?.flush().await.err().map(|error| error.to_string());
         self.call(Request::Seal { name: name.into(), flush_error }).await
     }
 

@@ -10,6 +10,7 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::jail::{Jail, file};
+use crate::machine::{DRIVE, INTERFACE};
 
 /// Enough for the largest guest to write out all its memory.
 const DEADLINE: Duration = Duration::from_secs(480);
@@ -24,7 +25,7 @@ impl Api<'_> {
         let request = json!({
             "snapshot_path": file::STATE,
             "mem_backend": {"backend_type": "File", "backend_path": file::MEMORY},
-            "network_overrides": [{"iface_id": crate::machine::INTERFACE, "host_dev_name": tap}],
+            "network_overrides": [{"iface_id": INTERFACE, "host_dev_name": tap}],
             "track_dirty_pages": true,
             "resume_vm": true,
         });
@@ -37,6 +38,13 @@ impl Api<'_> {
 
     pub async fn resume(&self) -> Result<()> {
         self.call("PATCH /vm", Some(json!({"state": "Resumed"}))).await.map(drop)
+    }
+
+    /// Throttled, the drive takes a request a second. A snapshot would keep that.
+    pub async fn throttle_drive(&self, is_throttled: bool) -> Result<()> {
+        let limit = json!({"ops": {"size": u8::from(is_throttled), "refill_time": 1000}});
+        let request = json!({"drive_id": DRIVE, "rate_limiter": limit});
+        self.call(&format!("PATCH /drives/{DRIVE}"), Some(request)).await.map(drop)
     }
 
     pub async fn is_paused(&self) -> Result<bool> {

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use aenv_backend::{CaptureOptions, Manifest, Memory};
+use aenv_block::Attached;
 use aenv_image::LayerId;
 use aenv_node_api::BackendKind;
 use anyhow::{Context, Result};
@@ -16,11 +17,16 @@ use crate::jail::{OVERHEAD_BYTES, file};
 use crate::stored::{Detail, FORMAT, Merged};
 use crate::{blocking, layers, machine};
 
+const SAVING_DISK: &str = "saving the sandbox's disk";
+
 impl MicroVm {
     /// After an error the guest may be left standing still.
     pub(crate) async fn take(&mut self, options: CaptureOptions) -> Result<Manifest> {
+        // While the guest still runs, since this can be gigabytes.
+        let drive = self.shared.block.get(&self.record.drive).await?;
+        drive.flush().await.context(SAVING_DISK)?;
         let memory = if options.memory {
-            Some(self.take_memory(options.stop).await?)
+            Some(self.take_memory(&drive, options.stop).await?)
         } else {
             // Not Firecracker's own pause: in 1.16.1, one without a snapshot leaves the vsock dead.
             self.cgroup.freeze().await?;
@@ -35,12 +41,24 @@ impl MicroVm {
     }
 
     async fn seal(&mut self) -> Result<()> {
-        self.record.disk = self.shared.block.seal(&self.record.drive).await.context("saving the sandbox's disk")?;
+        self.record.disk = self.shared.block.seal(&self.record.drive).await.context(SAVING_DISK)?;
         Ok(())
     }
 
+    /// Firecracker flushes the drive as part of a snapshot. Throttling it first leaves nothing for that to do.
+    async fn pause_with_drive_flushed(&self, drive: &Attached) -> Result<()> {
+        let api = Api(&self.jail);
+        if !drive.is_cached() {
+            return api.pause().await;
+        }
+        api.throttle_drive(true).await?;
+        drive.flush().await.context(SAVING_DISK)?;
+        api.pause().await?;
+        api.throttle_drive(false).await
+    }
+
     /// The guest stands still only while Firecracker writes its pages, and not while they are stored.
-    async fn take_memory(&mut self, stop: bool) -> Result<Memory> {
+    async fn take_memory(&mut self, drive: &Attached, stop: bool) -> Result<Memory> {
         let (shared, jail) = (self.shared.clone(), self.jail.clone());
         let _turn = shared.snapshot_turns.acquire().await?;
         // Firecracker forgets which pages were dirty as it writes them. If it wrote a Diff that never reached the
@@ -49,8 +67,8 @@ impl MicroVm {
         let discard = || [file::NEW_MEMORY, file::NEW_STATE].map(|name| jail.remove(name));
         discard();
 
+        self.pause_with_drive_flushed(drive).await?;
         let api = Api(&jail);
-        api.pause().await?;
         api.snapshot(is_diff).await.inspect_err(|_| _ = discard()).context("cannot save the sandbox's memory")?;
         let pages = jail.take(file::NEW_MEMORY, machine::memory_bytes(self.machine));
         let (pages, devices) = (pages?, jail.take(file::NEW_STATE, OVERHEAD_BYTES)?);

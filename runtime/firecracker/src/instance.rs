@@ -73,6 +73,7 @@ impl MicroVm {
     async fn revive(&self) -> Result<()> {
         self.cgroup.thaw()?;
         let api = Api(&self.jail);
+        api.throttle_drive(false).await?;
         if api.is_paused().await? { api.resume().await } else { Ok(()) }
     }
 }

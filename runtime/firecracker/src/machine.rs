@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::invalid;
 use crate::jail::{OVERHEAD_BYTES, file};
 
+pub const DRIVE: &str = "root";
 pub const INTERFACE: &str = "eth0";
 
 const MOST_CPUS: u32 = 32;
@@ -83,7 +84,7 @@ pub fn bare_config(cpus: u32, memory_mib: u64, envd_arguments: &str) -> Value {
 pub fn config(machine: Machine, tap: &str) -> Value {
     let arguments = format!("-- --listen vsock:{ENVD_PORT} --root /dev/vda --disk-mib {}", machine.disk_mib);
     let mut config = bare_config(machine.cpus, machine.memory_mib, &arguments);
-    config["drives"] = json!([{"drive_id": "root", "path_on_host": file::DRIVE, "is_root_device": false}]);
+    config["drives"] = json!([{"drive_id": DRIVE, "path_on_host": file::DRIVE, "is_root_device": false}]);
     config["network-interfaces"] = json!([{"iface_id": INTERFACE, "host_dev_name": tap, "guest_mac": GUEST_MAC}]);
     config["vsock"] = json!({"guest_cid": 3, "uds_path": file::VSOCK});
     config["balloon"] = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
