@@ -25,6 +25,8 @@ FORKS = 8
 # Notes the longest time for which the guest's clock jumped, until it is asked.
 WATCHER = """
 import os, time
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+print("watching", flush=True)
 longest, last = 0, time.monotonic()
 while not os.path.exists("/dev/shm/stop"):
     time.sleep(0.01)
@@ -32,6 +34,7 @@ while not os.path.exists("/dev/shm/stop"):
 os.remove("/dev/shm/stop")
 print(longest)
 """
+WRITER = "until [ -e /dev/shm/done ]; do dd if=/dev/zero of=/file oflag=direct conv=notrunc bs=1M count=128; done"
 
 
 def available_mib(server: Server) -> float:
@@ -85,18 +88,22 @@ def stalls(lab: Lab) -> None:
         api = Direct(server)
         (sandbox,) = api.fork("app")
 
-        def stall(target: str) -> float:
-            # Both writers keep the guest as busy, and dirty the same buffer. Only one reaches the disk.
-            writer = f"until [ -e /dev/shm/done ]; do dd if=/dev/zero {target} bs=1M count=32 status=none; done"
-            api.run(sandbox, f"rm -f /dev/shm/done; setsid bash -c '{writer}' </dev/null >/dev/null 2>&1 &")
-            api.call("POST", f"/sandboxes/{sandbox}/snapshots")
+        def stall(is_writing: bool) -> float:
             with server.popen("exec", sandbox, "python3", "-ISc", WATCHER) as watcher:
+                assert watcher.stdout and watcher.stdout.readline() == "watching\n"
+                api.run(sandbox, "head -c 16M /dev/zero >/dev/shm/changes")
+                if is_writing:
+                    api.run(sandbox, f"rm -f /dev/shm/done; setsid bash -c '{WRITER}' </dev/null >/dev/null 2>&1 &")
                 time.sleep(4)
                 api.call("POST", f"/sandboxes/{sandbox}/snapshots")
                 api.run(sandbox, ": >/dev/shm/done; : >/dev/shm/stop")
-                return float(watcher.communicate()[0]) * 1000
+                longest = float(watcher.stdout.read()) * 1000
+            # The next one starts with nothing written and nothing dirty.
+            api.run(sandbox, "while grep -qx dd /proc/[0-9]*/comm; do sleep 1; done")
+            api.call("POST", f"/sandboxes/{sandbox}/snapshots")
+            return longest
 
-        pairs = [(stall("of=/file oflag=direct"), stall("of=/dev/null")) for _ in range(3)]
+        pairs = [(stall(True), stall(False)) for _ in range(4)][1:]
         busy, idle = map(statistics.median, zip(*pairs, strict=True))
         print(f"a snapshot stops a guest for {busy:.0f} ms under disk writes, {idle:.0f} without: {busy / idle:.2f}")
 
