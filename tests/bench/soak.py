@@ -32,11 +32,6 @@ def footprint(server: Server) -> str:
     )
 
 
-def available_mib() -> float:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return int(next(line for line in lines if line.startswith("MemAvailable")).split()[1]) / 1024
-
-
 def soak(server: Server, api: Direct, cycles: int) -> None:
     def cycle(_: int) -> float:
         started = time.monotonic()
@@ -55,12 +50,10 @@ def soak(server: Server, api: Direct, cycles: int) -> None:
 
 def fill(server: Server, api: Direct, count: int) -> None:
     alive: list[str] = []
-    before = available_mib()
     for step in range(1, 6):
         alive += api.fork("app", step * count // 5 - len(alive))
         assert [api.run(sandbox, "echo $AENV_SANDBOX_ID") for sandbox in alive] == alive
-        each = (before - available_mib()) / len(alive)
-        print(f"{len(alive):6} alive and answering  {each:5.1f} MiB of the host each  {footprint(server)}", flush=True)
+        print(f"{len(alive):6} alive and answering  {footprint(server)}", flush=True)
 
 
 def main() -> None:
