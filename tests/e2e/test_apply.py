@@ -22,6 +22,7 @@ APART = f'template "apart" {{ {SMALL}; {stamp("apart")}; }}\n'
 
 
 @pytest.mark.both
+@pytest.mark.slow_in_lab
 def test_a_change_to_the_last_step_reruns_only_it_and_what_depends_on_it(team):
     team.apply(CHAIN)
     first, last, warmed = read(team, "warm", "/first", "/last", "/warmed")

@@ -79,6 +79,7 @@ def test_a_fork_shares_the_volume_and_two_writers_never_claim_the_same_name(volu
 
 
 @pytest.mark.both
+@pytest.mark.slow_in_lab
 def test_a_snapshot_leaves_the_volume_out_and_a_rollback_leaves_it_alone(server, volume):
     with mounting(volume) as sandbox:
         sandbox.commands.run("echo old | tee /data/file /tmp/file")

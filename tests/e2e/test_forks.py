@@ -56,6 +56,7 @@ def test_a_wide_fork_keeps_the_contract(example):
     assert state(example, later) == ([FIRST_NOTE], []), "nothing reached the snapshot"
 
 
+@pytest.mark.slow_in_lab
 def test_a_childs_token_opens_only_that_child(example):
     first, second = example.api("POST", "/aenv/v1/fork", json={"source": "snap", "count": 2}).json()
 
@@ -120,6 +121,7 @@ def test_five_pauses_keep_every_file_the_memory_and_the_identity(example):
     assert example.api("POST", f"/aenv/v1/sandboxes/{sandbox}/connect").json()["access_token"] == token
 
 
+@pytest.mark.slow_in_lab
 def test_a_snapshot_outlives_its_sandbox_and_template_and_then_nothing_is_left(own_server):
     server = own_server
     server.apply(f"""
@@ -149,6 +151,7 @@ def test_a_snapshot_outlives_its_sandbox_and_template_and_then_nothing_is_left(o
     assert server.leftovers() == []
 
 
+@pytest.mark.slow_in_lab
 def test_a_failing_on_fork_command_hands_nothing_out(example):
     example.apply('snapshot "unlucky" from="snap" { on-fork "echo no luck >&2; exit 3"; }')
     refused = example.cli("fork", "unlucky", check=False)

@@ -33,6 +33,7 @@ snapshot "best" from="refine" pick="highest"
 
 
 @pytest.mark.both
+@pytest.mark.slow_in_lab
 def test_the_second_round_starts_from_the_two_best_childrens_files_and_memory(team, tmp_path):
     count = 8 if team.backend == "container" else 3
     text = BASE + GRAPH.format(count=count)

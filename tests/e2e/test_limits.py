@@ -36,6 +36,7 @@ def mib_in(guest: Guest, path: str) -> float:
 
 
 @pytest.mark.both
+@pytest.mark.slow_in_lab
 def test_a_sandbox_that_exhausts_its_disk_memory_and_processes_hurts_only_itself(guests: Guests):
     guest, sibling, server = guests.create(), guests.create(), guests.server
 

@@ -44,6 +44,7 @@ def test_the_sdk_is_served_from_the_pool_which_refills(example):
     assert [row["id"] for row in example.json("ls")] == [sandbox]
 
 
+@pytest.mark.slow_in_lab
 def test_a_used_sandbox_never_goes_back(example):
     # One more than the pool holds, so that a recycled one would come round.
     seen = set()
