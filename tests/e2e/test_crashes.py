@@ -121,7 +121,7 @@ def assert_nothing_leaked(server, running):
     count = f"""
         find /sys/fs/cgroup/ -maxdepth 3 -type d -path '*/{server.cgroup}/*' -printf '%f\\n' | sort -u | wc -l
         nsenter --net={server.home}/network/router ip -brief link | grep -c ^sb || true
-        {{ grep -ls {server.home}/container/disks /sys/block/loop*/loop/backing_file
+        {{ grep -ls {server.home}/container/disks /sys/block/loop*/loop/backing_file || true
            ls {server.home}/block/uppers | cut -d. -f1 | sort -u; }} | wc -l
     """
     eventually(lambda: server.json("status")["pools"][0]["ready"] == 1, 300)
