@@ -220,6 +220,7 @@ def test_a_long_line_of_snapshots_is_merged_and_loses_nothing(example):
 def test_a_large_disk_grows_and_a_booted_guest_outlives_its_block_server(own_server):
     server = own_server
     server.apply(f'template "roomy" {{ {PYTHON}; cpus 2; memory "256MiB"; disk "100GiB"; }}')
+    assert max(layer_sizes(server).values()) < 512 * MIB, "growing the disk wrote its inode tables"
     (sandbox,) = server.fork("roomy")
     server.sh(sandbox, "echo before >/file")
     server.cli("pause", "--no-memory", sandbox)
@@ -242,6 +243,9 @@ def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_costs_a_microvm_no
     server.file.write_text(TINY + '\nsnapshot "built" from="tiny" { run "touch /built"; }')
     calls = [["snapshot", kept, "--name", "later"], ["apply", server.file], ["pause", kept]]
     write, check = "head -c 4M /dev/urandom >/data; sync; cksum </data", "dd if=/data iflag=direct bs=1M | cksum"
+    # A read from the drive would wait behind the writes, so the programs are read now.
+    for guest in (kept, deleted):
+        server.sh(guest, f"{write}; {check}".replace("/data", "/rehearsal"))
     server.host(f"for size in 8G 256M 8M 256K 4K; do while fallocate -l $size {filler}-$((++n)); do :; done; done")
     try:
         digest = server.sh(kept, write)

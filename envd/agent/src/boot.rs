@@ -93,8 +93,15 @@ fn grow(device: &Path) -> Result<()> {
     let wanted = io::Seek::seek(&mut disk, io::SeekFrom::End(0)).on("measure", device)? / block_size;
     if wanted > blocks {
         let root = File::open("/").doing("open the root directory")?;
+        let remount = |option| {
+            let flags = MsFlags::MS_REMOUNT | MsFlags::MS_NOATIME;
+            mount(None::<&str>, "/", None::<&str>, flags, Some(option)).doing("remount the root filesystem")
+        };
+        // Under `noinit_itable` the kernel zeroes the new inode tables at once, which are a 64th of the disk.
+        remount("init_itable")?;
         // SAFETY: the call reads one u64, which outlives it.
         unsafe { ext4_resize(root.as_raw_fd(), &wanted) }.doing("grow the root filesystem")?;
+        remount("noinit_itable")?;
     }
     Ok(())
 }
