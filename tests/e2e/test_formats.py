@@ -71,7 +71,11 @@ def test_a_stored_home_opens_whole(archive, new_server, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("database", "change"),
-    [("journal.db", "PRAGMA user_version = 999"), ("catalog.db", "UPDATE migrations SET version = 999")],
+    [
+        ("journal.db", "PRAGMA user_version = 999"),
+        ("catalog.db", "UPDATE migrations SET version = 999"),
+        ("catalog.db", "UPDATE migrations SET version = 999 WHERE component = 'graph'"),
+    ],
 )
 def test_a_home_from_a_newer_release_is_refused(database, change, new_server):
     server = new_server()
@@ -80,3 +84,5 @@ def test_a_home_from_a_newer_release_is_refused(database, change, new_server):
         connection.execute(change)
     refusal = server.cli("serve", env=variables(server.settings), check=False)
     assert refusal.returncode == 1 and "written by a newer aenv" in refusal.stderr
+    # A verb that starts the server would take this for success, and never show the refusal.
+    assert "listening" not in refusal.stderr

@@ -45,42 +45,59 @@ pub enum Exit {
     Terminated,
 }
 
-/// Serves until a client asks for a shutdown or `terminate` completes. Either way control has stopped on return.
+/// Opens an [`Api`] and serves it.
 pub async fn serve(
     listener: TcpListener,
     control: Control,
     config: Config,
     terminate: impl Future<Output = ()>,
 ) -> anyhow::Result<Exit> {
-    let graph = aenv_graph::Graph::open(control.clone()).await?;
-    if let Some(cluster) = &config.cluster {
-        graph.install_mirror(cluster.clone());
+    Ok(Api::open(control, config).await?.serve(listener, terminate).await)
+}
+
+/// A server that is past everything that can keep it from starting, and so may be announced to clients.
+pub struct Api {
+    app: App,
+    router: axum::Router,
+}
+
+impl Api {
+    pub async fn open(control: Control, config: Config) -> anyhow::Result<Self> {
+        let graph = aenv_graph::Graph::open(control.clone()).await?;
+        if let Some(cluster) = &config.cluster {
+            graph.install_mirror(cluster.clone());
+        }
+        let app = Arc::new(Server {
+            control,
+            config,
+            upstreams: proxy::Upstreams::default(),
+            parked: OnceCell::new(),
+            shutting_down: CancellationToken::new(),
+        });
+        Ok(Self { router: router::router(&app, graph), app })
     }
-    let app = Arc::new(Server {
-        control,
-        config,
-        upstreams: proxy::Upstreams::default(),
-        parked: OnceCell::new(),
-        shutting_down: CancellationToken::new(),
-    });
-    let router = router::router(&app, graph);
-    let stop = async {
+
+    /// Serves until a client asks for a shutdown or `terminate` completes. Either way control has stopped on return.
+    pub async fn serve(self, listener: TcpListener, terminate: impl Future<Output = ()>) -> Exit {
+        let Self { app, router } = self;
+        let stop = async {
+            tokio::select! {
+                () = terminate => {}
+                () = app.shutting_down.cancelled() => {}
+            }
+            app.control.stop().await;
+            if !app.shutting_down.is_cancelled() {
+                return Exit::Terminated;
+            }
+            app.shut_down().await;
+            Exit::Shutdown
+        };
+        let shared = app.clone();
+        let handle = move |request| dispatch(shared.clone(), router.clone(), request);
         tokio::select! {
-            () = terminate => {}
-            () = app.shutting_down.cancelled() => {}
+            exit = run(listener, app.config.tls.as_ref(), handle, stop) => exit,
+            never = app.upstreams.close_idle() => match never {},
         }
-        app.control.stop().await;
-        if !app.shutting_down.is_cancelled() {
-            return Exit::Terminated;
-        }
-        app.shut_down().await;
-        Exit::Shutdown
-    };
-    let shared = app.clone();
-    let handle = move |request| dispatch(shared.clone(), router.clone(), request);
-    tokio::select! {
-        exit = run(listener, app.config.tls.as_ref(), handle, stop) => Ok(exit),
-        never = app.upstreams.close_idle() => match never {},
     }
 }
 

@@ -153,11 +153,12 @@ async fn serve(
     let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
     let served = async {
         let certificate = settings.tls_certificate.as_deref().map(pinned::fingerprint).transpose()?;
+        let config = aenv_api::Config { domain: settings.domain.clone(), tls, cluster: None };
+        let api = aenv_api::Api::open(control.clone(), config).await?;
         let record = ServerRecord { pid: std::process::id(), url: url.clone(), certificate };
         announce(home, &record).context("cannot write server.json")?;
         tracing::info!("listening at {url}");
-        let config = aenv_api::Config { domain: settings.domain.clone(), tls, cluster: None };
-        aenv_api::serve(listener, control.clone(), config, async { _ = interrupts.next().await }).await
+        anyhow::Ok(api.serve(listener, async { _ = interrupts.next().await }).await)
     };
     match served.await {
         Ok(aenv_api::Exit::Shutdown) => tracing::info!("shut down"),
