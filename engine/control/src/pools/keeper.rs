@@ -15,6 +15,11 @@ const REHEARSAL: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
+struct Rehearsed {
+    spare: Launch,
+    took: Duration,
+}
+
 impl Shelf {
     fn lacks(&self) -> bool {
         // One at a time is enough to build a target, or to learn whether a failure has passed.
@@ -93,39 +98,43 @@ impl Control {
         template_id: &str,
         held: &Held,
         _permit: OwnedSemaphorePermit,
-    ) -> Result<Launch> {
+    ) -> Result<Rehearsed> {
         let profile = &held.target.profile;
         self.check_isolation(profile)?;
         let launch = Launch::new(profile, self.mounts(project, &profile.mounts)?, template_id, None, None);
         self.node().start(launch.request(&held.target.snapshot, profile)).await?;
         let rehearsal = Hook { command: ":".into(), user: None, timeout_ms: REHEARSAL.as_millis() as u64 };
         let init = Some(Init { run: vec![rehearsal], ..Init::default() });
+        let began = Instant::now();
         match self.node().configure(Configure { sandbox: launch.id.clone(), network: None, mounts: None, init }).await {
             // An image need not have a shell.
             Err(error) if error.kind != ErrorKind::Invalid => {
                 self.discard(&launch.id).await;
                 Err(error.into())
             }
-            _ => Ok(launch),
+            _ => Ok(Rehearsed { spare: launch, took: began.elapsed() }),
         }
     }
 
-    fn shelve(&self, id: u64, outcome: Result<Option<Launch>>) {
+    fn shelve(&self, id: u64, outcome: Result<Option<Rehearsed>>) {
         let mut shelves = self.inner.pools.shelves.lock();
         let unwanted = match (shelves.iter_mut().find(|shelf| shelf.id == id), outcome) {
-            (None, outcome) => outcome.ok().flatten(),
+            (None, outcome) => outcome.ok().flatten().map(|rehearsed| rehearsed.spare),
             (Some(shelf), Err(error)) => {
                 shelf.starting -= 1;
                 shelf.fail(error);
                 None
             }
-            (Some(shelf), Ok(spare)) => {
+            (Some(shelf), Ok(rehearsed)) => {
                 shelf.starting -= 1;
                 // `warm` has given up on the rest after a failure, and its caller is yet to hear why.
                 if !shelf.is_warm() {
                     (shelf.failures, shelf.error) = (0, None);
                 }
-                shelf.ready.extend(spare);
+                if let Some(Rehearsed { spare, took }) = rehearsed {
+                    shelf.ready.push_back(spare);
+                    shelf.rehearsal = took;
+                }
                 if shelf.ready.len() > shelf.wanted { shelf.ready.pop_back() } else { None }
             }
         };

@@ -22,8 +22,8 @@ use crate::{Control, DEFAULT_TAG, Definition, Error, Held, MAX_FORKS, Result, Ta
 const ROLL_OVER: Duration = Duration::from_secs(60);
 /// How long a caller waits for a shelf that is making no progress.
 const STALLED: Duration = Duration::from_secs(600);
-/// A refill waits this long after a claim, so as not to compete with the claimer's first command.
-const AFTER_CLAIM: Duration = Duration::from_millis(25);
+/// The least and the most that a refill waits after a claim, so as not to compete with the claimer's first command.
+const AFTER_CLAIM: (Duration, Duration) = (Duration::from_millis(25), Duration::from_secs(1));
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolStatus {
@@ -61,6 +61,8 @@ struct Shelf {
     wanted: usize,
     ready: VecDeque<Launch>,
     starting: usize,
+    /// How long the newest spare took over its empty command, which is about what a claimer's first will need.
+    rehearsal: Duration,
     not_before: Instant,
     failures: u32,
     error: Option<Error>,
@@ -109,6 +111,7 @@ impl Pools {
             wanted: 0,
             ready: VecDeque::new(),
             starting: 0,
+            rehearsal: Duration::ZERO,
             not_before: Instant::now(),
             failures: 0,
             error: None,
@@ -229,7 +232,7 @@ impl Control {
         if shelf.is_warm() {
             shelf.wanted = shelf.wanted.saturating_sub(1);
         } else if shelf.ready.len() >= shelf.wanted {
-            shelf.not_before = Instant::now() + AFTER_CLAIM;
+            shelf.not_before = Instant::now() + shelf.rehearsal.clamp(AFTER_CLAIM.0, AFTER_CLAIM.1);
         }
         self.inner.pools.notify();
         shelf.ready.pop_front()

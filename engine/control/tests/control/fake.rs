@@ -53,6 +53,7 @@ pub struct World {
     pub starting: usize,
     pub most_starting: usize,
     pub fail_starts: bool,
+    pub configure_delay: Duration,
     pub fail_memory_pauses: bool,
 }
 
@@ -150,6 +151,10 @@ impl Node for FakeNode {
     }
 
     async fn configure(&self, request: Configure) -> Result<()> {
+        let delay = self.world.lock().configure_delay;
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
         self.with(&request.sandbox, |guest| {
             if request.init.as_ref().is_some_and(|init| matches!(&init.run[..], [hook] if hook.command == ":")) {
                 guest.rehearsals += 1;

@@ -23,6 +23,20 @@ async fn a_plain_claim_takes_a_spare_without_calling_it_and_the_pool_refills() {
 }
 
 #[tokio::test]
+async fn a_refill_leaves_the_claimer_as_long_as_a_command_takes_on_this_host() {
+    const COMMAND: Duration = Duration::from_millis(200);
+    let rig = Rig::new().await;
+    rig.node.world.lock().configure_delay = COMMAND;
+    rig.pool(Profile::default(), 1, None).await;
+    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+
+    let claimed = std::time::Instant::now();
+    rig.create("pool").await;
+    eventually("a refill", || rig.node.world.lock().starts.len() == 2).await;
+    assert!(claimed.elapsed() >= COMMAND);
+}
+
+#[tokio::test]
 async fn a_spares_hooks_run_once_at_the_claim_with_the_final_values() {
     let rig = Rig::new().await;
     rig.pool(with_hook("reseed"), 2, None).await;
