@@ -135,20 +135,9 @@ class Role(Server):
         groups = (line.rpartition("/") for line in self.host("cat /proc/[0-9]*/cgroup 2>/dev/null || true").split())
         return {name for parent, _, name in groups if parent.endswith(f"/{self.cgroup}")}
 
-    def close(self) -> None:
-        try:
-            if not self.is_running() and self.leftovers():
-                self.start()
-            if self.is_running():
-                self.signal(signal.SIGCONT)
-                self.kill(signal.SIGTERM)
-            assert not self.leftovers(), f"{self.leftovers()}\n{self.log()}"
-            assert "panicked" not in self.log(), self.log()
-        finally:
-            if self.is_running():
-                self.kill()
-            self.remove_home()
-            shutil.rmtree(self.folder, ignore_errors=True)
+    def stop_for_good(self) -> None:
+        self.signal(signal.SIGCONT)
+        self.kill(signal.SIGTERM)
 
 
 class Cluster(Server):

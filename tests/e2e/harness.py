@@ -191,16 +191,19 @@ class Server:
         layers = f"find {self.home}/layers -type f ! -name remote.json"
         return self.host(f"find {self.home}/parts -mindepth 1 -maxdepth 1; {layers}").splitlines()
 
+    def stop_for_good(self) -> None:
+        try:
+            self.delete_all_sandboxes()
+        finally:
+            self.shutdown()
+
     def close(self) -> None:
         """Stops the server, and fails if anything of it is left."""
         try:
             if not self.is_running() and self.leftovers():
                 self.start()
             if self.is_running():
-                try:
-                    self.delete_all_sandboxes()
-                finally:
-                    self.shutdown()
+                self.stop_for_good()
             assert not self.leftovers(), f"{self.leftovers()}\n{self.log()}"
             assert "panicked" not in self.log(), self.log()
         finally:
