@@ -22,9 +22,12 @@ CUTS = 3
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_lab_power_cuts_lose_nothing_that_was_acknowledged(monkeypatch):
-    if reason := missing() or not shutil.which("firecracker") and "`firecracker` is not on PATH":
+@pytest.mark.parametrize("guests", ["container", "firecracker"])
+def test_lab_power_cuts_lose_nothing_that_was_acknowledged(guests, monkeypatch):
+    if reason := missing():
         pytest.skip(reason)
+    if guests == "firecracker" and not shutil.which("firecracker"):
+        pytest.skip("`firecracker` is not on PATH")
     chance, numbers, snapshots, paused = random.Random(3), itertools.count(), [], {}
     show = "read -r file </count; read -r memory </dev/shm/count; echo $file $memory"
 
@@ -35,7 +38,11 @@ def test_lab_power_cuts_lose_nothing_that_was_acknowledged(monkeypatch):
                 api.call("POST", f"/sandboxes/{sandbox}/snapshots", name=f"snapshot-{number}")
                 snapshots.append(number)
 
-    with Lab(ports=1) as lab, contextlib.closing(LabServer(lab)) as server, ThreadPoolExecutor() as thread:
+    with (
+        Lab(ports=1) as lab,
+        contextlib.closing(LabServer(lab, backend=guests)) as server,
+        ThreadPoolExecutor() as thread,
+    ):
         server.start().apply(f'template "app" {{ {SMALL}; }}\npool "spares" from="app" warm=1')
         api = Direct(server)
         for name, value in server.env().items():
