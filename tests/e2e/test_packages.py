@@ -62,12 +62,17 @@ def test_a_package_installs_a_program_that_applies_and_forks(kind, packages, she
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_cargo_installs_it_from_a_git_url(shell, tmp_path):
     if not shutil.which("cargo"):
         pytest.skip("cargo is not on PATH")
     clone, prefix = tmp_path / "clone", tmp_path / "cargo"
-    install = f"git clone -q {ROOT} {clone}; cargo install --debug --locked --git file://{clone} --root {prefix} aenv"
-    subprocess.run(["bash", "-ec", install], check=True, timeout=1500)
+    subprocess.run(["git", "clone", "-q", ROOT, clone], check=True)
+    install = ["cargo", "install", "--debug", "--locked", "--git", f"file://{clone}", "--root", prefix]
+    # Offline, cargo fetches not even from a file. Asked for no real package, it fetches and ends short of the registry.
+    fetch = subprocess.run([*install, "no-such-package"], capture_output=True, text=True, check=False)
+    assert "could not find `no-such-package`" in fetch.stderr
+    subprocess.run([*install, "--offline", "--target-dir", tmp_path / "target", "aenv"], check=True, timeout=1500)
     assert_applies_and_forks(shell, prefix, clone / "examples/envs.aenv.kdl")
 
 
