@@ -13,7 +13,8 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::timing::{COMMAND, Sample, run, time, touch_memory};
+use super::memory::TouchedMemory;
+use super::timing::{COMMAND, Sample, run, time};
 use crate::host::{container, helper};
 use crate::settings::Settings;
 
@@ -47,7 +48,7 @@ impl Bare {
     }
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
-        touch_memory(count);
+        let _memory = TouchedMemory::for_children(count)?;
         match self {
             Self::Criu(bare) => time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await,
             Self::Firecracker(bare) => {

@@ -3,6 +3,7 @@
 //! Every stopwatch runs from the request until a command has succeeded in the last child.
 
 mod bare;
+mod memory;
 mod peers;
 mod report;
 mod subject;

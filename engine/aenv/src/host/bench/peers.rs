@@ -9,8 +9,9 @@ use serde_json::json;
 use tokio::process::Command;
 use tokio_util::io::StreamReader;
 
+use super::memory::TouchedMemory;
 use super::subject::Subject;
-use super::timing::{COMMAND, Sample, run, time, touch_memory};
+use super::timing::{COMMAND, Sample, run, time};
 
 const IS_SERVING: &str = "until (: </dev/tcp/127.0.0.1/8080); do sleep 0.1; done";
 
@@ -93,7 +94,7 @@ impl Gvisor {
     }
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
-        touch_memory(count);
+        let _memory = TouchedMemory::for_children(count)?;
         let restore = async |index| {
             // runsc refuses a name that begins another.
             let name = format!("child-{index:04}");

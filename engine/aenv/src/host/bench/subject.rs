@@ -12,7 +12,8 @@ use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
-use super::timing::{COMMAND, Sample, run, settle, time, touch_memory};
+use super::memory::TouchedMemory;
+use super::timing::{COMMAND, Sample, run, settle, time};
 use crate::client::{Api, local};
 use crate::files::{Reporting, apply_until_interrupted, prepare};
 use crate::sandboxes::delete;
@@ -86,7 +87,7 @@ impl Subject {
     }
 
     pub async fn fork(&self, count: u32) -> Result<Sample> {
-        touch_memory(count);
+        let _memory = TouchedMemory::for_children(count)?;
         self.time_and_delete(self.start_children("subject", count)).await
     }
 
@@ -94,6 +95,7 @@ impl Subject {
         let paused = self.start_children("subject", 1).await?;
         self.api.call("/sandboxes/{}/pause", &[&paused[0].id], &json!({})).await?;
         settle().await?;
+        let _memory = TouchedMemory::for_children(1)?;
         self.time_and_delete(async {
             let _: Access = self.api.post("/aenv/v1/sandboxes/{}/connect", &[&paused[0].id], &json!({})).await?;
             Ok(paused)

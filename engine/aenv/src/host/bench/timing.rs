@@ -70,17 +70,6 @@ pub async fn settle() -> Result<()> {
     Ok(())
 }
 
-/// A virtual machine may hand its free pages back, and whoever touches them next then pays for that, whichever side
-/// it is. So they are touched before a fork of `children` is timed.
-pub fn touch_memory(children: u32) {
-    const MIB_EACH: usize = 20;
-    let free_kib = std::fs::read_to_string("/proc/meminfo").ok().and_then(|text| {
-        text.lines().find_map(|line| line.strip_prefix("MemFree:")?.split_whitespace().next()?.parse::<usize>().ok())
-    });
-    let mib = (MIB_EACH * children as usize).min(free_kib.unwrap_or(0) / 1024 / 2);
-    drop(std::hint::black_box(vec![1_u8; mib << 20]));
-}
-
 /// Of all processors together, since the boot.
 fn busy_seconds() -> Result<f64> {
     let text = std::fs::read_to_string("/proc/stat")?;
