@@ -6,6 +6,7 @@
 //! An error that is, or wraps, an [`aenv_node_api::Error`] keeps its kind on the way to the caller.
 
 mod cgroup;
+pub mod layers;
 mod manifest;
 mod parts;
 mod process;
@@ -17,7 +18,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_guest::Dial;
-use aenv_image::LayerId;
 use aenv_net::Net;
 use aenv_node_api::{BackendKind, Machine, SandboxId, Usage, VolumeId};
 use aenv_wire::init::Wake;
@@ -48,8 +48,8 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Removes whatever is left of guests other than these. Called at start-up, after adoption.
     async fn sweep(&self, keep: &HashSet<SandboxId>) -> Result<()>;
-    /// These layers are about to be removed and no guest holds them: drops every mount and device kept on any of them.
-    async fn forget(&self, layers: &[LayerId]);
+    /// These are about to be removed and no guest holds them: drops every mount, device and process kept for any.
+    async fn forget(&self, unheld: &Holds);
     /// With no guest left: releases everything that the backend holds on the host.
     async fn shutdown(&self) -> Result<()>;
 }
@@ -108,4 +108,6 @@ pub struct VolumeMount {
 pub struct CaptureOptions {
     pub memory: bool,
     pub stop: bool,
+    /// A template's step, whose files every sandbox of the template will share.
+    pub step: bool,
 }

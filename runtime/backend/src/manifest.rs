@@ -13,6 +13,12 @@ pub struct Manifest {
     pub disk: Vec<LayerId>,
     /// overlayfs directories above that disk, lowest first.
     pub files: Vec<PartId>,
+    /// Containers' read-only disks above those, lowest first. Each is a stack of overlaybd layers.
+    #[serde(default)]
+    pub sealed: Vec<Vec<LayerId>>,
+    /// overlaybd layers of the disk that a container writes to, lowest first.
+    #[serde(default)]
+    pub own: Vec<LayerId>,
     pub memory: Option<Memory>,
 }
 
@@ -23,6 +29,9 @@ pub struct Memory {
     pub layers: Vec<LayerId>,
     /// CRIU's images, or Firecracker's device state.
     pub state: PartId,
+    /// The images of earlier captures that hold the pages which have not changed since, oldest first.
+    #[serde(default)]
+    pub earlier: Vec<PartId>,
     /// The backend's own notes, with its own version: what a host needs to restore this.
     pub detail: serde_json::Value,
 }
@@ -37,9 +46,10 @@ pub struct Holds {
 impl Manifest {
     pub fn holds(&self) -> Holds {
         let mut holds = Holds { layers: self.disk.clone(), parts: self.files.clone() };
+        holds.layers.extend(self.sealed.iter().flatten().chain(&self.own).cloned());
         if let Some(memory) = &self.memory {
             holds.layers.extend(memory.layers.iter().cloned());
-            holds.parts.push(memory.state.clone());
+            holds.parts.extend(memory.earlier.iter().chain([&memory.state]).cloned());
         }
         holds
     }

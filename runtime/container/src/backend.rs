@@ -8,9 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use aenv_backend::{Backend, Cgroup, Cgroups, Instance, Launch, Limits, Memory, Parts, Process, on_own_thread};
+use aenv_backend::{Backend, Cgroup, Cgroups, Holds, Instance, Launch, Limits, Memory, Parts, Process, on_own_thread};
 use aenv_block::BlockClient;
-use aenv_image::LayerId;
 use aenv_node_api::{BackendKind, SandboxId};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -296,7 +295,7 @@ impl Backend for Containers {
         Ok(())
     }
 
-    async fn forget(&self, layers: &[LayerId]) {
+    async fn forget(&self, Holds { layers, .. }: &Holds) {
         if let Err(error) = self.0.images.unmount(|top| layers.iter().any(|layer| layer.as_str() == top)).await {
             tracing::warn!("an unused image stays mounted: {error:#}");
         }

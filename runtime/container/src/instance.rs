@@ -166,7 +166,7 @@ impl Container {
             let volumes = self.record.volumes.iter().map(|volume| Volume { source: None, ..volume.clone() }).collect();
             let (criu, envd) = (self.shared.criu_version.clone(), self.record.envd.clone());
             let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd, volumes })?;
-            (Some(Memory { machine: self.machine, layers: Vec::new(), state, detail }), increment)
+            (Some(Memory { machine: self.machine, layers: Vec::new(), state, earlier: Vec::new(), detail }), increment)
         } else {
             self.cgroup.freeze().await?;
             let increment = self.copy_changes(layer_tree).await?;
@@ -186,7 +186,13 @@ impl Container {
         if increment.above == 0 {
             self.first = (self.baseline.clone(), self.disk.space().map_or(0, |space| space.used));
         }
-        Ok(Manifest { backend: Some(BackendKind::Container), disk: self.origin.disk.clone(), files, memory })
+        Ok(Manifest {
+            backend: Some(BackendKind::Container),
+            disk: self.origin.disk.clone(),
+            files,
+            memory,
+            ..Manifest::default()
+        })
     }
 
     async fn dump(&self, state: &Path, layer_tree: PathBuf, stop: bool) -> Result<Increment> {

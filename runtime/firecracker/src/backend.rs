@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_backend::{Backend, Cgroups, Instance, Launch, Parts};
+use aenv_backend::{Backend, Cgroups, Holds, Instance, Launch, Parts};
 use aenv_block::{BlockClient, DiskKind};
-use aenv_image::{LayerId, LayerStore};
+use aenv_image::LayerStore;
 use aenv_net::Networks;
 use aenv_node_api::{BackendKind, SandboxId};
 use anyhow::{Context, Result};
@@ -147,7 +147,7 @@ impl Backend for MicroVms {
         shelf.sweep()
     }
 
-    async fn forget(&self, layers: &[LayerId]) {
+    async fn forget(&self, Holds { layers, .. }: &Holds) {
         layers.iter().for_each(|layer| self.0.copies.remove(layer));
         let block = &self.0.block;
         let detach = async {

@@ -5,17 +5,16 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use aenv_backend::{CaptureOptions, Manifest, Memory};
+use aenv_backend::{CaptureOptions, Manifest, Memory, layers};
 use aenv_block::Attached;
-use aenv_image::LayerId;
 use aenv_node_api::BackendKind;
 use anyhow::{Context, Result};
 
 use crate::api::Api;
 use crate::instance::MicroVm;
 use crate::jail::{OVERHEAD_BYTES, file};
-use crate::stored::{Detail, FORMAT, Merged};
-use crate::{blocking, layers, machine};
+use crate::stored::{Detail, FORMAT};
+use crate::{blocking, machine};
 
 const SAVING_DISK: &str = "saving the sandbox's disk";
 
@@ -36,8 +35,8 @@ impl MicroVm {
             }
             None
         };
-        let disk = self.short_disk().await;
-        Ok(Manifest { backend: Some(BackendKind::Firecracker), disk, files: Vec::new(), memory })
+        let disk = layers::for_snapshot(&self.shared.store, &self.record.disk, &mut self.record.merged).await;
+        Ok(Manifest { backend: Some(BackendKind::Firecracker), disk, memory, ..Manifest::default() })
     }
 
     async fn seal(&mut self) -> Result<()> {
@@ -93,25 +92,7 @@ impl MicroVm {
         self.record.memory = stored.await.inspect_err(|_| _ = shared.parts.remove(&state))?;
         self.record.snapshots += 1;
         let detail = serde_json::json!(Detail { version: FORMAT, platform: self.record.platform.clone() });
-        Ok(Memory { machine: self.machine, layers: self.record.memory.clone(), state, detail })
-    }
-
-    /// The drive goes on using all its layers, but a snapshot gets a short stack.
-    async fn short_disk(&mut self) -> Vec<LayerId> {
-        let disk = &self.record.disk;
-        let stack = match &self.record.merged {
-            Some(Merged { count, layers }) => layers.iter().chain(disk.iter().skip(*count)).cloned().collect(),
-            None => disk.clone(),
-        };
-        let (store, long) = (self.shared.store.clone(), stack.clone());
-        match blocking(move || layers::shorten(&store, &long)).await {
-            Ok(Some(layers)) => self.record.merged.insert(Merged { count: disk.len(), layers }).layers.clone(),
-            Ok(None) => stack,
-            Err(error) => {
-                tracing::warn!("a snapshot keeps a long stack of layers: {error:#}");
-                stack
-            }
-        }
+        Ok(Memory { machine: self.machine, layers: self.record.memory.clone(), state, earlier: Vec::new(), detail })
     }
 }
 

@@ -14,7 +14,6 @@ mod initramfs;
 mod instance;
 mod jail;
 mod kernel;
-mod layers;
 mod machine;
 mod probe;
 mod programs;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_backend::{Launch, Memory};
+use aenv_backend::{Launch, Memory, layers};
 use aenv_block::{DiskKind, DiskSpec};
 use aenv_image::LayerId;
 use aenv_node_api::{Machine, SandboxId};
@@ -13,7 +13,7 @@ use crate::backend::Shared;
 use crate::instance::MicroVm;
 use crate::jail::{self, Content, Jail, Plan, file};
 use crate::stored::{self, Detail, FORMAT, Platform, Record};
-use crate::{Programs, blocking, invalid, layers, machine};
+use crate::{Programs, blocking, invalid, machine};
 
 enum Origin<'a> {
     Kernel,

@@ -1,6 +1,7 @@
 //! What the backend keeps in the journal and in manifests.
 
 use aenv_backend::ProcessId;
+use aenv_backend::layers::Merged;
 use aenv_image::LayerId;
 use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
@@ -42,13 +43,6 @@ pub struct Record {
     pub memory: Vec<LayerId>,
     /// How many snapshots of its memory have been seen through.
     pub snapshots: u64,
-}
-
-/// Layers that can stand for the lowest `count` of a stack.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Merged {
-    pub count: usize,
-    pub layers: Vec<LayerId>,
 }
 
 pub fn read<T: DeserializeOwned>(value: &Value) -> Result<T> {

@@ -21,12 +21,12 @@ impl Shared {
         let mut turn = self.turn(&sandbox).await?;
         turn.guest()?;
         self.admission.admit_capture()?;
-        let is_fork = kind == CaptureKind::Fork;
+        let (is_fork, step) = (kind == CaptureKind::Fork, kind == CaptureKind::Step);
         turn.show(if is_fork { State::Forking } else { State::Snapshotting });
         // Any snapshot but a fork's may be booted from its files alone.
-        turn.sandbox.link.quiesce(Quiesce { kill_processes: kind == CaptureKind::Step, sync: !is_fork }).await?;
+        turn.sandbox.link.quiesce(Quiesce { kill_processes: step, sync: !is_fork }).await?;
         let memory = is_fork || kind == CaptureKind::Memory;
-        let taken = self.take(&mut turn, CaptureOptions { memory, stop: false }).await;
+        let taken = self.take(&mut turn, CaptureOptions { memory, stop: false, step }).await;
         self.carry_on(&mut turn).await;
         drop(turn);
         // A fork's children hold what they need of it, and none of them would outlive the host.
@@ -42,7 +42,7 @@ impl Shared {
         self.admission.admit_capture()?;
         turn.show(State::Pausing);
         turn.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
-        let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true }).await {
+        let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true, step: false }).await {
             Ok(snapshot) => self.record_pause(&mut turn, snapshot).await,
             Err(error) => Err(error),
         };

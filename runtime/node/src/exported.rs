@@ -13,7 +13,7 @@ use crate::sandbox::{Phase, Sandbox, Setup};
 use crate::snapshots::Snapshot;
 use crate::{LocalNode, Shared};
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 /// Apart from those of published names, so that a cluster may delete its own.
 const FOLDER: &str = "cluster-parts";
 

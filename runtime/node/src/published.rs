@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 use crate::error::refuse;
 use crate::{Shared, archive};
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 const FOLDER: &str = "parts";
 const TRANSFERS_AT_ONCE: usize = 4;
 const LONGEST_NAME: usize = 200;

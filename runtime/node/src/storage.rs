@@ -125,11 +125,9 @@ impl Storage {
                 Item::Part(part) => parts.push(part),
             }
         }
-        if !layers.is_empty() {
-            self.backend.forget(&layers).await;
-        } else if parts.is_empty() {
-            return;
-        }
+        let unheld = Holds { layers, parts };
+        self.backend.forget(&unheld).await;
+        let Holds { layers, parts } = unheld;
         let (store, folder) = (self.store.clone(), self.parts.clone());
         let remove = move || {
             let outcomes = layers.iter().map(|layer| store.remove(layer));

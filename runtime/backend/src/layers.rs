@@ -1,4 +1,4 @@
-//! Making layers out of a guest's memory, and keeping stacks short. Everything here blocks.
+//! Making layers out of a guest's memory, and keeping stacks short. What is not `async` blocks.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
@@ -6,12 +6,37 @@ use std::io::{self, BufWriter};
 use aenv_image::{LayerId, LayerStore};
 use aenv_overlaybd::{Layer, layer_from_sparse_file, merge};
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
 /// Each layer is an open file in the block server, and keeps data that later ones hide. Past the most, all but the
 /// lowest few are merged: those are a template's, which are large and widely shared.
 const MOST_PRIVATE: usize = 32;
 const LEFT_APART: usize = 16;
 const BUFFER_BYTES: usize = 256 << 10;
+
+/// Layers that can stand for the lowest `count` of a stack.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Merged {
+    pub count: usize,
+    pub layers: Vec<LayerId>,
+}
+
+/// A disk goes on using all its layers, but a snapshot gets a short stack. `merged` remembers the last merge.
+pub async fn for_snapshot(store: &LayerStore, disk: &[LayerId], merged: &mut Option<Merged>) -> Vec<LayerId> {
+    let stack = match merged {
+        Some(Merged { count, layers }) => layers.iter().chain(disk.iter().skip(*count)).cloned().collect(),
+        None => disk.to_vec(),
+    };
+    let (store, long) = (store.clone(), stack.clone());
+    match tokio::task::spawn_blocking(move || shorten(&store, &long)).await.unwrap_or_else(|error| Err(error.into())) {
+        Ok(Some(layers)) => merged.insert(Merged { count: disk.len(), layers }).layers.clone(),
+        Ok(None) => stack,
+        Err(error) => {
+            tracing::warn!("a snapshot keeps a long stack of layers: {error:#}");
+            stack
+        }
+    }
+}
 
 /// The size of the disk that a stack was last written as.
 pub fn virtual_size(store: &LayerStore, layers: &[LayerId]) -> Result<u64> {
