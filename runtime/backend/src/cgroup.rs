@@ -45,7 +45,7 @@ pub struct Cgroup {
 }
 
 /// The ways in that skip a host-wide lock.
-pub(crate) enum Entrance {
+pub enum Entrance {
     /// On v2 a process is born inside.
     Directory(OwnedFd),
     /// On v1 its one thread writes `0` to each of these.
@@ -120,7 +120,7 @@ impl Cgroup {
         write(&self.file("pids", "pids.max"), &limits.processes.to_string())
     }
 
-    pub(crate) fn entrance(&self) -> Result<Entrance> {
+    pub fn entrance(&self) -> Result<Entrance> {
         if self.unified {
             let directory = self.directory("");
             return Ok(Entrance::Directory(File::open(&directory).context(directory.display().to_string())?.into()));

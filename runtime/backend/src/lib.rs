@@ -25,8 +25,8 @@ use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-pub use crate::cgroup::{Cgroup, CgroupUsage, Cgroups, Limits};
-pub use crate::manifest::{Holds, Manifest, Memory};
+pub use crate::cgroup::{Cgroup, CgroupUsage, Cgroups, Entrance, Limits};
+pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};
 pub use crate::spawn::Spawn;

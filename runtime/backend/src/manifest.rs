@@ -11,15 +11,22 @@ pub struct Manifest {
     pub backend: Option<BackendKind>,
     /// overlaybd layers of the root disk, lowest first.
     pub disk: Vec<LayerId>,
-    /// overlayfs directories above that disk, lowest first.
+    /// overlayfs directories above that disk, lowest first. Only what aenv 0.1.0 began has any.
     pub files: Vec<PartId>,
-    /// Containers' read-only disks above those, lowest first. Each is a stack of overlaybd layers.
+    /// Read-only disks of containers above those, lowest first.
     #[serde(default)]
-    pub sealed: Vec<Vec<LayerId>>,
-    /// overlaybd layers of the disk that a container writes to, lowest first.
-    #[serde(default)]
-    pub own: Vec<LayerId>,
+    pub sealed: Vec<Filesystem>,
+    /// The disk that a container goes on writing to.
+    pub own: Option<Filesystem>,
     pub memory: Option<Memory>,
+}
+
+/// An ext4 that holds what a container wrote, as overlayfs keeps it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Filesystem {
+    /// overlaybd layers, lowest first.
+    pub layers: Vec<LayerId>,
+    pub mib: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,7 +53,7 @@ pub struct Holds {
 impl Manifest {
     pub fn holds(&self) -> Holds {
         let mut holds = Holds { layers: self.disk.clone(), parts: self.files.clone() };
-        holds.layers.extend(self.sealed.iter().flatten().chain(&self.own).cloned());
+        holds.layers.extend(self.sealed.iter().chain(&self.own).flat_map(|disk| disk.layers.clone()));
         if let Some(memory) = &self.memory {
             holds.layers.extend(memory.layers.iter().cloned());
             holds.parts.extend(memory.earlier.iter().chain([&memory.state]).cloned());

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
@@ -53,6 +54,10 @@ impl Process {
 
     pub fn id(&self) -> &ProcessId {
         &self.id
+    }
+
+    pub fn has_ended(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Waits for the end, and says how it came if that can be known.

@@ -1,31 +1,37 @@
-//! The benchmark's floor: CRIU restoring a snapshot with nothing of aenv around it.
+//! The benchmark's floor: CRIU restoring a snapshot by itself, with nothing of aenv around it.
 //!
-//! A bare guest gets its own files and `/dev`, which a restore cannot do without. It has no link, cgroup, disk
-//! limit, record, identity or API.
+//! A bare guest gets its own files and `/dev`, which a restore cannot do without. It has no holder, link, cgroup, disk
+//! of its own, record, identity or API.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 
-use aenv_backend::{Manifest, PartId, Parts, Process, on_own_thread};
+use aenv_backend::{Manifest, Memory, PartId, Parts, Process, on_own_thread};
+use aenv_block::BlockClient;
 use aenv_guest::Dial;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::CWD;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::backend::Layout;
+use crate::criu::Criu;
 use crate::dev::{self, Dev};
-use crate::instance::Detail;
+use crate::files;
+use crate::idmap::IdMap;
+use crate::lowers::Lowers;
+use crate::record::{self, Detail};
 use crate::stage::{self, Root, Stage};
-use crate::{criu, files, images};
 
 #[derive(Clone)]
 pub struct BareCriu {
-    criu: PathBuf,
+    criu: Criu,
     layout: Layout,
     stage: Stage,
-    manifest: Arc<Manifest>,
+    lower: Vec<PathBuf>,
+    memory: Memory,
 }
 
 pub struct BareGuest {
@@ -35,13 +41,24 @@ pub struct BareGuest {
 }
 
 impl BareCriu {
-    /// `directory` and `parts` are those of a running server that has started this snapshot before.
-    pub async fn new(criu: PathBuf, directory: &Path, parts: Parts, manifest: Manifest) -> Result<Self> {
+    /// `directory`, `parts` and `block` are those of a running server that has started this snapshot before.
+    pub async fn new(
+        criu: Criu,
+        directory: &Path,
+        parts: Parts,
+        block: BlockClient,
+        helper: &[OsString],
+        manifest: Manifest,
+    ) -> Result<Self> {
         let layout = Layout(directory.to_owned());
+        let lowers = Lowers::open(layout.lowers(), block, Arc::new(IdMap::new(helper)?))?;
+        let disks: Vec<_> = manifest.sealed.iter().chain(&manifest.own).cloned().collect();
+        let lower = lowers.mount(&manifest, &disks, &parts).await?;
+        let memory = manifest.memory.context("the snapshot has no memory")?;
         let stage = Stage { scratch: layout.scratch(), parts, criu_notes: Arc::default() };
-        let mut bare = Self { criu, layout, stage, manifest: Arc::new(manifest) };
+        let mut bare = Self { criu, layout, stage, lower, memory };
         let prober = bare.clone();
-        bare.stage.criu_notes = on_own_thread(move || criu::probe_kernel(&prober.criu, &prober.stage)).await?.into();
+        bare.stage.criu_notes = on_own_thread(move || prober.criu.probe_kernel(&prober.stage)).await?.into();
         Ok(bare)
     }
 
@@ -51,21 +68,20 @@ impl BareCriu {
     }
 
     fn restore_here(&self) -> Result<BareGuest> {
-        let parts = self.stage.parts.clone();
-        let memory = self.manifest.memory.as_ref().context("the snapshot has no memory")?;
-        let (state, envd) = (parts.path(&memory.state), self.layout.envd(&Detail::read(&memory.detail)?.envd));
-        let image = images::mount_point(&self.layout.images(), &self.manifest.disk)?;
+        let (parts, memory) = (self.stage.parts.clone(), &self.memory);
+        let (state, envd) =
+            (parts.path(&memory.state), self.layout.envd(&record::read::<Detail>(&memory.detail)?.envd));
         let (upper, folder) = parts.create()?;
         ["fs", "work"].iter().try_for_each(|name| fs::create_dir(folder.join(name)))?;
-        files::copy_status(&fs::metadata(&image)?, &folder.join("fs"))?;
+        files::copy_status(&fs::metadata(&self.lower[0])?, &folder.join("fs"))?;
         let mount = open_tree(CWD, &folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-        let root = Root { image, lower: self.manifest.files.clone(), upper: Some(mount) };
+        let root = Root { lower: self.lower.clone(), upper: mount };
         self.stage.enter(|run| {
-            self.stage.mount_root(run, &root)?;
+            stage::mount_root(run, &root)?;
             dev::stage(run, &envd, memory.machine.memory_mib, Some(&state.join("dev")))
         })?;
 
-        let mut command = criu::command(&self.criu);
+        let mut command = self.criu.command();
         command.args(["restore", "--restore-detached", "--restore-sibling", "--root", stage::ROOT]);
         command.args(["--manage-cgroups=ignore", "--empty-ns", "net", "--tcp-established", "--file-locks"]);
         command.args([

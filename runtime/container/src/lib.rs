@@ -1,25 +1,27 @@
 //! The container backend: namespaces, overlayfs and CRIU.
 //!
 //! A guest's mounts are made in a mount namespace that only its launcher sees, so they vanish with the guest and the
-//! host's mount table holds just one entry for each image.
+//! host's mount table holds just one entry for each image, and for each template's files.
 
 mod backend;
 pub mod bare;
+mod capture;
 mod criu;
 mod dev;
 mod disk;
 mod files;
 mod idmap;
-mod images;
 mod init;
 mod inside;
 mod instance;
+mod lowers;
 mod ports;
+mod record;
 mod room;
 mod seccomp;
-mod spares;
 mod stage;
+mod start;
 
 pub use crate::backend::{Config, Containers};
-pub use crate::criu::{MINIMUM_CRIU, check_criu};
+pub use crate::criu::{CRIU_CHANGES, Criu, PINNED_CRIU};
 pub use crate::init::container_init_main;

@@ -69,7 +69,14 @@ impl Room {
 
 /// Over the whole host, and so no less than what the disks hold.
 fn unwritten_bytes() -> Result<u64> {
+    Ok(meminfo_bytes(["Dirty", "Writeback"])?.iter().sum())
+}
+
+pub fn meminfo_bytes<const N: usize>(names: [&str; N]) -> Result<[u64; N]> {
     let text = std::fs::read_to_string("/proc/meminfo")?;
-    let lines = text.lines().filter_map(|line| line.strip_prefix("Dirty:").or(line.strip_prefix("Writeback:")));
-    Ok(lines.filter_map(|rest| rest.split_whitespace().next()?.parse::<u64>().ok()).sum::<u64>() << 10)
+    let kib = |name| {
+        let rest = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        rest.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    Ok(names.map(|name| kib(name).unwrap_or(0) << 10))
 }

@@ -4,16 +4,17 @@
 //! a `/run` of its own, which also holds CRIU's notes on the kernel and spares it from probing on each run.
 
 use std::ffi::CString;
-use std::fs;
+use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use aenv_backend::{Cgroup, PartId, Parts, Spawn};
+use aenv_backend::{Cgroup, Parts, Spawn};
 use anyhow::{Context, Result};
 use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 pub const ROOT: &str = "/run/root";
 pub const DEV: &str = "/run/dev";
@@ -32,11 +33,29 @@ pub struct Stage {
 
 /// A guest's files.
 pub struct Root {
-    pub image: PathBuf,
     /// Lowest first.
-    pub lower: Vec<PartId>,
-    /// A detached mount that holds overlayfs's `fs` and `work`. Absent for a read-only view.
-    pub upper: Option<OwnedFd>,
+    pub lower: Vec<PathBuf>,
+    /// A detached mount that holds overlayfs's `fs` and `work`.
+    pub upper: OwnedFd,
+}
+
+/// A stage that is ready, for a process that is started elsewhere.
+pub struct Staged {
+    pub namespace: File,
+    pub run: File,
+}
+
+impl Staged {
+    /// The one that the calling thread has entered.
+    pub fn here() -> Result<Self> {
+        Ok(Self { namespace: File::open("/proc/thread-self/ns/mnt")?, run: File::open("/run")? })
+    }
+
+    /// Moves the calling thread there.
+    pub fn join(&self) -> Result<()> {
+        unshare(libc::CLONE_FS)?;
+        Ok(move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Mount))?)
+    }
 }
 
 impl Stage {
@@ -51,35 +70,30 @@ impl Stage {
         fill(&self.scratch)?;
         Ok(mount::mount_move(&self.scratch, "/run")?)
     }
+}
 
-    /// Only after [`Stage::enter`] has begun: it changes the thread's directory.
-    pub fn mount_root(&self, run: &Path, root: &Root) -> Result<()> {
-        // Short relative names keep the options within a page, and host paths out of the guest's mount table.
-        let links = run.join("layers");
-        fs::create_dir(&links)?;
-        rustix::process::chdir(&links)?;
-        let lower = root.lower.iter().rev().map(|part| crate::files::tree(&self.parts, part));
-        let mut names = Vec::new();
-        for (index, directory) in lower.chain([root.image.clone()]).enumerate() {
-            names.push(index.to_string());
-            std::os::unix::fs::symlink(directory, &names[index])?;
-        }
-        let mut options = format!("lowerdir={},index=off,metacopy=off,xino=on", names.join(":"));
-        match &root.upper {
-            Some(upper) => {
-                fs::create_dir("upper")?;
-                attach(upper, Path::new("upper"))?;
-                // Nothing here outlives the guest, so no write needs to be waited for.
-                options += ",upperdir=upper/fs,workdir=upper/work,redirect_dir=on,volatile";
-            }
-            None => options += ",redirect_dir=follow",
-        }
-        let target = place(run, ROOT);
-        fs::create_dir(&target)?;
-        mount::mount("overlay", &target, "overlay", MountFlags::NODEV, CString::new(options)?.as_c_str())
-            .context("mounting overlayfs; the home must be on ext4, XFS or Btrfs, not on another overlayfs")?;
-        Ok(rustix::process::chdir("/")?)
+/// Only after [`Stage::enter`] has begun: it changes the thread's directory.
+pub fn mount_root(run: &Path, root: &Root) -> Result<()> {
+    // Short relative names keep the options within a page, and host paths out of the guest's mount table.
+    let links = run.join("layers");
+    fs::create_dir(&links)?;
+    rustix::process::chdir(&links)?;
+    let names: Vec<_> = (0..root.lower.len()).map(|index| index.to_string()).collect();
+    for (directory, name) in root.lower.iter().rev().zip(&names) {
+        std::os::unix::fs::symlink(directory, name)?;
     }
+    fs::create_dir("upper")?;
+    attach(&root.upper, Path::new("upper"))?;
+    // It is volatile since nothing here outlives the host, so no write needs to be waited for.
+    let options = format!(
+        "lowerdir={},upperdir=upper/fs,workdir=upper/work,index=off,metacopy=off,xino=on,redirect_dir=on,volatile",
+        names.join(":")
+    );
+    let target = place(run, ROOT);
+    fs::create_dir(&target)?;
+    mount::mount("overlay", &target, "overlay", MountFlags::NODEV, CString::new(options)?.as_c_str())
+        .context("mounting overlayfs; the home must be on ext4, XFS or Btrfs, not on another overlayfs")?;
+    Ok(rustix::process::chdir("/")?)
 }
 
 /// Where a path under `/run` is while the stage is being filled.
@@ -100,7 +114,6 @@ pub fn unshare(flags: libc::c_int) -> std::io::Result<()> {
 }
 
 /// Where a guest's first process, and so every other, starts.
-#[derive(Default)]
 pub struct Confinement {
     pub cgroup: Option<Cgroup>,
     pub merge_pages: bool,

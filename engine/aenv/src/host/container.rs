@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_backend::Backend;
-use aenv_container::{Config, Containers, check_criu};
+use aenv_container::{Config, Containers, Criu};
 use anyhow::{Context, Result, ensure};
 
 use super::{cache_dir, find_program, helper};
@@ -19,14 +19,13 @@ pub fn built_criu(settings: &Settings) -> PathBuf {
     cache_dir(settings).join("bin/criu")
 }
 
-/// A CRIU that is recent enough, and its version.
-pub fn find_criu(settings: &Settings) -> Result<(PathBuf, String)> {
-    let checked = |criu: PathBuf| check_criu(&criu).map(|version| (criu, version));
+/// A CRIU that is recent enough.
+pub fn find_criu(settings: &Settings) -> Result<Criu> {
     if let Some(criu) = &settings.criu {
-        return checked(criu.clone());
+        return Criu::at(criu.clone());
     }
-    checked(built_criu(settings))
-        .or_else(|_| checked(find_program("criu").context("CRIU is not installed")?))
+    Criu::at(built_criu(settings))
+        .or_else(|_| Criu::at(find_program("criu").context("CRIU is not installed")?))
         .context("run `aenv setup` to get a CRIU that works")
 }
 
@@ -41,8 +40,12 @@ pub fn check(settings: &Settings) -> Result<String> {
         user_namespaces.trim().parse().is_ok_and(|most: u64| most > 0),
         "user namespaces are turned off: raise the sysctl user.max_user_namespaces"
     );
-    let (criu, version) = find_criu(settings)?;
-    Ok(format!("CRIU {version} at {}", criu.display()))
+    let criu = find_criu(settings)?;
+    let memory = match criu.shares_memory() {
+        true => "with aenv's changes: forks share memory",
+        false => "without aenv's changes: each fork copies its memory, until `aenv setup` builds one with them",
+    };
+    Ok(format!("CRIU {} at {}, {memory}", criu.version, criu.path.display()))
 }
 
 pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn Backend>> {
@@ -51,7 +54,9 @@ pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn
         parts: host.parts.clone(),
         cgroups: host.cgroups.clone(),
         block: host.block.clone(),
-        criu: find_criu(settings)?.0,
+        store: host.store.clone(),
+        networks: host.networks.clone(),
+        criu: find_criu(settings)?,
         merge_pages: settings.merge_pages,
         spare_disks: settings.spare_disks,
         envd: aenv_envd_embed::ENVD,

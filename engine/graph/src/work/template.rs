@@ -4,7 +4,7 @@
 
 use aenv_control::{Held, Internal, InternalSandbox, Lease, Profile, Target};
 use aenv_dsl::{Command, Ready};
-use aenv_node_api::CaptureKind;
+use aenv_node_api::{BackendKind, CaptureKind};
 use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 
@@ -174,8 +174,10 @@ impl Builder<'_> {
 
     async fn finish(&mut self) -> Result<Held> {
         let (work, recipe) = (self.work, &self.work.recipe);
+        // Containers share the page cache only of files that were there when they booted.
+        let is_container = work.graph.control().node_info().backend == BackendKind::Container;
         let sandbox = match self.sandbox.take() {
-            Some(sandbox) if !self.saw_secret && self.profile.mounts.is_empty() => sandbox,
+            Some(sandbox) if !is_container && !self.saw_secret && self.profile.mounts.is_empty() => sandbox,
             unfit => {
                 discard(unfit).await;
                 work.step("booting".to_owned(), false);

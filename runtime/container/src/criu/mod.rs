@@ -1,11 +1,14 @@
 //! Running CRIU as a worker that calls back at each phase, so that its hooks need no scripts.
 
+pub mod chain;
+mod holder;
+mod holders;
+mod program;
 mod rpc;
 
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use aenv_backend::Process;
@@ -14,48 +17,14 @@ use prost::Message;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UnixDatagram;
 
-use crate::stage::{self, CRIU_NOTES, Confinement, SYSTEM_PATH, Stage};
-
-/// Older ones fail on current kernels.
-pub const MINIMUM_CRIU: [u32; 3] = [4, 2, 1];
+pub use self::holders::{Holders, Sharer};
+pub use self::program::{CRIU_CHANGES, Criu, PINNED_CRIU};
+use crate::stage::{self, Confinement, Staged};
 
 /// How long CRIU may work between two hooks.
 const DEADLINE: Duration = Duration::from_secs(600);
 const LOG: &str = "criu.log";
 const WARNINGS: i32 = 2;
-
-/// CRIU's version, if it is recent enough.
-pub fn check_criu(criu: &Path) -> Result<String> {
-    let output =
-        Command::new(criu).arg("--version").output().with_context(|| format!("cannot run {}", criu.display()))?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    let version = text.lines().find_map(|line| line.strip_prefix("Version: "));
-    let version = version.with_context(|| format!("{} is not CRIU", criu.display()))?.trim();
-    let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
-    let [major, minor, patch] = MINIMUM_CRIU;
-    ensure!(
-        numbers[..] >= MINIMUM_CRIU[..],
-        "{} is CRIU {version}, and {major}.{minor}.{patch} is the oldest that works",
-        criu.display()
-    );
-    Ok(version.to_owned())
-}
-
-/// Has CRIU probe the kernel once, and returns its notes. Call it on a thread of its own.
-pub fn probe_kernel(criu: &Path, stage: &Stage) -> Result<Vec<u8>> {
-    stage.enter(|_| Ok(()))?;
-    let output = command(criu).arg("check").output().context("running CRIU")?;
-    // `check` also fails for features that containers do not use. The notes are written only if the probing worked.
-    fs::read(CRIU_NOTES).with_context(|| {
-        format!("CRIU does not work on this kernel: {}", errors(&String::from_utf8_lossy(&output.stderr)))
-    })
-}
-
-pub fn command(criu: &Path) -> Command {
-    let mut command = Command::new(criu);
-    command.env_clear().env("PATH", SYSTEM_PATH);
-    command
-}
 
 /// A mount that CRIU leaves to the host.
 pub struct External {
@@ -71,6 +40,10 @@ pub enum Task {
         stop: bool,
     },
     Restore,
+    /// A restore that is called off just before the processes would run.
+    Rehearse {
+        locks: bool,
+    },
 }
 
 pub enum Hook {
@@ -80,27 +53,36 @@ pub enum Hook {
     Namespaces { pid: i32 },
 }
 
-pub struct Criu {
+pub struct Worker {
     process: Process,
     socket: UnixDatagram,
     /// The stage's `/run`, where CRIU logs.
     work: File,
 }
 
-impl Criu {
-    /// Call it on the stage's thread.
-    pub fn spawn(criu: &Path, confinement: &Confinement) -> Result<Self> {
-        let work = File::open("/run")?;
-        let (ours, theirs) =
-            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        rustix::io::ioctl_fionbio(&ours, true)?;
-        // CRIU reuses descriptor 0 as it pleases, but leaves 1 alone.
-        let stdio = [None, Some(theirs.as_fd()), None];
-        let process = Process::open(confinement.spawn(command(criu).args(["swrk", "1"]), stdio)?)?;
-        Ok(Self { process, socket: UnixDatagram::from_std(ours.into())?, work })
+/// Ours and CRIU's.
+fn socket_pair() -> Result<(UnixDatagram, OwnedFd)> {
+    let (ours, theirs) =
+        rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    rustix::io::ioctl_fionbio(&ours, true)?;
+    Ok((UnixDatagram::from_std(ours.into())?, theirs))
+}
+
+impl Worker {
+    fn new(process: Process, socket: UnixDatagram, work: File) -> Self {
+        Self { process, socket, work }
     }
 
-    /// Returns once CRIU has exited. If a hook fails, CRIU undoes its work.
+    /// Runs the program anew, with no holder. Call it on a thread of its own.
+    fn spawn(criu: &Criu, stage: Staged, confinement: &Confinement) -> Result<Self> {
+        stage.join()?;
+        let (socket, theirs) = socket_pair()?;
+        // CRIU reuses descriptor 0 as it pleases, but leaves 1 alone.
+        let pid = confinement.spawn(criu.command().args(["swrk", "1"]), [None, Some(theirs.as_fd()), None])?;
+        Ok(Self::new(Process::open(pid)?, socket, stage.run))
+    }
+
+    /// If a hook fails, CRIU undoes its work, and this returns once it has exited.
     pub async fn run<F: Future<Output = Result<()>>>(
         self,
         task: Task,
@@ -108,24 +90,31 @@ impl Criu {
         external: &[External],
         hook: impl FnMut(Hook) -> F,
     ) -> Result<()> {
-        let outcome = self.converse(task, images, external, hook).await;
-        drop(self.socket);
-        if tokio::time::timeout(Duration::from_secs(30), self.process.exited()).await.is_err() {
-            self.process.kill().await?;
+        let outcome = self.converse(&task, images, external, hook).await;
+        let ended = tokio::spawn(async move {
+            drop(self.socket);
+            if tokio::time::timeout(Duration::from_secs(30), self.process.exited()).await.is_err() {
+                self.process.kill().await?;
+            }
+            anyhow::Ok(())
+        });
+        // A restored guest already runs, and need not wait while the kernel takes the stage down.
+        if outcome.is_err() || !matches!(task, Task::Restore) {
+            ended.await??;
         }
         outcome
     }
 
     async fn converse<F: Future<Output = Result<()>>>(
         &self,
-        task: Task,
+        task: &Task,
         images: &Path,
         external: &[External],
         mut hook: impl FnMut(Hook) -> F,
     ) -> Result<()> {
         let images = File::open(images)?;
-        let mut request = request(&task, external, images.as_raw_fd(), self.work.as_raw_fd());
-        let mut hook_failure = None;
+        let mut request = request(task, external, images.as_raw_fd(), self.work.as_raw_fd());
+        let (mut hook_failure, mut is_called_off) = (None, false);
         let mut buffer = [0; 4096];
         loop {
             self.socket.send(&request.encode_to_vec()).await.context("CRIU ended early")?;
@@ -139,7 +128,7 @@ impl Criu {
                 if let Some(failure) = hook_failure {
                     return Err(failure);
                 }
-                ensure!(response.success, self.failure(length == 0));
+                ensure!(response.success || is_called_off, self.failure(length == 0));
                 return Ok(());
             };
             hook_failure = match notify.script.as_str() {
@@ -147,7 +136,9 @@ impl Criu {
                 "setup-namespaces" => hook(Hook::Namespaces { pid: notify.pid }).await.err(),
                 _ => hook_failure,
             };
-            request = rpc::Request { kind: rpc::NOTIFY, options: None, notify_success: hook_failure.is_none() };
+            is_called_off |= notify.script == "post-restore" && matches!(task, Task::Rehearse { .. });
+            let notify_success = hook_failure.is_none() && !is_called_off;
+            request = rpc::Request { kind: rpc::NOTIFY, options: None, notify_success };
         }
     }
 
@@ -176,7 +167,7 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
         empty_namespaces: libc::CLONE_NEWNET as u32,
         network_lock: rpc::SKIP_NETWORK_LOCK,
         tcp_established: true,
-        file_locks: true,
+        file_locks: !matches!(task, Task::Rehearse { locks: false }),
         ..rpc::Options::default()
     };
     let (kind, options) = match *task {
@@ -196,7 +187,7 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
                 ..common
             },
         ),
-        Task::Restore => (
+        Task::Restore | Task::Rehearse { .. } => (
             rpc::RESTORE,
             rpc::Options {
                 root: stage::ROOT.to_owned(),

@@ -30,14 +30,13 @@ impl Bare {
         let mut manifests = aenv_node::read_manifests(&layout.journal()).await?.into_iter();
         let manifest = manifests.find(|manifest| manifest.memory.is_some()).context("the template has no memory")?;
         let parts = Parts::open(&layout.parts())?;
+        let (dir, transport) = (layout.block(), settings.block_transport);
+        let block = BlockClient::new(BlockConfig { dir, store: layout.layers(), helper: helper("block"), transport });
         if manifest.backend == Some(BackendKind::Firecracker) {
-            let (helper, transport) = (helper("block"), settings.block_transport);
-            let block =
-                BlockClient::new(BlockConfig { dir: layout.block(), store: layout.layers(), helper, transport });
             return BareFirecracker::new(block, &parts, &manifest).await.map(Self::Firecracker);
         }
-        let criu = container::find_criu(settings)?.0;
-        BareCriu::new(criu, &container::directory(&layout.0), parts, manifest).await.map(Self::Criu)
+        let (criu, directory) = (container::find_criu(settings)?, container::directory(&layout.0));
+        BareCriu::new(criu, &directory, parts, block, &helper("container"), manifest).await.map(Self::Criu)
     }
 
     pub fn name(&self) -> &'static str {

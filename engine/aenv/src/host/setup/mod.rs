@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::Args;
 
-use super::{Doctor, container, find_program, firecracker, require_root};
+use super::{Doctor, find_program, firecracker, require_root};
 use crate::output::note;
 use crate::settings::{BackendChoice, Settings};
 
@@ -41,7 +41,7 @@ impl Setup {
         if settings.backend != BackendChoice::Container {
             carry_on("Firecracker", firecracker::setup(settings).await);
         }
-        if settings.backend != BackendChoice::Firecracker && container::find_criu(settings).is_err() {
+        if settings.backend != BackendChoice::Firecracker && criu::is_wanted(settings) {
             carry_on("CRIU", criu::build(settings));
         }
         for source in &self.prefetch {

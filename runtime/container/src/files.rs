@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, SeekFrom, Timespec, Timestamps};
 
-pub const OPAQUE: &str = "trusted.overlay.opaque";
-pub const REDIRECT: &str = "trusted.overlay.redirect";
+const OPAQUE: &str = "trusted.overlay.opaque";
+const REDIRECT: &str = "trusted.overlay.redirect";
 
 /// Remembers hard links across the entries that it copies.
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl Copier {
     }
 
     /// Anything but a directory.
-    pub fn leaf(&mut self, from: &Path, status: &Metadata, to: &Path) -> Result<()> {
+    fn leaf(&mut self, from: &Path, status: &Metadata, to: &Path) -> Result<()> {
         let mut copy = || {
             if status.nlink() > 1 {
                 if let Some(first) = self.links.get(&(status.dev(), status.ino())) {
@@ -53,16 +53,8 @@ impl Copier {
 }
 
 /// Read whole, so that a deep tree does not hold a descriptor for each level.
-pub fn names(directory: &Path) -> io::Result<Vec<std::ffi::OsString>> {
+fn names(directory: &Path) -> io::Result<Vec<std::ffi::OsString>> {
     fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name())).collect()
-}
-
-pub fn whiteout(path: &Path) -> Result<()> {
-    Ok(rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)?)
-}
-
-pub fn has_attribute(path: &Path, name: &str) -> io::Result<bool> {
-    Ok(xattr::get(path, name)?.is_some())
 }
 
 /// Leaves holes as holes.
@@ -82,7 +74,7 @@ fn copy_contents(mut from: &File, mut to: &File, length: u64) -> io::Result<()> 
 }
 
 /// Of overlayfs's own attributes, only those that give a layer its meaning are kept.
-pub fn copy_attributes(from: &Path, status: &Metadata, to: &Path) -> Result<()> {
+fn copy_attributes(from: &Path, status: &Metadata, to: &Path) -> Result<()> {
     // A change of owner clears capabilities, so they come after it.
     copy_status(status, to)?;
     let bookkeeping =

@@ -1,33 +1,51 @@
-//! Each image is mounted read-only once, for all the containers that stand on it.
+//! The read-only filesystems under containers: images, and the disks of templates' steps. Each is mounted once, so all
+//! who stand on it share its page cache.
 
 use std::fs;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use aenv_backend::on_own_thread;
+use aenv_backend::{Filesystem, Manifest, Parts, on_own_thread};
 use aenv_block::{BlockClient, DiskKind, DiskSpec};
 use aenv_image::{FILESYSTEM_BYTES, LayerId};
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags};
 
+use crate::disk::device_bytes;
 use crate::idmap::IdMap;
 use crate::stage::attach;
 
-pub struct ImageMounts {
+pub struct Lowers {
     directory: PathBuf,
     block: BlockClient,
+    idmap: Arc<IdMap>,
     changing: tokio::sync::Mutex<()>,
 }
 
-impl ImageMounts {
-    pub fn open(directory: PathBuf, block: BlockClient) -> Result<Self> {
+impl Lowers {
+    pub fn open(directory: PathBuf, block: BlockClient, idmap: Arc<IdMap>) -> Result<Self> {
         fs::create_dir_all(&directory)?;
-        Ok(Self { directory, block, changing: tokio::sync::Mutex::new(()) })
+        Ok(Self { directory, block, idmap, changing: tokio::sync::Mutex::new(()) })
     }
 
-    pub async fn mount(&self, layers: &[LayerId], idmap: &std::sync::Arc<IdMap>) -> Result<PathBuf> {
-        let target = mount_point(&self.directory, layers)?;
+    /// Gives overlayfs's lower directories for a manifest's image and files, with these disks on top. Lowest first.
+    pub async fn mount(&self, manifest: &Manifest, sealed: &[Filesystem], parts: &Parts) -> Result<Vec<PathBuf>> {
+        let image = self.mount_once(&manifest.disk, FILESYSTEM_BYTES, Some(self.idmap.clone())).await;
+        let mut lower = vec![image.context("mounting the image")?];
+        lower.extend(manifest.files.iter().map(|part| parts.path(part).join("fs")));
+        for disk in sealed {
+            let mounted = self.mount_once(&disk.layers, device_bytes(disk.mib), None).await;
+            lower.push(mounted.context("mounting the template's files")?.join("fs"));
+        }
+        Ok(lower)
+    }
+
+    /// An image has guests' ids, and needs the map. A guest's disk was written with the host's.
+    async fn mount_once(&self, layers: &[LayerId], size: u64, idmap: Option<Arc<IdMap>>) -> Result<PathBuf> {
+        // A layer is the top of only one stack.
+        let target = self.directory.join(layers.last().context("it has no layers")?.as_str());
         if is_mounted(&target) {
             return Ok(target);
         }
@@ -37,24 +55,26 @@ impl ImageMounts {
         }
         // The directory comes first: it is the record that a disk may be attached.
         fs::create_dir_all(&target)?;
-        let name = disk_name(&target);
-        let spec = DiskSpec { name, layers: layers.to_vec(), size: FILESYSTEM_BYTES, kind: DiskKind::Image };
-        let (device, idmap) = (self.block.attach(spec).await?.path, idmap.clone());
+        let spec = DiskSpec { name: disk_name(&target), layers: layers.to_vec(), size, kind: DiskKind::Image };
+        let device = self.block.attach(spec).await?.path;
         on_own_thread(move || {
             let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
             mount::fsconfig_set_string(&context, "source", &device)?;
             mount::fsconfig_set_flag(&context, "ro")?;
+            if idmap.is_none() {
+                // It was sealed while it was mounted, with an empty journal.
+                mount::fsconfig_set_flag(&context, "noload")?;
+            }
             mount::fsconfig_create(&context)?;
             let tree = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
-            idmap.shift(tree.as_fd())?;
+            idmap.map(|idmap| idmap.shift(tree.as_fd())).transpose()?;
             attach(&tree, &target)?;
             Ok(target)
         })
         .await
-        .context("mounting the image")
     }
 
-    /// Unmounts the images whose top layer `chosen` picks.
+    /// Unmounts those whose top layer `chosen` picks.
     pub async fn unmount(&self, chosen: impl Fn(&str) -> bool) -> Result<()> {
         let _changing = self.changing.lock().await;
         for entry in fs::read_dir(&self.directory)? {
@@ -73,11 +93,6 @@ impl ImageMounts {
         }
         Ok(())
     }
-}
-
-/// An image layer's id stands for the whole chain below it.
-pub fn mount_point(directory: &Path, layers: &[LayerId]) -> Result<PathBuf> {
-    Ok(directory.join(layers.last().context("the snapshot has no image")?.as_str()))
 }
 
 fn disk_name(mount_point: &Path) -> String {

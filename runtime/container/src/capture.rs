@@ -1,0 +1,141 @@
+//! Turning a container's disk into layers, and its processes into CRIU's images.
+
+use std::path::{Path, PathBuf};
+
+use aenv_backend::{CaptureOptions, Filesystem, Manifest, Memory, PartId, layers, on_own_thread};
+use aenv_image::LayerId;
+use aenv_node_api::BackendKind;
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+
+use crate::criu::{Hook, Task, chain};
+use crate::dev::GUEST_ENVD;
+use crate::disk::Disk;
+use crate::files::Copier;
+use crate::instance::Container;
+use crate::record::{Detail, FORMAT, Volume};
+use crate::stage::Staged;
+use crate::start::{external_mounts, rehearse};
+
+const SAVING_DISK: &str = "saving the sandbox's disk";
+
+/// What a capture has stored so far, even if it then fails.
+#[derive(Default)]
+pub struct Made {
+    pub parts: Vec<PartId>,
+    /// All the layers of the disk.
+    pub layers: Option<Vec<LayerId>>,
+    /// The copy of a disk that is not on a drive.
+    files: Option<PartId>,
+}
+
+impl Container {
+    /// After an error the guest may be left standing still.
+    pub(crate) async fn take(&mut self, options: CaptureOptions, made: &Mutex<Made>) -> Result<Manifest> {
+        // While the guest still runs, since this can be gigabytes.
+        self.on_disk(if options.step { Disk::erase_free_blocks } else { Disk::write_out }).await?;
+        self.ports.cut();
+        let memory = if options.memory {
+            Some(self.dump(options.stop, made).await.context("cannot save the sandbox's processes")?)
+        } else {
+            self.cgroup.freeze().await?;
+            self.save_disk(made).await?;
+            if !options.stop {
+                self.cgroup.thaw()?;
+            }
+            None
+        };
+
+        let (origin, record) = (&self.launch.manifest, &mut self.record);
+        let (layers, files) = {
+            let made = made.lock();
+            (made.layers.clone(), made.files.clone())
+        };
+        let mut own = None;
+        if let Some(layers) = layers {
+            let layers = layers::for_snapshot(&self.shared.store, &layers, &mut record.merged).await;
+            own = Some(Filesystem { layers, mib: record.own.mib });
+        }
+        let manifest = Manifest {
+            backend: Some(BackendKind::Container),
+            disk: origin.disk.clone(),
+            files: origin.files.iter().cloned().chain(files).collect(),
+            // A step's disk is never written again, so all who stand on it share one mount and its page cache.
+            sealed: record.sealed.iter().cloned().chain(own.take_if(|_| options.step)).collect(),
+            own,
+            memory,
+        };
+
+        if let Some(Memory { earlier, state, .. }) = &manifest.memory {
+            if options.stop {
+                // The guest is about to end, and these images will be all that is left of it.
+                let rehearsed = rehearse(&self.shared, &self.launch, manifest.clone()).await;
+                rehearsed.context("the sandbox could not be resumed, so it was not paused")?;
+            }
+            self.record.images = earlier.iter().chain([state]).cloned().collect();
+        }
+        Ok(manifest)
+    }
+
+    async fn dump(&self, stop: bool, made: &Mutex<Made>) -> Result<Memory> {
+        let shared = self.shared.clone();
+        let (state, directory) = self.new_part(made)?;
+        let (images, chain, cgroup) = (directory.clone(), self.record.images.clone(), self.cgroup.clone());
+        let (stage, earlier) = on_own_thread(move || {
+            let chain = if shared.criu.shares_memory() { &chain[..] } else { &[] };
+            let earlier = chain::link(&shared.stage.parts, &images, chain, &cgroup.processes())?;
+            shared.stage.enter(|_| Ok(()))?;
+            Ok((Staged::here()?, earlier))
+        })
+        .await?;
+        let origin = self.launch.manifest.memory.iter().map(|memory| &memory.state);
+        let worker = self.shared.holders.dumper(origin.chain(earlier.iter().rev()), stage).await?;
+
+        let mount_points = self.record.volumes.iter().map(|volume| volume.mount_point.clone());
+        let external = external_mounts("/dev", GUEST_ENVD, mount_points);
+        let hook = |hook| {
+            let directory = &directory;
+            async move {
+                let Hook::Dumped = hook else { return Ok(()) };
+                self.save_dev(directory).await?;
+                self.save_disk(made).await
+            }
+        };
+        worker.run(Task::Dump { pid: self.process.id().pid, stop }, &directory, &external, hook).await?;
+
+        let volumes = self.record.volumes.iter().map(|volume| Volume { source: None, ..volume.clone() }).collect();
+        let (criu, envd) = (self.shared.criu.version.clone(), self.record.envd.clone());
+        let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd, volumes })?;
+        Ok(Memory { machine: self.launch.machine, layers: Vec::new(), state, earlier, detail })
+    }
+
+    async fn save_dev(&self, images: &Path) -> Result<()> {
+        let (dev, saved) = (self.dev.clone(), images.join("dev"));
+        on_own_thread(move || dev.save(&saved)).await.context("copying /dev/shm")
+    }
+
+    /// Only while the guest is stopped.
+    async fn save_disk(&self, made: &Mutex<Made>) -> Result<()> {
+        if let Some(drive) = self.disk.drive() {
+            self.on_disk(Disk::settle).await?;
+            let layers = self.shared.disks.seal(drive).await.context(SAVING_DISK)?;
+            made.lock().layers = Some(layers);
+        } else {
+            let (part, directory) = self.new_part(made)?;
+            self.on_disk(move |disk| Copier::default().tree(&disk.tree(), &directory.join("fs"))).await?;
+            made.lock().files = Some(part);
+        }
+        Ok(())
+    }
+
+    async fn on_disk(&self, work: impl FnOnce(&Disk) -> Result<()> + Send + 'static) -> Result<()> {
+        let disk = self.disk.clone();
+        on_own_thread(move || work(&disk)).await.context(SAVING_DISK)
+    }
+
+    fn new_part(&self, made: &Mutex<Made>) -> Result<(PartId, PathBuf)> {
+        let (part, directory) = self.shared.stage.parts.create()?;
+        made.lock().parts.push(part.clone());
+        Ok((part, directory))
+    }
+}

@@ -1,0 +1,82 @@
+//! The CRIU on this host, and our changes to it.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+
+use super::errors;
+use crate::stage::{CRIU_NOTES, SYSTEM_PATH, Stage};
+
+/// Older ones fail on current kernels.
+const OLDEST: [u32; 3] = [4, 2, 1];
+/// The version that [`CRIU_CHANGES`] apply to.
+pub const PINNED_CRIU: &str = "4.2.1";
+/// By name, in order: patches, and new sources and headers.
+pub const CRIU_CHANGES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/changes.rs"));
+/// How the id of a build begins if it has holders. The number is that of their protocol.
+const WITH_HOLDERS: &str = "aenv-1-";
+
+#[derive(Clone)]
+pub struct Criu {
+    pub path: PathBuf,
+    pub version: String,
+    /// What its builder gave as `GITID`.
+    build: String,
+}
+
+impl Criu {
+    /// Fails unless it is recent enough.
+    pub fn at(path: PathBuf) -> Result<Self> {
+        let shown = path.display();
+        let output = Command::new(&path).arg("--version").output().with_context(|| format!("cannot run {shown}"))?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        let field = |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()));
+        let version = field("Version: ").with_context(|| format!("{shown} is not CRIU"))?;
+        let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+        let [major, minor, patch] = OLDEST;
+        ensure!(
+            numbers[..] >= OLDEST[..],
+            "{shown} is CRIU {version}, and {major}.{minor}.{patch} is the oldest that works"
+        );
+        Ok(Self { build: field("GitID: ").unwrap_or_default(), version, path })
+    }
+
+    /// The id for a build that this program makes, with or without its changes.
+    pub fn build_id(is_changed: bool) -> String {
+        format!("{}{}", if is_changed { WITH_HOLDERS } else { "stock-" }, digest_of_changes())
+    }
+
+    /// Whether building it again would give the same.
+    pub fn is_current(&self) -> bool {
+        self.build.ends_with(&digest_of_changes())
+    }
+
+    /// Otherwise each restore copies the memory, and each dump stores all of it.
+    pub fn shares_memory(&self) -> bool {
+        self.build.starts_with(WITH_HOLDERS)
+    }
+
+    pub(crate) fn command(&self) -> Command {
+        let mut command = Command::new(&self.path);
+        command.env_clear().env("PATH", SYSTEM_PATH);
+        command
+    }
+
+    /// Has it probe the kernel once, and returns its notes. Call it on a thread of its own.
+    pub(crate) fn probe_kernel(&self, stage: &Stage) -> Result<Vec<u8>> {
+        stage.enter(|_| Ok(()))?;
+        let output = self.command().arg("check").output().context("running CRIU")?;
+        // `check` also fails for features that containers do not use. The notes are written only if the probing worked.
+        fs::read(CRIU_NOTES).with_context(|| {
+            format!("CRIU does not work on this kernel: {}", errors(&String::from_utf8_lossy(&output.stderr)))
+        })
+    }
+}
+
+fn digest_of_changes() -> String {
+    let digest = CRIU_CHANGES.iter().fold(Sha256::new(), |digest, (_, text)| digest.chain_update(text));
+    hex::encode(&digest.finalize()[..6])
+}

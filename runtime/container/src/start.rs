@@ -1,0 +1,199 @@
+//! Booting and restoring a container.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+
+use aenv_backend::{Cgroup, Filesystem, Launch, Limits, Manifest, Memory, Process, on_own_thread};
+use aenv_node_api::{NetworkPolicy, NetworkRules, SandboxId};
+use anyhow::{Context, Result};
+use rustix::mount::MountFlags;
+
+use crate::backend::Shared;
+use crate::criu::{External, Hook, Sharer, Task};
+use crate::disk::Disk;
+use crate::instance::Container;
+use crate::record::{self, Detail, FORMAT, Record, Volume};
+use crate::stage::{self, Confinement, Root, Staged};
+use crate::{dev, files, init};
+
+/// What a kernel with that much memory would allow.
+const PROCESSES_PER_MIB: u64 = 8;
+
+/// A guest on its way, with all that must be cleared away if it does not get there.
+struct Start<'a> {
+    shared: &'a Arc<Shared>,
+    launch: &'a Launch,
+    sealed: Vec<Filesystem>,
+    own: Filesystem,
+    disk: Arc<Disk>,
+    first: OnceLock<Process>,
+}
+
+/// What a boot or a restore adds to the record.
+struct Begun {
+    envd: String,
+    volumes: Vec<Volume>,
+    sharer: Sharer,
+}
+
+pub async fn start(shared: &Arc<Shared>, launch: &Launch, memory: Option<&Memory>) -> Result<Container> {
+    let start = Start::new(shared, launch).await?;
+    let started = start.run(memory).await;
+    if started.is_err() {
+        let _ = start.clear_away().await;
+    }
+    started
+}
+
+/// Restores a capture up to the moment at which its processes would run, and ends it there.
+pub async fn rehearse(shared: &Arc<Shared>, like: &Launch, manifest: Manifest) -> Result<()> {
+    let (sandbox, manifest) = (SandboxId::random(), Arc::new(manifest));
+    let memory = manifest.memory.as_ref().context("the snapshot has no memory")?;
+    let declared = NetworkRules { deny: vec!["0.0.0.0/0".into()], ..NetworkRules::default() };
+    let net = Arc::new(shared.networks.acquire(&sandbox, &NetworkPolicy { declared, ..Default::default() }).await?);
+    let launch = Launch { sandbox, manifest: manifest.clone(), net, ..like.clone() };
+    let rehearsed = async {
+        let start = Start::new(shared, &launch).await?;
+        // The guest that was captured still has its locks on the files of volumes.
+        let restored = start.restore(memory, Task::Rehearse { locks: like.mounts.is_empty() }).await;
+        restored.and(start.clear_away().await)
+    };
+    let rehearsed = rehearsed.await;
+    rehearsed.and(launch.net.release().await.map_err(Into::into))
+}
+
+impl<'a> Start<'a> {
+    /// The snapshot's own disk goes on being written to. One of another size becomes a layer under an empty one.
+    async fn new(shared: &'a Arc<Shared>, launch: &'a Launch) -> Result<Self> {
+        let (mut sealed, mib) = (launch.manifest.sealed.clone(), launch.machine.disk_mib);
+        sealed.extend(launch.manifest.own.clone().filter(|own| own.mib != mib));
+        let own = launch.manifest.own.clone().filter(|own| own.mib == mib);
+        let own = own.unwrap_or(Filesystem { layers: Vec::new(), mib });
+        let disk = shared.room.protect(shared.spares.take(&own).await.context("making the sandbox's disk")?);
+        Ok(Self { shared, launch, sealed, own, disk, first: OnceLock::new() })
+    }
+
+    async fn run(&self, memory: Option<&Memory>) -> Result<Container> {
+        let Begun { envd, volumes, sharer } = match memory {
+            Some(memory) => self.restore(memory, Task::Restore).await?,
+            None => self.boot().await?,
+        };
+        let process = self.first.get().context("CRIU did not say which process it restored")?.clone();
+        let record = Record {
+            version: FORMAT,
+            process: process.id().clone(),
+            disk: self.disk.device().to_owned(),
+            drive: self.disk.drive().map(str::to_owned),
+            sealed: self.sealed.clone(),
+            own: self.own.clone(),
+            merged: None,
+            images: memory.iter().flat_map(|memory| memory.earlier.iter().chain([&memory.state])).cloned().collect(),
+            envd,
+            volumes,
+        };
+        let mut container = Container::new(self.shared, self.launch, process, self.disk.clone(), record, sharer)?;
+        container.mount_volumes(self.launch.mounts.clone()).await?;
+        Ok(container)
+    }
+
+    async fn clear_away(self) -> Result<()> {
+        let cgroup = self.shared.cgroups.get(self.launch.sandbox.as_str());
+        let end_guest = async {
+            let destroyed = cgroup.destroy().await;
+            match self.first.get() {
+                Some(process) => destroyed.and(process.kill().await),
+                None => destroyed,
+            }
+        };
+        self.shared.disks.destroy(self.disk, end_guest).await
+    }
+
+    fn create_cgroup(&self) -> Result<Cgroup> {
+        let machine = self.launch.machine;
+        let limits = Limits {
+            cpus: machine.cpus,
+            memory_bytes: machine.memory_mib << 20,
+            processes: (machine.memory_mib * PROCESSES_PER_MIB).min(self.shared.most_processes),
+        };
+        self.shared.cgroups.create(self.launch.sandbox.as_str(), limits)
+    }
+
+    async fn root(&self) -> Result<Root> {
+        let Shared { lowers, stage, .. } = &**self.shared;
+        let lower = lowers.mount(&self.launch.manifest, &self.sealed, &stage.parts).await?;
+        if let (true, Some(top)) = (self.own.layers.is_empty(), lower.last()) {
+            // overlayfs takes the owner and mode of `/` from the upper.
+            let (top, tree) = (top.clone(), self.disk.tree());
+            tokio::task::spawn_blocking(move || files::copy_status(&fs::metadata(top)?, &tree)).await??;
+        }
+        Ok(Root { lower, upper: self.disk.as_fd().try_clone_to_owned()? })
+    }
+
+    async fn boot(&self) -> Result<Begun> {
+        let (shared, root, memory_mib) = (self.shared.clone(), self.root().await?, self.launch.machine.memory_mib);
+        let confinement = Confinement { cgroup: Some(self.create_cgroup()?), merge_pages: shared.merge_pages };
+        let process = on_own_thread(move || {
+            shared.stage.enter(|run| {
+                stage::mount_root(run, &root)?;
+                dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, None)
+            })?;
+            init::boot(&shared.helper, &confinement)
+        });
+        self.connect(process.await?).await?;
+        Ok(Begun { envd: self.shared.envd.clone(), volumes: Vec::new(), sharer: Sharer::default() })
+    }
+
+    async fn restore(&self, memory: &Memory, task: Task) -> Result<Begun> {
+        let shared = self.shared.clone();
+        let mut detail: Detail = record::read(&memory.detail)?;
+        let state = shared.stage.parts.path(&memory.state);
+
+        // CRIU needs every mount that the snapshot had. One that this guest is not to have is an empty stand-in.
+        let mut trees: Vec<Option<OwnedFd>> = Vec::new();
+        for volume in &mut detail.volumes {
+            volume.source = self.launch.mounts.iter().find(|mount| mount.path == volume.path).cloned();
+            trees.push(volume.source.as_ref().map(|mount| shared.idmap.bind(&mount.directory)).transpose()?);
+        }
+        let staged = |index| format!("/run/volume{index}");
+        let external = external_mounts(stage::DEV, stage::ENVD, (0..trees.len()).map(staged));
+
+        let (envd, saved_dev) = (shared.layout.envd(&detail.envd), state.join("dev"));
+        let (root, memory_mib) = (self.root().await?, self.launch.machine.memory_mib);
+        let stage = on_own_thread(move || {
+            shared.stage.enter(|run| {
+                stage::mount_root(run, &root)?;
+                for (index, tree) in trees.iter().enumerate() {
+                    let target = stage::place(run, &staged(index));
+                    fs::create_dir(&target)?;
+                    match tree {
+                        Some(tree) => stage::attach(tree, &target)?,
+                        // CRIU sets the flags that the volume had, and cannot clear any.
+                        None => rustix::mount::mount("tmpfs", &target, "tmpfs", MountFlags::NODEV, c"size=4k")?,
+                    }
+                }
+                dev::stage(run, &envd, memory_mib, Some(&saved_dev))
+            })?;
+            Staged::here()
+        });
+        let (worker, sharer) = self.shared.holders.restorer(memory, stage.await?, &self.create_cgroup()?).await?;
+        let hook = |hook| async move {
+            let Hook::Namespaces { pid } = hook else { return Ok(()) };
+            self.connect(Process::open(pid)?).await
+        };
+        worker.run(task, &state, &external, hook).await.context("cannot restore the sandbox's processes")?;
+        Ok(Begun { envd: detail.envd, volumes: detail.volumes, sharer })
+    }
+
+    async fn connect(&self, first: Process) -> Result<()> {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.first.get_or_init(|| first).id().pid))?;
+        Ok(self.launch.net.attach_container(namespace.as_fd()).await?)
+    }
+}
+
+/// The keys are stored in CRIU's images.
+pub fn external_mounts(dev: &str, envd: &str, volumes: impl Iterator<Item = String>) -> Vec<External> {
+    let fixed = [("dev", dev), ("envd", envd)].map(|(key, path)| External { key: key.into(), path: path.into() });
+    let volumes = volumes.enumerate().map(|(index, path)| External { key: format!("volume{index}"), path });
+    fixed.into_iter().chain(volumes).collect()
+}
