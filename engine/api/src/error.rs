@@ -43,7 +43,7 @@ impl ApiError {
     }
 }
 
-/// The SDKs repeat any call that gets 429, 502, 503 or 504, so those are only for a call that changed nothing.
+/// The SDKs repeat any call that gets 429, 502, 503 or 504, so here those are only for a call that changed nothing.
 impl From<aenv_control::Error> for ApiError {
     fn from(error: aenv_control::Error) -> Self {
         let status = match error.kind {
@@ -52,6 +52,7 @@ impl From<aenv_control::Error> for ApiError {
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::PortClosed => StatusCode::BAD_GATEWAY,
+            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error.message)
@@ -71,7 +72,10 @@ impl IntoResponse for ApiError {
             tracing::error!(error = self.message, "a request failed");
         }
         let mut response = (status, axum::Json(self.body())).into_response();
-        if status == StatusCode::TOO_MANY_REQUESTS {
+        if matches!(
+            status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT
+        ) {
             response.headers_mut().insert(http::header::RETRY_AFTER, 1.into());
         }
         response

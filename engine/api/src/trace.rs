@@ -15,9 +15,13 @@ pub(crate) async fn trace(request: Request, next: Next) -> Response {
     let id = given.map_or_else(|| format!("{:016x}", rand::random::<u64>()), str::to_owned);
     // The query may hold a token, and the path only names and ids.
     let span = tracing::info_span!("request", %id, method = %request.method(), path = request.uri().path());
+    // A gateway asks before each call that it passes on.
+    let is_probe = request.uri().path() == "/health";
     let mut response = next.run(request).instrument(span.clone()).await;
     span.in_scope(|| tracing::debug!(status = response.status().as_u16(), "answered"));
-    aenv_control::metrics::answered(response.status().as_u16());
+    if !is_probe {
+        aenv_control::metrics::answered(response.status().as_u16());
+    }
     response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (http::HeaderName::from_static(REQUEST_ID), id)));
     response
 }

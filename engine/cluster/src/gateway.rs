@@ -18,10 +18,10 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::Config;
 use crate::database::{self, Session};
 use crate::peer::{Line, Peer};
 use crate::remote::Remote;
+use crate::{Config, protocol};
 
 const LOCATE: &str = "SELECT sandbox.record, node.name, node.address, node.epoch
     FROM sandboxes AS sandbox JOIN cluster_sandboxes AS place USING (id)
@@ -32,6 +32,7 @@ const KEYS: &str =
 const CONNECTIONS: u32 = 8;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(200);
+const PROMPTLY: Duration = Duration::from_secs(2);
 /// How long a call waits for a scheduler, beyond the lease of the last.
 const TAKEOVER: Duration = Duration::from_secs(15);
 /// Past this many, the connections kept to all nodes are dropped, as most are to addresses that are no more.
@@ -98,9 +99,25 @@ impl Gateway {
         }
     }
 
+    /// A connection on which the scheduler has just said that it leads, and its epoch. The kernel accepts connections
+    /// for one that hangs, and nobody could tell what became of a call that was sent on such a one.
     async fn reach_scheduler(&self) -> Option<(i64, Line)> {
         let (epoch, peer) = self.scheduler.borrow().clone();
-        Some((epoch, peer?.connect().await.ok()?))
+        let greet = async {
+            let mut line = peer?.connect().await.ok()?;
+            let probe = Request::get("/health").header(protocol::LEADER_ONLY, "1").body(Body::empty()).ok()?;
+            line.ask(probe).await.ok()?.is_success().then_some((epoch, line))
+        };
+        self.until_replaced(epoch, greet).await?
+    }
+
+    /// Absent if another scheduler takes over first.
+    async fn until_replaced<T>(&self, epoch: i64, work: impl Future<Output = T>) -> Option<T> {
+        let mut scheduler = self.scheduler.subscribe();
+        tokio::select! {
+            outcome = work => Some(outcome),
+            _ = scheduler.wait_for(|(current, _)| *current != epoch) => None,
+        }
     }
 }
 
@@ -132,7 +149,8 @@ impl Directory for Gateway {
     }
 
     async fn scheduler_answers(&self) -> bool {
-        self.reach_scheduler().await.map(|(_, line)| line.give_back()).is_some()
+        let reached = timeout(PROMPTLY, self.reach_scheduler()).await.ok().flatten();
+        reached.map(|(_, line)| line.give_back()).is_some()
     }
 
     async fn pass(&self, request: Request<Body>) -> Result<Response<Body>, Unanswered> {
@@ -146,15 +164,14 @@ impl Directory for Gateway {
         };
         let absent = |_| Unanswered::NotSent("no scheduler answers: start one, or see its log".into());
         let (epoch, line) = timeout(self.lease + TAKEOVER, reach).await.map_err(absent)?;
-        let mut scheduler = self.scheduler.subscribe();
-        let why = tokio::select! {
-            answer = line.send(request) => match answer {
-                Ok(response) => return Ok(response),
-                Err(error) => error.to_string(),
-            },
-            _ = scheduler.wait_for(|(current, _)| *current != epoch) => "another has taken over".into(),
+        let why = match self.until_replaced(epoch, line.send(request)).await {
+            Some(Ok(response)) => return Ok(response),
+            Some(Err(error)) => error.to_string(),
+            None => "another has taken over".into(),
         };
-        Err(Unanswered::Cut(format!("the scheduler did not answer, and may have acted: {why}")))
+        Err(Unanswered::Cut(format!(
+            "the scheduler did not answer ({why}), and may have acted: try again if it has not"
+        )))
     }
 }
 

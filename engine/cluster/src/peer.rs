@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
@@ -61,6 +61,12 @@ impl Peer {
 }
 
 impl Line {
+    /// Sends a request whose answer has no body, and keeps the connection for another.
+    pub async fn ask(&mut self, request: Request<Body>) -> hyper::Result<StatusCode> {
+        let status = self.sender.send_request(request).await?.status();
+        self.sender.ready().await.map(|()| status)
+    }
+
     pub async fn send(mut self, request: Request<Body>) -> hyper::Result<Response<Body>> {
         let response = self.sender.send_request(request).await?;
         self.give_back();

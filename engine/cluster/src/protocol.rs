@@ -17,6 +17,8 @@ pub const SECRET: &str = "aenv-cluster-secret";
 pub const NODE_EPOCH: &str = "aenv-cluster-node-epoch";
 /// The caller's own lease. A gateway has none, and may only reach into sandboxes.
 pub const SCHEDULER_EPOCH: &str = "aenv-cluster-scheduler-epoch";
+/// Makes a scheduler's `/health` fail unless it leads.
+pub const LEADER_ONLY: &str = "aenv-cluster-leader-only";
 /// Marks a response as the node's own [`Error`]. With the status 503, nothing was done.
 pub const REFUSAL: &str = "aenv-cluster-refusal";
 

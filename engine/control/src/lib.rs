@@ -192,7 +192,7 @@ fn require_vm(node: &NodeInfo, who: &str) -> Result<()> {
 }
 
 fn stopping() -> Error {
-    Error::internal("the server is stopping")
+    Error::new(ErrorKind::Unavailable, "the server is stopping")
 }
 
 /// `N` random bytes in hex.

@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Exhausted,
     /// Nothing listens on that port.
     PortClosed,
+    /// The server is stopping, and did nothing.
+    Unavailable,
     Internal,
 }
 

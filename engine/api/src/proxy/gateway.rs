@@ -6,17 +6,21 @@ use aenv_control::{Error, Principal, Sandbox};
 use aenv_node_api::{Connection, SandboxId};
 use aenv_wire::ENVD_PORT;
 use async_trait::async_trait;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
 use super::access::{self, Access};
+use super::repeat::{LONGEST_BODY, is_repeatable};
 use super::{Route, conclude, confine, explain, prepare, refusal, route, set_forwarded};
 use crate::Config;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{API_KEY, text};
+
+/// How often one request is sent at most, so that one which brings a scheduler down cannot bring down every standby.
+const MOST_SENDS: usize = 3;
 
 /// What a gateway knows of its cluster.
 #[async_trait]
@@ -25,8 +29,9 @@ pub trait Directory: Send + Sync + 'static {
     /// Absent unless the sandbox is known to be running.
     async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Door>)>;
     async fn authenticate(&self, key: &str) -> Option<Principal>;
+    /// Whether one leads, and answers promptly.
     async fn scheduler_answers(&self) -> bool;
-    /// Sends a request to the scheduler, waiting for one to take over if need be.
+    /// Sends a request to the scheduler once, waiting for one to take over if need be.
     async fn pass(&self, request: Request<Body>) -> Result<Response, Unanswered>;
 }
 
@@ -64,7 +69,9 @@ impl Gateway {
     async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
         // Routing rewrites these, and the scheduler routes for itself.
         let (uri, headers) = (request.uri().clone(), request.headers().clone());
-        match route(self.config.domain.as_deref(), &mut request) {
+        let route = route(self.config.domain.as_deref(), &mut request);
+        let is_traffic = route.is_some();
+        match route {
             None if uri.path() == "/health" => return self.health().into_response(),
             Some(Ok(Route::Port { id, port })) => {
                 if let Some((sandbox, door)) = self.find_direct(&id).await {
@@ -75,7 +82,7 @@ impl Gateway {
             _ => {}
         }
         (*request.uri_mut(), *request.headers_mut()) = (uri, headers);
-        self.pass(request).await.into_response()
+        self.pass(request, is_traffic).await.into_response()
     }
 
     fn health(&self) -> ApiResult<StatusCode> {
@@ -120,14 +127,38 @@ impl Gateway {
         conclude(sent.await.map_err(|error| explain(Some(sandbox), port, error))?, client, ())
     }
 
-    async fn pass(&self, mut request: Request<Body>) -> ApiResult<Response> {
+    async fn pass(&self, mut request: Request<Body>, is_traffic: bool) -> ApiResult<Response> {
         let client = prepare(&mut request, true);
         request.headers_mut().entry("x-forwarded-proto").or_insert(HeaderValue::from_static(self.config.scheme()));
-        // The SDKs repeat a call that gets 503, and not one that gets 500.
-        match self.directory.pass(request).await {
+        let answer = if is_repeatable(&request, is_traffic) {
+            let (head, body) = request.into_parts();
+            let unread = |error| ApiError::bad_request(format!("the request's body was cut short: {error}"));
+            let body = axum::body::to_bytes(body, LONGEST_BODY).await.map_err(unread)?;
+            self.pass_until_answered(Request::from_parts(head, body)).await
+        } else {
+            self.directory.pass(request).await
+        };
+        match answer {
             Ok(response) => conclude(response, client, ()),
             Err(Unanswered::NotSent(why)) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why)),
-            Err(Unanswered::Cut(why)) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, why)),
+            Err(Unanswered::Cut(why)) => Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, why)),
         }
+    }
+
+    async fn pass_until_answered(&self, request: Request<Bytes>) -> Result<Response, Unanswered> {
+        let send = || self.directory.pass(request.clone().map(Body::from));
+        for _ in 1..MOST_SENDS {
+            match send().await {
+                Err(Unanswered::Cut(_)) => {}
+                // A scheduler that is on its way out fails calls which its successor will not.
+                Ok(response) if response.status().is_server_error() => {
+                    if self.directory.scheduler_answers().await {
+                        return Ok(response);
+                    }
+                }
+                answer => return answer,
+            }
+        }
+        send().await
     }
 }

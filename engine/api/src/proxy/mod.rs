@@ -2,6 +2,7 @@
 
 mod access;
 pub mod gateway;
+mod repeat;
 mod route;
 mod upstream;
 
@@ -142,7 +143,7 @@ fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_control::Error) -> 
         ErrorKind::PortClosed => {
             ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but port is not open: {port}"))
         }
-        ErrorKind::Exhausted | ErrorKind::Invalid => error.into(),
+        ErrorKind::Exhausted | ErrorKind::Invalid | ErrorKind::Unavailable => error.into(),
         _ => ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox did not answer: {error}")),
     }
 }

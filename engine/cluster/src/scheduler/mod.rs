@@ -24,7 +24,7 @@ use self::files::Files;
 use self::kubernetes::Kubernetes;
 use crate::database::{self, Greeting, Session};
 use crate::fleet::{self, Fleet};
-use crate::{Config, lease};
+use crate::{Config, lease, protocol};
 
 const TAKE: &str = "UPDATE cluster_scheduler
     SET epoch = nextval('cluster_epochs'), expires_at = now() + $1 * interval '1 second', address = NULL
@@ -99,7 +99,7 @@ pub async fn serve(
 }
 
 async fn stand_by(request: Request<Body>) -> Response {
-    if request.uri().path() == "/health" {
+    if request.uri().path() == "/health" && !request.headers().contains_key(protocol::LEADER_ONLY) {
         return StatusCode::NO_CONTENT.into_response();
     }
     let body =
