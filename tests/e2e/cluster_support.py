@@ -226,11 +226,16 @@ class Cluster(Server):
             for role in [*self.gateways, *self.schedulers]:
                 stack.callback(role.close)
             try:
+                # A test that failed may have left any of them frozen.
+                for role in self.roles():
+                    role.signal(signal.SIGCONT)
                 with contextlib.suppress(httpx.TransportError):
                     self.delete_all_sandboxes()
             finally:
                 with ThreadPoolExecutor() as pool:
-                    list(pool.map(Role.close, self.nodes.values()))
+                    closings = [pool.submit(node.close) for node in self.nodes.values()]
+                for closing in closings:
+                    closing.result()
 
 
 @contextlib.contextmanager

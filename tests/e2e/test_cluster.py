@@ -1,8 +1,12 @@
-"""Three nodes, two gateways and a scheduler: placement, moves and failures. Each test leaves the cluster whole."""
+"""Three nodes, two gateways and a scheduler: placement, moves and failures.
+
+A test that passes leaves the cluster whole for the next. After one that fails, the next gets a new cluster.
+"""
 
 import contextlib
 import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -27,18 +31,45 @@ template "box" {{
 """
 
 
+class SharedCluster:
+    """Started when it is first needed, and again after it has been discarded."""
+
+    def __init__(self, image):
+        self.image, self.stack, self.cluster = image, contextlib.ExitStack(), None
+
+    def get(self):
+        if not self.cluster:
+            self.cluster = self.stack.enter_context(running_cluster())
+            self.cluster.apply(FILE.format(image=self.image))
+        return self.cluster
+
+    def discard(self):
+        self.cluster = None
+        # What is wrong with it has been reported by the test that broke it.
+        with contextlib.suppress(Exception):
+            self.stack.close()
+
+
 @pytest.fixture(scope="module")
-def applied(tmp_path_factory):
-    with running_cluster() as cluster:
-        cluster.apply(FILE.format(image=busybox_image(tmp_path_factory.mktemp("cluster") / "image")))
-        yield cluster
+def shared(tmp_path_factory):
+    shared = SharedCluster(busybox_image(tmp_path_factory.mktemp("cluster") / "image"))
+    with shared.stack:
+        yield shared
 
 
 @pytest.fixture
-def cluster(applied):
-    yield applied
-    applied.delete_sandboxes()
-    eventually(lambda: not any(node.guests() for node in applied.nodes.values()))
+def cluster(shared, request):
+    failures, is_whole = request.session.testsfailed, False
+    try:
+        cluster = shared.get()
+        yield cluster
+        if request.session.testsfailed == failures:
+            cluster.delete_sandboxes()
+            eventually(lambda: not any(node.guests() for node in cluster.nodes.values()))
+            is_whole = True
+    finally:
+        if not is_whole:
+            shared.discard()
 
 
 def tell(cluster, sandbox, word=""):
@@ -181,9 +212,24 @@ def test_a_standby_replaces_a_frozen_scheduler_which_can_then_do_nothing(cluster
     old_writers = set(cluster.sql(writers).split())
     standby = cluster.add_scheduler()
     assert httpx.get(f"{standby.url}/aenv/v1/status", verify=False).status_code == 503
-    frozen.signal(signal.SIGSTOP)
+    file = declare(cluster, 'snapshot "stuck" from="box" { on-fork "sleep 600" timeout="10m"; }')
 
-    eventually(lambda: "serving at" in standby.log())
+    with ThreadPoolExecutor() as callers:
+        cut = callers.submit(cluster.api, "POST", "/aenv/v1/fork", json={"source": "stuck"})
+        (starting,) = eventually(lambda: {it["id"] for it in cluster.json("ls")} - {sandbox})
+        # This waits for the start to end, so the scheduler has it when it freezes.
+        repeated = callers.submit(cluster.api, "POST", f"/aenv/v1/sandboxes/{starting}/connect")
+        eventually(lambda: cluster.where(starting))
+        assert row(cluster, starting)["state"] == "creating" and not repeated.done()
+        frozen.signal(signal.SIGSTOP)
+        listing, forking = callers.submit(cluster.rows), callers.submit(cluster.fork, "box")
+
+    assert (cut.result().status_code, cut.result().headers["Retry-After"]) == (504, "1")
+    assert "may have acted" in cut.result().text
+    assert repeated.result().status_code == 404, "the successor answers, and has removed what was still starting"
+    assert listing.result().keys() == cluster.nodes.keys()
+    assert {it["id"] for it in cluster.json("ls")} == {sandbox, *forking.result()}
+    assert "serving at" in standby.log() and not cluster.where(starting)
     assert old_writers and not old_writers & set(cluster.sql(writers).split())
     (name,) = cluster.where(sandbox)
     node = cluster.rows()[name]
@@ -198,6 +244,7 @@ def test_a_standby_replaces_a_frozen_scheduler_which_can_then_do_nothing(cluster
     assert tell(cluster, sandbox) == "kept"
     cluster.schedulers.remove(frozen)
     frozen.close()
+    cluster.cli("destroy", file)
 
 
 def test_a_node_that_restarts_within_its_lease_keeps_its_sandboxes(cluster):
