@@ -111,7 +111,7 @@ def test_a_fork_of_64_lands_on_every_node_with_its_parents_memory(cluster):
     assert "postgres" not in cluster.sh(parent, "cat /proc/1/environ; env")
 
 
-def test_a_sandbox_paused_on_one_node_resumes_on_another(cluster):
+def test_a_sandbox_paused_on_one_node_forks_and_resumes_on_another(cluster):
     sandbox = remembering(cluster, "one")
     cluster.sh(sandbox, "echo written >/file; rm /www/index.html")
     (first,) = cluster.where(sandbox)
@@ -121,6 +121,10 @@ def test_a_sandbox_paused_on_one_node_resumes_on_another(cluster):
 
     cluster.cli("pause", sandbox)
     cluster.cli("node", "drain", first)
+    (child,), (booted,) = cluster.fork(sandbox), cluster.fork(sandbox, 1, "--no-memory")
+    assert (row(cluster, sandbox)["state"], cluster.where(sandbox)) == ("paused", [])
+    assert tell(cluster, child, "child") == "onechild"
+    assert cluster.sh(booted, "cat /file; pidof httpd || true") == "written"
     cluster.cli("resume", sandbox)
     assert tell(cluster, sandbox, "two") == "onetwo"
     assert cluster.sh(sandbox, "cat /file; ls /www") == "written"
@@ -271,8 +275,9 @@ def test_killing_a_node_loses_only_what_ran_on_it(cluster):
     assert cluster.rows()["b"]["state"] == "lost"
     eventually(lambda: sum(len(cluster.nodes[name].guests()) for name in "ac") == 3)
     eventually(lambda: cluster.json("status")["pools"][0]["ready"] == 3)
+    cluster.cli("snapshot", paused, "--name", "orphan")
     cluster.cli("resume", paused)
-    assert tell(cluster, paused) == "paused"
+    assert tell(cluster, paused) == tell(cluster, *cluster.fork("orphan")) == "paused"
     assert [it["stdout"] for it in cluster.json("fork", "saved", "--count", 5, "--", "sh", "/tell")] == [
         "snapped\n"
     ] * 5

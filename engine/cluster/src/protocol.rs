@@ -41,6 +41,10 @@ pub enum Call {
     },
     Configure(Configure),
     Capture(Capture),
+    CapturePaused {
+        request: Capture,
+        paused: Exported,
+    },
     Pause {
         sandbox: SandboxId,
         memory: bool,

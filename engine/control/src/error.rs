@@ -1,4 +1,5 @@
 pub use aenv_node_api::ErrorKind;
+use aenv_node_api::Remedy;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -8,11 +9,21 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    pub remedy: Option<Remedy>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), remedy: None }
+    }
+
+    /// If processes could not be saved or restored, says how `verb` does without them.
+    pub(crate) fn with_way_out(mut self, verb: &str) -> Self {
+        if self.remedy == Some(Remedy::WithoutMemory) {
+            let cause = self.message.trim_end().trim_end_matches('.');
+            self.message = format!("{cause}. `aenv {verb} --no-memory` keeps the files, without the processes");
+        }
+        self
     }
 
     pub fn not_found(message: impl Into<String>) -> Self {
@@ -34,7 +45,7 @@ impl Error {
 
 impl From<aenv_node_api::Error> for Error {
     fn from(error: aenv_node_api::Error) -> Self {
-        Self { kind: error.kind, message: error.message }
+        Self { kind: error.kind, message: error.message, remedy: error.remedy }
     }
 }
 

@@ -25,11 +25,20 @@ pub struct Profile {
     /// The environment, user and working directory of new commands.
     pub defaults: Defaults,
     pub on_fork: Vec<Hook>,
+    /// How many of those, from the first, may fail: the processes that they were written for have been dropped.
+    pub optional_on_fork: usize,
     /// A file fills in `declared`. `requested` comes from the sandbox that a snapshot was taken of.
     pub network: NetworkPolicy,
     pub timeouts: Timeouts,
     pub mounts: Vec<VolumeMount>,
     pub labels: Labels,
+}
+
+impl Profile {
+    /// For a sandbox that boots from the files of one that had processes.
+    pub(crate) fn drop_processes(&mut self) {
+        self.optional_on_fork = self.on_fork.len();
+    }
 }
 
 /// Seconds, counted from the claim or the last resume.

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{broadcast, mpsc};
 
-pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::error::{Error, ErrorKind, Remedy, Result};
 pub use crate::id::{SandboxId, SnapshotId, VolumeId};
 pub use crate::image::*;
 pub use crate::published::*;
@@ -40,7 +40,7 @@ pub trait Node: Send + Sync + 'static {
     async fn start(&self, request: Start) -> Result<()>;
     /// Changes a running sandbox, as when a warm one is claimed. With nothing to change it costs nothing.
     async fn configure(&self, request: Configure) -> Result<()>;
-    /// Takes a snapshot. The sandbox keeps running whether or not that works.
+    /// Takes a snapshot. The sandbox stays as it was, running or paused, whether or not that works.
     async fn capture(&self, request: Capture) -> Result<SnapshotInfo>;
     /// Captures the sandbox privately and stops it. If the capture fails it keeps running.
     async fn pause(&self, sandbox: SandboxId, memory: bool) -> Result<()>;

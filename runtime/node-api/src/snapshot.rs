@@ -18,8 +18,21 @@ pub enum CaptureKind {
     Fork,
     /// Files only.
     Disk,
+    /// As `Disk`, with the sandbox shown as forking meanwhile.
+    DiskFork,
     /// Files only, after killing every process but envd: a template's step.
     Step,
+}
+
+impl CaptureKind {
+    pub fn has_memory(self) -> bool {
+        matches!(self, Self::Memory | Self::Fork)
+    }
+
+    /// A fork's snapshot lasts only while its children start.
+    pub fn is_fork(self) -> bool {
+        matches!(self, Self::Fork | Self::DiskFork)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,36 +1,57 @@
-//! Snapshots of a running sandbox, and pauses.
+//! Snapshots of a sandbox, and pauses.
 
 use std::sync::Arc;
 
-use aenv_backend::CaptureOptions;
+use aenv_backend::{CaptureOptions, Manifest};
 use aenv_guest::Quiesce;
-use aenv_node_api::{Capture, CaptureKind, ErrorKind, SandboxId, SnapshotInfo, State};
+use aenv_node_api::{Capture, CaptureKind, ErrorKind, SandboxId, SnapshotId, SnapshotInfo, State};
 use anyhow::Result;
 
 use crate::Shared;
-use crate::error::refuse;
+use crate::error::{blame_memory, refuse};
 use crate::journal::SANDBOXES;
 use crate::launch::wake;
 use crate::sandbox::{Phase, Record, Turn};
 use crate::snapshots::Snapshot;
+
+/// A pause is a snapshot already, so capturing a paused sandbox stores nothing new.
+pub fn as_captured(pause: &Manifest, kind: CaptureKind) -> Manifest {
+    Manifest { memory: pause.memory.clone().filter(|_| kind.has_memory()), ..pause.clone() }
+}
 
 impl Shared {
     pub(crate) async fn capture(&self, request: Capture) -> Result<SnapshotInfo> {
         let Capture { sandbox, snapshot: id, kind } = request;
         self.check_unused(&id)?;
         let mut turn = self.turn(&sandbox).await?;
+        let taken = match &turn.life.phase {
+            Phase::Paused { snapshot, .. } => Ok(self.keep(as_captured(&snapshot.manifest, kind))),
+            _ => self.capture_running(&mut turn, kind).await,
+        };
+        drop(turn);
+        self.add_captured(id, taken?, kind).await
+    }
+
+    pub(crate) async fn add_captured(
+        &self,
+        id: SnapshotId,
+        snapshot: Arc<Snapshot>,
+        kind: CaptureKind,
+    ) -> Result<SnapshotInfo> {
+        // A fork's children hold what they need of it, and none of them would outlive the host.
+        if kind.is_fork() { Ok(self.add(id, snapshot)) } else { self.add_durably(id, snapshot).await }
+    }
+
+    async fn capture_running(&self, turn: &mut Turn, kind: CaptureKind) -> Result<Arc<Snapshot>> {
         turn.guest()?;
         self.admission.admit_capture()?;
-        let (is_fork, step) = (kind == CaptureKind::Fork, kind == CaptureKind::Step);
-        turn.show(if is_fork { State::Forking } else { State::Snapshotting });
-        // Any snapshot but a fork's may be booted from its files alone.
-        turn.sandbox.link.quiesce(Quiesce { kill_processes: step, sync: !is_fork }).await?;
-        let memory = is_fork || kind == CaptureKind::Memory;
-        let taken = self.take(&mut turn, CaptureOptions { memory, stop: false, step }).await;
-        self.carry_on(&mut turn).await;
-        drop(turn);
-        // A fork's children hold what they need of it, and none of them would outlive the host.
-        if is_fork { Ok(self.add(id, taken?)) } else { self.add_durably(id, taken?).await }
+        turn.show(if kind.is_fork() { State::Forking } else { State::Snapshotting });
+        // Any snapshot but that of a fork with memory may be booted from its files alone.
+        let (step, sync) = (kind == CaptureKind::Step, kind != CaptureKind::Fork);
+        turn.sandbox.link.quiesce(Quiesce { kill_processes: step, sync }).await?;
+        let taken = self.take(turn, CaptureOptions { memory: kind.has_memory(), stop: false, step }).await;
+        self.carry_on(turn).await;
+        taken
     }
 
     pub(crate) async fn pause(&self, id: &SandboxId, memory: bool) -> Result<()> {
@@ -59,7 +80,7 @@ impl Shared {
         let guest = turn.guest()?;
         let taken = guest.instance.capture(options).await.map(|manifest| self.keep(manifest));
         guest.lease = self.storage.hold(guest.instance.holds());
-        taken
+        if options.memory { taken.map_err(blame_memory) } else { taken }
     }
 
     /// If the pause cannot be made durable, the stopped guest is set running again.

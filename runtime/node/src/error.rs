@@ -1,6 +1,6 @@
 use std::io;
 
-use aenv_node_api::{Error, ErrorKind};
+use aenv_node_api::{Error, ErrorKind, Remedy};
 
 pub fn refuse(kind: ErrorKind, message: impl Into<String>) -> anyhow::Error {
     Error::new(kind, message).into()
@@ -13,8 +13,19 @@ pub fn for_caller(error: anyhow::Error) -> Error {
         let advice = "the server's disk is full: make room, or run `aenv gc`, and try again";
         return Error::new(ErrorKind::Exhausted, format!("{advice} ({message})"));
     }
-    let kind = error.chain().find_map(|cause| cause.downcast_ref::<Error>()).map(|cause| cause.kind);
-    Error::new(kind.unwrap_or(ErrorKind::Internal), message)
+    match error.chain().find_map(|cause| cause.downcast_ref::<Error>()) {
+        Some(cause) => Error { message, ..cause.clone() },
+        None => Error::new(ErrorKind::Internal, message),
+    }
+}
+
+/// Marks a failure to save or restore processes, unless it was for lack of room or the sandbox has gone.
+pub fn blame_memory(error: anyhow::Error) -> anyhow::Error {
+    let error = for_caller(error);
+    match error.kind {
+        ErrorKind::Exhausted | ErrorKind::NotRunning => error.into(),
+        _ => error.with_remedy(Remedy::WithoutMemory).into(),
+    }
 }
 
 /// SQLite, Firecracker and the block server only say so in words. So may a guest's command, whose error has a kind.

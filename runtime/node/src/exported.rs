@@ -4,10 +4,11 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use aenv_backend::Manifest;
-use aenv_node_api::{ErrorKind, SandboxId, SnapshotId};
+use aenv_node_api::{Capture, ErrorKind, SandboxId, SnapshotId, SnapshotInfo};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::capture::as_captured;
 use crate::error::refuse;
 use crate::sandbox::{Phase, Sandbox, Setup};
 use crate::snapshots::Snapshot;
@@ -34,6 +35,13 @@ struct Content {
     paused: Option<(Setup, bool)>,
 }
 
+impl Exported {
+    fn read(self) -> Result<Content> {
+        anyhow::ensure!(self.version <= FORMAT, "a newer aenv captured it: upgrade this node");
+        Ok(serde_json::from_value(self.content)?)
+    }
+}
+
 impl LocalNode {
     pub async fn export_snapshot(&self, id: SnapshotId) -> aenv_node_api::Result<Exported> {
         self.run(|node| async move { node.export(node.find_snapshot(&id)?, None).await }).await
@@ -42,7 +50,7 @@ impl LocalNode {
     pub async fn import_snapshot(&self, id: SnapshotId, exported: Exported) -> aenv_node_api::Result<()> {
         self.run(|node| async move {
             node.check_unused(&id)?;
-            node.add_durably(id, node.load(exported).await?.0).await.map(drop)
+            node.add_durably(id, node.load(exported.read()?.manifest).await?).await.map(drop)
         })
         .await
     }
@@ -61,11 +69,22 @@ impl LocalNode {
         .await
     }
 
+    /// Takes a snapshot of a paused sandbox, which need not be this node's.
+    pub async fn capture_paused(&self, request: Capture, paused: Exported) -> aenv_node_api::Result<SnapshotInfo> {
+        self.run(|node| async move {
+            node.check_unused(&request.snapshot)?;
+            let snapshot = node.load(Arc::new(as_captured(&paused.read()?.manifest, request.kind))).await?;
+            node.add_captured(request.snapshot, snapshot, request.kind).await
+        })
+        .await
+    }
+
     /// Makes it one of this node's paused sandboxes.
     pub async fn import_paused(&self, id: SandboxId, exported: Exported) -> aenv_node_api::Result<()> {
         self.run(|node| async move {
-            let (snapshot, paused) = node.load(exported).await?;
+            let Content { manifest, paused } = exported.read()?;
             let (setup, own) = paused.context("that is a snapshot, not a sandbox")?;
+            let snapshot = node.load(manifest).await?;
             node.storage.sync(&snapshot.lease).await?;
             let mut turn = Sandbox::create(id.clone(), setup);
             match node.sandboxes.write().entry(id.clone()) {
@@ -90,11 +109,9 @@ impl Shared {
         Ok(Exported { parts, version: FORMAT, content })
     }
 
-    async fn load(&self, exported: Exported) -> Result<(Arc<Snapshot>, Option<(Setup, bool)>)> {
-        anyhow::ensure!(exported.version <= FORMAT, "a newer aenv captured it: upgrade this node");
-        let Content { manifest, paused } = serde_json::from_value(exported.content)?;
+    async fn load(&self, manifest: Arc<Manifest>) -> Result<Arc<Snapshot>> {
         let _lease = self.storage.claim(manifest.holds()).await;
         self.download(FOLDER, manifest.holds()).await?;
-        Ok((self.keep(manifest), paused))
+        Ok(self.keep(manifest))
     }
 }

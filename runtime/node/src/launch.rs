@@ -10,7 +10,7 @@ use aenv_wire::init::{Init, Wake};
 use anyhow::{Result, anyhow};
 
 use crate::Shared;
-use crate::error::refuse;
+use crate::error::{blame_memory, refuse};
 use crate::journal::SANDBOXES;
 use crate::sandbox::{Guest, Phase, Record, Sandbox, Setup, Turn};
 use crate::snapshots::Snapshot;
@@ -147,6 +147,10 @@ impl Shared {
         init: Init,
         failed: Phase,
     ) -> Result<()> {
+        let boot = boot || snapshot.manifest.memory.is_none();
+        // With commands to run, the fault may as well be theirs.
+        let is_only_restored = !boot && init.run.is_empty();
+        let blame = |error| if is_only_restored { blame_memory(error) } else { error };
         let launched = async {
             self.check_backend(snapshot)?;
             turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
@@ -156,9 +160,9 @@ impl Shared {
                     tracing::warn!(sandbox = %turn.sandbox.id, "starting a guest once more: {error:#}");
                     self.leave(turn, Phase::Stopped(error.to_string())).await?;
                     turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
-                    self.introduce(turn, init).await?;
+                    self.introduce(turn, init).await.map_err(blame)?;
                 }
-                introduced => introduced?,
+                introduced => introduced.map_err(blame)?,
             }
             self.save(turn).await
         };
@@ -178,9 +182,9 @@ impl Shared {
         let net = Arc::new(self.host.networks.acquire(id, &setup.network).await?);
         let launch =
             Launch { sandbox: id.clone(), manifest: snapshot.manifest.clone(), machine: setup.machine, net, mounts };
-        let started = match boot || launch.manifest.memory.is_none() {
+        let started = match boot {
             true => self.backend.boot(launch.clone()).await,
-            false => self.backend.restore(launch.clone()).await,
+            false => self.backend.restore(launch.clone()).await.map_err(blame_memory),
         };
         match started {
             Ok(instance) => {

@@ -93,6 +93,9 @@ pub struct Fork {
     /// Makes the children's AENV_FORK_SEED the same from run to run
     #[arg(long)]
     seed: Option<u64>,
+    /// Give them only the source's files, so that they boot
+    #[arg(long)]
+    no_memory: bool,
     /// Delete the children after the command
     #[arg(long, requires = "command")]
     rm: bool,
@@ -130,7 +133,8 @@ impl Fork {
         if !self.command.is_empty() {
             tokio::spawn(cancel_on_signal(Interrupts::new()?, cancel.clone()));
         }
-        let request = native::Fork { count: Some(self.count), seed: self.seed, ..self.sandbox.request(&self.source) };
+        let (count, memory) = (Some(self.count), self.no_memory.then_some(false));
+        let request = native::Fork { count, memory, seed: self.seed, ..self.sandbox.request(&self.source) };
         let children: Vec<Child> = api.post("/aenv/v1/fork", &[], &request).await?;
 
         // All at once, since children may wait for each other. Printing comes last: a closed pipe ends this process.

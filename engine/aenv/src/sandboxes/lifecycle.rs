@@ -62,13 +62,17 @@ pub struct Resume {
     /// The sandboxes
     #[arg(value_name = "ID", required = true, value_parser = arguments::sandbox_id)]
     ids: Vec<String>,
+    /// Boot them from their files, and drop their processes
+    #[arg(long)]
+    no_memory: bool,
 }
 
 impl Resume {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
+        let request = native::Connect { memory: Some(!self.no_memory) };
         let resumed =
-            for_each(&self.ids, async |id| api.call("/aenv/v1/sandboxes/{}/connect", &[id], &json!({})).await).await;
+            for_each(&self.ids, async |id| api.call("/aenv/v1/sandboxes/{}/connect", &[id], &request).await).await;
         print_ids(&resumed);
         Ok(output::exit_code(resumed.len() == self.ids.len()))
     }
@@ -94,12 +98,15 @@ impl Timeout {
 
 #[derive(Args)]
 pub struct Snapshot {
-    /// The sandbox, which keeps running
+    /// The sandbox, which stays running or paused
     #[arg(value_parser = arguments::sandbox_id)]
     id: String,
     /// What to call the snapshot [default: an id]
     #[arg(long, value_parser = arguments::name)]
     name: Option<String>,
+    /// Keep only its files, so that what starts from the snapshot boots
+    #[arg(long)]
+    no_memory: bool,
     /// Print the snapshot as JSON
     #[arg(long)]
     json: bool,
@@ -113,7 +120,8 @@ impl Snapshot {
             id: String,
         }
         let api = Api::connect(settings).await?;
-        let taken: Taken = api.post("/sandboxes/{}/snapshots", &[&self.id], &json!({ "name": self.name })).await?;
+        let request = json!({ "name": self.name, "memory": !self.no_memory });
+        let taken: Taken = api.post("/sandboxes/{}/snapshots", &[&self.id], &request).await?;
         if self.json {
             output::json(&json!({ "id": taken.id, "name": self.name }))?;
         } else {

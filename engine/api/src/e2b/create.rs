@@ -141,7 +141,7 @@ enum SandboxForkResult {
     Error(ErrorBody),
 }
 
-/// Fork a running sandbox
+/// Fork a sandbox, which stays running or paused
 #[utoipa::path(
     post, path = "/sandboxes/{sandboxID}/fork", tag = "sandboxes", params(("sandboxID" = String, Path)),
     request_body = SandboxFork, responses((status = 201, body = [SandboxForkResult]))

@@ -46,7 +46,7 @@ impl SnapshotInfo {
     }
 }
 
-/// Take a snapshot of a sandbox, which keeps running
+/// Take a snapshot of a sandbox, which stays running or paused
 #[utoipa::path(
     post, path = "/sandboxes/{sandboxID}/snapshots", tag = "snapshots", params(("sandboxID" = String, Path)),
     request_body = NewSnapshot, responses((status = 201, body = SnapshotInfo))

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use aenv_control::{Connect, Labels, Request, Sandbox};
+use aenv_control::{Labels, Request, Sandbox};
 use aenv_node_api::LimitsHit;
 use axum::extract::State;
 use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Access, Child, DeleteSandboxes, Deleted, Event, Fork, Latency, Rollback, SandboxRow};
+use super::{Access, Child, Connect, DeleteSandboxes, Deleted, Event, Fork, Latency, Rollback, SandboxRow};
 use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Caller, Id, Json, Query};
@@ -100,16 +100,17 @@ async fn latencies(caller: Caller, State(app): State<App>) -> Json<Vec<Latency>>
     Json(phases.map(|it| Latency { phase: it.state.to_string(), at: it.began, millis: it.seconds * 1000.0 }).collect())
 }
 
-/// Start children of a template, a snapshot, a pool or a running sandbox
+/// Start children of a template, a snapshot, a pool or a sandbox
 #[utoipa::path(post, path = "/aenv/v1/fork", tag = "aenv", request_body = Fork, responses((status = 201, body = [Child])))]
 async fn fork(
     caller: Caller,
     State(app): State<App>,
     Json(body): Json<Fork>,
 ) -> ApiResult<(StatusCode, Json<Vec<Child>>)> {
-    let Fork { source, count, timeout, seed, env, labels, cpus, memory_mib } = body;
-    let fallback_timeout = Some(DEFAULT_TIMEOUT);
-    let request = Request { timeout, fallback_timeout, seed, env, labels, cpus, memory_mib, ..Request::default() };
+    let Fork { source, count, timeout, seed, env, labels, cpus, memory_mib, memory } = body;
+    let (fallback_timeout, boot) = (Some(DEFAULT_TIMEOUT), memory == Some(false));
+    let request =
+        Request { timeout, fallback_timeout, seed, env, labels, boot, cpus, memory_mib, ..Request::default() };
     if let Ok(parent) = source.parse() {
         app.upstreams.close(&parent);
     }
@@ -124,10 +125,16 @@ async fn fork(
 /// Get a sandbox's token, resuming it if it is paused
 #[utoipa::path(
     post, path = "/aenv/v1/sandboxes/{id}/connect", tag = "aenv", params(("id" = String, Path)),
-    responses((status = 200, body = Access))
+    request_body = Connect, responses((status = 200, body = Access))
 )]
-async fn connect(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Access>> {
-    let (sandbox, resumed) = app.control.connect(&caller.project, &id, Connect::default()).await?;
+async fn connect(
+    caller: Caller,
+    State(app): State<App>,
+    Id(id): Id,
+    Json(body): Json<Connect>,
+) -> ApiResult<Json<Access>> {
+    let options = aenv_control::Connect { boot: body.memory == Some(false), ..Default::default() };
+    let (sandbox, resumed) = app.control.connect(&caller.project, &id, options).await?;
     Ok(Json(Access { id: id.into(), access_token: sandbox.access_token.clone(), resumed }))
 }
 

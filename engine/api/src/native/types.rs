@@ -99,6 +99,9 @@ pub struct Fork {
     pub labels: BTreeMap<String, String>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u64>,
+    /// False boots the children from the source's files, without its processes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
 }
 
 /// Either `id` and `access_token`, or `error`.
@@ -111,8 +114,15 @@ pub struct Child {
     pub error: Option<String>,
 }
 
-/// `POST /aenv/v1/sandboxes/{id}/connect` answers with this. It resumes a paused sandbox, and leaves the timeout of a
-/// running one alone.
+/// `POST /aenv/v1/sandboxes/{id}/connect` resumes a paused sandbox, and leaves a running one and its timeout alone.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Connect {
+    /// False boots a paused sandbox from its files, and drops its processes.
+    pub memory: Option<bool>,
+}
+
+/// The answer to a [`Connect`].
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Access {
     pub id: String,

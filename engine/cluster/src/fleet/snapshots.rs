@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use aenv_node::Exported;
 use aenv_node_api::{
-    Capture, CaptureKind, Error, ErrorKind, ImportImage, ImportedImage, Progress, Publication, Result, SnapshotId,
-    SnapshotInfo,
+    Capture, Error, ErrorKind, ImportImage, ImportedImage, Progress, Publication, Result, SnapshotId, SnapshotInfo,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 use super::launch::{Tries, harmless};
-use super::{Fleet, Member, catalog};
+use super::{Fleet, Member, Placed, catalog};
 use crate::internal;
 use crate::placement::Want;
 use crate::protocol::Call;
@@ -73,10 +72,20 @@ impl Fleet {
     }
 
     pub(super) async fn capture_now(&self, request: Capture) -> Result<SnapshotInfo> {
-        let (home, image) = (self.home(&request.sandbox)?, self.placed(&request.sandbox)?.image);
-        let is_durable = request.kind != CaptureKind::Fork;
-        let info: SnapshotInfo = home.call(&Call::Capture(request)).await?;
-        self.add_snapshot(info.clone(), image, home, is_durable).await.map(|()| info)
+        let Placed { home, image, paused, .. } = self.placed(&request.sandbox)?;
+        let is_durable = !request.kind.is_fork();
+        let (info, node): (SnapshotInfo, _) = match paused {
+            // Any node can read a pause from the object store, so its own may be drained or lost.
+            Some(paused) => {
+                let want = Want { paused_on: home.map(|home| home.index), image: &image, ..Want::default() };
+                self.ask_any(want, &Call::CapturePaused { request, paused: Arc::unwrap_or_clone(paused) }).await?
+            }
+            None => {
+                let home = self.home(&request.sandbox)?;
+                (home.call(&Call::Capture(request)).await?, home)
+            }
+        };
+        self.add_snapshot(info.clone(), image, node, is_durable).await.map(|()| info)
     }
 
     pub(super) async fn import_now(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {

@@ -172,6 +172,7 @@ impl Service {
             Call::Resume(request) => json(self.under_lease(epoch, request.sandbox.clone(), node.resume(request)).await),
             Call::Configure(request) => json(node.configure(request).await),
             Call::Capture(request) => json(node.capture(request).await),
+            Call::CapturePaused { request, paused } => json(node.capture_paused(request, paused).await),
             Call::Pause { sandbox, memory } => json(node.pause(sandbox, memory).await),
             Call::Kill(sandbox) => json(node.kill(sandbox).await),
             Call::Sandbox(sandbox) => json(node.sandbox(sandbox).await),

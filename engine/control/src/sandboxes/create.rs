@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use aenv_node_api::{BackendKind, CaptureKind, Machine, SandboxId, State};
+use aenv_node_api::{BackendKind, CaptureKind, Machine, SandboxId, Start, State};
 use chrono::Utc;
 use futures::future::join_all;
 
+use super::launch::Hooks;
 use super::{Launch, Position, Request, Sandbox, Slot, Slots, Turn, child_seed};
 use crate::names::Resolved;
 use crate::{
@@ -44,7 +45,7 @@ impl Control {
         child.unwrap_or_else(|| Err(Error::invalid("the request names no child")))
     }
 
-    /// Starts children of a name or of a running sandbox. An error means that none was tried.
+    /// Starts children of a name or of a sandbox. An error means that none was tried.
     pub async fn fork(
         &self,
         project: &str,
@@ -85,7 +86,7 @@ impl Control {
         self.spawn(project, Source { resolved, parent: None }, count, request).await
     }
 
-    /// The parent keeps running, with its id and its timeout.
+    /// The parent stays running or paused, with its id and its timeout.
     pub async fn fork_sandbox(
         &self,
         project: &str,
@@ -95,10 +96,10 @@ impl Control {
     ) -> Result<Vec<Result<Sandbox>>> {
         check_request(count, &request)?;
         self.operate(project, id, move |this, turn| async move {
-            this.wake_if_parked(&turn).await?;
-            let parent = turn.running()?;
+            let parent = turn.get();
             this.check_room(&this.inner.sandboxes.0.read(), &parent.project, None, count as usize)?;
-            let held = this.capture(&turn, CaptureKind::Fork).await?;
+            let held =
+                this.capture(&turn, if request.boot { CaptureKind::DiskFork } else { CaptureKind::Fork }).await?;
             drop(turn);
             let project = parent.project.clone();
             let resolved = Resolved { name: parent.template.clone(), template_id: parent.template_id.clone(), held };
@@ -134,7 +135,7 @@ impl Control {
                 }
             }
         };
-        Ok(self.hand_out(children, &target).await)
+        Ok(self.hand_out(children, &target, request.boot).await)
     }
 
     /// The source's target with the request applied.
@@ -143,7 +144,9 @@ impl Control {
         let profile = &mut target.profile;
         self.check_isolation(profile)?;
         profile.machine = resized(profile.machine, request.cpus, request.memory_mib)?;
-        if profile.machine != source.profile.machine
+        if request.boot {
+            profile.drop_processes();
+        } else if profile.machine != source.profile.machine
             && self.node_info().backend == BackendKind::Firecracker
             && let Some(captured) = self.node().snapshot(source.snapshot.clone()).await?.memory
         {
@@ -192,7 +195,7 @@ impl Control {
         let created_at = Utc::now();
         let children = indexes.into_iter().filter_map(|index| {
             let position = seed.map(|seed| Position { index, count, seed: child_seed(seed, index) });
-            let spare = self.take_spare(project, target, pool.as_deref());
+            let spare = if request.boot { None } else { self.take_spare(project, target, pool.as_deref()) };
             metrics::looked_up("pool", spare.is_some());
             let template_id = &source.resolved.template_id;
             let launch = Launch::new(&target.profile, mounts.clone(), template_id, position, spare.as_ref());
@@ -244,14 +247,14 @@ impl Control {
     }
 
     /// Starts children side by side. Their clocks start together, so that none times out while a sibling is starting.
-    async fn hand_out(&self, children: Vec<Child>, target: &Target) -> Vec<Result<Sandbox>> {
+    async fn hand_out(&self, children: Vec<Child>, target: &Target, boot: bool) -> Vec<Result<Sandbox>> {
         let launches = children.into_iter().map(|Child { turn, launch, spare }| async move {
-            let request = launch.request(&target.snapshot, &target.profile);
-            match self.launch(&launch, request, spare, &target.profile.on_fork).await {
+            let request = Start { boot, ..launch.request(&target.snapshot, &target.profile) };
+            match self.launch(&launch, request, spare, Hooks::of(&target.profile)).await {
                 Ok(()) => Ok(turn),
                 Err(error) => {
                     self.withdraw(&turn);
-                    Err(error)
+                    Err(error.with_way_out("fork"))
                 }
             }
         });

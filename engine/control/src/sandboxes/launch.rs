@@ -61,6 +61,20 @@ impl Launch {
     }
 }
 
+/// A profile's `on-fork` commands, in their order.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hooks<'a> {
+    pub optional: &'a [Hook],
+    pub required: &'a [Hook],
+}
+
+impl<'a> Hooks<'a> {
+    pub(super) fn of(profile: &'a Profile) -> Self {
+        let (optional, required) = profile.on_fork.split_at(profile.optional_on_fork.min(profile.on_fork.len()));
+        Self { optional, required }
+    }
+}
+
 pub(super) fn defaults(profile: &Profile, id: &SandboxId, template_id: &str, position: Position) -> Defaults {
     let own = [
         ("AENV_SANDBOX_ID", id.to_string()),
@@ -130,7 +144,7 @@ impl Control {
             let mut request = launch.request(&target.snapshot, &target.profile);
             request.boot = options.boot;
             request.init.accounts = options.accounts;
-            let hooks = if options.on_fork { target.profile.on_fork.as_slice() } else { &[] };
+            let hooks = if options.on_fork { Hooks::of(&target.profile) } else { Hooks::default() };
             this.launch(&launch, request, spare, hooks).await?;
             Ok(InternalSandbox { control: this, id: launch.id, killed: false })
         })
@@ -143,7 +157,7 @@ impl Control {
         launch: &Launch,
         request: Start,
         spare: Option<Launch>,
-        hooks: &[Hook],
+        hooks: Hooks<'_>,
     ) -> Result<()> {
         if let Some(spare) = spare {
             match self.adjust(launch, &spare, hooks).await {
@@ -158,13 +172,34 @@ impl Control {
         self.adjust(launch, launch, hooks).await
     }
 
-    async fn adjust(&self, launch: &Launch, current: &Launch, hooks: &[Hook]) -> Result<()> {
-        let Some(changes) = launch.changes(current, hooks) else { return Ok(()) };
-        let outcome = self.node().configure(changes).await;
+    async fn adjust(&self, launch: &Launch, current: &Launch, hooks: Hooks<'_>) -> Result<()> {
+        let outcome = self.configure(launch, current, hooks).await;
         if outcome.is_err() {
             self.discard(&launch.id).await;
         }
-        Ok(outcome?)
+        outcome
+    }
+
+    /// Turns `current` into `launch`, and runs the hooks. With no optional ones that is one call at most.
+    pub(super) async fn configure(&self, launch: &Launch, current: &Launch, hooks: Hooks<'_>) -> Result<()> {
+        if hooks.optional.is_empty() {
+            return self.change(launch.changes(current, hooks.required)).await;
+        }
+        self.change(launch.changes(current, &[])).await?;
+        for hook in hooks.optional {
+            match self.change(launch.changes(launch, std::slice::from_ref(hook))).await {
+                Err(error) if error.kind == ErrorKind::Invalid => {
+                    tracing::info!(sandbox = %launch.id, %error, "going on, as the sandbox has lost its processes");
+                }
+                outcome => outcome?,
+            }
+        }
+        self.change(launch.changes(launch, hooks.required)).await
+    }
+
+    async fn change(&self, changes: Option<Configure>) -> Result<()> {
+        let Some(changes) = changes else { return Ok(()) };
+        Ok(self.node().configure(changes).await?)
     }
 
     pub(super) async fn start_slot(&self) -> Result<StartSlot<'_>> {

@@ -7,7 +7,7 @@ use chrono::Utc;
 use futures::{StreamExt, stream};
 
 use super::create::resized;
-use super::launch::defaults;
+use super::launch::{Hooks, defaults};
 use super::{Egress, Launch, Sandbox, Slot, Turn, gone, no_sandbox, paused};
 use crate::{Build, Control, Entry, Error, ErrorKind, Held, Profile, Result, Target};
 
@@ -107,7 +107,7 @@ impl Control {
         .await
     }
 
-    /// Takes a snapshot under `name` or `name:tag`, or under a new id. The sandbox keeps running.
+    /// Takes a snapshot under `name` or `name:tag`, or under a new id. The sandbox stays running or paused.
     pub async fn snapshot(
         &self,
         project: &str,
@@ -119,8 +119,7 @@ impl Control {
             self.check_snapshot_name(project, name)?;
         }
         self.operate(project, id, move |this, turn| async move {
-            this.wake_if_parked(&turn).await?;
-            let sandbox = turn.running()?;
+            let sandbox = turn.get();
             let mut held = this.capture(&turn, if memory { CaptureKind::Memory } else { CaptureKind::Disk }).await?;
             held.target.profile.mounts.retain(|mount| !sandbox.requested_mounts.contains(&mount.path));
             this.add_snapshot(&sandbox.project, name.as_deref(), &sandbox.id, &held).await
@@ -136,8 +135,9 @@ impl Control {
         self.operate(project, id, move |this, turn| async move {
             let Held { target: Target { snapshot, profile: from }, lease: _lease } = held;
             let sandbox = turn.get();
-            let (machine, on_fork) = (from.machine, from.on_fork);
-            let mut profile = Profile { machine, on_fork, defaults: from.defaults, ..sandbox.profile.clone() };
+            let Profile { machine, on_fork, optional_on_fork, .. } = from;
+            let mut profile =
+                Profile { machine, on_fork, optional_on_fork, defaults: from.defaults, ..sandbox.profile.clone() };
             profile.defaults.env.extend(sandbox.env.clone());
             let launch = Launch {
                 id: sandbox.id.clone(),
@@ -148,10 +148,15 @@ impl Control {
                 mounts: this.mounts(&sandbox.project, &profile.mounts)?,
             };
             let mut request = launch.request(&snapshot, &profile);
-            request.init.run = profile.on_fork.clone();
+            // The node stops at the first command that fails, so it runs them only if none may.
+            let mut hooks = Hooks::of(&profile);
+            if hooks.optional.is_empty() {
+                request.init.run = std::mem::take(&mut hooks.required).to_vec();
+            }
             this.revive(&turn, None, || this.node().rollback(request.clone())).await?;
-            turn.update(|sandbox| sandbox.profile = profile);
-            this.save(&turn).await
+            turn.update(|sandbox| sandbox.profile = profile.clone());
+            this.save(&turn).await?;
+            this.configure(&launch, &launch, hooks).await
         })
         .await
     }
@@ -218,20 +223,30 @@ impl Control {
 
     pub(super) async fn capture(&self, turn: &Turn, kind: CaptureKind) -> Result<Held> {
         let (sandbox, lease) = (turn.get(), self.new_snapshot());
-        turn.set_state(if kind == CaptureKind::Fork { State::Forking } else { State::Snapshotting });
+        let (state, verb) = if kind.is_fork() { (State::Forking, "fork") } else { (State::Snapshotting, "snapshot") };
+        let is_running = sandbox.state == State::Running;
+        if is_running {
+            turn.set_state(state);
+        }
         let request = Capture { sandbox: sandbox.id.clone(), snapshot: lease.id().clone(), kind };
         let outcome = self.node().capture(request).await;
-        turn.slot.touch();
-        turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (State::Running, sandbox.epoch + 1));
-        outcome?;
-        Ok(Held { target: Target { snapshot: lease.id().clone(), profile: sandbox.profile.clone() }, lease })
+        if is_running {
+            turn.slot.touch();
+            turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (State::Running, sandbox.epoch + 1));
+        }
+        outcome.map_err(|error| Error::from(error).with_way_out(verb))?;
+        let mut profile = sandbox.profile.clone();
+        if !(kind.has_memory() && sandbox.has_memory) {
+            profile.drop_processes();
+        }
+        Ok(Held { target: Target { snapshot: lease.id().clone(), profile }, lease })
     }
 
     pub(super) async fn suspend(&self, turn: &Turn, memory: bool, parked: bool) -> Result<()> {
         turn.set_state(State::Pausing);
         if let Err(error) = self.node().pause(turn.get().id.clone(), memory).await {
             turn.set_state(State::Running);
-            return Err(error.into());
+            return Err(Error::from(error).with_way_out("pause"));
         }
         turn.update(|sandbox| {
             (sandbox.state, sandbox.halted_at, sandbox.cause) = (State::Paused, Some(Utc::now()), None);
@@ -254,14 +269,18 @@ impl Control {
         self.resume(turn, request, sandbox.lifecycle.timeout.map(|timeout| timeout.max(WAKE_SECONDS))).await
     }
 
-    pub(super) async fn wake_if_parked(&self, turn: &Turn) -> Result<()> {
+    async fn wake_if_parked(&self, turn: &Turn) -> Result<()> {
         if turn.get().parked { self.wake(turn).await } else { Ok(()) }
     }
 
     async fn resume(&self, turn: &Turn, request: Resume, timeout: Option<u64>) -> Result<()> {
-        let machine = request.machine;
         self.revive(turn, timeout, || self.node().resume(request.clone())).await?;
-        turn.update(|sandbox| sandbox.profile.machine = machine.unwrap_or(sandbox.profile.machine));
+        turn.update(|sandbox| {
+            sandbox.profile.machine = request.machine.unwrap_or(sandbox.profile.machine);
+            if request.boot {
+                sandbox.profile.drop_processes();
+            }
+        });
         self.save(turn).await
     }
 
@@ -281,7 +300,7 @@ impl Control {
         if let Err(error) = self.when_there_is_room(call).await {
             turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (before.state, sandbox.epoch + 1));
             self.observe(turn).await;
-            return Err(error);
+            return Err(error.with_way_out("resume"));
         }
         turn.slot.touch();
         turn.update(|sandbox| {

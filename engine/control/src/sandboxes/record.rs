@@ -168,6 +168,8 @@ pub struct Request {
     pub owner: Option<String>,
     /// Start only these children of the count.
     pub indexes: Option<Vec<u32>>,
+    /// Start them from the source's files, without its processes.
+    pub boot: bool,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u64>,
     pub mounts: Vec<VolumeMount>,

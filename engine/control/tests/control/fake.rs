@@ -168,7 +168,7 @@ impl Node for FakeNode {
 
     async fn capture(&self, request: Capture) -> Result<SnapshotInfo> {
         let machine = self.with(&request.sandbox, |guest| Ok(guest.status.machine))?;
-        let memory = matches!(request.kind, CaptureKind::Memory | CaptureKind::Fork).then_some(machine);
+        let memory = request.kind.has_memory().then_some(machine);
         self.world.lock().snapshots.insert(request.snapshot.clone(), memory);
         self.snapshot(request.snapshot).await
     }
