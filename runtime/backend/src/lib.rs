@@ -42,6 +42,12 @@ pub trait Backend: Send + Sync + 'static {
     async fn boot(&self, launch: Launch) -> Result<Box<dyn Instance>>;
     /// As `boot`, from the manifest's memory.
     async fn restore(&self, launch: Launch) -> Result<Box<dyn Instance>>;
+    /// The most bytes of the host's memory that a `restore` begun now would take, with whatever it would have to load
+    /// for its siblings too. Asked before every restore, so it must be cheap. When absent, the node counts on a copy of
+    /// all that the memory's parts hold.
+    fn restore_cost(&self, _manifest: &Manifest) -> Option<u64> {
+        None
+    }
     /// Finds a guest that an earlier server started, by its last [`Instance::record`]. It runs afterwards, even if that
     /// server died during a capture.
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>>;
