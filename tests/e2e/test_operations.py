@@ -1,9 +1,8 @@
-"""A host that is full, a disk that is full, guests that die, and what the operator sees of it all."""
+"""A disk that is full, guests that die, and what the operator sees of it all."""
 
 import json
 import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
@@ -16,49 +15,6 @@ APP = f'template "app" {{ {SMALL}; }}\n'
 def metrics(server):
     text = server.api("GET", "/metrics", headers={"X-API-Key": server.admin_key}).raise_for_status().text
     return {name: float(value) for name, value in re.findall(r"^(aenv_\S+) (\S+)$", text, re.MULTILINE)}
-
-
-def create(server, template="app"):
-    return server.api("POST", "/sandboxes", json={"templateID": template})
-
-
-def test_on_a_full_host_spares_give_way_then_callers_wait_in_order_then_get_429(new_server):
-    server = new_server(max_sandboxes=3)
-    server.apply(APP + 'snapshot "other" from="app"\npool "spares" from="other" warm=2')
-    eventually(lambda: server.json("status")["pools"][0]["ready"] == 2)
-    running = server.fork("app", 3)
-    assert "the host is full" in eventually(lambda: server.json("status")["pools"][0]["error"])
-
-    with ThreadPoolExecutor() as callers:
-        line = []
-        for place in (1, 2, 3):
-            line.append(callers.submit(create, server))
-            eventually(lambda place=place: metrics(server)["aenv_waiting_starts"] == place)
-        for caller in line[:2]:
-            server.cli("rm", running.pop())
-            assert caller.result().status_code == 201
-        refusal = line[2].result()
-    assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1") and "max-sandboxes" in refusal.text
-
-    server.cli("rm", "--all")
-    children = json.loads(server.cli("fork", "app", "--count", 4, "--json", check=False).stdout)
-    assert sorted("the host is full" in child.get("error", "") for child in children) == [False] * 3 + [True]
-    server.cli("rm", "--all")
-    eventually(lambda: server.json("status")["pools"][0]["ready"] == 2, 120)
-
-
-def test_memory_and_disk_are_counted_before_a_start(new_server):
-    def refusal(setting):
-        return new_server(**{setting: "60TiB"}).apply(APP, check=False).stderr
-
-    with ThreadPoolExecutor() as both:
-        memory, disk = both.map(refusal, ["reserve_memory", "reserve_disk"])
-    assert "reserve-memory" in memory and "reserve-disk" in disk
-
-
-def test_a_sandbox_larger_than_the_host_is_refused_at_once(example):
-    refusal = example.api("POST", "/sandboxes", json={"templateID": "py", "memoryMB": 1 << 23})
-    assert refusal.status_code == 400 and "this host has" in refusal.text
 
 
 @pytest.fixture

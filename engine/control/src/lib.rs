@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod catalog;
 mod durable;
 mod error;
@@ -23,7 +24,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use aenv_node_api::{BackendKind, Node, NodeInfo};
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -66,10 +66,8 @@ struct Inner {
     volumes: volumes::Volumes,
     sandboxes: sandboxes::Table,
     departed: sandboxes::Departed,
-    queue: sandboxes::Queue,
     pools: pools::Pools,
-    /// Bounds the starts in flight. Callers queue for it, and refills only take what nobody is waiting for.
-    starts: Arc<Semaphore>,
+    lines: admission::Lines,
     operations: TaskTracker,
     stopping: CancellationToken,
 }
@@ -89,11 +87,12 @@ impl Control {
         }
         catalog::migrate(&database, "control", catalog::MIGRATIONS).await?;
         let (holds, unheld) = holds::Holds::new();
+        let pools = pools::Pools::default();
         let inner = Inner {
             keys: keys::Keys::load(&database, &config).await?,
             projects: projects::Projects::load(&database).await?,
             volumes: volumes::Volumes::load(&database).await?,
-            starts: Arc::new(Semaphore::new(node_info.parallelism.max(1))),
+            lines: admission::Lines::new(node_info.parallelism, pools.notifier()),
             home: config.home,
             node,
             node_info,
@@ -103,8 +102,7 @@ impl Control {
             names: names::Names::default(),
             sandboxes: sandboxes::Table::default(),
             departed: Default::default(),
-            queue: Default::default(),
-            pools: pools::Pools::default(),
+            pools,
             operations: TaskTracker::new(),
             stopping: CancellationToken::new(),
         };

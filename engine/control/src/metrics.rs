@@ -59,12 +59,12 @@ impl Control {
             }
         }
         let waiting = Gauge::<i64>::default();
-        waiting.set(self.inner.queue.len() as i64);
+        waiting.set(self.inner.lines.waiting() as i64);
 
         let mut registry = Registry::with_prefix("aenv");
         registry.register("sandboxes", "Sandboxes that have been handed out", sandboxes);
         registry.register("pool_ready", "Warm sandboxes in each pool", spares);
-        registry.register("waiting_starts", "Starts that are waiting for room on the host", waiting);
+        registry.register("waiting_starts", "Starts that are waiting for their turn, or for room", waiting);
         registry.register("phase_seconds", "How long sandboxes took over each phase", METRICS.phases.clone());
         registry.register("lookups", "Hits and misses of warm sandboxes and cached steps", METRICS.lookups.clone());
         registry.register("requests", "Answers of the API, apart from the proxy", METRICS.requests.clone());

@@ -18,6 +18,10 @@ pub struct Error {
 pub enum Remedy {
     /// Its processes could not be saved or restored, and its files alone may be.
     WithoutMemory,
+    /// Room may come, and ending a sandbox would make none.
+    Wait,
+    /// Ending another sandbox makes room, and so may waiting.
+    Evict,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +34,7 @@ pub enum ErrorKind {
     Conflict,
     /// The request is at fault, a failing `on-fork` command included.
     Invalid,
-    /// The host has no room now.
+    /// There is no room. Without a [`Remedy`], nothing that control can do would make any.
     Exhausted,
     /// Nothing listens on that port.
     PortClosed,

@@ -1,22 +1,27 @@
-//! Whether the host has room for one more guest.
+//! The host's room for guests: what is in use now, and what the starts under way have reserved.
 //!
-//! Guests use far less than they declare, so what counts is what is free now, less all that guests which are still
-//! starting have declared.
+//! Guests use far less than they declare. So a start reserves only what it will take, and only until the host's own
+//! figures show that. Whose start comes next is for control to say.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
-use aenv_node_api::{ErrorKind, Machine};
+use aenv_node_api::{Error, ErrorKind, Machine, Remedy};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
-
-use crate::error::refuse;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 /// A guest's process, disk and connections to envd, and a few of its clients' connections.
 const DESCRIPTORS_EACH: u64 = 16;
 const DESCRIPTORS_FOR_THE_SERVER: u64 = 512;
 const LEAST_FOR_A_CAPTURE_MIB: u64 = 8;
+/// A guest must have room to grow to what it declares, up to one part in this many of the host.
+const GROWTH_SHARE: u64 = 8;
+/// Memory comes free without anybody being told.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -33,37 +38,66 @@ impl Default for Capacity {
     }
 }
 
-#[derive(Default)]
-struct Taken {
-    guests: u64,
-    starting_mib: u64,
-}
-
 pub struct Admission {
     capacity: Capacity,
     home: PathBuf,
     /// The least of the bounds on the count, and what sets it.
     most: (u64, &'static str),
-    taken: Arc<Mutex<Taken>>,
+    ledger: Arc<Ledger>,
+    /// A fair lock, so that small starts cannot keep a large one waiting for ever.
+    front: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    taken: Mutex<Taken>,
+    reservation_ended: Notify,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Taken {
+    guests: u64,
+    reserved_mib: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Space {
+    total_mib: u64,
+    available_mib: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Demand {
+    declared_mib: u64,
+    /// What the start itself will take.
+    cost_mib: u64,
+}
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Granted,
+    /// It fits unless the starts under way take what they have reserved, which they may not.
+    Undecided,
 }
 
 /// A guest's place on the host.
 pub struct Ticket {
-    starting_mib: u64,
-    taken: Arc<Mutex<Taken>>,
+    reserved_mib: u64,
+    ledger: Arc<Ledger>,
 }
 
 impl Ticket {
     /// From here on the host's own figures include the guest.
     pub fn started(&mut self) {
-        self.taken.lock().starting_mib -= std::mem::take(&mut self.starting_mib);
+        self.ledger.taken.lock().reserved_mib -= std::mem::take(&mut self.reserved_mib);
+        self.ledger.reservation_ended.notify_waiters();
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        self.ledger.taken.lock().guests -= 1;
         self.started();
-        self.taken.lock().guests -= 1;
     }
 }
 
@@ -82,33 +116,75 @@ impl Admission {
             capacity,
             home: home.to_owned(),
             most: bounds.into_iter().fold(bounds[0], Ord::min),
-            taken: Arc::default(),
+            ledger: Arc::default(),
+            front: Default::default(),
         }
     }
 
-    pub fn admit(&self, machine: Machine) -> Result<Ticket> {
-        let Capacity { reserve_memory_mib, reserve_disk_mib, .. } = self.capacity;
-        let (total_mib, available_mib) = memory_mib()?;
-        let (wanted, needed) = (machine.memory_mib, machine.memory_mib + reserve_memory_mib);
-        if wanted > total_mib {
-            let message = format!("the sandbox asks for {wanted} MiB of memory, and this host has {total_mib} MiB");
-            return Err(refuse(ErrorKind::Invalid, message));
+    /// Waits only for other starts to end. One of those may lower the cost, by loading what they share.
+    pub async fn admit(&self, machine: Machine, cost_mib: impl Fn() -> u64) -> Result<Ticket> {
+        let _front = self.front.lock().await;
+        loop {
+            let ended = self.ledger.reservation_ended.notified();
+            if let Some(ticket) = self.reserve(Demand { declared_mib: machine.memory_mib, cost_mib: cost_mib() })? {
+                return Ok(ticket);
+            }
+            let _ = timeout(LOOK_AGAIN, ended).await;
         }
-        let disk_mib = self.free_disk_mib()?;
+    }
 
-        let mut taken = self.taken.lock();
-        let (free_mib, (most, bound)) = (available_mib.saturating_sub(taken.starting_mib), self.most);
-        let lack = if taken.guests >= most {
-            format!("it runs the {most} sandboxes that {bound}")
-        } else if free_mib < needed {
-            format!("{free_mib} MiB of memory are free, and a start needs {wanted} MiB beside `reserve-memory`")
-        } else if disk_mib < reserve_disk_mib {
-            format!("its disk has {disk_mib} MiB free, less than `reserve-disk`: make room, or run `aenv gc`")
+    fn reserve(&self, demand: Demand) -> Result<Option<Ticket>> {
+        let disk = self.disk()?;
+        // Memory is read under the lock, or a start that ended meanwhile would be in neither figure.
+        let mut taken = self.ledger.taken.lock();
+        if self.judge(demand, *taken, memory()?, disk)? == Verdict::Undecided {
+            return Ok(None);
+        }
+        taken.guests += 1;
+        taken.reserved_mib += demand.cost_mib;
+        Ok(Some(Ticket { reserved_mib: demand.cost_mib, ledger: self.ledger.clone() }))
+    }
+
+    /// What no eviction can mend comes first, so that no spare is ended in vain.
+    fn judge(&self, demand: Demand, taken: Taken, memory: Space, disk: Space) -> Result<Verdict, Error> {
+        let Capacity { reserve_memory_mib, reserve_disk_mib, .. } = self.capacity;
+        let (Demand { declared_mib, cost_mib }, Space { total_mib, available_mib }) = (demand, memory);
+        if declared_mib > total_mib {
+            let message =
+                format!("the sandbox asks for {declared_mib} MiB of memory, and this host has {total_mib} MiB");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        let wanted_mib = cost_mib.max(declared_mib.min(total_mib / GROWTH_SHARE));
+        let needed_mib = wanted_mib.saturating_add(reserve_memory_mib);
+        let needs =
+            || format!("a start needs {wanted_mib} MiB beside the {reserve_memory_mib} MiB of `reserve-memory`");
+        let (most, bound) = self.most;
+        let eviction = Some(if taken.guests > 0 { Remedy::Evict } else { Remedy::Wait });
+
+        let (lack, remedy) = if needed_mib > total_mib {
+            (format!("it has {total_mib} MiB of memory in all, and {}", needs()), None)
+        } else if reserve_disk_mib > disk.total_mib {
+            (format!("its disk has {} MiB in all, less than `reserve-disk`", disk.total_mib), None)
+        } else if disk.available_mib < reserve_disk_mib {
+            (format!("its disk has {} MiB free, less than `reserve-disk`", disk.available_mib), Some(Remedy::Wait))
+        } else if taken.guests >= most {
+            (format!("it runs the {most} sandboxes that {bound}"), eviction.filter(|_| most > 0))
+        } else if available_mib < needed_mib {
+            (format!("{available_mib} MiB of memory are available, and {}", needs()), eviction)
+        } else if available_mib - needed_mib < taken.reserved_mib {
+            return Ok(Verdict::Undecided);
         } else {
-            (taken.guests, taken.starting_mib) = (taken.guests + 1, taken.starting_mib + wanted);
-            return Ok(Ticket { starting_mib: wanted, taken: self.taken.clone() });
+            return Ok(Verdict::Granted);
         };
-        Err(refuse(ErrorKind::Exhausted, format!("the host is full: {lack}")))
+        let advice = match remedy {
+            Some(Remedy::Evict) => "Delete or pause a sandbox, or try again when one has ended",
+            Some(_) if disk.available_mib < reserve_disk_mib => {
+                "Ending sandboxes may not help: make room, or run `aenv gc`"
+            }
+            Some(_) => "No sandbox holds any of it: try again when other programs use less",
+            None => "Waiting will not help: change that limit",
+        };
+        Err(Error::new(ErrorKind::Exhausted, format!("the host is full: {lack}. {advice}")).with_remedy(remedy))
     }
 
     /// A capture has its guest write out what it holds, which on a full disk would lose it.
@@ -117,26 +193,78 @@ impl Admission {
     }
 
     pub fn is_disk_full(&self) -> bool {
-        self.free_disk_mib().is_ok_and(|free| free < LEAST_FOR_A_CAPTURE_MIB)
+        self.disk().is_ok_and(|disk| disk.available_mib < LEAST_FOR_A_CAPTURE_MIB)
     }
 
-    fn free_disk_mib(&self) -> Result<u64> {
+    fn disk(&self) -> Result<Space> {
         let disk = rustix::fs::statvfs(&self.home).context("cannot measure the home's disk")?;
-        Ok((disk.f_bavail * disk.f_frsize) >> 20)
+        let mib = |blocks: u64| (blocks * disk.f_frsize) >> 20;
+        Ok(Space { total_mib: mib(disk.f_blocks), available_mib: mib(disk.f_bavail) })
     }
 
     /// For a guest that already runs.
     pub fn adopt(&self) -> Ticket {
-        self.taken.lock().guests += 1;
-        Ticket { starting_mib: 0, taken: self.taken.clone() }
+        self.ledger.taken.lock().guests += 1;
+        Ticket { reserved_mib: 0, ledger: self.ledger.clone() }
     }
 }
 
-/// The host's total, and what is available.
-fn memory_mib() -> Result<(u64, u64)> {
+fn memory() -> Result<Space> {
     let text = std::fs::read_to_string("/proc/meminfo")?;
     let kib =
         |name| text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
     let (total, available) = kib("MemTotal:").zip(kib("MemAvailable:")).context("cannot read /proc/meminfo")?;
-    Ok((total >> 10, available >> 10))
+    Ok(Space { total_mib: total >> 10, available_mib: available >> 10 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOST_MIB: u64 = 24 << 10;
+    const ROOMY: Space = Space { total_mib: HOST_MIB, available_mib: HOST_MIB - 1024 };
+
+    fn admission(capacity: Capacity) -> Admission {
+        Admission { most: (2000, "the test allows"), ..Admission::new(capacity, Path::new("/")) }
+    }
+
+    /// How many children are admitted, if each goes on using what its start cost.
+    fn fill(demand: Demand) -> (u64, Space) {
+        let (admission, mut taken, mut memory) = (admission(Capacity::default()), Taken::default(), ROOMY);
+        while admission.judge(demand, taken, memory, ROOMY).is_ok() {
+            taken.guests += 1;
+            memory.available_mib -= demand.cost_mib;
+        }
+        (taken.guests, memory)
+    }
+
+    #[test]
+    fn children_count_for_what_they_use_and_leave_room_to_grow() {
+        assert_eq!(fill(Demand { declared_mib: 2048, cost_mib: 5 }).0, 2000);
+        assert_eq!(fill(Demand { declared_mib: HOST_MIB, cost_mib: 5 }).0, 2000);
+        let (heavy, left) = fill(Demand { declared_mib: 2048, cost_mib: 1024 });
+        assert_eq!((heavy, left.available_mib), (21, 2048));
+    }
+
+    #[test]
+    fn reservations_delay_a_start_and_never_refuse_it() {
+        let (admission, demand) = (admission(Capacity::default()), Demand { declared_mib: 8192, cost_mib: 6000 });
+        let judge = |guests| admission.judge(demand, Taken { guests, reserved_mib: guests * 6000 }, ROOMY, ROOMY);
+        assert_eq!([2, 3, 9].map(judge), [Ok(Verdict::Granted), Ok(Verdict::Undecided), Ok(Verdict::Undecided)]);
+    }
+
+    #[test]
+    fn a_refusal_says_what_could_help() {
+        let (short, demand) = (Space { available_mib: 100, ..ROOMY }, Demand { declared_mib: 512, cost_mib: 5 });
+        let remedy = |capacity, guests, memory, disk| {
+            admission(capacity).judge(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
+        };
+        let usual = Capacity::default();
+        assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Evict));
+        assert_eq!(remedy(usual, 2000, ROOMY, ROOMY), Some(Remedy::Evict));
+        assert_eq!(remedy(usual, 0, short, ROOMY), Some(Remedy::Wait));
+        assert_eq!(remedy(usual, 1, short, short), Some(Remedy::Wait));
+        assert_eq!(remedy(Capacity { reserve_memory_mib: HOST_MIB, ..usual }, 1, ROOMY, ROOMY), None);
+        assert_eq!(remedy(Capacity { reserve_disk_mib: HOST_MIB + 1, ..usual }, 1, ROOMY, ROOMY), None);
+    }
 }

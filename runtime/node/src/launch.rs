@@ -164,6 +164,8 @@ impl Shared {
                 }
                 introduced => introduced.map_err(blame)?,
             }
+            // Not before envd answers: a microVM takes its memory as it runs.
+            turn.guest()?.ticket.started();
             self.save(turn).await
         };
         let launched = launched.await;
@@ -178,7 +180,7 @@ impl Shared {
     async fn start_guest(&self, turn: &Turn, snapshot: &Snapshot, boot: bool) -> Result<Guest> {
         let (id, setup) = (&turn.sandbox.id, &turn.life.setup);
         let mounts = self.volume_mounts(&setup.mounts)?;
-        let mut ticket = self.admission.admit(setup.machine)?;
+        let ticket = self.reserve(snapshot, setup.machine, boot).await?;
         let net = Arc::new(self.host.networks.acquire(id, &setup.network).await?);
         let launch =
             Launch { sandbox: id.clone(), manifest: snapshot.manifest.clone(), machine: setup.machine, net, mounts };
@@ -188,14 +190,7 @@ impl Shared {
         };
         match started {
             Ok(instance) => {
-                ticket.started();
-                Ok(Guest {
-                    lease: self.storage.hold(instance.holds()),
-                    instance,
-                    launch,
-                    _ticket: ticket,
-                    watcher: None,
-                })
+                Ok(Guest { lease: self.storage.hold(instance.holds()), instance, launch, ticket, watcher: None })
             }
             Err(error) => {
                 let _ = launch.net.release().await;

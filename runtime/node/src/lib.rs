@@ -9,6 +9,7 @@ mod admission;
 mod archive;
 mod calls;
 mod capture;
+mod cost;
 mod error;
 mod exported;
 mod host;

@@ -78,7 +78,7 @@ impl Shared {
                 lease: self.storage.hold(instance.holds()),
                 instance,
                 launch,
-                _ticket: self.admission.adopt(),
+                ticket: self.admission.adopt(),
                 watcher: None,
             }),
             Err(error) => {

@@ -59,7 +59,7 @@ pub struct Guest {
     pub instance: Box<dyn Instance>,
     pub launch: Launch,
     pub lease: Lease,
-    pub _ticket: Ticket,
+    pub ticket: Ticket,
     /// Waits for the guest to end by itself.
     pub watcher: Option<AbortOnDropHandle<()>>,
 }

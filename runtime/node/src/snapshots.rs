@@ -5,6 +5,7 @@ use std::sync::Arc;
 use aenv_backend::{Holds, Manifest};
 use aenv_node_api::{ErrorKind, ImportImage, ImportedImage, Progress, SnapshotId, SnapshotInfo};
 use anyhow::Result;
+use tokio::sync::OnceCell;
 
 use crate::Shared;
 use crate::error::refuse;
@@ -15,6 +16,8 @@ use crate::storage::Lease;
 pub struct Snapshot {
     pub manifest: Arc<Manifest>,
     pub lease: Lease,
+    /// Measured at its first restore.
+    pub memory_parts_mib: OnceCell<u64>,
 }
 
 impl Snapshot {
@@ -27,7 +30,7 @@ impl Snapshot {
 impl Shared {
     pub(crate) fn keep(&self, manifest: impl Into<Arc<Manifest>>) -> Arc<Snapshot> {
         let manifest = manifest.into();
-        Arc::new(Snapshot { lease: self.storage.hold(manifest.holds()), manifest })
+        Arc::new(Snapshot { lease: self.storage.hold(manifest.holds()), manifest, memory_parts_mib: OnceCell::new() })
     }
 
     pub(crate) fn find_snapshot(&self, id: &SnapshotId) -> Result<Arc<Snapshot>> {

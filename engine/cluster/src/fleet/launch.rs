@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind, Machine, Result, Resume, SandboxId, SandboxStatus, Start, State};
+use aenv_node_api::{Error, ErrorKind, Machine, Remedy, Result, Resume, SandboxId, SandboxStatus, Start, State};
 use serde::de::DeserializeOwned;
 
 use super::{Fleet, Member, Placed};
@@ -30,19 +30,25 @@ impl Drop for Claim {
 #[derive(Default)]
 pub struct Tries {
     nodes: Vec<NodeIndex>,
-    last: Option<Error>,
+    /// The refusal about which most can be done.
+    best: Option<Error>,
 }
 
 impl Tries {
     /// Fails unless the node did nothing that would stand in the way of another.
     pub fn pass_over(&mut self, member: &Member, failure: Failure) -> Result<()> {
-        let message = match failure {
-            Failure::Refused(error) if error.kind == ErrorKind::Exhausted => format!("node {}: {error}", member.name),
-            Failure::NotSent(error) | Failure::Lost(error) => error.message,
+        let (message, remedy) = match failure {
+            Failure::Refused(error) if error.kind == ErrorKind::Exhausted => {
+                (format!("node {}: {error}", member.name), error.remedy)
+            }
+            Failure::NotSent(error) | Failure::Lost(error) => (error.message, Some(Remedy::Wait)),
             Failure::Refused(error) | Failure::Cut(error) => return Err(error),
         };
         self.nodes.push(member.index);
-        self.last = Some(Error::new(ErrorKind::Exhausted, message));
+        let hope = |remedy| [Remedy::Wait, Remedy::Evict].iter().position(|known| Some(*known) == remedy);
+        if self.best.as_ref().is_none_or(|best| hope(remedy) >= hope(best.remedy)) {
+            self.best = Some(Error::new(ErrorKind::Exhausted, message).with_remedy(remedy));
+        }
         Ok(())
     }
 }
@@ -64,8 +70,9 @@ impl Fleet {
                 Some(seat) => format!("this needs node {}, which is {}", seat.member.name, books.state_of(seat)),
                 None => "no node is ready".to_owned(),
             };
-            let unplaced = || Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`"));
-            return Err(tries.last.clone().unwrap_or_else(unplaced));
+            let unplaced =
+                || Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`")).with_remedy(Remedy::Wait);
+            return Err(tries.best.clone().unwrap_or_else(unplaced));
         };
         books.placement.begin_start(index, want.memory_mib);
         want.snapshot.inspect(|snapshot| books.placement.add_copy(snapshot, want.image, index));

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use aenv_node_api::Configure;
 use aenv_wire::init::{Hook, Init};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::{Role, Shelf};
@@ -59,21 +58,19 @@ impl Control {
             self.inner.pools.notify();
         }
 
-        // Refills leave half of the starts free, and never go ahead of a caller who is waiting for one.
-        let share = self.node_info().parallelism.div_ceil(2).max(1);
-        let mut busy: usize = shelves.iter().filter(|shelf| shelf.held.is_some()).map(|shelf| shelf.starting).sum();
-        while busy < share && self.inner.queue.len() == 0 {
+        loop {
             let due = shelves.iter_mut().filter(|shelf| shelf.lacks() && shelf.not_before <= now);
             let Some(shelf) = due.min_by_key(|shelf| shelf.ready.len() + shelf.starting) else { break };
             let (this, id, project) = (self.clone(), shelf.id, shelf.project.clone());
             if let Some(held) = shelf.held.clone() {
-                let Ok(permit) = self.inner.starts.clone().try_acquire_owned() else { break };
+                let Some(turn) = self.inner.lines.try_refill() else { break };
                 let template_id = shelf.template_id.clone();
                 self.inner.operations.spawn(async move {
-                    let outcome = this.start_spare(&project, &template_id, &held, permit).await;
+                    let outcome = this.start_spare(&project, &template_id, &held).await;
                     this.shelve(id, outcome.map(Some));
+                    // Only now, so that a failure is known before the next refill begins.
+                    drop(turn);
                 });
-                busy += 1;
             } else {
                 // A finished build replaces this shelf with one that has a target.
                 let name = shelf.name.clone();
@@ -92,13 +89,7 @@ impl Control {
 
     /// Its `on-fork` commands wait for the claim, when they can see their final values. An empty command is run
     /// now, so that the claimer's first does not wait for the pages and files that every command needs.
-    async fn start_spare(
-        &self,
-        project: &str,
-        template_id: &str,
-        held: &Held,
-        _permit: OwnedSemaphorePermit,
-    ) -> Result<Rehearsed> {
+    async fn start_spare(&self, project: &str, template_id: &str, held: &Held) -> Result<Rehearsed> {
         let profile = &held.target.profile;
         self.check_isolation(profile)?;
         let launch = Launch::new(profile, self.mounts(project, &profile.mounts)?, template_id, None, None);

@@ -100,6 +100,10 @@ impl Pools {
         self.changed.send_replace(());
     }
 
+    pub(crate) fn notifier(&self) -> watch::Sender<()> {
+        self.changed.clone()
+    }
+
     fn shelf(&self, project: &str, name: &str, template_id: String, held: Option<Held>, role: Role) -> Shelf {
         Shelf {
             id: self.next_id.fetch_add(1, Ordering::Relaxed),

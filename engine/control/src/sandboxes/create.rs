@@ -30,7 +30,7 @@ struct Child {
     spare: Option<Launch>,
 }
 
-enum Admission {
+enum Entered {
     Children(Vec<Child>),
     /// An earlier request had the same idempotency key.
     Repeat(Arc<Slot>),
@@ -122,9 +122,9 @@ impl Control {
     ) -> Result<Vec<Result<Sandbox>>> {
         let target = self.requested_target(project, &source.resolved.held.target, &request).await?;
         let children = loop {
-            match self.admit(project, &source, &target, count, &request)? {
-                Admission::Children(children) => break children,
-                Admission::Repeat(slot) => {
+            match self.enter(project, &source, &target, count, &request)? {
+                Entered::Children(children) => break children,
+                Entered::Repeat(slot) => {
                     let first = slot.turn().await.get();
                     if first.idempotency != request.idempotency {
                         return Err(Error::conflict("this idempotency key was used for a different request"));
@@ -135,7 +135,7 @@ impl Control {
                 }
             }
         };
-        Ok(self.hand_out(children, &target, request.boot).await)
+        Ok(self.hand_out(project, children, &target, request.boot).await)
     }
 
     /// The source's target with the request applied.
@@ -169,14 +169,7 @@ impl Control {
     }
 
     /// Checks the limits, takes warm spares and enters the children in the table, all in one step.
-    fn admit(
-        &self,
-        project: &str,
-        source: &Source,
-        target: &Target,
-        count: u32,
-        request: &Request,
-    ) -> Result<Admission> {
+    fn enter(&self, project: &str, source: &Source, target: &Target, count: u32, request: &Request) -> Result<Entered> {
         let mounts = self.mounts(project, &target.profile.mounts)?;
         let indexes = request.indexes.clone().unwrap_or_else(|| (0..count).collect());
         let mut slots = self.inner.sandboxes.0.write();
@@ -186,7 +179,7 @@ impl Control {
                 same_key && sandbox.project == project && sandbox.state != State::Stopped
             };
             if let Some(slot) = slots.values().find(|slot| repeats(&slot.get())) {
-                return Ok(Admission::Repeat(slot.clone()));
+                return Ok(Entered::Repeat(slot.clone()));
             }
         }
         let pool = self.choose_pool(&slots, project, source, indexes.len())?;
@@ -204,7 +197,7 @@ impl Control {
             slots.insert(launch.id.clone(), slot.clone());
             Some(Child { turn: slot.try_turn()?, launch, spare })
         });
-        Ok(Admission::Children(children.collect()))
+        Ok(Entered::Children(children.collect()))
     }
 
     /// The pool that is asked for by name, or else the first pool of that name that has room.
@@ -247,10 +240,10 @@ impl Control {
     }
 
     /// Starts children side by side. Their clocks start together, so that none times out while a sibling is starting.
-    async fn hand_out(&self, children: Vec<Child>, target: &Target, boot: bool) -> Vec<Result<Sandbox>> {
+    async fn hand_out(&self, project: &str, children: Vec<Child>, target: &Target, boot: bool) -> Vec<Result<Sandbox>> {
         let launches = children.into_iter().map(|Child { turn, launch, spare }| async move {
             let request = Start { boot, ..launch.request(&target.snapshot, &target.profile) };
-            match self.launch(&launch, request, spare, Hooks::of(&target.profile)).await {
+            match self.launch(project, &launch, request, spare, Hooks::of(&target.profile)).await {
                 Ok(()) => Ok(turn),
                 Err(error) => {
                     self.withdraw(&turn);

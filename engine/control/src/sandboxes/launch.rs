@@ -4,7 +4,7 @@ use aenv_node_api::{Configure, Mount, NetworkPolicy, SandboxId, SnapshotId, Star
 use aenv_wire::init::{Defaults, Hook, Identity, Init};
 
 use super::{Position, child_seed};
-use crate::{Control, Error, ErrorKind, Profile, Result, Target, random_hex, stopping};
+use crate::{Control, Error, ErrorKind, Profile, Result, Target, random_hex};
 
 /// A sandbox as it is to be, before its `on-fork` commands.
 #[derive(Clone)]
@@ -145,7 +145,7 @@ impl Control {
             request.boot = options.boot;
             request.init.accounts = options.accounts;
             let hooks = if options.on_fork { Hooks::of(&target.profile) } else { Hooks::default() };
-            this.launch(&launch, request, spare, hooks).await?;
+            this.launch(&project, &launch, request, spare, hooks).await?;
             Ok(InternalSandbox { control: this, id: launch.id, killed: false })
         })
         .await
@@ -154,6 +154,7 @@ impl Control {
     /// Makes the fork contract true of a spare, or else of a new sandbox. On failure nothing is left.
     pub(super) async fn launch(
         &self,
+        project: &str,
         launch: &Launch,
         request: Start,
         spare: Option<Launch>,
@@ -167,8 +168,8 @@ impl Control {
                 outcome => return outcome,
             }
         }
-        self.when_there_is_room(|| self.node().start(request.clone())).await?;
-        // Hooks run outside the start's slot, so that a slow one holds up nobody else's start.
+        self.admit(project, || self.node().start(request.clone())).await?;
+        // Hooks run after the start's turn, so that a slow one holds up nobody else's start.
         self.adjust(launch, launch, hooks).await
     }
 
@@ -202,12 +203,6 @@ impl Control {
         Ok(self.node().configure(changes).await?)
     }
 
-    pub(super) async fn start_slot(&self) -> Result<StartSlot<'_>> {
-        let permit = self.stopping().run_until_cancelled(self.inner.starts.acquire()).await;
-        let permit = permit.and_then(Result::ok).ok_or_else(stopping)?;
-        Ok(StartSlot { permit: Some(permit), control: self })
-    }
-
     pub(super) async fn remove_from_node(&self, id: &SandboxId) -> Result<()> {
         match self.node().kill(id.clone()).await {
             Err(error) if error.kind != ErrorKind::NotFound => Err(Error::from(error)),
@@ -227,18 +222,5 @@ impl Control {
             let this = self.clone();
             self.inner.operations.spawn_on(async move { this.discard(&id).await }, &runtime);
         }
-    }
-}
-
-/// Room for one start. Giving it back lets a waiting refill go.
-pub(super) struct StartSlot<'a> {
-    permit: Option<tokio::sync::SemaphorePermit<'a>>,
-    control: &'a Control,
-}
-
-impl Drop for StartSlot<'_> {
-    fn drop(&mut self) {
-        self.permit = None;
-        self.control.inner.pools.notify();
     }
 }

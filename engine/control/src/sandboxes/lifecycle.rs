@@ -297,7 +297,7 @@ impl Control {
             }
             turn.set_state(State::Resuming);
         }
-        if let Err(error) = self.when_there_is_room(call).await {
+        if let Err(error) = self.admit(&before.project, call).await {
             turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (before.state, sandbox.epoch + 1));
             self.observe(turn).await;
             return Err(error.with_way_out("resume"));

@@ -53,6 +53,8 @@ pub struct World {
     pub starting: usize,
     pub most_starting: usize,
     pub fail_starts: bool,
+    /// Starts of these are refused, with this remedy.
+    pub refused: BTreeMap<SnapshotId, Option<Remedy>>,
     pub configure_delay: Duration,
     pub fail_memory_pauses: bool,
 }
@@ -124,6 +126,9 @@ impl Node for FakeNode {
         world.starting -= 1;
         if world.fail_starts {
             return Err(Error::new(ErrorKind::Internal, "the disk is full"));
+        }
+        if let Some(remedy) = world.refused.get(&request.snapshot) {
+            return Err(Error::new(ErrorKind::Exhausted, "the host is full").with_remedy(*remedy));
         }
         world.snapshots.get(&request.snapshot).ok_or_else(not_found)?;
         let (id, machine) = (request.sandbox, request.machine);

@@ -1,5 +1,6 @@
 //! Control against a node in memory and a real catalog.
 
+mod admission;
 mod catalog;
 mod fake;
 mod names;
