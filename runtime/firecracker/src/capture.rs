@@ -14,7 +14,7 @@ use crate::api::Api;
 use crate::instance::MicroVm;
 use crate::jail::{OVERHEAD_BYTES, file};
 use crate::stored::{Detail, FORMAT};
-use crate::{blocking, machine};
+use crate::{blocking, machine, standstill};
 
 const SAVING_DISK: &str = "saving the sandbox's disk";
 
@@ -27,11 +27,10 @@ impl MicroVm {
         let memory = if options.memory {
             Some(self.take_memory(&drive, options.stop).await?)
         } else {
-            // Not Firecracker's own pause: in 1.16.1, one without a snapshot leaves the vsock dead.
-            self.cgroup.freeze().await?;
+            standstill::stop(&self.jail.process).await?;
             self.seal().await?;
             if !options.stop {
-                self.cgroup.thaw()?;
+                standstill::carry_on(&self.jail.process)?;
             }
             None
         };

@@ -12,12 +12,12 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use tokio::time::timeout;
 
-use crate::Programs;
 use crate::api::Api;
 use crate::backend::Shared;
 use crate::jail::Jail;
 use crate::stored::{self, Record};
 use crate::vsock::Vsock;
+use crate::{Programs, standstill};
 
 /// A killed Firecracker ends only once its drive's cache is written out, which on a full host is never. Past this the
 /// drive goes first.
@@ -28,8 +28,8 @@ pub struct MicroVm {
     pub(crate) machine: Machine,
     pub(crate) jail: Arc<Jail>,
     pub(crate) programs: Arc<Programs>,
-    pub(crate) cgroup: Cgroup,
     pub(crate) record: Record,
+    cgroup: Cgroup,
     sandbox: SandboxId,
     origin: Arc<Manifest>,
     interface: Interface,
@@ -71,7 +71,9 @@ impl MicroVm {
 
     /// Undoes a capture that was not seen through.
     async fn revive(&self) -> Result<()> {
+        // An earlier release froze the cgroup, and may have died before it thawed it.
         self.cgroup.thaw()?;
+        standstill::carry_on(&self.jail.process)?;
         let api = Api(&self.jail);
         api.throttle_drive(false).await?;
         if api.is_paused().await? { api.resume().await } else { Ok(()) }
@@ -87,8 +89,7 @@ impl Shared {
             Some(jail) => jail.process.kill().await,
             None => Ok(()),
         };
-        // Killing waits without polling, but on cgroup v1 only `destroy` can end a frozen process.
-        if !cgroup.is_frozen() && timeout(WRITING_OUT, kill()).await.is_err() {
+        if timeout(WRITING_OUT, kill()).await.is_err() {
             let _ = self.block.detach(drive).await;
         }
         let ended = cgroup.destroy().await.and(kill().await);

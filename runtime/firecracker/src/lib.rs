@@ -17,6 +17,7 @@ mod kernel;
 mod machine;
 mod probe;
 mod programs;
+mod standstill;
 mod start;
 mod stored;
 mod volumes;
