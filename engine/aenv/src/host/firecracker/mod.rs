@@ -1,5 +1,6 @@
 //! Firecracker on this host.
 
+mod cgroup_moves;
 mod kernel;
 mod release;
 
@@ -66,6 +67,14 @@ pub async fn check(settings: &Settings) -> Result<String> {
     Ok(format!("Firecracker {} boots a guest", programs.version()))
 }
 
+/// Adds to what [`check`] found whatever slows microVMs down.
+pub fn with_advice(found: String) -> String {
+    match cgroup_moves::complaint() {
+        Some(complaint) => format!("{found}, but {complaint}"),
+        None => found,
+    }
+}
+
 pub async fn setup(settings: &Settings) -> Result<()> {
     let cpu = check_cpu();
     let programs = match &cpu {
@@ -77,10 +86,16 @@ pub async fn setup(settings: &Settings) -> Result<()> {
     if wants_kernel && settings.kernel.is_none() && find_kernel(settings).is_err() {
         kernel::install(settings).context("cannot get a guest kernel")?;
     }
-    cpu.map(|()| make_room_for_disks()).and(programs)
+    cpu.map(|()| tune_host()).and(programs)
 }
 
-/// Neither step lasts past a restart of the host. Where one fails, FUSE serves the disks that ublk cannot.
+/// None of it lasts past a restart of the host, so the server does it too.
+fn tune_host() {
+    make_room_for_disks();
+    cgroup_moves::quicken();
+}
+
+/// Where a step fails, FUSE serves the disks that ublk cannot.
 fn make_room_for_disks() {
     if !Path::new("/dev/ublk-control").exists() {
         let _ = Command::new("modprobe").args(["-q", "ublk_drv"]).output();
@@ -95,7 +110,7 @@ pub fn ublk_limit() -> Option<u32> {
 }
 
 pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn Backend>> {
-    make_room_for_disks();
+    tune_host();
     let config = Config {
         directory: directory(&host.home),
         store: host.store.clone(),
