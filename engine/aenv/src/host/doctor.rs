@@ -54,7 +54,7 @@ impl Doctor {
             Check::new("ublk", false, ublk.context("FUSE serves layers instead")),
             Check::new("fuse", !has_ublk, fuse()),
             Check::new("debian", false, bootstrapper()),
-            Check::new("firecracker", false, firecracker::check(settings).await),
+            Check::new("firecracker", false, firecracker::check(settings).await.map(firecracker::with_advice)),
             Check::new("container", false, container::check(settings)),
         ];
         let chosen = match checks.iter().find(|check| check.required && !check.ok) {
