@@ -19,6 +19,7 @@ use tokio::task::JoinSet;
 
 use crate::copies::Copies;
 use crate::instance::MicroVm;
+use crate::paused::Paused;
 use crate::programs::Shelf;
 use crate::volumes::VolumeServer;
 use crate::{Kernel, Programs, cpu, initramfs, start};
@@ -48,6 +49,7 @@ pub struct Shared {
     pub volumes: VolumeServer,
     pub shelf: Shelf,
     pub copies: Copies,
+    pub paused: Paused,
     pub mount_point: PathBuf,
     pub cpu: String,
     /// These three are what new guests boot with.
@@ -81,6 +83,7 @@ impl MicroVms {
             tasks: tasks.into(),
             programs: shelf.install(&programs)?,
             copies: Copies::open(directory.join("copies"))?,
+            paused: Paused::default(),
             volumes: VolumeServer::start(&directory.join("nfs-key"), &networks).await?,
             snapshot_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
             store,
@@ -148,6 +151,7 @@ impl Backend for MicroVms {
     }
 
     async fn forget(&self, Holds { layers, .. }: &Holds) {
+        self.0.paused.release(layers).await;
         layers.iter().for_each(|layer| self.0.copies.remove(layer));
         let block = &self.0.block;
         let detach = async {
@@ -165,6 +169,7 @@ impl Backend for MicroVms {
 
     /// Jails end with their guests, and memory files with the block server.
     async fn shutdown(&self) -> Result<()> {
+        self.0.paused.stop_reading().await;
         self.0.tasks.lock().await.shutdown().await;
         Ok(())
     }

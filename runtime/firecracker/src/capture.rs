@@ -14,6 +14,7 @@ use crate::api::Api;
 use crate::instance::MicroVm;
 use crate::jail::{OVERHEAD_BYTES, file};
 use crate::stored::{Detail, FORMAT};
+use crate::working_set::WorkingSet;
 use crate::{blocking, machine, standstill};
 
 const SAVING_DISK: &str = "saving the sandbox's disk";
@@ -71,9 +72,12 @@ impl MicroVm {
         let pages = jail.take(file::NEW_MEMORY, machine::memory_bytes(self.machine));
         let (pages, devices) = (pages?, jail.take(file::NEW_STATE, OVERHEAD_BYTES)?);
         self.seal().await?;
-        if !stop {
+        let working_set = if stop {
+            self.working_set(&pages).await.inspect_err(warn_of_slow_resume).ok()
+        } else {
             api.resume().await?;
-        }
+            None
+        };
 
         let (state, folder) = shared.parts.create()?;
         let (store, programs) = (shared.store.clone(), self.programs.clone());
@@ -91,8 +95,24 @@ impl MicroVm {
         self.record.memory = stored.await.inspect_err(|_| _ = shared.parts.remove(&state))?;
         self.record.snapshots += 1;
         let detail = serde_json::json!(Detail { version: FORMAT, platform: self.record.platform.clone() });
-        Ok(Memory { machine: self.machine, layers: self.record.memory.clone(), state, earlier: Vec::new(), detail })
+        let layers = self.record.memory.clone();
+        let memory = Memory { machine: self.machine, layers, state, earlier: Vec::new(), detail };
+        if let Some(set) = working_set {
+            let _ = shared.prepare_resume(&memory, &self.programs, set).await.inspect_err(warn_of_slow_resume);
+        }
+        Ok(memory)
     }
+
+    /// A guest that was booted has no memory file, and what it has just written out stands in for one.
+    async fn working_set(&self, pages: &File) -> Result<WorkingSet> {
+        let (jail, pages) = (self.jail.clone(), pages.try_clone()?);
+        let size = machine::memory_bytes(self.machine);
+        blocking(move || Ok(WorkingSet::of(&jail.open(file::MEMORY).unwrap_or(pages), size)?)).await
+    }
+}
+
+fn warn_of_slow_resume(error: &anyhow::Error) {
+    tracing::warn!("a paused sandbox will be slow to resume: {error:#}");
 }
 
 fn save_state(mut state: File, folder: &Path) -> io::Result<()> {

@@ -126,9 +126,13 @@ impl Jail {
         UnixStream::connect(path_of(&socket)).await
     }
 
+    pub fn open(&self, name: &str) -> io::Result<File> {
+        File::open(path_of(&pin(&self.root, name, FileType::RegularFile)?))
+    }
+
     /// Opens a file that Firecracker wrote, and removes its name, so that it is freed with the handle.
     pub fn take(&self, name: &str, most_bytes: u64) -> Result<File> {
-        let file = pin(&self.root, name, FileType::RegularFile).and_then(|file| File::open(path_of(&file)));
+        let file = self.open(name);
         self.remove(name);
         let file = file.with_context(|| format!("opening Firecracker's {name}"))?;
         ensure!(file.metadata()?.len() <= most_bytes, "Firecracker's {name} is too large");

@@ -15,6 +15,7 @@ mod instance;
 mod jail;
 mod kernel;
 mod machine;
+mod paused;
 mod probe;
 mod programs;
 mod standstill;
@@ -22,6 +23,7 @@ mod start;
 mod stored;
 mod volumes;
 mod vsock;
+mod working_set;
 
 use aenv_node_api::{Error, ErrorKind};
 use anyhow::Result;

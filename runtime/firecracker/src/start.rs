@@ -1,5 +1,6 @@
 //! Booting and restoring a microVM.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_backend::{Launch, Memory, layers};
@@ -72,11 +73,28 @@ pub fn owner_of_drive(name: &str) -> Option<SandboxId> {
 /// A layer of memory is the top of only one stack. So all guests of a snapshot get one file, and one page cache.
 pub fn memory_file(memory: &Memory) -> Result<DiskSpec> {
     let (top, size) = (top_of(memory)?, machine::memory_bytes(memory.machine));
-    Ok(DiskSpec { name: format!("memory-{top}"), layers: memory.layers.clone(), size, kind: DiskKind::Memory })
+    Ok(DiskSpec { name: memory_name(top), layers: memory.layers.clone(), size, kind: DiskKind::Memory })
 }
 
-fn top_of(memory: &Memory) -> Result<&LayerId> {
+pub fn memory_name(top: &LayerId) -> String {
+    format!("memory-{top}")
+}
+
+pub fn top_of(memory: &Memory) -> Result<&LayerId> {
     memory.layers.last().context("the snapshot's memory has no layers")
+}
+
+/// What all guests of a snapshot map.
+pub struct SharedFiles {
+    pub memory: PathBuf,
+    firecracker: PathBuf,
+}
+
+pub async fn shared_files(shared: &Arc<Shared>, memory: &Memory, programs: &Programs) -> Result<SharedFiles> {
+    let shown = shared.block.attach(memory_file(memory)?).await.context("cannot read its memory")?;
+    let (keeper, top, original) = (shared.clone(), top_of(memory)?.clone(), programs.firecracker.clone());
+    let firecracker = blocking(move || keeper.copies.get(&top, &original).context("copying Firecracker")).await?;
+    Ok(SharedFiles { memory: shown.path, firecracker })
 }
 
 impl Start<'_> {
@@ -110,11 +128,10 @@ impl Start<'_> {
                 (files, Vec::new())
             }
             Origin::Snapshot(memory) => {
-                let shown = shared.block.attach(memory_file(memory)?).await.context("cannot read its memory")?;
+                shared.paused.release(std::slice::from_ref(top_of(memory)?)).await;
+                let SharedFiles { memory: shown, firecracker } = shared_files(shared, memory, &programs).await?;
                 let state = shared.parts.path(&memory.state).join(file::STATE);
-                let (keeper, top, original) = (shared.clone(), top_of(memory)?.clone(), programs.firecracker.clone());
-                let copy = blocking(move || keeper.copies.get(&top, &original).context("copying Firecracker")).await?;
-                let files = [(file::MEMORY, shown.path), (file::STATE, state), (file::SHARED_PROGRAM, copy)];
+                let files = [(file::MEMORY, shown), (file::STATE, state), (file::SHARED_PROGRAM, firecracker)];
                 (files.map(|(name, path)| (name, Content::ReadOnly(path))).into(), memory.layers.clone())
             }
         };
