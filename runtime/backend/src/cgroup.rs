@@ -1,5 +1,6 @@
 //! A cgroup for each sandbox, on v2 or on v1's separate hierarchies.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -11,6 +12,16 @@ use tokio::time::Instant;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const V1_CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "pids", "freezer"];
+/// On v1 only a cgroup that was given processors has a folder here, since an empty cpuset takes no process.
+const CPUSET: &str = "cpuset";
+const V1_MEMORY_NAMES: [(&str, &str); 6] = [
+    ("rss", "anon"),
+    ("rss_huge", "anon_thp"),
+    ("cache", "file"),
+    ("mapped_file", "file_mapped"),
+    ("dirty", "file_dirty"),
+    ("writeback", "file_writeback"),
+];
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -28,6 +39,23 @@ pub struct CgroupUsage {
     pub cache_bytes: u64,
     pub oom_kills: u64,
     pub refused_forks: u64,
+}
+
+/// In bytes.
+pub struct CgroupMemory {
+    pub limit: u64,
+    pub charged: u64,
+    /// Those of `memory.stat`, under the names that v2 gives them.
+    pub counters: Counters,
+}
+
+pub struct Counters(HashMap<String, u64>);
+
+impl Counters {
+    /// One that the kernel does not keep is zero.
+    pub fn get(&self, name: &str) -> u64 {
+        self.0.get(name).copied().unwrap_or(0)
+    }
 }
 
 /// The parent of one home's cgroups.
@@ -70,6 +98,31 @@ impl Cgroups {
         Ok(cgroups)
     }
 
+    /// The cgroups that [`Cgroups::open`] made in another process, which gave its [`Cgroups::name`].
+    pub fn named(name: &str) -> Self {
+        Self { unified: Self::host_is_unified(), name: name.to_owned() }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Comes before any [`Cgroup::add_cpuset`].
+    pub fn enable_cpusets(&self) -> Result<()> {
+        let parent = self.get("").directory(CPUSET);
+        if self.unified {
+            let enable = |directory: &Path| write(&directory.join("cgroup.subtree_control"), "+cpuset");
+            return enable(Path::new(MOUNT)).and_then(|()| enable(&parent));
+        }
+        let top = Path::new(MOUNT).join(CPUSET);
+        for name in ["cpuset.mems", "cpuset.cpus"] {
+            let all = fs::read_to_string(top.join(name)).with_context(|| format!("reading {}", top.display()))?;
+            fs::create_dir_all(&parent)?;
+            write(&parent.join(name), all.trim())?;
+        }
+        Ok(())
+    }
+
     pub fn host_is_unified() -> bool {
         Path::new(MOUNT).join("cgroup.controllers").exists()
     }
@@ -106,6 +159,10 @@ impl Cgroups {
 }
 
 impl Cgroup {
+    pub fn name(&self) -> &str {
+        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
     pub fn limit(&self, limits: Limits) -> Result<()> {
         let quota = u64::from(limits.cpus) * CPU_PERIOD_MICROS;
         if self.unified {
@@ -120,6 +177,34 @@ impl Cgroup {
         write(&self.file("pids", "pids.max"), &limits.processes.to_string())
     }
 
+    /// Keeps the cgroup to these processors. It comes before the first process.
+    pub fn add_cpuset(&self, processors: &[usize]) -> Result<()> {
+        if !self.unified {
+            let directory = self.directory(CPUSET);
+            fs::create_dir_all(&directory).with_context(|| format!("making the cgroup {}", directory.display()))?;
+            // The parent balances for all. With this on, each change would have the kernel go through every cpuset.
+            write(&directory.join("cpuset.sched_load_balance"), "0")?;
+            let nodes = fs::read_to_string(directory.with_file_name("cpuset.mems"))?;
+            write(&directory.join("cpuset.mems"), nodes.trim())?;
+        }
+        self.move_to(processors)
+    }
+
+    pub fn move_to(&self, processors: &[usize]) -> Result<()> {
+        let numbers: Vec<_> = processors.iter().map(usize::to_string).collect();
+        write(&self.file(CPUSET, "cpuset.cpus"), &numbers.join(","))
+    }
+
+    /// In order. Empty if it was given none.
+    pub fn processors(&self) -> Vec<usize> {
+        let list = self.read(CPUSET, "cpuset.cpus");
+        let range = |text: &str| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
+        };
+        list.trim().split(',').filter_map(range).flatten().collect()
+    }
+
     pub fn entrance(&self) -> Result<Entrance> {
         if self.unified {
             let directory = self.directory("");
@@ -129,7 +214,8 @@ impl Cgroup {
             let path = directory.join("tasks");
             File::options().write(true).open(&path).map(OwnedFd::from).with_context(|| path.display().to_string())
         };
-        self.directories().into_iter().map(open).collect::<Result<_>>().map(Entrance::Tasks)
+        let cpuset = Some(self.directory(CPUSET)).filter(|directory| directory.exists());
+        self.directories().into_iter().chain(cpuset).map(open).collect::<Result<_>>().map(Entrance::Tasks)
     }
 
     pub fn processes(&self) -> Vec<i32> {
@@ -168,16 +254,12 @@ impl Cgroup {
     }
 
     pub fn usage(&self) -> CgroupUsage {
-        let read = |controller, name| fs::read_to_string(self.file(controller, name)).unwrap_or_default();
-        let number = |controller, name| read(controller, name).trim().parse().unwrap_or(0);
-        let field = |controller, name, key: &str| {
-            let text = read(controller, name);
-            text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
-        };
-        let refused_forks = field("pids", "pids.events", "max");
+        let number = |controller, name| self.number(controller, name);
+        let field = |controller, name, key| self.counters(controller, name).get(key);
+        let (cpu, refused_forks) = (self.cpu_time(), field("pids", "pids.events", "max"));
         if self.unified {
             CgroupUsage {
-                cpu: Duration::from_micros(field("cpu", "cpu.stat", "usage_usec")),
+                cpu,
                 memory_bytes: number("memory", "memory.current"),
                 cache_bytes: field("memory", "memory.stat", "file"),
                 oom_kills: field("memory", "memory.events", "oom_kill"),
@@ -185,13 +267,48 @@ impl Cgroup {
             }
         } else {
             CgroupUsage {
-                cpu: Duration::from_nanos(number("cpuacct", "cpuacct.usage")),
+                cpu,
                 memory_bytes: number("memory", "memory.usage_in_bytes"),
                 cache_bytes: field("memory", "memory.stat", "cache"),
                 oom_kills: field("memory", "memory.oom_control", "oom_kill"),
                 refused_forks,
             }
         }
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        match self.unified {
+            true => Duration::from_micros(self.counters("cpu", "cpu.stat").get("usage_usec")),
+            false => Duration::from_nanos(self.number("cpuacct", "cpuacct.usage")),
+        }
+    }
+
+    /// The part of [`Cgroup::cpu_time`] that was spent in the kernel.
+    pub fn system_time(&self) -> Duration {
+        match self.unified {
+            true => Duration::from_micros(self.counters("cpu", "cpu.stat").get("system_usec")),
+            false => Duration::from_millis(10 * self.counters("cpuacct", "cpuacct.stat").get("system")),
+        }
+    }
+
+    /// The processors' worth of time that it may use.
+    pub fn cpus(&self) -> usize {
+        let quota = self.number("cpu", if self.unified { "cpu.max" } else { "cpu.cfs_quota_us" });
+        (quota / CPU_PERIOD_MICROS) as usize
+    }
+
+    pub fn memory(&self) -> CgroupMemory {
+        let number = |name| self.number("memory", name);
+        let mut counters = self.counters("memory", "memory.stat");
+        if self.unified {
+            return CgroupMemory { limit: number("memory.max"), charged: number("memory.current"), counters };
+        }
+        for (old, new) in V1_MEMORY_NAMES {
+            counters.0.insert(new.to_owned(), counters.get(old));
+        }
+        // v1 does not say what the kernel's share is for. When it is large, it is the cache of names and inodes.
+        counters.0.insert("slab_reclaimable".to_owned(), number("memory.kmem.usage_in_bytes"));
+        CgroupMemory { limit: number("memory.limit_in_bytes"), charged: number("memory.usage_in_bytes"), counters }
     }
 
     /// Kills whatever is inside and removes the cgroup. One that is already gone is no error.
@@ -218,7 +335,9 @@ impl Cgroup {
     }
 
     fn try_remove(&self) -> io::Result<()> {
-        self.directories().iter().try_for_each(|directory| match fs::remove_dir(directory) {
+        // The cpuset goes first, since only the others get a cgroup listed.
+        let cpuset = (!self.unified).then(|| self.directory(CPUSET));
+        cpuset.into_iter().chain(self.directories()).try_for_each(|directory| match fs::remove_dir(directory) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             result => result,
         })
@@ -229,12 +348,28 @@ impl Cgroup {
         controllers.iter().map(|controller| self.directory(controller)).collect()
     }
 
-    fn directory(&self, controller: &str) -> PathBuf {
+    /// On v2 all controllers have the same.
+    pub fn directory(&self, controller: &str) -> PathBuf {
         Path::new(MOUNT).join(if self.unified { "" } else { controller }).join(&self.path)
     }
 
     fn file(&self, controller: &str, name: &str) -> PathBuf {
         self.directory(controller).join(name)
+    }
+
+    fn read(&self, controller: &str, name: &str) -> String {
+        fs::read_to_string(self.file(controller, name)).unwrap_or_default()
+    }
+
+    /// The first in the file, or zero.
+    fn number(&self, controller: &str, name: &str) -> u64 {
+        self.read(controller, name).split_whitespace().next().and_then(|word| word.parse().ok()).unwrap_or(0)
+    }
+
+    fn counters(&self, controller: &str, name: &str) -> Counters {
+        let text = self.read(controller, name);
+        let pairs = text.lines().filter_map(|line| line.split_once(' '));
+        Counters(pairs.filter_map(|(key, value)| Some((key.to_owned(), value.parse().ok()?))).collect())
     }
 }
 

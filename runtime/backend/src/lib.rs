@@ -25,7 +25,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-pub use crate::cgroup::{Cgroup, CgroupUsage, Cgroups, Entrance, Limits};
+pub use crate::cgroup::{Cgroup, CgroupMemory, CgroupUsage, Cgroups, Counters, Entrance, Limits};
 pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};

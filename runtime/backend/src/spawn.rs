@@ -37,16 +37,26 @@ struct Child<'a> {
     stdio: [i32; 3],
     tasks: &'a [OwnedFd],
     merge_pages: bool,
+    namespaces: libc::c_int,
     failure: OwnedFd,
 }
 
 impl Spawn<'_> {
     /// Gives the child's pid, once it has become the program.
     pub fn start(self) -> Result<i32> {
-        self.try_start().with_context(|| format!("cannot run {}", self.command.get_program().display()))
+        self.start_with(0)
     }
 
-    fn try_start(&self) -> Result<i32> {
+    /// As [`Spawn::start`], for a program that is to see its cgroup as the root of all.
+    pub fn start_in_cgroup_namespace(self) -> Result<i32> {
+        self.start_with(libc::CLONE_NEWCGROUP)
+    }
+
+    fn start_with(&self, namespaces: libc::c_int) -> Result<i32> {
+        self.try_start(namespaces).with_context(|| format!("cannot run {}", self.command.get_program().display()))
+    }
+
+    fn try_start(&self, namespaces: libc::c_int) -> Result<i32> {
         let words = [self.command.get_program()].into_iter().chain(self.command.get_args());
         let arguments = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
         let settings = self.command.get_envs().filter_map(|(name, value)| Some([name, value?].map(OsStr::as_bytes)));
@@ -62,6 +72,7 @@ impl Spawn<'_> {
             stdio: self.stdio.map(|stream| stream.map_or(null.as_raw_fd(), |stream| stream.as_raw_fd())),
             tasks: if let Some(Entrance::Tasks(files)) = &entrance { files } else { &[] },
             merge_pages: self.merge_pages,
+            namespaces,
             failure,
         };
         // SAFETY: all zeroes ask for nothing.
@@ -116,6 +127,7 @@ extern "C" fn become_program(child: &Child) -> ! {
     unsafe {
         let is_ready = libc::setsid() >= 0
             && child.tasks.iter().all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
+            && (child.namespaces == 0 || libc::unshare(child.namespaces) == 0)
             && (0..).zip(child.stdio).all(|(number, stream)| libc::dup2(stream, number) >= 0)
             && libc::chdir(c"/".as_ptr()) == 0
             && libc::signal(libc::SIGPIPE, libc::SIG_DFL) != libc::SIG_ERR

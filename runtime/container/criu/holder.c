@@ -72,6 +72,9 @@ static int become_worker(const struct request *request)
 		if (write(request->fds[i], "0", 1) != 1)
 			return -1;
 	}
+	/* The guest that it restores is to see that cgroup as the root of all. */
+	if (request->count > 2 && unshare(CLONE_NEWCGROUP))
+		return -1;
 	if (setsid() < 0 || setns(request->fds[1], CLONE_NEWNS))
 		return -1;
 	prctl(PR_SET_NAME, "criu", 0, 0, 0);

@@ -22,6 +22,7 @@ use crate::idmap::IdMap;
 use crate::instance::Container;
 use crate::lowers::Lowers;
 use crate::room::Room;
+use crate::size::Sizes;
 use crate::stage::Stage;
 use crate::start::start;
 
@@ -60,6 +61,7 @@ pub struct Shared {
     pub disks: Arc<Disks>,
     pub spares: Arc<Spares>,
     pub room: Arc<Room>,
+    pub sizes: Sizes,
     pub most_processes: u64,
     pub merge_pages: bool,
     /// The name of the envd that new guests boot.
@@ -106,6 +108,7 @@ impl Containers {
             spares: Spares::keep(disks.clone(), config.spare_disks),
             holders: Holders::new(config.criu.clone(), stage.parts.clone(), config.merge_pages),
             room: Room::watch(layout.0.clone()),
+            sizes: Sizes::open(&layout.0, &config.cgroups, &config.helper),
             most_processes: fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse::<u64>()? / SHARE_OF_PIDS,
             idmap,
             disks,
@@ -177,6 +180,7 @@ impl Backend for Containers {
     async fn shutdown(&self) -> Result<()> {
         self.0.holders.close();
         self.0.spares.close().await;
+        self.0.sizes.close().await?;
         self.0.lowers.unmount(|_| true).await
     }
 }

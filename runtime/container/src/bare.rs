@@ -90,6 +90,7 @@ impl BareCriu {
             "--external",
             &format!("mnt[envd]:{}", stage::ENVD),
         ]);
+        command.args(crate::size::stand_ins().map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)));
         command.args(["--work-dir", "/run", "--log-file", "log", "--pidfile", "pid", "--images-dir"]).arg(state);
         let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
         ensure!(status.success(), "bare CRIU failed: {}", std::fs::read_to_string("/run/log").unwrap_or_default());

@@ -14,6 +14,7 @@ use crate::disk::Disk;
 use crate::files::Copier;
 use crate::instance::Container;
 use crate::record::{Detail, FORMAT, Volume};
+use crate::size;
 use crate::stage::Staged;
 use crate::start::{external_mounts, rehearse};
 
@@ -92,7 +93,8 @@ impl Container {
         let worker = self.shared.holders.dumper(origin.chain(earlier.iter().rev()), stage).await?;
 
         let mount_points = self.record.volumes.iter().map(|volume| volume.mount_point.clone());
-        let external = external_mounts("/dev", GUEST_ENVD, mount_points);
+        let mut external = external_mounts("/dev", GUEST_ENVD, mount_points);
+        external.extend(size::mounts_to_dump(self.process.id().pid));
         let hook = |hook| {
             let directory = &directory;
             async move {

@@ -15,6 +15,7 @@ use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions, waitpid};
 use rustix::thread::CapabilitySet;
 
 use crate::dev::{BOOT_ID, GUEST_ENVD, GUEST_SOCKET};
+use crate::size;
 use crate::stage::{self, Confinement, DEV, ENVD, ROOT};
 
 /// Enough for package managers and sudo. They count only inside the guest's user namespace.
@@ -45,7 +46,9 @@ pub fn command(helper: &[OsString]) -> Result<Command> {
 pub fn boot(helper: &[OsString], confinement: &Confinement) -> Result<Process> {
     let ((stdin, mut input), (output, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
     let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some);
-    let launcher = confinement.spawn(command(helper)?.arg("boot"), stdio)?;
+    let mut command = command(helper)?;
+    command.arg("boot").args(confinement.cgroup.iter().flat_map(size::mounts_to_boot).flatten());
+    let launcher = confinement.spawn(&command, stdio)?;
     drop((stdin, stdout, stderr));
     let mut line = String::new();
     BufReader::new(output).read_line(&mut line)?;
@@ -74,9 +77,11 @@ pub fn boot(helper: &[OsString], confinement: &Confinement) -> Result<Process> {
 
 /// The helper's half, which must be the only thread of its process.
 pub fn container_init_main(args: Vec<OsString>) -> ExitCode {
-    let outcome = match args.first().and_then(|verb| verb.to_str()) {
-        Some("userns") => lend_user_namespace(),
-        Some("boot") => launch(),
+    let args: Vec<&str> = args.iter().map_while(|arg| arg.to_str()).collect();
+    let outcome = match args[..] {
+        ["userns"] => lend_user_namespace(),
+        ["boot", ref mounts @ ..] => launch(mounts.as_chunks().0),
+        [size::VERB, cgroups] => size::serve(cgroups),
         _ => Err(anyhow::anyhow!("only the server runs this")),
     };
     match outcome {
@@ -94,16 +99,18 @@ fn lend_user_namespace() -> Result<()> {
     Ok(std::io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
 }
 
-fn launch() -> Result<()> {
+/// Each of `mounts` is a path on the stage, and where the guest is to see it.
+fn launch(mounts: &[[&str; 2]]) -> Result<()> {
     let namespaces = libc::CLONE_NEWUSER
         | libc::CLONE_NEWNS
         | libc::CLONE_NEWPID
         | libc::CLONE_NEWNET
         | libc::CLONE_NEWUTS
-        | libc::CLONE_NEWIPC;
+        | libc::CLONE_NEWIPC
+        | libc::CLONE_NEWCGROUP;
     // SAFETY: with no new stack this is a fork, and there is no other thread whose locks the child could inherit.
     match unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::CLONE_PARENT | libc::SIGCHLD, 0, 0, 0, 0) } {
-        0 => become_envd(),
+        0 => become_envd(mounts),
         -1 => Err(std::io::Error::last_os_error()).context("making namespaces"),
         pid => {
             println!("{pid}");
@@ -112,14 +119,14 @@ fn launch() -> Result<()> {
     }
 }
 
-fn become_envd() -> Result<()> {
+fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
     std::io::stdin().read_exact(&mut [0]).context("waiting for the id maps")?;
     rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
     rustix::thread::set_thread_groups(&[])?;
     rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
     rustix::process::setsid()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    enter_root()?;
+    enter_root(mounts)?;
 
     let open_files = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(open_files), maximum: Some(open_files) })?;
@@ -149,7 +156,7 @@ fn become_envd() -> Result<()> {
     Err(error.into())
 }
 
-fn enter_root() -> Result<()> {
+fn enter_root(mounts: &[[&str; 2]]) -> Result<()> {
     mount::mount_bind(ROOT, ROOT).context("binding the root")?;
     rustix::process::chdir(ROOT)?;
     for name in ["proc", "sys", "dev"] {
@@ -166,6 +173,12 @@ fn enter_root() -> Result<()> {
     mount::mount_bind(ENVD, Path::new(GUEST_ENVD).strip_prefix("/")?).context("mounting envd")?;
     mount::mount_bind(Path::new("dev").join(BOOT_ID), "proc/sys/kernel/random/boot_id")
         .context("setting the boot id")?;
+    for [source, target] in mounts {
+        let inside = target.trim_start_matches('/');
+        mount::mount_bind(*source, inside)
+            .and_then(|()| mount::mount_remount(inside, inert | MountFlags::BIND | MountFlags::RDONLY, ""))
+            .with_context(|| format!("mounting {target}"))?;
+    }
     let terminals = c"newinstance,ptmxmode=0666,mode=0620,gid=5";
     mount::mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
         .context("mounting /dev/pts")?;

@@ -48,6 +48,20 @@ pub async fn unmount(guest: &Process, path: &str) -> Result<()> {
         .await
 }
 
+/// Puts each tree in place of the mount at its path, if that one's FUSE server has gone.
+pub async fn replace_dead_mounts(guest: &Process, trees: Vec<(&'static str, OwnedFd)>) -> Result<()> {
+    among_guest_files(guest, move || {
+        for (path, tree) in trees {
+            if matches!(rustix::fs::statfs(path), Err(rustix::io::Errno::NOTCONN)) {
+                rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
+                attach(&tree, Path::new(path))?;
+            }
+        }
+        Ok(())
+    })
+    .await
+}
+
 /// The thread's root becomes the guest's, so the guest's links cannot lead it out.
 async fn among_guest_files<T: Send + 'static>(
     guest: &Process,

@@ -19,6 +19,7 @@ mod ports;
 mod record;
 mod room;
 mod seccomp;
+mod size;
 mod stage;
 mod start;
 

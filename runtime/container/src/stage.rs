@@ -121,6 +121,8 @@ pub struct Confinement {
 
 impl Confinement {
     pub fn spawn(&self, command: &Command, stdio: [Option<BorrowedFd<'_>>; 3]) -> Result<i32> {
-        Spawn { command, stdio, cgroup: self.cgroup.as_ref(), merge_pages: self.merge_pages }.start()
+        let spawn = Spawn { command, stdio, cgroup: self.cgroup.as_ref(), merge_pages: self.merge_pages };
+        // A restored guest inherits CRIU's cgroup namespace.
+        if self.cgroup.is_some() { spawn.start_in_cgroup_namespace() } else { spawn.start() }
     }
 }

@@ -15,7 +15,7 @@ use crate::disk::Disk;
 use crate::instance::Container;
 use crate::record::{self, Detail, FORMAT, Record, Volume};
 use crate::stage::{self, Confinement, Root, Staged};
-use crate::{dev, files, init};
+use crate::{dev, files, init, size};
 
 /// What a kernel with that much memory would allow.
 const PROCESSES_PER_MIB: u64 = 8;
@@ -109,14 +109,16 @@ impl<'a> Start<'a> {
         self.shared.disks.destroy(self.disk, end_guest).await
     }
 
-    fn create_cgroup(&self) -> Result<Cgroup> {
+    async fn create_cgroup(&self) -> Result<Cgroup> {
         let machine = self.launch.machine;
         let limits = Limits {
             cpus: machine.cpus,
             memory_bytes: machine.memory_mib << 20,
             processes: (machine.memory_mib * PROCESSES_PER_MIB).min(self.shared.most_processes),
         };
-        self.shared.cgroups.create(self.launch.sandbox.as_str(), limits)
+        let cgroup = self.shared.cgroups.create(self.launch.sandbox.as_str(), limits)?;
+        self.shared.sizes.prepare(&cgroup, machine.cpus).await?;
+        Ok(cgroup)
     }
 
     async fn root(&self) -> Result<Root> {
@@ -132,10 +134,11 @@ impl<'a> Start<'a> {
 
     async fn boot(&self) -> Result<Begun> {
         let (shared, root, memory_mib) = (self.shared.clone(), self.root().await?, self.launch.machine.memory_mib);
-        let confinement = Confinement { cgroup: Some(self.create_cgroup()?), merge_pages: shared.merge_pages };
+        let confinement = Confinement { cgroup: Some(self.create_cgroup().await?), merge_pages: shared.merge_pages };
         let process = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;
+                shared.sizes.stage(run)?;
                 dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, None)
             })?;
             init::boot(&shared.helper, &confinement)
@@ -156,13 +159,16 @@ impl<'a> Start<'a> {
             trees.push(volume.source.as_ref().map(|mount| shared.idmap.bind(&mount.directory)).transpose()?);
         }
         let staged = |index| format!("/run/volume{index}");
-        let external = external_mounts(stage::DEV, stage::ENVD, (0..trees.len()).map(staged));
+        let cgroup = self.create_cgroup().await?;
+        let mut external = external_mounts(stage::DEV, stage::ENVD, (0..trees.len()).map(staged));
+        external.extend(size::mounts_to_restore(&cgroup));
 
         let (envd, saved_dev) = (shared.layout.envd(&detail.envd), state.join("dev"));
         let (root, memory_mib) = (self.root().await?, self.launch.machine.memory_mib);
         let stage = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;
+                shared.sizes.stage(run)?;
                 for (index, tree) in trees.iter().enumerate() {
                     let target = stage::place(run, &staged(index));
                     fs::create_dir(&target)?;
@@ -176,7 +182,7 @@ impl<'a> Start<'a> {
             })?;
             Staged::here()
         });
-        let (worker, sharer) = self.shared.holders.restorer(memory, stage.await?, &self.create_cgroup()?).await?;
+        let (worker, sharer) = self.shared.holders.restorer(memory, stage.await?, &cgroup).await?;
         let hook = |hook| async move {
             let Hook::Namespaces { pid } = hook else { return Ok(()) };
             self.connect(Process::open(pid)?).await
