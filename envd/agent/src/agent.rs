@@ -1,6 +1,7 @@
 //! Everything that envd remembers.
 
 use std::cell::RefCell;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ pub struct Agent {
     pub kernel: Option<Arc<Mutex<Kernel>>>,
     pub clock: Rc<Clock>,
     pub defaults: RefCell<Defaults>,
+    /// Those of the last wake.
+    pub nameservers: RefCell<Vec<Ipv4Addr>>,
     pub processes: Processes,
     pub watchers: Rc<Watchers>,
     pub connections: Connections,
@@ -34,6 +37,7 @@ impl Agent {
         Self {
             kernel: kernel.map(|kernel| Arc::new(Mutex::new(kernel))),
             defaults: RefCell::default(),
+            nameservers: RefCell::default(),
             processes: Processes::default(),
             watchers: Rc::new(Watchers::new(clock.clone())),
             connections: Connections::default(),

@@ -30,7 +30,7 @@ pub struct Wake {
     pub entropy: [u8; 32],
     /// `eth0`, where the host cannot configure it from outside.
     pub interface: Option<Interface>,
-    /// Written to `/etc/resolv.conf`.
+    /// Written to `/etc/resolv.conf` after a boot, unless it names them already.
     pub nameservers: Vec<Ipv4Addr>,
     /// The NFS mounts that the guest must have, and no others. Containers get theirs from outside.
     pub nfs_mounts: Vec<NfsMount>,

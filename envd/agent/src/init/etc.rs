@@ -13,6 +13,7 @@ use crate::users::read_config;
 
 /// Ends the one line of `/etc/hosts` that is envd's.
 const OURS: &str = " # this sandbox";
+const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 pub fn set_identity(identity: &Identity) -> Result<()> {
     // A container may not, and gets its name from the host.
@@ -22,12 +23,25 @@ pub fn set_identity(identity: &Identity) -> Result<()> {
     write("/etc/hosts", &hosts(&String::from_utf8_lossy(&read_config("/etc/hosts")), &identity.hostname))
 }
 
-pub fn set_nameservers(nameservers: &[Ipv4Addr]) -> Result<()> {
-    let text: String = nameservers.iter().map(|address| format!("nameserver {address}\n")).collect();
-    if text.is_empty() || read_config("/etc/resolv.conf") == text.as_bytes() {
+/// `earlier` is what this envd was last given, so it is empty after a boot.
+pub fn set_nameservers(nameservers: &[Ipv4Addr], earlier: &[Ipv4Addr]) -> Result<()> {
+    // From its first wake on the file is the guest's, unless a package has made it a link to nothing.
+    if nameservers == earlier && Path::new(RESOLV_CONF).exists() {
         return Ok(());
     }
-    write("/etc/resolv.conf", &text)
+    if names_all(&String::from_utf8_lossy(&read_config(RESOLV_CONF)), nameservers) {
+        return Ok(());
+    }
+    write(RESOLV_CONF, &nameservers.iter().map(|address| format!("nameserver {address}\n")).collect::<String>())
+}
+
+/// Tells a file that a sandbox has used, and perhaps added to, from one that came with an image.
+fn names_all(resolv_conf: &str, nameservers: &[Ipv4Addr]) -> bool {
+    let named: Vec<Ipv4Addr> = resolv_conf
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok())
+        .collect();
+    nameservers.iter().all(|address| named.contains(address))
 }
 
 /// Keeps what the image or a parent put there.
@@ -63,5 +77,12 @@ mod tests {
         let parent = hosts("10.0.0.7 db\n", "parent");
         assert!(parent.starts_with("127.0.0.1\tlocalhost\n") && parent.contains("\n10.0.0.7 db\n"));
         assert_eq!(hosts(&parent, "child"), parent.replace("parent", "child"));
+    }
+
+    #[test]
+    fn only_a_line_that_names_the_very_nameserver_counts() {
+        let ours = [Ipv4Addr::new(192, 0, 0, 1)];
+        assert!(names_all("search team.test\nnameserver\t192.0.0.1 # ours\n", &ours));
+        assert!(!names_all("# nameserver 192.0.0.1\nnameserver 192.0.0.10\n", &ours));
     }
 }

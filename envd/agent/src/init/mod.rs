@@ -22,7 +22,8 @@ pub async fn apply(agent: &Rc<Agent>, init: Init) -> Result<Response> {
         if let Some(kernel) = &agent.kernel {
             kernel::wake(kernel.clone().lock_owned().await, wake).await?;
         }
-        etc::set_nameservers(&wake.nameservers)?;
+        etc::set_nameservers(&wake.nameservers, &agent.nameservers.borrow())?;
+        agent.nameservers.replace(wake.nameservers.clone());
     }
     agent.watchers.rearm();
     if let Some(identity) = &init.identity {
