@@ -11,6 +11,8 @@ from lab_server import LabServer, lab, new_lab_server  # noqa: F401
 
 from tests.lab import Lab
 
+LAB_FIXTURES = {"lab", "stock_lab", "new_lab_server"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are too slow for CI")
@@ -35,7 +37,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_itemcollected(item):
-    if "[firecracker" in item.name or "test_lab" in item.nodeid or {"lab", "new_lab_server"} & set(item.fixturenames):
+    if "[firecracker" in item.name or "test_lab" in item.nodeid or LAB_FIXTURES & set(item.fixturenames):
         item.add_marker("in_lab")
 
 

@@ -19,6 +19,7 @@ import leaks
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("AENV_BIN") or ROOT / "target/debug/aenv").absolute()
 CACHE = Path(os.environ.get("AENV_CACHE_DIR") or "/var/cache/aenv")
+STOCK_CRIU = CACHE / "bin/criu-stock"
 EXAMPLE = ROOT / "examples/envs.aenv.kdl"
 PYTHON = 'from debian="bookworm" { packages "python3"; }'
 """The source that the example has, and so one that is already in the cache."""
@@ -45,6 +46,8 @@ class Server:
     backend = "container"
     wide = 64
     """How many children a wide fork has."""
+    binary = BINARY
+    """The server's. The command line is always this build's."""
 
     def __init__(self, **settings: object) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="aenv-"))
@@ -62,7 +65,7 @@ class Server:
         with open(self.folder / "log", "ab") as log:
             environment = _inherited() | variables(self.settings)
             process = self.process = subprocess.Popen(
-                [BINARY, "serve"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                [self.binary, "serve"], env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
         def announced() -> str | None:
@@ -185,6 +188,11 @@ class Server:
     def leftovers(self) -> list[str]:
         """What the home holds on its host."""
         return self.host(leaks.script(self.home)).splitlines()
+
+    def holders(self) -> list[int]:
+        """The processes that keep snapshots' memory for containers."""
+        assert self.process
+        return [int(pid) for pid in self.host(f"pgrep --parent {self.process.pid} --exact criu-holder || :").split()]
 
     def stored(self) -> list[str]:
         """The layers and the parts of snapshots that the home keeps."""

@@ -148,10 +148,12 @@ def test_files_stay_right_through_more_snapshots_and_pauses_than_fit_in_a_stack_
 def test_a_long_line_of_snapshots_of_one_sandbox_stores_an_old_file_once(guests: Guests):
     chance, guest, server = random.Random(8), guests.create(), guests.server
     guest.sh("mkdir /work; head -c 8M /dev/urandom >/old-and-large")
+    stored_kib = f"du -skc {server.home}/layers {server.home}/parts | tail -1 | cut -f1"
+    before = int(server.host(stored_kib))
     for round_ in range(18):
         listing = guest.sh(f"{random_edits(chance)}; echo {round_} > /work/round; {LIST_FILES}")
         server.cli("snapshot", guest.id, "--name", f"line-{round_}")
-    assert len(server.host(f"find {server.home}/parts -name old-and-large").split()) == 1
+    assert int(server.host(stored_kib)) - before < 16 << 10
     (child,) = server.fork("line-17")
     assert server.sh(child, LIST_FILES) == listing
     assert server.sh(child, "cksum /old-and-large") == guest.sh("cksum /old-and-large")

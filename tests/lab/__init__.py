@@ -2,6 +2,6 @@
 
 from .channel import Command, LabError, Result
 from .machine import SCRATCH, Lab
-from .prepare import cache_dir, missing, prepare
+from .prepare import KERNELS, cache_dir, missing, prepare
 
-__all__ = ["SCRATCH", "Command", "Lab", "LabError", "Result", "cache_dir", "missing", "prepare"]
+__all__ = ["KERNELS", "SCRATCH", "Command", "Lab", "LabError", "Result", "cache_dir", "missing", "prepare"]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from . import Lab, LabError, prepare
+from . import KERNELS, Lab, LabError, prepare
 
 
 def _write(stream: str, data: bytes) -> None:
@@ -20,6 +20,7 @@ def main() -> int:
     verbs = parser.add_subparsers(dest="verb", required=True)
     verbs.add_parser("prepare", help="install and download what the lab needs")
     run = verbs.add_parser("run", help="run a command in a fresh lab, in the current folder")
+    run.add_argument("--kernel", choices=KERNELS, default="backports")
     run.add_argument("--timeout", type=float, default=900, metavar="SECONDS")
     run.add_argument("--memory", type=int, default=4096, metavar="MIB")
     run.add_argument("--share", type=Path, action="append", default=[], metavar="DIR", help="a folder to write to")
@@ -29,7 +30,7 @@ def main() -> int:
         if args.verb == "prepare":
             prepare()
             return 0
-        with Lab(memory_mib=args.memory, shares=args.share) as lab:
+        with Lab(kernel=args.kernel, memory_mib=args.memory, shares=args.share) as lab:
             return lab.start(shlex.join(args.command), on_output=_write).wait(args.timeout).code
     except (LabError, subprocess.SubprocessError) as error:
         print(f"lab: {error}", file=sys.stderr)

@@ -13,10 +13,10 @@ $b mkdir -p /disk/upper /disk/work /disk/scratch
 $b mkdir -p -m 1777 /disk/scratch/tmp
 $b mount -t overlay -o lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work root /root
 
-read -r files </config/files
+read -r kernel </config/kernel
 $b mkdir -p /root/scratch /root/usr/lib/modules /dev/pts /dev/shm
 $b mount --bind /disk/scratch /root/scratch
-$b mount --bind "/host$files/lib/modules" /root/usr/lib/modules
+$b mount --bind "/host$kernel/lib/modules" /root/usr/lib/modules
 $b mount -t devpts -o ptmxmode=666 devpts /dev/pts
 $b mount -t tmpfs shm /dev/shm
 $b ln -s /proc/self/fd /dev/fd

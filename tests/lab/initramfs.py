@@ -5,21 +5,22 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-# Others, such as nftables' many, are loaded by the kernel on first use.
-_MODULES = ("virtio_blk", "virtio_net", "overlay", "kvm-amd", "ublk_drv", "loop", "tun", "veth")
+# Others, such as nftables' many, are loaded on first use. A kernel may have one built in, or lack it.
+_TO_BOOT = ("virtio_pci", "virtiofs", "virtio_console", "virtio_blk", "virtio_net", "ext4", "overlay")
+_MODULES = (*_TO_BOOT, "kvm-amd", "ublk_drv", "loop", "tun", "veth")
 _HERE = Path(__file__).parent
 
 
-def build(files: Path, shares: Sequence[Path]) -> bytes:
+def build(files: Path, kernel: Path, shares: Sequence[Path]) -> bytes:
     contents = {
         "init": (_HERE / "init.sh").read_bytes(),
         "agent.py": (_HERE / "agent.py").read_bytes(),
         "bin/busybox": (files / "busybox").read_bytes(),
-        "config/files": f"{files.resolve()}\n".encode(),
+        "config/kernel": f"{kernel.resolve()}\n".encode(),
         "config/python": f"{Path(sys.executable).resolve()}\n".encode(),
     }
     contents |= {f"config/share{index}": f"{share}\n".encode() for index, share in enumerate(shares)}
-    contents |= {f"modules/{index:02}-{path.name}": path.read_bytes() for index, path in enumerate(_modules(files))}
+    contents |= {f"modules/{index:02}-{path.name}": path.read_bytes() for index, path in enumerate(_modules(kernel))}
     folders = ("bin", "config", "modules", "proc", "dev", "host", "disk", "root")
     entries = [(name, stat.S_IFDIR, b"") for name in folders]
     entries += [(name, stat.S_IFREG, data) for name, data in contents.items()]
@@ -27,12 +28,12 @@ def build(files: Path, shares: Sequence[Path]) -> bytes:
     return b"".join(_cpio_entry(inode, *entry) for inode, entry in enumerate(entries))
 
 
-def _modules(files: Path) -> list[Path]:
+def _modules(kernel: Path) -> list[Path]:
     """The modules to load at boot, each after those that it needs."""
-    (folder,) = (files / "lib/modules").iterdir()
+    (folder,) = (kernel / "lib/modules").iterdir()
     lines = [line.replace(":", "").split() for line in (folder / "modules.dep").read_text().splitlines()]
     needs = {Path(paths[0]).stem: paths for paths in lines}
-    return list(dict.fromkeys(folder / path for name in _MODULES for path in reversed(needs[name])))
+    return list(dict.fromkeys(folder / path for name in _MODULES for path in reversed(needs.get(name, []))))
 
 
 def _cpio_entry(inode: int, name: str, kind: int, data: bytes) -> bytes:

@@ -35,12 +35,15 @@ class Lab:
     from the host's loopback to the same number on the lab's `eth0`. No connection leads out.
     """
 
-    def __init__(self, *, memory_mib: int = 4096, shares: Sequence[Path] = (), ports: int = 0) -> None:
+    def __init__(
+        self, *, kernel: str = "backports", memory_mib: int = 4096, shares: Sequence[Path] = (), ports: int = 0
+    ) -> None:
         if reason := missing():
             raise LabError(reason)
         for share in shares:
             if not share.is_dir():
                 raise LabError(f"cannot share {share}: it is not a folder")
+        self._kernel = files_dir() / kernel
         self._forwarded = _free_ports(ports)
         self.ports = list(self._forwarded)
         with contextlib.ExitStack() as stack:
@@ -102,7 +105,7 @@ class Lab:
             raise LabError(f"the lab did not boot:\n{self.console()}")
 
     def _boot(self, memory_mib: int, shares: Sequence[Path]) -> Channel:
-        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), shares))
+        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), self._kernel, shares))
         filesystems = self._export("host", Path("/"), "always")
         for index, share in enumerate(shares):
             filesystems += self._export(f"share{index}", share, "none")
@@ -116,7 +119,7 @@ class Lab:
                 ("-cpu", "max,la57=off,erms=off,fsrm=off,fsrs=off,fzrm=off,fsrc=off"),
                 ("-smp", "3"),
                 ("-object", f"memory-backend-memfd,id=memory,size={memory_mib}M,share=on"),
-                ("-kernel", str(files_dir() / "vmlinux")),
+                ("-kernel", str(self._kernel / "image")),
                 ("-initrd", "initramfs"),
                 ("-append", f"{_KERNEL_ARGUMENTS} {_SPARE_FIRST_PROCESSOR}"),
                 ("-display", "none"),

@@ -14,6 +14,8 @@ from .channel import LabError
 QEMU = "qemu-system-x86_64"
 _SUITE = "bookworm"
 _BACKPORTS = f"{_SUITE}-backports"
+KERNELS = {"backports": _BACKPORTS, "stock": _SUITE}
+"""By name, the suite that each comes from: Linux 6.12, and Debian 12's own 6.1."""
 _TOOLS = {"zstd": "zstd", "depmod": "kmod", "mke2fs": "e2fsprogs", "nft": "nftables", "ip": "iproute2"}
 
 
@@ -22,8 +24,8 @@ def cache_dir() -> Path:
 
 
 def files_dir() -> Path:
-    """Holds `vmlinux`, `lib/modules`, `busybox` and `virtiofsd`. The name changes with that layout."""
-    return cache_dir() / "lab-1"
+    """Holds `busybox`, `virtiofsd`, and each kernel's `image` and `lib/modules`. The name changes with that layout."""
+    return cache_dir() / "lab-2"
 
 
 def missing() -> str | None:
@@ -37,7 +39,7 @@ def missing() -> str | None:
 
 
 def prepare() -> None:
-    """Installs QEMU and a few tools, and unpacks a kernel into the cache. The system's apt sources stay as they are."""
+    """Installs QEMU and a few tools, and unpacks kernels into the cache. The system's apt sources stay as they are."""
     if missing() is None:
         return
     cache_dir().mkdir(parents=True, exist_ok=True)
@@ -62,25 +64,32 @@ def _qemu_is_recent() -> bool:
 
 
 def _unpack_files(apt: "_Apt", files: Path) -> None:
-    kernel = apt.unpack(apt.dependency(f"linux-image-cloud-amd64/{_BACKPORTS}"))
-    (modules,) = kernel.glob("**/lib/modules/*")
-    (files / "lib/modules").mkdir(parents=True)
-    modules = modules.rename(files / "lib/modules" / modules.name)
-    # Decompressing is slow under emulation, so the kernel and its modules are stored plain.
-    for packed in list(modules.rglob("*.ko.xz")):
-        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
-        packed.unlink()
-    _output("depmod", "-b", str(files), modules.name)
-    (files / "vmlinux").write_bytes(_elf_of((kernel / f"boot/vmlinuz-{modules.name}").read_bytes()))
+    for name, suite in KERNELS.items():
+        _unpack_kernel(apt.unpack(apt.dependency(f"linux-image-cloud-amd64/{suite}")), files / name)
     shutil.copy(next(apt.unpack("busybox-static").glob("**/bin/busybox")), files)
     # The kernel has no 9p, and Debian 12's only virtiofsd is the one that came with QEMU 7.2.
     shutil.copy(apt.unpack(f"qemu-system-common/{_SUITE}") / "usr/lib/qemu/virtiofsd", files)
 
 
-def _elf_of(bzimage: bytes) -> bytes:
+def _unpack_kernel(package: Path, folder: Path) -> None:
+    (modules,) = package.glob("**/lib/modules/*")
+    (folder / "lib/modules").mkdir(parents=True)
+    modules = modules.rename(folder / "lib/modules" / modules.name)
+    # Decompressing is slow under emulation, so the kernel and its modules are stored plain.
+    for packed in list(modules.rglob("*.ko.xz")):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+        packed.unlink()
+    _output("depmod", "-b", str(folder), modules.name)
+    (folder / "image").write_bytes(_quickest_form((package / f"boot/vmlinuz-{modules.name}").read_bytes()))
+
+
+def _quickest_form(bzimage: bytes) -> bytes:
+    """The ELF inside, if it is packed with zstd. Linux 6.1's is not, and boots only as a bzImage."""
     offset, length = struct.unpack_from("<II", bzimage, 0x248)
     start = (bzimage[0x1F1] + 1) * 512 + offset
     payload = bzimage[start : start + length - 4]  # The last four bytes hold the unpacked size.
+    if not payload.startswith(b"\x28\xb5\x2f\xfd"):
+        return bzimage
     return subprocess.run(["zstd", "-dc"], input=payload, capture_output=True, check=True, timeout=60).stdout
 
 

@@ -2,14 +2,13 @@
 
 use std::fs::File;
 
-use aenv_wire::Empty;
-use aenv_wire::quiesce::QuiesceRequest;
+use aenv_wire::quiesce::{QuiesceRequest, Quiesced};
 
 use crate::agent::Agent;
-use crate::blocking;
 use crate::error::{Context, Result};
 use crate::http::{self, Response};
 use crate::server::ConnectionId;
+use crate::{blocking, init};
 
 pub async fn quiesce(agent: &Agent, connection: ConnectionId, request: QuiesceRequest) -> Result<Response> {
     agent.connections.close_all_but(connection).await;
@@ -26,7 +25,8 @@ pub async fn quiesce(agent: &Agent, connection: ConnectionId, request: QuiesceRe
     // SAFETY: malloc_trim has no preconditions. Freed memory would otherwise be copied into every fork.
     unsafe { libc::malloc_trim(0) };
 
-    let mut response = http::json(&Empty {});
+    let idle = agent.processes.are_done_with() && agent.watchers.is_empty() && init::would_boot_alike(agent);
+    let mut response = http::json(&Quiesced { idle });
     http::set_header(&mut response, "connection", "close");
     Ok(response)
 }

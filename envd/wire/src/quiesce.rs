@@ -20,3 +20,10 @@ pub struct QuiesceRequest {
     pub options: Quiesce,
     pub marks: Vec<Mark>,
 }
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quiesced {
+    /// envd is the only process, and remembers nothing that a client has yet to ask for.
+    pub idle: bool,
+}

@@ -42,11 +42,9 @@ pub trait Backend: Send + Sync + 'static {
     async fn boot(&self, launch: Launch) -> Result<Box<dyn Instance>>;
     /// As `boot`, from the manifest's memory.
     async fn restore(&self, launch: Launch) -> Result<Box<dyn Instance>>;
-    /// The most bytes of the host's memory that a `restore` begun now would take, with whatever it would have to load
-    /// for its siblings too. Asked before every restore, so it must be cheap. When absent, the node counts on a copy of
-    /// all that the memory's parts hold.
-    fn restore_cost(&self, _manifest: &Manifest) -> Option<u64> {
-        None
+    /// How many bytes of the memory's parts a `restore` begun now would share, and so not copy. It must be cheap.
+    fn shared_bytes(&self, _manifest: &Manifest) -> u64 {
+        0
     }
     /// Finds a guest that an earlier server started, by its last [`Instance::record`]. It runs afterwards, even if that
     /// server died during a capture.
@@ -116,4 +114,6 @@ pub struct CaptureOptions {
     pub stop: bool,
     /// A template's step, whose files every sandbox of the template will share.
     pub step: bool,
+    /// The guest has no process but envd, which a new one could replace.
+    pub idle: bool,
 }

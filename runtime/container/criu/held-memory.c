@@ -47,6 +47,11 @@ static int by_place(const void *key, const void *element)
 	return a->start < b->start ? -1 : a->start >= b->end;
 }
 
+u64 room_to_hold(void)
+{
+	return holdings.bytes_left;
+}
+
 struct held *held_at(pid_t pid, unsigned long address)
 {
 	struct held key = { .pid = pid, .start = address };

@@ -23,6 +23,9 @@ struct held {
  */
 extern int hold_memory(int images_dir, u64 most_bytes);
 
+/* What is left of `most_bytes`. */
+extern u64 room_to_hold(void);
+
 /* The held mapping that an address of a task lies in. */
 extern struct held *held_at(pid_t pid, unsigned long address);
 /* The one that is exactly this mapping. */

@@ -4,7 +4,7 @@
  *
  * A request is two 32-bit words, a kind and a number, with descriptors. The first becomes the new process's socket.
  *
- *   'h'  a holder of at most that many MiB of the images in the second. It says 0 once it has loaded them, or ends.
+ *   'h'  a holder of at most that many MiB of the images in the second. It says how many it has loaded, or ends.
  *   'w'  a worker in the mount namespace that is the second. It writes 0 to the others: cgroup v1's `tasks` files.
  *   'W'  the same, born in the cgroup v2 that is the third.
  *
@@ -114,6 +114,6 @@ void holder_serve(void)
 		close_all(&request);
 		if (request.kind != 'h')
 			return;
-		say(HOLDER_SOCKET, 0);
+		say(HOLDER_SOCKET, (((u64)request.mib << 20) - room_to_hold()) >> 20);
 	}
 }

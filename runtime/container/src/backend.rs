@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_backend::{Backend, Cgroups, Holds, Instance, Launch, Parts, on_own_thread};
+use aenv_backend::{Backend, Cgroups, Holds, Instance, Launch, Manifest, Parts, on_own_thread};
 use aenv_block::BlockClient;
 use aenv_image::LayerStore;
 use aenv_net::Networks;
@@ -154,6 +154,10 @@ impl Backend for Containers {
     async fn restore(&self, launch: Launch) -> Result<Box<dyn Instance>> {
         let memory = launch.manifest.memory.as_ref().context("the snapshot has no memory")?;
         Ok(Box::new(start(&self.0, &launch, Some(memory)).await?))
+    }
+
+    fn shared_bytes(&self, manifest: &Manifest) -> u64 {
+        manifest.memory.as_ref().map_or(0, |memory| self.0.holders.held_bytes(memory))
     }
 
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>> {

@@ -6,7 +6,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use aenv_backend::{Manifest, Memory, PartId, Parts, Process, on_own_thread};
@@ -19,11 +19,12 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 use crate::backend::Layout;
 use crate::criu::Criu;
 use crate::dev::{self, Dev};
-use crate::files;
 use crate::idmap::IdMap;
 use crate::lowers::Lowers;
 use crate::record::{self, Detail};
 use crate::stage::{self, Root, Stage};
+use crate::start::external_mounts;
+use crate::{files, size};
 
 #[derive(Clone)]
 pub struct BareCriu {
@@ -67,6 +68,22 @@ impl BareCriu {
         on_own_thread(move || bare.restore_here()).await
     }
 
+    /// Leaves the guest running. Its images go when it is killed.
+    pub async fn dump(&self, guest: &BareGuest) -> Result<()> {
+        let (bare, pid, images) = (self.clone(), guest.process.id().pid, guest.parts.path(&guest.upper).join("images"));
+        on_own_thread(move || {
+            fs::create_dir(&images)?;
+            bare.stage.enter(|_| Ok(()))?;
+            let mounts = external_mounts("/dev", dev::GUEST_ENVD, [].into_iter()).into_iter();
+            let mounts = mounts.chain(size::mounts_to_dump(pid));
+            let mut command = bare.criu.command();
+            command.args(["dump", "--leave-running", "--network-lock=skip", &format!("--tree={pid}")]);
+            command.args(mounts.map(|mount| format!("--external=mnt[{}]:{}", mount.path, mount.key)));
+            run(command, &images)
+        })
+        .await
+    }
+
     fn restore_here(&self) -> Result<BareGuest> {
         let (parts, memory) = (self.stage.parts.clone(), &self.memory);
         let (state, envd) =
@@ -83,19 +100,21 @@ impl BareCriu {
 
         let mut command = self.criu.command();
         command.args(["restore", "--restore-detached", "--restore-sibling", "--root", stage::ROOT]);
-        command.args(["--manage-cgroups=ignore", "--empty-ns", "net", "--tcp-established", "--file-locks"]);
-        command.args([
-            "--external",
-            &format!("mnt[dev]:{}", stage::DEV),
-            "--external",
-            &format!("mnt[envd]:{}", stage::ENVD),
-        ]);
-        command.args(crate::size::stand_ins().map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)));
-        command.args(["--work-dir", "/run", "--log-file", "log", "--pidfile", "pid", "--images-dir"]).arg(state);
-        let status = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
-        ensure!(status.success(), "bare CRIU failed: {}", std::fs::read_to_string("/run/log").unwrap_or_default());
+        let mounts = external_mounts(stage::DEV, stage::ENVD, [].into_iter()).into_iter().chain(size::stand_ins());
+        command.args(mounts.map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)));
+        command.args(["--pidfile", "pid"]);
+        run(command, &state)?;
         Ok(BareGuest { process: Process::open(std::fs::read_to_string("/run/pid")?.trim().parse()?)?, parts, upper })
     }
+}
+
+/// On a stage.
+fn run(mut criu: Command, images: &Path) -> Result<()> {
+    criu.args(["--manage-cgroups=ignore", "--empty-ns", "net", "--tcp-established", "--file-locks"]);
+    criu.args(["--work-dir", "/run", "--log-file", "log", "--images-dir"]).arg(images);
+    let status = criu.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+    ensure!(status.success(), "bare CRIU failed: {}", fs::read_to_string("/run/log").unwrap_or_default());
+    Ok(())
 }
 
 impl BareGuest {

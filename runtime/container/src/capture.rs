@@ -14,9 +14,9 @@ use crate::disk::Disk;
 use crate::files::Copier;
 use crate::instance::Container;
 use crate::record::{Detail, FORMAT, Volume};
-use crate::size;
 use crate::stage::Staged;
 use crate::start::{external_mounts, rehearse};
+use crate::{inside, size};
 
 const SAVING_DISK: &str = "saving the sandbox's disk";
 
@@ -36,15 +36,17 @@ impl Container {
         // While the guest still runs, since this can be gigabytes.
         self.on_disk(if options.step { Disk::erase_free_blocks } else { Disk::write_out }).await?;
         self.ports.cut();
-        let memory = if options.memory {
+        let is_dumped = options.memory && (!options.idle || inside::has_ipc_objects(&self.process).await?);
+        let memory = if is_dumped {
             Some(self.dump(options.stop, made).await.context("cannot save the sandbox's processes")?)
         } else {
             self.cgroup.freeze().await?;
+            let memory = if options.memory { Some(self.save_idle(made).await?) } else { None };
             self.save_disk(made).await?;
             if !options.stop {
                 self.cgroup.thaw()?;
             }
-            None
+            memory
         };
 
         let (origin, record) = (&self.launch.manifest, &mut self.record);
@@ -67,7 +69,7 @@ impl Container {
             memory,
         };
 
-        if let Some(Memory { earlier, state, .. }) = &manifest.memory {
+        if let Some(Memory { earlier, state, .. }) = manifest.memory.as_ref().filter(|_| is_dumped) {
             if options.stop {
                 // The guest is about to end, and these images will be all that is left of it.
                 let rehearsed = rehearse(&self.shared, &self.launch, manifest.clone()).await;
@@ -105,9 +107,19 @@ impl Container {
         };
         worker.run(Task::Dump { pid: self.process.id().pid, stop }, &directory, &external, hook).await?;
 
+        self.describe(state, earlier, Some(self.shared.criu.version.clone()))
+    }
+
+    /// A boot is quicker than a restore, and gives the same.
+    async fn save_idle(&self, made: &Mutex<Made>) -> Result<Memory> {
+        let (state, directory) = self.new_part(made)?;
+        self.save_dev(&directory).await?;
+        self.describe(state, Vec::new(), None)
+    }
+
+    fn describe(&self, state: PartId, earlier: Vec<PartId>, criu: Option<String>) -> Result<Memory> {
         let volumes = self.record.volumes.iter().map(|volume| Volume { source: None, ..volume.clone() }).collect();
-        let (criu, envd) = (self.shared.criu.version.clone(), self.record.envd.clone());
-        let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd, volumes })?;
+        let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd: self.record.envd.clone(), volumes })?;
         Ok(Memory { machine: self.launch.machine, layers: Vec::new(), state, earlier, detail })
     }
 

@@ -1,12 +1,12 @@
 //! Changes that the host makes inside a running container, whose own root may not make them.
 
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use aenv_backend::{Process, on_own_thread};
 use anyhow::{Context, Result, ensure};
-use rustix::mount::UnmountFlags;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use crate::idmap::ROOT;
@@ -20,6 +20,25 @@ pub async fn set_hostname(guest: &Process, hostname: &str) -> Result<()> {
         let status = unsafe { libc::sethostname(hostname.as_ptr().cast(), hostname.len()) };
         ensure!(status == 0, "setting the hostname: {}", std::io::Error::last_os_error());
         Ok(())
+    })
+    .await
+}
+
+/// Whether it has a System V object or a POSIX message queue, which outlive the processes that made them.
+pub async fn has_ipc_objects(guest: &Process) -> Result<bool> {
+    let guest = guest.clone();
+    on_own_thread(move || {
+        move_into_thread_name_spaces(guest.as_fd(), ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION)?;
+        for kind in ["shm", "msg", "sem"] {
+            // The first line names the columns.
+            if fs::read_to_string(format!("/proc/sysvipc/{kind}")).is_ok_and(|table| table.lines().count() > 1) {
+                return Ok(true);
+            }
+        }
+        let Ok(context) = rustix::mount::fsopen("mqueue", FsOpenFlags::FSOPEN_CLOEXEC) else { return Ok(false) };
+        rustix::mount::fsconfig_create(&context)?;
+        let queues = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+        Ok(fs::read_dir(format!("/proc/self/fd/{}", queues.as_raw_fd()))?.next().is_some())
     })
     .await
 }

@@ -37,7 +37,8 @@ pub struct Record {
 #[derive(Serialize, Deserialize)]
 pub struct Detail {
     pub version: u64,
-    pub criu: String,
+    /// Absent if the guest was idle. Only its `/dev` is then stored, and a new envd is booted in place of a restore.
+    pub criu: Option<String>,
     pub envd: String,
     pub volumes: Vec<Volume>,
 }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
-use aenv_backend::{Cgroup, Filesystem, Launch, Limits, Manifest, Memory, Process, on_own_thread};
+use aenv_backend::{Cgroup, Filesystem, Launch, Limits, Manifest, Memory, PartId, Process, on_own_thread};
 use aenv_node_api::{NetworkPolicy, NetworkRules, SandboxId};
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
@@ -34,6 +34,7 @@ struct Start<'a> {
 struct Begun {
     envd: String,
     volumes: Vec<Volume>,
+    images: Vec<PartId>,
     sharer: Sharer,
 }
 
@@ -75,9 +76,11 @@ impl<'a> Start<'a> {
     }
 
     async fn run(&self, memory: Option<&Memory>) -> Result<Container> {
-        let Begun { envd, volumes, sharer } = match memory {
-            Some(memory) => self.restore(memory, Task::Restore).await?,
-            None => self.boot().await?,
+        let Begun { envd, volumes, images, sharer } = match memory {
+            Some(memory) if record::read::<Detail>(&memory.detail)?.criu.is_some() => {
+                self.restore(memory, Task::Restore).await?
+            }
+            idle => self.boot(idle).await?,
         };
         let process = self.first.get().context("CRIU did not say which process it restored")?.clone();
         let record = Record {
@@ -88,7 +91,7 @@ impl<'a> Start<'a> {
             sealed: self.sealed.clone(),
             own: self.own.clone(),
             merged: None,
-            images: memory.iter().flat_map(|memory| memory.earlier.iter().chain([&memory.state])).cloned().collect(),
+            images,
             envd,
             volumes,
         };
@@ -132,19 +135,20 @@ impl<'a> Start<'a> {
         Ok(Root { lower, upper: self.disk.as_fd().try_clone_to_owned()? })
     }
 
-    async fn boot(&self) -> Result<Begun> {
+    async fn boot(&self, idle: Option<&Memory>) -> Result<Begun> {
+        let saved_dev = idle.map(|memory| self.shared.stage.parts.path(&memory.state).join("dev"));
         let (shared, root, memory_mib) = (self.shared.clone(), self.root().await?, self.launch.machine.memory_mib);
         let confinement = Confinement { cgroup: Some(self.create_cgroup().await?), merge_pages: shared.merge_pages };
         let process = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;
                 shared.sizes.stage(run)?;
-                dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, None)
+                dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, saved_dev.as_deref())
             })?;
             init::boot(&shared.helper, &confinement)
         });
         self.connect(process.await?).await?;
-        Ok(Begun { envd: self.shared.envd.clone(), volumes: Vec::new(), sharer: Sharer::default() })
+        Ok(Begun { envd: self.shared.envd.clone(), volumes: Vec::new(), images: Vec::new(), sharer: Sharer::default() })
     }
 
     async fn restore(&self, memory: &Memory, task: Task) -> Result<Begun> {
@@ -188,7 +192,8 @@ impl<'a> Start<'a> {
             self.connect(Process::open(pid)?).await
         };
         worker.run(task, &state, &external, hook).await.context("cannot restore the sandbox's processes")?;
-        Ok(Begun { envd: detail.envd, volumes: detail.volumes, sharer })
+        let images = memory.earlier.iter().chain([&memory.state]).cloned().collect();
+        Ok(Begun { envd: detail.envd, volumes: detail.volumes, images, sharer })
     }
 
     async fn connect(&self, first: Process) -> Result<()> {

@@ -48,8 +48,8 @@ impl Shared {
         turn.show(if kind.is_fork() { State::Forking } else { State::Snapshotting });
         // Any snapshot but that of a fork with memory may be booted from its files alone.
         let (step, sync) = (kind == CaptureKind::Step, kind != CaptureKind::Fork);
-        turn.sandbox.link.quiesce(Quiesce { kill_processes: step, sync }).await?;
-        let taken = self.take(turn, CaptureOptions { memory: kind.has_memory(), stop: false, step }).await;
+        let idle = turn.sandbox.link.quiesce(Quiesce { kill_processes: step, sync }).await?.idle;
+        let taken = self.take(turn, CaptureOptions { memory: kind.has_memory(), stop: false, step, idle }).await;
         self.carry_on(turn).await;
         taken
     }
@@ -63,7 +63,7 @@ impl Shared {
         self.admission.admit_capture()?;
         turn.show(State::Pausing);
         turn.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
-        let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true, step: false }).await {
+        let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true, step: false, idle: false }).await {
             Ok(snapshot) => self.record_pause(&mut turn, snapshot).await,
             Err(error) => Err(error),
         };

@@ -14,11 +14,10 @@ const EMPTY_GUEST_MIB: u64 = 64;
 
 impl Shared {
     pub(crate) async fn reserve(&self, snapshot: &Snapshot, machine: Machine, boot: bool) -> Result<Ticket> {
-        let copied_mib = if boot { 0 } else { self.memory_parts_mib(snapshot).await? };
-        let estimate_mib = (EMPTY_GUEST_MIB + copied_mib).min(machine.memory_mib);
+        let stored_mib = if boot { 0 } else { self.memory_parts_mib(snapshot).await? };
         let cost_mib = || {
-            let known = if boot { None } else { self.backend.restore_cost(&snapshot.manifest) };
-            known.map_or(estimate_mib, |bytes| bytes.div_ceil(1 << 20))
+            let copied_mib = stored_mib.saturating_sub(self.backend.shared_bytes(&snapshot.manifest) >> 20);
+            (EMPTY_GUEST_MIB + copied_mib).min(machine.memory_mib)
         };
         self.admission.admit(machine, cost_mib).await
     }

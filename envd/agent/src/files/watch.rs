@@ -159,6 +159,10 @@ impl Watchers {
         Self { clock, all: RefCell::default(), created: Cell::default() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.all.borrow().is_empty()
+    }
+
     fn new_id(&self) -> String {
         self.created.update(|count| count + 1);
         format!("w{}", self.created.get())

@@ -29,10 +29,14 @@ pub fn set_nameservers(nameservers: &[Ipv4Addr], earlier: &[Ipv4Addr]) -> Result
     if nameservers == earlier && Path::new(RESOLV_CONF).exists() {
         return Ok(());
     }
-    if names_all(&String::from_utf8_lossy(&read_config(RESOLV_CONF)), nameservers) {
+    if has_nameservers(nameservers) {
         return Ok(());
     }
     write(RESOLV_CONF, &nameservers.iter().map(|address| format!("nameserver {address}\n")).collect::<String>())
+}
+
+pub fn has_nameservers(nameservers: &[Ipv4Addr]) -> bool {
+    names_all(&String::from_utf8_lossy(&read_config(RESOLV_CONF)), nameservers)
 }
 
 /// Tells a file that a sandbox has used, and perhaps added to, from one that came with an image.

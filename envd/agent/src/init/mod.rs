@@ -16,6 +16,11 @@ use crate::error::Result;
 use crate::http::{self, Response};
 use crate::process;
 
+/// Whether a boot would leave `/etc/resolv.conf` as it is.
+pub fn would_boot_alike(agent: &Agent) -> bool {
+    etc::has_nameservers(&agent.nameservers.borrow())
+}
+
 pub async fn apply(agent: &Rc<Agent>, init: Init) -> Result<Response> {
     agent.clock.start();
     if let Some(wake) = &init.wake {

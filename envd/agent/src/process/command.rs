@@ -44,6 +44,8 @@ pub struct Command {
     pub waits_for_children: Cell<bool>,
     /// Set once all output is in the log.
     pub outcome: Cell<Option<Outcome>>,
+    /// Whether a client has followed it, and has not been told how it ended.
+    pub is_unheard: Cell<bool>,
     /// Told of every change to the above.
     pub changed: Notify,
 }

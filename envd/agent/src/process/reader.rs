@@ -13,6 +13,7 @@ use crate::http::{self, Response};
 
 pub fn follow(command: Rc<Command>, reader: Option<u64>, offset: Option<u64>) -> Response {
     let (lease, offset) = command.log.borrow_mut().attach(reader, offset);
+    command.is_unheard.set(true);
     command.changed.notify_waiters();
     let start = message(ProcessEvent::Start { pid: command.pid }, offset, 0);
     let rest = stream::unfold(Reader { command, lease, stage: Stage::Output }, |mut reader| async {
@@ -61,10 +62,12 @@ impl Reader {
                 (Piece::Lapsed, _) => return None,
                 (Piece::CaughtUp { .. }, None) => command.changed.notified().await,
                 (Piece::CaughtUp { .. }, Some(Outcome::TimedOut)) => {
+                    command.is_unheard.set(false);
                     let failure = Failure::new(Code::DeadlineExceeded, "the command ran out of time and was killed");
                     return Some(Frame::end(Some(failure)));
                 }
                 (Piece::CaughtUp { offset }, Some(Outcome::Finished(status))) => {
+                    command.is_unheard.set(false);
                     self.stage = Stage::Ended;
                     return Some(message(ProcessEvent::End(describe(status)), offset, 0));
                 }

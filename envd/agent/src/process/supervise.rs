@@ -42,6 +42,7 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
         status: Cell::new(None),
         waits_for_children: Cell::new(request.aenv.is_none() && request.pty.is_none()),
         outcome: Cell::new(None),
+        is_unheard: Cell::new(false),
         changed: Notify::new(),
     });
     agent.processes.insert(command.clone());

@@ -117,6 +117,11 @@ impl Processes {
         }
     }
 
+    /// Whether every other process has ended, and no command's end is still news to its client.
+    pub fn are_done_with(&self) -> bool {
+        !self.reap() && self.running.borrow().is_empty() && !self.ended.borrow().iter().any(|it| it.is_unheard.get())
+    }
+
     /// Kills every other process, waits until they are gone, and forgets every command.
     pub async fn kill_all(&self) -> Result<()> {
         let started = Instant::now();

@@ -21,6 +21,8 @@ use crate::stage::Confinement;
 pub struct Holder {
     process: Process,
     socket: UnixDatagram,
+    /// How much it holds.
+    pub bytes: u64,
 }
 
 impl Holder {
@@ -29,14 +31,16 @@ impl Holder {
         let (socket, theirs) = socket_pair()?;
         let confinement = Confinement { cgroup: None, merge_pages };
         let pid = confinement.spawn(criu.command().args(["swrk", "holder"]), [None, Some(theirs.as_fd()), None])?;
-        Ok(Self { process: Process::open(pid)?, socket })
+        Ok(Self { process: Process::open(pid)?, socket, bytes: 0 })
     }
 
     /// A holder of other images. It shares with this one the pages that both get from the same file.
     pub async fn derive(&self, images: &Path, most_mib: u64) -> Result<Self> {
         let (process, socket) = self.fork(b'h', most_mib.try_into()?, &[File::open(images)?.as_fd()]).await?;
-        let holder = Self { process, socket };
-        hear(&holder.socket).await.context("loading the snapshot's memory").map(|_| holder)
+        let mut holder = Self { process, socket, bytes: 0 };
+        let mib = hear(&holder.socket).await.context("loading the snapshot's memory")?;
+        holder.bytes = u64::try_from(mib)? << 20;
+        Ok(holder)
     }
 
     /// A worker in that mount namespace and cgroup, and the socket for CRIU's RPC.

@@ -76,6 +76,11 @@ impl Holders {
         self.worker(self.first_held(images), stage, None).await
     }
 
+    /// By the holder of this memory, or by the one that it would be made from.
+    pub fn held_bytes(&self, memory: &Memory) -> u64 {
+        self.first_held([&memory.state].into_iter().chain(memory.earlier.iter().rev())).map_or(0, |it| it.bytes)
+    }
+
     pub fn forget(&self, parts: &[PartId]) {
         self.entries.lock().retain(|part, _| !parts.contains(part));
     }

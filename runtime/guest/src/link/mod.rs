@@ -18,8 +18,8 @@ use std::time::Duration;
 
 use aenv_node_api::{Connection, Error, ErrorKind, LimitsHit, Result, Usage};
 use aenv_wire::init::Init;
-use aenv_wire::quiesce::{Quiesce, QuiesceRequest};
-use aenv_wire::{Empty, Metrics, PROTOCOL, Ready, route};
+use aenv_wire::quiesce::{Quiesce, QuiesceRequest, Quiesced};
+use aenv_wire::{Metrics, PROTOCOL, Ready, route};
 use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response, StatusCode};
@@ -117,7 +117,7 @@ impl Link {
 
     /// Returns once envd holds no connection to the host. Follow it with [`Self::reopen`] or [`Self::detach`].
     /// If it fails it has reopened the link itself, as far as that can be done.
-    pub async fn quiesce(&self, options: Quiesce) -> Result<()> {
+    pub async fn quiesce(&self, options: Quiesce) -> Result<Quiesced> {
         let dial = self.gate.dial()?;
         if let Some(session) = self.gate.close() {
             session.close(DRAIN_TIMEOUT).await;
@@ -126,7 +126,7 @@ impl Link {
             let request = message::unary(route::QUIESCE, &QuiesceRequest { options, marks: self.marks.all() })?;
             let response = session::last_request(&*dial, request).await;
             let response = response.map_err(|error| internal(format!("cannot reach the sandbox: {error}")))?;
-            message::json(response).await.map(|Empty {}| ())
+            message::json(response).await
         };
         let outcome = within(CALL_TIMEOUT, call).await;
         if outcome.is_err() {

@@ -1,20 +1,21 @@
 //! The floor: CRIU or Firecracker restoring the same snapshot, as many at once as the server does.
 
+use std::path::Path;
 use std::sync::Arc;
 
-use aenv_backend::Parts;
+use aenv_backend::{Manifest, Parts};
 use aenv_block::{BlockClient, BlockConfig};
+use aenv_container::Criu;
 use aenv_container::bare::BareCriu;
 use aenv_firecracker::bare::BareFirecracker;
 use aenv_guest::{Client, Dial, Link};
 use aenv_node::Layout;
 use aenv_node_api::BackendKind;
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::memory::TouchedMemory;
-use super::timing::{COMMAND, Sample, run, time};
+use super::timing::{COMMAND, Sample, run, time, time_call};
 use crate::host::{container, helper};
 use crate::settings::Settings;
 
@@ -24,18 +25,17 @@ pub enum Bare {
 }
 
 impl Bare {
-    /// Beside the running server of these settings, which has one snapshot with memory.
-    pub async fn beside(settings: &Settings) -> Result<Self> {
+    /// Beside the running server of these settings. Unless `criu` names another, it runs the server's, with no holder.
+    pub async fn beside(settings: &Settings, criu: Option<&Path>, manifest: Manifest) -> Result<Self> {
         let layout = Layout(settings.home.canonicalize()?);
-        let mut manifests = aenv_node::read_manifests(&layout.journal()).await?.into_iter();
-        let manifest = manifests.find(|manifest| manifest.memory.is_some()).context("the template has no memory")?;
         let parts = Parts::open(&layout.parts())?;
         let (dir, transport) = (layout.block(), settings.block_transport);
         let block = BlockClient::new(BlockConfig { dir, store: layout.layers(), helper: helper("block"), transport });
         if manifest.backend == Some(BackendKind::Firecracker) {
             return BareFirecracker::new(block, &parts, &manifest).await.map(Self::Firecracker);
         }
-        let (criu, directory) = (container::find_criu(settings)?, container::directory(&layout.0));
+        let criu = criu.map_or_else(|| container::find_criu(settings), |path| Criu::at(path.to_owned()))?;
+        let directory = container::directory(&layout.0);
         BareCriu::new(criu, &directory, parts, block, &helper("container"), manifest).await.map(Self::Criu)
     }
 
@@ -47,13 +47,20 @@ impl Bare {
     }
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
-        let _memory = TouchedMemory::for_children(count)?;
         match self {
             Self::Criu(bare) => time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await,
             Self::Firecracker(bare) => {
                 time_restores(count, || bare.restore(), |it| Ok(it.dialer()), |it| it.kill()).await
             }
         }
+    }
+
+    /// It saves the processes alone, and does not wait for the disk.
+    pub async fn dump(&self) -> Result<Sample> {
+        let Self::Criu(bare) = self else { bail!("only CRIU's dumps are timed") };
+        let guest = bare.restore().await?;
+        let sample = time_call(bare.dump(&guest)).await?;
+        guest.kill().await.map(|()| sample)
     }
 }
 

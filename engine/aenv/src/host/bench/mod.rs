@@ -3,11 +3,11 @@
 //! Every stopwatch runs from the request until a command has succeeded in the last child.
 
 mod bare;
-mod memory;
 mod peers;
 mod report;
 mod subject;
 mod suites;
+mod templates;
 mod timing;
 
 use std::process::ExitCode;
@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use self::subject::Subject;
-use self::suites::{Size, Suite};
+use self::suites::{Options, Suite};
 use super::require_root;
 use crate::interrupt::{self, Interrupts};
 use crate::server::Shutdown;
@@ -28,7 +28,7 @@ pub struct Bench {
     #[arg(long = "suite", value_name = "NAME", value_enum, value_delimiter = ',', default_value = "floor")]
     suites: Vec<Suite>,
     #[command(flatten)]
-    size: Size,
+    options: Options,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -43,7 +43,7 @@ impl Bench {
         let settings = settings.for_private_server(home.clone());
         let mut interrupts = Interrupts::new()?;
         let outcome = tokio::select! {
-            rows = suites::measure(&self.suites, self.size, &settings) => Ok(rows),
+            rows = suites::measure(&self.suites, &self.options, &settings) => Ok(rows),
             signal = interrupts.next() => Err(signal),
         };
         Subject::delete_leftovers(&settings).await;

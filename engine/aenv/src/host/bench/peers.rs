@@ -9,9 +9,9 @@ use serde_json::json;
 use tokio::process::Command;
 use tokio_util::io::StreamReader;
 
-use super::memory::TouchedMemory;
 use super::subject::Subject;
-use super::timing::{COMMAND, Sample, run, time};
+use super::templates::Template;
+use super::timing::{COMMAND, Sample, run, time, time_call};
 
 const IS_SERVING: &str = "until (: </dev/tcp/127.0.0.1/8080); do sleep 0.1; done";
 
@@ -32,7 +32,7 @@ impl Files {
     pub async fn export(subject: &Subject, home: &Path) -> Result<Self> {
         let folder = home.join("peers");
         std::fs::create_dir_all(folder.join("rootfs"))?;
-        let sandbox = subject.start_children("subject", 1).await?.remove(0).client;
+        let sandbox = subject.start_one(Template::SMALL).await?.client;
         run(&sandbox, &["tar", "-C", "/", "--one-file-system", "--exclude=./tmp/*", "-cf", "/tmp/root.tar", "."])
             .await?;
         let tar = sandbox.read_file("/tmp/root.tar", None).await?.into_data_stream().map_err(std::io::Error::other);
@@ -61,10 +61,9 @@ impl Docker {
                     .args(["run", "--network=none", "--name", &self.image, &self.image])
                     .args(COMMAND),
             )
-            .await?;
-            Ok(Vec::<()>::new())
+            .await
         };
-        let (sample, _) = time(run, async |()| Ok(())).await?;
+        let sample = time_call(run).await?;
         finish(Command::new("docker").args(["rm", &self.image])).await.map(|()| sample)
     }
 }
@@ -84,7 +83,7 @@ impl Gvisor {
         let gvisor = Self(files.0.clone());
         finish(gvisor.runsc().arg("--version")).await?;
         finish(Command::new("tar").args(["-xf", "root.tar", "-C", "rootfs"]).current_dir(&files.0)).await?;
-        let process = json!({"args": ["python3", "/srv/serve.py"], "env": ["PATH=/usr/bin"], "cwd": "/", "user": {"uid": 0, "gid": 0}});
+        let process = json!({"args": ["python3", "/srv/serve.py", "8"], "env": ["PATH=/usr/bin"], "cwd": "/", "user": {"uid": 0, "gid": 0}});
         let config = json!({"ociVersion": "1.0.0", "process": process, "root": {"path": "rootfs"}});
         std::fs::write(files.0.join("config.json"), config.to_string())?;
         finish(gvisor.runsc().args(["run", "--detach", "parent"])).await?;
@@ -94,7 +93,6 @@ impl Gvisor {
     }
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
-        let _memory = TouchedMemory::for_children(count)?;
         let restore = async |index| {
             // runsc refuses a name that begins another.
             let name = format!("child-{index:04}");

@@ -5,27 +5,27 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aenv_api::native::{Access, Child, DeleteSandboxes, Fork, Status};
+use aenv_backend::Manifest;
 use aenv_graph::wire::Options;
 use aenv_guest::Client;
+use aenv_node::Layout;
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use reqwest::Method;
 use serde_json::json;
 
-use super::memory::TouchedMemory;
-use super::timing::{COMMAND, Sample, run, settle, time};
+use super::templates::Template;
+use super::timing::{COMMAND, Sample, run, settle, time, time_call};
 use crate::client::{Api, local};
 use crate::files::{Reporting, apply_until_interrupted, prepare};
 use crate::sandboxes::delete;
 use crate::settings::Settings;
 
-const TEMPLATE: &str = include_str!("subject.aenv.kdl");
-const POOL: &str = "pool \"warm\" from=\"subject\" warm=2\n";
 const REFILL_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Subject {
     api: Api,
-    file: PathBuf,
+    home: PathBuf,
 }
 
 pub struct Started {
@@ -37,14 +37,25 @@ async fn run_command(sandbox: &Started) -> Result<()> {
     run(&sandbox.client, COMMAND).await
 }
 
+async fn change(sandbox: &Started, commands: &[&[&str]]) -> Result<()> {
+    for command in commands {
+        run(&sandbox.client, command).await?;
+    }
+    settle().await
+}
+
+async fn time_call_and_commands(call: impl Future<Output = Result<()>>, sandboxes: &[Started]) -> Result<Sample> {
+    let called = async { call.await.map(|()| sandboxes.iter().collect()) };
+    Ok(time(called, async |sandbox: &&Started| run_command(sandbox).await).await?.0)
+}
+
 async fn delete_all(api: &Api) -> Result<()> {
     api.call("/aenv/v1/sandboxes/delete", &[], &DeleteSandboxes { all: true, ..Default::default() }).await
 }
 
 impl Subject {
     pub async fn start(settings: &Settings) -> Result<Self> {
-        let subject = Self { api: Api::connect(settings).await?, file: settings.home.join("bench.aenv.kdl") };
-        subject.apply(TEMPLATE).await.map(|()| subject)
+        Ok(Self { api: Api::connect(settings).await?, home: settings.home.clone() })
     }
 
     /// Otherwise a shutdown would pause them.
@@ -54,9 +65,36 @@ impl Subject {
         }
     }
 
-    async fn apply(&self, text: &str) -> Result<()> {
-        std::fs::write(&self.file, text)?;
-        let prepared = prepare(aenv_dsl::load(&self.file, &BTreeMap::new()).into_result()?, Options::default()).await?;
+    /// Builds a template, and gives a snapshot of it that the floor can restore.
+    pub async fn add(&self, template: Template) -> Result<Manifest> {
+        let earlier = self.memories().await?;
+        self.apply(&template.name(), &template.declaration()).await?;
+        // The first start mounts the image, which the floor then shares.
+        let first = self.start_one(template).await?;
+        let earlier = if let Template::Idle = template {
+            // Only a pause saves the envd of an idle sandbox.
+            let earlier = self.memories().await?;
+            self.call(&first, "pause").await?;
+            self.call(&first, "snapshots").await?;
+            earlier
+        } else {
+            earlier
+        };
+        delete(&self.api, &first.id).await?;
+        let state = |manifest: &Manifest| manifest.memory.as_ref().map(|memory| memory.state.clone());
+        let is_new = |manifest: &Manifest| earlier.iter().all(|old| state(old) != state(manifest));
+        self.memories().await?.into_iter().find(is_new).context("the template has no memory")
+    }
+
+    async fn memories(&self) -> Result<Vec<Manifest>> {
+        let manifests = aenv_node::read_manifests(&Layout(self.home.clone()).journal()).await?;
+        Ok(manifests.into_iter().filter(|manifest| manifest.memory.is_some()).collect())
+    }
+
+    async fn apply(&self, name: &str, text: &str) -> Result<()> {
+        let file = self.home.join(format!("{name}.aenv.kdl"));
+        std::fs::write(&file, text)?;
+        let prepared = prepare(aenv_dsl::load(&file, &BTreeMap::new()).into_result()?, Options::default()).await?;
         let quietly = Reporting { quiet: true, ..Reporting::default() };
         let code = apply_until_interrupted(&self.api, prepared, None, quietly).await?;
         ensure!(code == std::process::ExitCode::SUCCESS, "the benchmark's template was not built");
@@ -77,6 +115,18 @@ impl Subject {
         children.into_iter().map(started).collect()
     }
 
+    pub async fn start_one(&self, template: Template) -> Result<Started> {
+        Ok(self.start_children(&template.name(), 1).await?.remove(0))
+    }
+
+    async fn call(&self, sandbox: &Started, verb: &str) -> Result<()> {
+        self.api.call(&format!("/sandboxes/{{}}/{verb}"), &[&sandbox.id], &json!({})).await
+    }
+
+    async fn connect(&self, sandbox: &Started) -> Result<()> {
+        self.api.post("/aenv/v1/sandboxes/{}/connect", &[&sandbox.id], &json!({})).await.map(|_: Access| ())
+    }
+
     pub async fn delete_all(&self) -> Result<()> {
         delete_all(&self.api).await
     }
@@ -86,47 +136,50 @@ impl Subject {
         try_join_all(children.iter().map(|child| delete(&self.api, &child.id))).await.map(|_| sample)
     }
 
-    pub async fn fork(&self, count: u32) -> Result<Sample> {
-        let _memory = TouchedMemory::for_children(count)?;
-        self.time_and_delete(self.start_children("subject", count)).await
+    pub async fn fork(&self, template: Template, count: u32) -> Result<Sample> {
+        self.time_and_delete(self.start_children(&template.name(), count)).await
+    }
+
+    pub async fn fork_running(&self, parent: &Started) -> Result<Sample> {
+        self.time_and_delete(self.start_children(&parent.id, 1)).await
     }
 
     pub async fn resume(&self) -> Result<Sample> {
-        let paused = self.start_children("subject", 1).await?;
-        self.api.call("/sandboxes/{}/pause", &[&paused[0].id], &json!({})).await?;
+        let paused = self.start_one(Template::SMALL).await?;
+        self.call(&paused, "pause").await?;
         settle().await?;
-        let _memory = TouchedMemory::for_children(1)?;
-        self.time_and_delete(async {
-            let _: Access = self.api.post("/aenv/v1/sandboxes/{}/connect", &[&paused[0].id], &json!({})).await?;
-            Ok(paused)
-        })
-        .await
+        self.time_and_delete(async { self.connect(&paused).await.map(|()| vec![paused]) }).await
     }
 
-    pub async fn snapshot(&self, sandbox: &Started) -> Result<Sample> {
-        self.time_call(sandbox, self.api.call("/sandboxes/{}/snapshots", &[&sandbox.id], &json!({}))).await
+    /// The changes are commands, which are not timed.
+    pub async fn snapshot(&self, sandbox: &Started, changes: &[&[&str]]) -> Result<Sample> {
+        change(sandbox, changes).await?;
+        time_call_and_commands(self.call(sandbox, "snapshots"), std::slice::from_ref(sandbox)).await
     }
 
-    /// Gives a running sandbox, for the claim's baseline.
-    pub async fn add_pool(&self) -> Result<Started> {
-        self.apply(&format!("{TEMPLATE}{POOL}")).await?;
-        let running = self.start_children("warm", 1).await?.remove(0);
+    pub async fn pause(&self, sandbox: &Started, changes: &[&[&str]]) -> Result<Sample> {
+        change(sandbox, changes).await?;
+        let sample = time_call(self.call(sandbox, "pause")).await?;
+        self.connect(sandbox).await.map(|()| sample)
+    }
+
+    /// Gives as many running sandboxes, for the claim's baseline.
+    pub async fn add_pool(&self, warm: u32) -> Result<Vec<Started>> {
+        let (name, declaration) = (Template::SMALL.name(), Template::SMALL.declaration());
+        self.apply(&name, &format!("{declaration}pool \"warm\" from=\"{name}\" warm={warm}\n")).await?;
+        let running = self.start_children("warm", warm).await?;
         self.refilled().await.map(|()| running)
     }
 
-    pub async fn claim(&self) -> Result<Sample> {
-        let sample = self.time_and_delete(self.start_children("warm", 1)).await?;
+    pub async fn claim(&self, count: u32) -> Result<Sample> {
+        let sample = self.time_and_delete(self.start_children("warm", count)).await?;
         self.refilled().await.map(|()| sample)
     }
 
-    pub async fn call_and_command(&self, running: &Started) -> Result<Sample> {
+    pub async fn call_and_commands(&self, running: &[Started]) -> Result<Sample> {
         let call =
             async { Ok(self.api.send(self.api.request(Method::GET, "/health", &[])).await?.bytes().await.map(drop)?) };
-        self.time_call(running, call).await
-    }
-
-    async fn time_call(&self, sandbox: &Started, call: impl Future<Output = Result<()>>) -> Result<Sample> {
-        Ok(time(async { call.await.map(|()| vec![()]) }, async |()| run_command(sandbox).await).await?.0)
+        time_call_and_commands(call, running).await
     }
 
     async fn refilled(&self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! What is compared with what.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
@@ -7,27 +9,33 @@ use super::bare::Bare;
 use super::peers::{Docker, Files, Gvisor};
 use super::report::Row;
 use super::subject::Subject;
+use super::templates::{CHANGE_HEAP, CHANGE_LARGE_FILE, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES};
 use super::timing::{compare, repeat, run};
 use crate::output::note;
 use crate::settings::Settings;
 
 /// A single sandbox is quick to time, so it is timed this many times a round.
 const SINGLES_A_ROUND: u32 = 6;
+const SMALL: Template = Template::SMALL;
+const MEDIUM: Template = Template::Server(256);
+const LARGE: Template = Template::Server(1024);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Suite {
-    /// A claim, a start, a resume and a fork, beside bare CRIU or bare Firecracker
+    /// Claims, starts, a resume and a fork, beside bare CRIU or bare Firecracker
     Floor,
+    /// Forks, snapshots and pauses with heaps of 256 MiB and 1 GiB
+    Heaps,
     /// A fork beside gVisor's restores, and a start beside `docker run`
     Peers,
     /// A fork four times as wide, and a start on a crowded host
     Scale,
-    /// A second snapshot, with and without a GiB of files from before the first
+    /// A second capture, with and without a GiB of data or 200,000 files from before the first
     Snapshots,
 }
 
-#[derive(Args, Clone, Copy)]
-pub struct Size {
+#[derive(Args)]
+pub struct Options {
     /// How many times to take each fork, after one to warm up
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
@@ -37,59 +45,142 @@ pub struct Size {
     /// How many sandboxes make a crowded host
     #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u32).range(1..=4000))]
     crowd: u32,
+    /// The CRIU to run bare, such as a stock one [default: the server's own]
+    #[arg(long, value_name = "PATH")]
+    bare_criu: Option<PathBuf>,
 }
 
-pub async fn measure(suites: &[Suite], size: Size, settings: &Settings) -> Result<Vec<Row>> {
-    let subject = Subject::start(settings).await?;
-    // The first start mounts the image, which the floor then shares.
-    subject.fork(1).await?;
-    let bare = Bare::beside(settings).await?;
-    let Size { rounds, forks, crowd } = size;
-    let singles = rounds * SINGLES_A_ROUND;
-    let (fork_name, wider_name) = (format!("fork-{forks}"), format!("fork-{}", 4 * forks));
-    let start = ("start", async || subject.fork(1).await);
-    let fork = (fork_name.as_str(), async || subject.fork(forks).await);
+struct Run<'a> {
+    settings: &'a Settings,
+    options: &'a Options,
+    subject: Subject,
+    singles: u32,
+}
 
+pub async fn measure(suites: &[Suite], options: &Options, settings: &Settings) -> Result<Vec<Row>> {
+    let subject = Subject::start(settings).await?;
+    let run = Run { settings, options, subject, singles: options.rounds * SINGLES_A_ROUND };
+    let bare = run.add(SMALL).await?;
     let mut rows = Vec::new();
-    if suites.contains(&Suite::Floor) {
-        let floor = (bare.name(), async || bare.restore(1).await);
-        rows.push(compare(start, floor, singles).await?);
-        rows.push(compare(("resume", async || subject.resume().await), floor, singles).await?);
-        rows.push(compare(fork, (bare.name(), async || bare.restore(forks).await), rounds).await?);
-    }
-    if suites.contains(&Suite::Peers) {
-        let files = Files::export(&subject, &settings.home).await?;
-        match Docker::import(&files).await {
-            Ok(docker) => rows.push(compare(start, ("docker run", async || docker.run().await), singles).await?),
-            Err(why) => note!("Leaving out Docker: {why:#}"),
-        }
-        match Gvisor::checkpoint(&files).await {
-            Ok(gvisor) => rows.push(compare(fork, ("gVisor", async || gvisor.restore(forks).await), rounds).await?),
-            Err(why) => note!("Leaving out gVisor: {why:#}"),
-        }
-    }
-    if suites.contains(&Suite::Scale) {
-        rows.push(compare((&wider_name, async || subject.fork(4 * forks).await), fork, rounds).await?);
-        note!("Timing a start among {crowd}");
-        let mut alone = repeat(&start.1, singles / 2).await?;
-        subject.start_children("subject", crowd).await?;
-        let crowded = repeat(&start.1, singles).await?;
-        subject.delete_all().await?;
-        alone.extend(repeat(&start.1, singles / 2).await?);
-        rows.push(Row::new(&format!("start-among-{crowd}"), &crowded, "start", &alone));
-    }
-    if suites.contains(&Suite::Snapshots) {
-        let pair = subject.start_children("subject", 2).await?;
-        run(&pair[0].client, &["dd", "if=/dev/urandom", "of=/large", "bs=1M", "count=1024"]).await?;
-        let large = ("snapshot-after-1GiB", async || subject.snapshot(&pair[0]).await);
-        rows.push(compare(large, ("snapshot", async || subject.snapshot(&pair[1]).await), singles).await?);
-        subject.delete_all().await?;
+    for suite in Suite::value_variants().iter().filter(|suite| suites.contains(suite)) {
+        rows.extend(match suite {
+            Suite::Floor => run.floor(&bare).await?,
+            Suite::Heaps => run.heaps().await?,
+            Suite::Peers => run.peers().await?,
+            Suite::Scale => run.scale().await?,
+            Suite::Snapshots => run.snapshots().await?,
+        });
+        run.subject.delete_all().await?;
     }
     // Last, since every later start would take from its pool.
     if suites.contains(&Suite::Floor) {
-        let running = subject.add_pool().await?;
-        let command = ("a command and a call", async || subject.call_and_command(&running).await);
-        rows.insert(0, compare(("claim", async || subject.claim().await), command, singles).await?);
+        rows.splice(..0, run.claims().await?);
     }
     Ok(rows)
+}
+
+impl Run<'_> {
+    async fn add(&self, template: Template) -> Result<Bare> {
+        Bare::beside(self.settings, self.options.bare_criu.as_deref(), self.subject.add(template).await?).await
+    }
+
+    async fn floor(&self, bare: &Bare) -> Result<Vec<Row>> {
+        let (subject, singles, Options { rounds, forks, .. }) = (&self.subject, self.singles, self.options);
+        let bare_idle = self.add(Template::Idle).await?;
+        let one = (bare.name(), async || bare.restore(1).await);
+        let one_idle = (bare.name(), async || bare_idle.restore(1).await);
+        let many = (bare.name(), async || bare.restore(*forks).await);
+        Ok(vec![
+            compare(("start", async || subject.fork(SMALL, 1).await), one, singles).await?,
+            compare(("start-idle", async || subject.fork(Template::Idle, 1).await), one_idle, singles).await?,
+            compare(("resume", async || subject.resume().await), one, singles).await?,
+            compare((&format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await), many, *rounds).await?,
+        ])
+    }
+
+    async fn claims(&self) -> Result<Vec<Row>> {
+        let (subject, Options { rounds, forks, .. }) = (&self.subject, self.options);
+        let running = subject.add_pool(*forks).await?;
+        let one = ("a command and a call", async || subject.call_and_commands(&running[..1]).await);
+        let many = (&*format!("{forks} commands and a call"), async || subject.call_and_commands(&running).await);
+        Ok(vec![
+            compare(("claim", async || subject.claim(1).await), one, self.singles).await?,
+            compare((&format!("claim-{forks}"), async || subject.claim(*forks).await), many, *rounds).await?,
+        ])
+    }
+
+    async fn heaps(&self) -> Result<Vec<Row>> {
+        let (subject, singles, Options { rounds, forks, .. }) = (&self.subject, self.singles, self.options);
+        let (bare_medium, bare_large) = (self.add(MEDIUM).await?, self.add(LARGE).await?);
+        let fork_large = (&*format!("fork-{forks}-1GiB"), async || subject.fork(LARGE, *forks).await);
+        let fork_medium = (&*format!("fork-{forks}-256MiB"), async || subject.fork(MEDIUM, *forks).await);
+        let fork_small = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
+        let start_large = ("start-1GiB", async || subject.fork(LARGE, 1).await);
+        let mut rows = vec![
+            compare(fork_large, fork_small, *rounds).await?,
+            compare(fork_medium, (bare_medium.name(), async || bare_medium.restore(*forks).await), *rounds).await?,
+            compare(start_large, (bare_large.name(), async || bare_large.restore(1).await), *rounds).await?,
+        ];
+
+        let (large, small) = (subject.start_one(LARGE).await?, subject.start_one(SMALL).await?);
+        run(&large.client, WRITE_LARGE_FILE).await?;
+        let changes = &[CHANGE_HEAP, CHANGE_LARGE_FILE];
+        let snapshot_large = ("snapshot-1GiB", async || subject.snapshot(&large, changes).await);
+        let pause_large = ("pause-1GiB", async || subject.pause(&large, changes).await);
+        rows.push(
+            compare(snapshot_large, ("snapshot", async || subject.snapshot(&small, changes).await), singles).await?,
+        );
+        if let Bare::Criu(_) = bare_large {
+            rows.push(compare(snapshot_large, (bare_large.name(), async || bare_large.dump().await), *rounds).await?);
+        }
+        rows.push(compare(pause_large, ("pause", async || subject.pause(&small, changes).await), singles).await?);
+        Ok(rows)
+    }
+
+    async fn peers(&self) -> Result<Vec<Row>> {
+        let (subject, Options { rounds, forks, .. }) = (&self.subject, self.options);
+        let files = Files::export(subject, &self.settings.home).await?;
+        let start = ("start", async || subject.fork(SMALL, 1).await);
+        let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
+        let mut rows = Vec::new();
+        match Docker::import(&files).await {
+            Ok(docker) => rows.push(compare(start, ("docker run", async || docker.run().await), self.singles).await?),
+            Err(why) => note!("Leaving out Docker: {why:#}"),
+        }
+        match Gvisor::checkpoint(&files).await {
+            Ok(gvisor) => rows.push(compare(fork, ("gVisor", async || gvisor.restore(*forks).await), *rounds).await?),
+            Err(why) => note!("Leaving out gVisor: {why:#}"),
+        }
+        Ok(rows)
+    }
+
+    async fn scale(&self) -> Result<Vec<Row>> {
+        let (subject, singles, Options { rounds, forks, crowd, .. }) = (&self.subject, self.singles, self.options);
+        let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
+        let wider = (&*format!("fork-{}", 4 * forks), async || subject.fork(SMALL, 4 * forks).await);
+        let widths = compare(wider, fork, *rounds).await?;
+
+        note!("Timing a start among {crowd}");
+        let start = async || subject.fork(SMALL, 1).await;
+        let mut alone = repeat(&start, singles / 2).await?;
+        subject.start_children(&SMALL.name(), *crowd).await?;
+        let crowded = repeat(&start, singles).await?;
+        subject.delete_all().await?;
+        alone.extend(repeat(&start, singles / 2).await?);
+        Ok(vec![widths, Row::new(&format!("start-among-{crowd}"), &crowded, "start", &alone)])
+    }
+
+    async fn snapshots(&self) -> Result<Vec<Row>> {
+        let subject = &self.subject;
+        let sandboxes = subject.start_children(&SMALL.name(), 3).await?;
+        let (plain, with_data, with_files) = (&sandboxes[0], &sandboxes[1], &sandboxes[2]);
+        run(&with_data.client, WRITE_LARGE_FILE).await?;
+        run(&with_files.client, WRITE_MANY_FILES).await?;
+        let after_data = ("snapshot-after-1GiB", async || subject.snapshot(with_data, &[]).await);
+        let after_files = ("live-fork-after-200000-files", async || subject.fork_running(with_files).await);
+        Ok(vec![
+            compare(after_data, ("snapshot", async || subject.snapshot(plain, &[]).await), self.singles).await?,
+            compare(after_files, ("live-fork", async || subject.fork_running(plain).await), self.singles).await?,
+        ])
+    }
 }

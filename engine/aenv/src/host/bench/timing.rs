@@ -34,6 +34,12 @@ pub async fn time<C>(
     Ok((Sample { start, command: began.elapsed() - start }, children))
 }
 
+/// For a call after which no command runs.
+pub async fn time_call(call: impl Future<Output = Result<()>>) -> Result<Sample> {
+    let began = Instant::now();
+    call.await.map(|()| Sample { start: began.elapsed(), command: Duration::ZERO })
+}
+
 /// Takes each in turn, after one of each to warm up.
 pub async fn compare(
     (name, ours): (&str, impl AsyncFn() -> Result<Sample>),
