@@ -1,0 +1,35 @@
+"""No program may notice a capture."""
+
+import pytest
+from guests import PROGRAMS
+from harness import PYTHON
+
+BEGIN = 'setsid python3 -ISc "$0" </dev/null >/dev/null 2>&1 & until [ -e /tmp/halfway ]; do sleep 0.1; done'
+FINISH = "touch /tmp/go; until [ -e /tmp/done ]; do sleep 0.1; done; cd /tmp/results; grep -r '' ."
+
+
+def noticed(server, sandbox):
+    lines = server.cli("exec", "--timeout", 600, sandbox, "sh", "-ec", FINISH).stdout.splitlines()
+    assert len(lines) >= 15
+    return [line for line in lines if not line.endswith(":unnoticed")]
+
+
+@pytest.mark.both
+@pytest.mark.slow_in_lab
+def test_no_program_notices_a_fork_a_fork_of_a_fork_or_a_pause(server):
+    server.apply(f'template "halves" {{ {PYTHON}; cpus 1; memory "384MiB"; }}')
+    untouched, parent = server.fork("halves", 2)
+    for sandbox in (untouched, parent):
+        server.cli("exec", "--timeout", 600, sandbox, "sh", "-c", BEGIN, (PROGRAMS / "two_halves.py").read_text())
+    child, resumed = server.fork(parent, 2)
+    (grandchild,) = server.fork(child)
+    server.cli("pause", resumed)
+    server.cli("resume", resumed)
+
+    assert noticed(server, untouched) == noticed(server, parent) == []
+    # Linux stamps a process as it makes it, and has no call that sets the stamp.
+    impossible = ["./time_of_its_start"] if server.backend == "container" else []
+    for sandbox in (child, grandchild, resumed):
+        lines = noticed(server, sandbox)
+        assert sorted({line.split(":")[0] for line in lines}) == impossible, "\n".join(lines)
+    server.cli("destroy", server.file)
