@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 use aenv_backend::{Cgroup, Process, ProcessId, Spawn, on_own_thread};
 use anyhow::{Context, Result, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat, openat};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change, mount_remount};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -105,7 +104,7 @@ impl Jail {
     }
 
     pub fn has_ended(&self) -> bool {
-        poll(&mut [PollFd::new(&self.process, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        self.process.has_ended()
     }
 
     pub fn printed(&self) -> String {

@@ -31,13 +31,20 @@ impl Holder {
         let (socket, theirs) = socket_pair()?;
         let confinement = Confinement { cgroup: None, merge_pages };
         let pid = confinement.spawn(criu.command().args(["swrk", "holder"]), [None, Some(theirs.as_fd()), None])?;
-        Ok(Self { process: Process::open(pid)?, socket, bytes: 0 })
+        Ok(Self::new(Process::open(pid)?, socket))
+    }
+
+    fn new(process: Process, socket: UnixDatagram) -> Self {
+        // It is reaped at once, whoever ends it.
+        let watched = process.clone();
+        tokio::spawn(async move { watched.exited().await });
+        Self { process, socket, bytes: 0 }
     }
 
     /// A holder of other images. It shares with this one the pages that both get from the same file.
     pub async fn derive(&self, images: &Path, most_mib: u64) -> Result<Self> {
         let (process, socket) = self.fork(b'h', most_mib.try_into()?, &[File::open(images)?.as_fd()]).await?;
-        let mut holder = Self { process, socket, bytes: 0 };
+        let mut holder = Self::new(process, socket);
         let mib = hear(&holder.socket).await.context("loading the snapshot's memory")?;
         holder.bytes = u64::try_from(mib)? << 20;
         Ok(holder)
@@ -78,8 +85,7 @@ impl Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        let process = self.process.clone();
-        tokio::spawn(async move { process.kill().await });
+        let _ = rustix::process::pidfd_send_signal(&self.process, rustix::process::Signal::KILL);
     }
 }
 
