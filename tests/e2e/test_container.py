@@ -56,6 +56,16 @@ open("/tmp/ready", "w").close()
 time.sleep(600)
 """
 
+DEBUGGER = """
+import ctypes, os, subprocess, time
+program = subprocess.Popen(["sleep", "600"])
+PTRACE_SEIZE = 0x4206
+assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, program.pid, None, None) == 0
+print(os.getpid(), program.pid, file=open("/tmp/pids", "w"), flush=True)
+os.rename("/tmp/pids", "/tmp/ready")
+time.sleep(600)
+"""
+
 LIST_FILES = """
 set +e; cd /
 find work etc/apt usr/share/doc/bash -type d -printf '%p %m %U\\n' -o -printf '%p %y %m %U %s %T@ %l\\n' 2>&1 | sort
@@ -107,11 +117,22 @@ def test_a_process_that_cannot_be_dumped_gives_the_cause_and_the_sandbox_runs_on
     for verb in (["snapshot", guest.id, "--name", "never"], ["pause", guest.id], ["fork", guest.id]):
         refusal = server.cli(*verb, check=False)
         assert refusal.returncode == 1 and "CRIU" in refusal.stderr and "socket" in refusal.stderr, refusal
+        assert f'"python3" (pid {pid})' in refusal.stderr and "--no-memory" in refusal.stderr
         assert guest.status()["state"] == "running" and guest.sh(find) == pid
         assert "sleeping" in guest.sh(f"grep State /proc/{pid}/status")
     guest.sh(f"kill {pid}")
     (child,) = guests.fork(guest)
     assert child.sh("ls /tmp/ready") == "/tmp/ready"
+
+
+def test_a_debugger_is_named_with_its_program_and_the_way_out(guests: Guests):
+    guest, server = guests.create(), guests.server
+    guest.start("debugger", DEBUGGER)
+    wait_for(guest, "/tmp/ready")
+    debugger, program = guest.sh("cat /tmp/ready").split()
+    refusal = server.cli("fork", guest.id, check=False).stderr
+    assert f'"python3" (pid {debugger}) is attached to "sleep" (pid {program})' in refusal and "--no-memory" in refusal
+    assert server.sh(server.fork(guest.id, 1, "--no-memory")[0], "cat /tmp/ready").split() == [debugger, program]
 
 
 def random_edits(chance: random.Random) -> str:

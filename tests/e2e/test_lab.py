@@ -153,6 +153,32 @@ def test_a_killed_firecracker_stops_its_sandbox_and_a_machine_that_cannot_be_is_
 
 
 @microvm
+def test_a_guest_that_a_killed_server_left_paused_before_its_snapshot_answers_again(own_server):
+    server = own_server
+    server.apply(TINY)
+    (sandbox,) = server.fork("tiny")
+    server.sh(sandbox, "echo kept >/dev/shm/note")
+    socket = f"/proc/{pid_of(server, sandbox)}/root/api.sock"
+    server.kill()
+    server.host(f"""curl -sSf --unix-socket {socket} -X PATCH -d '{{"state": "Paused"}}' http://localhost/vm""")
+    server.start()
+    assert server.sh(sandbox, "cat /dev/shm/note") == server.sh(server.fork(sandbox)[0], "cat /dev/shm/note") == "kept"
+
+
+@pytest.mark.slow
+def test_containers_work_inside_a_cgroup_namespace_that_has_processes(lab):
+    """As under `docker run --privileged`."""
+    inside = f"umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup; {BINARY} doctor --json"
+    script = f"""
+        cd /sys/fs/cgroup; echo +cpu +cpuset +memory +pids >cgroup.subtree_control
+        mkdir docker; echo $$ >docker/cgroup.procs; cd /
+        AENV_BACKEND=container AENV_HOME=$TMPDIR/docker unshare --cgroup --mount sh -ec {shlex.quote(inside)}
+    """
+    report = json.loads(lab.run(script, timeout=600).stdout)
+    assert [check["ok"] for check in report["checks"] if check["name"] == "trial"] == [True]
+
+
+@microvm
 def test_a_snapshot_is_whole_after_a_diff_was_lost(example):
     (parent,) = example.fork("snap")
     example.sh(parent, "notes add 'in the lost diff'")
@@ -273,6 +299,6 @@ def test_bench_times_microvms_beside_bare_firecracker(backend, new_lab_server, l
     bench = f"{shlex.quote(str(BINARY))} bench --backend firecracker --home $TMPDIR/bench --rounds 1 --forks 8 --json"
     rows = json.loads(lab.run(bench, timeout=800).stdout)
     print(*rows, sep="\n")
-    assert [row["name"] for row in rows if row["baseline"] == "bare Firecracker"] == ["start", "resume", "fork-8"]
+    assert [row["name"] for row in rows if row["baseline"] == "bare Firecracker"] == ["start", "start-idle", "resume", "fork-8"]
     assert lab.run("ls -A $TMPDIR/bench").stdout == ""
     assert lab.run("cat /proc/[0-9]*/comm; :").stdout.split().count("firecracker") <= before

@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import BINARY, EXAMPLE, Server, eventually, variables
+from harness import BINARY, EXAMPLE, STOCK_CRIU, Server, eventually, variables
 
 
 def states(server):
@@ -97,11 +97,21 @@ def test_doctor_says_which_backend_works_and_why():
     assert code == 1 and "is not CRIU" in report["reason"]
 
 
+def test_doctor_fails_where_all_seems_well_and_a_sandbox_cannot_fork(tmp_path):
+    criu = tmp_path / "criu"
+    criu.write_text(f'#!/bin/sh\n[ "$1" = swrk ] || exec {STOCK_CRIU} "$@"\n')
+    criu.chmod(0o755)
+    code, report = doctor("--backend", "container", "--criu", criu, "--home", tmp_path / "home")
+    assert [check["name"] for check in report["checks"] if check["required"] and not check["ok"]] == ["trial"]
+    assert code == 1 and "CRIU" in report["reason"]
+    assert list(tmp_path.iterdir()) == [criu]
+
+
 def test_bench_times_each_figure_beside_its_floor_and_leaves_nothing(server, tmp_path):
     settings = variables(server.settings | {"home": tmp_path})
-    rows = {row["name"]: row for row in json.loads(server.cli("bench", "--rounds", 1, "--json", env=settings).stdout)}
-    assert rows.keys() >= {"claim", "start", "fork-64"}
-    assert rows["start"]["baseline"] == rows["fork-64"]["baseline"] == "bare CRIU"
+    rows = {row["name"]: row for row in json.loads(server.cli("bench", "--rounds", 1, "--forks", 8, "--json", env=settings).stdout)}
+    assert rows.keys() >= {"claim", "claim-8", "start", "start-idle", "fork-8"}
+    assert rows["start"]["baseline"] == rows["fork-8"]["baseline"] == "bare CRIU"
     for row in rows.values():
         assert row["ratio"] == pytest.approx(row["median_ms"] / row["baseline_ms"], abs=0.01)
     assert list(tmp_path.iterdir()) == []

@@ -49,7 +49,7 @@ const SETTINGS: &[Setting] = &[
     server("block-transport", "NAME", "auto, ublk or fuse: how layers are shown to the kernel [default: auto]"),
     server("hang-timeout", "DURATION", "How long a sandbox may stay silent before it is stopped [default: 5m]"),
     server("merge-pages", "on|off", "Let the kernel merge containers' equal pages, which leaks timing [default: off]"),
-    server("spare-disks", "N", "The most empty disks to make for containers ahead of time [default: 256]"),
+    server("spare-disks", "N", "The most disks to make for containers ahead of time [default: 256]"),
     server("max-sandboxes", "N", "How many sandboxes may run at once [default: as many as the host has room for]"),
     server("reserve-memory", "SIZE", "The host's memory that starts leave free [default: 256MiB]"),
     server("reserve-disk", "SIZE", "The room on the home's disk below which nothing starts [default: 256MiB]"),

@@ -91,6 +91,7 @@ impl Cgroups {
         let parent = cgroups.get("");
         parent.make()?;
         if cgroups.unified {
+            vacate_namespace_root()?;
             for directory in [Path::new(MOUNT), &parent.directory("")] {
                 write(&directory.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
             }
@@ -371,6 +372,23 @@ impl Cgroup {
         let pairs = text.lines().filter_map(|line| line.split_once(' '));
         Counters(pairs.filter_map(|(key, value)| Some((key.to_owned(), value.parse().ok()?))).collect())
     }
+}
+
+/// Inside a container the top cgroup is not the true root, so it cannot hand its controllers down while it has processes.
+fn vacate_namespace_root() -> Result<()> {
+    let (top, leaf) = (Path::new(MOUNT), Path::new(MOUNT).join("init"));
+    // The true root has no such file.
+    if !top.join("cgroup.type").exists() {
+        return Ok(());
+    }
+    // A process may fork as it is moved, so this looks more than once.
+    for _ in 0..8 {
+        for pid in fs::read_to_string(top.join("cgroup.procs"))?.lines() {
+            fs::create_dir_all(&leaf).with_context(|| format!("making the cgroup {}", leaf.display()))?;
+            let _ = write(&leaf.join("cgroup.procs"), pid);
+        }
+    }
+    Ok(())
 }
 
 fn write(path: &Path, value: &str) -> Result<()> {

@@ -8,7 +8,7 @@ use aenv_node_api::BackendKind;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use crate::criu::{Hook, Task, chain};
+use crate::criu::{Hook, Task, chain, culprit};
 use crate::dev::GUEST_ENVD;
 use crate::disk::Disk;
 use crate::files::Copier;
@@ -105,7 +105,8 @@ impl Container {
                 self.save_disk(made).await
             }
         };
-        worker.run(Task::Dump { pid: self.process.id().pid, stop }, &directory, &external, hook).await?;
+        let dumped = worker.run(Task::Dump { pid: self.process.id().pid, stop }, &directory, &external, hook).await;
+        dumped.map_err(|error| culprit::name_in(error, &self.cgroup.processes()))?;
 
         self.describe(state, earlier, Some(self.shared.criu.version.clone()))
     }

@@ -56,19 +56,40 @@ impl MicroVm {
         api.throttle_drive(false).await
     }
 
+    /// Firecracker forgets which pages were dirty as it writes them. If it wrote a Diff that never reached the record,
+    /// through a failure or the server's death, then this mark is there already and only a Full snapshot is right.
+    fn mark_snapshot(&self) -> io::Result<bool> {
+        self.jail.mark(&format!("snapshot-{}", self.record.snapshots))
+    }
+
+    fn discard_snapshot(&self) {
+        [file::NEW_MEMORY, file::NEW_STATE].iter().for_each(|name| self.jail.remove(name));
+    }
+
+    /// After a resume, Firecracker 1.16.1 holds the vsock back until the guest has answered a reset that only a snapshot
+    /// sends. So one is taken, though it is not wanted. It sends the reset first, even if it then fails.
+    pub(crate) async fn resume_after_unfinished_capture(&self) -> Result<()> {
+        let api = Api(&self.jail);
+        self.mark_snapshot()?;
+        self.discard_snapshot();
+        let _ = api.snapshot(true).await;
+        self.discard_snapshot();
+        api.resume().await
+    }
+
     /// The guest stands still only while Firecracker writes its pages, and not while they are stored.
     async fn take_memory(&mut self, drive: &Attached, stop: bool) -> Result<Memory> {
         let (shared, jail) = (self.shared.clone(), self.jail.clone());
         let _turn = shared.snapshot_turns.acquire().await?;
-        // Firecracker forgets which pages were dirty as it writes them. If it wrote a Diff that never reached the
-        // record, through a failure or the server's death, then this mark is there and only a Full snapshot is right.
-        let is_diff = jail.mark(&format!("snapshot-{}", self.record.snapshots))?;
-        let discard = || [file::NEW_MEMORY, file::NEW_STATE].map(|name| jail.remove(name));
-        discard();
+        let is_diff = self.mark_snapshot()?;
+        self.discard_snapshot();
 
         self.pause_with_drive_flushed(drive).await?;
         let api = Api(&jail);
-        api.snapshot(is_diff).await.inspect_err(|_| _ = discard()).context("cannot save the sandbox's memory")?;
+        api.snapshot(is_diff)
+            .await
+            .inspect_err(|_| self.discard_snapshot())
+            .context("cannot save the sandbox's memory")?;
         let pages = jail.take(file::NEW_MEMORY, machine::memory_bytes(self.machine));
         let (pages, devices) = (pages?, jail.take(file::NEW_STATE, OVERHEAD_BYTES)?);
         self.seal().await?;

@@ -76,7 +76,10 @@ impl MicroVm {
         standstill::carry_on(&self.jail.process)?;
         let api = Api(&self.jail);
         api.throttle_drive(false).await?;
-        if api.is_paused().await? { api.resume().await } else { Ok(()) }
+        if api.is_paused().await? {
+            self.resume_after_unfinished_capture().await?;
+        }
+        Ok(())
     }
 }
 

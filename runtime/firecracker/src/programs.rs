@@ -12,8 +12,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
-/// The first with free-page reporting.
-const MINIMUM: (u32, u32) = (1, 14);
+/// Guests that an older one restores fault on processors with CET.
+const MINIMUM: [u32; 3] = [1, 16, 1];
 pub const FIRECRACKER: &str = "firecracker";
 const JAILER: &str = "jailer";
 
@@ -74,9 +74,9 @@ fn version(firecracker: &Path) -> Result<String> {
 fn parse_version(output: &str) -> Result<String> {
     let version =
         output.lines().find_map(|line| line.strip_prefix("Firecracker v")).context("it is not Firecracker")?;
-    let mut numbers = version.split('.').map(|number| number.parse().unwrap_or(0));
-    let (found, (major, minor)) = ((numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)), MINIMUM);
-    ensure!(found >= MINIMUM, "it is Firecracker {version}, and aenv needs {major}.{minor} or later");
+    let numbers = version.split(['.', '-']).map_while(|number| number.trim().parse::<u32>().ok());
+    let [major, minor, patch] = MINIMUM;
+    ensure!(numbers.ge(MINIMUM), "it is Firecracker {version}, and aenv needs {major}.{minor}.{patch} or later");
     Ok(version.trim().to_owned())
 }
 
@@ -153,7 +153,10 @@ mod tests {
     fn an_old_firecracker_and_another_program_are_refused() {
         assert_eq!(parse_version("Firecracker v1.17.0-dev\n\nexiting").unwrap(), "1.17.0-dev");
         assert_eq!(parse_version("Firecracker v2.0.0").unwrap(), "2.0.0");
-        assert!(parse_version("Firecracker v1.9.1").unwrap_err().to_string().contains("1.14 or later"));
+        assert_eq!(parse_version("Firecracker v1.16.1").unwrap(), "1.16.1");
+        for old in ["Firecracker v1.9.1", "Firecracker v1.14.4", "Firecracker v1.16.0"] {
+            assert!(parse_version(old).unwrap_err().to_string().contains("1.16.1 or later"));
+        }
         assert!(parse_version("true (GNU coreutils) 9.1").unwrap_err().to_string().contains("not Firecracker"));
     }
 

@@ -31,6 +31,8 @@ pub fn find_criu(settings: &Settings) -> Result<Criu> {
 
 /// A line that describes it, or why it cannot be used.
 pub fn check(settings: &Settings) -> Result<String> {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    ensure!(is_recent(&release), "containers need Linux 5.19 or later, and this is {}", release.trim());
     let filesystems = std::fs::read_to_string("/proc/filesystems").unwrap_or_default();
     let has_overlay = filesystems.contains("\toverlay\n")
         || std::process::Command::new("modprobe").arg("overlay").output().is_ok_and(|it| it.status.success());
@@ -48,6 +50,12 @@ pub fn check(settings: &Settings) -> Result<String> {
     Ok(format!("CRIU {} at {}, {memory}", criu.version, criu.path.display()))
 }
 
+/// Before 5.19, overlayfs takes no layer whose ids are mapped.
+fn is_recent(kernel_release: &str) -> bool {
+    let numbers = kernel_release.split(|letter: char| !letter.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok());
+    numbers.ge([5, 19])
+}
+
 pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn Backend>> {
     let config = Config {
         directory: directory(&host.home),
@@ -63,4 +71,13 @@ pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn
         helper: helper("container"),
     };
     Ok(Arc::new(Containers::open(config).await?))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_kernel_before_5_19_is_too_old() {
+        let releases = ["4.19.0-26-amd64", "5.15.0-122-generic", "5.19.0", "5.19-rc1", "6.1.0-40-cloud-amd64"];
+        assert_eq!(releases.map(super::is_recent), [false, false, true, true, true]);
+    }
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::{choose_backend, container, find_program, firecracker, require_root};
+use super::{choose_backend, container, find_program, firecracker, require_root, trial};
 use crate::output::{self, out};
 use crate::settings::Settings;
 
@@ -47,20 +47,23 @@ impl Doctor {
         require_root("doctor")?;
         let ublk = aenv_block::check_ublk().map(|()| ublk_detail()).map_err(|why| anyhow::anyhow!("{why}"));
         let network = aenv_net::check().await.map(|()| "namespaces, veth and nftables work".to_owned());
-        let has_ublk = ublk.is_ok();
-        let checks = vec![
+        let mut checks = vec![
             Check::new("cgroups", true, cgroups()),
             Check::new("network", true, network.map_err(Into::into)),
             Check::new("ublk", false, ublk.context("FUSE serves layers instead")),
-            Check::new("fuse", !has_ublk, fuse()),
+            Check::new("fuse", true, fuse()),
             Check::new("debian", false, bootstrapper()),
             Check::new("firecracker", false, firecracker::check(settings).await.map(firecracker::with_advice)),
             Check::new("container", false, container::check(settings)),
         ];
-        let chosen = match checks.iter().find(|check| check.required && !check.ok) {
-            Some(check) => Err(anyhow::anyhow!("{}: {}", check.name, check.detail)),
+        let mut chosen = match first_lack(&checks) {
+            Some(lack) => Err(lack),
             None => choose_backend(settings).await,
         };
+        if let Ok((backend, _)) = chosen {
+            checks.push(Check::new("trial", true, trial::run(settings, backend).await));
+            chosen = first_lack(&checks).map_or(chosen, Err);
+        }
         let report = match chosen {
             Ok((backend, reason)) => Report { backend: Some(backend.to_string()), reason, checks },
             Err(why) => Report { backend: None, reason: format!("{why:#}"), checks },
@@ -78,6 +81,11 @@ impl Doctor {
         }
         Ok(output::exit_code(report.backend.is_some()))
     }
+}
+
+fn first_lack(checks: &[Check]) -> Option<anyhow::Error> {
+    let check = checks.iter().find(|check| check.required && !check.ok)?;
+    Some(anyhow::anyhow!("{}: {}", check.name, check.detail))
 }
 
 fn sentence(text: &str) -> String {

@@ -7,6 +7,7 @@ mod firecracker;
 mod roles;
 mod serve;
 mod setup;
+mod trial;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,6 +1,7 @@
 //! Running CRIU as a worker that calls back at each phase, so that its hooks need no scripts.
 
 pub mod chain;
+pub mod culprit;
 mod holder;
 mod holders;
 mod program;
@@ -12,11 +13,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use aenv_backend::Process;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use prost::Message;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UnixDatagram;
 
+use self::culprit::Failure;
 pub use self::holders::{Holders, Sharer};
 pub use self::program::{CRIU_CHANGES, Criu, PINNED_CRIU};
 use crate::stage::{self, Confinement, Staged};
@@ -128,8 +130,7 @@ impl Worker {
                 if let Some(failure) = hook_failure {
                     return Err(failure);
                 }
-                ensure!(response.success || is_called_off, self.failure(length == 0));
-                return Ok(());
+                return if response.success || is_called_off { Ok(()) } else { Err(self.failure(length == 0)) };
             };
             hook_failure = match notify.script.as_str() {
                 "post-dump" => hook(Hook::Dumped).await.err(),
@@ -144,13 +145,13 @@ impl Worker {
 
     fn failure(&self, vanished: bool) -> anyhow::Error {
         let log = fs::read(format!("/proc/self/fd/{}/{LOG}", self.work.as_raw_fd())).unwrap_or_default();
-        let errors = errors(&String::from_utf8_lossy(&log));
-        if errors.contains("No space left on device") {
-            return anyhow::Error::from(rustix::io::Errno::NOSPC).context(format!("CRIU: {errors}"));
+        let failure = errors(&String::from_utf8_lossy(&log));
+        if failure.errors.iter().any(|error| error.contains("No space left on device")) {
+            return anyhow::Error::from(rustix::io::Errno::NOSPC).context(failure.to_string());
         }
-        match vanished && errors.is_empty() {
+        match vanished && failure.errors.is_empty() {
             true => anyhow::anyhow!("CRIU was killed, perhaps because the sandbox's memory is too small"),
-            false => anyhow::anyhow!("CRIU: {errors}"),
+            false => failure.into(),
         }
     }
 }
@@ -200,10 +201,10 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
     rpc::Request { kind, options: Some(options), notify_success: false }
 }
 
-/// The first errors of a log, without their times and source lines.
-fn errors(log: &str) -> String {
+/// The errors of a log, without their times and source lines.
+fn errors(log: &str) -> Failure {
     let messages = log.lines().filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1.trim()));
     // CRIU logs this on hosts that withhold CAP_SYS_RESOURCE, and carries on.
     let relevant = messages.filter(|message| !message.contains("RLIMIT_NOFILE for self"));
-    relevant.take(4).collect::<Vec<_>>().join("; ")
+    Failure { errors: relevant.map(str::to_owned).collect() }
 }

@@ -70,9 +70,8 @@ impl Criu {
         stage.enter(|_| Ok(()))?;
         let output = self.command().arg("check").output().context("running CRIU")?;
         // `check` also fails for features that containers do not use. The notes are written only if the probing worked.
-        fs::read(CRIU_NOTES).with_context(|| {
-            format!("CRIU does not work on this kernel: {}", errors(&String::from_utf8_lossy(&output.stderr)))
-        })
+        fs::read(CRIU_NOTES)
+            .with_context(|| format!("this kernel is unfit for {}", errors(&String::from_utf8_lossy(&output.stderr))))
     }
 }
 
