@@ -37,7 +37,7 @@ def test_5000_lazy_templates_build_on_first_use_once_and_share_their_leading_ste
     assert seen == seen[:1] * 8
     common, own = read(server, "task-7", "/common", "/own")
     assert common == seen[0][0] and own != seen[0][1]
-    assert len(server.host(f"find {server.home}/parts -path '*/fs/common'").split()) == 1
+    assert len(server.host(f"grep -lF {common} {server.home}/layers/private-*").split()) == 1
     assert {name for name, status in statuses(server).items() if status != "lazy"} == {"task-7", "task-4321"}
 
     save_tasks(server, ["0"])

@@ -1,6 +1,5 @@
 """Collection, asked for or not, and long chains of snapshots."""
 
-import os
 import random
 import re
 import signal
@@ -34,7 +33,7 @@ def remove_everything(server):
 def test_gc_keeps_what_is_reachable_and_then_returns_the_store_to_its_first_size(
     image_server, layout, registry, busybox, s3, prefix, remote
 ):
-    server = image_server(**(object_store(s3, prefix) if remote else {}))
+    server = image_server(spare_disks=0, **(object_store(s3, prefix) if remote else {}))
     first = stored(server)
     layout.add("busybox", "collected", tar([member("data", random.Random(1).randbytes(4 * MIB))]))
     server.apply(f'template "stepped" {{ from image="{layout.push("collected", registry)}"; run "cp /data /copy"; }}')
@@ -70,7 +69,7 @@ def test_a_short_disk_is_relieved_of_only_what_nothing_uses(image_server, layout
     server.kill(signal.SIGTERM)
 
     def state():
-        has_outdated = any("outdated" in files for _, _, files in os.walk(server.home / "parts"))
+        has_outdated = any(layer.stat().st_size > 9000000 for layer in (server.home / "layers").glob("private-*"))
         return has_outdated, disk_usage(server.home / "layers/cache") > 9 * MIB
 
     server.start()
@@ -90,6 +89,10 @@ def test_a_short_disk_is_relieved_of_only_what_nothing_uses(image_server, layout
 @pytest.mark.slow_in_lab
 def test_a_long_chain_keeps_every_change_in_few_layers(own_server, layout):
     server, length = own_server, 80 if own_server.backend == "container" else 40
+    # Disks that are made ahead of time outlast a collection.
+    server.shutdown()
+    server.settings["spare_disks"] = 0
+    server.start()
     first = stored(server)
     layout.copy("busybox", f"oci:{server.folder}/image")
     sandbox = pull_and_start(server, f"oci:{server.folder}/image")

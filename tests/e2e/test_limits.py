@@ -75,11 +75,11 @@ def test_the_disk_limit_holds_in_a_fork_after_a_pause_and_against_many_files(gue
     (child,) = guests.fork(parent)
     parent.pause()
     parent.resume()
-    assert child.status()["limits_hit"] == []
     for guest in (parent, child):
+        assert guest.status()["limits_hit"] == ["disk"]
         assert guest.sh("sha256sum /big") == digest
-        assert "No space left on device" in guest.sh(FILL_DISK.replace("/big", "/second"))
-        assert mib_in(guest, "/second") <= SMALL_DISK_MIB
+        assert "No space left on device" in guest.sh(f"rm /big; {FILL_DISK.replace('/big', '/second')}")
+        assert SMALL_DISK_MIB * 0.8 <= mib_in(guest, "/second") <= SMALL_DISK_MIB
 
     guest = guests.create()
     assert "No space left on device" in guest.sh("cd /tmp; seq 20000 | LC_ALL=C xargs touch 2>&1 | tail -1")

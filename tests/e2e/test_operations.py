@@ -32,8 +32,9 @@ def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_harms_nothing(smal
     (sandbox,) = server.fork("app")
     server.sh(sandbox, "echo early >/early")
     server.cli("snapshot", sandbox, "--name", "earlier")
-    digest = server.sh(sandbox, "head -c 24M /dev/urandom >/data; sha256sum </data")
-    server.file.write_text(APP + 'snapshot "built" from="app" { run "touch /built"; }')
+    fill_memory = "head -c 24M /dev/urandom >/dev/shm/data"
+    digest = server.sh(sandbox, f"{fill_memory}; head -c 24M /dev/urandom >/data; sha256sum </data")
+    server.file.write_text(APP + f'snapshot "built" from="app" {{ run "{fill_memory}"; }}')
     calls = [["snapshot", sandbox, "--name", "later"], ["apply", server.file], ["pause", sandbox]]
 
     server.host(f"cd {small_disk}; head -c {room} /dev/zero >room; cat /dev/zero >filler || true; sync -f .")

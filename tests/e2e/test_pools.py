@@ -94,7 +94,7 @@ def test_once_apply_returns_no_claim_gets_the_old_version(server):
 def test_refills_that_fail_back_off_and_status_says_why(own_server):
     server = own_server
     server.apply(f"""
-        template "doomed" {{ {PYTHON}; memory "128MiB"; }}
+        template "doomed" {{ {PYTHON}; memory "128MiB"; start "exec sleep infinity"; }}
         pool "empty" from="doomed" warm=1
     """)
     eventually(lambda: pool(server, "empty")["ready"] == 1, 300)
