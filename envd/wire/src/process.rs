@@ -43,8 +43,8 @@ pub struct StartRequest {
     pub aenv: Option<StartOptions>,
 }
 
-/// A command that has these ends when its own process does, not when its output closes. Its variables are never
-/// listed, and a relative `cwd` starts at the default directory.
+/// A command that has these waits longer for its client to reconnect. Its variables are never listed, and a relative
+/// `cwd` starts at the default directory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StartOptions {

@@ -17,7 +17,6 @@ use crate::http::{self, Head, Response};
 
 /// How long one call waits for a command to take input. The host then asks again, so a capture can come between.
 const INPUT_PATIENCE: Duration = Duration::from_millis(200);
-const KILL_PATIENCE: Duration = Duration::from_secs(2);
 const HOOK_OUTPUT: usize = 4096;
 
 pub fn start(agent: &Rc<Agent>, head: &Head, request: StartRequest) -> Result<Response> {
@@ -84,10 +83,12 @@ pub async fn send_signal(agent: &Agent, request: SendSignalRequest) -> Result<Re
     };
     let number =
         number.ok_or_else(|| Failure::invalid("unknown signal: use SIGNAL_SIGTERM, SIGNAL_SIGKILL or a number"))?;
-    command.signal(number);
-    if number == libc::SIGKILL {
-        // Callers expect the pid to be gone at their next command.
-        let _ = timeout(KILL_PATIENCE, command.wait_for(|command| command.status.get())).await;
+    match number {
+        // Callers expect the processes to be gone at their next command.
+        libc::SIGKILL => command.lineage.kill().await,
+        libc::SIGTERM => command.lineage.signal(number),
+        // As from a terminal, whose Ctrl-C and hang-up spare what was detached from it.
+        _ => command.lineage.signal_group(number),
     }
     Ok(http::json(&Empty {}))
 }

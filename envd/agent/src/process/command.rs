@@ -1,6 +1,7 @@
 //! One command, from its start until envd forgets it.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -11,8 +12,12 @@ use nix::sys::signal::Signal;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, mpsc};
 
+use super::lineage::Lineage;
 use super::log::Log;
 use crate::clock::Clock;
+
+/// How much of a command's output `logs` gives.
+const LOGGED_BYTES: usize = 16 << 10;
 
 /// An end of a pipe, or a terminal's master.
 pub type Descriptor = Rc<AsyncFd<File>>;
@@ -33,6 +38,7 @@ pub struct Live {
 pub struct Command {
     /// Also its session's and its process group's id.
     pub pid: u32,
+    pub lineage: Lineage,
     pub tag: Option<String>,
     pub has_terminal: bool,
     pub clock: Rc<Clock>,
@@ -40,8 +46,8 @@ pub struct Command {
     pub log: RefCell<Log>,
     /// Set when the process is reaped.
     pub status: Cell<Option<ExitStatus>>,
-    /// Whether the end waits for output that the process's children hold open.
-    pub waits_for_children: Cell<bool>,
+    /// The last of what was written after its end, by the processes that it left running.
+    pub later_output: RefCell<VecDeque<u8>>,
     /// Set once all output is in the log.
     pub outcome: Cell<Option<Outcome>>,
     /// Whether a client has followed it, and has not been told how it ended.
@@ -51,13 +57,24 @@ pub struct Command {
 }
 
 impl Command {
-    pub fn signal(&self, signal: i32) {
-        // SAFETY: killpg has no memory effects. A group that is already gone needs no signal.
-        unsafe { libc::killpg(self.pid as libc::pid_t, signal) };
-        if signal == libc::SIGKILL {
-            self.waits_for_children.set(false);
-            self.changed.notify_waiters();
-        }
+    pub fn add_later_output(&self, bytes: &[u8]) {
+        let mut later = self.later_output.borrow_mut();
+        let bytes = &bytes[bytes.len().saturating_sub(LOGGED_BYTES)..];
+        let excess = (later.len() + bytes.len()).saturating_sub(LOGGED_BYTES);
+        later.drain(..excess);
+        later.extend(bytes);
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.log.borrow().size() > 0 || !self.later_output.borrow().is_empty()
+    }
+
+    /// The end of all that it and its processes have written.
+    pub fn last_output(&self) -> Vec<u8> {
+        let later = self.later_output.borrow();
+        let mut output = self.log.borrow().tail(LOGGED_BYTES - later.len());
+        output.extend(later.iter());
+        output
     }
 
     pub async fn wait_for<T>(&self, value: impl Fn(&Self) -> Option<T>) -> T {

@@ -18,6 +18,7 @@ use nix::unistd::{self, Gid, Uid};
 use tokio::io::Interest;
 
 use super::command::Descriptor;
+use super::lineage::Label;
 use super::log::Channel;
 use crate::agent::Agent;
 use crate::error::{Context, Failure, Result};
@@ -42,7 +43,7 @@ pub struct Launched {
     pub terminal: Option<Descriptor>,
 }
 
-pub fn launch(agent: &Agent, request: &StartRequest, user: &User) -> Result<Launched> {
+pub fn launch(agent: &Agent, request: &StartRequest, user: &User, label: Option<Label>) -> Result<Launched> {
     let mut env = environment(agent, request, user)?;
     let directory = directory(agent, request, user)?;
     let path = env.get("PATH").cloned().unwrap_or_default();
@@ -59,7 +60,7 @@ pub fn launch(agent: &Agent, request: &StartRequest, user: &User) -> Result<Laun
         Some(pty) => connect_terminal(&mut command, pty.size, user).doing("open a terminal")?,
         None => connect_pipes(&mut command, request.stdin.unwrap_or(true), user).doing("make pipes")?,
     };
-    let setup = child_setup(user, request.pty.is_some(), agent.processes.remembered_pids());
+    let setup = child_setup(user, request.pty.is_some(), agent.processes.remembered_pids(), label);
     // SAFETY: `setup` only makes system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(setup) };
     launched.pid = loop {
@@ -73,7 +74,15 @@ pub fn launch(agent: &Agent, request: &StartRequest, user: &User) -> Result<Laun
 
 fn environment(agent: &Agent, request: &StartRequest, user: &User) -> Result<BTreeMap<String, String>> {
     let home = user.home.to_string_lossy();
-    let basics = [("PATH", DEFAULT_PATH), ("HOME", &home), ("USER", &user.name), ("LOGNAME", &user.name)];
+    let hostname = unistd::gethostname().unwrap_or_default();
+    let hostname = hostname.to_string_lossy();
+    let basics = [
+        ("PATH", DEFAULT_PATH),
+        ("HOME", &home),
+        ("HOSTNAME", &hostname),
+        ("USER", &user.name),
+        ("LOGNAME", &user.name),
+    ];
     let basics = basics.into_iter().chain(request.pty.map(|_| ("TERM", "xterm-256color")));
     let mut env: BTreeMap<_, _> = basics.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
     env.extend(agent.defaults.borrow().env.clone());
@@ -195,6 +204,7 @@ fn child_setup(
     user: &User,
     has_terminal: bool,
     taken: Vec<u32>,
+    label: Option<Label>,
 ) -> impl FnMut() -> io::Result<()> + Send + Sync + 'static {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
@@ -204,6 +214,9 @@ fn child_setup(
         }
         SigSet::empty().thread_set_mask()?;
         unistd::setsid()?;
+        if let Some(label) = &label {
+            label.take_on();
+        }
         if has_terminal {
             // SAFETY: the call takes an integer, and descriptor 0 is the terminal.
             nix::Error::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) })?;

@@ -1,7 +1,8 @@
 //! A command's recent output, and how far each of its readers has got.
 //!
-//! The log decides when the command must wait. A reader that is attached holds it within [`WINDOW`]. One that has
-//! left holds it within [`CAPACITY`], and only for [`GRACE`]: a fork's copy of a command has no reader to come back.
+//! The log decides when the command must wait. A reader holds it within [`WINDOW`], so the rest of [`CAPACITY`] is
+//! output that the reader was sent and may have lost on the way. One that has left holds it for a while, and only once
+//! the log is full.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,7 +12,10 @@ use aenv_wire::process::Keep;
 /// How much output is kept. What is behind the slowest reader is there for it to ask for again.
 pub const CAPACITY: u64 = 4 << 20;
 const WINDOW: u64 = 256 << 10;
+/// How long a reader that has left holds the command. It may never come back: a fork's copy of a command has none.
 pub const GRACE: Duration = Duration::from_secs(10);
+/// The same for a client that resumes by itself. It first reads all that is on its way, and waits for a server.
+pub const RESUMING_GRACE: Duration = Duration::from_secs(300);
 /// Bounds the bookkeeping for a command that switches streams at every byte.
 const MAX_RUNS: usize = 1 << 16;
 const MAX_ABSENT: usize = 16;
@@ -31,7 +35,7 @@ pub struct Lease(u64);
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Presence {
     Attached(Lease),
-    LeftAt(Duration),
+    Left { at: Duration, grace: Duration },
 }
 
 struct Cursor {
@@ -42,11 +46,21 @@ struct Cursor {
 
 impl Cursor {
     fn is_absent(&self) -> bool {
-        matches!(self.presence, Presence::LeftAt(_))
+        matches!(self.presence, Presence::Left { .. })
     }
 
-    fn holds(&self, now: Duration) -> bool {
-        !matches!(self.presence, Presence::LeftAt(when) if when + GRACE <= now)
+    /// When it stops holding the command, if it has left.
+    fn expiry(&self) -> Option<Duration> {
+        match self.presence {
+            Presence::Left { at, grace } => Some(at + grace),
+            Presence::Attached(_) => None,
+        }
+    }
+
+    /// How far the command may write.
+    fn limit(&self) -> u64 {
+        let ahead = self.offset + WINDOW;
+        if self.is_absent() { ahead.max(CAPACITY) } else { ahead }
     }
 }
 
@@ -61,6 +75,8 @@ pub enum Piece {
 #[derive(Default)]
 pub struct Log {
     keep: Keep,
+    /// For a reader whose connection breaks.
+    grace: Duration,
     bytes: VecDeque<u8>,
     /// The offset of the first byte kept.
     start: u64,
@@ -72,8 +88,8 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(keep: Keep) -> Self {
-        Self { keep, ..Self::default() }
+    pub fn new(keep: Keep, grace: Duration) -> Self {
+        Self { keep, grace, ..Self::default() }
     }
 
     pub fn end(&self) -> u64 {
@@ -85,27 +101,25 @@ impl Log {
     }
 
     fn holding(&self, now: Duration) -> impl Iterator<Item = &Cursor> {
-        self.cursors.iter().filter(move |cursor| self.keep == Keep::All && cursor.holds(now))
+        self.cursors
+            .iter()
+            .filter(move |cursor| self.keep == Keep::All && cursor.expiry().is_none_or(|expiry| now < expiry))
     }
 
     /// How many bytes may be appended now.
     pub fn room(&self, now: Duration) -> u64 {
-        let limits = self.holding(now).map(|cursor| cursor.offset + if cursor.is_absent() { CAPACITY } else { WINDOW });
-        limits.min().unwrap_or(u64::MAX).saturating_sub(self.end())
+        self.holding(now).map(Cursor::limit).min().unwrap_or(u64::MAX).saturating_sub(self.end())
     }
 
     /// When an absent reader next stops holding the command.
     pub fn next_expiry(&self, now: Duration) -> Option<Duration> {
-        let expiry = |cursor: &Cursor| match cursor.presence {
-            Presence::LeftAt(when) => Some(when + GRACE),
-            Presence::Attached(_) => None,
-        };
-        self.holding(now).filter_map(expiry).min()
+        self.holding(now).filter_map(Cursor::expiry).min()
     }
 
-    /// Whether a reader is still owed some of the output.
+    /// Whether a reader is still owed some of the output. Those that left count only briefly, which bounds memory.
     pub fn is_awaited(&self, now: Duration) -> bool {
-        self.holding(now).any(|cursor| cursor.offset < self.end())
+        let left_long_ago = |cursor: &Cursor| matches!(cursor.presence, Presence::Left { at, .. } if at + GRACE <= now);
+        self.holding(now).any(|cursor| cursor.offset < self.end() && !left_long_ago(cursor))
     }
 
     pub fn append(&mut self, channel: Channel, bytes: &[u8], now: Duration) {
@@ -158,22 +172,25 @@ impl Log {
 
     pub fn detach(&mut self, lease: Lease, now: Duration) {
         if let Some(at) = self.cursors.iter().position(|cursor| cursor.presence == Presence::Attached(lease)) {
-            self.leave(at, now);
+            self.leave(at, now, self.grace);
         }
     }
 
     /// Corrects a reader's place to what it really received, and detaches it if envd had not noticed yet.
+    ///
+    /// The host marks readers for a capture, after which it is back at once or never. So the short grace applies.
     pub fn mark(&mut self, reader: u64, offset: u64, now: Duration) {
         let Some(at) = self.cursors.iter().position(|cursor| cursor.reader == Some(reader)) else { return };
         self.cursors[at].offset = offset.min(self.end());
-        if !self.cursors[at].is_absent() {
-            self.leave(at, now);
+        match &mut self.cursors[at].presence {
+            Presence::Left { grace, .. } => *grace = GRACE,
+            Presence::Attached(_) => self.leave(at, now, GRACE),
         }
     }
 
-    fn leave(&mut self, at: usize, now: Duration) {
+    fn leave(&mut self, at: usize, now: Duration, grace: Duration) {
         let cursor = self.cursors.remove(at);
-        self.cursors.push(Cursor { presence: Presence::LeftAt(now), ..cursor });
+        self.cursors.push(Cursor { presence: Presence::Left { at: now, grace }, ..cursor });
         if self.cursors.iter().filter(|cursor| cursor.is_absent()).count() > MAX_ABSENT {
             self.cursors.extract_if(.., |cursor| cursor.is_absent()).next();
         }
@@ -212,7 +229,7 @@ mod tests {
 
     #[test]
     fn channels_keep_their_order() {
-        let mut log = Log::new(Keep::All);
+        let mut log = Log::new(Keep::All, GRACE);
         let (lease, _) = log.attach(None, None);
         for (channel, text) in [(Channel::Stdout, "a"), (Channel::Stdout, "b"), (Channel::Stderr, "c")] {
             log.append(channel, text.as_bytes(), NOW);
@@ -224,7 +241,7 @@ mod tests {
 
     #[test]
     fn an_absent_reader_holds_the_command_only_for_a_while() {
-        let mut log = Log::new(Keep::All);
+        let mut log = Log::new(Keep::All, GRACE);
         let (lease, _) = log.attach(Some(1), None);
         assert_eq!(log.room(GRACE * 9), WINDOW);
         log.detach(lease, NOW);
@@ -239,8 +256,29 @@ mod tests {
     }
 
     #[test]
+    fn what_a_resuming_reader_lost_on_the_way_is_kept_for_it() {
+        let mut log = Log::new(Keep::All, RESUMING_GRACE);
+        let (lease, _) = log.attach(Some(1), None);
+        while log.end() < 2 * CAPACITY {
+            fill(&mut log, MAX_PIECE, NOW);
+            log.read(lease);
+        }
+        log.detach(lease, NOW);
+        let later = 6 * GRACE;
+        assert_eq!(log.room(later), WINDOW);
+        fill(&mut log, WINDOW, later);
+        let (lease, _) = log.attach(Some(2), Some(CAPACITY + WINDOW));
+        assert!(matches!(log.read(lease), Piece::Output { .. }));
+
+        // A fork's copy does not wait as long.
+        log.detach(lease, later);
+        log.mark(2, log.end(), later);
+        assert_eq!(log.next_expiry(later), Some(later + GRACE));
+    }
+
+    #[test]
     fn a_mark_takes_back_what_was_sent_but_never_arrived() {
-        let mut log = Log::new(Keep::All);
+        let mut log = Log::new(Keep::All, GRACE);
         let (first, _) = log.attach(Some(1), None);
         log.append(Channel::Stdout, b"abcdef", NOW);
         log.read(first);

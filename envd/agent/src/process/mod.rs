@@ -3,6 +3,7 @@
 mod calls;
 mod command;
 mod launch;
+mod lineage;
 mod log;
 mod reader;
 mod supervise;

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io::{ErrorKind, Read, Write};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -14,19 +14,22 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::command::{Command, Descriptor, Live, Outcome};
 use super::launch::launch;
-use super::log::{Channel, Log};
+use super::lineage::Lineage;
+use super::log::{Channel, GRACE, Log, RESUMING_GRACE};
 use crate::agent::Agent;
 use crate::error::Result;
 use crate::users::User;
 
 const READ_SIZE: usize = 32 << 10;
-/// How long a command that does not wait for its children still takes their output, such as that of `> >(tee log)`.
+/// How long after its own process has ended a command still takes its children's output, as from `> >(tee log)`.
 const LINGER: Duration = Duration::from_millis(250);
 /// The most that the dead process itself can have left in two pipes.
 const MAX_LEFT_IN_PIPES: u64 = 2 << 20;
 
 pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Option<Duration>) -> Result<Rc<Command>> {
-    let launched = launch(agent, &request, user)?;
+    let label = agent.processes.labels.issue(agent.kernel.is_some());
+    let launched = launch(agent, &request, user, label.clone())?;
+    let grace = if request.aenv.is_some() { RESUMING_GRACE } else { GRACE };
     let mut config = request.process;
     if request.aenv.is_some() {
         config.envs.clear();
@@ -34,13 +37,14 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
     let (input, feeder) = launched.input.map(start_feeding).unzip();
     let command = Rc::new(Command {
         pid: launched.pid,
+        lineage: Lineage { leader: launched.pid, label },
         tag: request.tag,
         has_terminal: request.pty.is_some(),
         clock: agent.clock.clone(),
         live: RefCell::new(Some(Live { config, input, terminal: launched.terminal })),
-        log: RefCell::new(Log::new(request.aenv.unwrap_or_default().keep)),
+        log: RefCell::new(Log::new(request.aenv.unwrap_or_default().keep, grace)),
         status: Cell::new(None),
-        waits_for_children: Cell::new(request.aenv.is_none() && request.pty.is_none()),
+        later_output: RefCell::default(),
         outcome: Cell::new(None),
         is_unheard: Cell::new(false),
         changed: Notify::new(),
@@ -59,7 +63,7 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
         agent.processes.retire(&command);
         // Closing a terminal hangs up on what is left. Closing a pipe would kill a daemon at its next line.
         for (_, pipe) in outputs.into_iter().filter(|(channel, _)| *channel != Channel::Terminal) {
-            spawn_local(discard(pipe));
+            spawn_local(read_on(pipe, Rc::downgrade(&command)));
         }
     });
     Ok(started)
@@ -71,11 +75,11 @@ async fn collect(command: &Command, outputs: &mut Vec<(Channel, Descriptor)>, de
     loop {
         let now = command.clock.now();
         let status = command.status.get();
-        if status.is_some() && !command.waits_for_children.get() {
+        if status.is_some() {
             linger_until.get_or_insert(now + LINGER);
         } else if !timed_out && deadline.is_some_and(|deadline| deadline <= now) {
             timed_out = true;
-            command.signal(libc::SIGKILL);
+            command.lineage.kill().await;
             continue;
         }
 
@@ -127,8 +131,17 @@ fn read_once(command: &Command, channel: Channel, source: &Descriptor, now: Dura
     }
 }
 
-async fn discard(pipe: Descriptor) {
-    while let Ok(1..) = pipe.async_io(Interest::READABLE, |mut file| file.read(&mut [0; READ_SIZE])).await {
+/// Takes what is written to a pipe after its command has ended.
+async fn read_on(pipe: Descriptor, command: Weak<Command>) {
+    let read = |mut file: &std::fs::File| -> std::io::Result<usize> {
+        let mut buffer = [0; READ_SIZE];
+        let length = file.read(&mut buffer)?;
+        if let Some(command) = command.upgrade() {
+            command.add_later_output(&buffer[..length]);
+        }
+        Ok(length)
+    };
+    while let Ok(1..) = pipe.async_io(Interest::READABLE, &read).await {
         yield_now().await;
     }
 }

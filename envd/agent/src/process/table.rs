@@ -14,19 +14,20 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::io::Interest;
 
 use super::command::{Command, describe};
+use super::lineage::Labels;
 use crate::agent::Agent;
 use crate::error::{Code, Failure, Result};
 
 /// How many ended commands keep their exit status, and how much output they keep between them.
 const MAX_ENDED: usize = 1024;
 const MAX_ENDED_OUTPUT: u64 = 8 << 20;
-/// What `logs` gives: so many commands, and so many bytes of each.
+/// How many commands `logs` gives.
 const LOGGED_COMMANDS: usize = 50;
-const LOGGED_BYTES: usize = 16 << 10;
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub struct Processes {
+    pub(super) labels: Labels,
     running: RefCell<BTreeMap<u32, Rc<Command>>>,
     /// Oldest first.
     ended: RefCell<VecDeque<Rc<Command>>>,
@@ -97,11 +98,11 @@ impl Processes {
     /// Of the commands that printed something, those that run and then the latest to end.
     pub fn logs(&self) -> Vec<CommandLog> {
         let (running, ended) = (self.running.borrow(), self.ended.borrow());
-        let commands = running.values().chain(ended.iter().rev()).filter(|command| command.log.borrow().size() > 0);
+        let commands = running.values().chain(ended.iter().rev()).filter(|command| command.has_output());
         let log = |command: &Rc<Command>| CommandLog {
             pid: command.pid,
             status: command.status.get().map_or("running".into(), |status| describe(status).status),
-            output: String::from_utf8_lossy(&command.log.borrow().tail(LOGGED_BYTES)).into_owned(),
+            output: String::from_utf8_lossy(&command.last_output()).into_owned(),
         };
         let mut logs: Vec<_> = commands.take(LOGGED_COMMANDS).map(log).collect();
         logs.sort_by_key(|log| log.pid);
@@ -126,7 +127,7 @@ impl Processes {
     pub async fn kill_all(&self) -> Result<()> {
         let started = Instant::now();
         loop {
-            self.running.borrow().values().for_each(|command| command.signal(libc::SIGKILL));
+            self.running.borrow().values().for_each(|command| command.lineage.signal_group(libc::SIGKILL));
             // Anywhere but at the root of a pid namespace, "every process" would reach far beyond the sandbox.
             if crate::is_init() {
                 // SAFETY: kill has no memory effects.
