@@ -42,6 +42,9 @@ fn steps(device: &Path, disk_mib: Option<u64>) -> Result<Modules> {
     }
     setrlimit(Resource::RLIMIT_NOFILE, 65_536, 1 << 20).doing("raise the limit on open files")?;
     network::bring_up("lo")?;
+    // As in Docker, any user may listen on any port, and may ping.
+    let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+    let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
     Ok(nfs)
 }
 
@@ -72,10 +75,14 @@ fn switch_root(device: &Path) -> Result<()> {
 fn mount_kernel_filesystems() -> Result<()> {
     attach("proc", "/proc", KERNEL_FS, "")?;
     attach("sysfs", "/sys", KERNEL_FS, "")?;
-    attach("cgroup2", "/sys/fs/cgroup", KERNEL_FS, "")?;
+    // Every command joins a cgroup, which without this option waits for an RCU grace period.
+    attach("cgroup2", "/sys/fs/cgroup", KERNEL_FS, "favordynmods")
+        .or_else(|_| attach("cgroup2", "/sys/fs/cgroup", KERNEL_FS, ""))?;
     attach("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=0755")?;
     attach("devpts", "/dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666")?;
     attach("tmpfs", "/dev/shm", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=1777")?;
+    // A kernel may be built without message queues.
+    let _ = attach("mqueue", "/dev/mqueue", KERNEL_FS, "");
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         let link = Path::new("/dev").join(name);
         symlink(format!("/proc/self/fd{target}"), &link).on("create", &link)?;

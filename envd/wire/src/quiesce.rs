@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::process::Mark;
 
-/// envd answers, then closes every host connection, this one last.
+/// envd sends what a microVM has written to its volumes, answers, then closes every host connection, this one
+/// last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Quiesce {

@@ -175,7 +175,10 @@ impl Unpacker {
         match kind {
             EntryType::Symlink => symlink(link, target).and_then(|()| lchown(target, uid, gid)),
             EntryType::Link => match self.placed.get(&normalise(&link)?) {
-                Some(original) => fs::hard_link(original, target).or_else(|_| fs::copy(original, target).map(drop)),
+                Some(original) => fs::hard_link(original, target).or_else(|_| {
+                    fs::copy(original, target)?;
+                    chown(target, uid, gid).and_then(|()| fs::set_permissions(target, permissions))
+                }),
                 None => Err(io::Error::other(format!("it is a hard link to {}, which is not copied", link.display()))),
             },
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {

@@ -4,6 +4,7 @@ mod calls;
 mod download;
 mod entry;
 mod extract;
+mod filename;
 mod inotify;
 mod pack;
 mod relocate;

@@ -15,6 +15,7 @@ use hyper::body::Incoming;
 use xattr::FileExt;
 
 use super::entry::{self, METADATA_PREFIX};
+use super::filename::Escaping;
 use super::make_parents;
 use crate::blocking::{self, CHUNK};
 use crate::error::{Context, Failure, Result};
@@ -61,6 +62,7 @@ impl Upload {
 
     fn parts(&self, content_type: &str, mut body: impl Read + Send) -> Result<Vec<Uploaded>> {
         let boundary = multer::parse_boundary(content_type).map_err(malformed)?;
+        let escaping = Escaping::of_boundary(&boundary);
         // multer buffers for as long as its input is ready, so it gets a chunk only once it has asked for one.
         let hungry = AtomicBool::new(false);
         let chunks = futures_util::stream::poll_fn(|_| {
@@ -81,8 +83,9 @@ impl Upload {
             if self.path.is_some() && !files.is_empty() {
                 return Err(Failure::invalid("an upload of several files takes their paths from the parts' filenames"));
             }
-            // multer undoes the escape of a quote, but not that of a backslash.
-            let named = part.file_name().map(|name| name.replace(r"\\", r"\"));
+            let disposition = part.headers().get("content-disposition").map(|value| value.as_bytes());
+            let quoted = disposition.and_then(|value| escaping.filename(str::from_utf8(value).ok()?));
+            let named = quoted.or_else(|| part.file_name().map(str::to_owned));
             let (mut file, path) = self.create(self.path.as_deref().or(named.as_deref()))?;
             while let Some(chunk) = drive(part.chunk(), &hungry)? {
                 file.write_all(&chunk).on("write", &path)?;
@@ -99,10 +102,13 @@ impl Upload {
         make_parents(&path, &self.user)?;
         let mut options = OpenOptions::new();
         options.write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-        let file = match options.clone().create_new(true).open(&path) {
-            Ok(file) => fchown(&file, Some(self.user.uid), Some(self.user.gid)).map(|()| file),
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => options.create(true).truncate(true).open(&path),
-            Err(error) => Err(error),
+        let file = match options.clone().truncate(true).open(&path) {
+            // This also makes the file that a link points to.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let created = options.create(true).truncate(true).open(&path);
+                created.and_then(|file| fchown(&file, Some(self.user.uid), Some(self.user.gid)).map(|()| file))
+            }
+            existing => existing,
         };
         let file = file.on("write", &path)?;
         self.set_metadata(&file).on("store the metadata of", &path)?;

@@ -36,6 +36,10 @@ impl Kernel {
     pub fn new(nfs_modules: Modules) -> Self {
         Self { interface: None, mounts: Vec::new(), nfs_modules }
     }
+
+    pub fn volume_paths(&self) -> Vec<String> {
+        self.mounts.iter().map(|mount| mount.path.clone()).collect()
+    }
 }
 
 pub async fn wake(mut kernel: OwnedMutexGuard<Kernel>, wake: &Wake) -> Result<()> {
