@@ -38,6 +38,8 @@ pub enum ErrorKind {
     Exhausted,
     /// Nothing listens on that port.
     PortClosed,
+    /// A guest was started, and its envd could not be reached. It has done nothing.
+    NeverAnswered,
     /// The server is stopping, and did nothing.
     Unavailable,
     Internal,

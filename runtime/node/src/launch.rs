@@ -4,7 +4,6 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use aenv_backend::{Instance, Launch, VolumeMount};
-use aenv_guest::NEVER_ANSWERED;
 use aenv_node_api::{Configure, ErrorKind, Mount, Resume, Start, State};
 use aenv_wire::init::{Init, Wake};
 use anyhow::{Result, anyhow};
@@ -156,7 +155,11 @@ impl Shared {
             turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
             match self.introduce(turn, init.clone()).await {
                 // A guest that never answered has done nothing, and its snapshot is unchanged.
-                Err(error) if error.to_string().starts_with(NEVER_ANSWERED) => {
+                Err(error)
+                    if error
+                        .downcast_ref::<aenv_node_api::Error>()
+                        .is_some_and(|it| it.kind == ErrorKind::NeverAnswered) =>
+                {
                     tracing::warn!(sandbox = %turn.sandbox.id, "starting a guest once more: {error:#}");
                     self.leave(turn, Phase::Stopped(error.to_string())).await?;
                     turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
