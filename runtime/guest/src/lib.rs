@@ -15,5 +15,5 @@ pub use aenv_wire::process::{CommandLog, PtySize};
 pub use aenv_wire::quiesce::Quiesce;
 pub use aenv_wire::{ENVD_PORT, ENVD_VERSION};
 
-pub use crate::client::{Client, Command, Control, Event, Exit, NodeTransport, Output, Process, Transport};
-pub use crate::link::{Detach, Dial, Link, NEVER_ANSWERED};
+pub use crate::client::{Client, Command, Control, Event, Exit, Output, Process, Transport};
+pub use crate::link::{Detach, Dial, Link};

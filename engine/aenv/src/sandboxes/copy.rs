@@ -131,17 +131,17 @@ fn reader(body: Body) -> impl AsyncRead + Send + Unpin {
 }
 
 async fn download(sandbox: &Client, source: &str, destination: &Path) -> Result<()> {
-    let unwritable = || format!("cannot write {}", destination.display());
+    let failed = || format!("cannot copy {source} to {}", destination.display());
     let stream_file_to = async |to: &mut (dyn AsyncWrite + Unpin)| {
-        tokio::io::copy(&mut reader(sandbox.read_file(source, Some("0")).await?), to).await.with_context(unwritable)?;
-        to.flush().await.with_context(unwritable)
+        tokio::io::copy(&mut reader(sandbox.read_file(source, Some("0")).await?), to).await.with_context(failed)?;
+        to.flush().await.with_context(failed)
     };
     if destination == Path::new("-") {
         return stream_file_to(&mut tokio::io::stdout()).await;
     }
     // A device or a pipe is written to, never replaced.
     if destination.metadata().is_ok_and(|metadata| !metadata.is_dir() && !metadata.is_file()) {
-        return stream_file_to(&mut tokio::fs::File::create(destination).await.with_context(unwritable)?).await;
+        return stream_file_to(&mut tokio::fs::File::create(destination).await.with_context(failed)?).await;
     }
     let tar = sandbox.get_archive(&Pack { path: source.to_owned(), workdir: None }).await?;
     let into_folder = destination.is_dir() || destination.to_string_lossy().ends_with('/');
@@ -151,7 +151,7 @@ async fn download(sandbox: &Client, source: &str, destination: &Path) -> Result<
         _ => destination,
     };
     let tar = SyncIoBridge::new(reader(tar));
-    tokio::task::spawn_blocking(move || unpack(tar, &target)).await?.with_context(unwritable)
+    tokio::task::spawn_blocking(move || unpack(tar, &target)).await?.with_context(failed)
 }
 
 /// The sandbox wrote the tar. So it is unpacked apart, and only one name that we chose is moved into place.

@@ -159,9 +159,16 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
     let mut stdin = tokio::io::stdin();
     let mut buffer = vec![0; 256 << 10];
     // Reading a terminal from the background would stop this process.
-    while !terminal::is_in_background()
-        && let length @ 1.. = stdin.read(&mut buffer).await.unwrap_or(0)
-    {
+    while !terminal::is_in_background() {
+        let length = match stdin.read(&mut buffer).await {
+            Ok(length @ 1..) => length,
+            // Closing the command's input would pass a part off as the whole. A terminal fails when it hangs up.
+            Err(error) if !std::io::stdin().is_terminal() => {
+                send_signal(control, libc::SIGKILL).await;
+                return Err(anyhow::Error::new(error).context("cannot read the input"));
+            }
+            _ => break,
+        };
         match control.send(&buffer[..length]).await {
             Ok(()) => {}
             // Carrying on would leave a gap in the input.

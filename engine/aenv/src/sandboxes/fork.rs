@@ -3,13 +3,14 @@
 use std::process::ExitCode;
 
 use aenv_api::native::{self, Child};
-use aenv_guest::Command;
+use aenv_guest::{Command, Event, Process};
 use anyhow::Result;
 use clap::Args;
 use futures::StreamExt;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
+use super::spool::Spool;
 use super::{AT_ONCE, delete, exec, start_one};
 use crate::arguments;
 use crate::client::Api;
@@ -119,10 +120,8 @@ struct Report {
 #[derive(Serialize)]
 struct Ran {
     exit_code: i32,
-    stdout: String,
-    stderr: String,
-    /// Only the end of the output was kept.
-    cut: bool,
+    stdout: Spool,
+    stderr: Spool,
 }
 
 impl Fork {
@@ -151,7 +150,7 @@ impl Fork {
         if self.sandbox.json {
             output::json(&reports)?;
         } else {
-            reports.iter().for_each(Report::print);
+            reports.iter().try_for_each(Report::print)?;
         }
         Ok(if cancel.is_cancelled() { interrupt::exit_code(libc::SIGINT) } else { output::exit_code(succeeded) })
     }
@@ -163,19 +162,30 @@ impl Fork {
             anyhow::ensure!(!cancel.is_cancelled(), "interrupted");
             let process = api.sandbox(id, child.access_token.as_deref()).start(&Command::argv(&self.command)).await?;
             let control = process.control();
-            let Some(output) = cancel.run_until_cancelled(process.output()).await else {
+            let Some(ran) = cancel.run_until_cancelled(gather(process)).await else {
                 control.signal(libc::SIGKILL).await?;
                 anyhow::bail!("interrupted");
             };
-            let output = output?;
-            let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
-            Ok(Ran { exit_code: output.exit.code, stdout, stderr, cut: output.cut })
+            ran
         };
         match run.await {
             Ok(ran) => report.ran = Some(ran),
-            Err(error) => report.error = Some(error.to_string()),
+            Err(error) => report.error = Some(format!("{error:#}")),
         }
         report
+    }
+}
+
+async fn gather(mut process: Process) -> Result<Ran> {
+    let (mut stdout, mut stderr) = (Spool::new(), Spool::new());
+    loop {
+        match process.next().await? {
+            Event::Stdout(bytes) => stdout.push(&bytes)?,
+            Event::Stderr(bytes) => stderr.push(&bytes)?,
+            // The command then ends in an error.
+            Event::Cut(_) => {}
+            Event::Exit(exit) => return Ok(Ran { exit_code: exit.code, stdout, stderr }),
+        }
     }
 }
 
@@ -187,20 +197,18 @@ async fn cancel_on_signal(mut interrupts: Interrupts, cancel: CancellationToken)
 }
 
 impl Report {
-    fn print(&self) {
+    fn print(&self) -> Result<()> {
         let (index, id) = (self.index, self.id.as_deref().unwrap_or_default());
-        let prefixed = |text: &str| text.lines().map(|line| format!("[{index}] {line}\n")).collect::<String>();
         match (&self.error, &self.ran) {
             (Some(error), _) => note!("error: child {}: {}", format!("{index} {id}").trim_end(), output::plain(error)),
             (None, None) => out!("{id}"),
             (None, Some(ran)) => {
-                if ran.cut {
-                    note!("warning: child {index} wrote too much, and only the end of it follows");
-                }
-                output::write(prefixed(&ran.stdout).as_bytes());
-                output::write_note(prefixed(&ran.stderr).as_bytes());
+                let prefix = format!("[{index}] ");
+                ran.stdout.print(&prefix, output::write)?;
+                ran.stderr.print(&prefix, output::write_note)?;
                 out!("{id} exit {}", ran.exit_code);
             }
         }
+        Ok(())
     }
 }

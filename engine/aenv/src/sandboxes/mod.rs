@@ -6,6 +6,7 @@ mod fork;
 mod lifecycle;
 mod list;
 mod logs;
+mod spool;
 mod terminal;
 
 use aenv_api::native::{self, Child};

@@ -13,7 +13,7 @@ pub struct Command {
     stdin: bool,
     pty: Option<PtySize>,
     tag: Option<String>,
-    background: bool,
+    pub(super) background: bool,
 }
 
 impl Command {
@@ -56,7 +56,7 @@ impl Command {
         self
     }
 
-    /// When this much time has passed, the command's process group is killed and [`super::Exit::timed_out`] is set.
+    /// When this much time has passed, all that the command started is killed and [`super::Exit::timed_out`] is set.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self

@@ -33,9 +33,9 @@ pub trait Transport: Send + Sync + 'static {
     async fn send(&self, request: Request<Body>) -> Result<Response<Body>>;
 }
 
-pub struct NodeTransport {
-    pub node: Arc<dyn Node>,
-    pub sandbox: SandboxId,
+struct NodeTransport {
+    node: Arc<dyn Node>,
+    sandbox: SandboxId,
 }
 
 #[async_trait]
@@ -67,17 +67,13 @@ impl Client {
             let ms = u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1);
             request.headers_mut().insert(header::TIMEOUT_MS, ms.into());
         }
-        Process::start(self.clone(), self.send(request, command.user.as_deref()).await?).await
+        let response = self.send(request, command.user.as_deref()).await?;
+        Process::start(self.clone(), response, command.background).await
     }
 
     /// Runs a command to its end. A non-zero exit code is no error.
     pub async fn run(&self, command: &Command) -> Result<Output> {
         self.start(command).await?.output().await
-    }
-
-    /// Follows a command that is running or has ended, from the start of its output.
-    pub async fn connect(&self, pid: u32) -> Result<Process> {
-        Process::start(self.clone(), process::request_from(self, pid, 0).await?).await
     }
 
     pub async fn logs(&self) -> Result<Vec<CommandLog>> {

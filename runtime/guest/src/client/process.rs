@@ -1,5 +1,6 @@
 //! A command that has started.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Client;
-use crate::message::{self, Frames, malformed};
+use crate::message::{self, Frames, internal, malformed};
 
 /// With the growing pause between them, these span about half a minute.
 const MAX_RECONNECTS: u32 = 25;
@@ -67,8 +68,6 @@ pub struct Output {
     /// The last 16 MiB.
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
-    /// Whether any output is missing.
-    pub cut: bool,
 }
 
 pub struct Process {
@@ -77,9 +76,11 @@ pub struct Process {
     offset: u64,
     failures: u32,
     exit: Option<Exit>,
+    may_lose_output: bool,
+    lost_bytes: u64,
 }
 
-pub(super) async fn request_from(client: &Client, pid: u32, offset: u64) -> Result<Response<Body>> {
+async fn request_from(client: &Client, pid: u32, offset: u64) -> Result<Response<Body>> {
     let request = ConnectRequest { process: Selector::Pid(pid), offset: Some(offset), marks: Vec::new() };
     client.send(message::streaming(route::CONNECT, &request)?, None).await
 }
@@ -106,13 +107,10 @@ async fn begin(response: Response<Body>) -> Result<(u32, Frames)> {
 }
 
 impl Process {
-    pub(super) async fn start(client: Client, response: Response<Body>) -> Result<Self> {
+    pub(super) async fn start(client: Client, response: Response<Body>, may_lose_output: bool) -> Result<Self> {
         let (pid, frames) = begin(response).await?;
-        Ok(Self { control: Control { client, pid }, frames: Some(frames), offset: 0, failures: 0, exit: None })
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.control.pid
+        let control = Control { client, pid };
+        Ok(Self { control, frames: Some(frames), offset: 0, failures: 0, exit: None, may_lose_output, lost_bytes: 0 })
     }
 
     pub fn control(&self) -> Control {
@@ -122,10 +120,11 @@ impl Process {
     /// The last event is [`Event::Exit`], and it repeats if asked again. Cancel-safe.
     ///
     /// A stream that drops is resumed where it stopped. So is one whose sandbox was paused, by a call after its resume.
+    /// If any output was lost all the same, an error takes the place of the exit, except for a background command.
     pub async fn next(&mut self) -> Result<Event> {
         loop {
             if let Some(exit) = self.exit {
-                return Ok(Event::Exit(exit));
+                return self.conclude(exit);
             }
             match self.read().await {
                 Ok(Some(event)) => return Ok(event),
@@ -141,6 +140,14 @@ impl Process {
                 }
             }
         }
+    }
+
+    fn conclude(&self, exit: Exit) -> Result<Event> {
+        if self.lost_bytes == 0 || self.may_lose_output {
+            return Ok(Event::Exit(exit));
+        }
+        let lost = self.lost_bytes;
+        Err(internal(format!("{lost} bytes of the command's output were lost while it could not be reached ({exit})")))
     }
 
     async fn read(&mut self) -> Result<Option<Event>> {
@@ -162,6 +169,7 @@ impl Process {
         let ProcessMessage { event, offset, cut } = parse(&frame)?;
         self.offset = offset.unwrap_or(self.offset);
         self.failures = 0;
+        self.lost_bytes = self.lost_bytes.saturating_add(cut);
         Ok(match event {
             ProcessEvent::Data(_) if cut > 0 => Some(Event::Cut(cut)),
             ProcessEvent::Data(Data::Stdout(bytes) | Data::Pty(bytes)) => Some(Event::Stdout(bytes.into())),
@@ -174,27 +182,17 @@ impl Process {
         })
     }
 
-    /// Collects the rest.
-    pub async fn output(mut self) -> Result<Output> {
-        let (mut stdout, mut stderr, mut cut) = (Vec::new(), Vec::new(), false);
-        let keep_last = |kept: &mut Vec<u8>| kept.drain(..kept.len().saturating_sub(MAX_OUTPUT)).len() > 0;
+    pub(super) async fn output(mut self) -> Result<Output> {
+        let (mut stdout, mut stderr) = (VecDeque::new(), VecDeque::new());
         loop {
             let (kept, bytes) = match self.next().await? {
                 Event::Stdout(bytes) => (&mut stdout, bytes),
                 Event::Stderr(bytes) => (&mut stderr, bytes),
-                Event::Cut(_) => {
-                    cut = true;
-                    continue;
-                }
-                Event::Exit(exit) => {
-                    cut |= keep_last(&mut stdout) | keep_last(&mut stderr);
-                    return Ok(Output { exit, stdout, stderr, cut });
-                }
+                Event::Cut(_) => continue,
+                Event::Exit(exit) => return Ok(Output { exit, stdout: stdout.into(), stderr: stderr.into() }),
             };
-            kept.extend_from_slice(&bytes);
-            if kept.len() > 2 * MAX_OUTPUT {
-                cut |= keep_last(kept);
-            }
+            kept.extend(&bytes[..]);
+            kept.drain(..kept.len().saturating_sub(MAX_OUTPUT));
         }
     }
 }
@@ -216,11 +214,19 @@ impl Control {
         Ok(())
     }
 
+    /// Tries again while the server is away, since the command would otherwise wait for ever.
     pub async fn close_stdin(&self) -> Result<()> {
-        self.call(route::CLOSE_STDIN, CloseStdinRequest { process: self.selector() }).await
+        let mut failures = 0;
+        loop {
+            match self.call(route::CLOSE_STDIN, CloseStdinRequest { process: self.selector() }).await {
+                Err(error) if error.kind == ErrorKind::Internal && failures < MAX_RECONNECTS => failures += 1,
+                outcome => return outcome,
+            }
+            tokio::time::sleep(RECONNECT_PAUSE * failures).await;
+        }
     }
 
-    /// Sends any signal to the command's process group.
+    /// `SIGKILL` and `SIGTERM` go to all that the command started, and other signals to its process group.
     pub async fn signal(&self, signal: i32) -> Result<()> {
         let signal = Signal::Number(signal);
         self.call(route::SEND_SIGNAL, SendSignalRequest { process: self.selector(), signal }).await

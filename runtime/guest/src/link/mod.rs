@@ -32,8 +32,6 @@ use self::session::Session;
 use crate::Transport;
 use crate::message::{self, internal};
 
-/// How the error begins when [`Link::attach`] could not reach envd at all.
-pub const NEVER_ANSWERED: &str = "the sandbox's agent never answered";
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a capture waits for requests that it would break.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -100,7 +98,8 @@ impl Link {
         Self::default()
     }
 
-    /// Dials until envd answers, sends `init`, and lets requests pass. A failing hook is [`ErrorKind::Invalid`].
+    /// Dials until envd answers, sends `init`, and lets requests pass. A failing hook is [`ErrorKind::Invalid`], and
+    /// an envd that could not be reached at all is [`ErrorKind::NeverAnswered`].
     pub async fn attach(&self, dial: Arc<dyn Dial>, init: &Init) -> Result<()> {
         let session = self.gate.prepare(dial);
         let greeting = within(CALL_TIMEOUT + hooks_timeout(init), greet(&session, init));
@@ -115,7 +114,7 @@ impl Link {
         within(CALL_TIMEOUT + hooks_timeout(init), call).await
     }
 
-    /// Returns once envd holds no connection to the host. Follow it with [`Self::reopen`] or [`Self::detach`].
+    /// Returns once envd holds no connection to the host. Follow it with [`Self::attach`] or [`Self::detach`].
     /// If it fails it has reopened the link itself, as far as that can be done.
     pub async fn quiesce(&self, options: Quiesce) -> Result<Quiesced> {
         let dial = self.gate.dial()?;
@@ -135,11 +134,6 @@ impl Link {
             let _ = self.gate.open(&session);
         }
         outcome
-    }
-
-    /// Attaches again after a capture that left the guest running.
-    pub async fn reopen(&self, init: &Init) -> Result<()> {
-        self.attach(self.gate.dial()?, init).await
     }
 
     /// Ends every stream. Requests fail with [`ErrorKind::NotRunning`] until the next [`Self::attach`].
@@ -226,7 +220,8 @@ async fn greet(session: &Arc<Session>, init: &Init) -> Result<()> {
             Err(error) => error,
         };
         if started.elapsed() > ATTACH_TIMEOUT {
-            return Err(internal(format!("{NEVER_ANSWERED} within {} s: {error}", ATTACH_TIMEOUT.as_secs())));
+            let message = format!("the sandbox's agent never answered within {} s: {error}", ATTACH_TIMEOUT.as_secs());
+            return Err(Error::new(ErrorKind::NeverAnswered, message));
         }
         // Waiting adds a few percent to however long the guest takes.
         sleep((started.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(50))).await;

@@ -10,11 +10,8 @@ use tokio_util::io::StreamReader;
 pub fn unframe(tunnel: impl Duplex + 'static) -> Connection {
     let (reader, writer) = tokio::io::split(tunnel);
     let pieces = futures::stream::try_unfold(reader, |mut reader| async move {
-        let mut piece = match reader.read_u16().await {
-            // A capture closes a tunnel with no last piece.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
-            length => BytesMut::zeroed(length?.into()),
-        };
+        // A capture closes a tunnel with no last piece. That is an error, so that a cut answer never looks whole.
+        let mut piece = BytesMut::zeroed(reader.read_u16().await?.into());
         reader.read_exact(&mut piece).await?;
         io::Result::Ok((!piece.is_empty()).then(|| (Bytes::from(piece), reader)))
     });
@@ -35,5 +32,14 @@ mod tests {
         tunnel.read_to_string(&mut text).await.unwrap();
         tunnel.write_u8(7).await.unwrap();
         assert_eq!((text.as_str(), envd.read_u8().await.unwrap()), ("one two", 7));
+    }
+
+    #[tokio::test]
+    async fn a_tunnel_that_is_cut_fails() {
+        let (ours, mut envd) = tokio::io::duplex(64);
+        envd.write_all(b"\0\x03one").await.unwrap();
+        drop(envd);
+        let error = unframe(ours).read_to_end(&mut Vec::new()).await.unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
     }
 }
