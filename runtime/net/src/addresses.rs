@@ -25,6 +25,12 @@ pub(crate) const fn block([a, b, c, d]: [u8; 4], prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix)
 }
 
+/// The address with this high half whose halves have the same ones' complement sum as `model`'s.
+fn with_checksum_of(model: Ipv4Addr, high: u32) -> Ipv4Addr {
+    let low = (model.to_bits() % 0xffff + 0xffff - high) % 0xffff;
+    Ipv4Addr::from_bits(high << 16 | low)
+}
+
 /// A sandbox's place in the router. It fixes the link's name and index, and the address that stands for the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Slot(u16);
@@ -60,10 +66,7 @@ impl Slot {
     /// Its halves have the same ones' complement sum as the guest address's, so swapping one for the other keeps
     /// every checksum right, even in fragments and in the packet that an ICMP error quotes.
     pub fn address(self) -> Ipv4Addr {
-        let guest = GUEST_ADDRESS.to_bits();
-        let high = Self::FIRST_HIGH_HALF + self.number();
-        let low = (guest >> 16) + (guest & 0xffff) + 0xffff - high;
-        Ipv4Addr::from_bits(high << 16 | low)
+        with_checksum_of(GUEST_ADDRESS, Self::FIRST_HIGH_HALF + self.number())
     }
 
     pub fn of_address(address: Ipv4Addr) -> Option<Self> {
@@ -99,6 +102,14 @@ impl Uplink {
     pub fn router_address(self) -> Ipv4Addr {
         Ipv4Addr::from_bits(self.host_address().to_bits() + 1)
     }
+
+    /// The source that the router's packets have on the uplink, until the host's table puts the router's back.
+    ///
+    /// Linux drops any packet from a multicast address, so nothing gets in while that table is missing. Like a slot's
+    /// address, it leaves every checksum right.
+    pub fn disguise(self) -> Ipv4Addr {
+        with_checksum_of(self.router_address(), 0xef00)
+    }
 }
 
 #[cfg(test)]
@@ -115,6 +126,14 @@ mod tests {
             assert_eq!(Slot::of_link_index(slot.link_index()), Some(slot));
         }
         assert_eq!(Slot::of_address(Ipv4Addr::new(240, 0, 0, 1)), None);
+    }
+
+    #[test]
+    fn every_disguise_is_multicast_with_the_routers_checksum() {
+        for uplink in Uplink::all() {
+            assert!(uplink.disguise().is_multicast());
+            assert_eq!(uplink.disguise().to_bits() % 0xffff, uplink.router_address().to_bits() % 0xffff);
+        }
     }
 
     #[test]

@@ -1,4 +1,6 @@
 //! The rules in the host's own namespace: a table for each uplink, and a way through firewalls that drop by default.
+//!
+//! Anyone may flush these rules. That cuts sandboxes off and opens nothing: see [`Uplink::disguise`].
 
 use std::process::Command;
 
@@ -17,7 +19,9 @@ pub fn install(uplink: Uplink) -> Result<()> {
 /// Puts back what a reload of the host's firewall took away. It changes nothing if all is in place.
 pub fn repair(uplink: Uplink) -> Result<()> {
     let chains = nft::chains()?;
-    if !chains.iter().any(|chain| chain.table == uplink.name()) {
+    // A flush of the table alone leaves its chains, empty.
+    let arrival = chains.iter().find(|chain| chain.table == uplink.name() && chain.name == "arrive");
+    if !arrival.is_some_and(|chain| our_rules(uplink, chain).is_ok_and(|rules| !rules.is_empty())) {
         nft::apply(&table(uplink))?;
     }
     // An accept in our table cannot overrule a drop in another. Appending leaves the owner's own rules in charge.
@@ -49,11 +53,17 @@ pub fn remove(uplink: Uplink) -> Result<()> {
 /// The router has applied each sandbox's policy, and sends to the host's end of the uplink only what `host_ports` opens.
 fn table(uplink: Uplink) -> String {
     let (name, host, router) = (uplink.name(), uplink.host_address(), uplink.router_address());
+    let disguise = uplink.disguise();
     format!(
         r#"
 table ip {name}
 delete table ip {name}
 table ip {name} {{
+    # Before fragments are joined and connections tracked.
+    chain arrive {{
+        type filter hook prerouting priority -450
+        iifname "{name}" ip saddr {disguise} ip saddr set {router} comment "{name}"
+    }}
     # Before any DNAT, so that ports which Docker publishes on the host's addresses are closed too.
     chain guard {{
         type filter hook prerouting priority -150
@@ -117,7 +127,7 @@ fn rule_in(chain: &Chain, mut rule: Value) -> Value {
     rule
 }
 
-/// The handles of the rules that we added to somebody else's chain.
+/// The handles of a chain's rules that have the uplink's name as their comment.
 fn our_rules(uplink: Uplink, chain: &Chain) -> Result<Vec<u64>> {
     let list = json!({ "list": { "chain": { "family": chain.family, "table": chain.table, "name": chain.name } } });
     let objects = nft::json(&[list])?;

@@ -67,8 +67,9 @@ impl Router {
         };
         let (routing, deleting, netfilter) = (routing.into(), deleting.into(), netfilter.into());
         let router = Self { path, uplink, mtu, routing, netfilter, deleting, namespace };
-        router.inside(|| router_firewall::install(uplink))?;
+        // The host's rules first: they also take the packets of a router that an earlier version left.
         host_firewall::install(uplink)?;
+        router.inside(|| router_firewall::install(uplink))?;
         router.connect(&mut host).context("cannot connect the sandboxes' router to the host")?;
         Ok(router)
     }

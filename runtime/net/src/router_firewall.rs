@@ -33,6 +33,8 @@ pub fn open_service(port: u16) -> Result<()> {
 
 fn script(uplink: Uplink) -> String {
     let host = uplink.host_address();
+    let disguise = uplink.disguise();
+    let router = uplink.router_address();
     let guest_bits = GUEST_ADDRESS.to_bits();
     let slots = nft::elements(Slot::all().map(|slot| format!("\"{}\" : {}", slot.link_name(), slot.address())));
     let chains = [
@@ -49,12 +51,15 @@ fn script(uplink: Uplink) -> String {
                  drop"
             ),
         ),
-        // And back again, also as the source of the packet that an ICMP error quotes.
+        // And back again, also as the source of the packet that an ICMP error quotes. All that goes to the host
+        // is disguised, so that only a host with our rules in place takes it.
         (
             "depart",
             "type filter hook postrouting priority 300",
             format!(
-                "ip daddr != {SLOT_RANGE} accept
+                "oifname \"{UPLINK}\" ip saddr {router} ip saddr set {disguise} accept
+                 oifname \"{UPLINK}\" drop
+                 ip daddr != {SLOT_RANGE} accept
                  oifgroup {RELEASED_GROUP} drop
                  icmp type {{ destination-unreachable, time-exceeded }} @th,160,32 set {guest_bits}
                  ip daddr set {GUEST_ADDRESS}"

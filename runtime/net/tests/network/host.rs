@@ -90,6 +90,33 @@ fn its_rules_return_after_the_hosts_firewall_is_reloaded() {
 }
 
 #[test]
+fn the_host_stays_closed_while_its_firewall_is_flushed_and_no_server_runs() {
+    let world = world!();
+    let service = std::net::UdpSocket::bind((HOST, 7100)).unwrap();
+    for flush in ["nft flush ruleset", "nft flush table ip aenv0"] {
+        let networks = world.open();
+        let guest = world.guest(&networks, &open_policy());
+        assert!(guest.reaches(ALPHA));
+        let socket = guest.udp(HOST, 7100);
+        drop(guest);
+        world.crash(networks);
+        sh(flush);
+        socket.send(b"hello").unwrap();
+        assert!(hears_nothing(&service), "after {flush}");
+    }
+}
+
+#[test]
+fn its_rules_return_after_only_its_own_table_is_flushed() {
+    let world = world!();
+    let networks = world.open();
+    let guest = world.guest(&networks, &open_policy());
+    sh("nft flush table ip aenv0");
+    eventually("the rules are back", || sh("nft list table ip aenv0").contains("masquerade"));
+    assert!(guest.reaches(ALPHA) && !guest.reaches(HOST));
+}
+
+#[test]
 fn a_host_with_no_route_out_still_serves_sandboxes() {
     let world = world!();
     sh("ip link delete wan");
