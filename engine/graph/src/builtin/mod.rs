@@ -32,6 +32,7 @@ const FILES: &[Embedded] = &[
         "aenv_interpreter/contexts.py",
         "aenv_interpreter/errors.py",
         "aenv_interpreter/extension.py",
+        "aenv_interpreter/formatting.py",
         "aenv_interpreter/kernel.py",
         "aenv_interpreter/on-fork.sh",
         "aenv_interpreter/outputs.py"

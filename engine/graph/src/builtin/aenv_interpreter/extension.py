@@ -1,36 +1,17 @@
-"""What runs inside each Python kernel: more kinds of result, and the calls that the server queues between cells."""
+"""What runs inside each Python kernel: its formatting, and the calls that the server queues between cells."""
 
-import json
 import os
 import random
 import sys
 from typing import Any
 
-TABLE_TYPE = "application/vnd.aenv.table+json"
-MOST_TABLE_CELLS = 1_000_000
+from . import formatting
 
 _hidden_by_cell: dict[str, str | None] = {}
 
 
 def load_ipython_extension(shell: Any) -> None:
-    formatter = shell.display_formatter
-    formatter.mimebundle_formatter.for_type_by_name("pandas.core.frame", "DataFrame", table)
-    for kind in (dict, list):
-        formatter.formatters["application/json"].for_type(kind, plain_json)
-
-
-def table(frame: Any) -> dict[str, Any] | None:
-    if frame.size > MOST_TABLE_CELLS:
-        return None
-    options = {"orient": "values", "date_format": "iso", "double_precision": 15, "default_handler": str}
-    return {TABLE_TYPE: {str(name): json.loads(column.to_json(**options)) for name, column in frame.items()}}
-
-
-def plain_json(value: object) -> Any:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError, RecursionError):
-        return None
+    formatting.install(shell)
 
 
 def set_variables(variables: dict[str, str]) -> None:

@@ -1,9 +1,10 @@
 """From Jupyter's messages to the lines that E2B's SDKs read."""
 
+import re
 import time
 from typing import Any
 
-from .extension import TABLE_TYPE
+from .formatting import TABLE_TYPE
 from .kernel import Message
 
 Output = dict[str, Any]
@@ -21,6 +22,7 @@ FIELDS = {
     "application/javascript": "javascript",
     TABLE_TYPE: "data",
 }
+ONE_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+["]""")
 
 
 def translate(message: Message) -> Output | None:
@@ -40,12 +42,13 @@ def translate(message: Message) -> Output | None:
 def result(bundle: dict[str, Any], is_main: bool) -> Output:
     output = {FIELDS[kind]: value for kind, value in bundle.items() if kind in FIELDS}
     extra = {kind: value for kind, value in bundle.items() if kind not in FIELDS}
-    text = output.get("text", "")
+    text = output.get("text")
     # Code written for E2B expects a string's text without its quotes.
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+    if isinstance(text, str) and ONE_STRING.fullmatch(text):
         output["text"] = text[1:-1]
-    for kind in output.keys() & {"png", "jpeg", "pdf"}:
-        output[kind] = output[kind].strip()
+    for kind in ("png", "jpeg", "pdf"):
+        if isinstance(output.get(kind), str):
+            output[kind] = output[kind].strip()
     return {"type": "result", "is_main_result": is_main, "extra": extra, **output}
 
 
