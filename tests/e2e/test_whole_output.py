@@ -26,8 +26,15 @@ def numbers():
     return subprocess.check_output(["seq", str(COUNT)])
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)], ids=str)
-def test_slow_readers_across_a_restart_of_the_server_get_everything_or_a_failure(new_server, monkeypatch, how):
+@pytest.mark.parametrize(
+    ("how", "away"),
+    [
+        pytest.param(signal.SIGKILL, 0, id="killed"),
+        pytest.param(signal.SIGKILL, GRACE + 4, id="killed-for-long", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, GRACE + 4, id="stopped-for-long", marks=pytest.mark.slow),
+    ],
+)
+def test_slow_readers_across_a_restart_of_the_server_get_everything_or_a_failure(new_server, monkeypatch, how, away):
     server = new_server()
     server.apply(f'template "small" {{ {SMALL}; }}')
     [sandbox] = server.fork("small")
@@ -47,7 +54,7 @@ def test_slow_readers_across_a_restart_of_the_server_get_everything_or_a_failure
         [child] = eventually(lambda: {row["id"] for row in server.json("ls")} - {sandbox})
         server.sh(child, "until [ -e /tmp/waits ]; do sleep 0.1; done; (sleep 3; touch /tmp/go) >/dev/null 2>&1 &")
         server.kill(how)
-        time.sleep(GRACE + 4)
+        time.sleep(away)
         server.start()
         rests = {client: readers.submit(client.stdout.read) for client in (run, copy, fork)}
 
@@ -65,7 +72,7 @@ def test_exec_fails_if_output_was_lost_all_the_same(server, sdk, example):
         arguments = ["exec", sandbox.sandbox_id, "head", "-c", 48 << 20, "/dev/zero"]
         with server.popen(*arguments, env={"AENV_URL": link.url}, text=False) as client:
             client.stdout.read(1)
-            [command] = sandbox.commands.list()
+            [command] = [process for process in sandbox.commands.list() if process.cmd == "head"]
             link.cut()
             time.sleep(1)
             # Another reader takes over, and the command runs to its end.

@@ -121,7 +121,10 @@ async fn attach(sandbox: &Client, command: Command, on_terminal: bool) -> Result
     let raw_mode = if on_terminal { RawMode::enter()? } else { None };
     let exit = tokio::select! {
         exit = relay_output(&mut process) => exit,
-        Err(error) = relay_input(&control, on_terminal) => Err(error),
+        Err(error) = relay_input(&control, on_terminal) => {
+            send_signal(&control, libc::SIGKILL).await;
+            Err(error)
+        }
         signal = relay_signals(&control, interrupts, on_terminal) => return Ok(interrupt::exit_code(signal?)),
     };
     drop(raw_mode);
@@ -164,7 +167,6 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
             Ok(length @ 1..) => length,
             // Closing the command's input would pass a part off as the whole. A terminal fails when it hangs up.
             Err(error) if !std::io::stdin().is_terminal() => {
-                send_signal(control, libc::SIGKILL).await;
                 return Err(anyhow::Error::new(error).context("cannot read the input"));
             }
             _ => break,
@@ -175,7 +177,6 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
             Err(error)
                 if matches!(error.kind, aenv_node_api::ErrorKind::Internal | aenv_node_api::ErrorKind::NotRunning) =>
             {
-                send_signal(control, libc::SIGKILL).await;
                 return Err(anyhow::Error::new(error).context("cannot pass on the input"));
             }
             // The command has ended, or has closed its input.
