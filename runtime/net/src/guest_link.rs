@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use aenv_node_api::SandboxId;
 use anyhow::{Context, Result};
 use ipnet::Ipv4Net;
+use netlink_packet_route::link::LinkAttribute::{self, Address, Group, IfAlias, Mtu};
 use nix::errno::Errno;
 
 use crate::addresses::{GATEWAY, GATEWAY_MAC_BYTES, GUEST_ADDRESS, GUEST_MAC_BYTES, GUEST_PREFIX, Slot};
@@ -37,10 +38,10 @@ impl GuestLink<'_> {
         let end = VethEnd { name: &name, index, mac: GATEWAY_MAC_BYTES };
         let eth0 = VethEnd { name: "eth0", index: ETH0_INDEX, mac: GUEST_MAC_BYTES };
         self.call([rtnetlink::add_veth(end, eth0, container, self.router.mtu)])?;
-        self.connect(rtnetlink::raise_link(index))?;
+        self.connect(Vec::new())?;
         guest.call([
-            rtnetlink::raise_link(LOOPBACK_INDEX),
-            rtnetlink::raise_link(ETH0_INDEX),
+            rtnetlink::raise_link(LOOPBACK_INDEX, []),
+            rtnetlink::raise_link(ETH0_INDEX, []),
             rtnetlink::add_address(ETH0_INDEX, GUEST_ADDRESS, GUEST_PREFIX),
             rtnetlink::add_neighbour(ETH0_INDEX, GATEWAY, GATEWAY_MAC_BYTES),
             rtnetlink::add_route(Ipv4Net::default(), GATEWAY, ETH0_INDEX),
@@ -51,14 +52,14 @@ impl GuestLink<'_> {
 
     pub fn add_tap(&self, uid: u32, gid: u32) -> Result<()> {
         self.router.inside(|| create_tap(self.slot, uid, gid))?;
-        let raise = rtnetlink::raise_link(self.slot.link_index());
-        self.connect(raise.bytes(libc::IFLA_ADDRESS, &GATEWAY_MAC_BYTES).u32(libc::IFLA_MTU, self.router.mtu))
+        self.connect(vec![Address(GATEWAY_MAC_BYTES.into()), Mtu(self.router.mtu)])
     }
 
-    fn connect(&self, raise: Message) -> Result<()> {
+    fn connect(&self, mut changes: Vec<LinkAttribute>) -> Result<()> {
         let index = self.slot.link_index();
+        changes.extend([Group(self.group), IfAlias(self.owner.as_str().into())]);
         self.call([
-            raise.u32(libc::IFLA_GROUP, self.group).text(libc::IFLA_IFALIAS, self.owner.as_str()),
+            rtnetlink::raise_link(index, changes),
             rtnetlink::add_neighbour(index, GUEST_ADDRESS, GUEST_MAC_BYTES),
             rtnetlink::add_route(self.slot.address().into(), GUEST_ADDRESS, index),
         ])
@@ -72,7 +73,7 @@ impl GuestLink<'_> {
 
 /// A container's link goes with its namespace, so it may be missing.
 pub fn set_group(router: &Router, slot: Slot, group: u32) -> Result<()> {
-    let request = rtnetlink::change_link(slot.link_index()).u32(libc::IFLA_GROUP, group);
+    let request = rtnetlink::change_link(slot.link_index(), [Group(group)]);
     ignore_missing(router.routing.lock().call([request])).context("cannot change a sandbox's link")
 }
 

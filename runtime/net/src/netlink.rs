@@ -45,10 +45,6 @@ impl Message {
         self.attribute(kind, |message| message.raw(value))
     }
 
-    pub fn u32(self, kind: u16, value: u32) -> Self {
-        self.bytes(kind, &value.to_ne_bytes())
-    }
-
     pub fn text(self, kind: u16, value: &str) -> Self {
         self.attribute(kind, |message| message.raw(value.as_bytes()).raw(&[0]))
     }

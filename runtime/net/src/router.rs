@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use ipnet::Ipv4Net;
+use netlink_packet_route::link::LinkAttribute::{IfAlias, IfName, Mtu};
 use parking_lot::Mutex;
 
 use crate::addresses::{GATEWAY, GATEWAY_MAC_BYTES, Uplink};
@@ -108,15 +109,15 @@ impl Router {
         sysctl(&format!("ipv4/conf/{name}/route_localnet"), "1")?;
         let index = index_of(host, &name)?.context("the uplink has gone")?;
         host.call([
-            rtnetlink::raise_link(index).u32(libc::IFLA_MTU, self.mtu),
+            rtnetlink::raise_link(index, [Mtu(self.mtu)]),
             rtnetlink::add_address(index, uplink.host_address(), Uplink::PREFIX),
         ])?;
         let mut routing = self.routing.lock();
         let peer = index_of(&mut routing, UPLINK)?.context("the uplink has gone")?;
         routing.call([
-            rtnetlink::raise_link(LOOPBACK_INDEX),
+            rtnetlink::raise_link(LOOPBACK_INDEX, []),
             rtnetlink::add_address(LOOPBACK_INDEX, GATEWAY, 32),
-            rtnetlink::raise_link(peer).u32(libc::IFLA_MTU, self.mtu),
+            rtnetlink::raise_link(peer, [Mtu(self.mtu)]),
             rtnetlink::add_address(peer, uplink.router_address(), Uplink::PREFIX),
             rtnetlink::add_route(Ipv4Net::default(), uplink.host_address(), peer),
         ])?;
@@ -149,7 +150,7 @@ fn create_uplink(host: &mut Socket, routing: &mut Socket, namespace: &File, mtu:
             result => result.context("cannot make a veth link; the kernel needs its veth module")?,
         };
         let alias = uplink_alias(namespace)?;
-        host.call([rtnetlink::change_link(0).text(libc::IFLA_IFNAME, &name).text(libc::IFLA_IFALIAS, &alias)])?;
+        host.call([rtnetlink::change_link(0, [IfName(name), IfAlias(alias)])])?;
         return Ok(uplink);
     }
     bail!("{} homes have networks on this host already; run `aenv shutdown` in one", Uplink::all().count())

@@ -5,16 +5,22 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use ipnet::Ipv4Net;
+use netlink_packet_core::{Emitable, NlasIterator, ParseableParametrized};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{
+    InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkMessage,
+};
+use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
-use crate::netlink::{CREATE_NEW, CREATE_OR_REPLACE, DUMP, Message, Socket, find_attribute, read_u32};
+use crate::netlink::{CREATE_NEW, CREATE_OR_REPLACE, DUMP, Message, Socket};
 
 pub const LOOPBACK_INDEX: u32 = 1;
 
-const INET: u8 = libc::AF_INET as u8;
-const UP: u32 = libc::IFF_UP as u32;
-const VETH_INFO_PEER: u16 = 1;
-const RTNH_F_ONLINK: u32 = 4;
-
+#[derive(Default)]
 pub struct Link {
     pub index: u32,
     pub name: String,
@@ -29,85 +35,103 @@ pub struct VethEnd<'a> {
     pub mac: [u8; 6],
 }
 
-/// `struct ifinfomsg`, which raises `flags` and leaves the others alone.
-fn link_head(index: u32, flags: u32) -> Vec<u8> {
-    [0, index, flags, flags].map(u32::to_ne_bytes).concat()
+fn request(message: RouteNetlinkMessage, flags: u16) -> Message {
+    let mut payload = vec![0; message.buffer_len()];
+    message.emit(&mut payload);
+    Message::new(message.message_type(), flags, &payload)
+}
+
+fn link_message(index: u32, attributes: impl Into<Vec<LinkAttribute>>) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message.attributes = attributes.into();
+    message
 }
 
 /// The peer is made in `peer_namespace`, as moving it there would wait for an RCU grace period. The kernel heeds the
 /// peer's index only if the first end has one.
 pub fn add_veth(end: VethEnd, peer: VethEnd, peer_namespace: BorrowedFd, mtu: u32) -> Message {
-    let describe = |message: Message, end: VethEnd| {
-        message
-            .text(libc::IFLA_IFNAME, end.name)
-            .bytes(libc::IFLA_ADDRESS, &end.mac)
-            .u32(libc::IFLA_MTU, mtu)
+    let describe = |end: VethEnd, more: LinkAttribute| {
+        let attributes = [
+            LinkAttribute::IfName(end.name.into()),
+            LinkAttribute::Address(end.mac.into()),
+            LinkAttribute::Mtu(mtu),
             // The default is a queue for each CPU.
-            .u32(libc::IFLA_NUM_TX_QUEUES, 1)
-            .u32(libc::IFLA_NUM_RX_QUEUES, 1)
+            LinkAttribute::NumTxQueues(1),
+            LinkAttribute::NumRxQueues(1),
+            more,
+        ];
+        link_message(end.index, attributes)
     };
-    let describe_peer = |message: Message| {
-        describe(message.raw(&link_head(peer.index, 0)), peer)
-            .u32(libc::IFLA_NET_NS_FD, peer_namespace.as_raw_fd().cast_unsigned())
-    };
-    let message = Message::new(libc::RTM_NEWLINK, CREATE_NEW, &link_head(end.index, 0));
-    describe(message, end).nested(libc::IFLA_LINKINFO, |info| {
-        info.text(libc::IFLA_INFO_KIND, "veth")
-            .nested(libc::IFLA_INFO_DATA, |data| data.nested(VETH_INFO_PEER, describe_peer))
-    })
+    let peer = describe(peer, LinkAttribute::NetNsFd(peer_namespace.as_raw_fd()));
+    let info = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer)))];
+    request(RouteNetlinkMessage::NewLink(describe(end, LinkAttribute::LinkInfo(info))), CREATE_NEW)
 }
 
-/// The changes are attributes that the caller adds.
-pub fn change_link(index: u32) -> Message {
-    Message::new(libc::RTM_SETLINK, 0, &link_head(index, 0))
+pub fn change_link(index: u32, changes: impl Into<Vec<LinkAttribute>>) -> Message {
+    request(RouteNetlinkMessage::SetLink(link_message(index, changes)), 0)
 }
 
-pub fn raise_link(index: u32) -> Message {
-    Message::new(libc::RTM_SETLINK, 0, &link_head(index, UP))
+pub fn raise_link(index: u32, changes: impl Into<Vec<LinkAttribute>>) -> Message {
+    let mut message = link_message(index, changes);
+    message.header.flags = LinkFlags::Up;
+    message.header.change_mask = LinkFlags::Up;
+    request(RouteNetlinkMessage::SetLink(message), 0)
 }
 
 pub fn get_link(index: u32) -> Message {
-    Message::new(libc::RTM_GETLINK, 0, &link_head(index, 0))
+    request(RouteNetlinkMessage::GetLink(link_message(index, [])), 0)
 }
 
 pub fn delete_link(index: u32) -> Message {
-    Message::new(libc::RTM_DELLINK, 0, &link_head(index, 0))
+    request(RouteNetlinkMessage::DelLink(link_message(index, [])), 0)
 }
 
 /// All of a group's links go in the time that one takes.
 pub fn delete_link_group(group: u32) -> Message {
-    delete_link(0).u32(libc::IFLA_GROUP, group)
+    request(RouteNetlinkMessage::DelLink(link_message(0, [LinkAttribute::Group(group)])), 0)
 }
 
 pub fn add_address(index: u32, address: Ipv4Addr, prefix: u8) -> Message {
-    Message::new(libc::RTM_NEWADDR, CREATE_OR_REPLACE, &[INET, prefix, 0, libc::RT_SCOPE_UNIVERSE])
-        .raw(&index.to_ne_bytes())
-        .bytes(libc::IFA_LOCAL, &address.octets())
-        .bytes(libc::IFA_ADDRESS, &address.octets())
+    let mut message = AddressMessage::default();
+    message.header.family = AddressFamily::Inet;
+    message.header.prefix_len = prefix;
+    message.header.index = index;
+    message.attributes = vec![AddressAttribute::Local(address.into()), AddressAttribute::Address(address.into())];
+    request(RouteNetlinkMessage::NewAddress(message), CREATE_OR_REPLACE)
 }
 
 pub fn add_route(destination: Ipv4Net, via: Ipv4Addr, index: u32) -> Message {
-    let (table, scope) = (libc::RT_TABLE_MAIN, libc::RT_SCOPE_UNIVERSE);
-    let head = [INET, destination.prefix_len(), 0, 0, table, libc::RTPROT_STATIC, scope, libc::RTN_UNICAST];
-    Message::new(libc::RTM_NEWROUTE, CREATE_OR_REPLACE, &head)
-        .raw(&RTNH_F_ONLINK.to_ne_bytes())
-        .bytes(libc::RTA_DST, &destination.network().octets())
-        .bytes(libc::RTA_GATEWAY, &via.octets())
-        .u32(libc::RTA_OIF, index)
+    let mut message = RouteMessage::default();
+    message.header.address_family = AddressFamily::Inet;
+    message.header.destination_prefix_length = destination.prefix_len();
+    message.header.table = RouteHeader::RT_TABLE_MAIN;
+    message.header.protocol = RouteProtocol::Static;
+    message.header.kind = RouteType::Unicast;
+    message.header.flags = RouteFlags::Onlink;
+    message.attributes = vec![
+        RouteAttribute::Destination(RouteAddress::Inet(destination.network())),
+        RouteAttribute::Gateway(RouteAddress::Inet(via)),
+        RouteAttribute::Oif(index),
+    ];
+    request(RouteNetlinkMessage::NewRoute(message), CREATE_OR_REPLACE)
 }
 
 /// Permanent entries do not count against the ARP table's limit, which is 1,024 for all namespaces together.
 pub fn add_neighbour(index: u32, address: Ipv4Addr, mac: [u8; 6]) -> Message {
-    Message::new(libc::RTM_NEWNEIGH, CREATE_OR_REPLACE, &[INET, 0, 0, 0])
-        .raw(&index.to_ne_bytes())
-        .raw(&libc::NUD_PERMANENT.to_ne_bytes())
-        .raw(&[0, 0])
-        .bytes(libc::NDA_DST, &address.octets())
-        .bytes(libc::NDA_LLADDR, &mac)
+    let mut message = NeighbourMessage::default();
+    message.header.family = AddressFamily::Inet;
+    message.header.ifindex = index;
+    message.header.state = NeighbourState::Permanent;
+    message.attributes = vec![
+        NeighbourAttribute::Destination(NeighbourAddress::Inet(address)),
+        NeighbourAttribute::LinkLayerAddress(mac.into()),
+    ];
+    request(RouteNetlinkMessage::NewNeighbour(message), CREATE_OR_REPLACE)
 }
 
 pub fn links(socket: &mut Socket) -> io::Result<Vec<Link>> {
-    let replies = socket.call([Message::new(libc::RTM_GETLINK, DUMP, &link_head(0, 0))])?;
+    let replies = socket.call([request(RouteNetlinkMessage::GetLink(LinkMessage::default()), DUMP)])?;
     Ok(replies.iter().filter_map(|reply| parse_link(reply)).collect())
 }
 
@@ -118,15 +142,18 @@ pub fn link(socket: &mut Socket, index: u32) -> io::Result<Option<Link>> {
     }
 }
 
+/// Only the attributes that we use are parsed, so that no link is missed for one that a newer kernel has changed.
 fn parse_link(reply: &[u8]) -> Option<Link> {
-    let attributes = reply.get(size_of::<libc::ifinfomsg>()..)?;
-    let text = |kind| {
-        String::from_utf8_lossy(find_attribute(attributes, kind).unwrap_or_default()).trim_end_matches('\0').to_owned()
-    };
-    Some(Link {
-        index: read_u32(reply, 4)?,
-        name: text(libc::IFLA_IFNAME),
-        alias: text(libc::IFLA_IFALIAS),
-        mtu: read_u32(find_attribute(attributes, libc::IFLA_MTU)?, 0)?,
-    })
+    let header = LinkHeader::parse(reply).ok()?;
+    let mut link = Link { index: header.index, ..Link::default() };
+    let attributes = NlasIterator::new(reply.get(header.buffer_len()..)?).map_while(Result::ok);
+    for raw in attributes.filter(|raw| matches!(raw.kind(), libc::IFLA_IFNAME | libc::IFLA_IFALIAS | libc::IFLA_MTU)) {
+        match LinkAttribute::parse_with_param(&raw, header.interface_family) {
+            Ok(LinkAttribute::IfName(name)) => link.name = name,
+            Ok(LinkAttribute::IfAlias(alias)) => link.alias = alias,
+            Ok(LinkAttribute::Mtu(mtu)) => link.mtu = mtu,
+            _ => {}
+        }
+    }
+    Some(link)
 }

@@ -1,40 +1,24 @@
-//! The little of the DNS wire format that a filtering forwarder needs. Both sides are untrusted.
+//! What a filtering forwarder needs of DNS messages. Both sides are untrusted.
 
 use std::net::Ipv4Addr;
 
+use hickory_proto::op::{Edns, Header, Message, MessageType, OpCode, Query as Question, ResponseCode};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
+use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable};
+
 use crate::rules::is_name_byte;
 
-pub const TYPE_AAAA: u16 = 28;
 /// The largest UDP answer that we ask for: one that needs no fragments on any path.
 pub const MAX_UDP_LEN: u16 = 1232;
 
-const TYPE_A: u16 = 1;
-const TYPE_CNAME: u16 = 5;
-const TYPE_OPT: u16 = 41;
-const CLASS_INTERNET: u16 = 1;
 const HEADER_LEN: usize = 12;
-const MAX_NAME_LEN: usize = 255;
-const IS_RESPONSE: u16 = 0x8000;
-const OPCODE: u16 = 0x7800;
-const TRUNCATED: u16 = 0x0200;
-const RECURSION_DESIRED: u16 = 0x0100;
-const RECURSION_AVAILABLE: u16 = 0x0080;
-const RESPONSE_CODE: u16 = 0x000f;
-
-#[derive(Clone, Copy)]
-pub enum Code {
-    NoError = 0,
-    ServerFailure = 2,
-    NoSuchName = 3,
-}
 
 pub struct Query {
     id: u16,
-    /// As the guest wrote it.
-    question: Vec<u8>,
+    /// In the guest's own upper and lower case.
+    question: Question,
     /// In lower case, with no final dot.
     pub name: String,
-    pub kind: u16,
     takes_large_answers: bool,
 }
 
@@ -50,61 +34,77 @@ pub struct Answer {
     pub aliases: Vec<String>,
 }
 
+/// Reads a message's header and its question. `None` unless it has one question, with no pointer in it.
+fn read_start(decoder: &mut BinDecoder) -> Option<(Header, Question)> {
+    let header = Header::read(decoder).ok()?;
+    let question = Question::read(decoder).ok()?;
+    let is_spelt_out = decoder.index() == HEADER_LEN + question.to_bytes().ok()?.len();
+    (header.counts.queries == 1 && is_spelt_out).then_some((header, question))
+}
+
+/// In lower case. A byte that no host name has, a dot inside a label included, becomes `?`.
+fn text(name: &Name) -> String {
+    let plain = |byte: &u8| if is_name_byte(*byte) { char::from(byte.to_ascii_lowercase()) } else { '?' };
+    name.iter().map(|label| label.iter().map(plain).collect()).collect::<Vec<String>>().join(".")
+}
+
 impl Query {
     /// `None` for anything but one ordinary question.
     pub fn parse(message: &[u8]) -> Option<Self> {
-        let mut reader = Reader { message, at: 0 };
-        let [id, flags, questions, _, _, extras] = reader.header()?;
-        let name = reader.name()?;
-        let (kind, class) = (reader.u16()?, reader.u16()?);
-        let question = message.get(HEADER_LEN..reader.at)?.to_vec();
-        let is_plain = !name.contains('?') && question.eq_ignore_ascii_case(&encode(&name, kind));
-        let takes_large_answers =
-            extras > 0 && reader.record().is_some_and(|record| record.kind == TYPE_OPT && record.class >= MAX_UDP_LEN);
-        (flags & (IS_RESPONSE | OPCODE) == 0 && questions == 1 && class == CLASS_INTERNET && is_plain).then_some(Self {
-            id,
-            question,
-            name,
-            kind,
-            takes_large_answers,
-        })
+        let mut decoder = BinDecoder::new(message);
+        let (Header { metadata, counts }, question) = read_start(&mut decoder)?;
+        let name = text(&question.name);
+        let is_query = metadata.message_type == MessageType::Query && metadata.op_code == OpCode::Query;
+        if !is_query || question.query_class != DNSClass::IN || name.contains('?') {
+            return None;
+        }
+        let offers_room =
+            |record: Record| record.record_type() == RecordType::OPT && u16::from(record.dns_class) >= MAX_UDP_LEN;
+        let takes_large_answers = counts.additionals > 0 && Record::read(&mut decoder).is_ok_and(offers_room);
+        Some(Self { id: metadata.id, question, name, takes_large_answers })
+    }
+
+    pub fn kind(&self) -> RecordType {
+        self.question.query_type
     }
 
     /// A response with no records.
-    pub fn reply(&self, code: Code) -> Vec<u8> {
-        let flags = IS_RESPONSE | RECURSION_DESIRED | RECURSION_AVAILABLE | code as u16;
-        [words(&[self.id, flags, 1, 0, 0, 0]), self.question.clone()].concat()
+    pub fn reply(&self, code: ResponseCode) -> Vec<u8> {
+        let mut message = Message::error_msg(self.id, OpCode::Query, code);
+        message.metadata.recursion_desired = true;
+        message.metadata.recursion_available = true;
+        message.add_query(self.question.clone());
+        encode(&message)
     }
 
     /// The query to send on. Nothing of the guest's is in it but the name and the type.
     pub fn forwarded(&self, id: u16) -> Vec<u8> {
-        let mut message = words(&[id, RECURSION_DESIRED, 1, 0, 0, self.takes_large_answers.into()]);
-        message.extend(encode(&self.name, self.kind));
+        let mut message = Message::new(id, MessageType::Query, OpCode::Query);
+        message.metadata.recursion_desired = true;
+        message.add_query(Question::query(self.question.name.to_lowercase(), self.kind()));
         if self.takes_large_answers {
-            message.push(0);
-            message.extend(words(&[TYPE_OPT, MAX_UDP_LEN, 0, 0, 0]));
+            message.edns.insert(Edns::new()).set_max_payload(MAX_UDP_LEN);
         }
-        message
+        encode(&message)
     }
 
     /// `None` unless `message` is a well-formed answer to `forwarded(id)`.
     pub fn read_answer(&self, id: u16, message: &[u8]) -> Option<Answer> {
-        let mut reader = Reader { message, at: 0 };
-        let [answered_id, flags, questions, records, _, _] = reader.header()?;
-        let question = reader.take(self.question.len())?;
-        let expected = encode(&self.name, self.kind);
-        if answered_id != id || flags & IS_RESPONSE == 0 || questions != 1 || !question.eq_ignore_ascii_case(&expected)
-        {
+        let mut decoder = BinDecoder::new(message);
+        let (Header { metadata, counts }, question) = read_start(&mut decoder)?;
+        if metadata.id != id || metadata.message_type != MessageType::Response || question != self.question {
             return None;
         }
-        let bytes = [&self.id.to_be_bytes(), &message[2..HEADER_LEN], &self.question, &message[reader.at..]].concat();
-        let failed = ![Code::NoError as u16, Code::NoSuchName as u16].contains(&(flags & RESPONSE_CODE));
+        // The records stay as they came: encoding them again could make the answer longer than the guest takes.
+        let asked = self.question.to_bytes().ok()?;
+        let bytes = [&self.id.to_be_bytes(), &message[2..HEADER_LEN], &asked, &message[decoder.index()..]].concat();
+        let failed = !matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
         let mut answer = Answer { bytes, failed, addresses: Vec::new(), aliases: Vec::new() };
-        for _ in 0..records {
-            let Some(mut record) = reader.record() else { return (flags & TRUNCATED != 0).then_some(answer) };
-            match record.kind {
-                TYPE_A => answer.addresses.push((Ipv4Addr::from_bits(record.data.u32()?), record.ttl)),
-                TYPE_CNAME => answer.aliases.push(record.data.name()?),
+        for _ in 0..counts.answers {
+            let Ok(record) = Record::read(&mut decoder) else { return metadata.truncation.then_some(answer) };
+            match &record.data {
+                RData::A(address) => answer.addresses.push((address.0, record.ttl)),
+                RData::CNAME(alias) => answer.aliases.push(text(&alias.0)),
                 _ => {}
             }
         }
@@ -112,82 +112,9 @@ impl Query {
     }
 }
 
-fn words(words: &[u16]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_be_bytes()).collect()
-}
-
-/// A question in wire form.
-fn encode(name: &str, kind: u16) -> Vec<u8> {
-    let labels = name.split_terminator('.').flat_map(|label| std::iter::once(label.len() as u8).chain(label.bytes()));
-    labels.chain([0]).chain(words(&[kind, CLASS_INTERNET])).collect()
-}
-
-struct Record<'a> {
-    kind: u16,
-    class: u16,
-    ttl: u32,
-    data: Reader<'a>,
-}
-
-#[derive(Clone, Copy)]
-struct Reader<'a> {
-    message: &'a [u8],
-    at: usize,
-}
-
-impl<'a> Reader<'a> {
-    fn take(&mut self, length: usize) -> Option<&'a [u8]> {
-        let bytes = self.message.get(self.at..self.at + length)?;
-        self.at += length;
-        Some(bytes)
-    }
-
-    fn u16(&mut self) -> Option<u16> {
-        Some(u16::from_be_bytes(*self.take(2)?.first_chunk()?))
-    }
-
-    fn u32(&mut self) -> Option<u32> {
-        Some(u32::from_be_bytes(*self.take(4)?.first_chunk()?))
-    }
-
-    fn header(&mut self) -> Option<[u16; 6]> {
-        Some([self.u16()?, self.u16()?, self.u16()?, self.u16()?, self.u16()?, self.u16()?])
-    }
-
-    /// In lower case. A byte that no host name has, a dot inside a label included, becomes `?`.
-    fn name(&mut self) -> Option<String> {
-        let (mut name, mut cursor, mut end) = (String::new(), *self, None);
-        // The bound is what ends a loop of pointers.
-        for _ in 0..MAX_NAME_LEN {
-            match cursor.take(1)?[0] {
-                0 => {
-                    self.at = end.unwrap_or(cursor.at);
-                    name.pop();
-                    return Some(name);
-                }
-                length @ 1..=63 if name.len() + usize::from(length) + 2 <= MAX_NAME_LEN => {
-                    let plain =
-                        |byte: &u8| if is_name_byte(*byte) { char::from(byte.to_ascii_lowercase()) } else { '?' };
-                    name.extend(cursor.take(length.into())?.iter().map(plain).chain(['.']));
-                }
-                high @ 0xc0.. => {
-                    let target = u16::from_be_bytes([high & 0x3f, cursor.take(1)?[0]]);
-                    end.get_or_insert(cursor.at);
-                    cursor.at = target.into();
-                }
-                _ => return None,
-            }
-        }
-        None
-    }
-
-    fn record(&mut self) -> Option<Record<'a>> {
-        self.name()?;
-        let (kind, class, ttl, length) = (self.u16()?, self.u16()?, self.u32()?, self.u16()?);
-        let at = self.at;
-        self.take(length.into())?;
-        Some(Record { kind, class, ttl, data: Reader { message: &self.message[..self.at], at } })
-    }
+/// A question that has been read can be written, so this is never empty.
+fn encode(message: &Message) -> Vec<u8> {
+    message.to_vec().unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -9,12 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use hickory_proto::op::ResponseCode;
+use hickory_proto::rr::RecordType;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use self::message::{Answer, Code, MAX_UDP_LEN, Query, TYPE_AAAA};
+use self::message::{Answer, MAX_UDP_LEN, Query};
 use self::upstream::{Transport, read_framed, write_framed};
 use crate::addresses::NAMESERVER;
 use crate::gateway;
@@ -106,23 +108,23 @@ impl Server {
     async fn respond(&self, Caller { sandbox, .. }: &Caller, query: &Query, transport: Transport) -> Vec<u8> {
         let installed = sandbox.policy();
         if !installed.policy.may_resolve(&query.name) {
-            return query.reply(Code::NoSuchName);
+            return query.reply(ResponseCode::NXDomain);
         }
         // Sandboxes have no IPv6, and some programs would try it first.
-        if query.kind == TYPE_AAAA {
-            return query.reply(Code::NoError);
+        if query.kind() == RecordType::AAAA {
+            return query.reply(ResponseCode::NoError);
         }
         let Some(answer) = upstream::ask(&self.resolvers, query, transport).await else {
-            return query.reply(Code::ServerFailure);
+            return query.reply(ResponseCode::ServFail);
         };
         if !answer.aliases.iter().all(|alias| installed.policy.may_follow(&query.name, alias)) {
-            return query.reply(Code::NoSuchName);
+            return query.reply(ResponseCode::NXDomain);
         }
         match self.learn(sandbox, resolved(query, &answer)).await {
             Ok(()) => answer.bytes,
             Err(error) => {
                 tracing::warn!(sandbox = %sandbox.id, "{error}");
-                query.reply(Code::ServerFailure)
+                query.reply(ResponseCode::ServFail)
             }
         }
     }
