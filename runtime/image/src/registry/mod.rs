@@ -13,7 +13,7 @@ use std::time::Duration;
 use aenv_node_api::{Credentials, Error, Progress, Result};
 use oci_spec::distribution::Reference;
 use reqwest::header::{ACCEPT, CONTENT_RANGE, RANGE};
-use reqwest::{Certificate, Client, Url};
+use reqwest::{Certificate, Client, Method, Response, Url};
 
 pub use self::auth::stored_credential;
 use self::download::{Download, megabytes};
@@ -77,7 +77,7 @@ impl Registries {
         })
     }
 
-    fn client(&self, url: &Url) -> Result<Client> {
+    pub fn client(&self, url: &Url) -> Result<Client> {
         let slot = if is_loopback(url) { &self.loopback_client } else { &self.remote_client };
         if let Some(client) = slot.get() {
             return Ok(client.clone());
@@ -138,7 +138,10 @@ impl Repository {
     pub async fn resolve(&self) -> Result<Digest> {
         match &self.digest {
             Some(digest) => Ok(digest.clone()),
-            None => Ok(Digest::of(self.read(&format!("manifests/{}", self.tag), None).await?)),
+            None => {
+                let path = format!("manifests/{}", self.tag);
+                self.retrying(|endpoint| resolve_once(endpoint, &path)).await
+            }
         }
     }
 
@@ -182,25 +185,40 @@ impl Repository {
         self.retrying(|endpoint| read_once(endpoint, path, digest)).await
     }
 
-    async fn retrying<'a, F>(&'a self, request: impl Fn(&'a Endpoint) -> F) -> Result<Vec<u8>>
+    async fn retrying<'a, T, F>(&'a self, request: impl Fn(&'a Endpoint) -> F) -> Result<T>
     where
-        F: Future<Output = Attempt<Vec<u8>>>,
+        F: Future<Output = Attempt<T>>,
     {
         let mut retries = Retries::new(self);
         loop {
             let attempt = tokio::time::timeout(4 * self.config.timeout, request(retries.endpoint()));
             match attempt.await.unwrap_or_else(|_| Err(Failure::passing("the registry is too slow"))) {
-                Ok(bytes) => return Ok(bytes),
+                Ok(answer) => return Ok(answer),
                 Err(failure) => retries.after(failure).await?,
             };
         }
     }
 }
 
+/// Docker Hub counts a `GET` of a manifest against its allowance, and not a `HEAD`.
+async fn resolve_once(endpoint: &Endpoint, path: &str) -> Attempt<Digest> {
+    let answer = endpoint.request(Method::HEAD, path, |request| request.header(ACCEPT, MANIFEST_TYPES)).await;
+    match answer.map(|response| claimed_digest(&response)) {
+        Ok(Some(digest)) => Ok(digest),
+        Err(failure) if failure.retry_after.is_some() => Err(failure),
+        // Not every registry answers a `HEAD`, and only a refusal of a `GET` gives a reason.
+        _ => read_once(endpoint, path, None).await.map(Digest::of),
+    }
+}
+
+fn claimed_digest(response: &Response) -> Option<Digest> {
+    response.headers().get("docker-content-digest")?.to_str().ok()?.parse().ok()
+}
+
 async fn read_once(endpoint: &Endpoint, path: &str, digest: Option<&Digest>) -> Attempt<Vec<u8>> {
     let types = if path.starts_with("manifests/") { MANIFEST_TYPES } else { "*/*" };
     let response = endpoint.get(path, |request| request.header(ACCEPT, types)).await?;
-    let claimed = response.headers().get("docker-content-digest").and_then(|value| value.to_str().ok()?.parse().ok());
+    let claimed = claimed_digest(&response);
     let bytes = read_document(response).await?;
     if digest.or(claimed.as_ref()).is_some_and(|expected| *expected != Digest::of(&bytes)) {
         return Err(Failure::passing("the registry sent bytes that do not match their digest"));

@@ -13,7 +13,7 @@ use sha2::{Digest as _, Sha256};
 use super::chunks::{LONGEST_RUN, fetch_checked};
 use super::s3::S3;
 use super::upload::{Hashing, upload};
-use super::{Origin, Reader, Stub};
+use super::{Origin, Reader, Stub, trace};
 use crate::oci::Digest;
 use crate::{LayerId, LayerStore};
 
@@ -30,6 +30,20 @@ impl Bucket {
     /// Absent if none is set.
     pub fn of(store: &LayerStore) -> io::Result<Option<Self>> {
         Ok(store.remote()?.s3.clone().map(|s3| Self { s3, store: store.clone() }))
+    }
+
+    pub fn layer_key(layer: &LayerId) -> String {
+        key(layer)
+    }
+
+    /// The layer that a key names, if it names one.
+    pub fn layer_at(key: &str) -> Option<LayerId> {
+        key.strip_prefix("layers/")?.parse().ok()
+    }
+
+    /// For a layer of the store. One that is read on demand came from the bucket.
+    pub fn has_layer(&self, layer: &LayerId) -> io::Result<bool> {
+        Ok(self.store.is_remote(layer)? || self.s3.get(&key(layer))?.is_some())
     }
 
     /// Makes sure that the bucket has one of the store's layers. Gives the bytes that were sent.
@@ -74,8 +88,11 @@ impl Bucket {
         Ok(io::BufReader::with_capacity(COPY_BYTES as usize, plain))
     }
 
-    /// Removes what [`Bucket::put_stream`] uploaded, if it is there.
+    /// Removes what [`Bucket::put_stream`] or [`Bucket::put_layer`] uploaded, if it is there.
     pub fn delete_stream(&self, key: &str) -> io::Result<()> {
+        if let Some(layer) = Self::layer_at(key) {
+            self.s3.delete(&trace::key(&layer))?;
+        }
         let Some(Stub { origin: Origin::Bucket { key: blob, .. }, .. }) = self.index(key)? else { return Ok(()) };
         self.s3.delete(key).and_then(|()| self.s3.delete(&blob))
     }

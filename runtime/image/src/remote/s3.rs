@@ -4,26 +4,21 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::AmazonS3;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
-use object_store::{
-    BackoffConfig, Certificate, ClientConfigKey, ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode,
-    RetryConfig,
-};
-use percent_encoding::percent_decode_str;
-use reqwest::Url;
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 
+use super::s3_client::{Client, is_for_another_region};
 use super::{Pending, spawn};
-use crate::registry::install_tls_provider;
-use crate::store::at;
 use crate::{ObjectStoreConfig, RegistryConfig};
 
-const RETRIES: usize = 7;
+/// An object that is known to be there, and so shows whether a key may read.
+const PROBE: &str = "readable";
 
 #[derive(Clone)]
 pub struct S3 {
-    client: Arc<AmazonS3>,
+    client: Arc<Client>,
     url: String,
     prefix: Path,
 }
@@ -34,42 +29,17 @@ impl S3 {
         let unusable = |why: String| io::Error::other(format!("cannot use the object store {url}: {why}"));
         let place = url.strip_prefix("s3://").ok_or_else(|| unusable("expected s3://BUCKET/PREFIX".into()))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-
-        install_tls_provider();
-        let mut options = ClientOptions::new()
-            .with_connect_timeout(network.timeout)
-            .with_read_timeout(network.timeout)
-            .with_timeout(10 * network.timeout);
-        for file in &network.ca_files {
-            let pem = std::fs::read(file).map_err(|error| at(file, error))?;
-            let authorities = Certificate::from_pem_bundle(&pem).map_err(|error| unusable(error.to_string()))?;
-            options = authorities.into_iter().fold(options, ClientOptions::with_root_certificate);
-        }
-        let backoff =
-            BackoffConfig { init_backoff: network.timeout / 300, max_backoff: network.timeout / 3, base: 3.0 };
-        let mut builder = AmazonS3Builder::from_env()
-            .with_bucket_name(bucket)
-            .with_client_options(options)
-            .with_retry(RetryConfig { backoff, max_retries: RETRIES, retry_timeout: 4 * network.timeout });
-        if let Some(endpoint) = &config.endpoint {
-            let mut endpoint = Url::parse(endpoint).map_err(|error| unusable(format!("s3-endpoint: {error}")))?;
-            if let Some(secret) = endpoint.password() {
-                let plain = |text| percent_decode_str(text).decode_utf8_lossy();
-                builder = builder.with_access_key_id(plain(endpoint.username())).with_secret_access_key(plain(secret));
-            }
-            let _ = (endpoint.set_password(None), endpoint.set_username(""));
-            builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.as_str().trim_end_matches('/'));
-        }
-        // It is used only where an endpoint was spelt with http://.
-        let builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), "true");
-        let client = builder.build().map_err(|error| unusable(error.to_string()))?;
+        let client = Client::new(bucket, config.endpoint.as_deref(), network).map_err(unusable)?;
         Ok(Self { client: Arc::new(client), url: url.into(), prefix: prefix.into() })
     }
 
     /// Absent if there is no such object.
     pub fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
-        let get = async |client: Arc<AmazonS3>, path| match client.get(&path).await {
+        let probe = self.path(PROBE);
+        let get = async move |client: Arc<AmazonS3>, path| match client.get(&path).await {
             Err(error @ Error::NotFound { .. }) if !error.to_string().contains("NoSuchBucket") => Ok(None),
+            // To a key that may not list the bucket, Amazon does not admit that an object is missing.
+            Err(error) if is_denied_by_policy(&error) && may_read(&client, &probe).await => Ok(None),
             found => Ok(Some(found?.bytes().await?.into())),
         };
         self.start(key, get).wait()?
@@ -80,13 +50,15 @@ impl S3 {
     }
 
     pub fn put(&self, key: &str, bytes: Vec<u8>) -> io::Result<()> {
-        self.start(key, async move |client, path| client.put(&path, bytes.into()).await.map(drop)).wait()?
+        let bytes = PutPayload::from(bytes);
+        self.start(key, async move |client, path| client.put(&path, bytes).await.map(drop)).wait()?
     }
 
     /// Leaves an object that is already there as it is.
     pub fn create(&self, key: &str, bytes: Vec<u8>) -> io::Result<()> {
+        let bytes = PutPayload::from(bytes);
         let create = async move |client: Arc<AmazonS3>, path| match client
-            .put_opts(&path, bytes.into(), PutMode::Create.into())
+            .put_opts(&path, bytes, PutMode::Create.into())
             .await
         {
             Err(Error::AlreadyExists { .. }) => Ok(()),
@@ -105,7 +77,8 @@ impl S3 {
     }
 
     pub fn put_part(&self, key: &str, id: String, number: usize, bytes: Vec<u8>) -> Pending<io::Result<PartId>> {
-        self.start(key, async move |client, path| client.put_part(&path, &id, number, bytes.into()).await)
+        let bytes = PutPayload::from(bytes);
+        self.start(key, async move |client, path| client.put_part(&path, &id, number, bytes).await)
     }
 
     pub fn complete(&self, key: &str, id: String, parts: Vec<PartId>) -> io::Result<()> {
@@ -117,20 +90,51 @@ impl S3 {
         self.start(key, async move |client, path| client.abort_multipart(&path, &id).await).wait()?
     }
 
-    fn start<T, F>(&self, key: &str, call: impl FnOnce(Arc<AmazonS3>, Path) -> F) -> Pending<io::Result<T>>
+    fn path(&self, key: &str) -> Path {
+        self.prefix.parts().chain(key.split('/').map(Into::into)).collect()
+    }
+
+    fn start<T, F>(
+        &self,
+        key: &str,
+        call: impl FnOnce(Arc<AmazonS3>, Path) -> F + Clone + Send + 'static,
+    ) -> Pending<io::Result<T>>
     where
         T: Send + 'static,
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let path = self.prefix.parts().chain(key.split('/').map(Into::into)).collect();
-        let (call, url) = (call(self.client.clone(), path), self.url.clone());
-        spawn(async move { call.await.map_err(|error| io::Error::other(explain(&url, &error))) })
+        let (client, path, url) = (self.client.clone(), self.path(key), self.url.clone());
+        spawn(async move {
+            let first = call.clone();
+            let outcome = match first(client.current(), path.clone()).await {
+                Err(error) if is_for_another_region(&error) && client.find_region(&error).await => {
+                    call(client.current(), path).await
+                }
+                outcome => outcome,
+            };
+            outcome.map_err(|error| io::Error::other(explain(&url, &error)))
+        })
     }
+}
+
+fn is_denied_by_policy(error: &Error) -> bool {
+    matches!(error, Error::PermissionDenied { .. }) && error.to_string().contains("<Code>AccessDenied</Code>")
+}
+
+/// It is asked each time, so that a permission which has been taken away never passes for an empty bucket.
+async fn may_read(client: &AmazonS3, probe: &Path) -> bool {
+    client.get(probe).await.is_ok()
+        || client.put(probe, PutPayload::from_static(b"aenv\n")).await.is_ok() && client.get(probe).await.is_ok()
 }
 
 fn explain(url: &str, error: &Error) -> String {
     let text = error.to_string();
     let advice = match error {
+        _ if is_for_another_region(error) => "; set AWS_REGION to the bucket's region",
+        _ if is_denied_by_policy(error) => {
+            "; allow the key s3:GetObject, s3:PutObject, s3:DeleteObject and s3:AbortMultipartUpload under that \
+             prefix, and s3:ListBucket on the bucket"
+        }
         Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => {
             "; check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the key in s3-endpoint"
         }

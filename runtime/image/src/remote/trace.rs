@@ -75,6 +75,10 @@ impl Trace {
     }
 
     fn key(&self) -> String {
-        format!("traces/{}", self.layer)
+        key(&self.layer)
     }
+}
+
+pub fn key(layer: &LayerId) -> String {
+    format!("traces/{layer}")
 }
