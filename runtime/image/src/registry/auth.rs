@@ -17,7 +17,7 @@ const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 #[derive(Debug, PartialEq)]
 pub enum Challenge {
     Basic,
-    Bearer { realm: String, service: Option<String> },
+    Bearer { realm: String, service: Option<String>, scope: Option<String> },
 }
 
 impl Challenge {
@@ -35,9 +35,11 @@ impl Challenge {
         }
         match &*scheme.to_lowercase() {
             "basic" => Some(Self::Basic),
-            "bearer" => {
-                Some(Self::Bearer { realm: parameters.remove("realm")?, service: parameters.remove("service") })
-            }
+            "bearer" => Some(Self::Bearer {
+                realm: parameters.remove("realm")?,
+                service: parameters.remove("service"),
+                scope: parameters.remove("scope").filter(|scope| !scope.trim().is_empty()),
+            }),
             _ => None,
         }
     }
@@ -73,7 +75,11 @@ mod tests {
 
     #[test]
     fn challenges_are_read_with_or_without_quotes() {
-        let bearer = Some(Challenge::Bearer { realm: "https://a/t?x=1".into(), service: Some("r".into()) });
+        let bearer = Some(Challenge::Bearer {
+            realm: "https://a/t?x=1".into(),
+            service: Some("r".into()),
+            scope: Some("repository:a:pull,push".into()),
+        });
         assert_eq!(
             Challenge::parse(r#"Bearer scope="repository:a:pull,push", realm="https://a/t?x=1",service=r"#),
             bearer

@@ -1,5 +1,6 @@
 //! One server that may hold a repository, the registry itself or a mirror, and single requests to it.
 
+use std::collections::HashMap;
 use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use aenv_node_api::{Credentials, Error};
 use docker_credential::DockerCredential;
 use parking_lot::Mutex;
 use reqwest::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 
 use super::auth::{Challenge, stored_credential};
@@ -16,6 +17,9 @@ use super::is_loopback;
 use crate::RegistryConfig;
 use crate::error::{internal, invalid, not_found};
 use crate::oci::LARGEST_DOCUMENT;
+
+/// How many servers may ask for a login on the way to one answer.
+const MOST_LOGINS: usize = 4;
 
 /// A failed request, and whether the same request could succeed later.
 pub struct Failure {
@@ -70,7 +74,8 @@ pub struct Endpoint {
     bases: Mutex<Vec<String>>,
     repository: String,
     credentials: Option<Credentials>,
-    authorization: Mutex<Option<Authorization>>,
+    /// By origin, since a registry may redirect to another, and neither must see the other's.
+    authorizations: Mutex<HashMap<String, Authorization>>,
 }
 
 impl Endpoint {
@@ -90,28 +95,61 @@ impl Endpoint {
             bases: Mutex::new(bases),
             repository,
             credentials,
-            authorization: Mutex::new(None),
+            authorizations: Mutex::default(),
         }
     }
 
-    /// Gets `path` under the repository, logging in when asked to. Only a successful response is returned.
     pub async fn get(&self, path: &str, adjust: impl Fn(RequestBuilder) -> RequestBuilder) -> Attempt<Response> {
-        let (mut response, base) = self.send(path, &adjust).await?;
-        let mut unusable_credentials = None;
-        // Storage that the registry redirected to must not get to ask for credentials.
-        let is_from_registry = Url::parse(&base).is_ok_and(|base| base.origin() == response.url().origin());
-        if response.status() == StatusCode::UNAUTHORIZED && is_from_registry {
-            let mut headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
-            if let Some(challenge) = headers.find_map(|header| Challenge::parse(header.to_str().ok()?)) {
+        self.request(Method::GET, path, adjust).await
+    }
+
+    /// Asks for `path` under the repository, logging in when asked to. Only a successful response is returned.
+    pub async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        adjust: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Attempt<Response> {
+        let prepare = |url: Url| {
+            let authorization = self.authorizations.lock().get(&origin(&url)).cloned();
+            let request = adjust(self.client.request(method.clone(), url));
+            match authorization {
+                Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
+                Some(Authorization::Bearer(token)) => request.bearer_auth(token),
+                None => request,
+            }
+        };
+        let (mut response, mut asked) = self.send(path, &prepare).await?;
+        let home = asked.clone();
+        let (mut logged_in, mut unusable_credentials) = (Vec::new(), None);
+        for _ in 0..2 * MOST_LOGINS {
+            let url = response.url().clone();
+            if response.status() != StatusCode::UNAUTHORIZED || !is_safe(&url, &home) {
+                break;
+            }
+            // A redirect to another origin drops the authorization, so the one kept for it has not been tried yet.
+            let is_untried = url.origin() != asked.origin() && self.authorizations.lock().contains_key(&origin(&url));
+            if !is_untried {
+                let challenge = {
+                    let mut headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
+                    headers.find_map(|header| Challenge::parse(header.to_str().ok()?))
+                };
+                let Some(challenge) = challenge.filter(|_| !logged_in.contains(&url.origin())) else { break };
+                // The registry's login is for the registry alone. Where it redirects to has its own, or none.
+                let name = if url.origin() == home.origin() { &self.name } else { name_of(&url) };
+                let is_for_another = self.credentials.is_some() && name != self.name;
+                let credential = if is_for_another { Ok(None) } else { self.credential(name).await };
                 // A broken helper must not stand in the way of a public image.
-                let credential = self.credential().await.unwrap_or_else(|error| {
+                let credential = credential.unwrap_or_else(|error| {
                     unusable_credentials = Some(error);
                     None
                 });
-                let authorization = self.answer(challenge, credential, &base).await?;
-                *self.authorization.lock() = authorization;
-                response = self.send(path, &adjust).await?.0;
+                let Some(authorization) = self.answer(challenge, credential, &url).await? else { break };
+                self.authorizations.lock().insert(origin(&url), authorization);
+                logged_in.push(url.origin());
             }
+            response = prepare(url.clone()).send().await?;
+            asked = url;
         }
         match unusable_credentials {
             Some(error) if response.status() == StatusCode::UNAUTHORIZED => Err(error.into()),
@@ -119,20 +157,17 @@ impl Endpoint {
         }
     }
 
-    async fn send(&self, path: &str, adjust: impl Fn(RequestBuilder) -> RequestBuilder) -> Attempt<(Response, String)> {
+    /// Gives the URL that was asked for too.
+    async fn send(&self, path: &str, prepare: impl Fn(Url) -> RequestBuilder) -> Attempt<(Response, Url)> {
         let mut bases = self.bases.lock().clone();
         loop {
             let base = bases.remove(0);
-            let request = adjust(self.client.get(format!("{base}/v2/{}/{path}", self.repository)));
-            let request = match self.authorization.lock().clone() {
-                Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
-                Some(Authorization::Bearer(token)) => request.bearer_auth(token),
-                None => request,
-            };
-            match request.send().await.map_err(Failure::from) {
+            let url = Url::parse(&format!("{base}/v2/{}/{path}", self.repository));
+            let url = url.map_err(|error| invalid(format!("{} has no usable URL: {error}", self.name)))?;
+            match prepare(url.clone()).send().await.map_err(Failure::from) {
                 Ok(response) => {
-                    *self.bases.lock() = vec![base.clone()];
-                    return Ok((response, base));
+                    *self.bases.lock() = vec![base];
+                    return Ok((response, url));
                 }
                 Err(failure) if failure.retry_after.is_some() && !bases.is_empty() => {}
                 Err(failure) => return Err(failure),
@@ -140,21 +175,22 @@ impl Endpoint {
         }
     }
 
-    async fn credential(&self) -> Result<Option<DockerCredential>, Error> {
+    async fn credential(&self, name: &str) -> Result<Option<DockerCredential>, Error> {
         match (self.credentials.clone(), self.config.docker_config.clone()) {
             (Some(Credentials { username, password }), _) => {
                 Ok(Some(DockerCredential::UsernamePassword(username, password)))
             }
-            (None, Some(file)) => stored_credential(file, &self.name, self.config.timeout).await,
+            (None, Some(file)) => stored_credential(file, name, self.config.timeout).await,
             (None, None) => Ok(None),
         }
     }
 
+    /// `url` is where the challenge came from.
     async fn answer(
         &self,
         challenge: Challenge,
         credential: Option<DockerCredential>,
-        base: &str,
+        url: &Url,
     ) -> Attempt<Option<Authorization>> {
         #[derive(Deserialize)]
         struct Grant {
@@ -162,16 +198,20 @@ impl Endpoint {
             access_token: Option<String>,
         }
 
-        let Challenge::Bearer { realm, service } = challenge else {
+        let Challenge::Bearer { realm, service, scope } = challenge else {
             let Some(DockerCredential::UsernamePassword(user, password)) = credential else { return Ok(None) };
             return Ok(Some(Authorization::Basic(user, password)));
         };
-        let is_safe = |url: &Url| url.scheme() == "https" || (url.scheme() == "http" && base.starts_with("http:"));
-        let is_near = |url: &Url| !is_loopback(url) || Url::parse(base).is_ok_and(|base| is_loopback(&base));
-        let Some(realm) = Url::parse(&realm).ok().filter(|url| is_safe(url) && is_near(url)) else {
+        let Some(realm) = Url::parse(&realm).ok().filter(|realm| is_safe(realm, url)) else {
             return Err(invalid(format!("{} sends us to log in at {realm:?}, which is not safe", self.name)).into());
         };
-        let mut fields = vec![("scope", format!("repository:{}:pull", self.repository))];
+        let scope =
+            scope.unwrap_or_else(|| format!("repository:{}:pull", repository_in(url).unwrap_or(&self.repository)));
+        // A query has a field for each scope, and a form has one for all.
+        let mut fields: Vec<_> = match credential {
+            Some(DockerCredential::IdentityToken(_)) => vec![("scope", scope)],
+            _ => scope.split_whitespace().map(|scope| ("scope", scope.to_owned())).collect(),
+        };
         fields.extend(service.map(|service| ("service", service)));
         let request = match credential {
             None => self.client.get(realm).query(&fields),
@@ -206,12 +246,33 @@ impl Endpoint {
         Err(match status.as_u16() {
             404 => not_found(format!("{answer}; check the image's name and tag")).into(),
             401 | 403 => invalid(format!("{answer}; check the image's name, or run `docker login {name}`")).into(),
-            408 | 429 | 500.. => {
+            408 | 429 | 500 | 502.. => {
                 Failure { error: internal(answer), retry_after: Some(Duration::from_secs(asked_wait.unwrap_or(0))) }
             }
             _ => invalid(answer).into(),
         })
     }
+}
+
+fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
+}
+
+/// `host[:port]`, as credentials are filed.
+fn name_of(url: &Url) -> &str {
+    url.authority().rsplit('@').next().unwrap_or_default()
+}
+
+/// Whether a login may go to `url` on the word of `base`: never in the clear, nor to this host, unless that is too.
+fn is_safe(url: &Url, base: &Url) -> bool {
+    let is_private = url.scheme() == "https" || (url.scheme() == "http" && base.scheme() == "http");
+    is_private && (!is_loopback(url) || is_loopback(base))
+}
+
+/// The repository that a URL is in, which after a redirect need not be the one that was asked for.
+fn repository_in(url: &Url) -> Option<&str> {
+    let path = url.path().split_once("/v2/")?.1;
+    ["/manifests/", "/blobs/"].iter().find_map(|kind| Some(path.rsplit_once(kind)?.0))
 }
 
 /// The body of a response that ought to be small.
