@@ -20,11 +20,13 @@ use crate::convert::FORMAT;
 use crate::converter::{Converter, Tarball, layer_id};
 use crate::error::{Context, blocking, internal, invalid};
 use crate::oci::{Digest, architecture};
-use crate::{Image, LayerId, LayerStore};
+use crate::{Image, LayerId, LayerStore, debian_keyring};
 
 const DEADLINE: Duration = Duration::from_secs(3600);
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
+const HOSTS_KEYS: &str = "/etc/apt/trusted.gpg.d";
+const KEYS: &str = "keys";
 const LINES_SHOWN_ON_FAILURE: usize = 20;
 
 /// They stay in the image, so they hold for what a template installs later too.
@@ -126,6 +128,7 @@ impl Recipe {
         if !std::env::split_paths(SEARCH_PATH).any(|directory| directory.join("mmdebstrap").exists()) {
             return Err(internal("mmdebstrap is not installed: run `aenv setup`"));
         }
+        gather_keys(&work.join(KEYS)).context("cannot write Debian's keys")?;
         let mut child = self.command(work, tar).spawn().context("cannot run mmdebstrap")?;
         let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
         let mut last_lines = VecDeque::new();
@@ -150,6 +153,7 @@ impl Recipe {
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig=KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child", "mmdebstrap"]);
         command.args(["--mode=root", "--variant=minbase", "--format=tar", "--aptopt=Acquire::Retries \"3\""]);
+        command.arg("--keyring").arg(work.join(KEYS));
         command.args(DPKG_OPTIONS.map(|option| format!("--dpkgopt={option}")));
         command.args(self.packages.iter().map(|package| format!("--include={package}")));
         command.arg(format!("--customize-hook={FORGET_THE_HOST}"));
@@ -172,6 +176,15 @@ impl Recipe {
             None => line.into(),
         }
     }
+}
+
+/// Debian's, and those that the host's apt trusts, by which a mirror of one's own may be signed.
+fn gather_keys(folder: &Path) -> io::Result<()> {
+    fs::create_dir(folder)?;
+    for file in fs::read_dir(HOSTS_KEYS).into_iter().flatten().flatten().filter(|file| file.path().is_file()) {
+        fs::copy(file.path(), folder.join(file.file_name()))?;
+    }
+    fs::write(folder.join("aenv-debian.gpg"), debian_keyring())
 }
 
 fn cached(entry: &Path) -> Option<LayerId> {

@@ -10,6 +10,7 @@ mod config;
 mod convert;
 mod converter;
 mod debian;
+mod debian_keys;
 mod dockerfile;
 mod error;
 mod images;
@@ -21,8 +22,9 @@ mod store;
 mod tarballs;
 
 pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
+pub use crate::debian_keys::debian_keyring;
 pub use crate::images::{Found, Image, Images};
-pub use crate::remote::Bucket;
+pub use crate::remote::{Bucket, S3Endpoint};
 pub use crate::store::{LayerId, LayerStore};
 
 /// The size of the filesystem in every image, and so the smallest disk that can hold one.

@@ -10,6 +10,10 @@ use crate::host::find_program;
 use crate::output::note;
 
 const LINES_SHOWN_ON_FAILURE: usize = 15;
+const PUBLIC_MIRROR: &str = "http://deb.debian.org/debian";
+/// The parts of the host's configuration that say how to reach a mirror, such as its proxy.
+const WAYS_OUT: [&str; 5] =
+    ["Acquire::http", "Acquire::https", "Acquire::ForceIPv4", "Acquire::ForceIPv6", "Acquire::Check-Valid-Until"];
 
 /// Runs a command to its end, and gives its output. An error holds the end of what it complained of.
 pub fn run(command: &mut Command) -> Result<String> {
@@ -45,35 +49,64 @@ pub fn download_source(package: &str, mirror: Option<&str>, work: &Path) -> Resu
     apt.run("apt-get", &["source", "--download-only", "--tar-only", package]).map(drop)
 }
 
-/// apt with one suite of Debian, checked by Debian's keys. The system's own sources and lists stay as they are.
+/// apt with one suite of Debian, checked by Debian's keys, on any distribution. The system's own sources and lists stay
+/// as they are, and its default release, pins and hooks do not apply.
 pub struct Private<'a>(&'a Path);
 
 impl<'a> Private<'a> {
-    /// Its lists and its downloads go in `work`.
+    /// Its lists and its downloads go in `work`. Without a `mirror` it tries the host's, and then the public one.
     pub fn open(kind: &str, suite: &str, mirror: Option<&str>, work: &'a Path) -> Result<Self> {
-        let mirror = mirror.map(str::to_owned).or_else(hosts_mirror);
-        let mirror = mirror.context("apt knows no mirror of Debian: run `apt-get update`, or set `debian-mirror`")?;
-        fs::write(work.join("sources.list"), format!("{kind} [signed-by={}] {mirror} {suite} main\n", super::KEYRING))?;
-        fs::write(work.join("status"), "")?;
-        for folder in ["lists/partial", "cache/archives/partial", "parts"] {
-            fs::create_dir_all(work.join(folder))?;
-        }
-        Self(work).run("apt-get", &["update", "--error-on=any"]).map(|_| Self(work))
+        let apt = Self(work);
+        apt.configure()?;
+        let update = |mirror: &str| {
+            let source = format!("{kind} [signed-by={}] {mirror} {suite} main\n", work.join("debian.gpg").display());
+            fs::write(work.join("sources.list"), source)?;
+            apt.run("apt-get", &["update", "--error-on=any"])
+        };
+        match mirror {
+            Some(mirror) => update(mirror)?,
+            // The host's may carry only the suite that the host runs.
+            None => match hosts_mirror().filter(|mirror| mirror != PUBLIC_MIRROR).map(|mirror| update(&mirror)) {
+                Some(Ok(output)) => output,
+                _ => update(PUBLIC_MIRROR).context("cannot use Debian's mirror; `debian-mirror` names another")?,
+            },
+        };
+        Ok(apt)
     }
 
     pub fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
-        let mut command = Command::new(program);
-        let sources = [("Etc::SourceList", "sources.list"), ("Etc::SourceParts", "parts")];
-        let state = [("State::Lists", "lists"), ("State::status", "status"), ("Cache", "cache")];
-        for (option, name) in sources.into_iter().chain(state) {
-            command.arg(format!("-oDir::{option}={}", self.0.join(name).display()));
+        run(Command::new(program).env("APT_CONFIG", self.0.join("apt.conf")).args(arguments).current_dir(self.0))
+    }
+
+    fn configure(&self) -> Result<()> {
+        for folder in ["lists/partial", "cache/archives/partial", "none"] {
+            fs::create_dir_all(self.0.join(folder))?;
         }
-        run(command.args(["-oAPT::Sandbox::User=root", "-oAcquire::Retries=3"]).args(arguments).current_dir(self.0))
+        fs::write(self.0.join("debian.gpg"), aenv_image::debian_keyring())?;
+        fs::write(self.0.join("empty"), "")?;
+        let mut config = run(Command::new("apt-config").arg("dump").args(WAYS_OUT))?;
+        config += "APT::Sandbox::User \"root\";\nAcquire::Retries \"3\";\n";
+        for (option, name) in [
+            ("Etc::Main", "empty"),
+            ("Etc::Parts", "none"),
+            ("Etc::Preferences", "empty"),
+            ("Etc::PreferencesParts", "none"),
+            ("Etc::SourceList", "sources.list"),
+            ("Etc::SourceParts", "none"),
+            ("State::Lists", "lists"),
+            ("State::status", "empty"),
+            ("Cache", "cache"),
+        ] {
+            config += &format!("Dir::{option} \"{}\";\n", self.0.join(name).display());
+        }
+        Ok(fs::write(self.0.join("apt.conf"), config)?)
     }
 }
 
+/// That of Debian's main archive, and not of its security updates or backports.
 fn hosts_mirror() -> Option<String> {
-    let format = "$(LABEL) $(REPO_URI)";
-    let targets = run(Command::new("apt-get").args(["indextargets", "--format", format])).ok()?;
-    targets.lines().find_map(|line| line.strip_prefix("Debian ")).filter(|url| !url.contains(' ')).map(str::to_owned)
+    let targets =
+        run(Command::new("apt-get").args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"])).ok()?;
+    let mirror = targets.lines().find(|url| !url.is_empty() && !url.contains(' '))?;
+    Some(mirror.trim_end_matches('/').to_owned())
 }
