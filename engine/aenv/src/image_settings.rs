@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_image::{ImagesConfig, ObjectStoreConfig};
+use aenv_image::{ImagesConfig, ObjectStoreConfig, S3Endpoint};
 
 const SMALLEST_CACHE_MIB: u64 = 8;
 
@@ -35,7 +35,9 @@ pub fn set(images: &mut ImagesConfig, name: &str, value: &str) -> Result<(), Str
         }
         "object-store" => images.object_store = Some(ObjectStoreConfig { url: value.into(), endpoint: None }),
         // The value is not repeated, as it may hold a key.
-        "s3-endpoint" if !is_http(value) => return Err("expected a URL such as https://s3.example.com".into()),
+        "s3-endpoint" if S3Endpoint::parse(value).is_none() => {
+            return Err("expected a URL such as https://s3.example.com".into());
+        }
         // Settings are applied in alphabetical order.
         "s3-endpoint" => images.object_store.iter_mut().for_each(|store| store.endpoint = Some(value.into())),
         "cache-size" => match aenv_dsl::parse_size(value)? {
