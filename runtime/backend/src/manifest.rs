@@ -2,7 +2,7 @@ use aenv_image::LayerId;
 use aenv_node_api::{BackendKind, Machine};
 use serde::{Deserialize, Serialize};
 
-use crate::PartId;
+use crate::{PartId, Platform};
 
 /// Everything that a snapshot is made of: flat lists, with no pointer to a parent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +39,8 @@ pub struct Memory {
     /// The images of earlier captures that hold the pages which have not changed since, oldest first.
     #[serde(default)]
     pub earlier: Vec<PartId>,
+    /// The host's, which the node fills in. Absent from what aenv 0.1.0 captured.
+    pub platform: Option<Platform>,
     /// The backend's own notes, with its own version: what a host needs to restore this.
     pub detail: serde_json::Value,
 }

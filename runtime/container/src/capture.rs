@@ -120,7 +120,7 @@ impl Container {
     fn describe(&self, state: PartId, earlier: Vec<PartId>, criu: Option<String>) -> Result<Memory> {
         let volumes = self.record.volumes.iter().map(|volume| Volume { source: None, ..volume.clone() }).collect();
         let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd: self.record.envd.clone(), volumes })?;
-        Ok(Memory { machine: self.launch.machine, layers: Vec::new(), state, earlier, detail })
+        Ok(Memory { machine: self.launch.machine, layers: Vec::new(), state, earlier, platform: None, detail })
     }
 
     async fn save_dev(&self, images: &Path) -> Result<()> {

@@ -96,7 +96,7 @@ impl MicroVm {
         self.record.snapshots += 1;
         let detail = serde_json::json!(Detail { version: FORMAT, platform: self.record.platform.clone() });
         let layers = self.record.memory.clone();
-        let memory = Memory { machine: self.machine, layers, state, earlier: Vec::new(), detail };
+        let memory = Memory { machine: self.machine, layers, state, earlier: Vec::new(), platform: None, detail };
         if let Some(set) = working_set {
             let _ = shared.prepare_resume(&memory, &self.programs, set).await.inspect_err(warn_of_slow_resume);
         }

@@ -78,7 +78,10 @@ impl Shared {
 
     async fn take(&self, turn: &mut Turn, options: CaptureOptions) -> Result<Arc<Snapshot>> {
         let guest = turn.guest()?;
-        let taken = guest.instance.capture(options).await.map(|manifest| self.keep(manifest));
+        let taken = guest.instance.capture(options).await.map(|mut manifest| {
+            manifest.memory.iter_mut().for_each(|memory| memory.platform = Some(self.platform.clone()));
+            self.keep(manifest)
+        });
         guest.lease = self.storage.hold(guest.instance.holds());
         if options.memory { taken.map_err(blame_memory) } else { taken }
     }

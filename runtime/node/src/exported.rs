@@ -3,9 +3,11 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use aenv_backend::Manifest;
+use aenv_backend::{Manifest, Platform};
+use aenv_image::{Bucket, LayerId};
 use aenv_node_api::{Capture, ErrorKind, SandboxId, SnapshotId, SnapshotInfo};
 use anyhow::{Context, Result};
+use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::capture::as_captured;
@@ -23,6 +25,14 @@ const FOLDER: &str = "cluster-parts";
 pub struct Exported {
     /// The keys of its parts.
     pub parts: Vec<String>,
+    /// The keys of the layers that sandboxes wrote.
+    #[serde(default)]
+    pub layers: Vec<String>,
+    /// Those of them that this export put in the object store.
+    #[serde(default)]
+    pub own_layers: Vec<String>,
+    /// Where its memory was captured.
+    pub platform: Option<Platform>,
     version: u64,
     /// A [`Content`], kept as it is by those who pass it on.
     content: serde_json::Value,
@@ -43,6 +53,16 @@ impl Exported {
 }
 
 impl LocalNode {
+    pub fn platform(&self) -> &Platform {
+        &self.0.platform
+    }
+
+    /// Keeps those keys of the object store that name a layer which this node has.
+    pub fn layers_among(&self, mut keys: Vec<String>) -> Vec<String> {
+        keys.retain(|key| Bucket::layer_at(key).is_some_and(|layer| self.0.host.store.contains(&layer)));
+        keys
+    }
+
     pub async fn export_snapshot(&self, id: SnapshotId) -> aenv_node_api::Result<Exported> {
         self.run(|node| async move { node.export(node.find_snapshot(&id)?, None).await }).await
     }
@@ -104,9 +124,23 @@ impl Shared {
     async fn export(&self, snapshot: Arc<Snapshot>, paused: Option<(Setup, bool)>) -> Result<Exported> {
         let holds = snapshot.manifest.holds();
         let parts = holds.parts.iter().map(|part| self.part_key(FOLDER, part)).collect();
+        let written: Vec<_> = holds.layers.iter().filter(|layer| !layer.is_shared()).cloned().collect();
+        let own_layers = self.not_yet_uploaded(&written).await?.iter().map(Bucket::layer_key).collect();
+        let layers = written.iter().map(Bucket::layer_key).collect();
+        let platform = snapshot.manifest.memory.as_ref().and_then(|memory| memory.platform.clone());
         self.upload(FOLDER, holds).await?;
         let content = serde_json::to_value(Content { manifest: snapshot.manifest.clone(), paused })?;
-        Ok(Exported { parts, version: FORMAT, content })
+        Ok(Exported { parts, layers, own_layers, platform, version: FORMAT, content })
+    }
+
+    async fn not_yet_uploaded(&self, layers: &[LayerId]) -> Result<Vec<LayerId>> {
+        let Some(bucket) = self.images.bucket() else { return Ok(Vec::new()) };
+        let ask = |layer: &LayerId| {
+            let (bucket, layer) = (bucket.clone(), layer.clone());
+            tokio::task::spawn_blocking(move || bucket.has_layer(&layer).map(|has_it| (!has_it).then_some(layer)))
+        };
+        let answers = try_join_all(layers.iter().map(ask)).await?;
+        Ok(answers.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?)
     }
 
     async fn load(&self, manifest: Arc<Manifest>) -> Result<Arc<Snapshot>> {

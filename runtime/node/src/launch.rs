@@ -118,7 +118,15 @@ impl Shared {
 
     fn find_startable(&self, request: &Start) -> Result<Arc<Snapshot>> {
         let snapshot = self.find_snapshot(&request.snapshot)?;
-        self.check_backend(&snapshot).map(|()| snapshot)
+        self.check_backend(&snapshot)?;
+        self.check_platform(&snapshot, request.boot).map(|()| snapshot)
+    }
+
+    fn check_platform(&self, snapshot: &Snapshot, boot: bool) -> Result<()> {
+        let captured = snapshot.manifest.memory.as_ref().filter(|_| !boot).and_then(|memory| memory.platform.as_ref());
+        let Some(why) = captured.and_then(|captured| self.platform.mismatch(captured)) else { return Ok(()) };
+        let message = format!("its memory cannot be restored, as this host {why}: use another, or build it again");
+        Err(blame_memory(refuse(ErrorKind::Invalid, message)))
     }
 
     fn check_backend(&self, snapshot: &Snapshot) -> Result<()> {
@@ -153,6 +161,7 @@ impl Shared {
         let blame = |error| if is_only_restored { blame_memory(error) } else { error };
         let launched = async {
             self.check_backend(snapshot)?;
+            self.check_platform(snapshot, boot)?;
             turn.life.phase = Phase::Running(self.start_guest(turn, snapshot, boot).await?);
             match self.introduce(turn, init.clone()).await {
                 // A guest that never answered has done nothing, and its snapshot is unchanged.

@@ -29,6 +29,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_backend::Backend;
+pub use aenv_backend::Platform;
 use aenv_image::{Images, ImagesConfig};
 use aenv_node_api::{NodeInfo, SandboxId, SandboxStatus, SnapshotId};
 use aenv_volume::Volumes;
@@ -75,6 +76,7 @@ struct Shared {
     host: Host,
     backend: Arc<dyn Backend>,
     info: NodeInfo,
+    platform: Platform,
     admission: Admission,
     journal: Journal,
     storage: Storage,
@@ -93,13 +95,15 @@ impl LocalNode {
     /// Adopts the guests that an earlier server left running, and removes what nobody owns.
     pub async fn open(config: Config, host: Host, backend: Arc<dyn Backend>) -> Result<Self> {
         let layout = Layout(host.home.clone());
+        let platform = Platform::of_host(backend.kind())?;
         let shared = Arc::new(Shared {
             info: NodeInfo {
                 backend: backend.kind(),
                 reason: config.reason,
-                runtime: backend.runtime(),
+                runtime: format!("{}, for {}", backend.runtime(), platform.label()),
                 parallelism: parallelism(),
             },
+            platform,
             admission: Admission::new(config.capacity, &host.home),
             journal: Journal::open(&layout.journal()).await?,
             storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone()),
