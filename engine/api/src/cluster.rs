@@ -17,6 +17,8 @@ use crate::{App, Server};
 #[async_trait::async_trait]
 pub trait Cluster: aenv_graph::Mirror {
     fn nodes(&self) -> Vec<NodeRow>;
+    /// Waits while the database is away.
+    async fn until_writable(&self);
     async fn drain(&self, control: &Control, node: &str) -> Result<Drained>;
     /// Deletes from the object store what nothing needs.
     async fn collect(&self) -> Result<()>;
@@ -46,6 +48,17 @@ pub struct Drained {
     pub moved: usize,
     /// A line for each sandbox or volume that is still on the node.
     pub left: Vec<String>,
+}
+
+/// Holds back a request for new sandboxes while the database is away. Otherwise their timeouts would run while it
+/// waited, and they would be made even for a caller who has given up.
+pub(crate) async fn hold_back_new_work(app: &App, method: &http::Method, path: &str) {
+    if let Some(cluster) = &app.config.cluster
+        && method == http::Method::POST
+        && (path.ends_with("/sandboxes") || path.ends_with("/fork"))
+    {
+        cluster.until_writable().await;
+    }
 }
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
