@@ -13,7 +13,7 @@ fi
 
 kernel=$cache/firecracker/kernel/vmlinux
 if [ ! -e "$kernel" ]; then
-    # It ends by failing where microVMs cannot run, as is usual outside the lab.
-    "${AENV_BIN:-target/debug/aenv}" setup --backend firecracker >/dev/null || test -e "$kernel"
+    # It ends by failing where microVMs cannot run, as is usual outside the lab. Only the kernel is wanted.
+    "${AENV_BIN:-target/debug/aenv}" setup --backend firecracker --firecracker /bin/false >/dev/null || test -e "$kernel"
 fi
 command -v firecracker >/dev/null || echo "The tests of microVMs will be skipped: firecracker is not on PATH." >&2

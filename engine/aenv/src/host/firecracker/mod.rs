@@ -77,16 +77,14 @@ pub fn with_advice(found: String) -> String {
 
 pub async fn setup(settings: &Settings) -> Result<()> {
     let cpu = check_cpu();
-    let programs = match &cpu {
-        Ok(()) if locate_firecracker(settings).is_none() => release::install(settings).await,
-        _ => Ok(()),
-    };
-    // Asked for by name, the kernel is fetched even so: the cache may be meant for another host.
-    let wants_kernel = cpu.is_ok() || settings.backend == BackendChoice::Firecracker;
-    if wants_kernel && settings.kernel.is_none() && find_kernel(settings).is_err() {
+    // Asked for by name, it is fetched without virtualisation too: the cache may be meant for another host.
+    let is_wanted = cpu.is_ok() || settings.backend == BackendChoice::Firecracker;
+    let is_missing = locate_firecracker(settings).is_none();
+    let programs = if is_wanted && is_missing { release::install(settings).await } else { Ok(()) };
+    if is_wanted && settings.kernel.is_none() && find_kernel(settings).is_err() {
         kernel::install(settings).context("cannot get a guest kernel")?;
     }
-    cpu.map(|()| tune_host()).and(programs)
+    programs.and(cpu.map(|()| tune_host()))
 }
 
 /// None of it lasts past a restart of the host, so the server does it too.
