@@ -30,8 +30,46 @@ def sql(database: str, statement: str) -> str:
     return run(POSTGRES / "psql", "--no-psqlrc", "--tuples-only", "--no-align", database, "-c", statement).strip()
 
 
+class Postgres:
+    """The server at `HUB`."""
+
+    def __init__(self, data: Path) -> None:
+        self.data, self.running = data, contextlib.ExitStack()
+
+    def start(self) -> None:
+        def is_ready() -> bool:
+            return subprocess.run([POSTGRES / "pg_isready", "--quiet", "--host", HUB], check=False).returncode == 0
+
+        command = [*NOBODY, POSTGRES / "postgres", "-D", self.data, "-h", HUB, "-k", "", "-c", "fsync=off"]
+        self.running.enter_context(daemon(self.data.parent, command, is_ready))
+
+    def stop(self) -> None:
+        # This signal ends every session, where SIGTERM would wait for them.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            os.kill(int((self.data / "postmaster.pid").read_text().split()[0]), signal.SIGINT)
+        self.running.close()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextlib.contextmanager
+    def silent(self) -> Iterator[None]:
+        """Meanwhile what is sent to it vanishes, as if its host had."""
+        chain = "chain input { type filter hook input priority 0; tcp dport 5432 drop; }"
+        run("nft", "--file", "-", input=f"table inet outage {{\n{chain}\n}}\n")
+        try:
+            yield
+        finally:
+            run("nft", "delete", "table", "inet", "outage")
+
+
 @contextlib.contextmanager
-def services() -> Iterator[None]:
+def services() -> Iterator[Postgres]:
     """The bridge, with PostgreSQL and an S3 server at `HUB`."""
     programs = [installed(POSTGRES / "postgres"), installed(image_services.MINIO)]
     with contextlib.ExitStack() as stack:
@@ -48,18 +86,15 @@ def services() -> Iterator[None]:
             *NOBODY, POSTGRES / "initdb", "--username=aenv", "--no-sync", "--locale=C", "--encoding=UTF8", data, cwd="/"
         )
         (data / "pg_hba.conf").write_text("host all aenv samenet trust\n")
-        options = ["-D", data, "-h", HUB, "-k", "", "-c", "fsync=off"]
-
-        def is_ready() -> bool:
-            return subprocess.run([POSTGRES / "pg_isready", "--quiet", "--host", HUB], check=False).returncode == 0
-
-        stack.enter_context(daemon(data.parent, [*NOBODY, programs[0], *options], is_ready))
+        postgres = Postgres(data)
+        stack.callback(postgres.stop)
+        postgres.start()
 
         (folder / "s3/data" / image_services.BUCKET).mkdir(parents=True)
         command = [programs[1], "server", "--quiet", "--address", f"{HUB}:9000", folder / "s3/data"]
         health = f"http://{HUB}:9000/minio/health/cluster"
         stack.enter_context(daemon(folder / "s3", command, lambda: answers(health), image_services.MINIO_ENV))
-        yield
+        yield postgres
 
 
 def new_stores() -> dict[str, str]:
@@ -142,6 +177,8 @@ class Role(Server):
 
 class Cluster(Server):
     """As its clients see it. The SDKs' calls go to its first gateway, and their sandboxes' traffic to its last."""
+
+    postgres: Postgres
 
     def __init__(self) -> None:
         super().__init__()
@@ -240,5 +277,6 @@ class Cluster(Server):
 
 @contextlib.contextmanager
 def running_cluster() -> Iterator[Cluster]:
-    with services(), contextlib.closing(Cluster()) as cluster:
+    with services() as postgres, contextlib.closing(Cluster()) as cluster:
+        cluster.postgres = postgres
         yield cluster.start()

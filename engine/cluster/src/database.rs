@@ -9,14 +9,19 @@ use tokio::time::{sleep, timeout};
 
 use crate::Config;
 
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_cluster.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("../migrations/0001_cluster.sql"), include_str!("../migrations/0002_published_layers.sql")];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a scheduler's statement waits for a database that is away.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// What a process learns when it first reaches the database.
 pub struct Greeting {
     pub secret: String,
     /// Where the other roles reach this process.
     pub address: String,
+    /// Whether the database was away at first.
+    pub had_to_wait: bool,
 }
 
 /// Waits for the database, since it may be starting too, and brings the cluster's tables up to date.
@@ -27,7 +32,7 @@ pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
         let why = match options.connect(&config.database).await {
             Ok(pool) => break pool,
             Err(sqlx::Error::PoolTimedOut) => "it does not answer".to_owned(),
-            Err(sqlx::Error::Io(error)) => error.to_string(),
+            Err(error) if is_outage(&error) => error.to_string(),
             Err(error) => anyhow::bail!("cannot use the database; check --database: {error}"),
         };
         if why != last {
@@ -49,7 +54,18 @@ pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
         }
         None => listening.to_string(),
     };
-    Ok(Greeting { secret, address })
+    Ok(Greeting { secret, address, had_to_wait: !last.is_empty() })
+}
+
+pub async fn answers(config: &Config) -> bool {
+    Session::new(config).fetch(sqlx::query("SELECT 1")).await.is_ok()
+}
+
+/// Whether the connection failed, and not the statement.
+pub fn is_outage(error: &sqlx::Error) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
+    // PostgreSQL's classes for a broken connection, and for a server that is stopping or starting.
+    matches!(error, sqlx::Error::Io(_)) || code.is_some_and(|code| code.starts_with("08") || code.starts_with("57P0"))
 }
 
 /// One connection, which is dropped when it fails or hangs. A pool would wait to learn whether it can be used again.
@@ -82,23 +98,24 @@ impl Session {
 }
 
 /// A pool for the scheduler of this epoch. Each connection holds a shared lock, and is made only while the epoch lasts.
-pub async fn fenced(config: &Config, epoch: i64, connections: u32) -> Result<AnyPool> {
-    let options = aenv_control::catalog_options().max_connections(connections).after_connect(move |connection, _| {
+pub async fn fenced(url: &str, epoch: i64, connections: u32) -> Result<AnyPool> {
+    let options = aenv_control::catalog_options().max_connections(connections).acquire_timeout(LONGEST_OUTAGE);
+    let options = options.after_connect(move |connection, _| {
         Box::pin(async move {
             connection.execute("SELECT 1 FROM pg_advisory_lock_shared(1634037366, 1)").await?;
             sqlx::query("SELECT 1 FROM cluster_scheduler WHERE epoch = $1").bind(epoch).fetch_one(connection).await?;
             Ok(())
         })
     });
-    Ok(options.connect(&config.database).await?)
+    Ok(options.connect(url).await?)
 }
 
 /// Ends the connections of every earlier scheduler, and returns once they are gone. The epoch has already risen.
-pub async fn fence_out(config: &Config) -> Result<()> {
+pub async fn fence_out(url: &str) -> Result<()> {
     const END: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_locks
         WHERE locktype = 'advisory' AND classid = 1634037366 AND objid = 1 AND objsubid = 2
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-    let mut connection = AnyConnection::connect(&config.database).await?;
+    let mut connection = AnyConnection::connect(url).await?;
     while sqlx::query_scalar::<_, i64>(END).fetch_one(&mut connection).await? > 0 {
         sleep(Duration::from_millis(20)).await;
     }

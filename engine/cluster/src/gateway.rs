@@ -1,4 +1,5 @@
 //! The gateway role. It asks the database where a sandbox is for every request, so it has nothing that could go stale.
+//! While the database is away, all traffic goes by the scheduler, which knows that from memory.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -42,7 +43,11 @@ struct Gateway {
     database: AnyPool,
     secret: HeaderValue,
     lease: Duration,
-    is_healthy: AtomicBool,
+    has_database: AtomicBool,
+    /// Whether the scheduler answered when the database last did not.
+    has_scheduler: AtomicBool,
+    /// As they were last read.
+    keys: Mutex<Vec<KeyInfo>>,
     /// The epoch of the lease, and its holder once that is ready.
     scheduler: watch::Sender<(i64, Option<Arc<Peer>>)>,
     nodes: Mutex<HashMap<String, Arc<Peer>>>,
@@ -65,7 +70,9 @@ pub async fn serve(
         database: options.connect_lazy(&config.database)?,
         secret: greeting.secret.try_into()?,
         lease: config.lease,
-        is_healthy: AtomicBool::new(true),
+        has_database: AtomicBool::new(true),
+        has_scheduler: AtomicBool::new(true),
+        keys: Mutex::default(),
         scheduler: watch::Sender::new((0, None)),
         nodes: Mutex::default(),
     });
@@ -79,10 +86,13 @@ impl Gateway {
     async fn follow_scheduler(self: Arc<Self>, mut session: Session) {
         loop {
             let row = session.fetch(sqlx::query("SELECT epoch, address FROM cluster_scheduler")).await;
-            if self.is_healthy.swap(row.is_ok(), Ordering::Relaxed)
+            if self.has_database.swap(row.is_ok(), Ordering::Relaxed)
                 && let Err(error) = &row
             {
                 tracing::warn!("cannot reach the database: {error}");
+            }
+            if row.is_err() {
+                self.has_scheduler.store(self.scheduler_answers().await, Ordering::Relaxed);
             }
             if let Ok(Some(row)) = row
                 && let (Ok(epoch), Ok(address)) = (row.try_get(0), row.try_get::<Option<String>, _>(1))
@@ -111,6 +121,24 @@ impl Gateway {
         self.until_replaced(epoch, greet).await?
     }
 
+    fn has_database(&self) -> bool {
+        self.has_database.load(Ordering::Relaxed)
+    }
+
+    /// Absent if the query fails, or the database is away or goes away meanwhile.
+    async fn read<T>(&self, query: impl Future<Output = sqlx::Result<T>>) -> Option<T> {
+        let away = async {
+            while self.has_database() {
+                sleep(RETRY).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = away => None,
+            answer = timeout(QUERY_TIMEOUT, query) => answer.ok()?.ok(),
+        }
+    }
+
     /// Absent if another scheduler takes over first.
     async fn until_replaced<T>(&self, epoch: i64, work: impl Future<Output = T>) -> Option<T> {
         let mut scheduler = self.scheduler.subscribe();
@@ -124,13 +152,12 @@ impl Gateway {
 #[async_trait]
 impl Directory for Gateway {
     fn is_healthy(&self) -> bool {
-        self.is_healthy.load(Ordering::Relaxed)
+        self.has_database() || self.has_scheduler.load(Ordering::Relaxed)
     }
 
     async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Door>)> {
         let query = sqlx::query_as(LOCATE).bind(id.as_str()).fetch_optional(&self.database);
-        let (record, name, address, epoch): (String, String, String, i64) =
-            timeout(QUERY_TIMEOUT, query).await.ok()?.ok()??;
+        let (record, name, address, epoch): (String, String, String, i64) = self.read(query).await??;
         // The record lags behind a resume, and the place does not.
         let sandbox = Sandbox { state: aenv_node_api::State::Running, ..serde_json::from_str(&record).ok()? };
         let mut nodes = self.nodes.lock();
@@ -138,14 +165,22 @@ impl Directory for Gateway {
             nodes.clear();
         }
         let peer = nodes.entry(address).or_insert_with_key(|address| Peer::new(address.clone())).clone();
-        Some((sandbox, Box::new(Remote { name, peer, secret: self.secret.clone(), epoch, scheduler_epoch: None })))
+        Some((sandbox, Box::new(Remote { name, peer, secret: self.secret.clone(), epoch, scheduler: None })))
     }
 
     async fn authenticate(&self, key: &str) -> Option<Principal> {
-        let query = sqlx::query_scalar(KEYS).fetch_all(&self.database);
-        let records: Vec<String> = timeout(QUERY_TIMEOUT, query).await.ok()?.ok()?;
-        let known: Vec<_> = records.iter().filter_map(|record| serde_json::from_str(record).ok()).collect();
-        KeyInfo::authenticate(&known, key)
+        while self.has_database() {
+            let query = sqlx::query_scalar::<_, String>(KEYS).fetch_all(&self.database);
+            let Some(records) = self.read(query).await else {
+                sleep(RETRY).await;
+                continue;
+            };
+            let mut known = self.keys.lock();
+            *known = records.iter().filter_map(|record| serde_json::from_str(record).ok()).collect();
+            return KeyInfo::authenticate(&known, key);
+        }
+        // Only a request whose sandbox was located just before the database went away comes here.
+        KeyInfo::authenticate(&self.keys.lock(), key)
     }
 
     async fn scheduler_answers(&self) -> bool {

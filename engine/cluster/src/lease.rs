@@ -1,35 +1,45 @@
-//! Holding a lease. It expires by the database's clock, and its holder gives it up earlier by its own.
+//! Renewing a lease. Only a lease that somebody has ended is lost: a database that does not answer ends none.
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use sqlx::any::AnyRow;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Config;
 use crate::database::Session;
 
-/// How long a holder trusts a lease after asking for it. The last third is for stopping what it runs.
-pub fn trusted_for(lease: Duration) -> Duration {
-    lease * 2 / 3
+pub enum Renewal {
+    Granted { asked: Instant, row: AnyRow },
+    Unanswered,
 }
 
-/// Renews a lease that was asked for at `asked`, and says why once it is lost. The statement takes the seconds and the
-/// epoch, and gives a row if the lease is still this holder's.
-pub fn hold(config: &Config, renew: &'static str, epoch: i64, mut asked: Instant) -> AbortOnDropHandle<String> {
+/// Renews a lease until it has been ended, and reports each attempt. The statement takes the seconds and the epoch, and
+/// gives a row if the lease is still this holder's.
+pub fn hold(
+    config: &Config,
+    renew: &'static str,
+    epoch: i64,
+    mut report: impl FnMut(Renewal) + Send + 'static,
+) -> AbortOnDropHandle<()> {
     let (mut session, lease) = (Session::new(config), config.lease);
     AbortOnDropHandle::new(tokio::spawn(async move {
-        let mut trouble = "this process was held up".to_owned();
+        let mut was_answered = true;
         loop {
-            let attempt = async {
-                sleep((lease / 8).min(Duration::from_secs(2))).await;
-                (Instant::now(), session.fetch(sqlx::query(renew).bind(lease.as_secs_f64()).bind(epoch)).await)
-            };
-            match timeout_at(asked + trusted_for(lease), attempt).await {
-                Ok((at, Ok(Some(_)))) => asked = at,
-                Ok((_, Ok(None))) => return "it has been ended".into(),
-                Ok((_, Err(error))) => trouble = error.to_string(),
-                Err(_) => return format!("it could not be renewed in time: {trouble}"),
+            let asked = Instant::now();
+            let answer = session.fetch(sqlx::query(renew).bind(lease.as_secs_f64()).bind(epoch)).await;
+            match (&answer, was_answered) {
+                (Err(error), true) => tracing::warn!("cannot reach the database: {error}"),
+                (Ok(_), false) => tracing::info!("the database is back"),
+                _ => {}
             }
+            was_answered = answer.is_ok();
+            match answer {
+                Ok(Some(row)) => report(Renewal::Granted { asked, row }),
+                Ok(None) => return,
+                Err(_) => report(Renewal::Unanswered),
+            }
+            sleep((lease / 8).min(Duration::from_secs(2))).await;
         }
     }))
 }

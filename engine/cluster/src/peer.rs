@@ -10,7 +10,7 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio::time::timeout;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,6 +33,18 @@ pub struct Line {
     sender: SendRequest<Body>,
 }
 
+/// A connection that fails once the other host has gone, even if nothing says so.
+pub async fn dial(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
+    let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await??;
+    stream.set_nodelay(true)?;
+    setsockopt(&stream, sockopt::RcvBuf, &RECEIVE_BYTES)?;
+    setsockopt(&stream, sockopt::KeepAlive, &true)?;
+    setsockopt(&stream, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
+    setsockopt(&stream, sockopt::TcpKeepInterval, &PROBE_SECONDS)?;
+    setsockopt(&stream, sockopt::TcpUserTimeout, &SILENCE_MS)?;
+    Ok(stream)
+}
+
 impl Peer {
     pub fn new(address: String) -> Arc<Self> {
         Arc::new(Self { address, idle: Mutex::default() })
@@ -47,13 +59,7 @@ impl Peer {
         if let Some((_, sender)) = kept {
             return Ok(Line { peer: self.clone(), sender });
         }
-        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await??;
-        stream.set_nodelay(true)?;
-        setsockopt(&stream, sockopt::RcvBuf, &RECEIVE_BYTES)?;
-        setsockopt(&stream, sockopt::KeepAlive, &true)?;
-        setsockopt(&stream, sockopt::TcpKeepIdle, &PROBE_SECONDS)?;
-        setsockopt(&stream, sockopt::TcpKeepInterval, &PROBE_SECONDS)?;
-        setsockopt(&stream, sockopt::TcpUserTimeout, &SILENCE_MS)?;
+        let stream = dial(&self.address).await?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
         tokio::spawn(connection.with_upgrades());
         Ok(Line { peer: self.clone(), sender })

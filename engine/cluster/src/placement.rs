@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use aenv_node::Platform;
 use aenv_node_api::SnapshotId;
 
 /// For each step of [`Locality`].
@@ -35,6 +36,8 @@ pub struct Want<'a> {
     pub paused_on: Option<NodeIndex>,
     /// The digest of the image at the bottom of it.
     pub image: &'a str,
+    /// Where the memory to be restored was captured.
+    pub platform: Option<&'a Platform>,
     pub only: Option<NodeIndex>,
     /// Those that have refused.
     pub avoid: &'a [NodeIndex],
@@ -43,6 +46,8 @@ pub struct Want<'a> {
 #[derive(Clone, Copy, Default)]
 struct Node {
     open: bool,
+    /// Its place in `platforms`. A node that does not say is taken to suit anything.
+    platform: Option<usize>,
     memory_mib: u64,
     parallelism: u64,
     used_mib: u64,
@@ -57,6 +62,8 @@ struct Copies {
 #[derive(Default)]
 pub struct Placement {
     nodes: Vec<Node>,
+    /// Each one once, as a fleet has few.
+    platforms: Vec<Platform>,
     snapshots: HashMap<SnapshotId, Copies>,
     /// How many snapshots of each image each node has.
     images: HashMap<String, BTreeMap<NodeIndex, u32>>,
@@ -71,6 +78,19 @@ impl Placement {
 
     pub fn describe(&mut self, node: NodeIndex, memory_mib: u64, parallelism: usize) {
         (self.nodes[node].memory_mib, self.nodes[node].parallelism) = (memory_mib, parallelism as u64);
+    }
+
+    pub fn set_platform(&mut self, node: NodeIndex, platform: Option<Platform>) {
+        self.nodes[node].platform = platform.map(|platform| {
+            self.platforms.iter().position(|known| *known == platform).unwrap_or_else(|| {
+                self.platforms.push(platform);
+                self.platforms.len() - 1
+            })
+        });
+    }
+
+    pub fn platform(&self, node: NodeIndex) -> Option<&Platform> {
+        self.nodes[node].platform.map(|index| &self.platforms[index])
     }
 
     pub fn set_open(&mut self, node: NodeIndex, open: bool) {
@@ -95,10 +115,12 @@ impl Placement {
         for node in has_all.into_iter().flatten().chain(&want.paused_on) {
             localities[*node] = Locality::All;
         }
+        let suits = |host: &Platform| want.platform.is_none_or(|captured| host.mismatch(captured).is_none());
+        let suitable: Vec<_> = self.platforms.iter().map(suits).collect();
         let (mut best, mut least) = (None, u64::MAX);
         for index in want.only.map_or(0..self.nodes.len(), |only| only..only + 1) {
             let node = &self.nodes[index];
-            if !node.open {
+            if !node.open || node.platform.is_some_and(|platform| !suitable[platform]) {
                 continue;
             }
             let cost = FETCH * localities[index] as u64 + node.cost(want.memory_mib);

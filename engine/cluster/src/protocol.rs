@@ -6,8 +6,9 @@
 //! | `import` | a line with an `ImportImage`, then the file that its source names | a line for each [`Importing`] |
 //! | `envd/{sandbox}/…`, `volume/{volume}/…` | any request | its response |
 //! | `dial/{sandbox}/{port}` | an upgrade | the connection |
+//! | `database` | nothing | whether the node reaches the database. Other nodes ask this |
 
-use aenv_node::Exported;
+use aenv_node::{Exported, Platform};
 use aenv_node_api::*;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,8 @@ pub const SCHEDULER_EPOCH: &str = "aenv-cluster-scheduler-epoch";
 pub const LEADER_ONLY: &str = "aenv-cluster-leader-only";
 /// Marks a response as the node's own [`Error`]. With the status 503, nothing was done.
 pub const REFUSAL: &str = "aenv-cluster-refusal";
+/// Marks the refusal of a scheduler that has a successor.
+pub const REPLACED: &str = "aenv-cluster-replaced";
 
 /// A call with a `published` snapshot first loads it, if the node lacks it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,6 +70,8 @@ pub enum Call {
     DeleteSnapshot(SnapshotId),
     ExportSnapshot(SnapshotId),
     ExportPaused(SandboxId),
+    /// Answers with those of these keys in the object store that name a layer which the node has.
+    LayersAmong(Vec<String>),
     /// Replaces any sandbox of that id.
     ImportPaused {
         sandbox: SandboxId,
@@ -95,6 +100,8 @@ pub struct NodeRecord {
     pub info: NodeInfo,
     pub memory_mib: u64,
     pub object_store: String,
+    /// Absent for a node of aenv 0.1.0.
+    pub platform: Option<Platform>,
 }
 
 /// The file or folder that a source is read from.

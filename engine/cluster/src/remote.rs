@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::sync::CancellationToken;
 
 use crate::internal;
 use crate::peer::Peer;
@@ -23,7 +24,15 @@ pub struct Remote {
     pub peer: Arc<Peer>,
     pub secret: HeaderValue,
     pub epoch: i64,
-    pub scheduler_epoch: Option<i64>,
+    /// Absent unless the caller is a scheduler.
+    pub scheduler: Option<Leadership>,
+}
+
+#[derive(Clone)]
+pub struct Leadership {
+    pub epoch: i64,
+    /// Cancelled when a node knows of a later epoch.
+    pub replaced: CancellationToken,
 }
 
 #[derive(Debug)]
@@ -49,6 +58,10 @@ impl Remote {
     pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, Failure> {
         let body = serde_json::to_vec(call).map_err(|error| Failure::Refused(internal(error)))?;
         self.read(self.send("call", post(body.into())).await?).await
+    }
+
+    pub async fn has_database(&self) -> Result<bool, Failure> {
+        self.read(self.send("database", post(Body::empty())).await?).await
     }
 
     /// `scratch` is a folder for a temporary file.
@@ -102,8 +115,8 @@ impl Remote {
         let headers = request.headers_mut();
         headers.insert(protocol::SECRET, self.secret.clone());
         headers.insert(protocol::NODE_EPOCH, self.epoch.into());
-        match self.scheduler_epoch {
-            Some(epoch) => headers.insert(protocol::SCHEDULER_EPOCH, epoch.into()),
+        match &self.scheduler {
+            Some(scheduler) => headers.insert(protocol::SCHEDULER_EPOCH, scheduler.epoch.into()),
             None => headers.remove(protocol::SCHEDULER_EPOCH),
         };
         let line = self.peer.connect().await.map_err(|error| {
@@ -112,6 +125,10 @@ impl Remote {
         let response = line.send(request).await.map_err(|error| self.cut(error))?;
         if !response.headers().contains_key(protocol::REFUSAL) {
             return Ok(response);
+        }
+        if let Some(scheduler) = self.scheduler.as_ref().filter(|_| response.headers().contains_key(protocol::REPLACED))
+        {
+            scheduler.replaced.cancel();
         }
         let did_nothing = response.status() == StatusCode::SERVICE_UNAVAILABLE;
         let error = self.read(response).await?;

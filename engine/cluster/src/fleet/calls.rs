@@ -103,7 +103,9 @@ impl Node for Fleet {
 
     async fn publish(&self, request: Publish) -> Result<u64> {
         let (stored, snapshot) = (self.stored(&request.snapshot)?, request.snapshot.clone());
-        let call = Call::Publish { request, published: Some(self.share(&stored).await?) };
+        let published = self.share(&stored).await?;
+        self.keep_for_good(&published).await?;
+        let call = Call::Publish { request, published: Some(published) };
         Ok(self.ask_any(Want { snapshot: Some(&snapshot), image: &stored.image, ..Want::default() }, &call).await?.0)
     }
 

@@ -10,8 +10,9 @@ use aenv_node_api::{Result, SandboxId, State};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
-use super::{Fleet, Member, Placed, catalog};
+use super::{Fleet, Member, Placed};
 use crate::internal;
+use crate::placement::Want;
 
 /// How long builds and jobs get to finish.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -41,8 +42,8 @@ impl Fleet {
 
     pub async fn set_drained(&self, name: &str, drained: bool) -> Result<()> {
         let index = self.books().member(name)?.index;
-        let save = sqlx::query("UPDATE cluster_nodes SET drained = $2 WHERE name = $1").bind(name).bind(drained);
-        save.execute(self.database()).await.map_err(catalog)?;
+        const SAVE: &str = "UPDATE cluster_nodes SET drained = $2 WHERE name = $1";
+        self.write(|| sqlx::query(SAVE).bind(name).bind(drained)).await?;
         self.books().change_seat(index, |seat| seat.drained = drained);
         Ok(())
     }
@@ -128,7 +129,8 @@ impl Fleet {
         let is_users = control.any_sandbox(&id).is_some();
         let has_room = {
             let books = self.books();
-            books.seats.iter().any(|seat| books.state_of(seat) == "ready")
+            let platform = placed.home.as_ref().and_then(|home| books.placement.platform(home.index));
+            books.placement.choose(Want { platform, ..Want::default() }).is_some()
         };
         let outcome = control.relocate(id.clone(), Relocation { resume: has_room && !placed.has_volumes, force }).await;
         (id, outcome.map(|is_off| is_off && is_users).map_err(|error| error.message))

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use aenv_node_api::{Error, ErrorKind, Machine, Remedy, Result, Resume, SandboxId, SandboxStatus, Start, State};
 use serde::de::DeserializeOwned;
 
-use super::{Fleet, Member, Placed};
+use super::{Books, Fleet, Member, Placed};
+use crate::internal;
 use crate::placement::{NodeIndex, Want};
 use crate::protocol::Call;
 use crate::remote::Failure;
@@ -61,18 +62,32 @@ pub fn harmless(failure: Failure) -> Failure {
     }
 }
 
+impl Books {
+    fn explain_no_choice(&self, want: Want<'_>) -> Error {
+        let is_candidate = |index: NodeIndex| want.only.is_none_or(|only| only == index);
+        let mut ready = self.seats.iter().filter(|it| is_candidate(it.member.index) && self.state_of(it) == "ready");
+        let mismatch = ready.find_map(|seat| {
+            let mismatch = self.placement.platform(seat.member.index)?.mismatch(want.platform?)?;
+            Some(format!("no ready node can restore its memory: node {} {mismatch}", seat.member.name))
+        });
+        if let Some(why) = mismatch {
+            let message = format!("{why}. Bring back a node like the one that captured it, or build it again");
+            return Error::new(ErrorKind::Invalid, message).with_remedy(Remedy::WithoutMemory);
+        }
+        let why = match want.only.map(|index| &self.seats[index]) {
+            Some(seat) => format!("this needs node {}, which is {}", seat.member.name, self.state_of(seat)),
+            None => "no node is ready".to_owned(),
+        };
+        Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`")).with_remedy(Remedy::Wait)
+    }
+}
+
 impl Fleet {
     pub(super) fn claim(&self, want: Want<'_>, tries: &Tries) -> Result<Claim> {
         let mut books = self.books();
         let chosen = books.placement.choose(Want { avoid: &tries.nodes, ..want });
         let Some((index, _)) = chosen.filter(|_| tries.nodes.len() < MOST_TRIES) else {
-            let why = match want.only.map(|index| &books.seats[index]) {
-                Some(seat) => format!("this needs node {}, which is {}", seat.member.name, books.state_of(seat)),
-                None => "no node is ready".to_owned(),
-            };
-            let unplaced =
-                || Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`")).with_remedy(Remedy::Wait);
-            return Err(tries.best.clone().unwrap_or_else(unplaced));
+            return Err(tries.best.clone().unwrap_or_else(|| books.explain_no_choice(want)));
         };
         books.placement.begin_start(index, want.memory_mib);
         want.snapshot.inspect(|snapshot| books.placement.add_copy(snapshot, want.image, index));
@@ -99,12 +114,14 @@ impl Fleet {
         let (stored, has_volumes) = (self.stored(&request.snapshot)?, !request.mounts.is_empty());
         let (only, image) = (self.volumes_node(has_volumes)?, stored.image.clone());
         let (memory_mib, snapshot) = (machine.memory_mib, Some(&request.snapshot));
+        let platform = stored.platform().filter(|_| !request.boot);
+        let want = Want { memory_mib, snapshot, image: &image, platform, only, ..Want::default() };
         let mut tries = Tries::default();
         loop {
-            let claim = self.claim(Want { memory_mib, snapshot, image: &image, only, ..Want::default() }, &tries)?;
+            let claim = self.claim(want, &tries)?;
             let call =
                 Call::Start { request: request.clone(), published: self.share_with(&stored, &claim.member).await? };
-            if let Err(failure) = launch(&claim.member, &call).await {
+            if let Err(failure) = start_once(&claim.member, &id, &call).await {
                 tries.pass_over(&claim.member, failure)?;
                 continue;
             }
@@ -150,8 +167,14 @@ impl Fleet {
                 None => Some(self.home(id)?.index),
             };
             let memory_mib = machine.unwrap_or(placed.status.machine).memory_mib;
-            let claim =
-                self.claim(Want { memory_mib, paused_on, image: &placed.image, only, ..Want::default() }, &tries)?;
+            let platform = match &call {
+                Call::Resume(Resume { boot: false, .. }) => placed.paused.as_deref(),
+                Call::Rollback { request: Start { boot: false, .. }, published } => published.as_ref(),
+                _ => None,
+            };
+            let platform = platform.and_then(|restored| restored.platform.as_ref());
+            let want = Want { memory_mib, paused_on, image: &placed.image, platform, only, ..Want::default() };
+            let claim = self.claim(want, &tries)?;
             let member = &claim.member;
 
             // Until the node has shown that it is there, the copy must stand.
@@ -182,6 +205,20 @@ impl Fleet {
             }
         }
     }
+}
+
+/// A node that is lost may run on behind a partition, so no other may be given a start that this one was sent. It is
+/// sent only to a node that has just answered, which leaves one that has gone silent free to be passed over.
+async fn start_once(member: &Member, id: &SandboxId, start: &Call) -> Result<(), Failure> {
+    let _slot = member.starts.acquire().await;
+    match member.try_call::<SandboxStatus>(&Call::Sandbox(id.clone())).await {
+        Ok(_) | Err(Failure::Refused(_)) => {}
+        Err(failure) => return Err(harmless(failure)),
+    }
+    member.try_call(start).await.map_err(|failure| match failure {
+        Failure::Lost(error) => Failure::Cut(internal(format!("{error} while it started the sandbox: try again"))),
+        other => other,
+    })
 }
 
 async fn launch(member: &Member, call: &Call) -> Result<(), Failure> {

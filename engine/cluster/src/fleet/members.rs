@@ -25,6 +25,8 @@ const WATCH_TIMEOUT: Duration = Duration::from_secs(6);
 /// How long a new scheduler waits for what the last one asked of a node.
 const LEFTOVER_WORK: Duration = Duration::from_secs(60);
 
+type Row = (String, String, String, i64, bool, bool, bool, bool);
+
 /// A node during one lease.
 pub struct Member {
     pub name: String,
@@ -45,6 +47,11 @@ pub struct Seat {
     pub member: Arc<Member>,
     /// Absent until it has first answered or failed to.
     answers: Option<bool>,
+    heard_at: Instant,
+    /// Whether its lease had run out in the database, when that was last read.
+    has_expired: bool,
+    /// What it last said of itself, as it is in its row.
+    description: String,
     is_settled: bool,
     pub leaving: bool,
     pub drained: bool,
@@ -119,40 +126,59 @@ impl Fleet {
     }
 
     pub(super) async fn keep_members(self) {
-        const EXPIRE: &str = "UPDATE cluster_nodes SET lost = true WHERE NOT lost AND expires_at < now()";
-        const FORGET: &str = "DELETE FROM cluster_nodes WHERE lost AND expires_at < now() - interval '1 day'";
-        // After a restart of the whole cluster, nodes get as long to come back as they would to renew.
-        let grace = Instant::now() + self.0.config.lease;
+        let lease = self.0.config.lease;
+        // Nodes cannot renew while the database is away, so they get a whole lease from its return or from a takeover.
+        let mut steady_since = Instant::now();
         loop {
             sleep(TICK).await;
-            let round = async {
-                for statement in [EXPIRE, FORGET].into_iter().filter(|_| Instant::now() > grace) {
-                    sqlx::query(statement).execute(self.database()).await.map_err(catalog)?;
-                }
-                self.read_members().await
-            };
-            match round.await {
+            let asked = Instant::now();
+            let read = self.read_members().await;
+            if read.is_err() || asked.elapsed() > lease / 4 {
+                steady_since = Instant::now();
+            }
+            match read {
                 Ok(joined) => joined.into_iter().for_each(|member| self.follow(member)),
                 Err(error) => tracing::warn!(%error, "cannot read the nodes' leases"),
+            }
+            if steady_since.elapsed() > lease {
+                let asked = Instant::now();
+                let given_up = self.give_up_silent_members().await;
+                if given_up.is_err() || asked.elapsed() > lease / 4 {
+                    steady_since = Instant::now();
+                }
             }
         }
     }
 
+    /// A node that the database or this scheduler has heard within a lease runs on, so it must not be given up.
+    async fn give_up_silent_members(&self) -> sqlx::Result<()> {
+        const GIVE_UP: &str = "UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND expires_at < now()";
+        const FORGET: &str = "DELETE FROM cluster_nodes WHERE lost AND expires_at < now() - interval '1 day'";
+        let is_silent = |seat: &&Seat| {
+            seat.has_expired && seat.heard_at.elapsed() > self.0.config.lease && !seat.member.lost.is_cancelled()
+        };
+        let silent: Vec<_> = self.books().seats.iter().filter(is_silent).map(|seat| seat.member.epoch).collect();
+        for epoch in silent {
+            sqlx::query(GIVE_UP).bind(epoch).execute(self.database()).await?;
+        }
+        sqlx::query(FORGET).execute(self.database()).await.map(drop)
+    }
+
     /// Makes the seats match the rows, and gives the members that are new.
     pub(super) async fn read_members(&self) -> Result<Vec<Arc<Member>>> {
-        let query = sqlx::query_as("SELECT name, address, record, epoch, lost, leaving, drained FROM cluster_nodes");
-        let rows: Vec<(String, String, String, i64, bool, bool, bool)> =
-            query.fetch_all(self.database()).await.map_err(catalog)?;
+        const READ: &str =
+            "SELECT name, address, record, epoch, lost, leaving, drained, expires_at < now() FROM cluster_nodes";
+        let rows: Vec<Row> = sqlx::query_as(READ).fetch_all(self.database()).await.map_err(catalog)?;
         let (config, mut books, mut joined) = (&self.0.config, self.books(), Vec::new());
         let indexes: HashMap<_, _> = books.seats.iter().map(|it| (it.member.name.clone(), it.member.index)).collect();
         books.seats.iter_mut().for_each(|seat| seat.is_listed = false);
-        for (name, address, record, epoch, lost, leaving, drained) in rows {
+        for (name, address, description, epoch, lost, leaving, drained, has_expired) in rows {
             let known = indexes.get(&name).map(|index| books.seats[*index].member.clone());
             let member = match known {
                 Some(member) if member.epoch == epoch => member,
                 known => {
                     known.iter().for_each(|member| member.lost.cancel());
-                    let Ok(record) = serde_json::from_str::<NodeRecord>(&record) else { continue };
+                    let Ok(record) = serde_json::from_str::<NodeRecord>(&description) else { continue };
                     let index = known.map_or_else(|| books.placement.add_node(), |member| member.index);
                     books.placement.describe(index, record.memory_mib, record.info.parallelism);
                     books.placement.remove_copies_on(index);
@@ -163,7 +189,7 @@ impl Fleet {
                     }
                     let (peer, secret) = (Peer::new(address.clone()), config.secret.clone());
                     let remote =
-                        Remote { name: name.clone(), peer, secret, epoch, scheduler_epoch: Some(config.epoch) };
+                        Remote { name: name.clone(), peer, secret, epoch, scheduler: Some(config.leadership.clone()) };
                     let starts = Semaphore::new(record.info.parallelism.max(1));
                     let (remote, (lost, sandboxes)) = (Mutex::new(remote), Default::default());
                     let patience = config.patience();
@@ -173,6 +199,9 @@ impl Fleet {
                     let seat = Seat {
                         member: member.clone(),
                         answers,
+                        heard_at: Instant::now(),
+                        has_expired,
+                        description: String::new(),
                         is_settled,
                         leaving,
                         drained,
@@ -194,6 +223,13 @@ impl Fleet {
             if remote.peer.address != address {
                 remote.peer = Peer::new(address);
             }
+            // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
+            if books.seats[member.index].description != description {
+                let record = serde_json::from_str::<NodeRecord>(&description).ok();
+                books.placement.set_platform(member.index, record.and_then(|record| record.platform));
+                books.seats[member.index].description = description;
+            }
+            books.seats[member.index].has_expired = has_expired;
             // Only this scheduler changes `drained`, and it may have done so since the rows were read.
             books.change_seat(member.index, |seat| (seat.leaving, seat.is_listed) = (leaving, true));
         }
@@ -241,6 +277,9 @@ impl Fleet {
                 if seat.member.epoch == member.epoch {
                     if let Some(error) = report.as_ref().err().filter(|_| seat.answers != Some(false)) {
                         tracing::warn!("{error}");
+                    }
+                    if report.is_ok() {
+                        seat.heard_at = Instant::now();
                     }
                     (seat.answers, seat.is_settled) = (Some(report.is_ok()), is_settled);
                 }

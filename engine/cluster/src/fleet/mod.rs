@@ -26,9 +26,11 @@ use tokio::sync::broadcast;
 use self::members::{Member, Seat};
 use self::sandboxes::Placed;
 use self::snapshots::Stored;
+use crate::database::{Query, is_outage};
 use crate::locks::Locks;
 use crate::placement::Placement;
 use crate::protocol::NodeRecord;
+use crate::remote::Leadership;
 
 /// Control fixes its bound on starts when it opens, and nodes may join later. Each node has its own bound as well.
 const LEAST_PARALLELISM: usize = 64;
@@ -36,7 +38,7 @@ const LEAST_PARALLELISM: usize = 64;
 pub struct Config {
     pub database: AnyPool,
     pub secret: HeaderValue,
-    pub epoch: i64,
+    pub leadership: Leadership,
     pub lease: Duration,
     pub object_store: String,
     /// A folder for temporary files.
@@ -103,6 +105,20 @@ impl Fleet {
 
     fn database(&self) -> &AnyPool {
         &self.0.config.database
+    }
+
+    pub async fn until_writable(&self) {
+        let _ = self.database().acquire().await;
+    }
+
+    /// Runs a statement that may run twice, as it does if an outage cuts the first attempt short.
+    async fn write<'a>(&self, statement: impl Fn() -> Query<'a>) -> aenv_node_api::Result<()> {
+        loop {
+            match statement().execute(self.database()).await {
+                Err(error) if is_outage(&error) => tokio::time::sleep(Duration::from_millis(250)).await,
+                outcome => return outcome.map(drop).map_err(catalog),
+            }
+        }
     }
 }
 

@@ -117,8 +117,9 @@ impl Fleet {
         const SAVE: &str = "INSERT INTO cluster_sandboxes VALUES ($1, $2, $3, $4)
             ON CONFLICT (id) DO UPDATE SET node_epoch = $2, running = $3, record = $4";
         let (id, epoch) = (placed.status.id.clone(), placed.home.as_ref().map_or(0, |home| home.epoch));
-        let query = sqlx::query(SAVE).bind(id.as_str()).bind(epoch).bind(placed.status.state == State::Running);
-        query.bind(serde_json::to_string(&placed).map_err(catalog)?).execute(self.database()).await.map_err(catalog)?;
+        let is_running = placed.status.state == State::Running;
+        let record = serde_json::to_string(&placed).map_err(catalog)?;
+        self.write(|| sqlx::query(SAVE).bind(id.as_str()).bind(epoch).bind(is_running).bind(&record)).await?;
         self.books().set_sandbox(&id, Some(placed));
         Ok(())
     }
@@ -177,8 +178,7 @@ impl Fleet {
                 _ => {}
             }
         }
-        let erase = sqlx::query("DELETE FROM cluster_sandboxes WHERE id = $1").bind(id.as_str());
-        erase.execute(self.database()).await.map_err(catalog)?;
+        self.write(|| sqlx::query("DELETE FROM cluster_sandboxes WHERE id = $1").bind(id.as_str())).await?;
         self.books().set_sandbox(id, None);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_node::Exported;
+use aenv_node::{Exported, Platform};
 use aenv_node_api::{
     Capture, Error, ErrorKind, ImportImage, ImportedImage, Progress, Publication, Result, SnapshotId, SnapshotInfo,
 };
@@ -22,7 +22,20 @@ pub struct Stored {
     pub image: String,
     /// The node that made it, under this scheduler.
     origin: Option<Arc<Member>>,
+    /// Where its memory was captured, until `published` says that.
+    platform: Option<Platform>,
     pub published: OnceCell<Exported>,
+}
+
+impl Stored {
+    fn new(info: SnapshotInfo, image: String, origin: Arc<Member>) -> Self {
+        Self { info, image, origin: Some(origin), platform: None, published: OnceCell::new() }
+    }
+
+    /// Absent if it has no memory, or aenv 0.1.0 captured it.
+    pub fn platform(&self) -> Option<&Platform> {
+        self.published.get().map_or(&self.platform, |published| &published.platform).as_ref()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,7 +73,7 @@ impl Fleet {
         let rows: Vec<String> = query.fetch_all(self.database()).await.map_err(catalog)?;
         for row in rows {
             let Record { info, image, published } = serde_json::from_str(&row).map_err(catalog)?;
-            let stored = Stored { info, image, origin: None, published: published.into() };
+            let stored = Stored { info, image, origin: None, platform: None, published: published.into() };
             self.books().snapshots.insert(stored.info.id.clone(), Arc::new(stored));
         }
         Ok(())
@@ -74,6 +87,10 @@ impl Fleet {
     pub(super) async fn capture_now(&self, request: Capture) -> Result<SnapshotInfo> {
         let Placed { home, image, paused, .. } = self.placed(&request.sandbox)?;
         let is_durable = !request.kind.is_fork();
+        let platform = match &paused {
+            Some(paused) => paused.platform.clone(),
+            None => home.as_ref().and_then(|home| self.books().placement.platform(home.index).cloned()),
+        };
         let (info, node): (SnapshotInfo, _) = match paused {
             // Any node can read a pause from the object store, so its own may be drained or lost.
             Some(paused) => {
@@ -85,7 +102,9 @@ impl Fleet {
                 (home.call(&Call::Capture(request)).await?, home)
             }
         };
-        self.add_snapshot(info.clone(), image, node, is_durable).await.map(|()| info)
+        let platform = platform.filter(|_| info.memory.is_some());
+        self.add_snapshot(Stored { platform, ..Stored::new(info.clone(), image, node) }, is_durable).await?;
+        Ok(info)
     }
 
     pub(super) async fn import_now(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
@@ -95,7 +114,8 @@ impl Fleet {
             let (member, remote) = (claim.member.clone(), claim.member.remote());
             match member.until_lost(remote.import(request.clone(), &progress, &self.0.config.scratch)).await {
                 Ok(imported) => {
-                    self.add_snapshot(imported.snapshot.clone(), imported.digest.clone(), member, true).await?;
+                    let stored = Stored::new(imported.snapshot.clone(), imported.digest.clone(), member);
+                    self.add_snapshot(stored, true).await?;
                     return Ok(imported);
                 }
                 Err(failure) => tries.pass_over(&member, harmless(failure))?,
@@ -107,20 +127,23 @@ impl Fleet {
         let call = Call::FetchPublished { publication, snapshot: id.clone() };
         let (Some(notes), member) = self.ask_any(Want::default(), &call).await? else { return Ok(None) };
         // Its image is not known, so it counts as one of its own.
-        self.add_snapshot(member.call(&Call::Snapshot(id.clone())).await?, id.into(), member, true).await?;
+        let info = member.call(&Call::Snapshot(id.clone())).await?;
+        self.add_snapshot(Stored::new(info, id.into(), member), true).await?;
         Ok(Some(notes))
     }
 
-    async fn add_snapshot(&self, info: SnapshotInfo, image: String, node: Arc<Member>, is_durable: bool) -> Result<()> {
-        let (id, index) = (info.id.clone(), node.index);
-        let stored = Arc::new(Stored { info, image, origin: Some(node), published: OnceCell::new() });
-        self.books().placement.add_copy(&id, &stored.image, index);
+    async fn add_snapshot(&self, stored: Stored, is_durable: bool) -> Result<()> {
+        let (id, stored) = (stored.info.id.clone(), Arc::new(stored));
+        if let Some(origin) = &stored.origin {
+            self.books().placement.add_copy(&id, &stored.image, origin.index);
+        }
         self.books().snapshots.insert(id.clone(), stored.clone());
         let save = async {
             let (info, image) = (stored.info.clone(), stored.image.clone());
             let record = serde_json::to_string(&Record { info, image, published: self.share(&stored).await? });
-            let query = sqlx::query("INSERT INTO cluster_snapshots VALUES ($1, $2)").bind(id.as_str());
-            query.bind(record.map_err(catalog)?).execute(self.database()).await.map_err(catalog)
+            let record = record.map_err(catalog)?;
+            const SAVE: &str = "INSERT INTO cluster_snapshots VALUES ($1, $2) ON CONFLICT DO NOTHING";
+            self.write(|| sqlx::query(SAVE).bind(id.as_str()).bind(&record)).await
         };
         if is_durable && let Err(error) = save.await {
             let _ = self.delete_now(id).await;
@@ -132,8 +155,7 @@ impl Fleet {
     /// A node that misses this drops its copy when it or a scheduler next joins.
     pub(super) async fn delete_now(&self, id: SnapshotId) -> Result<()> {
         self.stored(&id)?;
-        let erase = sqlx::query("DELETE FROM cluster_snapshots WHERE id = $1").bind(id.as_str());
-        erase.execute(self.database()).await.map_err(catalog)?;
+        self.write(|| sqlx::query("DELETE FROM cluster_snapshots WHERE id = $1").bind(id.as_str())).await?;
         let mut books = self.books();
         books.snapshots.remove(&id);
         for node in books.placement.remove_snapshot(&id) {

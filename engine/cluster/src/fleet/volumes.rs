@@ -35,8 +35,8 @@ impl Fleet {
         let want = Want { only: self.volumes_node(true)?, ..Want::default() };
         let member = self.claim(want, &Tries::default())?.member.clone();
         member.call::<()>(&Call::CreateVolume(volume.clone())).await?;
-        let save = sqlx::query("INSERT INTO cluster_volumes VALUES ($1, $2)").bind(volume.as_str()).bind(&member.name);
-        save.execute(self.database()).await.map_err(catalog)?;
+        const SAVE: &str = "INSERT INTO cluster_volumes VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        self.write(|| sqlx::query(SAVE).bind(volume.as_str()).bind(&member.name)).await?;
         self.books().volumes.insert(volume, member.name.clone());
         Ok(())
     }
@@ -49,8 +49,7 @@ impl Fleet {
                 Err(failure) => return Err(failure.into()),
             }
         }
-        let erase = sqlx::query("DELETE FROM cluster_volumes WHERE id = $1").bind(volume.as_str());
-        erase.execute(self.database()).await.map_err(catalog)?;
+        self.write(|| sqlx::query("DELETE FROM cluster_volumes WHERE id = $1").bind(volume.as_str())).await?;
         self.books().volumes.remove(&volume);
         Ok(())
     }

@@ -1,7 +1,8 @@
-//! The node role: joins the cluster, and runs sandboxes only while it holds its lease.
+//! The node role: joins the cluster, and runs sandboxes for as long as it cannot have been given up.
 
 mod import;
 mod service;
+mod standing;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -13,26 +14,45 @@ use aenv_node_api::{Node, State};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use sqlx::Row;
+use sqlx::any::AnyRow;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use self::service::Service;
-use crate::database::{self, Session};
+use self::standing::{Membership, Standing};
+use crate::database::{self, Greeting, Session};
+use crate::lease::Renewal;
 use crate::protocol::NodeRecord;
 use crate::{Config, lease};
 
-const RENEW: &str = "UPDATE cluster_nodes SET expires_at = now() + $1 * interval '1 second'
-    WHERE epoch = $2 AND NOT lost RETURNING 1";
+/// Makes a statement on a node's row give what [`membership`] reads.
+macro_rules! giving_membership {
+    ($statement:literal) => {
+        concat!(
+            $statement,
+            " RETURNING epoch, (SELECT epoch FROM cluster_scheduler), (SELECT coalesce(json_agg(witness), '[]')::text
+            FROM (SELECT epoch, address FROM cluster_nodes WHERE NOT lost ORDER BY epoch LIMIT 5) AS witness)"
+        )
+    };
+}
+
+const RENEW: &str = giving_membership!(
+    "UPDATE cluster_nodes SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 AND NOT lost"
+);
 /// A process that restarts before its loss is noticed keeps its epoch, and so its sandboxes.
-const CARRY_ON: &str = "UPDATE cluster_nodes
+const CARRY_ON: &str = giving_membership!(
+    "UPDATE cluster_nodes
     SET address = $3, record = $4, expires_at = now() + $5 * interval '1 second', leaving = false
-    WHERE name = $1 AND home = $2 AND NOT lost RETURNING epoch, (SELECT epoch FROM cluster_scheduler)";
-const JOIN: &str = "INSERT INTO cluster_nodes AS old
+    WHERE name = $1 AND home = $2 AND NOT lost"
+);
+const JOIN: &str = giving_membership!(
+    "INSERT INTO cluster_nodes AS old
     VALUES ($1, $2, $3, $4, nextval('cluster_epochs'), now() + $5 * interval '1 second')
     ON CONFLICT (name) DO UPDATE SET home = $2, address = $3, record = $4, epoch = excluded.epoch,
         expires_at = excluded.expires_at, lost = false, leaving = false
-    WHERE old.lost OR old.expires_at < now() OR old.home = $2 RETURNING epoch, (SELECT epoch FROM cluster_scheduler)";
+    WHERE old.lost OR old.home = $2"
+);
 /// Says whether a scheduler is there to move the sandboxes. It gives no row once that is done.
 const LEAVE: &str = "UPDATE cluster_nodes SET leaving = true WHERE epoch = $1 AND NOT lost
     RETURNING (SELECT expires_at > now() FROM cluster_scheduler)";
@@ -51,8 +71,9 @@ struct Role {
     identity: Identity,
     node: LocalNode,
     service: Arc<Service>,
+    standing: Arc<Standing>,
     /// Known once the database has been reached.
-    address: OnceCell<String>,
+    greeting: OnceCell<Greeting>,
 }
 
 /// Serves until `terminate` completes and the sandboxes have been moved away or paused.
@@ -63,8 +84,9 @@ pub async fn serve(
     identity: Identity,
     terminate: impl Future<Output = ()>,
 ) -> Result<()> {
-    let service = Service::new(node.clone(), identity.home.join("imports"))?;
-    let role = Role { config, identity, node, service: service.clone(), address: OnceCell::new() };
+    let standing = Arc::new(Standing::new(&identity.home, config.lease));
+    let service = Service::new(node.clone(), standing.clone(), identity.home.join("imports"))?;
+    let role = Role { config, identity, node, service: service.clone(), standing, greeting: OnceCell::new() };
     let listening = listener.local_addr()?;
     let life = async {
         tokio::select! {
@@ -78,51 +100,99 @@ pub async fn serve(
 
 impl Role {
     async fn belong(&self, listening: SocketAddr) -> Result<()> {
-        // Sandboxes that were adopted from the last process may run for as long as its lease could have lasted.
-        let first = timeout(lease::trusted_for(self.config.lease), self.join(listening, CARRY_ON)).await;
-        let mut joined = first.unwrap_or(Ok(None))?;
+        let carry_on = async {
+            let joined = tokio::select! {
+                joined = self.join(listening, CARRY_ON) => joined?,
+                never = self.carry_on_from_memory() => match never {},
+            };
+            match joined {
+                Some(membership) => self.renew(membership).await,
+                None => Ok(()),
+            }
+        };
+        self.unless_alone(carry_on).await?;
         loop {
-            if let Some((epoch, asked)) = joined {
-                tracing::info!("joined as node {}, with epoch {epoch}", self.identity.name);
-                let why = lease::hold(&self.config, RENEW, epoch, asked).await?;
-                if self.service.is_leaving() {
-                    self.service.close();
-                    return std::future::pending().await;
-                }
-                tracing::warn!("stopping every sandbox, as this node's lease is lost: {why}");
+            if self.service.is_leaving() {
+                self.service.close();
+                return std::future::pending().await;
             }
             self.stop_sandboxes().await;
-            joined = self.join(listening, JOIN).await?;
-            if joined.is_none() {
-                let name = &self.identity.name;
-                tracing::warn!("another host holds the name {name}: waiting for its lease to end; see --node-name");
-                sleep(self.config.lease / 4).await;
+            match self.join(listening, JOIN).await? {
+                Some(membership) => self.unless_alone(self.renew(membership)).await?,
+                None => {
+                    let name = &self.identity.name;
+                    tracing::warn!("another host holds the name {name}: waiting for it to be lost; see --node-name");
+                    sleep(self.config.lease / 4).await;
+                }
             }
         }
     }
 
-    /// Waits for the database, and gives the epoch if the statement grants one.
-    async fn join(&self, listening: SocketAddr, statement: &'static str) -> Result<Option<(i64, Instant)>> {
-        let greet = async || {
-            let greeting = database::greet(&self.config, listening).await?;
-            self.service.set_secret(greeting.secret);
-            anyhow::Ok(greeting.address)
+    async fn unless_alone(&self, tenure: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::select! {
+            ended = tenure => ended,
+            () = self.standing.until_alone() => {
+                if self.service.is_open() {
+                    tracing::warn!("stopping every sandbox, as this node is cut off from the rest of its cluster");
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// If the database is slow to answer a new process, serves under the last one's lease meanwhile.
+    async fn carry_on_from_memory(&self) -> std::convert::Infallible {
+        sleep(self.config.lease / 4).await;
+        if let Some(membership) = self.standing.membership() {
+            tracing::info!("carrying on with epoch {} until the database answers", membership.epoch);
+            self.service.open(&membership);
+        }
+        std::future::pending().await
+    }
+
+    /// Returns once the lease has been ended.
+    async fn renew(&self, Membership { secret, epoch, .. }: Membership) -> Result<()> {
+        tracing::info!("joined as node {}, with epoch {epoch}", self.identity.name);
+        let (standing, service) = (self.standing.clone(), self.service.clone());
+        let report = move |renewal| match renewal {
+            Renewal::Granted { asked, row } => match membership(&secret, &row) {
+                Ok(membership) => {
+                    service.hear_of_scheduler(membership.scheduler_epoch);
+                    standing.database_answered(asked, membership);
+                }
+                Err(error) => tracing::warn!("cannot read this node's lease: {error}"),
+            },
+            Renewal::Unanswered => standing.database_is_silent(),
         };
-        let address = self.address.get_or_try_init(greet).await?;
+        lease::hold(&self.config, RENEW, epoch, report).await?;
+        if !self.service.is_leaving() {
+            tracing::warn!("stopping every sandbox, as the scheduler has given this node up");
+        }
+        Ok(())
+    }
+
+    /// Waits for the database, and opens the node if the statement grants it an epoch.
+    async fn join(&self, listening: SocketAddr, statement: &'static str) -> Result<Option<Membership>> {
+        let greeting = self.greeting.get_or_try_init(|| database::greet(&self.config, listening)).await?;
         let Identity { name, home, object_store } = &self.identity;
-        let memory_mib = nix::sys::sysinfo::sysinfo()?.ram_total() >> 20;
-        let record = NodeRecord { info: self.node.info().await?, memory_mib, object_store: object_store.clone() };
+        let record = NodeRecord {
+            info: self.node.info().await?,
+            memory_mib: nix::sys::sysinfo::sysinfo()?.ram_total() >> 20,
+            object_store: object_store.clone(),
+            platform: Some(self.node.platform().clone()),
+        };
         let (home, record) = (home_id(home)?, serde_json::to_string(&record)?);
         let (mut session, seconds) = (Session::new(&self.config), self.config.lease.as_secs_f64());
         loop {
-            let query = sqlx::query(statement).bind(name).bind(&home).bind(address).bind(&record).bind(seconds);
+            let query = sqlx::query(statement).bind(name).bind(&home).bind(&greeting.address).bind(&record);
             let asked = Instant::now();
-            match session.fetch(query).await {
+            match session.fetch(query.bind(seconds)).await {
                 Ok(None) => return Ok(None),
                 Ok(Some(row)) => {
-                    let epoch = row.try_get(0)?;
-                    self.service.open(epoch, row.try_get(1)?);
-                    return Ok(Some((epoch, asked)));
+                    let membership = membership(&greeting.secret, &row)?;
+                    self.standing.database_answered(asked, membership.clone());
+                    self.service.open(&membership);
+                    return Ok(Some(membership));
                 }
                 Err(error) => tracing::warn!("cannot join the cluster: {error}"),
             }
@@ -166,6 +236,15 @@ impl Role {
         };
         stream::iter(running).for_each_concurrent(aenv_node::parallelism(), |status| pause(status.id)).await;
     }
+}
+
+fn membership(secret: &str, row: &AnyRow) -> Result<Membership> {
+    Ok(Membership {
+        secret: secret.to_owned(),
+        epoch: row.try_get(0)?,
+        scheduler_epoch: row.try_get(1)?,
+        witnesses: serde_json::from_str(&row.try_get::<String, _>(2)?)?,
+    })
 }
 
 async fn keep_room(node: &LocalNode) -> std::convert::Infallible {

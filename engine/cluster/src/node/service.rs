@@ -1,8 +1,8 @@
 //! The node's side of the [protocol](crate::protocol).
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aenv_node::{Exported, LocalNode};
@@ -12,11 +12,13 @@ use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::net::TcpStream;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::watch;
 
+use super::standing::{Membership, Standing};
 use crate::internal;
 use crate::locks::Locks;
 use crate::protocol::{self, Call, Report};
@@ -27,8 +29,9 @@ const NO_LEASE: i64 = 0;
 
 pub struct Service {
     node: LocalNode,
+    standing: Arc<Standing>,
     imports: PathBuf,
-    secret: OnceLock<String>,
+    secret: Mutex<Option<String>>,
     epoch: AtomicI64,
     /// The highest that has been seen.
     scheduler_epoch: AtomicI64,
@@ -39,7 +42,7 @@ pub struct Service {
 
 impl Service {
     /// `imports` is a folder for images on their way in.
-    pub fn new(node: LocalNode, imports: PathBuf) -> std::io::Result<Arc<Self>> {
+    pub fn new(node: LocalNode, standing: Arc<Standing>, imports: PathBuf) -> std::io::Result<Arc<Self>> {
         let _ = std::fs::remove_dir_all(&imports);
         std::fs::create_dir_all(&imports)?;
         let ((counter, deaths), mut dead) = (watch::channel(0), node.deaths());
@@ -49,16 +52,20 @@ impl Service {
             }
         });
         let (secret, epoch, scheduler_epoch, leaving, loading) = Default::default();
-        Ok(Arc::new(Self { node, imports, secret, epoch, scheduler_epoch, leaving, deaths, loading }))
+        Ok(Arc::new(Self { node, standing, imports, secret, epoch, scheduler_epoch, leaving, deaths, loading }))
     }
 
-    pub fn set_secret(&self, secret: String) {
-        self.secret.get_or_init(|| secret);
+    pub fn open(&self, membership: &Membership) {
+        // A home may have been another cluster's, whose epochs mean nothing here.
+        if self.secret.lock().replace(membership.secret.clone()).as_ref() != Some(&membership.secret) {
+            self.scheduler_epoch.store(0, SeqCst);
+        }
+        self.hear_of_scheduler(membership.scheduler_epoch);
+        self.epoch.store(membership.epoch, SeqCst);
     }
 
-    pub fn open(&self, epoch: i64, scheduler_epoch: i64) {
-        self.scheduler_epoch.fetch_max(scheduler_epoch, SeqCst);
-        self.epoch.store(epoch, SeqCst);
+    pub fn hear_of_scheduler(&self, epoch: i64) {
+        self.scheduler_epoch.fetch_max(epoch, SeqCst);
     }
 
     pub fn close(&self) {
@@ -86,7 +93,7 @@ impl Service {
         }
         let (epoch, is_scheduler) = match self.admit(&mut request) {
             Ok(admitted) => admitted,
-            Err((status, why)) => return refusal(status, internal(why)),
+            Err(denial) => return denial.into_response(),
         };
         match self.route(epoch, is_scheduler, request).await {
             Ok(mut response) => {
@@ -99,23 +106,20 @@ impl Service {
     }
 
     /// Checks a request's credentials and removes them. Gives the node's epoch, and whether the scheduler sent it.
-    fn admit(&self, request: &mut Request<Body>) -> Result<(i64, bool), (StatusCode, &'static str)> {
+    fn admit(&self, request: &mut Request<Body>) -> Result<(i64, bool), Denial> {
         let mut take = |name| Some(request.headers_mut().remove(name)?.to_str().ok()?.to_owned());
         let [secret, epoch, scheduler] =
             [protocol::SECRET, protocol::NODE_EPOCH, protocol::SCHEDULER_EPOCH].map(&mut take);
-        let unavailable = |why| Err((StatusCode::SERVICE_UNAVAILABLE, why));
-        let Some(own) = self.secret.get() else { return unavailable("the node has not joined its cluster yet") };
-        if !secret.is_some_and(|secret| aenv_control::same_secret(&secret, own)) {
-            return Err((StatusCode::UNAUTHORIZED, "this is a node of a cluster: send requests to a gateway"));
+        let own = self.secret.lock().clone().ok_or(Denial::NotJoined)?;
+        if !secret.is_some_and(|secret| aenv_control::same_secret(&secret, &own)) {
+            return Err(Denial::Stranger);
         }
         let own = self.epoch.load(SeqCst);
         if own == NO_LEASE || epoch != Some(own.to_string()) {
-            return unavailable("the node no longer holds that lease");
+            return Err(Denial::OtherLease);
         }
         match scheduler.map(|epoch| epoch.parse().unwrap_or(-1)) {
-            Some(epoch) if epoch < self.scheduler_epoch.fetch_max(epoch, SeqCst) => {
-                unavailable("another scheduler has taken over")
-            }
+            Some(epoch) if epoch < self.scheduler_epoch.fetch_max(epoch, SeqCst) => Err(Denial::Replaced),
             scheduler => Ok((own, scheduler.is_some())),
         }
     }
@@ -136,6 +140,7 @@ impl Service {
                 let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
                 Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
             }
+            ["database"] => Ok(Json(self.standing.has_database()).into_response()),
             _ if !is_scheduler => Err(invalid("only the scheduler may ask that of a node")),
             ["volume", volume, _] => self.node.volume_content(volume.parse()?, request).await,
             ["import"] => super::import::import(self.node.clone(), &self.imports, request.into_body()).await,
@@ -155,8 +160,9 @@ impl Service {
         let node = &self.node;
         match call {
             Call::Watch { deaths: seen } => {
-                let mut deaths = self.deaths.clone();
-                let _ = tokio::time::timeout(LONGEST_WATCH, deaths.wait_for(|count| Some(*count) != seen)).await;
+                self.standing.vouch(tokio::time::Instant::now());
+                let (mut deaths, longest) = (self.deaths.clone(), LONGEST_WATCH.min(self.standing.lease() / 4));
+                let _ = tokio::time::timeout(longest, deaths.wait_for(|count| Some(*count) != seen)).await;
                 let deaths = *deaths.borrow();
                 json(Ok(Report { deaths, sandboxes: node.sandboxes().await? }))
             }
@@ -188,6 +194,7 @@ impl Service {
             Call::DeleteSnapshot(snapshot) => json(node.delete_snapshot(snapshot).await),
             Call::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
             Call::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),
+            Call::LayersAmong(keys) => json(Ok(node.layers_among(keys))),
             Call::ImportPaused { sandbox, paused } => {
                 let _ = node.kill(sandbox.clone()).await;
                 json(node.import_paused(sandbox, paused).await)
@@ -227,6 +234,29 @@ async fn tunnel(request: Request<Body>, mut guest: Connection) {
         && let Ok(caller) = caller.into_inner().downcast::<TokioIo<TcpStream>>()
     {
         let _ = caller.io.inner().set_zero_linger();
+    }
+}
+
+enum Denial {
+    NotJoined,
+    Stranger,
+    OtherLease,
+    Replaced,
+}
+
+impl IntoResponse for Denial {
+    fn into_response(self) -> Response {
+        let unavailable = |why| refusal(StatusCode::SERVICE_UNAVAILABLE, internal(why));
+        match self {
+            Self::NotJoined => unavailable("the node has not joined its cluster yet"),
+            Self::Stranger => {
+                refusal(StatusCode::UNAUTHORIZED, internal("this is a node of a cluster: send requests to a gateway"))
+            }
+            Self::OtherLease => unavailable("the node no longer holds that lease"),
+            Self::Replaced => {
+                ([(protocol::REPLACED, "1")], unavailable("another scheduler has taken over")).into_response()
+            }
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod files;
 mod kubernetes;
+mod relay;
 
 use std::path::Path;
 use std::pin::pin;
@@ -19,13 +20,16 @@ use http::{Request, StatusCode};
 use sqlx::Row;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use self::files::Files;
 use self::kubernetes::Kubernetes;
 use crate::database::{self, Greeting, Session};
 use crate::fleet::{self, Fleet};
+use crate::remote::Leadership;
 use crate::{Config, lease, protocol};
 
+const IS_FREE: &str = "SELECT expires_at = '-infinity', expires_at < now() FROM cluster_scheduler";
 const TAKE: &str = "UPDATE cluster_scheduler
     SET epoch = nextval('cluster_epochs'), expires_at = now() + $1 * interval '1 second', address = NULL
     WHERE expires_at < now() RETURNING epoch";
@@ -33,6 +37,7 @@ const RENEW: &str =
     "UPDATE cluster_scheduler SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 RETURNING 1";
 const ANNOUNCE: &str = "UPDATE cluster_scheduler SET address = $2, admin_key = $3 WHERE epoch = $1";
 const RELEASE: &str = "UPDATE cluster_scheduler SET expires_at = '-infinity', address = NULL WHERE epoch = $1";
+const REPLACED: &str = "this scheduler has lost its lease: another has taken over";
 const RETRY: Duration = Duration::from_millis(250);
 const FLEET_CONNECTIONS: u32 = 4;
 
@@ -60,7 +65,11 @@ pub async fn serve(
     terminate: impl Future<Output = ()>,
 ) -> Result<()> {
     let kubernetes = options.node_pods.as_deref().map(Kubernetes::from_pod).transpose()?;
-    let (listener, mut terminate) = (listener.into_std()?, pin!(terminate));
+    let (listener, terminating) = (listener.into_std()?, CancellationToken::new());
+    let mut terminate = pin!(async {
+        terminate.await;
+        terminating.cancel();
+    });
     let listen = || TcpListener::from_std(listener.try_clone()?);
     let taking = async {
         tokio::select! {
@@ -68,14 +77,15 @@ pub async fn serve(
             () = &mut terminate => Ok(None),
         }
     };
-    let Some((greeting, epoch, asked)) = aenv_api::run(listen()?, None, stand_by, taking).await? else { return Ok(()) };
+    let Some((greeting, epoch)) = aenv_api::run(listen()?, None, stand_by, taking).await? else { return Ok(()) };
     tracing::info!("taking over, with epoch {epoch}");
+    let leadership = Leadership { epoch, replaced: CancellationToken::new() };
 
     let lead = async {
         let opening = terminate.as_mut();
         let opening = async {
             tokio::select! {
-                opened = take_over(&config, &options, kubernetes, &greeting.secret, epoch) => opened.map(Some),
+                opened = take_over(&config, &options, kubernetes, &greeting.secret, &leadership) => opened.map(Some),
                 () = opening => Ok(None),
             }
         };
@@ -91,7 +101,10 @@ pub async fn serve(
     };
     let led = tokio::select! {
         led = lead => led,
-        why = lease::hold(&config, RENEW, epoch, asked) => bail!("this scheduler has lost its lease: {}", why?),
+        _ = lease::hold(&config, RENEW, epoch, drop) => bail!(REPLACED),
+        () = leadership.replaced.cancelled() => bail!(REPLACED),
+        // An orderly stop writes to the database. Its successor clears up instead, as after a crash.
+        () = async { terminating.cancelled().await; until_database_is_away(&config).await } => return Ok(()),
     };
     // It would expire anyway, and this only spares the next scheduler the wait.
     let _ = Session::new(&config).fetch(sqlx::query(RELEASE).bind(epoch)).await;
@@ -107,18 +120,35 @@ async fn stand_by(request: Request<Body>) -> Response {
     (StatusCode::SERVICE_UNAVAILABLE, axum::Json(body)).into_response()
 }
 
-async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<(Greeting, i64, Instant)> {
+async fn until_database_is_away(config: &Config) {
+    while database::answers(config).await {
+        sleep(config.lease / 4).await;
+    }
+}
+
+async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<(Greeting, i64)> {
     let greeting = database::greet(config, listening).await?;
     tracing::info!("standing by at {}", greeting.address);
     let mut session = Session::new(config);
+    // A leader cannot renew during an outage, so after one it gets a whole lease to do that.
+    let mut last_outage = greeting.had_to_wait.then(Instant::now);
     loop {
-        let asked = Instant::now();
-        match session.fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64())).await {
-            Ok(Some(row)) => return Ok((greeting, row.try_get(0)?, asked)),
+        let attempt = async {
+            let Some(row) = session.fetch(sqlx::query(IS_FREE)).await? else { return Ok(None) };
+            let (is_released, has_expired): (bool, bool) = (row.try_get(0)?, row.try_get(1)?);
+            let had_its_time = last_outage.is_none_or(|outage| outage.elapsed() > config.lease);
+            match is_released || has_expired && had_its_time {
+                true => session.fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64())).await,
+                false => Ok(None),
+            }
+        };
+        match attempt.await {
+            Ok(Some(row)) => return Ok((greeting, row.try_get(0)?)),
             Ok(None) => sleep(RETRY).await,
             Err(error) => {
                 tracing::warn!("cannot ask for the lease: {error}");
                 sleep(config.lease / 4).await;
+                last_outage = Some(Instant::now());
             }
         }
     }
@@ -129,15 +159,17 @@ async fn take_over(
     options: &Options,
     kubernetes: Option<Kubernetes>,
     secret: &str,
-    epoch: i64,
+    leadership: &Leadership,
 ) -> Result<(Control, Scheduler)> {
-    database::fence_out(config).await?;
-    let (database, home) = (database::fenced(config, epoch, FLEET_CONNECTIONS).await?, &options.control.home);
+    let home = &options.control.home;
+    let url = relay::start(config, home)?;
+    database::fence_out(&url).await?;
+    let database = database::fenced(&url, leadership.epoch, FLEET_CONNECTIONS).await?;
     let files = Files::restore(home.clone(), options.bucket.clone(), database.clone()).await?;
     let fleet = Fleet::open(fleet::Config {
         database,
         secret: secret.try_into()?,
-        epoch,
+        leadership: leadership.clone(),
         lease: config.lease,
         object_store: options.object_store.clone(),
         scratch: home.clone(),
@@ -146,7 +178,7 @@ async fn take_over(
     if let Some(kubernetes) = kubernetes {
         kubernetes.follow(fleet.clone()).await;
     }
-    let catalog = database::fenced(config, epoch, 1).await?;
+    let catalog = database::fenced(&url, leadership.epoch, 1).await?;
     let control = Control::open_with(options.control.clone(), Arc::new(fleet.clone()), catalog).await?;
     tokio::spawn(fleet.clone().see_off_leavers(control.clone()));
     Ok((control, Scheduler { fleet, files, bucket: options.bucket.clone() }))
@@ -163,6 +195,10 @@ impl aenv_graph::Mirror for Scheduler {
 impl Cluster for Scheduler {
     fn nodes(&self) -> Vec<NodeRow> {
         self.fleet.rows()
+    }
+
+    async fn until_writable(&self) {
+        self.fleet.until_writable().await;
     }
 
     async fn drain(&self, control: &Control, node: &str) -> aenv_control::Result<Drained> {
