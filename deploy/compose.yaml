@@ -85,7 +85,8 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
 
   s3:
-    image: minio/minio
+    # MinIO's last public image. Docker Hub no longer has any.
+    image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
     restart: unless-stopped
     entrypoint: [sh, -c, "mkdir -p /data/aenv && exec minio server /data"]
     environment:

@@ -177,6 +177,9 @@ def test_compose_accepts_its_file_and_asks_for_the_secrets(tmp_path):
     assert refused.returncode != 0 and "AENV_API_KEY" in refused.stderr
 
     services = json.loads(run(*command, env=env | {"AENV_API_KEY": "key"}))["services"]
+    # Docker Hub has dropped MinIO, and an image with no tag changes under the file.
+    assert re.fullmatch(r"quay\.io/minio/minio:RELEASE\.[-\dTZ]+", services["s3"]["image"])
+    assert all(":" in service["image"] for service in services.values())
     roles = {name: service for name, service in services.items() if "build" in service}
     assert sorted(service["command"][2] for service in roles.values()) == ["gateway"] * 2 + ["node"] * 3 + ["scheduler"]
     for service in roles.values():
