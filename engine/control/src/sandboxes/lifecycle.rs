@@ -45,7 +45,8 @@ impl Control {
             let sandbox = turn.get();
             let asked = options.timeout.and_then(|timeout| sandbox.end_after(Some(timeout)));
             if sandbox.ends_at.is_some() && asked > sandbox.ends_at {
-                turn.update(|sandbox| sandbox.ends_at = asked);
+                this.until_writable().await?;
+                turn.update(|sandbox| sandbox.ends_at = sandbox.end_after(options.timeout));
                 this.save(&turn).await?;
             }
             Ok((turn.get(), was_paused))
@@ -59,10 +60,17 @@ impl Control {
             if !turn.get().parked {
                 turn.running()?;
             }
+            this.until_writable().await?;
             turn.update(|sandbox| sandbox.ends_at = sandbox.end_after(Some(seconds)));
             this.save(&turn).await
         })
         .await
+    }
+
+    /// A cluster's database may be away for long. A new timeout starts after that, or it could pass before its caller
+    /// had the answer and could renew it. The caller's turn keeps the sandbox from expiring meanwhile.
+    async fn until_writable(&self) -> Result<()> {
+        Ok(self.database().acquire().await.map(drop)?)
     }
 
     /// Sets how many seconds the sandbox may stay paused.
