@@ -138,10 +138,11 @@ class Role(Server):
         address: str,
         wrapper: Sequence[object] = (),
         environment: Mapping[str, str] | None = None,
+        binary: Path = BINARY,
         **settings: object,
     ) -> None:
         super().__init__(**{"listen": address, "lease": f"{LEASE_SECONDS}s", **settings})
-        self.command = [*map(str, wrapper), str(BINARY), *arguments]
+        self.command = [*map(str, wrapper), str(binary), *arguments]
         self.environment = {"PATH": os.environ["PATH"], **(environment or {})}
         self.url = f"http://{address}"
 
@@ -194,10 +195,15 @@ class Cluster(Server):
         for name in ("a", "b", "c"):
             host = self.hosts[name] = Host()
             arguments = ["serve", "--role", "node", "--node-name", name, "--registry-timeout", "8s"]
-            self.nodes[name] = Role(arguments, f"{host.address}:8000", host.enter, None, **self.stores).launch()
+            self.nodes[name] = Role(
+                arguments, f"{host.address}:8000", host.enter, None, self.binary, **self.stores
+            ).launch()
         for _ in range(2):
             gateway = Role(
-                ["serve", "--role", "gateway"], image_services.free_address(), database=self.stores["database"]
+                ["serve", "--role", "gateway"],
+                image_services.free_address(),
+                binary=self.binary,
+                database=self.stores["database"],
             )
             self.gateways.append(gateway.launch())
         self.add_scheduler()
@@ -213,7 +219,9 @@ class Cluster(Server):
     def add_scheduler(self) -> Role:
         """One with an empty home."""
         address, settings = image_services.free_address(), {**self.stores, "api_key": self.admin_key}
-        self.schedulers.append(Role(["serve", "--role", "scheduler"], address, (), None, **settings).start())
+        self.schedulers.append(
+            Role(["serve", "--role", "scheduler"], address, (), None, self.binary, **settings).start()
+        )
         return self.schedulers[-1]
 
     def leader(self) -> Role:

@@ -104,9 +104,13 @@ def test_a_cluster_under_load_loses_nothing_while_postgres_is_stopped(cluster, t
         working = callers.submit(cluster.cli, "apply", job)
         eventually(lambda: sum(len(node.guests() - known) for node in cluster.nodes.values()) == 2)
 
+        renewed = min(homes.keys() - load.streams.keys())
+
         with cluster.postgres.stopped():
             ends = time.monotonic() + seconds
-            # Its timeout is shorter than the outage, and must not run while it waits.
+            # These timeouts are shorter than the outage, and must not run while their callers wait.
+            route = f"/sandboxes/{renewed}/timeout"
+            renewing = callers.submit(cluster.api, "POST", route, json={"timeout": 18}, timeout=seconds + 200)
             body = {"templateID": "spares", "timeout": 18}
             creating = callers.submit(cluster.api, "POST", "/sandboxes", json=body, timeout=seconds + 200)
             resuming = callers.submit(cluster.cli, "resume", paused)
@@ -118,7 +122,9 @@ def test_a_cluster_under_load_loses_nothing_while_postgres_is_stopped(cluster, t
             assert all(httpx.get(f"{role.url}/health", verify=False).is_success for role in cluster.roles())
 
         created = creating.result().raise_for_status().json()["sandboxID"]
+        renewing.result().raise_for_status()
         time.sleep(1)
+        cluster.api("POST", route, json={"timeout": 3600}).raise_for_status()
         assert tell(cluster, created, "new") == "new"
         resuming.result(), working.result()
         # By now a node or a leader that was to be given up has been.

@@ -1,0 +1,41 @@
+"""A cluster that a release ran goes on under this build, with its database and its bucket."""
+
+import contextlib
+
+import pytest
+from cluster_support import Cluster, services
+from harness import BINARY, CACHE, STOCK_CRIU
+from sdk_support import busybox_image
+from test_cluster import FILE, remembering, tell
+from test_cluster_moves import move
+from test_upgrades import RELEASES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_clusters_sandboxes_and_snapshots_keep_their_memory_through_an_upgrade(release, tmp_path):
+    old = CACHE / f"releases/aenv-{release}"
+    if not old.exists():
+        pytest.skip("that release is not built: run `tests/setup.d/releases.sh --fetch`")
+    with services(), contextlib.closing(Cluster()) as cluster:
+        cluster.binary, cluster.stores["criu"] = old, STOCK_CRIU
+        cluster.start().apply(FILE.format(image=busybox_image(tmp_path / "image")))
+        running, paused = remembering(cluster, "running"), remembering(cluster, "paused")
+        cluster.sh(running, "echo written >/file")
+        cluster.cli("snapshot", running, "--name", "kept")
+        cluster.cli("pause", paused)
+
+        for role in cluster.roles():
+            role.kill()
+            role.command[role.command.index(str(old))] = str(BINARY)
+            role.settings.pop("criu", None)
+        for role in cluster.roles():
+            role.launch()
+        cluster.wait_for_roles()
+
+        cluster.cli("gc")
+        cluster.cli("resume", paused)
+        for sandbox, word in [(running, "running"), (paused, "paused"), (*cluster.fork("kept"), "running")]:
+            move(cluster, sandbox)
+            assert tell(cluster, sandbox, "!") == f"{word}!"
+        assert cluster.sh(running, "cat /file") == "written"
