@@ -93,15 +93,16 @@ impl BareCriu {
         files::copy_status(&fs::metadata(&self.lower[0])?, &folder.join("fs"))?;
         let mount = open_tree(CWD, &folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
         let root = Root { lower: self.lower.clone(), upper: mount };
+        let mut mounts = external_mounts(stage::DEV, stage::ENVD, [].into_iter());
         self.stage.enter(|run| {
             stage::mount_root(run, &root)?;
+            mounts.extend(size::stage_stand_ins(run)?);
             dev::stage(run, &envd, memory.machine.memory_mib, Some(&state.join("dev")))
         })?;
 
         let mut command = self.criu.command();
         command.args(["restore", "--restore-detached", "--restore-sibling", "--root", stage::ROOT]);
-        let mounts = external_mounts(stage::DEV, stage::ENVD, [].into_iter()).into_iter().chain(size::stand_ins());
-        command.args(mounts.map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)));
+        command.args(mounts.iter().map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)));
         command.args(["--pidfile", "pid"]);
         run(command, &state)?;
         Ok(BareGuest { process: Process::open(std::fs::read_to_string("/run/pid")?.trim().parse()?)?, parts, upper })

@@ -74,6 +74,10 @@ impl Mount {
 pub fn stage(run: &Path, figures: &Path) -> Result<()> {
     fs::create_dir(place(run, STAGED_FIGURES))?;
     rustix::mount::mount_bind(figures, place(run, STAGED_FIGURES))?;
+    stage_controllers(run)
+}
+
+fn stage_controllers(run: &Path) -> Result<()> {
     let controllers = place(run, STAGED_CONTROLLERS);
     for directory in [controllers.clone()].into_iter().chain(CONTROLLERS.map(|name| controllers.join(name))) {
         fs::create_dir(&directory)?;
@@ -102,7 +106,12 @@ pub fn mounts_to_restore(cgroup: &Cgroup) -> impl Iterator<Item = External> {
     Mount::all().map(|mount| External { key: mount.key(), path: mount.source(cgroup) })
 }
 
-/// The host's own files, for a restore on this host that has no cgroup.
-pub fn stand_ins() -> impl Iterator<Item = External> {
-    Mount::all().map(|mount| External { key: mount.key(), path: mount.target() })
+/// Stages the host's own files, for a restore on this host that has no cgroup.
+pub fn stage_stand_ins(run: &Path) -> Result<Vec<External>> {
+    stage_controllers(run)?;
+    let path = |mount: Mount| match mount {
+        Mount::Controllers => STAGED_CONTROLLERS.to_owned(),
+        _ => mount.target(),
+    };
+    Ok(Mount::all().map(|mount| External { key: mount.key(), path: path(mount) }).collect())
 }
