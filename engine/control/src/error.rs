@@ -1,5 +1,5 @@
 pub use aenv_node_api::ErrorKind;
-use aenv_node_api::Remedy;
+use aenv_node_api::{Fault, Remedy};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -10,11 +10,12 @@ pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
     pub remedy: Option<Remedy>,
+    pub fault: Fault,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), remedy: None }
+        Self { kind, message: message.into(), remedy: None, fault: kind.into() }
     }
 
     /// If processes could not be saved or restored, says how `verb` does without them.
@@ -45,7 +46,7 @@ impl Error {
 
 impl From<aenv_node_api::Error> for Error {
     fn from(error: aenv_node_api::Error) -> Self {
-        Self { kind: error.kind, message: error.message, remedy: error.remedy }
+        Self { kind: error.kind, message: error.message, remedy: error.remedy, fault: error.fault }
     }
 }
 

@@ -184,6 +184,7 @@ impl Instance for Container {
                 memory: usage.oom_kills > 0,
                 processes: usage.refused_forks > 0,
                 disk: space.available < FULL_DISK_BYTES || space.out_of_inodes,
+                host_disk: self.disk.has_refused_data(),
             },
         })
     }

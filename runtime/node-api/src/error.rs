@@ -10,6 +10,35 @@ pub struct Error {
     pub message: String,
     #[serde(default)]
     pub remedy: Option<Remedy>,
+    #[serde(default)]
+    pub fault: Fault,
+}
+
+/// Whose fault a failure was.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    /// A program in the sandbox failed by itself. Only this can be the result of a job's child.
+    Guest,
+    /// The request is wrong, and would fail again.
+    Caller,
+    /// The same request may work later, or on another node.
+    #[default]
+    Host,
+}
+
+impl From<ErrorKind> for Fault {
+    /// Never the guest's: only whoever ran its program can know that.
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict => Self::Caller,
+            ErrorKind::NotRunning
+            | ErrorKind::Exhausted
+            | ErrorKind::PortClosed
+            | ErrorKind::Unavailable
+            | ErrorKind::Internal => Self::Host,
+        }
+    }
 }
 
 /// What could make a call that failed succeed.
@@ -45,7 +74,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), remedy: None }
+        Self { kind, message: message.into(), remedy: None, fault: kind.into() }
     }
 
     pub fn with_remedy(self, remedy: impl Into<Option<Remedy>>) -> Self {

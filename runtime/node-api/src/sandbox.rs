@@ -113,6 +113,9 @@ pub struct LimitsHit {
     pub memory: bool,
     pub processes: bool,
     pub disk: bool,
+    /// The host's disk was full at some time, so its writes may have failed through no fault of its own.
+    #[serde(default)]
+    pub host_disk: bool,
 }
 
 impl LimitsHit {
@@ -120,6 +123,7 @@ impl LimitsHit {
         self.memory |= other.memory;
         self.processes |= other.processes;
         self.disk |= other.disk;
+        self.host_disk |= other.host_disk;
     }
 
     pub fn names(self) -> impl Iterator<Item = &'static str> {

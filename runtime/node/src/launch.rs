@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aenv_backend::{Instance, Launch, VolumeMount};
 use aenv_guest::NEVER_ANSWERED;
-use aenv_node_api::{Configure, ErrorKind, Mount, Resume, Start, State};
+use aenv_node_api::{Configure, ErrorKind, Fault, Mount, Resume, Start, State};
 use aenv_wire::init::{Init, Wake};
 use anyhow::{Result, anyhow};
 
@@ -109,7 +109,14 @@ impl Shared {
         if let Some(identity) = &init.identity {
             turn.guest()?.instance.set_hostname(&identity.hostname).await?;
         }
-        turn.sandbox.link.init(&init).await?;
+        if let Err(mut error) = turn.sandbox.link.init(&init).await {
+            // An `on-fork` command failed, which one may for lack of room on the host.
+            if error.kind == ErrorKind::Invalid {
+                let was_refused = turn.guest()?.instance.usage().await.is_some_and(|usage| usage.limits_hit.host_disk);
+                error.fault = if was_refused || self.admission.is_disk_full() { Fault::Host } else { Fault::Guest };
+            }
+            return Err(error.into());
+        }
         let setup = &mut turn.life.setup;
         setup.identity = init.identity.or(setup.identity.take());
         setup.defaults = init.defaults.or(setup.defaults.take());

@@ -61,6 +61,7 @@ impl Shared {
             let earlier = std::mem::take(&mut silent_since);
             // A microVM that is waiting for room to write is silent too.
             if self.admission.is_disk_full() {
+                running.iter().for_each(|sandbox| sandbox.status.lock().limits_hit.host_disk = true);
                 continue;
             }
             for (sandbox, _) in running.iter().zip(answers).filter(|(_, answer)| !matches!(answer, Ok(Ok(())))) {
@@ -83,7 +84,8 @@ impl Shared {
     async fn sample(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
         let inside = sandbox.link.usage().await?;
         let Some(mut turn) = sandbox.try_turn() else { return Ok(()) };
-        let usage = turn.guest()?.instance.usage().await.unwrap_or(inside);
+        let mut usage = turn.guest()?.instance.usage().await.unwrap_or(inside);
+        usage.limits_hit.host_disk |= self.admission.is_disk_full() || sandbox.status.lock().limits_hit.host_disk;
         sandbox.status.lock().limits_hit.add(usage.limits_hit);
         let mut samples = sandbox.samples.lock();
         samples.pop_back_if(|last| last.unix_seconds == usage.unix_seconds);

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
@@ -29,6 +30,7 @@ pub struct Disk {
     drive: Option<String>,
     mount: OwnedFd,
     used_at_first: u64,
+    has_refused_data: AtomicBool,
 }
 
 /// Bytes.
@@ -48,7 +50,7 @@ impl Disk {
         MOUNT_FLAGS.iter().try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
         mount::fsconfig_create(&context).with_context(|| format!("mounting {}", device.display()))?;
         let mount = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?;
-        let disk = Self { device, drive, mount, used_at_first: 0 };
+        let disk = Self { device, drive, mount, used_at_first: 0, has_refused_data: AtomicBool::new(false) };
         Ok(Self { used_at_first: disk.space()?.used, ..disk })
     }
 
@@ -84,9 +86,14 @@ impl Disk {
 
     /// Has ext4 hold back all its free blocks, or only the few that it always does.
     pub fn refuse_new_data(&self, refuse: bool) -> Result<()> {
+        self.has_refused_data.fetch_or(refuse, Ordering::SeqCst);
         let blocks = rustix::fs::fstatvfs(&self.mount)?.f_blocks;
         let held_back = if refuse { blocks } else { (blocks / 50).min(4096) };
         self.tune("reserved_clusters", held_back)
+    }
+
+    pub fn has_refused_data(&self) -> bool {
+        self.has_refused_data.load(Ordering::SeqCst)
     }
 
     fn tune(&self, setting: &str, value: u64) -> Result<()> {

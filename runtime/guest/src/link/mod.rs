@@ -196,6 +196,7 @@ impl Link {
                 memory: metrics.out_of_memory,
                 processes: metrics.out_of_processes,
                 disk: metrics.out_of_disk,
+                host_disk: false,
             },
         })
     }
