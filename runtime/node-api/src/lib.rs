@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{broadcast, mpsc};
 
-pub use crate::error::{Error, ErrorKind, Remedy, Result};
+pub use crate::error::{Error, ErrorKind, Fault, Remedy, Result};
 pub use crate::id::{SandboxId, SnapshotId, VolumeId};
 pub use crate::image::*;
 pub use crate::published::*;
@@ -76,6 +76,7 @@ pub trait Node: Send + Sync + 'static {
     async fn create_volume(&self, volume: VolumeId) -> Result<()>;
     async fn delete_volume(&self, volume: VolumeId) -> Result<()>;
     /// Serves E2B's volume content calls. The URI is `/file`, `/dir` or `/path` with its query.
+    /// `/changed?path=/` is ours, and gives the nanoseconds since 1970 at which anything in the volume last changed.
     async fn volume_content(&self, volume: VolumeId, request: http::Request<Body>) -> Result<http::Response<Body>>;
 
     /// Sends one request to envd, streaming both ways. It waits out a capture, and streams survive one.

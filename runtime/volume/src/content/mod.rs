@@ -1,5 +1,6 @@
 //! E2B's volume content calls, as HTTP.
 
+mod changed;
 mod files;
 
 use std::fs::File;
@@ -53,6 +54,9 @@ async fn route(
     request: Request<Body>,
 ) -> io::Result<Response<Body>> {
     let &Parameters { uid, gid, mode, force, depth, .. } = parameters;
+    if request.uri().path() == "/changed" {
+        return Ok(Json(blocking(move || Ok(changed::latest(&root)?)).await?).into_response());
+    }
     let metadata = Metadata { uid, gid, mode }.checked()?;
     let target = Target::new(root, &parameters.path)?;
     let (head, body) = request.into_parts();
