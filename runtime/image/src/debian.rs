@@ -52,6 +52,8 @@ pub struct Recipe {
     suite: String,
     packages: BTreeSet<String>,
     mirror: Option<String>,
+    /// What [`Recipe::survey`] answered. Without it, any earlier bootstrap will do.
+    edition: Option<Digest>,
 }
 
 impl Recipe {
@@ -75,16 +77,45 @@ impl Recipe {
         if mirror.is_some_and(|url| !is_url(url) || url.contains(char::is_whitespace)) {
             return Err(invalid("the Debian mirror must be one http:// or https:// URL"));
         }
-        Ok(Self { suite: suite.into(), packages: packages.iter().cloned().collect(), mirror: mirror.map(Into::into) })
+        Ok(Self {
+            suite: suite.into(),
+            packages: packages.iter().cloned().collect(),
+            mirror: mirror.map(Into::into),
+            edition: None,
+        })
     }
 
     pub fn digest(&self) -> Digest {
         Digest::of(serde_json::json!(["debian", 1, architecture(), self.suite, self.packages, self.mirror]).to_string())
     }
 
+    pub fn as_of(self, edition: Option<Digest>) -> Self {
+        Self { edition, ..self }
+    }
+
+    /// A digest of the names and versions of the packages that a bootstrap would install now. It downloads none.
+    pub async fn survey(&self, cache: &Path) -> Result<Digest> {
+        let unwritable = format!("cannot write to the cache at {}", cache.display());
+        let cache = std::path::absolute(cache).context(&unwritable)?;
+        let work = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache)).context(&unwritable)?;
+        let mut command = self.command(work.path(), &work.path().join("root.tar"));
+        let output = timeout(DEADLINE, command.args(["--simulate", "--verbose"]).stdout(Stdio::piped()).output()).await;
+        let output = output.map_err(|_| internal("mmdebstrap took over an hour"))?.context("cannot run mmdebstrap")?;
+        let log = self.without_password(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+        // Such as `Inst git (1:2.39.5-0+deb12u2 Debian:12.9/stable [amd64])`.
+        let installed = log.lines().filter_map(|line| line.strip_prefix("Inst "));
+        let versions: BTreeSet<Vec<&str>> = installed.map(|line| line.split(' ').take(2).collect()).collect();
+        if !output.status.success() || versions.is_empty() {
+            let errors: Vec<_> = log.lines().filter(|line| line.starts_with("E: ")).collect();
+            return Err(invalid(format!("mmdebstrap cannot list the packages:\n{}", errors.join("\n"))));
+        }
+        Ok(Digest::of(serde_json::json!(versions).to_string()))
+    }
+
     /// Makes sure that the cache has it.
     pub async fn find(&self, cache: &Path, converter: &Converter, progress: &Progress) -> Result<(Image, Bootstrap)> {
-        let digest = self.digest();
+        let digest =
+            self.edition.as_ref().map_or_else(|| self.digest(), |edition| self.digest().chained_on(Some(edition)));
         let entry =
             std::path::absolute(cache).context("cache directory")?.join("debian").join(FORMAT).join(digest.hex());
         let layer = match cached(&entry) {

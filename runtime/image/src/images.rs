@@ -97,7 +97,9 @@ impl Images {
 
     async fn digest(&self, source: &ImageSource) -> Result<Digest> {
         match source {
-            ImageSource::Debian { suite, packages } => Ok(self.recipe(suite, packages)?.digest()),
+            ImageSource::Debian { suite, packages } => {
+                self.recipe(suite, packages)?.survey(&self.config.cache_dir).await
+            }
             ImageSource::Registry { reference, credentials } => {
                 self.registries.repository(reference, credentials.as_ref())?.resolve().await
             }
@@ -129,7 +131,7 @@ impl Images {
         };
         let contents = match source {
             ImageSource::Debian { suite, packages } => {
-                let recipe = self.recipe(suite, packages)?;
+                let recipe = self.recipe(suite, packages)?.as_of(pinned.clone());
                 let (image, bootstrap) = recipe.find(&self.config.cache_dir, &self.converter, progress).await?;
                 return Ok((image, Form::Debian(bootstrap)));
             }
