@@ -71,13 +71,13 @@ impl fmt::Display for Action {
             Self::Run { command, .. } => write!(f, "run {}", quote(command)),
             Self::Copy { source, destination, .. } => {
                 let source = source.file_name().unwrap_or(source.as_os_str()).to_string_lossy();
-                write!(f, "copy {} {}", quote(&source), quote(destination))
+                write!(f, "copy {} {}", quote(&source), quote(&destination.to_string()))
             }
-            Self::Write { path, .. } => write!(f, "write {}", quote(path)),
+            Self::Write { path, .. } => write!(f, "write {}", quote(&path.to_string())),
             Self::Env(variables) => {
                 write!(f, "env {}", variables.keys().map(String::as_str).collect::<Vec<_>>().join(" "))
             }
-            Self::Workdir(path) => write!(f, "workdir {}", quote(path)),
+            Self::Workdir(path) => write!(f, "workdir {}", quote(&path.to_string())),
             Self::User(user) => write!(f, "user {}", quote(user)),
         }
     }

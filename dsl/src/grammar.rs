@@ -71,7 +71,8 @@ impl Shape {
 }
 
 const NODES: &[&str] = &["template", "snapshot", "pool", "fork", "volume", "each", "include"];
-const WORK: &[&str] = &["run", "copy", "write", "env", "workdir", "user", "start", "ready"];
+pub(crate) const STEPS: &[&str] = &["run", "copy", "write", "env", "workdir", "user"];
+pub(crate) const SERVICE: &[&str] = &["start", "ready"];
 const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation"];
 const SETTINGS: &[&str] = &["network", "timeout", "mount", "label", "on-fork"];
 const RULES: &[&str] = &["allow", "deny", "host-port"];
@@ -87,10 +88,11 @@ const SHAPES: &[Shape] = &[
         .properties(&["jsonl", "csv", "dirs"])
         .children(&[NODES, &["values"]]),
     shape("values", r#"values "a" "b""#, 1).or_more(),
-    shape("volume", r#"volume "name""#, 1),
+    shape("volume", r#"volume "name""#, 1).properties(&["output"]),
     shape("template", r#"template "name" { from image="python:3.12-slim" }"#, 1).properties(&["lazy"]).children(&[
         &["from"],
-        WORK,
+        STEPS,
+        SERVICE,
         &["secret", "build-network"],
         MACHINE,
         SETTINGS,
@@ -98,7 +100,7 @@ const SHAPES: &[Shape] = &[
     shape("snapshot", r#"snapshot "name" from="template" { … }"#, 1)
         .properties(&["from", "pick", "lazy"])
         .requires(&["from"])
-        .children(&[WORK, &["build-network"], SETTINGS]),
+        .children(&[STEPS, SERVICE, &["build-network"], SETTINGS]),
     shape("pool", r#"pool "name" from="snapshot" warm=16 max=256"#, 1)
         .properties(&["from", "warm", "max"])
         .requires(&["from", "warm"])
@@ -106,7 +108,7 @@ const SHAPES: &[Shape] = &[
     shape("fork", r#"fork "name" from="snapshot" count=8 { … }"#, 1)
         .properties(&["from", "count", "seed", "pick", "keep", "parallel", "retries"])
         .requires(&["from", "count"])
-        .children(&[WORK, &["score", "collect"], SETTINGS]),
+        .children(&[STEPS, SERVICE, &["score", "collect"], SETTINGS]),
     shape("from", r#"from image="python:3.12-slim""#, 0)
         .properties(&["image", "dockerfile", "debian", "template", "context", "target"])
         .children(&[&["packages", "arg"]])
@@ -137,7 +139,7 @@ const SHAPES: &[Shape] = &[
     shape("label", r#"label key="value""#, 0).pairs(),
     shape("on-fork", r#"on-fork "command""#, 1).properties(&["user", "timeout"]),
     shape("collect", r#"collect "/path""#, 1).or_more(),
-    shape("score", r#"score "command""#, 1).properties(&["user", "timeout"]).once(),
+    shape("score", r#"score "command""#, 1).properties(&["user", "timeout"]).children(&[STEPS]).once(),
 ];
 
 /// Words that other tools use for the same thing.

@@ -153,7 +153,8 @@ fn find_typos(nodes: &[Node], index: &Index, problems: &mut Vec<Problem>) {
 impl Spec {
     /// For a Spec from elsewhere: checks its version, its names, its counts and the rules between its nodes.
     pub fn validate(&self) -> Result<(), String> {
-        if self.version != SPEC_VERSION {
+        // An earlier format is a part of this one.
+        if !(1..=SPEC_VERSION).contains(&self.version) {
             return Err(format!(
                 "the file was read as format {}, and this server knows format {SPEC_VERSION}: use the same version of \
                  aenv on both sides",
@@ -187,7 +188,7 @@ fn check_node(node: &Node) -> Result<(), String> {
         _ => true,
     };
     let has_secrets = |step: &Step| matches!(&step.action, Action::Run { secrets, .. } if !secrets.is_empty());
-    if node.kind() != Kind::Template && node.steps().iter().any(has_secrets) {
+    if node.kind() != Kind::Template && node.all_steps().any(has_secrets) {
         return Err("a secret is only for a template's steps".to_owned());
     }
     if in_range { Ok(()) } else { Err(format!("a count of the {} {} is out of range", node.kind(), quote(&node.name))) }

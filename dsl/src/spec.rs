@@ -3,13 +3,15 @@
 //! A [`Spec`] crosses the network, so it is versioned and leaves out what is absent. Paths on the caller's side are
 //! absolute and mean nothing to a remote server. A server must call [`Spec::validate`] on one that it receives.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Phrase;
+
 /// The format of [`Spec`]. It rises when an older server would misread a newer Spec.
-pub const SPEC_VERSION: u32 = 1;
+pub const SPEC_VERSION: u32 = 2;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -30,6 +32,9 @@ pub struct Spec {
     /// In the order written. Names are unique (volumes have a namespace of their own), and there is no cycle.
     /// A reference to a name that is not here is for the server to find.
     pub nodes: Vec<Node>,
+    /// The volumes with `output=#true`: nothing runs again because their files have changed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub outputs: BTreeSet<String>,
 }
 
 /// Where something was written. It is never part of a cache key.
@@ -242,18 +247,17 @@ pub enum Action {
         /// A file or a folder of the caller's, which existed at load.
         source: PathBuf,
         /// As written: a last `/` is kept.
-        destination: String,
+        destination: Phrase,
         /// Patterns as in `.dockerignore`, applied after that file's.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         exclude: Vec<String>,
     },
     Write {
-        path: String,
+        path: Phrase,
         text: String,
     },
-    /// Values are literal.
-    Env(BTreeMap<String, String>),
-    Workdir(String),
+    Env(BTreeMap<String, Phrase>),
+    Workdir(Phrase),
     User(String),
 }
 
@@ -392,6 +396,9 @@ pub struct Fork {
     pub build: Build,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub score: Option<Command>,
+    /// The block of `score`: steps that come after the child is captured, and before the command.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grading: Vec<Step>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub collect: Vec<Collect>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -401,7 +408,7 @@ pub struct Fork {
 /// A file or folder to bring back from each child.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collect {
-    pub path: String,
+    pub path: Phrase,
     pub place: Place,
 }
 
@@ -458,6 +465,12 @@ impl Node {
 
     pub fn steps(&self) -> &[Step] {
         self.build().map_or(&[], |build| &build.steps)
+    }
+
+    /// With those in the block of `score`.
+    pub fn all_steps(&self) -> impl Iterator<Item = &Step> {
+        let grading = if let Body::Fork(fork) = &self.body { &fork.grading[..] } else { &[] };
+        self.steps().iter().chain(grading)
     }
 
     pub fn mounts(&self) -> &[Mount] {

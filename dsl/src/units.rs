@@ -4,16 +4,53 @@ use crate::names::quote;
 
 const DAY: u64 = 24 * 3600;
 
-/// Splits the leading number, which may have a fraction, from what follows it.
+/// A spreadsheet writes larger numbers with an exponent only after rounding them.
+const LARGEST_WITH_EXPONENT: f64 = 1e6;
+
+/// Splits the leading number from what follows it. It may have a decimal point or comma, and an exponent.
 fn leading_number(text: &str) -> Option<(f64, &str)> {
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    Some((text[..end].parse().ok()?, text[end..].trim_start()))
+    let mut end = digits_and_marks(text).len();
+    if let Some(exponent) = text[end..].strip_prefix(['e', 'E']) {
+        let digits = exponent.strip_prefix(['+', '-']).unwrap_or(exponent);
+        let rest = digits.trim_start_matches(|c: char| c.is_ascii_digit());
+        if rest.len() < digits.len() {
+            end = text.len() - rest.len();
+        }
+    }
+    Some((text[..end].replace(',', ".").parse().ok()?, text[end..].trim_start()))
+}
+
+fn digits_and_marks(text: &str) -> &str {
+    text.split(|c: char| !c.is_ascii_digit() && c != '.' && c != ',').next().unwrap_or_default()
+}
+
+/// Refuses a number in which `mark` could set thousands apart as well as begin a fraction.
+fn check_mark(text: &str, mark: char) -> Result<(), String> {
+    for number in text.split(|c: char| !c.is_ascii_digit() && c != '.' && c != ',') {
+        let Some((whole, rest)) = number.split_once(mark) else { continue };
+        let group = rest.split(['.', ',']).next().unwrap_or_default();
+        let has_exponent = text.to_ascii_uppercase().contains(&format!("{number}E"));
+        if (1..=3).contains(&whole.len()) && !whole.starts_with('0') && group.len() == 3 && !has_exponent {
+            return Err(format!(
+                "the `{mark}` in {} may set thousands apart or begin a fraction: write {whole}{group}, or give the \
+                 fraction another number of digits",
+                quote(text)
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// For text from a dataset whose fractions may follow a comma.
+pub(crate) fn check_points(text: &str) -> Result<(), String> {
+    check_mark(text, '.')
 }
 
 /// A size in MiB, rounded up. As in Docker, `MB`, `M` and `MiB` are all 1024 × 1024 bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let refuse = |why: &str| Err(format!("{} is not a size: {why}", quote(text)));
     let usage = "write a number and a unit, such as \"512MiB\" or \"2GiB\"";
+    check_mark(text, ',')?;
     let Some((number, unit)) = leading_number(text.trim()) else { return refuse(usage) };
     let scale = match unit.to_ascii_lowercase().as_str() {
         "" => return refuse(&format!("it needs a unit, as in \"{number}MiB\" or \"{number}GiB\"")),
@@ -35,6 +72,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 pub fn parse_duration(text: &str) -> Result<u64, String> {
     let refuse = |why: &str| Err(format!("{} is not a duration: {why}", quote(text)));
     let usage = "write a number and a unit, such as \"90s\", \"10m\", \"1h30m\" or \"2d\"";
+    check_mark(text, ',')?;
     let mut rest = text.trim();
     let mut seconds = 0.0;
     loop {
@@ -63,10 +101,17 @@ pub fn parse_duration(text: &str) -> Result<u64, String> {
     }
 }
 
-/// Spreadsheets and data frames write whole numbers as `2.0`.
-pub(crate) fn parse_whole(text: &str) -> Option<u64> {
-    let (whole, fraction) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
-    fraction.bytes().all(|digit| digit == b'0').then(|| whole.parse().ok())?
+/// Spreadsheets and data frames write whole numbers as `2.0`, `2,0` and `2.00E+00`.
+pub(crate) fn parse_whole(text: &str) -> Result<Option<u64>, String> {
+    check_mark(text, ',')?;
+    let text = text.trim();
+    if text.contains(['e', 'E']) {
+        let number = leading_number(text).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number);
+        let whole = number.filter(|number| number.fract() == 0.0 && *number <= LARGEST_WITH_EXPONENT);
+        return Ok(whole.map(|number| number as u64));
+    }
+    let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
+    Ok(whole.parse().ok().filter(|_| fraction.bytes().all(|digit| digit == b'0')))
 }
 
 #[cfg(test)]
@@ -78,7 +123,7 @@ mod tests {
         for (text, mib) in [("512MiB", 512), ("512 MB", 512), ("2g", 2048), ("1.5Gi", 1536), (" 2048kb ", 2)] {
             assert_eq!(parse_size(text), Ok(mib), "{text}");
         }
-        for text in ["", "512", "-1g", "1,5g", "0MiB", "1e9g", "lots", "99999TiB"] {
+        for text in ["", "512", "-1g", "1,500g", "0MiB", "1e9g", "lots", "99999TiB"] {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }

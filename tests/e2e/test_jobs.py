@@ -98,7 +98,9 @@ def test_parallel_bounds_the_children_at_work_and_retries_try_again(team):
 
 def test_an_interrupted_job_resumes_without_redoing_finished_children_and_rerun_redoes_all(team):
     step = "echo $AENV_FORK_INDEX >>/board/log; [ $AENV_FORK_INDEX -lt 2 ] || [ -e /board/go ] || sleep 600"
-    text = BOARD + f'fork "job" from="viewer" count=3 parallel=1 seed=1 {{ run "{step}"; score "echo 1"; }}'
+    # Otherwise opening the gate would be a change to what the finished children read.
+    text = BOARD.replace('volume "board"', 'volume "board" output=#true')
+    text += f'fork "job" from="viewer" count=3 parallel=1 seed=1 {{ run "{step}"; score "echo 1"; }}'
     team.file.write_text(text)
     with team.popen("apply", team.file) as apply:
         assert any("2 of 3 children done" in line for line in apply.stderr)

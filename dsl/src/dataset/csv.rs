@@ -1,14 +1,15 @@
-//! CSV as spreadsheets save it: any common separator, perhaps a title above the header, and empty rows.
+//! CSV as spreadsheets save it: any common separator, perhaps a title above the header, empty rows and a total.
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use csv::StringRecord;
 
+use super::totals::{self, Verdict};
 use super::{Dataset, Item, NoField, fold, too_many_rows};
 use crate::diagnostic::Diagnostic;
 use crate::limits;
-use crate::names::code;
+use crate::names::{code, quote};
 use crate::syntax::Span;
 use crate::text::SourceFile;
 
@@ -109,7 +110,7 @@ fn has_unclosed_quote(last_row: &str, separator: u8) -> bool {
 pub(crate) fn read(source: &SourceFile, fields: &BTreeSet<String>) -> Dataset {
     let text = source.text.as_str();
     let (separator, above) = find_header(text, fields);
-    let mut dataset = Dataset::default();
+    let mut dataset = Dataset { has_decimal_commas: separator == b';', ..Dataset::default() };
     let mut rows = records(text, separator).skip(above);
     let Some((mut last_start, header_row)) = rows.next() else { return dataset };
     let header = Rc::new(Header::new(&header_row));
@@ -140,6 +141,18 @@ pub(crate) fn read(source: &SourceFile, fields: &BTreeSet<String>) -> Dataset {
         dataset.items.pop();
         let message = format!("a quote on line {line} is never closed");
         dataset.errors.push(error_at(last_start, message, "a quote inside a quoted value is written twice: \"\""));
+    }
+    let cells =
+        dataset.items.iter().filter_map(|item| if let Item::Csv { cells, .. } = item { Some(cells) } else { None });
+    let cells: Vec<&StringRecord> = cells.collect();
+    match cells.split_last().map(|(last, above)| totals::judge(last, above.iter().copied())) {
+        None | Some(Verdict::Item) => {}
+        Some(Verdict::Total) => drop(dataset.items.pop()),
+        Some(Verdict::Doubtful(label)) => {
+            dataset.items.pop();
+            let message = format!("the last row, {}, looks like a spreadsheet's total", quote(&label));
+            dataset.errors.push(error_at(last_start, message, "remove it, or if it is an item move it above another"));
+        }
     }
     dataset
 }

@@ -3,6 +3,7 @@
 mod csv;
 mod dirs;
 mod jsonl;
+mod totals;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -23,6 +24,8 @@ pub(crate) struct Dataset {
     pub errors: Vec<Diagnostic>,
     /// The files that were looked for, besides the dataset itself.
     pub other_files: Vec<PathBuf>,
+    /// Spreadsheets separate cells by semicolons where `1,5` is a fraction and `1.500` a whole number.
+    pub has_decimal_commas: bool,
 }
 
 pub(crate) enum Item {

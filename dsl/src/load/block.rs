@@ -4,13 +4,14 @@ use std::net::IpAddr;
 
 use super::Loader;
 use super::paths::Expect;
-use crate::limits;
+use crate::grammar::{SERVICE, STEPS};
 use crate::names::quote;
 use crate::spec::{
     Action, Build, Collect, Command, Isolation, Machine, Mount, Network, Probe, Ready, Settings, Step, Timeout,
 };
 use crate::syntax::{Span, Statement, Value};
 use crate::units::{parse_duration, parse_size};
+use crate::{Phrase, limits};
 
 #[derive(Default)]
 pub(super) struct Block {
@@ -18,6 +19,7 @@ pub(super) struct Block {
     pub build: Build,
     pub settings: Settings,
     pub score: Option<Command>,
+    pub grading: Vec<Step>,
     pub collect: Vec<Collect>,
     pub has_mistakes: bool,
     /// Waiting for the next `run`, with where the first was written.
@@ -40,12 +42,18 @@ impl Loader {
 
     fn statement(&mut self, statement: &Statement, block: &mut Block) -> Option<()> {
         let first = statement.arguments.first();
+        if block.score.is_some() && [STEPS, SERVICE].iter().any(|group| group.contains(&statement.keyword())) {
+            let message = format!("`{}` cannot follow `score`, which comes last", statement.keyword());
+            let help = "move it above `score`. A step for the grader alone, which the next round must not see, goes \
+                        in the block of `score`";
+            return self.refuse_with(statement.name.span, message, help);
+        }
         let Block { machine, build, settings, .. } = block;
         match statement.keyword() {
             "from" => {}
             "cpus" => machine.cpus = Some(self.number(first?, 1..=limits::CPUS)?),
-            "memory" => machine.memory_mib = Some(self.parsed(first?, parse_size)?),
-            "disk" => machine.disk_mib = Some(self.parsed(first?, parse_size)?),
+            "memory" => machine.memory_mib = Some(self.quantity(first?, memory)?),
+            "disk" => machine.disk_mib = Some(self.quantity(first?, parse_size)?),
             "isolation" => {
                 let choices = [("vm", Isolation::Vm), ("container", Isolation::Container)];
                 machine.isolation = Some(self.choice(first?, "isolation", &choices)?);
@@ -63,6 +71,7 @@ impl Loader {
                 let faulty =
                     Command { command: String::new(), user: None, timeout_secs: None, place: Default::default() };
                 block.score = Some(self.command(statement).unwrap_or(faulty));
+                block.grading = self.block(statement).build.steps;
             }
             "collect" => {
                 for value in &statement.arguments {
@@ -109,7 +118,7 @@ impl Loader {
                 let path = self.sandbox_path(first?);
                 Action::Write { text: self.expand(second?)?.text, path: path? }
             }
-            "env" => Action::Env(self.pairs(statement)),
+            "env" => Action::Env(self.variables(statement)),
             "workdir" => Action::Workdir(self.sandbox_path(first?)?),
             _ => Action::User(self.user(first?)?),
         })
@@ -156,18 +165,22 @@ impl Loader {
             self.count_statement(rule)?;
             for value in &rule.arguments {
                 match rule.keyword() {
-                    "allow" => network.allow.extend(self.parsed(value, destination)),
+                    "allow" => network.allow.extend(self.parsed(value, allowed_destination)),
                     "deny" => network.deny.extend(self.parsed(value, destination)),
                     _ => network.host_ports.extend(self.number(value, 1..=u16::MAX)),
                 }
             }
+        }
+        if network.allow.len().max(network.deny.len()) > limits::RULES {
+            let message = format!("`allow` and `deny` each take at most {} entries", limits::RULES);
+            return self.refuse_with(statement.head, message, "use wider ones");
         }
         Some(network)
     }
 
     fn timeout(&mut self, statement: &Statement) -> Option<Timeout> {
         let timeout = Timeout {
-            default_secs: statement.arguments.first().and_then(|value| self.parsed(value, parse_duration)),
+            default_secs: statement.arguments.first().and_then(|value| self.quantity(value, parse_duration)),
             max_secs: self.duration_at(statement, "max"),
             idle_secs: self.duration_at(statement, "idle"),
         };
@@ -180,7 +193,10 @@ impl Loader {
     fn mount(&mut self, statement: &Statement, earlier: &[Mount]) -> Option<Mount> {
         let [volume, value] = &statement.arguments[..] else { return None };
         let volume = self.reference(volume);
-        let path = self.sandbox_path(value)?.trim_end_matches('/').to_owned();
+        let Phrase::Plain(path) = self.sandbox_path(value)? else {
+            return self.refuse(value.span, "a volume is mounted before any step runs, so its path has no variables");
+        };
+        let path = path.trim_end_matches('/').to_owned();
         if !path.starts_with('/') || path.split('/').any(|component| component == "..") {
             return self.refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
         }
@@ -191,16 +207,34 @@ impl Loader {
     }
 }
 
+fn memory(text: &str) -> Result<u64, String> {
+    let in_range = Some(parse_size(text)?).filter(|mib| limits::MEMORY_MIB.contains(mib));
+    in_range.ok_or_else(|| format!("a sandbox has 32MiB to 16TiB of memory, not {}", quote(text)))
+}
+
 fn probe_url(url: &str, port: Option<u16>) -> Result<String, String> {
     let is_plain = url.chars().all(|c| c.is_ascii_graphic() && !"\"'`\\<>".contains(c));
+    let has_host = |rest: &str| {
+        let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+        let port = authority.rsplit_once(':').map(|(_, port)| port).filter(|port| !port.ends_with(']'));
+        !authority.is_empty() && port.is_none_or(|port| port.parse::<u16>().is_ok())
+    };
     match port {
         Some(port) if is_plain && url.starts_with('/') => Ok(format!("http://127.0.0.1:{port}{url}")),
-        None if is_plain && url.strip_prefix("http://").is_some_and(|rest| !rest.is_empty()) => Ok(url.to_owned()),
+        None if is_plain && url.strip_prefix("http://").is_some_and(has_host) => Ok(url.to_owned()),
         _ => Err(format!(
             "cannot probe {}: write `http=\"http://localhost:8080/health\"`, or `http=\"/health\" port=8080`",
             quote(url)
         )),
     }
+}
+
+fn allowed_destination(text: &str) -> Result<String, String> {
+    let destination = destination(text)?;
+    if destination.contains(':') {
+        return Err(format!("cannot allow {}: sandboxes have no IPv6", quote(text)));
+    }
+    Ok(destination)
 }
 
 fn destination(text: &str) -> Result<String, String> {
@@ -210,7 +244,7 @@ fn destination(text: &str) -> Result<String, String> {
     };
     let is_domain = domain.len() <= 253
         && domain.split('.').all(is_label)
-        && !domain.chars().all(|c| c.is_ascii_digit() || c == '.');
+        && domain.rsplit('.').next().is_some_and(|last| !last.chars().all(|c| c.is_ascii_digit()));
     if is_domain || text.parse::<IpAddr>().is_ok() || text.parse::<ipnet::IpNet>().is_ok() {
         return Ok(text.to_ascii_lowercase());
     }

@@ -74,7 +74,7 @@ impl Loader {
             return None;
         }
         let value = match (self.given_vars.get(&name), statement.property("default")) {
-            (Some(given), _) => Some(Text { text: given.clone(), data: Vec::new() }),
+            (Some(given), _) => Some(Text { text: given.clone(), ..Text::default() }),
             (None, Some(default)) => self.expand(default),
             (None, None) => {
                 let help = format!("pass `--var {name}=…`, or add `default=\"…\"`");

@@ -136,6 +136,7 @@ struct Loader {
     rows: Vec<Row>,
     project: Option<Project>,
     nodes: Vec<Node>,
+    outputs: BTreeSet<String>,
     watched: Watched,
     findings: Findings,
 }
@@ -170,6 +171,7 @@ impl Loader {
             rows: self.rows,
             project: self.project,
             nodes: self.nodes,
+            outputs: self.outputs,
         });
         Loaded { spec, diagnostics, watched: self.watched, file: path.to_owned(), project, sources: self.sources }
     }

@@ -42,6 +42,9 @@ impl Loader {
             "fork" => Body::Fork(Box::new(self.fork(statement, block))),
             _ => Body::Volume,
         };
+        if self.flag_at(statement, "output") {
+            self.outputs.extend(name.clone());
+        }
         self.nodes.push(Node { name: name?, place: self.place(statement.head), body });
         Some(())
     }
@@ -112,6 +115,7 @@ impl Loader {
             retries: self.number_at(statement, "retries", 0..=limits::RETRIES).unwrap_or(0),
             build: block.build,
             score: block.score,
+            grading: block.grading,
             collect: block.collect,
             settings: block.settings,
         };
@@ -119,6 +123,10 @@ impl Loader {
             self.refuse_with::<()>(keep.span, "`keep` needs `pick`", "add `pick=\"highest\"` or `pick=\"lowest\"`");
         }
         if !fork.is_job() && !block.has_mistakes {
+            if count.is_some_and(|count| count > limits::RUNNING_CHILDREN) {
+                let message = format!("a fork without steps keeps at most {} children", limits::RUNNING_CHILDREN);
+                self.refuse_with::<()>(statement.head, message, "lower `count`, or declare several forks");
+            }
             let properties = ["parallel", "retries"].map(|key| Some((key, statement.property(key)?.span)));
             let children = ["start", "ready"].map(|key| Some((key, statement.children_named(key).next()?.name.span)));
             for (keyword, span) in properties.into_iter().chain(children).flatten() {

@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::Loader;
 use super::placeholders::Text;
+use crate::Phrase;
 use crate::names::{quote, suggest};
 use crate::syntax::{Span, Value};
 use crate::text::{describe_io_error, display_path};
@@ -45,8 +46,9 @@ impl Loader {
         Some(path)
     }
 
-    pub(super) fn sandbox_path(&mut self, value: &Value) -> Option<String> {
-        Some(self.path_text(value)?.text)
+    pub(super) fn sandbox_path(&mut self, value: &Value) -> Option<Phrase> {
+        let path = self.path_text(value)?;
+        self.phrase(value, &path)
     }
 
     /// An absolute path on the caller's machine, which need not exist.

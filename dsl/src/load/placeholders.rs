@@ -16,6 +16,10 @@ pub(super) struct Text {
     pub text: String,
     /// The parts that a dataset supplied.
     pub data: Vec<Range<usize>>,
+    /// The parts that any placeholder supplied.
+    pub filled: Vec<Range<usize>>,
+    /// Some of it is from a dataset in which a point may set thousands apart.
+    pub has_doubtful_points: bool,
 }
 
 impl Text {
@@ -23,6 +27,7 @@ impl Text {
         let shift = self.text.len();
         self.data.extend(other.data.iter().map(|range| range.start + shift..range.end + shift));
         self.text.push_str(&other.text);
+        self.has_doubtful_points |= other.has_doubtful_points;
     }
 }
 
@@ -93,7 +98,7 @@ impl Loader {
         let mut out = Text::default();
         let mut is_whole = true;
         for piece in pieces(&value.text) {
-            let before = (out.text.len(), out.data.len());
+            let before = (out.text.len(), out.data.len() + out.filled.len());
             match piece {
                 Piece::Literal(text) => out.text.push_str(text),
                 Piece::Placeholder { name, field, written } => {
@@ -103,13 +108,12 @@ impl Loader {
                             self.refuse_with::<()>(self.span_within(value, written), message, help);
                         }
                     }
+                    out.filled.push(before.0..out.text.len());
                 }
             }
             // Empty pieces cost something too, or they could be multiplied for free.
-            self.spend(
-                value.span,
-                1 + out.text.len() - before.0 + size_of::<Range<usize>>() * (out.data.len() - before.1),
-            )?;
+            let ranges = out.data.len() + out.filled.len() - before.1;
+            self.spend(value.span, 1 + out.text.len() - before.0 + size_of::<Range<usize>>() * ranges)?;
         }
         is_whole.then_some(out)
     }
@@ -129,6 +133,7 @@ impl Loader {
                 let field = dataset.items[*index].field(field)?;
                 let start = out.text.len();
                 out.text.push_str(&field.text);
+                out.has_doubtful_points |= dataset.has_decimal_commas;
                 out.data.extend((!field.trusted).then_some(start..out.text.len()));
                 return Ok(());
             }
@@ -159,8 +164,8 @@ impl Loader {
         start.map_or(value.span, |start| Span::new(start, start + part.len()))
     }
 
-    /// Warns of a placeholder in a command, which its author surely expected to be expanded.
-    pub(super) fn warn_of_placeholders(&mut self, command: &Value) {
+    /// A placeholder in a command would run as braces, where its author surely expected a value.
+    pub(super) fn refuse_placeholders(&mut self, command: &Value) {
         let found = pieces(&command.text).find_map(|piece| match piece {
             Piece::Placeholder { name, field, written } if self.is_bound(name) => Some((name, field, written)),
             _ => None,
@@ -168,12 +173,12 @@ impl Loader {
         let Some((name, field, written)) = found else { return };
         let variable =
             if field.is_empty() { name } else { field }.to_uppercase().replace(|c: char| !c.is_alphanumeric(), "_");
-        let warning = crate::Diagnostic::error(format!("{} is not expanded inside a command", code(written)))
-            .with_severity(crate::Severity::Warning)
+        let error = crate::Diagnostic::error(format!("{} is not expanded inside a command", code(written)))
             .at(self.span_within(command, written))
             .help(format!(
-                "pass it with `env {variable}=\"{written}\"`, and write `\\\"${variable}\\\"` in the command"
+                "pass it with `env {variable}=\"{written}\"`, and write `\\\"${variable}\\\"` in the command. \
+                 If the braces are meant, rename the variable"
             ));
-        self.report_in(self.script.index, None, warning);
+        self.report_in(self.script.index, None, error);
     }
 }

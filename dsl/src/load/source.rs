@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::Loader;
 use super::paths::Expect;
+use crate::limits;
 use crate::names::quote;
 use crate::spec::Source;
 use crate::syntax::{Statement, Value};
@@ -55,16 +56,12 @@ impl Loader {
 
     fn registry_image(&mut self, value: &Value, text: &str) -> Option<Source> {
         let reference = text.strip_prefix("docker://").unwrap_or(text);
-        let is_reference = reference.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[')
-            && reference.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:@+[]".contains(c))
-            && !reference.contains("..")
-            && !reference.contains("//");
-        if is_reference {
+        let Err(why) = crate::image_reference::check(reference) else {
             return Some(Source::Image { reference: reference.to_owned() });
-        }
+        };
         let help = "write one like \"python:3.12-slim\" or \"registry.example.com/team/app:v1\". An image on disk is \
                     \"oci:DIR\", \"oci-archive:FILE\" or \"docker-archive:FILE\"";
-        self.refuse_with(value.span, format!("{} is not an image reference", quote(text)), help)
+        self.refuse_with(value.span, format!("{} is not an image reference: {why}", quote(text)), help)
     }
 
     fn dockerfile(&mut self, from: &Statement, value: &Value) -> Option<Source> {
@@ -89,10 +86,22 @@ impl Loader {
         let mut packages = BTreeSet::new();
         for list in from.children_named("packages") {
             self.count_statement(list)?;
-            let what = "the name of a package: put each in quotes of its own";
-            packages.extend(list.arguments.iter().filter_map(|package| self.word(package, what, "+-.:=~")));
+            let what = "the name of a package: put each in quotes of its own, in lower case and without a version";
+            packages.extend(list.arguments.iter().filter_map(|package| self.debian_name(package, what, "+-.")));
         }
-        let suite = self.word(value, "a Debian release, such as \"bookworm\"", "-")?;
+        let suite = self.debian_name(value, "a Debian release, such as \"bookworm\"", "-")?;
         Some(Source::Debian { suite, packages: packages.into_iter().collect() })
+    }
+
+    /// To apt, a closing `-` means "remove".
+    fn debian_name(&mut self, value: &Value, what: &str, punctuation: &str) -> Option<String> {
+        self.parsed(value, |text| {
+            let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+            let is_name = (2..=limits::NAME_LENGTH).contains(&text.len())
+                && text.starts_with(is_plain)
+                && !text.ends_with('-')
+                && text.chars().all(|c| is_plain(c) || punctuation.contains(c));
+            if is_name { Ok(text.to_owned()) } else { Err(format!("{} is not {what}", quote(text))) }
+        })
     }
 }

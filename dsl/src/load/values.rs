@@ -4,20 +4,53 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::Loader;
-use crate::limits;
+use super::placeholders::Text;
 use crate::names::{check_name, quote, suggest_or_list};
 use crate::spec::Reference;
 use crate::syntax::{Statement, Value};
-use crate::units::{parse_duration, parse_whole};
+use crate::units::{check_points, parse_duration, parse_whole};
+use crate::{Phrase, limits};
+
+/// Set in each sandbox as it starts, and so unknown when a node's values and paths are fixed.
+const SANDBOX_VARIABLES: [&str; 6] =
+    ["AENV_SANDBOX_ID", "AENV_FORK_INDEX", "AENV_FORK_COUNT", "AENV_FORK_SEED", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID"];
 
 impl Loader {
     /// Any text but for a NUL, which no path, command or variable can hold.
     pub(super) fn text(&mut self, value: &Value) -> Option<String> {
-        let text = self.expand(value)?.text;
-        if text.contains('\0') {
-            return self.refuse(value.span, format!("{} holds a NUL character", quote(&text)));
+        Some(self.checked_text(value)?.text)
+    }
+
+    fn checked_text(&mut self, value: &Value) -> Option<Text> {
+        let text = self.expand(value)?;
+        if text.text.contains('\0') {
+            return self.refuse(value.span, format!("{} holds a NUL character", quote(&text.text)));
         }
         Some(text)
+    }
+
+    /// Only a `$` that the file itself has there names a variable.
+    pub(super) fn phrase(&mut self, value: &Value, text: &Text) -> Option<Phrase> {
+        let (phrase, understood) = Phrase::parse_around(&text.text, &text.filled);
+        if !understood {
+            let help = "write `$NAME`, `${NAME}`, `${NAME:-default}` or `${NAME:+other}`. A `\\` before a `$` keeps it";
+            return self.refuse_with(value.span, format!("cannot expand the `${{` in {}", quote(&value.text)), help);
+        }
+        if let Some(name) = phrase.variables().into_iter().find(|name| SANDBOX_VARIABLES.contains(name)) {
+            let message = format!("`${name}` differs from sandbox to sandbox, and this value is the same in all");
+            return self.refuse_with(value.span, message, "read it in a command instead");
+        }
+        Some(phrase)
+    }
+
+    /// A number, a size or a duration.
+    pub(super) fn quantity<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        let Text { text, has_doubtful_points, .. } = self.checked_text(value)?;
+        let checked = if has_doubtful_points { check_points(&text) } else { Ok(()) };
+        match checked.and_then(|()| parse(&text)) {
+            Ok(parsed) => Some(parsed),
+            Err(message) => self.refuse(value.span, message),
+        }
     }
 
     pub(super) fn parsed<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
@@ -50,8 +83,8 @@ impl Loader {
     where
         T: TryFrom<u64> + PartialOrd + std::fmt::Display,
     {
-        self.parsed(value, |text| {
-            let number = parse_whole(text).and_then(|number| T::try_from(number).ok());
+        self.quantity(value, |text| {
+            let number = parse_whole(text)?.and_then(|number| T::try_from(number).ok());
             number.filter(|number| range.contains(number)).ok_or_else(|| {
                 format!("expected a whole number from {} to {}, not {}", range.start(), range.end(), quote(text))
             })
@@ -66,7 +99,7 @@ impl Loader {
     }
 
     pub(super) fn duration_at(&mut self, statement: &Statement, key: &str) -> Option<u64> {
-        self.parsed(statement.property(key)?, parse_duration)
+        self.quantity(statement.property(key)?, parse_duration)
     }
 
     pub(super) fn flag_at(&mut self, statement: &Statement, key: &str) -> bool {
@@ -104,21 +137,34 @@ impl Loader {
             let help = "put it in a script with `write` or `copy`, and run that";
             return self.refuse_with(value.span, "this command is longer than the limit of 128 KiB", help);
         }
-        self.warn_of_placeholders(value);
+        self.refuse_placeholders(value);
         Some(value.text.clone())
     }
 
-    /// The properties of `env`, `arg` or `label`.
+    /// The properties of `arg` or `label`.
     pub(super) fn pairs(&mut self, statement: &Statement) -> BTreeMap<String, String> {
+        self.pairs_of(statement, |_, _, text| Some(text.text))
+    }
+
+    /// The properties of `env`.
+    pub(super) fn variables(&mut self, statement: &Statement) -> BTreeMap<String, Phrase> {
+        self.pairs_of(statement, |loader, value, text| loader.phrase(value, &text))
+    }
+
+    fn pairs_of<T>(
+        &mut self,
+        statement: &Statement,
+        read: impl Fn(&mut Self, &Value, Text) -> Option<T>,
+    ) -> BTreeMap<String, T> {
         let mut pairs = BTreeMap::new();
         for property in &statement.properties {
             let key = self.word(&property.key, "a valid key: use letters, digits and `_`", "_-./:");
-            let (Some(key), Some(value)) = (key, self.text(&property.value)) else { continue };
-            if key.len() + 1 + value.len() > limits::ARGUMENT_BYTES {
+            let (Some(key), Some(value)) = (key, self.checked_text(&property.value)) else { continue };
+            if key.len() + 1 + value.text.len() > limits::ARGUMENT_BYTES {
                 let message = format!("the value of `{key}` is longer than the limit of 128 KiB");
                 self.refuse_with::<()>(property.value.span, message, "put it in a file with `write`");
             }
-            pairs.insert(key, value);
+            pairs.extend(read(self, &property.value, value).map(|value| (key, value)));
         }
         pairs
     }

@@ -106,14 +106,10 @@ fn each_nests() {
 fn a_field_stays_text() {
     let text = "\"; $(touch x) `y` '\n../{{secret}}";
     let folder = Folder::new().with("d.jsonl", serde_json::json!({"text": text}).to_string());
-    let loaded = folder.load(
-        r#"var "secret" default="no"
-           each "row" jsonl="d.jsonl" { snapshot "s" from="base" { env V="{{row.text}}"; run "echo {{row.text}}" } }"#,
-    );
-    assert_says(&loaded.diagnostics.to_string(), &["not expanded inside a command", "env TEXT="]);
-    let spec = loaded.spec.unwrap();
-    assert_eq!(values(&spec), [text]);
-    assert!(matches!(&spec.nodes[0].steps()[1].action, Action::Run { command, .. } if command == "echo {{row.text}}"));
+    let file = r#"var "secret" default="no"
+        each "row" jsonl="d.jsonl" { snapshot "s" from="base" { env V="{{row.text}}"; run "echo $V" } }"#;
+    assert_eq!(values(&folder.spec(file)), [text]);
+    assert_says(&folder.errors(file.replace("$V", "{{row.text}}")), &["not expanded inside a command", "env TEXT="]);
 }
 
 #[test]

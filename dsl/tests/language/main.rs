@@ -4,6 +4,7 @@ mod datasets;
 mod diagnostics;
 mod docs;
 mod limits;
+mod meanings;
 mod nodes;
 mod properties;
 mod support;

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use aenv_dsl::{Action, Loaded, Spec};
+use aenv_dsl::{Action, Loaded, Phrase, Spec};
 
 /// A temporary folder whose `main.aenv.kdl` is what gets loaded.
 pub struct Folder(tempfile::TempDir);
@@ -57,7 +57,12 @@ pub fn names(spec: &Spec) -> Vec<&str> {
 /// The value that each node's first step gives the variable `V`.
 pub fn values(spec: &Spec) -> Vec<&str> {
     let actions = spec.nodes.iter().map(|node| &node.steps()[0].action);
-    actions.map(|action| if let Action::Env(env) = action { env["V"].as_str() } else { panic!("{action}") }).collect()
+    actions
+        .map(|action| match action {
+            Action::Env(env) if let Phrase::Plain(value) = &env["V"] => value.as_str(),
+            _ => panic!("{action}"),
+        })
+        .collect()
 }
 
 /// The nodes as JSON, without where they were written.

@@ -18,6 +18,7 @@ use crate::graph::Intent;
 use crate::locks::Marks;
 use crate::pins::Pins;
 use crate::plan::Planned;
+use crate::volume_reads::OpenReads;
 use crate::wire::{Action, Event, Request, Summary};
 use crate::work::{Reporter, Work};
 use crate::{Error, Graph, Result, blobs};
@@ -37,12 +38,14 @@ impl Graph {
             None => request.spec.file.to_string_lossy().into_owned(),
         };
         let turn = self.turn(project, &subject).await?;
-        let intent = self.intent(project, request).await?;
+        let intent = self.intent(project, request, true).await?;
         let marks = self.claim_blobs(project, &intent)?;
         self.set_limits(project, admin, &intent).await?;
         for (reference, pin) in &intent.moved {
             Pins { graph: self, project, file: intent.file.as_deref() }.save(reference, pin).await?;
         }
+        self.move_file(project, &intent).await?;
+        let reads = self.open_reads(project, &intent).await?;
 
         let (sender, receiver) = mpsc::unbounded_channel();
         let cancel = self.control().stopping().child_token();
@@ -50,7 +53,7 @@ impl Graph {
         let apply = Apply { graph: self.clone(), project: project.to_owned(), intent, report, cancel: cancel.clone() };
         tokio::spawn(async move {
             let report = apply.report.clone();
-            let summary = Arc::new(apply).run().await;
+            let summary = Arc::new(apply).run(reads).await;
             drop((marks, turn));
             report(Event::Done { summary });
         });
@@ -119,7 +122,7 @@ struct Progress {
 }
 
 impl Apply {
-    async fn run(self: Arc<Self>) -> Summary {
+    async fn run(self: Arc<Self>, reads: OpenReads) -> Summary {
         let dag = &self.intent.plan.dag;
         (self.report)(Event::Plan { changes: self.intent.plan.changes() });
         let states = dag.node_indices().map(|node| State::Waiting(dag.neighbors_directed(node, Incoming).count()));
@@ -157,6 +160,10 @@ impl Apply {
             if let Some(node) = tasks.remove(&task).filter(|_| result.is_ok() || !self.cancel.is_cancelled()) {
                 self.settle(&mut progress, node, result);
             }
+        }
+        let is_applied = |node: NodeIndex| progress.states[node.index()] == State::Applied;
+        if let Err(error) = self.graph.close_reads(&self.project, &self.intent.plan, reads, is_applied).await {
+            tracing::warn!("cannot record the state of volumes, so what wrote to them may run again: {error}");
         }
         self.conclude(progress).await
     }

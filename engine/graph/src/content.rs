@@ -51,7 +51,7 @@ impl<'a> Content<'a> {
                 Source::Image { .. } | Source::Debian { .. } | Source::Template(_) => {}
             }
         }
-        for step in node.steps() {
+        for step in node.all_steps() {
             if let Action::Copy { source, exclude, .. } = &step.action {
                 contents.push((Self::Copy { path: source, exclude }, step.place));
             }

@@ -1,5 +1,5 @@
 use aenv_dsl::Place;
-use aenv_node_api::ErrorKind;
+use aenv_node_api::{ErrorKind, Fault};
 
 use crate::wire::Failure;
 
@@ -9,6 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Error {
     pub kind: ErrorKind,
+    pub fault: Fault,
     pub message: String,
     pub place: Option<Place>,
     pub exit_code: Option<i32>,
@@ -17,11 +18,16 @@ pub struct Error {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), place: None, exit_code: None, output: String::new() }
+        Self { kind, fault: kind.into(), message: message.into(), place: None, exit_code: None, output: String::new() }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// A program in the sandbox failed by itself.
+    pub(crate) fn guest(message: impl Into<String>) -> Self {
+        Self { fault: Fault::Guest, ..Self::invalid(message) }
     }
 
     pub(crate) fn not_found(message: impl Into<String>) -> Self {
@@ -82,13 +88,13 @@ impl From<Error> for aenv_control::Error {
 
 impl From<aenv_control::Error> for Error {
     fn from(error: aenv_control::Error) -> Self {
-        Self::new(error.kind, error.message)
+        Self { fault: error.fault, ..Self::new(error.kind, error.message) }
     }
 }
 
 impl From<aenv_node_api::Error> for Error {
     fn from(error: aenv_node_api::Error) -> Self {
-        Self::new(error.kind, error.message)
+        Self { fault: error.fault, ..Self::new(error.kind, error.message) }
     }
 }
 

@@ -7,17 +7,19 @@ use std::time::Duration;
 use aenv_control::Control;
 use aenv_dsl::Spec;
 use axum::body::Body;
+use chrono::{DateTime, Utc};
 use tokio::sync::{Semaphore, broadcast};
 
 use crate::blobs::{BlobStore, ignore_absent};
 use crate::builtin::{self, Builtins};
+use crate::checkouts::Applicant;
 use crate::lazy::{Hook, LazyLine};
 use crate::locks::{InUse, Lock, Locks};
 use crate::pins::{Pin, Pins};
 use crate::plan::{self, Observed, Plan};
 use crate::recipe::Recipe;
 use crate::records::{self, Records, Space};
-use crate::wire::{Change, Options, Request, Secrets};
+use crate::wire::{Change, Checkout, Options, Request, Secrets};
 use crate::{Digest, Error, Result, sdk};
 
 /// Builds spend much of their time waiting on the network, so even a small host runs this many.
@@ -44,6 +46,7 @@ pub(crate) struct Shared {
     pub lazy_lines: broadcast::Sender<LazyLine>,
     pub sdk: sdk::State,
     pub mirror: OnceLock<Arc<dyn crate::Mirror>>,
+    pub opened_at: DateTime<Utc>,
 }
 
 /// A request, checked and planned.
@@ -54,7 +57,13 @@ pub(crate) struct Intent {
     pub options: Options,
     pub secrets: Arc<Secrets>,
     pub plan: Plan,
+    /// The pins that are new to the file.
     pub moved: Vec<(String, Pin)>,
+    pub checkout: Option<Checkout>,
+    /// The path from which the same file was last applied, if that is another.
+    pub former: Option<String>,
+    /// An apply's turn at that path.
+    _former_turn: Option<Lock>,
 }
 
 impl Graph {
@@ -81,6 +90,7 @@ impl Graph {
             lazy_lines: broadcast::channel(1024).0,
             sdk: sdk::State::default(),
             mirror: OnceLock::new(),
+            opened_at: Utc::now(),
         }));
         graph.control().install_builder(Arc::new(Hook(Arc::downgrade(&graph.0))));
         Ok(graph)
@@ -96,7 +106,7 @@ impl Graph {
 
     /// What an apply would do. It changes nothing.
     pub async fn plan(&self, project: &str, request: Request) -> Result<Vec<Change>> {
-        Ok(self.intent(project, request).await?.plan.changes())
+        Ok(self.intent(project, request, false).await?.plan.changes())
     }
 
     /// Those of `digests` that have to be uploaded before an apply.
@@ -132,8 +142,8 @@ impl Graph {
         lock.map_err(|_| Error::conflict(format!("{file} is being applied by someone else: try again once that ends")))
     }
 
-    pub(crate) async fn intent(&self, project: &str, request: Request) -> Result<Intent> {
-        let Request { mut spec, contents, options, secrets } = request;
+    pub(crate) async fn intent(&self, project: &str, request: Request, to_apply: bool) -> Result<Intent> {
+        let Request { mut spec, contents, options, secrets, checkout } = request;
         let (spec, recipes) = tokio::task::spawn_blocking(move || {
             spec.validate().map_err(Error::invalid)?;
             let nodes = std::mem::take(&mut spec.nodes).into_iter();
@@ -144,15 +154,44 @@ impl Graph {
         let file = (!options.unowned).then(|| spec.file.to_string_lossy().into_owned());
 
         let pins = Pins { graph: self, project, file: file.as_deref() };
-        let mut pinned = pins.all().await?;
-        let moved = if options.refresh { pins.moved(&pinned, &recipes).await? } else { Vec::new() };
-        pinned.extend(moved.iter().cloned());
+        let (former, former_turn) = match &file {
+            Some(file) => {
+                let applicant =
+                    Applicant { file, checkout: checkout.as_ref(), recipes: &recipes, adopt: options.adopt };
+                self.former_path(project, applicant, to_apply).await?
+            }
+            None => (None, None),
+        };
         let mut observed = self.observe(project);
+        let mut pinned = pins.all().await?;
+        let mut moved = pins.brought_along(&pinned, &recipes, &observed, former.as_deref()).await?;
+        pinned.extend(moved.iter().cloned());
+        if options.refresh {
+            moved.extend(pins.moved(&pinned, &recipes).await?);
+            moved.extend(pins.rebased(&pinned, &recipes).await?);
+            pinned.extend(moved.iter().cloned());
+            // That may have taken minutes.
+            observed = self.observe(project);
+        }
+        if let (Some(former), Some(file)) = (&former, &file) {
+            observed.rename_file(former, file);
+        }
+        observed.outdated = self.outdated_reads(project, &recipes, &spec.outputs).await?;
         observed.moved = pinned.into_iter().filter(|(_, pin)| pin.moved).map(|(tag, pin)| (tag, pin.digest)).collect();
 
         tokio::task::spawn_blocking(move || {
             let plan = plan::plan(&recipes, file.as_deref(), &options, &observed)?;
-            Ok(Intent { spec, file, options, secrets: Arc::new(secrets), plan, moved })
+            Ok(Intent {
+                spec,
+                file,
+                options,
+                secrets: Arc::new(secrets),
+                plan,
+                moved,
+                checkout,
+                former,
+                _former_turn: former_turn,
+            })
         })
         .await?
     }
@@ -170,6 +209,7 @@ impl Graph {
             moved: HashMap::new(),
             builtins: self.0.builtins.iter().map(|(name, builtin)| (name.clone(), builtin.keys)).collect(),
             children,
+            outdated: HashMap::new(),
         }
     }
 }

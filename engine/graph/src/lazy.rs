@@ -49,8 +49,16 @@ impl Builder for Hook {
         let (built, written_in) = match (declaration, graph.0.builtins.get(name)) {
             (Some(Declaration { recipe, written_in, .. }), _) => {
                 let (report, cancel) = (graph.lazy_reporter(project, name), graph.control().stopping().child_token());
-                let file = entry.and_then(|entry| entry.definition.file.clone());
-                (Work { file, ..Work::new(&graph, project, recipe, report, cancel) }.build().await, Some(written_in))
+                let file = entry.as_ref().and_then(|entry| entry.definition.file.clone());
+                let reader = entry.filter(|_| recipe.reads_volumes());
+                let built = async {
+                    let held = Work { file, ..Work::new(&graph, project, recipe, report, cancel) }.build().await?;
+                    if let Some(entry) = reader {
+                        graph.note_reads(project, &entry, &held.target.profile).await?;
+                    }
+                    Ok::<_, Error>(held)
+                };
+                (built.await, Some(written_in))
             }
             (None, Some(builtin)) => (graph.builtin(builtin).await, None),
             (None, None) => return Err(aenv_control::Error::not_found(format!("{name:?} does not exist"))),

@@ -9,10 +9,12 @@
 mod apply;
 mod blobs;
 mod builtin;
+mod checkouts;
 pub mod client;
 mod content;
 mod declaration;
 mod digest;
+mod dockerfile;
 mod error;
 mod graph;
 mod lazy;
@@ -22,10 +24,12 @@ mod pins;
 mod plan;
 mod recipe;
 mod records;
+mod refresh;
 mod remove;
 mod results;
 pub mod sdk;
 mod trim;
+mod volume_reads;
 pub mod wire;
 mod work;
 

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::json;
-use crate::recipe::Recipe;
+use crate::recipe::{Image, Recipe};
 use crate::records::Space;
 use crate::{Error, Graph, Result};
 
@@ -49,6 +49,13 @@ impl Pins<'_> {
         records.delete(&records.keys(&self.key("")).await?).await
     }
 
+    /// What the last refresh found for a Debian release or a Dockerfile. They have no pin before the first.
+    pub async fn refreshed(self, image: &Image) -> Result<Option<String>> {
+        let Some(name) = image.pin_name() else { return Ok(None) };
+        let pin: Option<Pin> = self.graph.records(self.project, Space::Pin).get(&self.key(&name)).await?;
+        Ok(pin.map(|pin| pin.digest))
+    }
+
     /// The digest to use, pinning it if it is the first.
     pub async fn digest(self, reference: &str, credentials: Option<Credentials>, refresh: bool) -> Result<String> {
         let key = self.key(reference);
@@ -82,7 +89,7 @@ impl Pins<'_> {
         Ok(answers.into_iter().flatten().collect())
     }
 
-    async fn resolve(self, reference: &str, credentials: Option<Credentials>) -> Result<String> {
+    pub async fn resolve(self, reference: &str, credentials: Option<Credentials>) -> Result<String> {
         let source = ImageSource::Registry { reference: reference.to_owned(), credentials };
         Ok(self.graph.control().node().resolve_image(source).await?)
     }

@@ -5,12 +5,14 @@
 use std::collections::BTreeMap;
 
 use aenv_dsl::{
-    Action, Body, Build, Collect, Command, Kind, Machine, Network, Node, Pick, Place, Ready, Settings, Source,
+    Action, Body, Build, Collect, Command, Kind, Machine, Network, Node, Phrase, Pick, Place, Ready, Settings, Source,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::content::Content;
 use crate::{Digest, Error, Result};
+
+const _: () = assert!(aenv_dsl::limits::RUNNING_CHILDREN <= aenv_control::MAX_FORKS);
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -83,6 +85,9 @@ pub(crate) struct Fork {
     pub parallel: Option<u32>,
     pub retries: u32,
     pub score: Option<Command>,
+    /// Run after the capture, and before `score`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grading: Vec<Step>,
     pub collect: Vec<Collect>,
 }
 
@@ -93,9 +98,6 @@ pub(crate) struct Step {
     /// What a copy's source was called. Only for people.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_name: String,
-    /// Variables in its values and paths are expanded, as in a Dockerfile. Never so in a file.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub expand: bool,
     /// This step and the later ones run even if they are cached.
     #[serde(default, skip_serializing_if = "is_default")]
     pub force: bool,
@@ -114,21 +116,35 @@ pub(crate) enum Op {
     Copy {
         blob: Digest,
         pattern: String,
-        destination: String,
-        owner: Option<String>,
+        destination: Phrase,
+        owner: Option<Phrase>,
         mode: Option<u32>,
     },
     Write {
-        path: String,
+        path: Phrase,
         text: String,
     },
-    Env(BTreeMap<String, String>),
-    Workdir(String),
-    User(String),
+    Env(BTreeMap<String, Phrase>),
+    Workdir(Phrase),
+    User(Phrase),
     /// Adds an account if the image lacks it.
     Account(String),
     /// Forgets the working directory, so that commands start in their user's home.
     Home,
+}
+
+impl Image {
+    /// What its pin is kept under. An image that was uploaded needs none.
+    pub fn pin_name(&self) -> Option<String> {
+        match self {
+            Self::Registry { reference } => Some(reference.clone()),
+            Self::Debian { .. } => Some(format!("debian {}", Digest::of(self))),
+            Self::Dockerfile { dockerfile, args, .. } => {
+                Some(format!("dockerfile {}", Digest::of(&(dockerfile, args))))
+            }
+            Self::OciLayout { .. } | Self::OciArchive { .. } | Self::DockerArchive { .. } => None,
+        }
+    }
 }
 
 impl Op {
@@ -139,7 +155,7 @@ impl Op {
 
 impl Step {
     pub fn new(op: Op, place: Place) -> Self {
-        Self { op, place, source_name: String::new(), expand: false, force: false }
+        Self { op, place, source_name: String::new(), force: false }
     }
 }
 
@@ -172,9 +188,9 @@ impl std::fmt::Display for Image {
 }
 
 /// Text on one short line, in quotes.
-pub(crate) fn brief(text: &str) -> String {
+pub(crate) fn brief(text: &impl ToString) -> String {
     const LONGEST: usize = 72;
-    let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let line = text.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     match line.char_indices().nth(LONGEST) {
         Some((end, _)) => format!("{:?}", format!("{}…", &line[..end])),
         None => format!("{line:?}"),
@@ -234,10 +250,12 @@ impl Recipe {
                     retries,
                     build,
                     score,
+                    grading,
                     collect,
                     settings,
                 } = *fork;
-                recipe.fork = Some(Box::new(Fork { is_job, count, seed, parallel, retries, score, collect }));
+                let grading = grading.into_iter().map(|step| contents.step(step)).collect::<Result<_>>()?;
+                recipe.fork = Some(Box::new(Fork { is_job, count, seed, parallel, retries, score, grading, collect }));
                 recipe.settings = settings;
                 (Some(from), pick.map(|pick| (pick, keep)), build)
             }
@@ -283,6 +301,29 @@ impl Recipe {
         }
     }
 
+    pub fn image(&self) -> Option<&Image> {
+        if let Origin::Image(image) = &self.origin { Some(image) } else { None }
+    }
+
+    /// It starts a process, or waits for one.
+    pub fn serves(&self) -> bool {
+        self.start.is_some() || !self.ready.is_empty()
+    }
+
+    pub fn runs_commands(&self) -> bool {
+        self.serves() || self.steps.iter().any(|step| matches!(step.op, Op::Run { .. }))
+    }
+
+    /// Whether what it makes can depend on the files of its volumes. A template's steps run without them.
+    pub fn reads_volumes(&self) -> bool {
+        match self.kind {
+            Kind::Template => self.serves(),
+            Kind::Snapshot => self.runs_commands(),
+            Kind::Fork => self.is_job(),
+            Kind::Pool | Kind::Volume => false,
+        }
+    }
+
     pub fn is_job(&self) -> bool {
         self.fork.as_ref().is_some_and(|fork| fork.is_job)
     }
@@ -299,7 +340,8 @@ impl Recipe {
             ) => [Some(*blob), None],
             _ => [None, None],
         };
-        let copied = self.steps.iter().map(|step| match step.op {
+        let grading = self.fork.iter().flat_map(|fork| &fork.grading);
+        let copied = self.steps.iter().chain(grading).map(|step| match step.op {
             Op::Copy { blob, .. } => Some(blob),
             _ => None,
         });
@@ -340,7 +382,7 @@ impl Contents<'_> {
             Action::Write { path, text } => Op::Write { path, text },
             Action::Env(values) => Op::Env(values),
             Action::Workdir(path) => Op::Workdir(path),
-            Action::User(user) => Op::User(user),
+            Action::User(user) => Op::User(user.into()),
             Action::Copy { source, destination, exclude } => {
                 let content = Content::Copy { path: &source, exclude: &exclude };
                 let blob = self.blob(content).map_err(|error| error.at(place))?;

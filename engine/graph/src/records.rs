@@ -31,6 +31,10 @@ pub(crate) enum Space {
     Upload,
     /// The log of an SDK's build, by its id.
     Log,
+    /// Where a file is in its repository, by its path.
+    Checkout,
+    /// The state of the volumes that a node read, by its name and key.
+    Read,
 }
 
 impl Space {
@@ -43,6 +47,8 @@ impl Space {
             Self::Child => "child",
             Self::Upload => "upload",
             Self::Log => "log",
+            Self::Checkout => "checkout",
+            Self::Read => "read",
         }
     }
 }

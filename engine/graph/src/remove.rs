@@ -2,7 +2,7 @@
 
 use aenv_dsl::Kind;
 
-use crate::pins::Pins;
+use crate::checkouts::Applicant;
 use crate::plan::{brood, owned};
 use crate::wire::{Action, Change, Destroy};
 use crate::{Digest, Graph, Result};
@@ -12,8 +12,12 @@ impl Graph {
     pub async fn destroy(&self, project: &str, request: Destroy) -> Result<Vec<Change>> {
         let (graph, project) = (self.clone(), project.to_owned());
         let destroy = async move {
-            let file = &request.file;
-            let _turn = graph.turn(&project, file).await?;
+            let _turn = graph.turn(&project, &request.file).await?;
+            let applicant =
+                Applicant { file: &request.file, checkout: request.checkout.as_ref(), recipes: &[], adopt: false };
+            let (former, _former_turn) = graph.former_path(&project, applicant, true).await?;
+            let owns_nothing = owned(&graph.observe(&project), &request.file).is_empty();
+            let file = former.as_ref().filter(|_| owns_nothing).unwrap_or(&request.file);
             let mut changes = owned(&graph.observe(&project), file);
             for change in &mut changes {
                 (change.action, change.reason) = if change.kind == Kind::Volume && !request.delete_volumes {
@@ -23,7 +27,7 @@ impl Graph {
                 };
             }
             graph.remove(&project, file, &changes).await?;
-            Pins { graph: &graph, project: &project, file: Some(file) }.forget().await?;
+            graph.forget_file(&project, file).await?;
             graph.trim(&project).await?;
             Ok(changes)
         };
@@ -40,6 +44,8 @@ impl Graph {
         volumes.retain(|change| control.volume(project, &change.name).is_some_and(|volume| ours(&volume.file)));
 
         control.remove(project, names.iter().map(|change| change.name.clone()).collect()).await?;
+        let gone = names.iter().map(|change| change.name.as_str()).collect();
+        self.forget_reads(project, gone).await?;
         for fork in names.iter().filter(|change| change.kind == Kind::Fork) {
             self.retire_fork(project, &fork.name, None).await?;
         }

@@ -30,6 +30,17 @@ pub struct Request {
     pub options: Options,
     #[serde(default)]
     pub secrets: Secrets,
+    #[serde(default)]
+    pub checkout: Option<Checkout>,
+}
+
+/// What a file under version control is known by in every checkout.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkout {
+    /// Such as `example.com/team/envs`.
+    pub repository: String,
+    /// From the repository's root.
+    pub path: String,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,7 +52,7 @@ pub struct Options {
     pub prune: bool,
     /// With `prune`, volumes too.
     pub delete_volumes: bool,
-    /// Ask registries what their tags stand for now.
+    /// Ask registries and Debian's mirror what they have now.
     pub refresh: bool,
     /// After a failure, carry on with what does not depend on it.
     pub keep_going: bool,
@@ -76,6 +87,8 @@ pub struct Blobs {
 pub struct Destroy {
     /// [`Spec::file`].
     pub file: String,
+    #[serde(default)]
+    pub checkout: Option<Checkout>,
     #[serde(default)]
     pub project: Option<String>,
     #[serde(default)]

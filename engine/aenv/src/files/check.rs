@@ -29,7 +29,12 @@ impl Check {
         let mut found = Vec::new();
         let mut all_pass = true;
         for file in &files {
-            let loaded = aenv_dsl::load(file, &self.vars.to_map());
+            let mut loaded = aenv_dsl::load(file, &self.vars.to_map());
+            let refusals = loaded.spec.iter().flat_map(aenv_graph::client::check).take(aenv_dsl::limits::DIAGNOSTICS);
+            let errors: Vec<_> =
+                refusals.map(|it| loaded.error_at(it.place.unwrap_or_default(), it.message, "")).collect();
+            loaded.spec.take_if(|_| !errors.is_empty());
+            loaded.diagnostics.0.extend(errors);
             let typos = loaded.diagnostics.count(Severity::LikelyTypo);
             all_pass &= loaded.spec.is_some() && typos == 0;
             if self.json {

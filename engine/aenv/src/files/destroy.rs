@@ -6,7 +6,7 @@ use aenv_graph::wire::{self, Action, Change};
 use anyhow::Result;
 use clap::Args;
 
-use super::{FileArgs, dev, plan};
+use super::{FileArgs, checkout, dev, plan};
 use crate::client::Api;
 use crate::output::{self, note};
 use crate::settings::Settings;
@@ -40,7 +40,8 @@ impl Destroy {
         let project = if self.dev { Some(dev::project(&api, declared.as_deref()).await?) } else { declared };
         let api = project.as_deref().map_or_else(|| api.clone(), |project| api.in_project(Some(project)));
         let file = loaded.file.to_string_lossy().into_owned();
-        let request = wire::Destroy { file, project, delete_volumes: self.delete_volumes };
+        let request =
+            wire::Destroy { file, checkout: checkout::of(&loaded.file), project, delete_volumes: self.delete_volumes };
         let changes: Vec<Change> = api.post("/aenv/v1/destroy", &[], &request).await?;
         if changes.is_empty() && !path.exists() {
             anyhow::bail!("{} does not exist, and owns nothing on the server", path.display());

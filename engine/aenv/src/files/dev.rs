@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use aenv_api::native::{self, Status};
-use aenv_dsl::{Body, Loaded, Node, Project, Spec, Watched};
+use aenv_dsl::{BUILT_IN_TEMPLATES, Body, Kind, Loaded, Node, Project, Spec, Watched};
 use aenv_graph::client::Prepared;
 use aenv_graph::wire::Options;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -116,6 +116,9 @@ impl Dev {
         session: &mut Session,
     ) -> Result<()> {
         let Some(mut spec) = loaded.spec.clone() else { return Err(loaded.diagnostics.into()) };
+        if let Some(name) = &self.run {
+            check_declared(name, &spec)?;
+        }
         let api = Api::connect_hiding(settings, &Vec::from_iter(spec.secrets())).await?;
         let name = project(&api, loaded.project.as_deref()).await?;
         let api = api.in_project(Some(&name));
@@ -180,11 +183,13 @@ impl Session {
                 pools.insert(node.name.clone(), Node { body, ..node.clone() });
             }
         }
-        let Spec { version, file, files, project, .. } = spec;
+        let Spec { version, file, files, project, outputs, .. } = spec;
         let (file, files, project, nodes) =
             (file.clone(), files.clone(), project.clone(), pools.into_values().collect());
-        self.emptied_pools =
-            Some((api.clone(), Spec { version: *version, file, files, rows: Vec::new(), project, nodes }));
+        self.emptied_pools = Some((
+            api.clone(),
+            Spec { version: *version, file, files, rows: Vec::new(), project, nodes, outputs: outputs.clone() },
+        ));
     }
 
     /// Builds stay, as the next session's cache, but nothing is kept warm for nobody.
@@ -205,6 +210,17 @@ impl Session {
             Err(error) => output::report(&error.context("cannot empty the pools: `aenv destroy --dev` removes them")),
         }
     }
+}
+
+/// Nothing is pruned, so a name that the file has dropped would go on serving its last build.
+fn check_declared(name: &str, spec: &Spec) -> Result<()> {
+    let declared = spec.nodes.iter().filter(|node| node.kind() != Kind::Volume).map(|node| node.name.as_str());
+    let plain_name = name.strip_suffix(":default").unwrap_or(name);
+    if declared.clone().chain(BUILT_IN_TEMPLATES).any(|known| known == plain_name) {
+        return Ok(());
+    }
+    let hint = aenv_dsl::suggest(name, declared).map(|close| format!("; did you mean {close:?}?"));
+    bail!("--run {name}: the file declares no such name{}", hint.unwrap_or_default())
 }
 
 async fn play_round(

@@ -2,6 +2,7 @@
 
 mod apply;
 mod check;
+mod checkout;
 mod destroy;
 mod dev;
 mod graph;
@@ -90,7 +91,13 @@ async fn connect(settings: &Settings, spec: &Spec) -> Result<Api> {
 }
 
 pub async fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
-    Ok(tokio::task::spawn_blocking(move || aenv_graph::client::prepare(spec, options)).await??)
+    let prepare = move || {
+        let checkout = if options.unowned { None } else { checkout::of(&spec.file) };
+        let mut prepared = aenv_graph::client::prepare(spec, options)?;
+        prepared.request.checkout = checkout;
+        Ok(prepared)
+    };
+    tokio::task::spawn_blocking(prepare).await?
 }
 
 /// Turns an error that has a place into one that shows the text there.

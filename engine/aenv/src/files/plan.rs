@@ -20,7 +20,7 @@ pub struct Choices {
     /// Run this name again although nothing changed
     #[arg(long, value_name = "NAME")]
     rerun: Vec<String>,
-    /// Ask registries what their tags stand for now
+    /// Rebuild on the newest images and Debian packages
     #[arg(long)]
     refresh: bool,
     /// Take over names that belong to another file

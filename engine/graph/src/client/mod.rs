@@ -3,7 +3,7 @@
 mod ignore;
 mod upload;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use aenv_dsl::{Body, Machine, Node, Place, SPEC_VERSION, Source, Spec, Template};
@@ -43,7 +43,16 @@ pub fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
         };
         contents.insert(key, digest);
     }
-    Ok(Prepared { request: Request { spec, contents, options, secrets: Secrets::default() }, uploads })
+    Ok(Prepared { request: Request { spec, contents, options, secrets: Secrets::default(), checkout: None }, uploads })
+}
+
+/// What [`prepare`] or the server would refuse, as far as that shows without reading every file. It blocks.
+pub fn check(spec: &Spec) -> Vec<Error> {
+    let mut seen = HashSet::new();
+    let contents = spec.nodes.iter().flat_map(Content::of);
+    let packings = contents.map(|(content, place)| (Packing::of(content), place));
+    let failures = packings.filter(|(packing, _)| seen.insert(packing.clone()));
+    failures.filter_map(|(packing, place)| Some(Error::invalid(packing.check().err()?.to_string()).at(place))).collect()
 }
 
 impl Prepared {
@@ -78,5 +87,13 @@ pub fn single(name: &str, source: Source, machine: Machine) -> Spec {
     };
     let file = PathBuf::from("<command line>");
     let nodes = vec![Node { name: name.to_owned(), place, body: Body::Template(Box::new(template)) }];
-    Spec { version: SPEC_VERSION, files: vec![file.clone()], file, rows: Vec::new(), project: None, nodes }
+    Spec {
+        version: SPEC_VERSION,
+        files: vec![file.clone()],
+        file,
+        rows: Vec::new(),
+        project: None,
+        nodes,
+        outputs: BTreeSet::new(),
+    }
 }

@@ -100,6 +100,16 @@ impl Packing {
         Ok((hasher.finish(), upload))
     }
 
+    /// Its patterns, and that it can be opened.
+    pub fn check(&self) -> io::Result<()> {
+        let path = &self.path;
+        if !path.is_file() && !path.is_dir() {
+            return Err(naming(path)(io::Error::other("it is neither a file nor a folder")));
+        }
+        File::open(path).map_err(naming(path))?;
+        self.ignore().map(drop)
+    }
+
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let path = &self.path;
         let metadata = fs::metadata(path).map_err(naming(path))?;

@@ -7,6 +7,7 @@ const MOST_REASONS: usize = 3;
 
 pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> String {
     let (before, after) = (inputs(old.0, old.1), inputs(new.0, new.1));
+    let changed_volume = new.1.changed_volumes.first();
     let (old, new) = (old.0, new.0);
     let mut parts: Vec<Part> = Vec::new();
     let differing = after.iter().filter(|input| !before.contains(input));
@@ -31,11 +32,19 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
     let mut reasons: Vec<_> = (parts.iter().take(MOST_REASONS))
         .map(|part| match *part {
             Part::Source => source(old, new),
-            Part::Pin => format!("{:?} has moved to another digest", new.registry_reference().unwrap_or_default()),
+            Part::Pin => match new.image() {
+                Some(Image::Debian { .. }) => "its packages are refreshed".to_owned(),
+                Some(Image::Dockerfile { .. }) => "the images that its Dockerfile names are refreshed".to_owned(),
+                _ => format!("{:?} has moved to another digest", new.registry_reference().unwrap_or_default()),
+            },
+            Part::SourceNetwork => format!("the network that its steps get from {parent:?} changed"),
             Part::Parent(Tier::Build) => format!("its parent {parent:?} changed"),
             Part::Parent(_) => format!("the settings of its parent {parent:?} changed"),
             Part::Runtime => "the backend, guest kernel or envd changed".to_owned(),
-            Part::Run => "asked to run again".to_owned(),
+            Part::Run => match changed_volume {
+                Some(volume) => format!("the files of the volume {volume:?} changed"),
+                None => "asked to run again".to_owned(),
+            },
             Part::Step(index) => step(old, new, index),
             Part::Named("kind") => format!("it was a {}", old.kind),
             Part::Named(name) => {

@@ -1,6 +1,7 @@
 //! The one walk over a node's inputs. Its keys and the explanation of a change both come from it, so they agree.
 
-use aenv_dsl::{Command, Kind};
+use aenv_dsl::{Command, Kind, Network};
+use aenv_node_api::NetworkPolicy;
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
@@ -23,12 +24,18 @@ pub(crate) struct Keys {
 pub(crate) struct Context {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Keys>,
-    /// The image's digest, once a refresh has moved its tag.
+    /// The image's pin, once a refresh has moved it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub moved_to: Option<String>,
     /// [`aenv_node_api::NodeInfo::runtime`], for a template.
     pub runtime: String,
     pub run: u32,
+    /// What its source denies, if its steps follow that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_network: Option<NetworkPolicy>,
+    /// The volumes for whose sake `run` has just been raised.
+    #[serde(skip)]
+    pub changed_volumes: Vec<String>,
 }
 
 /// The first of the [`Keys`] that an input is part of.
@@ -45,6 +52,7 @@ pub(super) enum Part {
     Pin,
     Parent(Tier),
     Runtime,
+    SourceNetwork,
     Run,
     Step(usize),
     /// Known by its spelling in the language.
@@ -104,6 +112,11 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     }
     walk.line(Build, "start", &recipe.start.as_ref().map(command));
     walk.line(Build, "ready", &recipe.ready.iter().map(|ready| ready.probe.clone()).collect::<Vec<_>>());
+    let build_network = recipe.build_network.clone().filter(|_| recipe.runs_commands());
+    walk.line::<Network>(Build, "build-network", &build_network.unwrap_or_default());
+    if let Some(network) = &context.source_network {
+        walk.add(Build, Part::SourceNetwork, network);
+    }
     walk.line(Build, "cpus", &recipe.machine.cpus);
     walk.line(Build, "memory", &recipe.machine.memory_mib);
     walk.line(Build, "disk", &recipe.machine.disk_mib);
@@ -131,6 +144,7 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
         walk.line(if fork.is_job { Build } else { All }, "count", &fork.count);
         walk.line(Build, "seed", &fork.seed);
         walk.line(Build, "score", &fork.score.as_ref().map(command));
+        walk.line(Build, "score", &fork.grading.iter().map(|step| &step.op).collect::<Vec<_>>());
         walk.line(Build, "collect", &fork.collect.iter().map(|collect| &collect.path).collect::<Vec<_>>());
         walk.line(All, "parallel", &fork.parallel);
         walk.line(All, "retries", &fork.retries);
@@ -145,6 +159,7 @@ impl Part {
             Self::Pin => "pin",
             Self::Parent(_) => "parent",
             Self::Runtime => "runtime",
+            Self::SourceNetwork => "source-network",
             Self::Run => "rerun",
             Self::Step(_) => "step",
             Self::Named(name) => name,

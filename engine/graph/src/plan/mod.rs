@@ -1,6 +1,7 @@
 //! The planner: from what a file declares and what exists, to what has to be done and why. It does no I/O.
 
 mod explain;
+mod inherited;
 mod inputs;
 #[cfg(test)]
 mod tests;
@@ -13,9 +14,11 @@ use aenv_dsl::Kind;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
 
+use self::inherited::Inherited;
 pub(crate) use self::inputs::{Context, Keys};
 use crate::declaration::{Declaration, Head};
-use crate::recipe::{Origin, Recipe};
+use crate::recipe::{Image, Origin, Recipe};
+use crate::volume_reads::version_name;
 use crate::wire::{Action, Change, Options};
 use crate::{Digest, Error, Result};
 
@@ -26,11 +29,13 @@ pub(crate) struct Observed {
     pub names: HashMap<String, Arc<Entry>>,
     /// Each volume's file.
     pub volumes: HashMap<String, Option<String>>,
-    /// The digests of the tags that a refresh has moved.
+    /// The pins that a refresh has moved.
     pub moved: HashMap<String, String>,
     pub builtins: HashMap<String, Keys>,
     /// How many sandboxes have each [`brood`].
     pub children: HashMap<String, u32>,
+    /// By [`version_name`], the volumes that have changed since a node read them.
+    pub outdated: HashMap<String, Vec<String>>,
 }
 
 /// The owner of the running children of one version of a fork.
@@ -49,12 +54,22 @@ pub(crate) struct Planned {
     pub rebuild: bool,
     /// Its own cached steps are not to be used.
     pub forced: bool,
+    /// What it hands down, which is also what its own sandboxes have.
+    pub inherited: Inherited,
 }
 
 impl Planned {
     /// Applying it only records it.
     pub fn is_deferred(&self) -> bool {
         self.recipe.lazy && self.rebuild && !self.forced
+    }
+
+    pub fn reads_volumes(&self) -> bool {
+        self.recipe.reads_volumes() || (self.recipe.kind == Kind::Template && self.inherited.serves)
+    }
+
+    pub fn volumes(&self) -> impl Iterator<Item = &str> {
+        self.inherited.mounts.iter().map(|mount| mount.volume.as_str())
     }
 }
 
@@ -123,6 +138,7 @@ struct Parent {
     kind: Kind,
     scored: bool,
     rebuild: bool,
+    inherited: Inherited,
 }
 
 impl<'a> Planner<'a> {
@@ -217,7 +233,16 @@ impl<'a> Planner<'a> {
             },
         };
         let (context, keys) = (Context::default(), Keys::opaque(&recipe.name));
-        Ok(Planned { recipe: recipe.clone(), context, keys, action, reason, rebuild: false, forced: false })
+        Ok(Planned {
+            recipe: recipe.clone(),
+            context,
+            keys,
+            action,
+            reason,
+            rebuild: false,
+            forced: false,
+            inherited: Inherited::default(),
+        })
     }
 
     fn node(&self, recipe: &Arc<Recipe>) -> Result<Planned> {
@@ -226,17 +251,30 @@ impl<'a> Planner<'a> {
         let entry = self.observed.names.get(&recipe.name);
         let head = entry.map(|entry| Head::read(entry)).transpose()?.flatten();
         let forced = self.rerun.contains(&*recipe.name);
-        let context = Context {
+        let source = parent.as_ref().map(|parent| parent.inherited.clone()).unwrap_or_default();
+        let mut context = Context {
             parent: parent.as_ref().map(|parent| parent.keys),
-            moved_to: recipe.registry_reference().and_then(|reference| self.observed.moved.get(reference)).cloned(),
+            moved_to: self.moved_to(recipe),
             runtime: if recipe.kind == Kind::Template { self.observed.runtime.clone() } else { String::new() },
             run: head.map_or(0, |head| head.run.saturating_add(forced.into())),
+            source_network: source.build_network_of(recipe),
+            changed_volumes: Vec::new(),
         };
-        let keys = Keys::of(recipe, &context);
+        let mut keys = Keys::of(recipe, &context);
+        // A volume's files are in no key, since the node itself may write to them. A change makes another run of it.
+        while !self.observed.outdated.is_empty()
+            && let Some(volumes) = self.observed.outdated.get(&version_name(&recipe.name, keys.build))
+            && let Some(next) = context.run.checked_add(1)
+        {
+            context.run = next;
+            context.changed_volumes.extend_from_slice(volumes);
+            keys = Keys::of(recipe, &context);
+        }
         let unbuilt = recipe.kind != Kind::Fork && entry.is_none_or(|entry| entry.definition.target.is_none());
         let rebuild = unbuilt || head.is_none_or(|head| head.keys.build != keys.build);
         let (action, reason) = (Action::Create, "new".to_owned());
-        let mut planned = Planned { recipe: recipe.clone(), context, keys, action, reason, rebuild, forced };
+        let inherited = source.under(recipe);
+        let mut planned = Planned { recipe: recipe.clone(), context, keys, action, reason, rebuild, forced, inherited };
 
         if let Some(entry) = entry {
             let adoption = self.adoption(recipe, entry.definition.file.as_deref())?;
@@ -254,6 +292,11 @@ impl<'a> Planner<'a> {
             planned.reason += "; built on first use";
         }
         Ok(planned)
+    }
+
+    fn moved_to(&self, recipe: &Recipe) -> Option<String> {
+        let moved = &self.observed.moved;
+        moved.get(&recipe.image().filter(|_| !moved.is_empty()).and_then(Image::pin_name)?).cloned()
     }
 
     /// Why a declared name is out of date, if it is.
@@ -301,9 +344,13 @@ impl<'a> Planner<'a> {
     fn parent(&self, recipe: &Recipe) -> Result<Option<Parent>> {
         let Some(name) = recipe.parent() else { return Ok(None) };
         let parent = match self.names.get(name).and_then(|index| self.planned[*index].as_ref()) {
-            Some(Planned { recipe, keys, rebuild, .. }) => {
-                Parent { keys: *keys, kind: recipe.kind, scored: recipe.is_scored(), rebuild: *rebuild }
-            }
+            Some(Planned { recipe, keys, rebuild, inherited, .. }) => Parent {
+                keys: *keys,
+                kind: recipe.kind,
+                scored: recipe.is_scored(),
+                rebuild: *rebuild,
+                inherited: inherited.clone(),
+            },
             None => self.existing(name)?,
         };
         let refusal = match (&recipe.origin, parent.kind) {
@@ -318,7 +365,8 @@ impl<'a> Planner<'a> {
     /// A parent that the file does not declare.
     fn existing(&self, reference: &str) -> Result<Parent> {
         let (name, tag) = reference.split_once(':').unwrap_or((reference, DEFAULT_TAG));
-        let plain = |keys, kind| Parent { keys, kind, scored: false, rebuild: false };
+        let inherited = Inherited::of_existing(self.observed, reference)?;
+        let plain = |keys, kind| Parent { keys, kind, scored: false, rebuild: false, inherited: inherited.clone() };
         let Some(entry) = self.observed.names.get(name) else {
             let known = (self.names.keys().copied())
                 .chain(self.observed.names.keys().chain(self.observed.builtins.keys()).map(String::as_str));

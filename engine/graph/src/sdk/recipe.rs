@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_dsl::{Command, Kind, Machine, Place, Probe, Ready};
+use aenv_dsl::{Command, Kind, Machine, Phrase, Place, Probe, Ready};
 use aenv_node_api::Credentials;
 use serde::Deserialize;
 
@@ -113,7 +113,7 @@ impl BuildRequest {
         for (instruction, number) in self.steps.into_iter().zip(1..) {
             let step = instruction.into_step(place(number), uploads);
             let step = step.map_err(|error| error.during(format_args!("step {number}")).at(place(number)))?;
-            if let Op::User(user) = &step.op
+            if let Op::User(Phrase::Plain(user)) = &step.op
                 && user.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && !user.contains([':', '$'])
                 && accounts.insert(user.clone())
@@ -158,25 +158,26 @@ impl Instruction {
                     bits.ok_or_else(|| Error::invalid(format!("{mode:?} is not an octal mode, such as 0755")))
                 });
                 source_name.clone_from(source);
-                let (pattern, destination, owner) = (source.clone(), destination.clone(), given(rest.first()));
+                let (pattern, destination, owner) = (source.clone(), Phrase::parse(destination), given(rest.first()));
+                let owner = owner.as_deref().map(Phrase::parse);
                 Op::Copy { blob, pattern, destination, owner, mode: mode.transpose()? }
             }
             ("ENV", pairs) if pairs.len() % 2 == 0 => {
-                let values = pairs.chunks(2).map(|pair| (pair[0].clone(), pair[1].clone()));
+                let values = pairs.chunks(2).map(|pair| (pair[0].clone(), Phrase::parse(&pair[1])));
                 if let Some((name, _)) = values.clone().find(|(name, _)| name.is_empty() || name.contains(['=', '\0']))
                 {
                     return Err(Error::invalid(format!("{name:?} cannot name a variable")));
                 }
                 Op::Env(values.collect())
             }
-            ("WORKDIR", [path]) if !path.is_empty() => Op::Workdir(path.clone()),
-            ("USER", [user, ..]) if !user.is_empty() => Op::User(user.clone()),
+            ("WORKDIR", [path]) if !path.is_empty() => Op::Workdir(Phrase::parse(path)),
+            ("USER", [user, ..]) if !user.is_empty() => Op::User(Phrase::parse(user)),
             (kind @ ("RUN" | "COPY" | "ENV" | "WORKDIR" | "USER"), args) => {
                 return Err(Error::invalid(format!("{kind} cannot take these {} arguments", args.len())));
             }
             (kind, _) => return Err(Error::invalid(format!("{kind:?} is not RUN, COPY, ENV, WORKDIR or USER"))),
         };
-        Ok(Step { op, place, source_name, expand: true, force: self.force.unwrap_or(false) })
+        Ok(Step { op, place, source_name, force: self.force.unwrap_or(false) })
     }
 }
 

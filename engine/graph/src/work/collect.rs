@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::io::{self, Read, Seek, Write};
 use std::path::{Component, Path, PathBuf};
 
-use aenv_dsl::Collect;
 use aenv_guest::Pack;
+use aenv_node_api::Fault;
 use aenv_wire::init::Defaults;
 use futures::StreamExt;
 use tar::{EntryType, Header};
 use tokio::io::AsyncWriteExt;
 
-use super::guest::{FILES_TIMEOUT, Guest};
+use super::guest::{FILES_TIMEOUT, Guest, refusal};
 use crate::results::Run;
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ pub(super) struct Collected {
 }
 
 impl Guest<'_> {
-    pub async fn collect(&self, paths: &[Collect], defaults: &Defaults, run: Run<'_>, index: u32) -> Result<Collected> {
+    pub async fn collect(&self, paths: &[String], defaults: &Defaults, run: Run<'_>, index: u32) -> Result<Collected> {
         let mut collected = Collected::default();
         if paths.is_empty() {
             return Ok(collected);
@@ -33,7 +33,7 @@ impl Guest<'_> {
         let scratch = &self.work.graph.0.scratch;
         let mut archive = tempfile::NamedTempFile::new_in(scratch)?;
         let mut room = MOST_GIB_A_CHILD << 30;
-        for (Collect { path, .. }, name) in paths.iter().zip(names(paths)) {
+        for (path, name) in paths.iter().zip(names(paths)) {
             let mut download = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
             let downloading = self.download(path, defaults, &mut download, &mut room);
             let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
@@ -45,10 +45,14 @@ impl Guest<'_> {
                 });
                 let appended;
                 (archive, appended) = appending.await?;
-                outcome = appended.map_err(|error| Error::invalid(error.to_string()));
+                outcome = appended.map_err(|error| match error.raw_os_error() {
+                    Some(_) => error.into(),
+                    None => Error::guest(error.to_string()),
+                });
             }
             match outcome {
                 Ok(()) => collected.files.push(name.to_string_lossy().into_owned()),
+                Err(error) if error.fault != Fault::Guest => return Err(error.during(format_args!("collect {path:?}"))),
                 Err(error) => drop(collected.problem.get_or_insert(format!("collect {path:?}: {error}"))),
             }
         }
@@ -66,10 +70,10 @@ impl Guest<'_> {
 
     async fn download(&self, path: &str, defaults: &Defaults, to: &mut tokio::fs::File, room: &mut u64) -> Result<()> {
         let pack = Pack { path: path.to_owned(), workdir: Some(self.workdir(defaults).await?) };
-        let mut chunks = self.client.get_archive(&pack).await?.into_data_stream();
+        let mut chunks = self.client.get_archive(&pack).await.map_err(refusal)?.into_data_stream();
         while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(|error| Error::internal(format!("it was cut short: {error}")))?;
-            let full = || Error::invalid(format!("a child may bring back at most {MOST_GIB_A_CHILD} GiB"));
+            let chunk = chunk.map_err(|error| Error::guest(format!("it was cut short: {error}")))?;
+            let full = || Error::guest(format!("a child may bring back at most {MOST_GIB_A_CHILD} GiB"));
             *room = room.checked_sub(chunk.len() as u64).ok_or_else(full)?;
             to.write_all(&chunk).await?;
         }
@@ -78,14 +82,14 @@ impl Guest<'_> {
 }
 
 /// What each path is called once collected: its last part, or all of it if another path ends the same way.
-fn names(paths: &[Collect]) -> Vec<PathBuf> {
+fn names(paths: &[String]) -> Vec<PathBuf> {
     let whole = |path: &str| -> PathBuf {
         Path::new(path).components().filter(|part| matches!(part, Component::Normal(_))).collect()
     };
     let last = |path: &str| PathBuf::from(whole(path).file_name().unwrap_or("files".as_ref()));
     let mut uses: HashMap<_, u32> = HashMap::new();
-    paths.iter().for_each(|collect| *uses.entry(last(&collect.path)).or_default() += 1);
-    paths.iter().map(|Collect { path, .. }| if uses[&last(path)] > 1 { whole(path) } else { last(path) }).collect()
+    paths.iter().for_each(|path| *uses.entry(last(path)).or_default() += 1);
+    paths.iter().map(|path| if uses[&last(path)] > 1 { whole(path) } else { last(path) }).collect()
 }
 
 /// The path, if it cannot lead out of the folder that it is joined to.
@@ -173,7 +177,7 @@ mod tests {
     #[test]
     fn paths_that_end_alike_keep_their_folders() {
         let paths = ["/a/log", "/b/log/", "../patch.diff", "/"];
-        let paths = paths.map(|path| Collect { path: path.into(), place: Default::default() });
+        let paths = paths.map(String::from);
         assert_eq!(names(&paths), ["a/log", "b/log", "patch.diff", "files"].map(PathBuf::from));
     }
 }

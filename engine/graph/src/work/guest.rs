@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_guest::{Client, Command, Event, Exit, Extract, FileType, Process};
-use aenv_node_api::{Configure, ErrorKind, SandboxId};
+use aenv_node_api::{Configure, ErrorKind, Fault, SandboxId};
 use aenv_wire::init::{Defaults, Init};
 use axum::body::Body;
 
@@ -53,6 +53,16 @@ pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> 
     }
 }
 
+/// envd refuses a call for what is in the sandbox: a missing user or folder, or a full disk.
+pub(super) fn refusal(error: aenv_node_api::Error) -> Error {
+    match error.kind {
+        ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict | ErrorKind::Exhausted => {
+            Error { fault: Fault::Guest, ..error.into() }
+        }
+        _ => error.into(),
+    }
+}
+
 impl<'a> Guest<'a> {
     pub fn new(work: &'a Work, id: &SandboxId) -> Self {
         let client = Client::for_sandbox(work.graph.control().node().clone(), id.clone());
@@ -80,25 +90,26 @@ impl<'a> Guest<'a> {
             Op::Copy { blob, pattern, destination, owner, mode } => {
                 let tar = blobs::file_body(&self.work.graph.0.blobs.path(&self.work.project, *blob)?).await?;
                 let extract = Extract {
-                    destination: destination.clone(),
+                    destination: destination.to_string(),
                     sources: Some(vec![pattern.clone()]),
-                    owner: Some(owner.as_deref().unwrap_or(user).to_owned()),
+                    owner: Some(owner.as_ref().map_or_else(|| user.to_owned(), ToString::to_string)),
                     mode: *mode,
                     workdir: Some(self.workdir(defaults).await?),
                 };
-                self.client.put_archive(&extract, tar).await?;
+                self.client.put_archive(&extract, tar).await.map_err(refusal)?;
             }
             Op::Write { path, text } => {
+                let path = path.to_string();
                 let path = match &defaults.workdir {
                     Some(workdir) if !path.starts_with(['/', '~']) => format!("{workdir}/{path}"),
-                    _ => path.clone(),
+                    _ => path,
                 };
-                self.client.write_file(&path, Some(user), Body::from(text.clone())).await?;
+                self.client.write_file(&path, Some(user), Body::from(text.clone())).await.map_err(refusal)?;
             }
-            Op::Workdir(path) => match self.client.stat(path, Some(user)).await {
+            Op::Workdir(path) => match self.client.stat(&path.to_string(), Some(user)).await {
                 Ok(entry) if entry.kind == FileType::Directory => return Ok(false),
-                Err(error) if error.kind != ErrorKind::NotFound => return Err(error.into()),
-                _ => self.client.make_dir(path, Some(user)).await?,
+                Err(error) if error.kind != ErrorKind::NotFound => return Err(refusal(error)),
+                _ => self.client.make_dir(&path.to_string(), Some(user)).await.map_err(refusal)?,
             },
             Op::Account(name) => {
                 let init = Some(Init { accounts: vec![name.clone()], ..Init::default() });
@@ -116,7 +127,7 @@ impl<'a> Guest<'a> {
         }
         match self.client.stat("~", Some(defaults.user.as_deref().unwrap_or("0"))).await {
             Err(error) if error.kind == ErrorKind::NotFound => Ok("/".to_owned()),
-            home => Ok(home?.path),
+            home => Ok(home.map_err(refusal)?.path),
         }
     }
 
@@ -127,15 +138,15 @@ impl<'a> Guest<'a> {
         match self.within(timeout.saturating_add(GRACE), self.wait(&mut running)).await {
             Ok(exit) if exit.timed_out => {
                 let message = format!("it did not end within {} s; `timeout=` gives it longer", timeout.as_secs());
-                Err(running.blame(Error::invalid(message)))
+                Err(running.blame(Error::guest(message)))
             }
-            Ok(exit) => running.check(exit).map(|()| running),
+            Ok(exit) => self.check(&mut running, exit).await.map(|()| running),
             Err(error) => Err(running.blame(error)),
         }
     }
 
     pub async fn start(&self, command: Command) -> Result<Running> {
-        let process = self.within(4 * GRACE, async { Ok(self.client.start(&command).await?) }).await?;
+        let process = self.within(4 * GRACE, async { self.client.start(&command).await.map_err(refusal) }).await?;
         let lines = || Lines::new(&self.work.secrets);
         Ok(Running { process, stdout: lines(), stderr: lines(), shown: 0, tail: Tail::default(), last_line: "".into() })
     }
@@ -181,8 +192,7 @@ impl Running {
         Error { output: self.tail.text(), ..error }
     }
 
-    pub fn check(&self, exit: Exit) -> Result<()> {
-        let failure = || Error { exit_code: Some(exit.code), ..Error::invalid(format!("it ended with {exit}")) };
-        if exit.success() { Ok(()) } else { Err(self.blame(failure())) }
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
     }
 }

@@ -11,9 +11,7 @@ use super::Work;
 use crate::pins::Pins;
 use crate::recipe::Image;
 use crate::records::Space;
-use crate::{Digest, Error, Result};
-
-const LONGEST_DOCKERFILE: u64 = 4 << 20;
+use crate::{Digest, Error, Result, dockerfile};
 
 pub(super) struct Imported {
     pub holder: String,
@@ -23,14 +21,18 @@ pub(super) struct Imported {
 
 impl Work {
     pub(super) async fn import(&self, image: &Image) -> Result<Imported> {
-        let digest = match image {
+        let pins = Pins { graph: &self.graph, project: &self.project, file: self.file.as_deref() };
+        let mut digest = match image {
             Image::Registry { reference } => {
-                let pins = Pins { graph: &self.graph, project: &self.project, file: self.file.as_deref() };
                 Some(self.or_cancel(pins.digest(reference, self.credentials.clone(), self.refresh)).await??)
             }
-            _ => None,
+            _ => pins.refreshed(image).await?,
         };
-        let key = digest.as_ref().map_or_else(|| Digest::of(image), Digest::of);
+        let key = match (image, &digest) {
+            (_, None) => Digest::of(image),
+            (Image::Registry { .. }, Some(digest)) => Digest::of(digest),
+            (_, Some(digest)) => Digest::of(&(image, digest)),
+        };
         let holder = format!("image/{}/{key}", self.project);
         self.marks.mark(holder.clone());
         let lock = self.or_cancel(self.graph.0.locks.lock(&holder)).await?;
@@ -44,7 +46,12 @@ impl Work {
             return Ok(Imported { holder, lease, config });
         }
 
-        let (source, unpacked) = self.source(image).await?;
+        let (mut source, unpacked) = self.source(image).await?;
+        if let ImageSource::Dockerfile { dockerfile: text, args, .. } = &mut source
+            && let Some(bases) = digest.take()
+        {
+            *text = dockerfile::with_bases(text, args, &bases);
+        }
         let (progress, mut lines) = mpsc::unbounded_channel();
         let (graph, project) = (self.graph.clone(), self.project.clone());
         // The node finishes an import whatever becomes of its caller, so the result is kept for the next one.
@@ -79,12 +86,7 @@ impl Work {
             Image::OciArchive { blob } => ImageSource::OciArchive { file: path(blob)? },
             Image::DockerArchive { blob } => ImageSource::DockerArchive { file: path(blob)? },
             Image::Dockerfile { dockerfile, context, args, target } => {
-                let file = path(dockerfile)?;
-                if tokio::fs::metadata(&file).await?.len() > LONGEST_DOCKERFILE {
-                    return Err(Error::invalid("the Dockerfile is over 4 MiB: is it the right file?"));
-                }
-                let dockerfile = String::from_utf8(tokio::fs::read(file).await?)
-                    .map_err(|_| Error::invalid("the Dockerfile is not UTF-8 text: save it as that"))?;
+                let dockerfile = dockerfile::read(&path(dockerfile)?).await?;
                 ImageSource::Dockerfile { dockerfile, context: path(context)?, args, target, no_cache: self.forced }
             }
             Image::OciLayout { blob, tag } => {

@@ -1,21 +1,27 @@
-//! A fork with steps. A child's failure is a result. Only the host's own failures fail the job, which then resumes.
+//! A fork with steps. Only what a child did itself is its result.
+//!
+//! A try that the host spoils is made again. If the host does not recover, the job fails, and resumes at the next apply.
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use aenv_control::{Internal, InternalSandbox, Lease, Position, Profile, child_seed};
-use aenv_node_api::{CaptureKind, ErrorKind};
+use aenv_node_api::{CaptureKind, ErrorKind, Fault};
 use futures::StreamExt;
 
 use super::guest::{Guest, command};
-use super::{Parent, Work, discard};
+use super::{Parent, Work, discard, profile};
 use crate::recipe::{Fork, brief};
 use crate::results::Run;
 use crate::wire::{ChildResult, ChildStatus, Event};
 use crate::{Digest, Error, Result};
 
 const DEFAULT_PARALLEL: u32 = 8;
+/// Between the tries that the host spoils: two minutes in all.
+const PAUSES_MS: [u64; 10] = [250, 500, 1000, 2000, 4000, 8000, 15_000, 30_000, 30_000, 30_000];
+/// A child that wrecks this many sandboxes in a row, on a host that is sound each time, does so itself.
+const WRECKS_OF_ITS_OWN: u32 = 3;
 
 struct Job<'a> {
     work: &'a Work,
@@ -27,6 +33,44 @@ struct Job<'a> {
     seed: u64,
     total: u32,
     finished: AtomicU32,
+    /// A child could be given no result, so no more are begun.
+    has_failed: AtomicBool,
+}
+
+struct Child<'a> {
+    parent: &'a Parent,
+    position: Position,
+    blank: ChildResult,
+    /// Counts against `retries`. Those that the host spoiled are not among them.
+    attempts: u32,
+}
+
+/// How a try ended by the child's own doing.
+struct Ending {
+    result: ChildResult,
+    snapshot: Option<Lease>,
+}
+
+/// Why a try came to no ending.
+enum Setback {
+    /// Its sandbox died, fell silent or could not be captured, which a child can bring about as well as a host.
+    Wreck(Error),
+    Other(Error),
+}
+
+impl Ending {
+    fn failed(result: ChildResult, Error { message, exit_code, output, .. }: Error) -> Self {
+        Self { result: ChildResult { error: Some(message), exit_code, output, ..result }, snapshot: None }
+    }
+}
+
+impl Setback {
+    fn in_sandbox(error: Error) -> Self {
+        match error.kind {
+            ErrorKind::Internal | ErrorKind::NotRunning => Self::Wreck(error),
+            _ => Self::Other(error),
+        }
+    }
 }
 
 impl Work {
@@ -42,7 +86,8 @@ impl Work {
         // The name tells rounds apart. Without a `seed`, the key does, and it stays the same when a run resumes.
         let seed = fork.seed.map_or(key, |seed| Digest::of(&(seed, &recipe.name))).to_u64();
         let (after, finished) = (self.after_steps(before.clone()), AtomicU32::new(done.len() as u32));
-        let job = Job { work: self, fork, run, before, after, seed, total, finished };
+        let job =
+            Job { work: self, fork, run, before, after, seed, total, finished, has_failed: AtomicBool::new(false) };
 
         let pending: Vec<_> = (0..total).filter(|index| !done.contains(index)).collect();
         if pending.is_empty() {
@@ -53,7 +98,7 @@ impl Work {
         self.step(format!("running {} children{resumed}", pending.len()), false);
         let limit = self.graph.control().limits(&self.project).sandboxes.unwrap_or(u32::MAX);
         let parallel = fork.parallel.unwrap_or(DEFAULT_PARALLEL).min(limit).max(1);
-        let children = futures::stream::iter(pending).map(|index| job.child(index, &parents));
+        let children = futures::stream::iter(pending).map(|index| job.child_unless_failed(index, &parents));
         let outcomes: Vec<_> = children.buffer_unordered(parallel as usize).collect().await;
         outcomes.into_iter().collect::<Result<()>>()?;
         Ok(job.after)
@@ -61,64 +106,127 @@ impl Work {
 }
 
 impl Job<'_> {
+    async fn child_unless_failed(&self, index: u32, parents: &[Parent]) -> Result<()> {
+        if self.has_failed.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let outcome = self.child(index, parents).await;
+        self.has_failed.fetch_or(outcome.is_err(), Ordering::Relaxed);
+        outcome
+    }
+
     async fn child(&self, index: u32, parents: &[Parent]) -> Result<()> {
         let (work, count) = (self.work, self.fork.count);
         let parent = &parents[(index / count) as usize];
         let position = Position { index: index % count, count, seed: child_seed(self.seed, index) };
         let blank = ChildResult::new(index, parent.child.as_ref().map(|child| child.index), position.seed);
+        let mut child = Child { parent, position, blank, attempts: 0 };
         let began = Instant::now();
 
-        let mut attempts = 0;
-        let (mut result, snapshot) = loop {
-            attempts += 1;
-            let mut result = blank.clone();
-            let last = attempts > self.fork.retries;
-            let options = Internal { on_fork: true, position: Some(position), ..Internal::default() };
-            let outcome = match work.launch(&parent.held.lease, self.before.clone(), options).await {
-                Ok(sandbox) => {
-                    let outcome = self.attempt(&sandbox, &mut result, last).await;
-                    discard(Some(sandbox)).await;
-                    outcome
-                }
-                // An `on-fork` command failed.
-                Err(error) if error.kind == ErrorKind::Invalid => Ok(Err(error)),
-                Err(error) => Err(error.during(format_args!("child {index} did not start"))),
-            };
-            if work.cancel.is_cancelled() {
-                return Err(Error::conflict("it was cancelled"));
-            }
-            match outcome {
-                Ok(Ok(snapshot)) => break (result, snapshot),
-                Ok(Err(Error { message, exit_code, output, .. })) if last => {
-                    break (ChildResult { error: Some(message), exit_code, output, ..result }, None);
-                }
-                Err(error) if last => return Err(error),
-                Ok(Err(_)) | Err(_) => {}
+        let Ending { mut result, snapshot } = loop {
+            child.attempts += 1;
+            let ending = self.undisturbed_attempt(&child).await?;
+            if ending.result.status != ChildStatus::Failed || self.is_last(&child) {
+                break ending;
             }
         };
-
-        (result.attempts, result.millis) = (attempts, began.elapsed().as_millis() as u64);
-        self.run.record(&result, snapshot.as_ref().filter(|_| result.score.is_some())).await?;
+        (result.attempts, result.millis) = (child.attempts, began.elapsed().as_millis() as u64);
+        let mut pauses = PAUSES_MS.iter();
+        while let Err(error) = self.run.record(&result, snapshot.as_ref().filter(|_| result.score.is_some())).await {
+            self.wait_for_host(index, error, pauses.next()).await?;
+        }
         let finished = self.finished.fetch_add(1, Ordering::Relaxed) + 1;
         (work.report)(Event::Child { name: work.recipe.name.clone(), result, finished, total: self.total });
         Ok(())
     }
 
-    /// The outer error is the host's, and the inner one the child's.
-    async fn attempt(
-        &self,
-        sandbox: &InternalSandbox,
-        result: &mut ChildResult,
-        last: bool,
-    ) -> Result<Result<Option<Lease>>> {
+    fn is_last(&self, child: &Child) -> bool {
+        child.attempts > self.fork.retries
+    }
+
+    /// One of the child's tries, begun anew from its parent as often as the host spoils it.
+    async fn undisturbed_attempt(&self, child: &Child<'_>) -> Result<Ending> {
+        let (mut pauses, mut wrecked) = (PAUSES_MS.iter(), 0);
+        loop {
+            let outcome = self.attempt(child).await;
+            if self.work.cancel.is_cancelled() {
+                return Err(Error::conflict("it was cancelled"));
+            }
+            let (error, is_wreck) = match outcome {
+                Ok(ending) => return Ok(ending),
+                Err(Setback::Wreck(error)) => (error, self.is_host_sound(child.parent).await),
+                Err(Setback::Other(error)) => (error, false),
+            };
+            wrecked = if is_wreck { wrecked + 1 } else { 0 };
+            if wrecked == WRECKS_OF_ITS_OWN {
+                return Ok(Ending::failed(child.blank.clone(), error));
+            }
+            self.wait_for_host(child.blank.index, error, pauses.next()).await?;
+        }
+    }
+
+    /// Gives the error back if trying again is of no use.
+    async fn wait_for_host(&self, index: u32, error: Error, pause_ms: Option<&u64>) -> Result<()> {
+        // A sandbox that is lost with its node is not found either.
+        let is_refused =
+            error.fault == Fault::Caller && !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict);
+        let Some(pause_ms) = pause_ms.filter(|_| !is_refused) else {
+            return Err(error.during(format_args!("child {index} has no result")));
+        };
+        self.work.line(format!("child {index} is tried again: {error}"));
+        self.work.or_cancel(tokio::time::sleep(Duration::from_millis(*pause_ms))).await
+    }
+
+    /// Whether a sandbox that runs no step can be started and captured now.
+    async fn is_host_sound(&self, parent: &Parent) -> bool {
+        let launched = self.work.launch(&parent.held.lease, self.before.clone(), Internal::default()).await;
+        let Ok(sandbox) = launched else { return false };
+        let is_captured = self.work.capture(&sandbox, CaptureKind::Memory).await.is_ok();
+        discard(Some(sandbox)).await;
+        is_captured
+    }
+
+    async fn attempt(&self, child: &Child<'_>) -> Result<Ending, Setback> {
+        let options = Internal { on_fork: true, position: Some(child.position), ..Internal::default() };
+        let sandbox = match self.work.launch(&child.parent.held.lease, self.before.clone(), options).await {
+            Ok(sandbox) => sandbox,
+            // An `on-fork` command failed.
+            Err(error) if error.fault == Fault::Guest => return Ok(Ending::failed(child.blank.clone(), error)),
+            Err(error) => return Err(Setback::Other(error.during("it did not start"))),
+        };
+        let outcome = self.work_in(&sandbox, child).await;
+        discard(Some(sandbox)).await;
+        outcome
+    }
+
+    async fn work_in(&self, sandbox: &InternalSandbox, child: &Child<'_>) -> Result<Ending, Setback> {
         let guest = Guest { quiet: true, ..Guest::new(self.work, sandbox.id()) };
-        let outcome = self.steps_and_score(&guest, sandbox, result).await;
-        if outcome.is_ok() || last {
-            let collected = guest.collect(&self.fork.collect, &self.after.defaults, self.run, result.index).await?;
+        let mut result = child.blank.clone();
+        let mut ending = match self.steps_and_score(&guest, sandbox, &mut result).await {
+            Ok(snapshot) => Ending { result, snapshot },
+            Err(error) if error.fault == Fault::Guest => Ending::failed(result, error),
+            Err(error) => {
+                guest.check_host_disk().await.map_err(Setback::Other)?;
+                return Err(Setback::in_sandbox(error));
+            }
+        };
+        let result = &mut ending.result;
+        let mut is_clean = result.status == ChildStatus::Ok;
+        if result.status != ChildStatus::Failed || self.is_last(child) {
+            let defaults = &self.after.defaults;
+            let paths: Vec<_> = self.fork.collect.iter().map(|it| profile::expand(&it.path, defaults)).collect();
+            let collected = guest.collect(&paths, defaults, self.run, result.index).await;
+            let collected = collected.map_err(Setback::Other)?;
+            is_clean &= collected.problem.is_none();
             result.files = collected.files;
             result.error = result.error.take().or(collected.problem);
         }
-        Ok(outcome)
+        // Even a success may have come of a write that failed, and a command also ends when its sandbox is killed.
+        guest.check_host_disk().await.map_err(Setback::Other)?;
+        if !is_clean {
+            guest.check_alive().await.map_err(Setback::in_sandbox)?;
+        }
+        Ok(ending)
     }
 
     async fn steps_and_score(
@@ -132,11 +240,15 @@ impl Job<'_> {
             result.status = ChildStatus::Ok;
             return Ok(None);
         };
-        // Before the grader runs, so that nothing of it reaches the next round.
+        // Before the grader comes, so that nothing of it reaches the next round.
         let snapshot =
             self.work.capture(sandbox, CaptureKind::Memory).await.map_err(|error| error.during("capturing"))?;
-        let grader = command(&score.command, score.user.as_deref(), &self.after.defaults);
-        let graded = guest.run(grader, score.timeout_secs).await;
+        let grading = async {
+            let mut defaults = self.after.defaults.clone();
+            guest.steps(&self.fork.grading, &mut defaults).await?;
+            guest.run(command(&score.command, score.user.as_deref(), &defaults), score.timeout_secs).await
+        };
+        let graded = grading.await;
         let line = graded.map_err(|error| error.during(format_args!("score {}", brief(&score.command))))?.last_line;
         result.score = line.trim().parse().ok().filter(|score: &f64| score.is_finite());
         (result.status, result.error) = match result.score {

@@ -5,6 +5,7 @@ mod fork;
 mod guest;
 mod image;
 mod job;
+mod limits;
 mod output;
 mod profile;
 mod ready;
@@ -20,6 +21,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::fork::living_owner;
+pub(crate) use self::profile::{restrictions, settle};
 pub(crate) use self::template::Lineage;
 use crate::locks::Marks;
 use crate::recipe::{Origin, Recipe};
@@ -163,6 +165,7 @@ impl Work {
     /// Not cancelled: what it captures has been paid for.
     async fn capture(&self, sandbox: &InternalSandbox, kind: CaptureKind) -> Result<Lease> {
         let control = self.graph.control();
+        guest::Guest::new(self, sandbox.id()).check_host_disk().await?;
         let lease = control.new_snapshot();
         control.node().capture(Capture { sandbox: sandbox.id().clone(), snapshot: lease.id().clone(), kind }).await?;
         Ok(lease)

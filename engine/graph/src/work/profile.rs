@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use aenv_control::{Profile, VolumeMount};
-use aenv_dsl::{Isolation, Network};
+use aenv_dsl::{Isolation, Network, Phrase};
 use aenv_node_api::{NetworkPolicy, NetworkRules};
 use aenv_wire::init::{Defaults, Hook};
 
@@ -13,7 +13,7 @@ use crate::recipe::{Op, Recipe, Step};
 const ON_FORK_TIMEOUT_SECS: u64 = 60;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub(super) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
+pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     let (machine, settings) = (&recipe.machine, &recipe.settings);
     profile.machine.cpus = machine.cpus.unwrap_or(profile.machine.cpus);
     profile.machine.memory_mib = machine.memory_mib.unwrap_or(profile.machine.memory_mib);
@@ -39,10 +39,24 @@ pub(super) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     profile
 }
 
-/// For the sandbox that a template or a snapshot is built in.
-pub(super) fn for_building(profile: &Profile, recipe: &Recipe) -> Profile {
-    let declared = recipe.build_network.as_ref().map(rules).unwrap_or_default();
-    Profile { network: NetworkPolicy { declared, ..NetworkPolicy::default() }, ..profile.clone() }
+/// The policy of the sandbox that a template or a snapshot is built in. `source` is its parent's.
+pub(super) fn build_network(recipe: &Recipe, source: Option<&Profile>) -> NetworkPolicy {
+    match (&recipe.build_network, source) {
+        (Some(network), _) => NetworkPolicy { declared: rules(network), ..NetworkPolicy::default() },
+        (None, Some(source)) => restrictions(source.network.clone()),
+        (None, None) => NetworkPolicy::default(),
+    }
+}
+
+/// A policy without the rules that only open something.
+pub(crate) fn restrictions(mut policy: NetworkPolicy) -> NetworkPolicy {
+    for rules in [&mut policy.declared, &mut policy.requested] {
+        rules.host_ports.clear();
+        if rules.deny.is_empty() {
+            rules.allow.clear();
+        }
+    }
+    policy
 }
 
 fn rules(network: &Network) -> NetworkRules {
@@ -51,7 +65,7 @@ fn rules(network: &Network) -> NetworkRules {
 
 /// Applies a step to the defaults of later commands. Returns it with its variables expanded and a `workdir` absolute.
 pub(super) fn advance<'a>(defaults: &mut Defaults, step: &'a Step) -> Cow<'a, Op> {
-    let text = |text: &str| if step.expand { expand(text, defaults) } else { text.to_owned() };
+    let text = |phrase: &Phrase| expand(phrase, defaults);
     match &step.op {
         Op::Env(values) => {
             let values: BTreeMap<_, _> = values.iter().map(|(name, value)| (name.clone(), text(value))).collect();
@@ -62,11 +76,14 @@ pub(super) fn advance<'a>(defaults: &mut Defaults, step: &'a Step) -> Cow<'a, Op
         Op::Workdir(path) => {
             let path = absolute(&text(path), defaults);
             defaults.workdir = Some(path.clone());
-            return Cow::Owned(Op::Workdir(path));
+            return Cow::Owned(Op::Workdir(path.into()));
         }
-        Op::Copy { blob, pattern, destination, owner, mode } if step.expand => {
-            let (destination, owner) = (text(destination), owner.as_deref().map(text));
+        Op::Copy { blob, pattern, destination, owner, mode } => {
+            let (destination, owner) = (text(destination).into(), owner.as_ref().map(|owner| text(owner).into()));
             return Cow::Owned(Op::Copy { blob: *blob, pattern: pattern.clone(), destination, owner, mode: *mode });
+        }
+        Op::Write { path: path @ Phrase::Parts(_), text: content } => {
+            return Cow::Owned(Op::Write { path: text(path).into(), text: content.clone() });
         }
         _ => {}
     }
@@ -102,56 +119,8 @@ fn absolute(path: &str, defaults: &Defaults) -> String {
     format!("/{}", parts.join("/"))
 }
 
-/// `$NAME`, `${NAME}`, `${NAME:-default}` and `${NAME:+alternative}`, as in a Dockerfile. Nothing is run.
-fn expand(text: &str, defaults: &Defaults) -> String {
-    /// Variables can double a value at every step.
-    const LONGEST: usize = 1 << 20;
-    const DEEPEST: usize = 16;
-
-    fn at_depth(mut text: &str, defaults: &Defaults, depth: usize) -> String {
-        let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let mut out = String::new();
-        while let Some((before, rest)) = text.split_once('$').filter(|_| out.len() < LONGEST) {
-            text = rest;
-            if let Some(before) = before.strip_suffix('\\') {
-                out.extend([before, "$"]);
-                continue;
-            }
-            out += before;
-            let braced = rest.strip_prefix('{').filter(|_| depth < DEEPEST).and_then(until_closing_brace);
-            let (inner, after) =
-                braced.unwrap_or_else(|| rest.split_at(rest.find(|c| !is_name(c)).unwrap_or(rest.len())));
-            let (name, modifier) = inner.split_at(inner.find(|c| !is_name(c)).unwrap_or(inner.len()));
-            let value = variable(name, defaults);
-            let (operator, is_set) = match modifier.strip_prefix(':') {
-                Some(operator) => (operator, value.as_ref().is_some_and(|value| !value.is_empty())),
-                None => (modifier, value.is_some()),
-            };
-            match (operator.split_at_checked(1), is_set) {
-                _ if name.is_empty() || name.starts_with(|c: char| c.is_ascii_digit()) => {
-                    out.push('$');
-                    continue;
-                }
-                (Some(("-", word)), false) | (Some(("+", word)), true) => out += &at_depth(word, defaults, depth + 1),
-                (Some(("+", _)), false) => {}
-                (Some(("-", _)), true) => out += &value.unwrap_or_default(),
-                _ if modifier.is_empty() => out += &value.unwrap_or_default(),
-                _ => out.extend(["${", inner, "}"]),
-            }
-            text = after;
-        }
-        out + text
-    }
-    at_depth(text, defaults, 0)
-}
-
-fn until_closing_brace(text: &str) -> Option<(&str, &str)> {
-    let mut open = 1;
-    let end = text.find(|c| {
-        open += i32::from(c == '{') - i32::from(c == '}');
-        open == 0
-    })?;
-    Some((&text[..end], &text[end + 1..]))
+pub(super) fn expand(phrase: &Phrase, defaults: &Defaults) -> String {
+    phrase.expand(&|name| variable(name, defaults))
 }
 
 fn variable(name: &str, defaults: &Defaults) -> Option<String> {
@@ -170,27 +139,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn variables_expand_as_in_a_dockerfile() {
-        let defaults =
-            Defaults { env: [("A".into(), "x".into()), ("E".into(), "".into())].into(), ..Default::default() };
-        for (text, expected) in [
-            ("/opt/bin:$PATH", &*format!("/opt/bin:{DEFAULT_PATH}")),
-            ("$A/${A}y$Ay", "x/xy"),
-            ("${E:-d}${E-d}${N:-${A}}${A:+p}${N:+q}", "dxp"),
-            (r"\$A $ $1 $(id) `id` ${A ${A%x} é$é", "$A $ $1 $(id) `id` ${A ${A%x} é$é"),
-        ] {
-            assert_eq!(expand(text, &defaults), expected);
-        }
-    }
-
-    #[test]
-    fn a_files_values_stay_literal_and_working_directories_add_up() {
+    fn plain_values_stay_literal_and_working_directories_add_up() {
         let mut defaults = Defaults::default();
-        let env = Op::Env([("A".into(), "$PATH".into())].into());
+        let env = Op::Env([("A".into(), "$PATH".into()), ("B".into(), Phrase::parse("/opt/bin:$PATH"))].into());
         for op in [env, Op::User("me:staff".into()), Op::Workdir("a/b".into()), Op::Workdir("../$A".into())] {
             advance(&mut defaults, &Step::new(op, Place::default()));
         }
         assert_eq!(defaults.env["A"], "$PATH");
+        assert_eq!(defaults.env["B"], format!("/opt/bin:{DEFAULT_PATH}"));
         assert_eq!(defaults.workdir.as_deref(), Some("/home/me/a/$A"));
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aenv_dsl::{Probe, Ready};
+use aenv_node_api::{ErrorKind, Fault};
 use aenv_wire::init::Defaults;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};
@@ -42,7 +43,7 @@ impl Guest<'_> {
         let outcome = tokio::select! {
             outcome = &mut waiting => outcome,
             exit = self.wait(&mut running) => {
-                exit.and_then(|exit| running.check(exit)).map_err(blame)?;
+                self.check(&mut running, exit.map_err(blame)?).await.map_err(blame)?;
                 if ready.is_empty() { Ok(()) } else { waiting.await }
             }
         };
@@ -75,11 +76,11 @@ impl Guest<'_> {
         loop {
             let left = seconds.saturating_sub(began.elapsed().as_secs()).max(1);
             let Err(error) = self.probe(&ready.probe, defaults, left).await else { return Ok(()) };
-            if error.kind == aenv_node_api::ErrorKind::NotRunning {
+            if error.kind == ErrorKind::NotRunning {
                 return Err(error);
             }
             if began.elapsed().as_secs() >= seconds {
-                let error = Error { kind: aenv_node_api::ErrorKind::Invalid, ..error };
+                let error = Error { kind: ErrorKind::Invalid, fault: Fault::Guest, ..error };
                 return Err(error.during(format_args!("not ready after {seconds} s (`timeout=` waits longer)")));
             }
             tokio::time::sleep(pause).await;

@@ -6,6 +6,7 @@ use aenv_wire::init::Defaults;
 
 use super::guest::Guest;
 use super::{Work, discard, profile};
+use crate::recipe::Step;
 use crate::{Error, Result};
 
 impl Work {
@@ -16,10 +17,10 @@ impl Work {
         let before = self.profile(Some(&parent))?;
         let mut lease = parent.held.lease;
 
-        if recipe.start.is_some() || !recipe.ready.is_empty() || recipe.steps.iter().any(|step| step.op.needs_sandbox())
-        {
+        if recipe.serves() || recipe.steps.iter().any(|step| step.op.needs_sandbox()) {
             let _slot = self.build_slot().await?;
-            let sandbox = self.launch(&lease, profile::for_building(&before, recipe), Internal::default()).await?;
+            let network = profile::build_network(recipe, Some(&parent.held.target.profile));
+            let sandbox = self.launch(&lease, Profile { network, ..before.clone() }, Internal::default()).await?;
             let captured = async {
                 Guest::new(self, sandbox.id()).live_steps(before.defaults.clone()).await?;
                 self.step("capturing".to_owned(), false);
@@ -44,20 +45,25 @@ impl Guest<'_> {
     /// The steps, `start` and `ready`. Returns the last output.
     pub async fn live_steps(&self, mut defaults: Defaults) -> Result<String> {
         let recipe = &self.work.recipe;
+        let output = self.steps(&recipe.steps, &mut defaults).await?;
+        self.bring_up(recipe.start.as_ref(), &recipe.ready, &defaults).await?;
+        Ok(output)
+    }
+
+    pub async fn steps(&self, steps: &[Step], defaults: &mut Defaults) -> Result<String> {
         let mut output = String::new();
-        for (index, step) in recipe.steps.iter().enumerate() {
-            let op = profile::advance(&mut defaults, step);
+        for (index, step) in steps.iter().enumerate() {
+            let op = profile::advance(defaults, step);
             if op.needs_sandbox() {
-                let title = format!("step {}/{}: {step}", index + 1, recipe.steps.len());
+                let title = format!("step {}/{}: {step}", index + 1, steps.len());
                 self.announce(&title);
                 let performed =
-                    self.perform(&op, &defaults).await.map_err(|error| error.during(title).at(step.place))?;
+                    self.perform(&op, defaults).await.map_err(|error| error.during(title).at(step.place))?;
                 if !performed.output.is_empty() {
                     output = performed.output;
                 }
             }
         }
-        self.bring_up(recipe.start.as_ref(), &recipe.ready, &defaults).await?;
         Ok(output)
     }
 }

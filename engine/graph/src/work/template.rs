@@ -4,7 +4,7 @@
 
 use aenv_control::{Held, Internal, InternalSandbox, Lease, Profile, Target};
 use aenv_dsl::{Command, Ready};
-use aenv_node_api::{BackendKind, CaptureKind};
+use aenv_node_api::{BackendKind, CaptureKind, NetworkPolicy};
 use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,8 @@ impl Lineage {
 struct Builder<'a> {
     work: &'a Work,
     profile: Profile,
+    /// Of the steps.
+    network: NetworkPolicy,
     lineage: Lineage,
     key: Digest,
     files: Lease,
@@ -76,8 +78,18 @@ impl Work {
         // Layers that a sandbox wrote suit only the backend that it ran on.
         let key = Digest::of(&("aenv steps 1", self.graph.control().node_info().backend, files.id()));
         let first_workdir = profile.defaults.workdir.clone();
-        let mut builder =
-            Builder { work: self, profile, lineage, key, files, sandbox: None, saw_secret: false, first_workdir };
+        let network = profile::build_network(&self.recipe, parent.as_ref().map(|parent| &parent.held.target.profile));
+        let mut builder = Builder {
+            work: self,
+            profile,
+            network,
+            lineage,
+            key,
+            files,
+            sandbox: None,
+            saw_secret: false,
+            first_workdir,
+        };
         let built = builder.build().await;
         discard(builder.sandbox).await;
         built
@@ -126,6 +138,9 @@ impl Builder<'_> {
             Op::Run { command, user, secrets, .. } => Digest::of(&(self.key, command, user, secrets, &defaults)),
             _ => Digest::of(&(self.key, op, &defaults.user, &defaults.workdir)),
         };
+        if matches!(op, Op::Run { .. }) && self.network != NetworkPolicy::default() {
+            self.key = Digest::of(&(self.key, &self.network));
+        }
         let holder = format!("step/{}/{}", work.project, self.key);
         work.marks.mark(holder.clone());
         self.lineage.holders.push(holder.clone());
@@ -158,7 +173,7 @@ impl Builder<'_> {
 
     /// Steps see no volume, since a volume's files are in no key.
     async fn boot(&mut self, with_volumes: bool) -> Result<InternalSandbox> {
-        let mut profile = profile::for_building(&self.profile, &self.work.recipe);
+        let mut profile = Profile { network: self.network.clone(), ..self.profile.clone() };
         profile.defaults = Defaults::default();
         if !with_volumes {
             profile.mounts.clear();
@@ -167,7 +182,7 @@ impl Builder<'_> {
         let sandbox = self.work.launch(&self.files, profile, Internal { boot: true, ..Internal::default() }).await?;
         let defaults = &self.profile.defaults;
         if let Some(workdir) = self.first_workdir.clone().filter(|_| self.first_workdir == defaults.workdir) {
-            Guest::new(self.work, sandbox.id()).perform(&Op::Workdir(workdir), defaults).await?;
+            Guest::new(self.work, sandbox.id()).perform(&Op::Workdir(workdir.into()), defaults).await?;
         }
         Ok(sandbox)
     }
@@ -190,7 +205,7 @@ impl Builder<'_> {
         if recipe.start.is_some() || service.start.is_none() {
             (service.user, service.workdir) = (defaults.user.clone(), defaults.workdir.clone());
         }
-        if recipe.start.is_some() || !recipe.ready.is_empty() {
+        if recipe.serves() {
             service.start = recipe.start.clone().or(service.start.take());
             service.ready.clone_from(&recipe.ready);
         }
