@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from authoring import SMALL, read
 from cluster_support import running_cluster
+from test_container import UNDUMPABLE
 from test_operations import small_disk  # noqa: F401
 
 APP = f'template "app" {{ {SMALL}; }}\n'
@@ -153,9 +154,12 @@ def test_a_search_that_loses_nodes_scores_and_picks_the_same():
 
 
 def test_a_child_that_cannot_be_captured_fails_alone(team):
+    team.file.with_name("undumpable.py").write_text(UNDUMPABLE)
+    wreck = "python3 /undumpable.py >/dev/null 2>&1 & until [ -e /tmp/ready ]; do sleep 0.1; done"
     team.apply(f"""{APP}
         fork "job" from="app" count=2 {{
-            run "[ $AENV_FORK_INDEX = 0 ] || {{ unshare --pid --fork sleep 600 >/dev/null 2>&1 & sleep 1; }}"
+            copy "undumpable.py" "/undumpable.py"
+            run "[ $AENV_FORK_INDEX = 0 ] || {{ {wreck}; }}"
             score "echo $AENV_FORK_INDEX"
         }}
     """)
