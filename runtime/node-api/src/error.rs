@@ -22,6 +22,8 @@ pub enum Remedy {
     Wait,
     /// Ending another sandbox makes room, and so may waiting.
     Evict,
+    /// As `Evict`, if the sandboxes that end hold this much between them.
+    Free { memory_mib: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +36,8 @@ pub enum ErrorKind {
     Conflict,
     /// The request is at fault, a failing `on-fork` command included.
     Invalid,
+    /// The project lacks a grant.
+    Forbidden,
     /// There is no room. Without a [`Remedy`], nothing that control can do would make any.
     Exhausted,
     /// Nothing listens on that port.

@@ -170,14 +170,16 @@ impl Admission {
         } else if taken.guests >= most {
             (format!("it runs the {most} sandboxes that {bound}"), eviction.filter(|_| most > 0))
         } else if available_mib < needed_mib {
-            (format!("{available_mib} MiB of memory are available, and {}", needs()), eviction)
+            let free = Remedy::Free { memory_mib: needed_mib - available_mib };
+            let remedy = if taken.guests > 0 { free } else { Remedy::Wait };
+            (format!("{available_mib} MiB of memory are available, and {}", needs()), Some(remedy))
         } else if available_mib - needed_mib < taken.reserved_mib {
             return Ok(Verdict::Undecided);
         } else {
             return Ok(Verdict::Granted);
         };
         let advice = match remedy {
-            Some(Remedy::Evict) => "Delete or pause a sandbox, or try again when one has ended",
+            Some(Remedy::Evict | Remedy::Free { .. }) => "Delete or pause a sandbox, or try again when one has ended",
             Some(_) if disk.available_mib < reserve_disk_mib => {
                 "Ending sandboxes may not help: make room, or run `aenv gc`"
             }
@@ -260,7 +262,7 @@ mod tests {
             admission(capacity).judge(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
         };
         let usual = Capacity::default();
-        assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Evict));
+        assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Free { memory_mib: 668 }));
         assert_eq!(remedy(usual, 2000, ROOMY, ROOMY), Some(Remedy::Evict));
         assert_eq!(remedy(usual, 0, short, ROOMY), Some(Remedy::Wait));
         assert_eq!(remedy(usual, 1, short, short), Some(Remedy::Wait));

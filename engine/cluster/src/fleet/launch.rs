@@ -45,7 +45,12 @@ impl Tries {
             Failure::Refused(error) | Failure::Cut(error) => return Err(error),
         };
         self.nodes.push(member.index);
-        let hope = |remedy| [Remedy::Wait, Remedy::Evict].iter().position(|known| Some(*known) == remedy);
+        let hope = |remedy| match remedy {
+            Some(Remedy::Evict) => 3,
+            Some(Remedy::Free { .. }) => 2,
+            Some(Remedy::Wait) => 1,
+            _ => 0,
+        };
         if self.best.as_ref().is_none_or(|best| hope(remedy) >= hope(best.remedy)) {
             self.best = Some(Error::new(ErrorKind::Exhausted, message).with_remedy(remedy));
         }
