@@ -101,6 +101,7 @@ pub struct NodeRecord {
 pub fn path_of(source: &mut ImageSource) -> Option<&mut std::path::PathBuf> {
     match source {
         ImageSource::Registry { .. } | ImageSource::Debian { .. } => None,
+        ImageSource::ForTenant { source, .. } => path_of(source),
         ImageSource::OciLayout { directory: path, .. }
         | ImageSource::OciArchive { file: path }
         | ImageSource::DockerArchive { file: path }

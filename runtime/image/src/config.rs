@@ -70,6 +70,9 @@ pub struct RegistryConfig {
     pub docker_config: Option<PathBuf>,
     /// How long a registry or an object store may stay silent.
     pub timeout: Duration,
+    /// Present while fetching for a tenant.
+    #[serde(skip)]
+    pub confinement: Option<crate::Confinement>,
 }
 
 impl Default for RegistryConfig {
@@ -80,6 +83,7 @@ impl Default for RegistryConfig {
             ca_files: Vec::new(),
             docker_config: None,
             timeout: Duration::from_secs(30),
+            confinement: None,
         }
     }
 }

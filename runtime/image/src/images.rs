@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_buildkit::Build;
-use aenv_node_api::{ImageConfig, ImageSource, Progress, Result};
+use aenv_node_api::{ImageConfig, ImageSource, Progress, Result, Tenant};
 
 use crate::converter::Converter;
 use crate::debian::{Bootstrap, Recipe};
@@ -111,6 +111,7 @@ impl Images {
                 Ok(oci::docker_archive_contents(oci::open_archive(file, &self.store).await?).await?.digest)
             }
             ImageSource::Dockerfile { .. } => Err(invalid("it has no digest until it is built")),
+            ImageSource::ForTenant { tenant, source } => Box::pin(self.for_tenant(tenant).digest(source)).await,
         }
     }
 
@@ -128,6 +129,9 @@ impl Images {
             Origin::Layout(files).contents(root).await
         };
         let contents = match source {
+            ImageSource::ForTenant { tenant, source } => {
+                return Box::pin(self.for_tenant(tenant).examine(source, pinned.clone(), progress)).await;
+            }
             ImageSource::Debian { suite, packages } => {
                 let recipe = self.recipe(suite, packages)?;
                 let (image, bootstrap) = recipe.find(&self.config.cache_dir, &self.converter, progress).await?;
@@ -164,14 +168,28 @@ impl Images {
         if let Some(pinned) = pinned.filter(|pinned| *pinned != digest) {
             return Err(invalid(format!("it no longer holds {pinned}: apply again with --refresh")));
         }
-        let (layers, form) = match NativeImage::detect(&layers, &self.config.overlaybd_registries)? {
+        let root = self.config.registry.chain_root();
+        let (layers, form) = match NativeImage::detect(&layers, &self.config.overlaybd_registries, root.clone())? {
             Some(native) => (native.layers(), Form::Native(native)),
             None => {
-                let tarballs = Tarballs(layers);
+                let tarballs = Tarballs(layers, root);
                 (tarballs.layers(), Form::Tarballs(tarballs))
             }
         };
         Ok((Image { layers, digest: digest.to_string(), config }, form))
+    }
+
+    /// Only for finding images: it has no part in the locks on layers.
+    fn for_tenant(&self, tenant: &Tenant) -> Self {
+        let config = ImagesConfig { registry: self.config.registry.for_tenant(tenant), ..self.config.clone() };
+        Self {
+            store: self.store.clone(),
+            converter: Converter::new(config.helper.clone()),
+            bucket: self.bucket.clone(),
+            locks: Locks::default(),
+            registries: Registries::new(config.registry.clone()),
+            config,
+        }
     }
 
     fn recipe(&self, suite: &str, packages: &[String]) -> Result<Recipe> {
@@ -187,5 +205,6 @@ fn describe(source: &ImageSource) -> String {
         ImageSource::DockerArchive { .. } => "Docker archive".into(),
         ImageSource::Debian { suite, .. } => format!("Debian {}", suite.escape_debug()),
         ImageSource::Dockerfile { .. } => "Dockerfile".into(),
+        ImageSource::ForTenant { source, .. } => describe(source),
     }
 }

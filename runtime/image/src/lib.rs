@@ -19,11 +19,13 @@ mod registry;
 mod remote;
 mod store;
 mod tarballs;
+mod tenant;
 
 pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 pub use crate::images::{Found, Image, Images};
 pub use crate::remote::Bucket;
 pub use crate::store::{LayerId, LayerStore};
+pub use crate::tenant::Confinement;
 
 /// The size of the filesystem in every image, and so the smallest disk that can hold one.
 pub const FILESYSTEM_BYTES: u64 = 64 << 30;

@@ -28,11 +28,13 @@ const EXT4_MAGIC_AT: u64 = 1080;
 pub struct NativeImage {
     repository: Arc<Repository>,
     blobs: Vec<Descriptor>,
+    /// What the layers' ids are chained on.
+    root: Option<Digest>,
 }
 
 impl NativeImage {
     /// Absent for an image of tar archives.
-    pub fn detect(layers: &[(Digest, Blob)], trusted: &[String]) -> Result<Option<Self>> {
+    pub fn detect(layers: &[(Digest, Blob)], trusted: &[String], root: Option<Digest>) -> Result<Option<Self>> {
         let remote = layers.iter().filter_map(|(_, blob)| match blob {
             Blob::Remote(repository, blob) if blob.annotation(ACCELERATION).is_none() => Some((repository, blob)),
             _ => None,
@@ -51,11 +53,11 @@ impl NativeImage {
                  setting overlaybd-registries, or use the image that it was converted from"
             )));
         }
-        Ok(Some(Self { repository, blobs: blobs.into_iter().cloned().collect() }))
+        Ok(Some(Self { repository, blobs: blobs.into_iter().cloned().collect(), root }))
     }
 
     pub fn layers(&self) -> Vec<LayerId> {
-        let mut chain = None;
+        let mut chain = self.root.clone();
         let id = |blob: &Descriptor| {
             let chain = chain.insert(blob.digest.chained_on(chain.as_ref()));
             LayerId::shared(Sha256::digest(format!("overlaybd {chain}")).into())

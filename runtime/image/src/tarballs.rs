@@ -18,12 +18,12 @@ use crate::{Images, LayerId, LayerStore};
 
 const PARALLEL_DOWNLOADS: usize = 3;
 
-/// Bottom first, each with the digest of its uncompressed tar.
-pub struct Tarballs(pub Vec<(Digest, Blob)>);
+/// Bottom first, each with the digest of its uncompressed tar; and what their ids are chained on.
+pub struct Tarballs(pub Vec<(Digest, Blob)>, pub Option<Digest>);
 
 impl Tarballs {
     pub fn layers(&self) -> Vec<LayerId> {
-        let mut chain_id = None;
+        let mut chain_id = self.1.clone();
         self.0.iter().map(|(diff_id, _)| layer_id(chain_id.insert(diff_id.chained_on(chain_id.as_ref())))).collect()
     }
 

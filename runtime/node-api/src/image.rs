@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{SnapshotId, SnapshotInfo};
+use crate::{SnapshotId, SnapshotInfo, Tenant};
 
 /// Where a root filesystem comes from. Paths are the node's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +35,11 @@ pub enum ImageSource {
         target: Option<String>,
         /// Run every step again.
         no_cache: bool,
+    },
+    /// Another source, fetched with no more than a tenant may use.
+    ForTenant {
+        tenant: Tenant,
+        source: Box<ImageSource>,
     },
 }
 

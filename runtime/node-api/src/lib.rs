@@ -11,6 +11,7 @@ mod image;
 mod published;
 mod sandbox;
 mod snapshot;
+mod tenant;
 
 use std::pin::Pin;
 
@@ -26,6 +27,7 @@ pub use crate::image::*;
 pub use crate::published::*;
 pub use crate::sandbox::*;
 pub use crate::snapshot::*;
+pub use crate::tenant::Tenant;
 
 #[async_trait]
 pub trait Node: Send + Sync + 'static {

@@ -41,7 +41,10 @@ async fn receive(imports: &Path, body: Body) -> io::Result<(ImportImage, TempDir
     let (mut body, mut head) = (StreamReader::new(body.into_data_stream().map_err(io::Error::other)), String::new());
     body.read_line(&mut head).await?;
     let (mut request, folder): (ImportImage, _) = (serde_json::from_str(&head)?, tempfile::tempdir_in(imports)?);
-    let is_folder = matches!(request.source, ImageSource::OciLayout { .. });
+    let is_folder = match &request.source {
+        ImageSource::ForTenant { source, .. } => matches!(**source, ImageSource::OciLayout { .. }),
+        source => matches!(source, ImageSource::OciLayout { .. }),
+    };
     if let Some(path) = protocol::path_of(&mut request.source) {
         *path = folder.path().join("image");
         let mut file = tokio::fs::File::create(&path).await?;

@@ -171,6 +171,7 @@ impl Endpoint {
         let Some(realm) = Url::parse(&realm).ok().filter(|url| is_safe(url) && is_near(url)) else {
             return Err(invalid(format!("{} sends us to log in at {realm:?}, which is not safe", self.name)).into());
         };
+        self.config.check_reach(&realm)?;
         let mut fields = vec![("scope", format!("repository:{}:pull", self.repository))];
         fields.extend(service.map(|service| ("service", service)));
         let request = match credential {
@@ -205,7 +206,10 @@ impl Endpoint {
         let answer = format!("{name} answered {status}{}{detail}", if detail.is_empty() { "" } else { ": " });
         Err(match status.as_u16() {
             404 => not_found(format!("{answer}; check the image's name and tag")).into(),
-            401 | 403 => invalid(format!("{answer}; check the image's name, or run `docker login {name}`")).into(),
+            401 | 403 => {
+                let login = self.config.login_command();
+                invalid(format!("{answer}; check the image's name, or run `{login} {name}`")).into()
+            }
             408 | 429 | 500.. => {
                 Failure { error: internal(answer), retry_after: Some(Duration::from_secs(asked_wait.unwrap_or(0))) }
             }

@@ -65,6 +65,7 @@ impl Registries {
             false if is_loopback(&url) => vec![secure, plain],
             false => vec![secure],
         };
+        bases.iter().filter_map(|base| base.parse().ok()).try_for_each(|base| self.config.check_reach(&base))?;
         endpoints.push(Endpoint::new(self.client(&url)?, self.config.clone(), name, bases, path, credentials.cloned()));
         Ok(Repository {
             endpoints,
@@ -83,7 +84,9 @@ impl Registries {
             return Ok(client.clone());
         }
         install_tls_provider();
-        let mut builder = Client::builder()
+        let mut builder = self
+            .config
+            .confine(Client::builder())
             .user_agent(concat!("aenv/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(self.config.timeout)
             .read_timeout(self.config.timeout);
