@@ -12,7 +12,8 @@ use sqlx::{Any, AnyPool, AssertSqlSafe, Executor};
 
 use crate::{Error, Result};
 
-pub(crate) const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_catalog.sql")];
+pub(crate) const MIGRATIONS: &[&str] =
+    &[include_str!("../migrations/0001_catalog.sql"), include_str!("../migrations/0002_grants.sql")];
 
 /// Rows to a statement, well under either database's limit on parameters.
 pub(crate) const BATCH: usize = 500;

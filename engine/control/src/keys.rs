@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use sqlx::AnyPool;
 use subtle::ConstantTimeEq;
 
-use crate::{Config, Control, Error, Result, catalog, check_project, random_hex};
+use crate::{Config, Control, Error, Project, Result, catalog, random_hex};
 
 pub const ADMIN_KEY_ID: &str = "admin";
 const ADMIN_KEY_FILE: &str = "api-key";
@@ -22,6 +22,15 @@ const ADMIN_KEY_FILE: &str = "api-key";
 pub enum Principal {
     Admin,
     Project(String),
+}
+
+impl Principal {
+    pub fn may_act_in(&self, project: Project<'_>) -> bool {
+        match self {
+            Self::Admin => true,
+            Self::Project(own) => Project::of(own).covers(project),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,7 +96,7 @@ impl Control {
 
     /// The key itself is returned only here.
     pub async fn create_key(&self, project: &str) -> Result<(KeyInfo, String)> {
-        check_project(project)?;
+        Project::parse(project)?;
         let (this, project) = (self.clone(), project.to_owned());
         self.detach(async move { this.issue_key(random_hex::<6>(), Some(project)).await }).await
     }

@@ -9,6 +9,7 @@ mod admission;
 mod catalog;
 mod durable;
 mod error;
+mod grants;
 mod holds;
 mod keys;
 pub mod metrics;
@@ -16,6 +17,7 @@ mod model;
 mod names;
 mod pools;
 mod pressure;
+mod project;
 mod projects;
 mod sandboxes;
 mod volumes;
@@ -30,13 +32,16 @@ use tracing::Instrument;
 
 pub use crate::catalog::{catalog_options, migrate};
 pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::grants::Grants;
 pub use crate::holds::{Collected, Held, Lease};
 pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Principal, same_secret};
 pub use crate::model::*;
 pub use crate::names::{Builder, split_reference};
 pub use crate::pools::{PoolStatus, SpareStatus};
-pub use crate::projects::{BuildSlot, check_project, main_project};
+pub use crate::project::Project;
+pub use crate::projects::BuildSlot;
 pub use crate::sandboxes::*;
+pub use crate::volumes::VolumeUse;
 
 #[derive(Clone)]
 pub struct Config {
@@ -45,6 +50,8 @@ pub struct Config {
     pub require_vm: bool,
     /// The administrator's key, in place of the one in the home.
     pub api_key: Option<String>,
+    /// Private ranges that are open to every sandbox, and so need no grant.
+    pub open_ranges: Vec<ipnet::Ipv4Net>,
 }
 
 /// A handle: clones share one state.
@@ -61,10 +68,13 @@ struct Inner {
     builder: OnceLock<Arc<dyn Builder>>,
     keys: keys::Keys,
     projects: projects::Projects,
+    granted: grants::Granted,
+    logins: grants::Logins,
     holds: holds::Holds,
     names: names::Names,
     volumes: volumes::Volumes,
     sandboxes: sandboxes::Table,
+    unlisted: sandboxes::Unlisted,
     departed: sandboxes::Departed,
     pools: pools::Pools,
     lines: admission::Lines,
@@ -91,6 +101,8 @@ impl Control {
         let inner = Inner {
             keys: keys::Keys::load(&database, &config).await?,
             projects: projects::Projects::load(&database).await?,
+            granted: grants::Granted::load(&database, config.open_ranges).await?,
+            logins: grants::Logins::load(&database).await?,
             volumes: volumes::Volumes::load(&database).await?,
             lines: admission::Lines::new(node_info.parallelism, pools.notifier()),
             home: config.home,
@@ -101,6 +113,7 @@ impl Control {
             builder: OnceLock::new(),
             names: names::Names::default(),
             sandboxes: sandboxes::Table::default(),
+            unlisted: sandboxes::Unlisted::default(),
             departed: Default::default(),
             pools,
             operations: TaskTracker::new(),

@@ -35,7 +35,7 @@ pub(crate) fn sandbox_died() {
     METRICS.deaths.inc();
 }
 
-/// `cache` is `pool` or `step`.
+/// `cache` is `pool`, `step` or `signer`.
 pub fn looked_up(cache: &str, hit: bool) {
     let labels = vec![("cache", cache.to_owned()), ("outcome", if hit { "hit" } else { "miss" }.to_owned())];
     METRICS.lookups.get_or_create(&labels).inc();
@@ -66,7 +66,11 @@ impl Control {
         registry.register("pool_ready", "Warm sandboxes in each pool", spares);
         registry.register("waiting_starts", "Starts that are waiting for their turn, or for room", waiting);
         registry.register("phase_seconds", "How long sandboxes took over each phase", METRICS.phases.clone());
-        registry.register("lookups", "Hits and misses of warm sandboxes and cached steps", METRICS.lookups.clone());
+        registry.register(
+            "lookups",
+            "Hits and misses of warm sandboxes, cached steps and signed URLs",
+            METRICS.lookups.clone(),
+        );
         registry.register("requests", "Answers of the API, apart from the proxy", METRICS.requests.clone());
         registry.register("deaths", "Sandboxes that stopped without being asked to", METRICS.deaths.clone());
         let mut text = String::new();

@@ -8,6 +8,8 @@ use aenv_wire::init::{Defaults, Hook};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
+use crate::Grants;
+
 /// The administrator's project, unless a request names another.
 pub const DEFAULT_PROJECT: &str = "default";
 /// The tag that a bare name stands for.
@@ -29,6 +31,9 @@ pub struct Profile {
     pub optional_on_fork: usize,
     /// A file fills in `declared`. `requested` comes from the sandbox that a snapshot was taken of.
     pub network: NetworkPolicy,
+    /// The grants that its declared rules rest on.
+    #[serde(skip_serializing_if = "Grants::is_empty")]
+    pub needs: Grants,
     pub timeouts: Timeouts,
     pub mounts: Vec<VolumeMount>,
     pub labels: Labels,
@@ -191,7 +196,7 @@ pub struct Volume {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Limits {
-    /// Running at once. Warm spares and paused sandboxes are not counted.
+    /// Running at once: warm spares, builds and jobs' children too.
     pub sandboxes: Option<u32>,
     pub builds: Option<u32>,
 }

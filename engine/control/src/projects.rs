@@ -6,7 +6,7 @@ use parking_lot::{Mutex, RwLock};
 use sqlx::AnyPool;
 use tokio::sync::Notify;
 
-use crate::{Control, Error, Limits, Result, catalog};
+use crate::{Control, Error, Limits, Project, Result, catalog};
 
 pub(crate) struct Projects {
     limits: RwLock<HashMap<String, Limits>>,
@@ -48,7 +48,7 @@ impl Control {
 
     pub async fn set_limits(&self, project: &str, limits: Limits) -> Result<()> {
         const SAVE: &str = "INSERT INTO projects VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2";
-        check_project(project)?;
+        Project::parse(project)?;
         let (this, project) = (self.clone(), project.to_owned());
         self.detach(async move {
             let projects = &this.inner.projects;
@@ -56,6 +56,7 @@ impl Control {
             catalog::save(this.database(), SAVE, &project, &limits).await?;
             projects.limits.write().insert(project, limits);
             projects.room_for_builds.notify_waiters();
+            this.inner.pools.notify();
             Ok(())
         })
         .await
@@ -63,7 +64,7 @@ impl Control {
 
     /// Waits until the project's limit has room for another build.
     pub async fn build_slot(&self, project: &str) -> BuildSlot {
-        let (projects, project) = (&self.inner.projects, main_project(project));
+        let (projects, project) = (&self.inner.projects, Project::of(project).owner());
         loop {
             let room = projects.room_for_builds.notified();
             {
@@ -77,16 +78,6 @@ impl Control {
             room.await;
         }
     }
-}
-
-/// The project that `project` is part of: itself, or `P` for `P.dev`, where `aenv dev` works. `P`'s keys and limits
-/// cover both.
-pub fn main_project(project: &str) -> &str {
-    project.strip_suffix(".dev").unwrap_or(project)
-}
-
-pub fn check_project(name: &str) -> Result<()> {
-    check_name("project", name)
 }
 
 /// Names end up in paths of URLs and in `project/name:tag`.

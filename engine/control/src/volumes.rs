@@ -1,25 +1,34 @@
 //! Volumes: their names, owners and tokens. The node keeps their files.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use aenv_node_api::{Mount, VolumeId};
-use parking_lot::RwLock;
+use aenv_node_api::{Mount, State, VolumeId};
+use parking_lot::{Mutex, RwLock};
 use sqlx::AnyPool;
 
 use crate::names::check_owner;
 use crate::projects::check_name;
-use crate::{Control, Error, ErrorKind, Result, Volume, VolumeMount, catalog, random_hex, same_secret};
+use crate::sandboxes::Purpose;
+use crate::{
+    Control, Error, ErrorKind, Result, Sandbox, Volume, VolumeMount, catalog, random_hex, same_secret, stopping,
+};
 
 pub(crate) struct Volumes {
     by_id: RwLock<HashMap<String, Arc<Volume>>>,
+    uses: Mutex<Vec<Weak<Vec<VolumeId>>>>,
     writing: tokio::sync::Mutex<()>,
+}
+
+/// Keeps volumes from being deleted, until dropped.
+pub struct VolumeUse {
+    _volumes: Arc<Vec<VolumeId>>,
 }
 
 impl Volumes {
     pub(crate) async fn load(database: &AnyPool) -> Result<Self> {
         let by_id = catalog::load(database, "SELECT id, record FROM volumes").await?.into_iter().collect();
-        Ok(Self { by_id: RwLock::new(by_id), writing: Default::default() })
+        Ok(Self { by_id: RwLock::new(by_id), uses: Mutex::default(), writing: Default::default() })
     }
 }
 
@@ -81,30 +90,71 @@ impl Control {
         .await
     }
 
-    /// Refused while a sandbox, running or paused, has it mounted.
+    /// Keeps volumes from being deleted, for work that has no sandbox between one child and the next.
+    pub fn use_volumes(&self, project: &str, mounts: &[VolumeMount]) -> Result<VolumeUse> {
+        let mut uses = self.inner.volumes.uses.lock();
+        let volumes = Arc::new(self.mounts(project, mounts)?.into_iter().map(|mount| mount.volume).collect::<Vec<_>>());
+        uses.retain(|volumes| volumes.strong_count() > 0);
+        uses.push(Arc::downgrade(&volumes));
+        Ok(VolumeUse { _volumes: volumes })
+    }
+
+    /// Refused while anything has it mounted: a sandbox, running or paused, a spare, a build or a job.
     pub async fn delete_volume(&self, project: &str, name_or_id: &str) -> Result<()> {
         let (this, project, name) = (self.clone(), project.to_owned(), name_or_id.to_owned());
         self.detach(async move {
-            let _writing = this.inner.volumes.writing.lock().await;
-            let volume = this.volume(&project, &name).ok_or_else(|| no_volume(&name))?;
-            let user = this.find_sandbox(|sandbox| {
-                sandbox.project == project && sandbox.profile.mounts.iter().any(|mount| mount.volume == volume.name)
-            });
-            if let Some(user) = user {
-                let (name, user) = (&volume.name, &user.id);
-                return Err(Error::conflict(format!(
-                    "volume {name:?} is mounted in sandbox {user}: delete that first"
-                )));
+            let mut changed = this.inner.pools.changes();
+            loop {
+                let writing = this.inner.volumes.writing.lock().await;
+                let volume = this.volume(&project, &name).ok_or_else(|| no_volume(&name))?;
+                if this.withdraw_volume(&volume)? {
+                    let erased = this.erase_volume(&volume.id).await;
+                    if erased.is_err() {
+                        this.inner.volumes.by_id.write().insert(volume.id.to_string(), volume);
+                    }
+                    return erased;
+                }
+                drop(writing);
+                let _ = this.stopping().run_until_cancelled(changed.changed()).await.ok_or_else(stopping)?;
             }
-            match this.node().delete_volume(volume.id.clone()).await {
-                Err(error) if error.kind != ErrorKind::NotFound => return Err(error.into()),
-                _ => {}
-            }
-            catalog::delete(this.database(), "DELETE FROM volumes WHERE id = $1", volume.id.as_str()).await?;
-            this.inner.volumes.by_id.write().remove(volume.id.as_str());
-            Ok(())
         })
         .await
+    }
+
+    /// Makes sure that nothing has the volume or can still mount it. False while guests that are on their way out have.
+    fn withdraw_volume(&self, volume: &Volume) -> Result<bool> {
+        let Volume { id, project, name, .. } = volume;
+        let in_use = |by: String| Err(Error::conflict(format!("volume {name:?} is mounted in {by}")));
+        let slots = self.inner.sandboxes.read();
+        let mounts = |sandbox: &Sandbox| {
+            let is_mounted = sandbox.profile.mounts.iter().any(|mount| mount.volume == *name);
+            is_mounted && sandbox.project == *project && sandbox.state != State::Stopped
+        };
+        if let Some(user) = slots.values().map(|slot| slot.get()).find(|sandbox| mounts(sandbox)) {
+            return in_use(format!("sandbox {}: delete that first", user.id));
+        }
+        if let Some(user) = self.spares_mounting(project, name) {
+            return in_use(format!("the warm sandboxes of {user:?}: remove that name first"));
+        }
+        let uses = self.inner.volumes.uses.lock();
+        let unlisted = self
+            .inner
+            .unlisted
+            .select(|_, guest| (guest.project == *project && guest.volumes.contains(name)).then_some(guest.purpose));
+        if unlisted.contains(&Purpose::Work) || uses.iter().filter_map(Weak::upgrade).any(|used| used.contains(id)) {
+            return in_use("a job or a build that is running: try again when that has ended".to_owned());
+        }
+        if unlisted.is_empty() {
+            self.inner.volumes.by_id.write().remove(id.as_str());
+        }
+        Ok(unlisted.is_empty())
+    }
+
+    async fn erase_volume(&self, id: &VolumeId) -> Result<()> {
+        match self.node().delete_volume(id.clone()).await {
+            Err(error) if error.kind != ErrorKind::NotFound => Err(error.into()),
+            _ => catalog::delete(self.database(), "DELETE FROM volumes WHERE id = $1", id.as_str()).await,
+        }
     }
 
     /// Mounts as the node knows them.

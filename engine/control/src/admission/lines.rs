@@ -2,7 +2,7 @@
 //!
 //! The project with the fewest starts under way goes next, and of equals the one that was served longest ago. A line
 //! that the host has refused is blocked: it tries once in each round until a start succeeds, and holds up no other.
-//! Pools refill with the turns that nobody wants.
+//! Pools refill with the turns that are left.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -72,11 +72,21 @@ impl Lines {
         self.0.lock().lines.values().map(|line| line.waiting.len()).sum()
     }
 
-    /// Refills leave half of the turns free, and get none while a caller waits for a turn or for room.
-    pub(crate) fn try_refill(&self) -> Option<Refill> {
+    /// How many of a project's starts are waiting or under way.
+    pub(super) fn length(&self, project: &str) -> usize {
+        self.0.lock().lines.get(project).map_or(0, |line| line.waiting.len() + line.starting.len())
+    }
+
+    /// Refills leave half of the turns free, and get none while a caller of their own project waits. However busy
+    /// other projects keep the host, one refill can run.
+    pub(crate) fn try_refill(&self, project: &str) -> Option<Refill> {
         let mut state = self.0.lock();
-        let is_wanted = state.lines.values().any(|line| line.flow != Flow::Open || !line.waiting.is_empty());
-        if is_wanted || state.is_busy() || state.refills >= state.width.div_ceil(2) {
+        let is_free = !state.is_busy() && state.refills < state.width.div_ceil(2);
+        let may_go = match state.lines.get(project) {
+            Some(line) => is_free && line.flow == Flow::Open && line.waiting.is_empty(),
+            None => is_free || state.refills == 0,
+        };
+        if !may_go {
             return None;
         }
         state.refills += 1;

@@ -3,6 +3,7 @@
 //! [`Lines`] says whose turn it is. The node then reserves the room, or refuses and says what could help: ending a warm
 //! spare, waiting, or nothing.
 
+mod eviction;
 mod lines;
 
 use std::time::Duration;
@@ -11,7 +12,7 @@ use aenv_node_api::Remedy;
 use tokio::time::Instant;
 
 pub(crate) use self::lines::Lines;
-use crate::{Control, Result, main_project, stopping};
+use crate::{Control, Project, Result, stopping};
 
 /// How long a caller waits for a full host. Well within the minute that the SDKs allow, and they repeat a refused call.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -22,11 +23,12 @@ impl Control {
     where
         F: Future<Output = aenv_node_api::Result<()>>,
     {
-        let (place, arrived) = (self.inner.lines.join(main_project(project)), Instant::now());
+        let owner = Project::of(project).owner();
+        let (place, arrived) = (self.inner.lines.join(owner), Instant::now());
         self.stopping().run_until_cancelled(place.turn()).await.ok_or_else(stopping)?;
         loop {
             let refusal = match call().await {
-                Err(error) if matches!(error.remedy, Some(Remedy::Wait | Remedy::Evict)) => error,
+                Err(error) if matches!(error.remedy, Some(Remedy::Wait | Remedy::Evict | Remedy::Free { .. })) => error,
                 outcome => {
                     place.served(outcome.is_ok());
                     return Ok(outcome?);
@@ -34,15 +36,15 @@ impl Control {
             };
             // The time that a wide fork spends on its earlier children is no part of the wait.
             let deadline = place.refused().max(arrived) + PATIENCE;
-            if refusal.remedy == Some(Remedy::Evict)
-                && let Some(spare) = self.give_up_spare()
+            if let Some(remedy) = refusal.remedy
+                && self.evict_for(owner, remedy).await
             {
-                self.discard(&spare).await;
-            } else if Instant::now() < deadline {
-                self.stopping().run_until_cancelled(place.turn()).await.ok_or_else(stopping)?;
-            } else {
+                continue;
+            }
+            if Instant::now() >= deadline {
                 return Err(refusal.into());
             }
+            self.stopping().run_until_cancelled(place.turn()).await.ok_or_else(stopping)?;
         }
     }
 }

@@ -14,8 +14,7 @@ use parking_lot::{Mutex, RwLock};
 pub(crate) use self::resolve::Resolved;
 pub use self::resolve::{Builder, split_reference};
 use crate::{
-    BuildStatus, Control, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Lease, PoolSpec, Result, catalog,
-    check_project,
+    BuildStatus, Control, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Lease, PoolSpec, Project, Result, catalog,
 };
 
 #[derive(Default)]
@@ -84,7 +83,7 @@ impl Control {
     /// A pool whose target changes first gets warm sandboxes of the new one, so that it is never empty. Once this
     /// returns, no claim gets the old one.
     pub async fn define(&self, project: &str, definitions: Vec<Definition>, adopt: bool) -> Result<()> {
-        check_project(project)?;
+        Project::parse(project)?;
         let targets = definitions.iter().filter_map(|definition| definition.target.as_ref());
         let leases: Vec<_> = targets.filter_map(|target| self.lease(&target.snapshot)).collect();
         let (this, project) = (self.clone(), project.to_owned());

@@ -5,7 +5,8 @@
 
 mod keeper;
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::sandboxes::{Launch, seconds};
-use crate::{Control, DEFAULT_TAG, Definition, Error, Held, MAX_FORKS, Result, Target, stopping};
+use crate::{Control, DEFAULT_TAG, Definition, Error, Held, MAX_FORKS, Project, Result, Target, stopping};
 
 /// How long a change waits for a pool's new spares before it switches without them.
 const ROLL_OVER: Duration = Duration::from_secs(60);
@@ -24,6 +25,7 @@ const ROLL_OVER: Duration = Duration::from_secs(60);
 const STALLED: Duration = Duration::from_secs(600);
 /// The least and the most that a refill waits after a claim, so as not to compete with the claimer's first command.
 const AFTER_CLAIM: (Duration, Duration) = (Duration::from_millis(25), Duration::from_secs(1));
+const AFTER_EVICTION: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolStatus {
@@ -32,7 +34,7 @@ pub struct PoolStatus {
     pub claimed: usize,
     pub warm: u32,
     pub max: Option<u32>,
-    /// Why the last refill failed, until one succeeds.
+    /// Why the last refill failed, until one succeeds, or the limit that keeps it from filling.
     pub error: Option<String>,
 }
 
@@ -66,6 +68,8 @@ struct Shelf {
     not_before: Instant,
     failures: u32,
     error: Option<Error>,
+    /// Present while its project's limit leaves no room for the spares that it lacks.
+    capped: Option<Error>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,6 +91,20 @@ impl Shelf {
         self.role == Role::Pool && self.project == project && self.name == name
     }
 
+    fn owner(&self) -> &str {
+        Project::of(&self.project).owner()
+    }
+
+    /// False if it does not have that spare.
+    fn give_up(&mut self, id: &SandboxId) -> bool {
+        let Some(position) = self.ready.iter().position(|spare| spare.id == *id) else { return false };
+        self.ready.remove(position);
+        if self.is_warm() {
+            self.wanted = self.wanted.saturating_sub(1);
+        }
+        true
+    }
+
     /// Everything else about a spare can be changed when it is claimed.
     fn suits(&self, project: &str, target: &Target) -> bool {
         let own = self.held.as_ref().map(|held| &held.target);
@@ -95,7 +113,27 @@ impl Shelf {
     }
 }
 
+/// By owner: first those of `.dev`, and then the last of the fullest shelves.
+fn ready_spares(shelves: &[Shelf]) -> HashMap<String, Vec<SandboxId>> {
+    let mut spares = Vec::new();
+    for shelf in shelves {
+        let is_dev = Project::of(&shelf.project).is_dev();
+        spares.extend(shelf.ready.iter().enumerate().map(|(depth, spare)| ((is_dev, depth), shelf.owner(), spare)));
+    }
+    spares.sort_by_key(|(rank, ..)| Reverse(*rank));
+    let mut by_owner = HashMap::<_, Vec<_>>::new();
+    for (_, owner, spare) in spares {
+        by_owner.entry(owner.to_owned()).or_default().push(spare.id.clone());
+    }
+    by_owner
+}
+
 impl Pools {
+    /// Hears whenever a shelf changes or a guest goes.
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
     pub(crate) fn notify(&self) {
         self.changed.send_replace(());
     }
@@ -119,6 +157,7 @@ impl Pools {
             not_before: Instant::now(),
             failures: 0,
             error: None,
+            capped: None,
         }
     }
 }
@@ -148,7 +187,7 @@ impl Control {
                 claimed: claimed.get(&name).copied().unwrap_or(0),
                 warm: spec.warm,
                 max: spec.max,
-                error: shelf.and_then(|shelf| shelf.error.as_ref()).map(Error::to_string),
+                error: shelf.and_then(|shelf| shelf.error.as_ref().or(shelf.capped.as_ref())).map(Error::to_string),
                 name,
             }
         });
@@ -175,7 +214,7 @@ impl Control {
         }
         let resolved = self.resolve_named(project, reference).await?;
         let target = resolved.held.target.clone();
-        self.check_isolation(&target.profile)?;
+        self.check_profile(project, &target.profile)?;
         let pools = &self.inner.pools;
         let own = |shelf: &Shelf| shelf.is_warm() && shelf.name == resolved.name && shelf.suits(project, &target);
         if count > 0 {
@@ -199,7 +238,7 @@ impl Control {
         Ok(shelves.iter().filter(|shelf| shelf.suits(project, &target)).map(|shelf| shelf.ready.len()).sum())
     }
 
-    /// Waits until a shelf has `enough` or all that it wants, has grown by that many, or is gone.
+    /// Waits until a shelf has `enough` or all that it wants, has grown by that many, is capped, or is gone.
     async fn filled(&self, which: impl Fn(&Shelf) -> bool, enough: usize) -> Result<()> {
         let mut changed = self.inner.pools.changed.subscribe();
         let (mut last, mut grown, mut deadline) = (None, 0, Instant::now() + STALLED);
@@ -214,7 +253,7 @@ impl Control {
                 if newest.is_some() && newest != last {
                     (last, grown, deadline) = (newest, grown + 1, Instant::now() + STALLED);
                 }
-                if shelf.ready.len().max(grown) >= shelf.wanted.min(enough) {
+                if shelf.capped.is_some() || shelf.ready.len().max(grown) >= shelf.wanted.min(enough) {
                     return Ok(());
                 }
             }
@@ -242,15 +281,30 @@ impl Control {
         shelf.ready.pop_front()
     }
 
-    /// Takes a spare from the fullest shelf, for the caller to kill.
-    pub(crate) fn give_up_spare(&self) -> Option<SandboxId> {
-        let mut shelves = self.inner.pools.shelves.lock();
-        let shelf = shelves.iter_mut().max_by_key(|shelf| shelf.ready.len())?;
-        let spare = shelf.ready.pop_back()?;
-        if shelf.is_warm() {
-            shelf.wanted = shelf.wanted.saturating_sub(1);
+    /// Each owner's, in the order in which they are best given up.
+    pub(crate) fn ready_spares(&self) -> HashMap<String, Vec<SandboxId>> {
+        ready_spares(&self.inner.pools.shelves.lock())
+    }
+
+    /// Takes a spare off its shelf, for the caller to kill. False if it is on none.
+    pub(crate) fn give_up_spare(&self, id: &SandboxId) -> bool {
+        self.inner.pools.shelves.lock().iter_mut().any(|shelf| shelf.give_up(id))
+    }
+
+    /// Keeps refills from taking the room that an eviction is making.
+    pub(crate) fn delay_refills(&self) {
+        let until = Instant::now() + AFTER_EVICTION;
+        for shelf in self.inner.pools.shelves.lock().iter_mut() {
+            shelf.not_before = shelf.not_before.max(until);
         }
-        Some(spare.id)
+    }
+
+    /// The name of a pool, or of what `warm` started, whose spares mount the volume.
+    pub(crate) fn spares_mounting(&self, project: &str, volume: &str) -> Option<String> {
+        let mounts = |held: &Held| held.target.profile.mounts.iter().any(|mount| mount.volume == volume);
+        let shelves = self.inner.pools.shelves.lock();
+        let mut stocked = shelves.iter().filter(|shelf| shelf.project == project && shelf.wanted > 0);
+        stocked.find(|shelf| shelf.held.as_ref().is_some_and(mounts)).map(|shelf| shelf.name.clone())
     }
 
     /// Whether the sandbox was a spare.
@@ -319,6 +373,7 @@ impl Control {
             let shelf = &mut shelves[position];
             (shelf.role, shelf.wanted, shelf.held, shelf.template_id) =
                 (Role::Pool, spec.warm as usize, held, template_id);
+            shelf.capped = None;
             surplus.extend(shelf.ready.drain(shelf.wanted.min(shelf.ready.len())..));
             current.push(shelf.id);
         }

@@ -7,12 +7,9 @@ use chrono::Utc;
 use futures::future::join_all;
 
 use super::launch::Hooks;
-use super::{Launch, Position, Request, Sandbox, Slot, Slots, Turn, child_seed};
+use super::{Launch, Position, Purpose, Request, Sandbox, Slot, Slots, Turn, child_seed};
 use crate::names::Resolved;
-use crate::{
-    Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, main_project, metrics,
-    random_hex,
-};
+use crate::{Control, Error, ErrorKind, Held, Lifecycle, OnTimeout, Result, Target, VolumeMount, metrics, random_hex};
 
 /// The most children of one call.
 pub const MAX_FORKS: u32 = 10_000;
@@ -142,7 +139,6 @@ impl Control {
     async fn requested_target(&self, project: &str, source: &Target, request: &Request) -> Result<Target> {
         let mut target = source.clone();
         let profile = &mut target.profile;
-        self.check_isolation(profile)?;
         profile.machine = resized(profile.machine, request.cpus, request.memory_mib)?;
         if request.boot {
             profile.drop_processes();
@@ -170,9 +166,10 @@ impl Control {
 
     /// Checks the limits, takes warm spares and enters the children in the table, all in one step.
     fn enter(&self, project: &str, source: &Source, target: &Target, count: u32, request: &Request) -> Result<Entered> {
-        let mounts = self.mounts(project, &target.profile.mounts)?;
         let indexes = request.indexes.clone().unwrap_or_else(|| (0..count).collect());
         let mut slots = self.inner.sandboxes.0.write();
+        self.check_profile(project, &target.profile)?;
+        let mounts = self.mounts(project, &target.profile.mounts)?;
         if let Some(idempotency) = &request.idempotency {
             let repeats = |sandbox: &Sandbox| {
                 let same_key = sandbox.idempotency.as_ref().is_some_and(|other| other.key == idempotency.key);
@@ -195,6 +192,7 @@ impl Control {
             let record = new_record(project, source, target, request, &launch);
             let slot = Slot::new(Sandbox { pool: pool.clone(), created_at, ..record });
             slots.insert(launch.id.clone(), slot.clone());
+            self.inner.unlisted.remove(&launch.id, Purpose::Spare);
             Some(Child { turn: slot.try_turn()?, launch, spare })
         });
         Ok(Entered::Children(children.collect()))
@@ -218,32 +216,16 @@ impl Control {
         outcome
     }
 
-    /// Harbor waits for room only if the message has the words "maximum number of concurrent".
-    pub(super) fn check_room(&self, slots: &Slots, project: &str, pool: Option<&str>, count: usize) -> Result<()> {
-        let check = |noun: &str, name: &str, limit: Option<u32>, counted: &dyn Fn(&Sandbox) -> bool| {
-            let Some(limit) = limit else { return Ok(()) };
-            let out = slots.values().map(|slot| slot.get()).filter(|one| one.is_live() && counted(one)).count();
-            if out + count <= limit as usize {
-                return Ok(());
-            }
-            let message = format!(
-                "the maximum number of concurrent sandboxes of {noun} {name:?} is {limit}: {out} are running, and \
-                 {count} more do not fit"
-            );
-            Err(Error::new(ErrorKind::Exhausted, message))
-        };
-        let main = main_project(project);
-        check("project", main, self.limits(main).sandboxes, &|sandbox| main_project(&sandbox.project) == main)?;
-        let Some(pool) = pool else { return Ok(()) };
-        let max = self.named(project, pool).and_then(|entry| entry.definition.pool.as_ref()?.max);
-        check("pool", pool, max, &|sandbox| sandbox.project == project && sandbox.pool.as_deref() == Some(pool))
-    }
-
     /// Starts children side by side. Their clocks start together, so that none times out while a sibling is starting.
     async fn hand_out(&self, project: &str, children: Vec<Child>, target: &Target, boot: bool) -> Vec<Result<Sandbox>> {
+        let room = &self.displace_spares(project).await;
         let launches = children.into_iter().map(|Child { turn, launch, spare }| async move {
             let request = Start { boot, ..launch.request(&target.snapshot, &target.profile) };
-            match self.launch(project, &launch, request, spare, Hooks::of(&target.profile)).await {
+            let launched = match room {
+                Ok(()) => self.launch(project, &launch, request, spare, Hooks::of(&target.profile)).await,
+                Err(error) => Err(error.clone()),
+            };
+            match launched {
                 Ok(()) => Ok(turn),
                 Err(error) => {
                     self.withdraw(&turn);
@@ -276,6 +258,7 @@ impl Control {
     fn withdraw(&self, turn: &Turn) {
         turn.set_state(State::Stopped);
         self.inner.sandboxes.0.write().remove(&turn.get().id);
+        self.inner.pools.notify();
     }
 }
 

@@ -3,8 +3,8 @@
 use aenv_node_api::{Configure, Mount, NetworkPolicy, SandboxId, SnapshotId, Start};
 use aenv_wire::init::{Defaults, Hook, Identity, Init};
 
-use super::{Position, child_seed};
-use crate::{Control, Error, ErrorKind, Profile, Result, Target, random_hex};
+use super::{Position, Purpose, child_seed};
+use crate::{Control, Error, ErrorKind, Profile, Result, Target, random_hex, stopping};
 
 /// A sandbox as it is to be, before its `on-fork` commands.
 #[derive(Clone)]
@@ -115,6 +115,7 @@ impl InternalSandbox {
     }
 
     pub async fn kill(mut self) -> Result<()> {
+        self.control.inner.unlisted.dismiss(&self.id, Purpose::Work);
         self.control.remove_from_node(&self.id).await?;
         self.killed = true;
         Ok(())
@@ -124,31 +125,58 @@ impl InternalSandbox {
 impl Drop for InternalSandbox {
     fn drop(&mut self) {
         if !self.killed {
+            self.control.inner.unlisted.dismiss(&self.id, Purpose::Work);
             self.control.discard_later(self.id.clone());
         }
     }
 }
 
 impl Control {
-    /// Starts a sandbox that is in no list, has no timeout and counts against no limit.
+    /// Starts a sandbox that is in no list and has no timeout. At the project's limit it waits for other builds and
+    /// jobs, and is refused if there are none.
     pub async fn start_internal(&self, project: &str, target: &Target, options: Internal) -> Result<InternalSandbox> {
-        self.check_isolation(&target.profile)?;
-        let mounts = self.mounts(project, &target.profile.mounts)?;
-        let (this, project, target) = (self.clone(), project.to_owned(), target.clone());
         let lease = self.lease(&target.snapshot);
+        let mut changed = self.inner.pools.changes();
+        let (launch, spare) = loop {
+            if let Some(entered) = self.enter_internal(project, target, &options)? {
+                break entered;
+            }
+            let _ = self.stopping().run_until_cancelled(changed.changed()).await.ok_or_else(stopping)?;
+        };
+        // From here on, dropping it gives its place back.
+        let sandbox = InternalSandbox { control: self.clone(), id: launch.id.clone(), killed: false };
+        let (this, project, target) = (self.clone(), project.to_owned(), target.clone());
         self.detach(async move {
             let _lease = lease;
-            let warm_will_do = options.on_fork && !options.boot && options.accounts.is_empty();
-            let spare = warm_will_do.then(|| this.take_spare(&project, &target, None)).flatten();
-            let launch = Launch::new(&target.profile, mounts, "", options.position, spare.as_ref());
             let mut request = launch.request(&target.snapshot, &target.profile);
             request.boot = options.boot;
             request.init.accounts = options.accounts;
             let hooks = if options.on_fork { Hooks::of(&target.profile) } else { Hooks::default() };
+            this.displace_spares(&project).await?;
             this.launch(&project, &launch, request, spare, hooks).await?;
-            Ok(InternalSandbox { control: this, id: launch.id, killed: false })
+            Ok(sandbox)
         })
         .await
+    }
+
+    /// Takes a place within the project's limit, and a spare if one will do. Absent while there is no place.
+    fn enter_internal(
+        &self,
+        project: &str,
+        target: &Target,
+        options: &Internal,
+    ) -> Result<Option<(Launch, Option<Launch>)>> {
+        let slots = self.inner.sandboxes.0.write();
+        self.check_profile(project, &target.profile)?;
+        let mounts = self.mounts(project, &target.profile.mounts)?;
+        if !self.has_room_for_work(&slots, project)? {
+            return Ok(None);
+        }
+        let warm_will_do = options.on_fork && !options.boot && options.accounts.is_empty();
+        let spare = warm_will_do.then(|| self.take_spare(project, target, None)).flatten();
+        let launch = Launch::new(&target.profile, mounts, "", options.position, spare.as_ref());
+        self.inner.unlisted.add(launch.id.clone(), project, Purpose::Work, &target.profile);
+        Ok(Some((launch, spare)))
     }
 
     /// Makes the fork contract true of a spare, or else of a new sandbox. On failure nothing is left.
@@ -204,7 +232,11 @@ impl Control {
     }
 
     pub(super) async fn remove_from_node(&self, id: &SandboxId) -> Result<()> {
-        match self.node().kill(id.clone()).await {
+        self.inner.unlisted.dismiss(id, Purpose::Spare);
+        let killed = self.node().kill(id.clone()).await;
+        self.inner.unlisted.remove(id, Purpose::Leaving);
+        self.inner.pools.notify();
+        match killed {
             Err(error) if error.kind != ErrorKind::NotFound => Err(Error::from(error)),
             _ => Ok(()),
         }
@@ -218,6 +250,7 @@ impl Control {
     }
 
     pub(crate) fn discard_later(&self, id: SandboxId) {
+        self.inner.unlisted.dismiss(&id, Purpose::Spare);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let this = self.clone();
             self.inner.operations.spawn_on(async move { this.discard(&id).await }, &runtime);

@@ -252,6 +252,7 @@ impl Control {
             (sandbox.state, sandbox.halted_at, sandbox.cause) = (State::Paused, Some(Utc::now()), None);
             (sandbox.has_memory, sandbox.parked) = (memory, parked);
         });
+        self.inner.pools.notify();
         self.save(turn).await?;
         self.sync_catalog().await
     }
@@ -292,12 +293,17 @@ impl Control {
         let before = turn.get();
         {
             let slots = self.inner.sandboxes.0.write();
+            self.check_grants(&before.project, &before.profile.needs)?;
             if !before.is_live() {
                 self.check_room(&slots, &before.project, before.pool.as_deref(), 1)?;
             }
             turn.set_state(State::Resuming);
         }
-        if let Err(error) = self.admit(&before.project, call).await {
+        let admitted = async {
+            self.displace_spares(&before.project).await?;
+            self.admit(&before.project, call).await
+        };
+        if let Err(error) = admitted.await {
             turn.update(|sandbox| (sandbox.state, sandbox.epoch) = (before.state, sandbox.epoch + 1));
             self.observe(turn).await;
             return Err(error.with_way_out("resume"));

@@ -7,9 +7,12 @@ mod expiry;
 mod history;
 mod launch;
 mod lifecycle;
+mod limits;
 mod record;
 mod recovery;
 mod relocate;
+mod revoke;
+mod unlisted;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +20,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use aenv_node_api::{SandboxId, State};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::create::MAX_FORKS;
@@ -26,17 +29,26 @@ pub use self::history::{Event, Phase};
 pub(crate) use self::launch::Launch;
 pub use self::launch::{Internal, InternalSandbox};
 pub use self::lifecycle::Connect;
+pub(crate) use self::limits::over_limit;
 pub use self::record::*;
 pub use self::recovery::Parked;
 pub use self::relocate::Relocation;
+pub(crate) use self::unlisted::{Purpose, Unlisted};
 use crate::{Control, Error, ErrorKind, Result, catalog};
 
-type Slots = HashMap<SandboxId, Arc<Slot>>;
+pub(crate) type Slots = HashMap<SandboxId, Arc<Slot>>;
 
 #[derive(Default)]
 pub(crate) struct Table(RwLock<Slots>);
 
-struct Slot {
+impl Table {
+    /// While this is held, no guest takes a place. It comes before the locks of pools, volumes and unlisted guests.
+    pub(crate) fn read(&self) -> RwLockReadGuard<'_, Slots> {
+        self.0.read()
+    }
+}
+
+pub(crate) struct Slot {
     record: RwLock<Arc<Sandbox>>,
     turn: Arc<tokio::sync::Mutex<()>>,
     visits: AtomicUsize,
@@ -54,7 +66,7 @@ impl Slot {
         })
     }
 
-    fn get(&self) -> Arc<Sandbox> {
+    pub(crate) fn get(&self) -> Arc<Sandbox> {
         self.record.read().clone()
     }
 

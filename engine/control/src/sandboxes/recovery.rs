@@ -156,5 +156,6 @@ impl Control {
             }),
             Err(error) => tracing::warn!(sandbox = %sandbox.id, %error, "cannot ask the node about a sandbox"),
         }
+        self.inner.pools.notify();
     }
 }

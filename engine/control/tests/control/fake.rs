@@ -53,6 +53,9 @@ pub struct World {
     pub starting: usize,
     pub most_starting: usize,
     pub fail_starts: bool,
+    /// The host is full with this many.
+    pub capacity: Option<usize>,
+    pub most_guests: usize,
     /// Starts of these are refused, with this remedy.
     pub refused: BTreeMap<SnapshotId, Option<Remedy>>,
     pub configure_delay: Duration,
@@ -68,6 +71,8 @@ pub struct FakeNode {
 }
 
 pub const PARALLELISM: usize = 2;
+/// The memory that each guest uses.
+pub const GUEST_MIB: u64 = 10;
 
 impl FakeNode {
     pub fn new(backend: BackendKind) -> Arc<Self> {
@@ -130,7 +135,11 @@ impl Node for FakeNode {
         if let Some(remedy) = world.refused.get(&request.snapshot) {
             return Err(Error::new(ErrorKind::Exhausted, "the host is full").with_remedy(*remedy));
         }
+        if world.capacity.is_some_and(|capacity| world.guests.len() >= capacity) {
+            return Err(Error::new(ErrorKind::Exhausted, "the host is full").with_remedy(Remedy::Evict));
+        }
         world.snapshots.get(&request.snapshot).ok_or_else(not_found)?;
+        world.most_guests = world.most_guests.max(world.guests.len() + 1);
         let (id, machine) = (request.sandbox, request.machine);
         let mut guest = Guest {
             status: SandboxStatus {
@@ -268,8 +277,8 @@ impl Node for FakeNode {
         no_guest()
     }
 
-    async fn usage(&self, _: SandboxId) -> Result<Vec<Usage>> {
-        no_guest()
+    async fn usage(&self, sandbox: SandboxId) -> Result<Vec<Usage>> {
+        self.with(&sandbox, |_| Ok(vec![Usage { memory_used: GUEST_MIB << 20, ..Usage::default() }]))
     }
 
     async fn volume_content(&self, _: VolumeId, _: http::Request<Body>) -> Result<http::Response<Body>> {

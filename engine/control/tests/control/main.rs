@@ -8,6 +8,7 @@ mod pools;
 mod postgres;
 mod races;
 mod sandboxes;
+mod tenancy;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -80,7 +81,7 @@ impl Rig {
 }
 
 async fn open(home: &TempDir, node: &Arc<FakeNode>) -> Result<Control> {
-    let config = Config { home: home.path().into(), require_vm: false, api_key: None };
+    let config = Config { home: home.path().into(), require_vm: false, api_key: None, open_ranges: Vec::new() };
     match postgres::catalog_of(home.path()).await {
         Some(database) => Control::open_with(config, node.clone(), database).await,
         None => Control::open(config, node.clone()).await,
