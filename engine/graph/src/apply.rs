@@ -37,7 +37,7 @@ impl Graph {
             None => request.spec.file.to_string_lossy().into_owned(),
         };
         let turn = self.turn(project, &subject).await?;
-        let intent = self.intent(project, request).await?;
+        let intent = self.intent(project, admin, request).await?;
         let marks = self.claim_blobs(project, &intent)?;
         self.set_limits(project, admin, &intent).await?;
         for (reference, pin) in &intent.moved {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use aenv_control::Control;
 use aenv_dsl::Spec;
 use axum::body::Body;
-use tokio::sync::{Semaphore, broadcast};
+use tokio::sync::broadcast;
 
 use crate::blobs::{BlobStore, ignore_absent};
 use crate::builtin::{self, Builtins};
@@ -17,6 +17,7 @@ use crate::pins::{Pin, Pins};
 use crate::plan::{self, Observed, Plan};
 use crate::recipe::Recipe;
 use crate::records::{self, Records, Space};
+use crate::turns::BuildTurns;
 use crate::wire::{Change, Options, Request, Secrets};
 use crate::{Digest, Error, Result, sdk};
 
@@ -40,7 +41,7 @@ pub(crate) struct Shared {
     pub in_use: InUse,
     /// How many builds the host runs at once.
     pub width: usize,
-    pub builds: Arc<Semaphore>,
+    pub builds: BuildTurns,
     pub lazy_lines: broadcast::Sender<LazyLine>,
     pub sdk: sdk::State,
     pub mirror: OnceLock<Arc<dyn crate::Mirror>>,
@@ -77,7 +78,7 @@ impl Graph {
             locks: Locks::default(),
             in_use: InUse::default(),
             width,
-            builds: Arc::new(Semaphore::new(width)),
+            builds: BuildTurns::new(width),
             lazy_lines: broadcast::channel(1024).0,
             sdk: sdk::State::default(),
             mirror: OnceLock::new(),
@@ -95,8 +96,8 @@ impl Graph {
     }
 
     /// What an apply would do. It changes nothing.
-    pub async fn plan(&self, project: &str, request: Request) -> Result<Vec<Change>> {
-        Ok(self.intent(project, request).await?.plan.changes())
+    pub async fn plan(&self, project: &str, admin: bool, request: Request) -> Result<Vec<Change>> {
+        Ok(self.intent(project, admin, request).await?.plan.changes())
     }
 
     /// Those of `digests` that have to be uploaded before an apply.
@@ -132,12 +133,14 @@ impl Graph {
         lock.map_err(|_| Error::conflict(format!("{file} is being applied by someone else: try again once that ends")))
     }
 
-    pub(crate) async fn intent(&self, project: &str, request: Request) -> Result<Intent> {
+    pub(crate) async fn intent(&self, project: &str, admin: bool, request: Request) -> Result<Intent> {
         let Request { mut spec, contents, options, secrets } = request;
+        let (graph, in_project) = (self.clone(), project.to_owned());
         let (spec, recipes) = tokio::task::spawn_blocking(move || {
             spec.validate().map_err(Error::invalid)?;
             let nodes = std::mem::take(&mut spec.nodes).into_iter();
-            let recipes: Result<Vec<_>> = nodes.map(|node| Recipe::from_node(node, &contents).map(Arc::new)).collect();
+            let recipe = |node| graph.authorise(&in_project, admin, Recipe::from_node(node, &contents)?);
+            let recipes: Result<Vec<_>> = nodes.map(|node| recipe(node).map(Arc::new)).collect();
             Ok::<_, Error>((spec, recipes?))
         })
         .await??;

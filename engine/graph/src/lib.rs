@@ -14,6 +14,7 @@ mod content;
 mod declaration;
 mod digest;
 mod error;
+mod grants;
 mod graph;
 mod lazy;
 mod locks;
@@ -26,6 +27,7 @@ mod remove;
 mod results;
 pub mod sdk;
 mod trim;
+mod turns;
 pub mod wire;
 mod work;
 

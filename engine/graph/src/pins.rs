@@ -50,14 +50,20 @@ impl Pins<'_> {
     }
 
     /// The digest to use, pinning it if it is the first.
-    pub async fn digest(self, reference: &str, credentials: Option<Credentials>, refresh: bool) -> Result<String> {
+    pub async fn digest(
+        self,
+        recipe: &Recipe,
+        reference: &str,
+        credentials: Option<Credentials>,
+        refresh: bool,
+    ) -> Result<String> {
         let key = self.key(reference);
         let _lock = self.graph.0.locks.lock(&format!("pin/{}/{key}", self.project)).await;
         let old: Option<Pin> = self.graph.records(self.project, Space::Pin).get(&key).await?;
         if let Some(pin) = old.as_ref().filter(|_| !refresh) {
             return Ok(pin.digest.clone());
         }
-        let digest = self.resolve(reference, credentials).await?;
+        let digest = self.resolve(recipe, reference, credentials).await?;
         let moved = old.is_some_and(|old| old.moved || old.digest != digest);
         self.save(reference, &Pin { digest: digest.clone(), moved }).await?;
         Ok(digest)
@@ -73,7 +79,8 @@ impl Pins<'_> {
             };
             if seen.insert(reference) {
                 lookups.push(async move {
-                    let digest = self.resolve(reference, None).await.map_err(|error| error.at(recipe.origin_place))?;
+                    let digest =
+                        self.resolve(recipe, reference, None).await.map_err(|error| error.at(recipe.origin_place))?;
                     Ok::<_, Error>((digest != old.digest).then(|| (reference.clone(), Pin { digest, moved: true })))
                 });
             }
@@ -82,8 +89,9 @@ impl Pins<'_> {
         Ok(answers.into_iter().flatten().collect())
     }
 
-    async fn resolve(self, reference: &str, credentials: Option<Credentials>) -> Result<String> {
+    async fn resolve(self, recipe: &Recipe, reference: &str, credentials: Option<Credentials>) -> Result<String> {
         let source = ImageSource::Registry { reference: reference.to_owned(), credentials };
+        let source = self.graph.control().image_source(self.project, recipe.by_project, source)?;
         Ok(self.graph.control().node().resolve_image(source).await?)
     }
 }

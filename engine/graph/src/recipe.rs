@@ -41,6 +41,9 @@ pub(crate) struct Recipe {
     pub pool: Option<Pool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fork: Option<Box<Fork>>,
+    /// A project's key declared it, and not the administrator's. It is part of no key.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub by_project: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -198,6 +201,7 @@ impl Recipe {
             settings: Settings::default(),
             pool: None,
             fork: None,
+            by_project: false,
         }
     }
 

@@ -77,6 +77,7 @@ impl Graph {
     pub async fn start_sdk_build(
         &self,
         project: &str,
+        admin: bool,
         entry: &Entry,
         build: &Build,
         request: BuildRequest,
@@ -87,7 +88,7 @@ impl Graph {
             control.start_build(&project, &name, &build.id).await?;
             let running = Arc::new(Running { log: Mutex::default(), cancel: control.stopping().child_token() });
             graph.0.sdk.running.lock().insert(build.id.clone(), running.clone());
-            let work = graph.sdk_work(&project, &name, &build, request, &running).await;
+            let work = graph.sdk_work(&project, admin, &name, &build, request, &running).await;
             let refusal = work.as_ref().err().cloned();
             let finishing = tokio::spawn(graph.clone().finish_sdk_build(project, name, build.id, work, running));
             match refusal {
@@ -101,6 +102,7 @@ impl Graph {
     async fn sdk_work(
         &self,
         project: &str,
+        admin: bool,
         name: &str,
         build: &Build,
         request: BuildRequest,
@@ -113,7 +115,7 @@ impl Graph {
             }
         }
         let (forced, credentials) = (request.force, request.credentials()?);
-        let recipe = Arc::new(request.into_recipe(name, build.machine, &uploads)?);
+        let recipe = Arc::new(self.authorise(project, admin, request.into_recipe(name, build.machine, &uploads)?)?);
         let log = running.clone();
         let report: Reporter = Arc::new(move |event| match event {
             Event::Step { text, cached: true, .. } => log.log.lock().add(Level::Info, format!("{text} (cached)")),

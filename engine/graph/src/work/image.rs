@@ -26,7 +26,10 @@ impl Work {
         let digest = match image {
             Image::Registry { reference } => {
                 let pins = Pins { graph: &self.graph, project: &self.project, file: self.file.as_deref() };
-                Some(self.or_cancel(pins.digest(reference, self.credentials.clone(), self.refresh)).await??)
+                Some(
+                    self.or_cancel(pins.digest(&self.recipe, reference, self.credentials.clone(), self.refresh))
+                        .await??,
+                )
             }
             _ => None,
         };
@@ -45,6 +48,7 @@ impl Work {
         }
 
         let (source, unpacked) = self.source(image).await?;
+        let source = self.graph.control().image_source(&self.project, self.recipe.by_project, source)?;
         let (progress, mut lines) = mpsc::unbounded_channel();
         let (graph, project) = (self.graph.clone(), self.project.clone());
         // The node finishes an import whatever becomes of its caller, so the result is kept for the next one.

@@ -48,6 +48,7 @@ impl Work {
         if pending.is_empty() {
             return Ok(job.after);
         }
+        let _volumes = self.graph.control().use_volumes(&self.project, &job.before.mounts)?;
         let _slot = self.or_cancel(self.graph.control().build_slot(&self.project)).await?;
         let resumed = if done.is_empty() { String::new() } else { format!("; {} finished before", done.len()) };
         self.step(format!("running {} children{resumed}", pending.len()), false);

@@ -152,11 +152,11 @@ impl Work {
     /// A place within the project's limit, and then the host's. Never taken while waiting for a parent.
     async fn build_slot(&self) -> Result<(BuildSlot, Option<OwnedSemaphorePermit>)> {
         let of_project = self.or_cancel(self.graph.control().build_slot(&self.project)).await?;
-        Ok((of_project, self.or_cancel(self.graph.0.builds.clone().acquire_owned()).await?.ok()))
+        Ok((of_project, self.or_cancel(self.graph.0.builds.take(&self.project)).await?))
     }
 
     async fn launch(&self, snapshot: &Lease, profile: Profile, options: Internal) -> Result<InternalSandbox> {
-        let target = Target { snapshot: snapshot.id().clone(), profile };
+        let target = Target { snapshot: snapshot.id().clone(), profile: self.recipe.with_build_needs(profile) };
         Ok(self.or_cancel(self.graph.control().start_internal(&self.project, &target, options)).await??)
     }
 

@@ -21,6 +21,7 @@ pub(super) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     profile.require_vm = machine.isolation.map_or(profile.require_vm, |isolation| isolation == Isolation::Vm);
     if let Some(network) = &settings.network {
         profile.network.declared = rules(network);
+        profile.needs = recipe.needs_for(&settings.network);
     }
     let timeouts = &mut profile.timeouts;
     timeouts.default = settings.timeout.default_secs.or(timeouts.default);
