@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use aenv_control::{DEFAULT_PROJECT, Principal, check_project, main_project};
+use aenv_control::{DEFAULT_PROJECT, Principal, Project};
 use aenv_node_api::SandboxId;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -21,17 +21,24 @@ pub(crate) const API_KEY: &str = "x-api-key";
 
 /// The holder of a valid API key. Every handler takes this first, unless it has a credential of its own.
 pub(crate) struct Caller {
+    /// The one that the request acts in.
     pub project: String,
-    pub admin: bool,
+    principal: Principal,
 }
 
 impl Caller {
+    pub(crate) fn is_admin(&self) -> bool {
+        self.principal == Principal::Admin
+    }
+
     /// The project that a request names, if this key may act in it.
     pub(crate) fn select(&self, named: Option<&str>) -> ApiResult<String> {
         let project = named.unwrap_or(&self.project);
-        check_project(project)?;
-        if !self.admin && main_project(project) != main_project(&self.project) {
-            let message = format!("this API key belongs to project {:?}, not to {project:?}", self.project);
+        let parsed = Project::parse(project)?;
+        if let Principal::Project(own) = &self.principal
+            && !self.principal.may_act_in(parsed)
+        {
+            let message = format!("this API key belongs to project {own:?}, not to {project:?}");
             return Err(ApiError::new(StatusCode::FORBIDDEN, message));
         }
         Ok(project.to_owned())
@@ -47,11 +54,13 @@ impl<S: Sync> FromRequestParts<S> for Caller {
         let key = text(&parts.headers, API_KEY)
             .or_else(bearer)
             .ok_or_else(|| ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one"))?;
-        let caller = match app(parts)?.control.authenticate(key) {
-            Some(Principal::Admin) => Self { project: DEFAULT_PROJECT.into(), admin: true },
-            Some(Principal::Project(project)) => Self { project, admin: false },
-            None => return Err(ApiError::unauthorized("this API key is not valid: `aenv env` prints one that is")),
+        let invalid = || ApiError::unauthorized("this API key is not valid: `aenv env` prints one that is");
+        let principal = app(parts)?.control.authenticate(key).ok_or_else(invalid)?;
+        let project = match &principal {
+            Principal::Admin => DEFAULT_PROJECT.to_owned(),
+            Principal::Project(project) => project.clone(),
         };
+        let caller = Self { project, principal };
         let named = parts.headers.get(PROJECT_HEADER).map(|value| String::from_utf8_lossy(value.as_bytes()));
         Ok(Self { project: caller.select(named.as_deref())?, ..caller })
     }
@@ -64,7 +73,7 @@ impl<S: Sync> FromRequestParts<S> for Admin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
-        let admin = Caller::from_request_parts(parts, state).await?.admin;
+        let admin = Caller::from_request_parts(parts, state).await?.is_admin();
         admin.then_some(Self).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "this needs the administrator's key"))
     }
 }

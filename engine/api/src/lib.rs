@@ -71,6 +71,7 @@ impl Api {
             control,
             config,
             upstreams: proxy::Upstreams::default(),
+            signers: proxy::Signers::default(),
             parked: OnceCell::new(),
             shutting_down: CancellationToken::new(),
         });
@@ -103,9 +104,9 @@ impl Api {
 
 /// The proxy looks first, because a sandbox has paths such as `/health` too.
 async fn dispatch(app: App, router: axum::Router, mut request: axum::extract::Request) -> axum::response::Response {
-    let uri = request.uri().clone();
+    let site = proxy::Site::of(app.config.domain.as_deref(), &request);
     if let Some(route) = proxy::route(app.config.domain.as_deref(), &mut request) {
-        return proxy::confine(&uri, proxy::forward(&app, route, request).await);
+        return site.confine(proxy::forward(&app, route, request).await);
     }
     request.extensions_mut().insert(app);
     let Ok(response) = tower::ServiceExt::oneshot(router, request).await;
@@ -118,6 +119,7 @@ struct Server {
     control: Control,
     config: Config,
     upstreams: proxy::Upstreams,
+    signers: proxy::Signers,
     parked: OnceCell<Parked>,
     shutting_down: CancellationToken,
 }

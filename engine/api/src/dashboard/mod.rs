@@ -23,7 +23,7 @@ pub(crate) fn routes() -> Router {
             (CONTENT_SECURITY_POLICY, POLICY),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (CACHE_CONTROL, "no-cache"),
-            // A sandbox's page under `/proxy` has this origin, and must get no handle on a window that holds a key.
+            // No page that opens it may keep a handle on a window that holds a key.
             (http::HeaderName::from_static("cross-origin-opener-policy"), "noopener-allow-popups"),
         ];
         router.route(path, get(async move || (headers, text)))

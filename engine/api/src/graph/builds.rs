@@ -175,7 +175,7 @@ async fn start_build(
     Json(request): Json<BuildRequest>,
 ) -> ApiResult<StatusCode> {
     let (entry, build) = find_build(&graph, &caller, &template, &build)?;
-    graph.start_sdk_build(&caller.project, &entry, &build, request).await?;
+    graph.start_sdk_build(&caller.project, caller.is_admin(), &entry, &build, request).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

@@ -61,7 +61,7 @@ fn refusal(error: aenv_graph::Error) -> Response {
     responses((status = 200, description = "`{kind, name, action, reason}` for each node", body = Vec<Object>)),
 )]
 async fn plan(State(graph): State<Graph>, caller: Caller, Json(request): Json<Request>) -> ApiResult<Response> {
-    let changes = graph.plan(&project_of(&caller, &request)?, request).await;
+    let changes = graph.plan(&project_of(&caller, &request)?, caller.is_admin(), request).await;
     Ok(changes.map_or_else(refusal, |changes| Json(changes).into_response()))
 }
 
@@ -73,7 +73,7 @@ async fn plan(State(graph): State<Graph>, caller: Caller, Json(request): Json<Re
     responses((status = 200, description = "An event a line, the last one `done`", content_type = "application/x-ndjson")),
 )]
 async fn apply(State(graph): State<Graph>, caller: Caller, Json(request): Json<Request>) -> ApiResult<Response> {
-    let events = match graph.apply(&project_of(&caller, &request)?, caller.admin, request).await {
+    let events = match graph.apply(&project_of(&caller, &request)?, caller.is_admin(), request).await {
         Ok(events) => events,
         Err(error) => return Ok(refusal(error)),
     };

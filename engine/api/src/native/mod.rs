@@ -2,6 +2,7 @@
 
 mod admin;
 mod names;
+mod project;
 mod published;
 mod sandboxes;
 mod types;
@@ -12,5 +13,9 @@ pub use self::types::*;
 use crate::App;
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
-    admin::routes().merge(names::routes()).merge(published::routes()).merge(sandboxes::routes())
+    admin::routes()
+        .merge(names::routes())
+        .merge(project::routes())
+        .merge(published::routes())
+        .merge(sandboxes::routes())
 }

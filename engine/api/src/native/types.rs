@@ -233,3 +233,47 @@ pub struct Shutdown {
     /// A line for each sandbox that could not keep its memory, or could not be kept at all.
     pub warnings: Vec<String>,
 }
+
+/// `GET /aenv/v1/project`
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ProjectInfo {
+    pub name: String,
+    pub limits: Limits,
+    pub grants: Grants,
+    pub logins: Vec<Login>,
+}
+
+/// What is absent has no limit.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Limits {
+    pub sandboxes: Option<u32>,
+    pub builds: Option<u32>,
+}
+
+/// `POST /aenv/v1/project/grant` adds these, and `POST /aenv/v1/project/revoke` takes them away.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Grants {
+    /// TCP ports of the server's host.
+    pub host_ports: Vec<u16>,
+    /// Addresses or CIDR blocks.
+    pub private_ranges: Vec<String>,
+    /// Pulling images with the server's registry logins.
+    pub server_logins: bool,
+    /// Building Dockerfiles, whose steps run on the host.
+    pub dockerfiles: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Login {
+    pub registry: String,
+    pub username: String,
+}
+
+/// `PUT /aenv/v1/project/logins/{registry}` answers 204.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewLogin {
+    pub username: String,
+    pub password: String,
+}

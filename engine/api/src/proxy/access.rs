@@ -1,16 +1,11 @@
 //! Who may reach what in a sandbox.
 
-use std::sync::Arc;
-
-use aenv_control::{Control, Principal, Sandbox, main_project, same_secret};
+use aenv_control::{Principal, Project, Sandbox, same_secret};
 use aenv_wire::ENVD_PORT;
 use axum::body::Body;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD_NO_PAD;
-use http::{Method, Request, StatusCode};
-use serde::Deserialize;
-use sha2::{Digest, Sha256};
+use http::{Request, StatusCode};
 
+use super::signer::Signature;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{API_KEY, text};
 
@@ -45,11 +40,7 @@ pub(super) fn check(
         headers.remove(ACCESS_TOKEN);
     }
     headers.remove(TRAFFIC_TOKEN);
-    let is_owner = has_token
-        || principal.is_some_and(|principal| match principal {
-            Principal::Admin => true,
-            Principal::Project(project) => main_project(&project) == main_project(&sandbox.project),
-        });
+    let is_owner = has_token || principal.is_some_and(|principal| principal.may_act_in(Project::of(&sandbox.project)));
 
     if port != ENVD_PORT {
         if is_owner || has_traffic_token || !(sandbox.ingress.private || port == CODE_INTERPRETER_PORT) {
@@ -65,7 +56,7 @@ pub(super) fn check(
         }
         let signature = Signature::of(request).filter(|_| path == "/files");
         let signature =
-            signature.ok_or_else(|| ApiError::unauthorized("send this sandbox's token in X-Access-Token"))?;
+            signature.ok_or_else(|| ApiError::unauthorized("send this sandbox's token in X-Access-Token"))??;
         signature.verify(sandbox)?;
     }
     if !is_for_clients(path) {
@@ -79,56 +70,4 @@ fn is_for_clients(path: &str) -> bool {
     let method = path.strip_prefix("/process.Process/").or_else(|| path.strip_prefix("/filesystem.Filesystem/"));
     method.is_some_and(|method| method.bytes().all(|byte| byte.is_ascii_alphabetic()))
         || matches!(path, "/health" | "/files" | "/metrics" | "/envs" | "/logs" | "/aenv/archive")
-}
-
-/// The sandbox whose token reproduces a URL's signature.
-pub(super) fn find_signer(control: &Control, request: &Request<Body>) -> ApiResult<Arc<Sandbox>> {
-    let signature = Signature::of(request).ok_or_else(|| ApiError::unauthorized("this URL has no valid signature"))?;
-    control.find_sandbox(|sandbox| signature.is_by(sandbox)).ok_or_else(invalid_signature)
-}
-
-#[derive(Deserialize)]
-struct Signature {
-    #[serde(default)]
-    path: String,
-    #[serde(default)]
-    username: String,
-    signature: String,
-    signature_expiration: Option<i64>,
-    #[serde(skip)]
-    operation: &'static str,
-}
-
-impl Signature {
-    /// A repeated parameter fails here, so envd cannot read another path than the one that was checked.
-    fn of(request: &Request<Body>) -> Option<Self> {
-        let operation = match *request.method() {
-            Method::GET | Method::HEAD => "read",
-            Method::POST => "write",
-            _ => return None,
-        };
-        Some(Self { operation, ..serde_urlencoded::from_str(request.uri().query()?).ok()? })
-    }
-
-    fn is_by(&self, sandbox: &Sandbox) -> bool {
-        let Self { path, operation, username, .. } = self;
-        let expiration = self.signature_expiration.map(|time| format!(":{time}")).unwrap_or_default();
-        let digest = Sha256::digest(format!("{path}:{operation}:{username}:{}{expiration}", sandbox.access_token));
-        // A `+` that was sent unescaped has been read as a space.
-        same_secret(&self.signature.replace(' ', "+"), &format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest)))
-    }
-
-    fn verify(&self, sandbox: &Sandbox) -> ApiResult<()> {
-        if !self.is_by(sandbox) {
-            return Err(invalid_signature());
-        }
-        if self.signature_expiration.is_some_and(|time| time < chrono::Utc::now().timestamp()) {
-            return Err(ApiError::unauthorized("signature is already expired"));
-        }
-        Ok(())
-    }
-}
-
-fn invalid_signature() -> ApiError {
-    ApiError::unauthorized("invalid signature")
 }

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 
 use super::access::{self, Access};
 use super::repeat::{LONGEST_BODY, is_repeatable};
-use super::{Route, conclude, confine, explain, prepare, refusal, route, set_forwarded};
+use super::{Route, Site, conclude, explain, prepare, refusal, route, set_forwarded};
 use crate::Config;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{API_KEY, text};
@@ -69,6 +69,7 @@ impl Gateway {
     async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
         // Routing rewrites these, and the scheduler routes for itself.
         let (uri, headers) = (request.uri().clone(), request.headers().clone());
+        let site = Site::of(self.config.domain.as_deref(), &request);
         let route = route(self.config.domain.as_deref(), &mut request);
         let is_traffic = route.is_some();
         match route {
@@ -76,7 +77,7 @@ impl Gateway {
             Some(Ok(Route::Port { id, port })) => {
                 if let Some((sandbox, door)) = self.find_direct(&id).await {
                     let relayed = self.relay(&sandbox, &*door, port, request).await;
-                    return confine(&uri, relayed.unwrap_or_else(|error| refusal(Some(&id), error)));
+                    return site.confine(relayed.unwrap_or_else(|error| refusal(Some(&id), error)));
                 }
             }
             _ => {}

@@ -2,8 +2,10 @@
 
 mod access;
 pub mod gateway;
+mod origin;
 mod repeat;
 mod route;
+mod signer;
 mod upstream;
 
 use std::pin::Pin;
@@ -20,8 +22,11 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use self::access::Access;
+pub(crate) use self::origin::Site;
 use self::route::Route;
 pub(crate) use self::route::route;
+use self::signer::Signature;
+pub(crate) use self::signer::Signers;
 pub(crate) use self::upstream::Upstreams;
 use crate::App;
 use crate::error::{ApiError, ApiResult};
@@ -36,15 +41,6 @@ pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request
     outcome.unwrap_or_else(|error| refusal(id.as_deref(), error))
 }
 
-/// Under `/proxy/` a sandbox shares our origin. With this header, its script could read the dashboard's requests, and so
-/// its key.
-pub(crate) fn confine(asked: &http::Uri, mut response: Response) -> Response {
-    if asked.path().starts_with("/proxy/") {
-        response.headers_mut().remove("service-worker-allowed");
-    }
-    response
-}
-
 fn refusal(id: Option<&str>, ApiError { status, message }: ApiError) -> Response {
     let mut body = serde_json::json!({"code": status.as_u16(), "message": message});
     if let Some(id) = id {
@@ -55,7 +51,11 @@ fn refusal(id: Option<&str>, ApiError { status, message }: ApiError) -> Response
 
 async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult<Response> {
     let (sandbox, port) = match route {
-        Route::Signed => (access::find_signer(&app.control, &request)?, ENVD_PORT),
+        Route::Signed => {
+            let unsigned = || ApiError::unauthorized("this URL has no valid signature");
+            let signature = Signature::of(&request).ok_or_else(unsigned)??;
+            (app.signers.find(&app.control, signature).await?, ENVD_PORT)
+        }
         Route::Port { id, port } => {
             let sandbox = id.parse().ok().and_then(|id: SandboxId| app.control.any_sandbox(&id));
             (sandbox.ok_or_else(|| not_found(None))?, port)
@@ -143,7 +143,7 @@ fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_control::Error) -> 
         ErrorKind::PortClosed => {
             ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but port is not open: {port}"))
         }
-        ErrorKind::Exhausted | ErrorKind::Invalid | ErrorKind::Unavailable => error.into(),
+        ErrorKind::Exhausted | ErrorKind::Invalid | ErrorKind::Forbidden | ErrorKind::Unavailable => error.into(),
         _ => ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox did not answer: {error}")),
     }
 }

@@ -26,6 +26,7 @@ fn is_idempotent_post(request: &Request<Body>) -> bool {
         | ["sandboxes", "delete"]
         | ["plan" | "destroy" | "warm" | "gc"]
         | ["blobs", "missing"]
+        | ["project", "grant" | "revoke"]
         | ["templates", "tags"]
         | ["published", _]
         | ["nodes", _, "drain"] => true,

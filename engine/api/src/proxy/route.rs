@@ -58,6 +58,10 @@ pub(crate) fn route(domain: Option<&str>, request: &mut Request<Body>) -> Option
     Some(route)
 }
 
+pub(super) fn is_by_host(domain: Option<&str>, request: &Request<Body>) -> bool {
+    text(request.headers(), header::HOST.as_str()).is_some_and(|host| by_host(host, domain).is_some())
+}
+
 /// `<port>-<id>.<domain>`. The API's own host may have that shape, so under another domain the id must look like ours.
 fn by_host(host: &str, domain: Option<&str>) -> Option<Route> {
     let (label, rest) = host.split_once('.')?;
