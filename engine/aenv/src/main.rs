@@ -10,6 +10,7 @@ mod image_settings;
 mod interrupt;
 mod nodes;
 mod output;
+mod project;
 mod publish;
 mod sandboxes;
 mod server;
@@ -109,6 +110,9 @@ enum Verb {
     /// Manage API keys
     #[command(subcommand)]
     Auth(auth::Auth),
+    /// Show a project, and manage its grants and registry logins
+    #[command(subcommand)]
+    Project(project::Project),
     /// Print the variables that point the E2B SDKs at the server
     Env(auth::Env),
     /// Install what this host lacks
@@ -180,6 +184,7 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Gc(verb) => block_on(verb.run(&settings()?)),
         Verb::Node(verb) => block_on(verb.run(&settings()?)),
         Verb::Auth(verb) => block_on(verb.run(&settings()?)),
+        Verb::Project(verb) => block_on(verb.run(&settings()?)),
         Verb::Env(verb) => block_on(verb.run(&settings()?)),
         Verb::Man { folder } => Ok(clap_mangen::generate_to(command(), folder).map(|()| ExitCode::SUCCESS)?),
         Verb::Completions { shell } => {

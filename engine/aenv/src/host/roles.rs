@@ -77,7 +77,12 @@ impl Cluster {
                 let images = Images::new(LayerStore::new(home.join("layers"))?, images_config(settings))?;
                 let bucket = images.bucket().context("the object store cannot be used")?.clone();
                 let require_vm = settings.isolation == Some(Isolation::Vm);
-                let control = aenv_control::Config { home, require_vm, api_key: settings.api_key.clone() };
+                let control = aenv_control::Config {
+                    home,
+                    require_vm,
+                    api_key: settings.api_key.clone(),
+                    open_ranges: settings.open_ranges.clone(),
+                };
                 let options = scheduler::Options { control, api, bucket, object_store, node_pods: self.node_pods };
                 scheduler::serve(listener, config, options, terminate).await
             }

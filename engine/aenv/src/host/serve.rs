@@ -148,6 +148,7 @@ async fn serve(
         home: home.to_owned(),
         require_vm: settings.isolation == Some(Isolation::Vm),
         api_key: settings.api_key.clone(),
+        open_ranges: settings.open_ranges.clone(),
     };
     let control = Control::open(config, Arc::new(node)).await?;
     let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
