@@ -101,6 +101,8 @@ def stand_in_internet(server: Server, *, as_system_resolver: bool = True) -> Ite
 
 @pytest.fixture
 def guests(server: Server) -> Iterator[Guests]:
+    ranges = ["--private-range", "10.9.0.0/16", "--private-range", "169.254.77.7"]
+    server.cli("project", "grant", "--project", "guests", "--host-port", MODEL_PORT, *ranges)
     with stand_in_internet(server), small_guests(server, POOLS) as guests:
         yield guests
 
