@@ -58,6 +58,7 @@ def world(tmp_path_factory):
         neighbour.api("PUT", "/aenv/v1/project/logins/registry.test", json={"username": SECRET, "password": SECRET})
         eventually(lambda: neighbour.json("status")["pools"][0]["ready"] == 1)
         things = {"sandbox": sandbox["sandboxID"], "template": build["templateID"], "build": build["buildID"]}
+        things["token"] = sandbox["envdAccessToken"]
         things |= {"volume": make("/volumes", name="their-volume")["volumeID"], "file": str(neighbour.file)}
         processes = [line.split()[1] for line in admin.leftovers() if line.startswith("guest ")]
         assert len(processes) >= 2
@@ -197,7 +198,9 @@ def test_no_route_reads_or_changes_another_projects_things(world, project):
         if route in ("POST /aenv/v1/plan", "POST /aenv/v1/apply"):
             answers.append(call(world, intruder, route, **request(project="prod")))
             assert answers[-1].status_code == 403
-        if route not in shared and any(SECRET in answer.text or "envdAccessToken" in answer.text for answer in answers):
+        if route not in shared and any(
+            SECRET in answer.text or world.things["token"] in answer.text for answer in answers
+        ):
             wrong.append((route, "tells a secret"))
     for port, path in [(49983, "/files?path=/secret"), (49983, "/envs"), (49999, "/"), (80, "/")]:
         answer = intruder.api("GET", f"/proxy/{world.things['sandbox']}/{port}{path}")
@@ -232,7 +235,7 @@ def everything(host_file, port):
             {PYTHON}
             cpus 1; memory "128MiB"; disk "1GiB"; isolation "container"
             build-network {{ deny "0.0.0.0/0"; }}
-            network {{ allow "0.0.0.0/0" "*"; }}
+            network {{ allow "0.0.0.0/0" "*.test"; }}
             secret "OWN"
             env TARGET="{{{{path}}}}"
             user "root"
