@@ -166,3 +166,8 @@ def test_a_dockerfile_reaches_buildkit_only_while_it_is_granted(admin):
     team.apply('template "later" lazy=#true { from dockerfile="Dockerfile"; }')
     change(admin, "revoke", "builder", "--dockerfiles")
     assert "--dockerfiles" in refusal(team.cli("start", "later", "--detach", check=False))
+
+
+def test_a_projects_own_image_needs_no_grant(team, layout):
+    assert pull(team, f"oci:{layout.path}:busybox").returncode == 0
+    assert read(team, "pulled", "/etc/group")[0] == "root:x:0:"
