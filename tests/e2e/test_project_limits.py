@@ -1,10 +1,8 @@
 """What a project's limit counts, what keeps a volume, and whose spares give way on a full host."""
 
-import re
-from pathlib import Path
-
 from authoring import SMALL
 from harness import PYTHON, eventually
+from test_admission import host_mib
 
 APP = f'template "app" {{ {SMALL}; }}\n'
 
@@ -73,9 +71,11 @@ def test_a_volume_that_a_spare_or_a_job_mounts_cannot_be_deleted(team):
 
 
 def test_a_start_that_cannot_fit_ends_no_spare_of_another_project(new_server):
-    memory = {name: int(kib) >> 10 for name, kib in re.findall(r"(Mem\w+): +(\d+)", Path("/proc/meminfo").read_text())}
+    total, margin = host_mib("MemTotal"), host_mib("MemTotal") // 16
+    # On a nearly empty host the node could tell by itself that no eviction helps.
+    _in_use = b"x" * (margin << 20)
     # Room for small sandboxes, and half of what one needs that declares the whole host.
-    server = new_server(reserve_memory=f"{memory['MemAvailable'] - memory['MemTotal'] // 16}MiB")
+    server = new_server(reserve_memory=f"{host_mib('MemAvailable') - margin}MiB")
     victim, greedy = server.project("victim"), server.project("greedy")
     victim.apply(APP + 'pool "spares" from="app" warm=2')
     greedy.apply(f'template "app" {{ {PYTHON}; memory "128MiB"; }}')
@@ -84,6 +84,6 @@ def test_a_start_that_cannot_fit_ends_no_spare_of_another_project(new_server):
         return {line for line in server.leftovers() if line.startswith("guest ")}
 
     before = guests()
-    answer = greedy.api("POST", "/sandboxes", json={"templateID": "app", "memoryMB": memory["MemTotal"] - 300})
-    assert answer.status_code == 429, answer.text
+    answer = greedy.api("POST", "/sandboxes", json={"templateID": "app", "memoryMB": total - 300})
+    assert answer.status_code == 429 and "are available" in answer.text, answer.text
     assert ready(victim) == 2 and guests() == before
