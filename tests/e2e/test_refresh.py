@@ -66,7 +66,9 @@ def test_a_dockerfile_is_built_again_once_its_base_has_moved(
 
 
 @pytest.mark.parametrize(("name", "flags"), [("envs.aenv.kdl", []), ("renamed.aenv.kdl", ["--adopt"])])
-def test_pins_follow_a_file_to_another_path(team, registry, prefix, publish_image, tmp_path, name, flags):
+def test_pins_follow_a_file_to_another_path(server, team, registry, prefix, publish_image, tmp_path, name, flags):
+    project = team.json("status")["project"]
+    server.cli("project", "grant", "--project", project, "--host-port", registry.rpartition(":")[2])
     text = f'template "app" {{ from image="{registry}/{prefix}"; }}'
     publish_image("1")
     team.apply(text)

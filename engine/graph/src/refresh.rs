@@ -35,7 +35,7 @@ impl Pins<'_> {
                     let Ok(path) = self.graph.0.blobs.path(self.project, *dockerfile) else { continue };
                     let text = dockerfile::read(&path).await.map_err(|error| error.at(recipe.origin_place))?;
                     let references = dockerfile::bases(&text, args);
-                    places.extend(references.iter().map(|reference| (reference.clone(), recipe.origin_place)));
+                    places.extend(references.iter().map(|reference| (reference.clone(), recipe)));
                     bases.insert(name, references);
                 }
                 _ => {}
@@ -43,10 +43,10 @@ impl Pins<'_> {
         }
 
         let mut lookups = Vec::new();
-        for (reference, place) in places {
+        for (reference, recipe) in places {
             lookups.push(async move {
-                let digest = self.resolve(&reference, None).await;
-                let digest = digest.map_err(|error| error.during("cannot refresh the Dockerfile").at(place))?;
+                let digest = self.resolve(recipe, &reference, None).await;
+                let digest = digest.map_err(|error| error.during("cannot refresh the Dockerfile").at(recipe.origin_place))?;
                 Ok::<_, Error>((reference, digest))
             });
         }

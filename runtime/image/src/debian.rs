@@ -100,6 +100,7 @@ impl Recipe {
         let unwritable = format!("cannot write to the cache at {}", cache.display());
         let cache = std::path::absolute(cache).context(&unwritable)?;
         let work = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache)).context(&unwritable)?;
+        gather_keys(&work.path().join(KEYS)).context("cannot write Debian's keys")?;
         let mut command = self.command(work.path(), &work.path().join("root.tar"));
         let output = timeout(DEADLINE, command.args(["--simulate", "--verbose"]).stdout(Stdio::piped()).output()).await;
         let output = output.map_err(|_| internal("mmdebstrap took over an hour"))?.context("cannot run mmdebstrap")?;

@@ -20,12 +20,14 @@ mod registry;
 mod remote;
 mod store;
 mod tarballs;
+mod tenant;
 
 pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 pub use crate::debian_keys::debian_keyring;
 pub use crate::images::{Found, Image, Images};
 pub use crate::remote::{Bucket, S3Endpoint};
 pub use crate::store::{LayerId, LayerStore};
+pub use crate::tenant::Confinement;
 
 /// The size of the filesystem in every image, and so the smallest disk that can hold one.
 pub const FILESYSTEM_BYTES: u64 = 64 << 30;

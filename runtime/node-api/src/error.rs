@@ -31,11 +31,12 @@ impl From<ErrorKind> for Fault {
     /// Never the guest's: only whoever ran its program can know that.
     fn from(kind: ErrorKind) -> Self {
         match kind {
-            ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict => Self::Caller,
+            ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict | ErrorKind::Forbidden => Self::Caller,
             ErrorKind::NotRunning
             | ErrorKind::Exhausted
             | ErrorKind::PortClosed
             | ErrorKind::Unavailable
+            | ErrorKind::NeverAnswered
             | ErrorKind::Internal => Self::Host,
         }
     }
@@ -51,6 +52,8 @@ pub enum Remedy {
     Wait,
     /// Ending another sandbox makes room, and so may waiting.
     Evict,
+    /// As `Evict`, if the sandboxes that end hold this much between them.
+    Free { memory_mib: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +66,8 @@ pub enum ErrorKind {
     Conflict,
     /// The request is at fault, a failing `on-fork` command included.
     Invalid,
+    /// The project lacks a grant.
+    Forbidden,
     /// There is no room. Without a [`Remedy`], nothing that control can do would make any.
     Exhausted,
     /// Nothing listens on that port.

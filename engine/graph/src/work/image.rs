@@ -24,7 +24,7 @@ impl Work {
         let pins = Pins { graph: &self.graph, project: &self.project, file: self.file.as_deref() };
         let mut digest = match image {
             Image::Registry { reference } => {
-                Some(self.or_cancel(pins.digest(reference, self.credentials.clone(), self.refresh)).await??)
+                Some(self.or_cancel(pins.digest(&self.recipe, reference, self.credentials.clone(), self.refresh)).await??)
             }
             _ => pins.refreshed(image).await?,
         };
@@ -52,6 +52,7 @@ impl Work {
         {
             *text = dockerfile::with_bases(text, args, &bases);
         }
+        let source = self.graph.control().image_source(&self.project, self.recipe.by_project, source)?;
         let (progress, mut lines) = mpsc::unbounded_channel();
         let (graph, project) = (self.graph.clone(), self.project.clone());
         // The node finishes an import whatever becomes of its caller, so the result is kept for the next one.

@@ -205,6 +205,7 @@ impl Endpoint {
         let Some(realm) = Url::parse(&realm).ok().filter(|realm| is_safe(realm, url)) else {
             return Err(invalid(format!("{} sends us to log in at {realm:?}, which is not safe", self.name)).into());
         };
+        self.config.check_reach(&realm)?;
         let scope =
             scope.unwrap_or_else(|| format!("repository:{}:pull", repository_in(url).unwrap_or(&self.repository)));
         // A query has a field for each scope, and a form has one for all.
@@ -245,7 +246,10 @@ impl Endpoint {
         let answer = format!("{name} answered {status}{}{detail}", if detail.is_empty() { "" } else { ": " });
         Err(match status.as_u16() {
             404 => not_found(format!("{answer}; check the image's name and tag")).into(),
-            401 | 403 => invalid(format!("{answer}; check the image's name, or run `docker login {name}`")).into(),
+            401 | 403 => {
+                let login = self.config.login_command();
+                invalid(format!("{answer}; check the image's name, or run `{login} {name}`")).into()
+            }
             408 | 429 | 500 | 502.. => {
                 Failure { error: internal(answer), retry_after: Some(Duration::from_secs(asked_wait.unwrap_or(0))) }
             }
