@@ -11,6 +11,7 @@ mod loop_device;
 mod protocol;
 mod server;
 mod ublk;
+mod udev;
 
 use std::fmt::Display;
 use std::io;
@@ -20,6 +21,7 @@ pub use disk::{Attached, DiskKind, DiskSpec, Error, ServerInfo, Transport};
 pub use loop_device::LoopDevice;
 pub use server::block_server_main;
 pub use ublk::check_ublk;
+pub use udev::keep_udev_away;
 
 /// Says what was being done when an error came, and keeps its kind.
 trait Context<T> {

@@ -79,7 +79,9 @@ impl Devices {
         let id = self.allocate(&mut control)?;
         let started = (control.exchange(abi::SET_PARAMS, id, params_for(&backing)))
             .and_then(|_| queue::serve(id, backing))
-            .and_then(|()| control.command(abi::START_DEV, id));
+            .and_then(|()| control.command(abi::START_DEV, id))
+            // A container's `/dev` need not show new devices.
+            .and_then(|()| fs::metadata(device_path(id)).map(drop));
         started.inspect_err(|_| self.delete(id)).context("starting a ublk device").map(|()| id)
     }
 

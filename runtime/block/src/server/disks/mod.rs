@@ -4,7 +4,7 @@ mod recovery;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
 use aenv_image::{LayerId, LayerStore};
@@ -27,6 +27,8 @@ pub struct Disks {
     wanted: Option<Transport>,
     /// Kept even when FUSE is wanted, for the devices of an earlier server.
     ublk: Result<ublk::Devices, String>,
+    /// Why a device could not be made. Trying again could take a minute for each disk.
+    ublk_failure: OnceLock<String>,
     fuse: Mutex<Option<Arc<FuseMount>>>,
     keeper: Arc<Keeper>,
     stacks: Mutex<StackCache>,
@@ -81,6 +83,7 @@ impl Disks {
             store,
             wanted,
             ublk: ublk::Devices::new(dir),
+            ublk_failure: OnceLock::new(),
             fuse: Mutex::default(),
             keeper,
             stacks: Mutex::default(),
@@ -184,8 +187,9 @@ impl Disks {
     }
 
     fn usable_ublk(&self) -> Result<&ublk::Devices, &str> {
-        match self.wanted {
-            Some(Transport::Fuse) => Err("FUSE was asked for"),
+        match (self.wanted, self.ublk_failure.get()) {
+            (Some(Transport::Fuse), _) => Err("FUSE was asked for"),
+            (_, Some(failure)) => Err(failure),
             _ => self.ublk.as_ref().map_err(String::as_str),
         }
     }
@@ -203,8 +207,11 @@ impl Disks {
     fn expose(&self, spec: &DiskSpec, backing: &Arc<Backing>) -> io::Result<Device> {
         if let (Ok(devices), DiskKind::Drive { .. } | DiskKind::Image) = (self.usable_ublk(), spec.kind) {
             match devices.add(backing.clone()) {
-                Err(error) if error.kind() == io::ErrorKind::QuotaExceeded && self.wanted.is_none() => {
+                Err(error) if self.wanted.is_none() => {
                     eprintln!("disk {} uses FUSE: {error}", spec.name);
+                    if error.kind() != io::ErrorKind::QuotaExceeded {
+                        self.ublk_failure.get_or_init(|| error.to_string());
+                    }
                 }
                 added => return added.map(Device::Ublk),
             }
