@@ -43,6 +43,11 @@ pub fn virtual_size(store: &LayerStore, layers: &[LayerId]) -> Result<u64> {
     layers.last().map_or(Ok(0), |top| Ok(open(store, top)?.info().virtual_size))
 }
 
+/// How much data a stack shows.
+pub fn data_bytes(store: &LayerStore, layers: &[LayerId]) -> Result<u64> {
+    Ok(store.stack(layers)?.data_ranges().map(|range| range.end - range.start).sum())
+}
+
 pub fn from_memory_file(store: &LayerStore, memory: &File) -> Result<LayerId> {
     write(store, |out| layer_from_sparse_file(memory, out)).context("storing the sandbox's memory")
 }

@@ -94,7 +94,7 @@ impl Backing {
             Some(disk) if offset.saturating_add(len) > disk.size() => Err(Errno::NOSPC),
             Some(_) if self.is_abandoned.load(Ordering::Relaxed) => Ok(()),
             Some(disk) => match apply(disk) {
-                Err(error) if error.kind() == io::ErrorKind::StorageFull && !disk.has_quota() => return None,
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => return None,
                 applied => applied.map_err(|error| self.lost(&error)),
             },
         })
@@ -110,6 +110,7 @@ impl Backing {
         if !self.has_logged.swap(true, Ordering::Relaxed) {
             eprintln!("disk {}: {error}", self.name);
         }
-        if error.kind() == io::ErrorKind::StorageFull { Errno::NOSPC } else { Errno::IO }
+        let lacks_room = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        if lacks_room { Errno::NOSPC } else { Errno::IO }
     }
 }

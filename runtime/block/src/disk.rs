@@ -23,7 +23,7 @@ pub struct DiskSpec {
 pub enum DiskKind {
     /// A microVM's writable drive: a ublk device node, or without ublk a regular file (mode 0600; it takes `chown`
     /// and `chmod`, and can be bind-mounted). Writes that need more than `quota` bytes in one upper get `ENOSPC`.
-    /// Without one, they wait while the host's disk is full.
+    /// Others wait while the host's disk is full.
     Drive { quota: Option<u64> },
     /// Always a read-only block device, for the host to mount: ublk, or a loop device.
     Image,

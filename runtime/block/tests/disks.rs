@@ -162,7 +162,7 @@ async fn a_lost_write_fails_the_next_seal(home: &Home) {
     let expected = if home.config.transport == Some(Transport::Ublk) { libc::EIO } else { libc::ENOSPC };
     assert_eq!(write(MIB).unwrap_err().raw_os_error(), Some(expected));
     let error = home.client.seal("small").await.unwrap_err().to_string();
-    assert!(error.contains("was lost") && error.contains("No space left"), "{error}");
+    assert!(error.contains("was lost") && error.contains("more than its `disk` allows"), "{error}");
     assert_eq!(home.client.seal("small").await.unwrap().len(), 1);
 }
 

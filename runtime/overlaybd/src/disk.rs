@@ -44,10 +44,6 @@ impl Disk {
         self.layers.read().upper.data_bytes()
     }
 
-    pub fn has_quota(&self) -> bool {
-        self.layers.read().upper.has_quota()
-    }
-
     /// Whether anything was written or zeroed since the last seal.
     pub fn is_changed(&self) -> bool {
         !self.layers.read().upper.is_empty()

@@ -27,7 +27,7 @@ fn a_quota_refuses_only_what_needs_new_room() {
     let disk = Disk::new(Stack::default(), upper);
     disk.write_all_at(&[page(1), page(2)].concat(), 0).unwrap();
     let refusal = disk.write_all_at(&[page(3), page(3)].concat(), PAGE).unwrap_err();
-    assert_eq!(refusal.kind(), ErrorKind::StorageFull);
+    assert_eq!(refusal.kind(), ErrorKind::QuotaExceeded);
     assert_eq!((page_at(&disk, 1), page_at(&disk, 2)), (page(2), page(0)));
 
     disk.write_all_at(&page(4), PAGE).unwrap();

@@ -66,7 +66,7 @@ impl Upper {
         })
     }
 
-    /// A write that would make the upper hold more than `quota` bytes fails with `ENOSPC` and changes nothing.
+    /// A write that would make the upper hold more than `quota` bytes fails with `QuotaExceeded` and changes nothing.
     pub fn with_quota(self, quota: Option<u64>) -> Self {
         Self { quota, ..self }
     }
@@ -77,10 +77,6 @@ impl Upper {
 
     pub(crate) fn virtual_size(&self) -> u64 {
         self.info.virtual_size
-    }
-
-    pub(crate) fn has_quota(&self) -> bool {
-        self.quota.is_some()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -112,7 +108,7 @@ impl Upper {
         let held = self.stored_within(offset..end);
         let needed = data.len() as u64 - held.iter().map(Extent::len).sum::<u64>();
         if needed > 0 && self.quota.is_some_and(|quota| self.space.used() + needed > quota) {
-            return Err(Errno::NOSPC.into());
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "the sandbox wrote more than its `disk` allows"));
         }
 
         let mut fresh = Vec::new();
