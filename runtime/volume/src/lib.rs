@@ -4,9 +4,11 @@
 //! joins a guest's or a client's path to a host path: it works from descriptors, which the kernel confines.
 
 mod content;
+mod image;
 mod nfs;
+mod room;
 mod tree;
 mod volumes;
 
 pub use nfs::{NFS_PORT, Nfs, nfs_mount};
-pub use volumes::Volumes;
+pub use volumes::{VolumeSize, Volumes};

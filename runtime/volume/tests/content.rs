@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 
 use aenv_node_api::{ErrorKind, VolumeId};
-use aenv_volume::Volumes;
+use aenv_volume::{VolumeSize, Volumes};
 use axum::body::{Body, Bytes, to_bytes};
 use axum::http::Request;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
@@ -26,7 +26,7 @@ impl Fixture {
             return None;
         }
         let (home, id) = (tempfile::tempdir().unwrap(), VolumeId::random());
-        let volumes = Volumes::open(home.path().join("volumes")).unwrap();
+        let volumes = Volumes::open(home.path().join("volumes"), VolumeSize::Unlimited).unwrap();
         volumes.create(&id).await.unwrap();
         Some(Self { root: volumes.path(&id).unwrap(), home, volumes, id })
     }
@@ -181,7 +181,7 @@ async fn a_volume_lasts_until_it_is_deleted_however_deep_it_is() {
     drop(dir);
     let staging = volume.root.with_file_name(".staging");
     fs::write(staging.join("torn"), "").unwrap();
-    let reopened = Volumes::open(volume.root.parent().unwrap()).unwrap();
+    let reopened = Volumes::open(volume.root.parent().unwrap(), VolumeSize::Unlimited).unwrap();
     reopened.create(&volume.id).await.unwrap();
     assert!(reopened.path(&volume.id).unwrap().join("d/d").is_dir());
 
