@@ -103,6 +103,8 @@ enum Verb {
     Shutdown(server::Shutdown),
     /// Delete the snapshots that nothing uses
     Gc(server::Gc),
+    /// Read all that the server stores, and report what is damaged
+    Verify(server::Verify),
     /// List and drain a cluster's nodes
     #[command(subcommand)]
     Node(nodes::Node),
@@ -178,6 +180,7 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Shutdown(verb) => block_on(verb.run(&settings()?)),
         Verb::Dashboard(verb) => block_on(verb.run(&settings()?)),
         Verb::Gc(verb) => block_on(verb.run(&settings()?)),
+        Verb::Verify(verb) => block_on(verb.run(&settings()?)),
         Verb::Node(verb) => block_on(verb.run(&settings()?)),
         Verb::Auth(verb) => block_on(verb.run(&settings()?)),
         Verb::Env(verb) => block_on(verb.run(&settings()?)),

@@ -1,4 +1,4 @@
-//! `status`, `shutdown` and `gc`
+//! `status`, `shutdown`, `gc` and `verify`
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -129,5 +129,39 @@ impl Gc {
             );
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// Print the outcome as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Verify {
+    pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
+        let api = Api::connect(settings).await?;
+        let verified: aenv_graph::Verified = api.post("/aenv/v1/verify", &[], &json!({})).await?;
+        let exit_code = output::exit_code(verified.damaged.is_empty());
+        if self.json {
+            return output::json(&verified).map(|()| exit_code);
+        }
+        for damaged in &verified.damaged {
+            out!("{} {}", output::plain(&damaged.path), output::plain(&damaged.problem));
+            for (label, users) in [("names", &damaged.names), ("sandboxes", &damaged.sandboxes)] {
+                if !users.is_empty() {
+                    out!("  {label}: {}", output::plain(&users.join(", ")));
+                }
+            }
+        }
+        let checked = output::count(verified.checked, "stored item");
+        match verified.damaged.len() {
+            0 => out!("Read {checked}, and found no damage."),
+            damaged => {
+                out!("Read {checked}, and found {damaged} damaged. `aenv apply` builds again what a file declares.")
+            }
+        }
+        Ok(exit_code)
     }
 }

@@ -9,6 +9,7 @@ use aenv_block::Transport;
 use aenv_dsl::Isolation;
 use aenv_image::ImagesConfig;
 use aenv_net::Ipv4Net;
+use aenv_node::VolumeSize;
 use anyhow::{Context, Result, anyhow};
 use clap::{Arg, ArgMatches};
 
@@ -34,7 +35,11 @@ const SETTINGS: &[Setting] = &[
     client("api-key", "KEY", "The key to use [default: the administrator's, from the home]"),
     client("project", "NAME", "The project to act in, with the administrator's key"),
     server("listen", "ADDRESS:PORT", "Where the server listens [default: 127.0.0.1:8000]"),
-    server("backend", "NAME", "auto, firecracker or container [default: auto]"),
+    server(
+        "backend",
+        "NAME",
+        "auto, firecracker or container; auto keeps the one that the home has had [default: auto]",
+    ),
     server("isolation", "LEVEL", "With `vm`, the server never falls back to containers"),
     server("domain", "NAME", "Sandboxes' ports are served at <port>-<id>.<domain>"),
     server("tls-certificate", "FILE", "A PEM certificate chain, with which the port speaks TLS"),
@@ -51,8 +56,9 @@ const SETTINGS: &[Setting] = &[
     server("merge-pages", "on|off", "Let the kernel merge containers' equal pages, which leaks timing [default: off]"),
     server("spare-disks", "N", "The most empty disks to make for containers ahead of time [default: 256]"),
     server("max-sandboxes", "N", "How many sandboxes may run at once [default: as many as the host has room for]"),
-    server("reserve-memory", "SIZE", "The host's memory that starts leave free [default: 256MiB]"),
+    server("reserve-memory", "SIZE", "The memory that starts leave free [default: an eighth, from 256MiB to 1GiB]"),
     server("reserve-disk", "SIZE", "The room on the home's disk below which nothing starts [default: 256MiB]"),
+    server("volume-size", "SIZE", "The most that a volume may hold, or `unlimited` [default: a quarter of the disk]"),
     server("debian-mirror", "URL", "Where Debian packages come from"),
     server("buildkit-host", "ADDRESS", "The buildkitd that builds Dockerfiles [default: $BUILDKIT_HOST]"),
     server("docker-host", "ADDRESS", "The Docker engine that builds them otherwise [default: $DOCKER_HOST]"),
@@ -117,6 +123,7 @@ pub struct Settings {
     pub merge_pages: bool,
     pub spare_disks: usize,
     pub capacity: aenv_node::Capacity,
+    pub volume_size: VolumeSize,
     written: Values,
 }
 
@@ -194,6 +201,7 @@ impl Settings {
             merge_pages: false,
             spare_disks: 256,
             capacity: Default::default(),
+            volume_size: VolumeSize::default(),
             written: Values::new(),
         }
     }
@@ -269,8 +277,13 @@ impl Settings {
             "merge-pages" => self.merge_pages = value == "on",
             "spare-disks" => self.spare_disks = value.parse().map_err(|_| expected("a count"))?,
             "max-sandboxes" => self.capacity.max_sandboxes = Some(value.parse().map_err(|_| expected("a count"))?),
-            "reserve-memory" => self.capacity.reserve_memory_mib = aenv_dsl::parse_size(value)?,
+            "reserve-memory" => self.capacity.reserve_memory_mib = Some(aenv_dsl::parse_size(value)?),
             "reserve-disk" => self.capacity.reserve_disk_mib = aenv_dsl::parse_size(value)?,
+            "volume-size" if value == "unlimited" => self.volume_size = VolumeSize::Unlimited,
+            "volume-size" => {
+                let mib = Some(aenv_dsl::parse_size(value)?).filter(|mib| VolumeSize::RANGE_MIB.contains(mib));
+                self.volume_size = VolumeSize::Mib(mib.ok_or_else(|| expected("16MiB to 8TiB, or unlimited"))?);
+            }
             "hang-timeout" => self.hang_timeout = Duration::from_secs(aenv_dsl::parse_duration(value)?.max(1)),
             "min-free-disk" => self.min_free_bytes = Some(aenv_dsl::parse_size(value)?.saturating_mul(1 << 20)),
             _ => crate::image_settings::set(&mut self.images, name, value)?,

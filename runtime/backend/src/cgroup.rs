@@ -23,6 +23,7 @@ const V1_MEMORY_NAMES: [(&str, &str); 6] = [
     ("writeback", "file_writeback"),
 ];
 const CPU_PERIOD_MICROS: u64 = 100_000;
+const SLOWED_QUOTA_MICROS: u64 = CPU_PERIOD_MICROS / 5;
 const DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
@@ -164,17 +165,32 @@ impl Cgroup {
     }
 
     pub fn limit(&self, limits: Limits) -> Result<()> {
-        let quota = u64::from(limits.cpus) * CPU_PERIOD_MICROS;
+        self.set_cpu_quota(u64::from(limits.cpus) * CPU_PERIOD_MICROS)?;
         if self.unified {
-            write(&self.file("cpu", "cpu.max"), &format!("{quota} {CPU_PERIOD_MICROS}"))?;
             write(&self.file("memory", "memory.max"), &limits.memory_bytes.to_string())?;
         } else {
-            write(&self.file("cpu", "cpu.cfs_quota_us"), &quota.to_string())?;
             write(&self.file("memory", "memory.limit_in_bytes"), &limits.memory_bytes.to_string())?;
         }
         // A kernel without swap lacks the file.
         let _ = write(&self.file("memory", if self.unified { "memory.swap.max" } else { "memory.swappiness" }), "0");
         write(&self.file("pids", "pids.max"), &limits.processes.to_string())
+    }
+
+    /// Leaves it a fifth of one processor.
+    pub fn slow_down(&self) -> Result<()> {
+        self.set_cpu_quota(SLOWED_QUOTA_MICROS)
+    }
+
+    /// Undoes [`Self::slow_down`], if that was done.
+    pub fn speed_up(&self, cpus: u32) -> Result<()> {
+        if self.cpus() == 0 { self.set_cpu_quota(u64::from(cpus) * CPU_PERIOD_MICROS) } else { Ok(()) }
+    }
+
+    fn set_cpu_quota(&self, micros: u64) -> Result<()> {
+        match self.unified {
+            true => write(&self.file("cpu", "cpu.max"), &format!("{micros} {CPU_PERIOD_MICROS}")),
+            false => write(&self.file("cpu", "cpu.cfs_quota_us"), &micros.to_string()),
+        }
     }
 
     /// Keeps the cgroup to these processors. It comes before the first process.
@@ -225,11 +241,8 @@ impl Cgroup {
 
     /// Returns once every process has stopped.
     pub async fn freeze(&self) -> Result<()> {
-        let (control, request, state, frozen) = match self.unified {
-            true => ("cgroup.freeze", "1", "cgroup.events", "frozen 1"),
-            false => ("freezer.state", "FROZEN", "freezer.state", "FROZEN"),
-        };
-        write(&self.file("freezer", control), request)?;
+        let (state, frozen) = if self.unified { ("cgroup.events", "frozen 1") } else { ("freezer.state", "FROZEN") };
+        self.begin_freezing()?;
         let deadline = Instant::now() + DEADLINE;
         while !fs::read_to_string(self.file("freezer", state))?.contains(frozen) {
             if Instant::now() > deadline {
@@ -239,6 +252,13 @@ impl Cgroup {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         Ok(())
+    }
+
+    pub fn begin_freezing(&self) -> Result<()> {
+        match self.unified {
+            true => write(&self.file("freezer", "cgroup.freeze"), "1"),
+            false => write(&self.file("freezer", "freezer.state"), "FROZEN"),
+        }
     }
 
     pub fn is_frozen(&self) -> bool {

@@ -46,6 +46,8 @@ pub trait Backend: Send + Sync + 'static {
     fn shared_bytes(&self, _manifest: &Manifest) -> u64 {
         0
     }
+    /// Memory is short: lets go of what is kept only to make starts quicker.
+    fn release_caches(&self) {}
     /// Finds a guest that an earlier server started, by its last [`Instance::record`]. It runs afterwards, even if that
     /// server died during a capture.
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>>;
@@ -112,6 +114,8 @@ pub struct VolumeMount {
 pub struct CaptureOptions {
     pub memory: bool,
     pub stop: bool,
+    /// With `stop`: there is room for a second copy of the guest, to try whether it can be restored.
+    pub rehearse: bool,
     /// A template's step, whose files every sandbox of the template will share.
     pub step: bool,
     /// The guest has no process but envd, which a new one could replace.

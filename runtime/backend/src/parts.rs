@@ -15,6 +15,10 @@ impl PartId {
     pub fn random() -> Self {
         Self(SnapshotId::random())
     }
+
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod health;
 mod id;
 mod image;
 mod published;
@@ -21,6 +22,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{broadcast, mpsc};
 
 pub use crate::error::{Error, ErrorKind, Remedy, Result};
+pub use crate::health::*;
 pub use crate::id::{SandboxId, SnapshotId, VolumeId};
 pub use crate::image::*;
 pub use crate::published::*;
@@ -72,6 +74,21 @@ pub trait Node: Send + Sync + 'static {
     async fn shortfall(&self) -> Result<u64>;
     /// Makes up for a shortfall as far as it can, from what can be fetched again.
     async fn make_room(&self) -> Result<()>;
+
+    /// What the node does for lack of memory. Absent where it settles that by itself, and no status shows it.
+    fn memory_events(&self) -> Option<mpsc::UnboundedReceiver<MemoryEvent>> {
+        None
+    }
+
+    /// Whether a start or [`Self::verify`] has found the snapshot damaged.
+    fn is_damaged(&self, _snapshot: &SnapshotId) -> bool {
+        false
+    }
+    /// Reads all that is stored, and compares it with its checksums.
+    async fn verify(&self) -> Result<Verified> {
+        let message = "only a server on one host can be verified: a cluster's nodes check each snapshot before use";
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
 
     async fn create_volume(&self, volume: VolumeId) -> Result<()>;
     async fn delete_volume(&self, volume: VolumeId) -> Result<()>;

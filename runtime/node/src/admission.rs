@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Error, ErrorKind, Machine, Remedy};
+use aenv_node_api::{Error, ErrorKind, Remedy};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
 use tokio::time::timeout;
+
+use crate::memory::{Gauge, Space};
 
 /// A guest's process, disk and connections to envd, and a few of its clients' connections.
 const DESCRIPTORS_EACH: u64 = 16;
@@ -20,6 +22,9 @@ const DESCRIPTORS_FOR_THE_SERVER: u64 = 512;
 const LEAST_FOR_A_CAPTURE_MIB: u64 = 8;
 /// A guest must have room to grow to what it declares, up to one part in this many of the host.
 const GROWTH_SHARE: u64 = 8;
+/// Guests are evicted when less is available than the same share of the host, within these bounds.
+const LEAST_FLOOR_MIB: u64 = 256;
+const MOST_FLOOR_MIB: u64 = 1024;
 /// Memory comes free without anybody being told.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
@@ -27,18 +32,29 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 pub struct Capacity {
     /// Running at once, warm spares and builds included.
     pub max_sandboxes: Option<u64>,
-    /// What starts leave free.
-    pub reserve_memory_mib: u64,
+    /// What starts leave free. By default that is where evictions begin.
+    pub reserve_memory_mib: Option<u64>,
     pub reserve_disk_mib: u64,
 }
 
 impl Default for Capacity {
     fn default() -> Self {
-        Self { max_sandboxes: None, reserve_memory_mib: 256, reserve_disk_mib: 256 }
+        Self { max_sandboxes: None, reserve_memory_mib: None, reserve_disk_mib: 256 }
     }
 }
 
+impl Capacity {
+    fn reserve_mib(self, memory: Space) -> u64 {
+        self.reserve_memory_mib.unwrap_or(usual_floor_mib(memory))
+    }
+}
+
+fn usual_floor_mib(memory: Space) -> u64 {
+    (memory.total_mib / GROWTH_SHARE).clamp(LEAST_FLOOR_MIB, MOST_FLOOR_MIB)
+}
+
 pub struct Admission {
+    pub gauge: Gauge,
     capacity: Capacity,
     home: PathBuf,
     /// The least of the bounds on the count, and what sets it.
@@ -61,16 +77,11 @@ struct Taken {
 }
 
 #[derive(Clone, Copy)]
-struct Space {
-    total_mib: u64,
-    available_mib: u64,
-}
-
-#[derive(Clone, Copy)]
-struct Demand {
-    declared_mib: u64,
+pub struct Demand {
+    pub declared_mib: u64,
     /// What the start itself will take.
-    cost_mib: u64,
+    pub cost_mib: u64,
+    pub was_evicted: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -102,7 +113,7 @@ impl Drop for Ticket {
 }
 
 impl Admission {
-    pub fn new(capacity: Capacity, home: &Path) -> Self {
+    pub fn new(capacity: Capacity, home: &Path, gauge: Gauge) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let bounds = [
             (capacity.max_sandboxes.unwrap_or(u64::MAX), "its `max-sandboxes` setting allows"),
@@ -113,6 +124,7 @@ impl Admission {
             (aenv_net::MAX_SANDBOXES.into(), "it has network devices for"),
         ];
         Self {
+            gauge,
             capacity,
             home: home.to_owned(),
             most: bounds.into_iter().fold(bounds[0], Ord::min),
@@ -122,11 +134,11 @@ impl Admission {
     }
 
     /// Waits only for other starts to end. One of those may lower the cost, by loading what they share.
-    pub async fn admit(&self, machine: Machine, cost_mib: impl Fn() -> u64) -> Result<Ticket> {
+    pub async fn admit(&self, demand: impl Fn() -> Demand) -> Result<Ticket> {
         let _front = self.front.lock().await;
         loop {
             let ended = self.ledger.reservation_ended.notified();
-            if let Some(ticket) = self.reserve(Demand { declared_mib: machine.memory_mib, cost_mib: cost_mib() })? {
+            if let Some(ticket) = self.reserve(demand())? {
                 return Ok(ticket);
             }
             let _ = timeout(LOOK_AGAIN, ended).await;
@@ -137,7 +149,7 @@ impl Admission {
         let disk = self.disk()?;
         // Memory is read under the lock, or a start that ended meanwhile would be in neither figure.
         let mut taken = self.ledger.taken.lock();
-        if self.judge(demand, *taken, memory()?, disk)? == Verdict::Undecided {
+        if self.judge(demand, *taken, self.gauge.read()?, disk)? == Verdict::Undecided {
             return Ok(None);
         }
         taken.guests += 1;
@@ -147,14 +159,14 @@ impl Admission {
 
     /// What no eviction can mend comes first, so that no spare is ended in vain.
     fn judge(&self, demand: Demand, taken: Taken, memory: Space, disk: Space) -> Result<Verdict, Error> {
-        let Capacity { reserve_memory_mib, reserve_disk_mib, .. } = self.capacity;
-        let (Demand { declared_mib, cost_mib }, Space { total_mib, available_mib }) = (demand, memory);
+        let (declared_mib, reserve_disk_mib) = (demand.declared_mib, self.capacity.reserve_disk_mib);
+        let Space { total_mib, available_mib } = memory;
         if declared_mib > total_mib {
             let message =
                 format!("the sandbox asks for {declared_mib} MiB of memory, and this host has {total_mib} MiB");
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        let wanted_mib = cost_mib.max(declared_mib.min(total_mib / GROWTH_SHARE));
+        let (wanted_mib, reserve_memory_mib) = self.needs(demand, taken, memory);
         let needed_mib = wanted_mib.saturating_add(reserve_memory_mib);
         let needs =
             || format!("a start needs {wanted_mib} MiB beside the {reserve_memory_mib} MiB of `reserve-memory`");
@@ -187,6 +199,31 @@ impl Admission {
         Err(Error::new(ErrorKind::Exhausted, format!("the host is full: {lack}. {advice}")).with_remedy(remedy))
     }
 
+    /// What a start wants, and what it must leave free. A guest that was evicted need leave none if it is alone.
+    fn needs(&self, demand: Demand, taken: Taken, memory: Space) -> (u64, u64) {
+        if demand.was_evicted && taken.guests == 0 {
+            return (demand.cost_mib, 0);
+        }
+        let growth_mib = demand.declared_mib.min(memory.total_mib / GROWTH_SHARE);
+        (demand.cost_mib.max(growth_mib), self.capacity.reserve_mib(memory))
+    }
+
+    pub fn has_memory_for(&self, demand: Demand) -> Result<bool> {
+        let (taken, memory) = (*self.ledger.taken.lock(), self.gauge.read()?);
+        let (wanted_mib, reserve_mib) = self.needs(demand, taken, memory);
+        Ok(memory.available_mib >= wanted_mib.saturating_add(reserve_mib))
+    }
+
+    /// How much guests can still take before some are evicted.
+    pub fn headroom_mib(&self) -> u64 {
+        let Ok(memory) = self.gauge.read() else { return u64::MAX };
+        memory.available_mib.saturating_sub(self.capacity.reserve_mib(memory).min(usual_floor_mib(memory)))
+    }
+
+    pub fn guests(&self) -> u64 {
+        self.ledger.taken.lock().guests
+    }
+
     /// A capture has its guest write out what it holds, which on a full disk would lose it.
     pub fn admit_capture(&self) -> Result<()> {
         if self.is_disk_full() { Err(std::io::Error::from(rustix::io::Errno::NOSPC).into()) } else { Ok(()) }
@@ -209,14 +246,6 @@ impl Admission {
     }
 }
 
-fn memory() -> Result<Space> {
-    let text = std::fs::read_to_string("/proc/meminfo")?;
-    let kib =
-        |name| text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
-    let (total, available) = kib("MemTotal:").zip(kib("MemAvailable:")).context("cannot read /proc/meminfo")?;
-    Ok(Space { total_mib: total >> 10, available_mib: available >> 10 })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -225,7 +254,8 @@ mod tests {
     const ROOMY: Space = Space { total_mib: HOST_MIB, available_mib: HOST_MIB - 1024 };
 
     fn admission(capacity: Capacity) -> Admission {
-        Admission { most: (2000, "the test allows"), ..Admission::new(capacity, Path::new("/")) }
+        let gauge = Gauge::new(&aenv_backend::Cgroups::named("unused"));
+        Admission { most: (2000, "the test allows"), ..Admission::new(capacity, Path::new("/"), gauge) }
     }
 
     /// How many children are admitted, if each goes on using what its start cost.
@@ -240,22 +270,24 @@ mod tests {
 
     #[test]
     fn children_count_for_what_they_use_and_leave_room_to_grow() {
-        assert_eq!(fill(Demand { declared_mib: 2048, cost_mib: 5 }).0, 2000);
-        assert_eq!(fill(Demand { declared_mib: HOST_MIB, cost_mib: 5 }).0, 2000);
-        let (heavy, left) = fill(Demand { declared_mib: 2048, cost_mib: 1024 });
+        assert_eq!(fill(Demand { declared_mib: 2048, cost_mib: 5, was_evicted: false }).0, 2000);
+        assert_eq!(fill(Demand { declared_mib: HOST_MIB, cost_mib: 5, was_evicted: false }).0, 2000);
+        let (heavy, left) = fill(Demand { declared_mib: 2048, cost_mib: 1024, was_evicted: false });
         assert_eq!((heavy, left.available_mib), (21, 2048));
     }
 
     #[test]
     fn reservations_delay_a_start_and_never_refuse_it() {
-        let (admission, demand) = (admission(Capacity::default()), Demand { declared_mib: 8192, cost_mib: 6000 });
+        let (admission, demand) =
+            (admission(Capacity::default()), Demand { declared_mib: 8192, cost_mib: 6000, was_evicted: false });
         let judge = |guests| admission.judge(demand, Taken { guests, reserved_mib: guests * 6000 }, ROOMY, ROOMY);
         assert_eq!([2, 3, 9].map(judge), [Ok(Verdict::Granted), Ok(Verdict::Undecided), Ok(Verdict::Undecided)]);
     }
 
     #[test]
     fn a_refusal_says_what_could_help() {
-        let (short, demand) = (Space { available_mib: 100, ..ROOMY }, Demand { declared_mib: 512, cost_mib: 5 });
+        let (short, demand) =
+            (Space { available_mib: 100, ..ROOMY }, Demand { declared_mib: 512, cost_mib: 5, was_evicted: false });
         let remedy = |capacity, guests, memory, disk| {
             admission(capacity).judge(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
         };
@@ -264,7 +296,7 @@ mod tests {
         assert_eq!(remedy(usual, 2000, ROOMY, ROOMY), Some(Remedy::Evict));
         assert_eq!(remedy(usual, 0, short, ROOMY), Some(Remedy::Wait));
         assert_eq!(remedy(usual, 1, short, short), Some(Remedy::Wait));
-        assert_eq!(remedy(Capacity { reserve_memory_mib: HOST_MIB, ..usual }, 1, ROOMY, ROOMY), None);
+        assert_eq!(remedy(Capacity { reserve_memory_mib: Some(HOST_MIB), ..usual }, 1, ROOMY, ROOMY), None);
         assert_eq!(remedy(Capacity { reserve_disk_mib: HOST_MIB + 1, ..usual }, 1, ROOMY, ROOMY), None);
     }
 }

@@ -6,7 +6,8 @@ use aenv_node_api::*;
 use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response};
-use tokio::sync::{broadcast, oneshot};
+use http_body_util::BodyExt;
+use tokio::sync::{broadcast, mpsc, oneshot};
 use tracing::Instrument;
 
 use crate::error::for_caller;
@@ -27,10 +28,6 @@ impl LocalNode {
         };
         let outcome = self.0.operations.spawn(task.in_current_span()).await;
         outcome.unwrap_or_else(|error| Err(error.into())).map_err(for_caller)
-    }
-
-    fn link(&self, sandbox: &SandboxId) -> Result<aenv_guest::Link> {
-        Ok(self.0.find(sandbox).map_err(for_caller)?.link.clone())
     }
 }
 
@@ -131,6 +128,18 @@ impl Node for LocalNode {
         self.run(|node| async move { node.make_room().await }).await
     }
 
+    fn memory_events(&self) -> Option<mpsc::UnboundedReceiver<MemoryEvent>> {
+        Some(self.0.evictions.listen())
+    }
+
+    fn is_damaged(&self, snapshot: &SnapshotId) -> bool {
+        self.0.is_damaged(snapshot)
+    }
+
+    async fn verify(&self) -> Result<Verified> {
+        self.0.verify().await.map_err(for_caller)
+    }
+
     async fn create_volume(&self, volume: VolumeId) -> Result<()> {
         self.0.volumes.create(&volume).await
     }
@@ -144,10 +153,18 @@ impl Node for LocalNode {
     }
 
     async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> Result<Response<Body>> {
-        self.link(&sandbox)?.request(request).await
+        let in_use = self.0.begin_use(&sandbox).map_err(for_caller)?;
+        let response = in_use.0.link.request(request).await?;
+        // The use lasts as long as the body, which owns this closure.
+        let hold = move |error: axum::Error| {
+            let _in_use = &in_use;
+            error
+        };
+        Ok(response.map(|body| Body::new(body.map_err(hold))))
     }
 
     async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection> {
-        self.link(&sandbox)?.dial_port(port).await
+        let in_use = self.0.begin_use(&sandbox).map_err(for_caller)?;
+        in_use.0.link.dial_port(port).await
     }
 }

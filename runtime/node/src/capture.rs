@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_backend::{CaptureOptions, Manifest};
-use aenv_guest::Quiesce;
+use aenv_guest::{Detach, Quiesce};
 use aenv_node_api::{Capture, CaptureKind, ErrorKind, SandboxId, SnapshotId, SnapshotInfo, State};
 use anyhow::Result;
 
@@ -20,10 +20,13 @@ pub fn as_captured(pause: &Manifest, kind: CaptureKind) -> Manifest {
 }
 
 impl Shared {
-    pub(crate) async fn capture(&self, request: Capture) -> Result<SnapshotInfo> {
+    pub(crate) async fn capture(self: &Arc<Self>, request: Capture) -> Result<SnapshotInfo> {
         let Capture { sandbox, snapshot: id, kind } = request;
         self.check_unused(&id)?;
         let mut turn = self.turn(&sandbox).await?;
+        if kind == CaptureKind::Step {
+            self.wake_if_evicted(&mut turn).await?;
+        }
         let taken = match &turn.life.phase {
             Phase::Paused { snapshot, .. } => Ok(self.keep(as_captured(&snapshot.manifest, kind))),
             _ => self.capture_running(&mut turn, kind).await,
@@ -49,31 +52,47 @@ impl Shared {
         // Any snapshot but that of a fork with memory may be booted from its files alone.
         let (step, sync) = (kind == CaptureKind::Step, kind != CaptureKind::Fork);
         let idle = turn.sandbox.link.quiesce(Quiesce { kill_processes: step, sync }).await?.idle;
-        let taken = self.take(turn, CaptureOptions { memory: kind.has_memory(), stop: false, step, idle }).await;
+        let options = CaptureOptions { memory: kind.has_memory(), stop: false, rehearse: false, step, idle };
+        let taken = self.take(turn, options).await;
         self.carry_on(turn).await;
         taken
     }
 
     pub(crate) async fn pause(&self, id: &SandboxId, memory: bool) -> Result<()> {
         let mut turn = self.turn(id).await?;
+        if turn.sandbox.is_evicted() {
+            turn.sandbox.detach(Detach::Paused);
+            return Ok(());
+        }
         if let Phase::Paused { .. } = turn.life.phase {
             return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is already paused")));
         }
+        let headroom_mib = self.admission.headroom_mib();
+        let has_room_for_a_copy = headroom_mib >= turn.life.setup.machine.memory_mib
+            || headroom_mib >= self.admission.gauge.size_mib(&self.host.cgroups.get(id.as_str()));
+        let paused = self.save_and_stop(&mut turn, memory, has_room_for_a_copy).await?;
+        // It is paused once that is recorded, whatever becomes of the guest. The next start-up sweeps what is left.
+        if let Err(error) = self.leave(&mut turn, paused).await {
+            tracing::warn!(sandbox = %id, "cannot clear away a paused guest: {error:#}");
+        }
+        Ok(())
+    }
+
+    /// Records a pause, and gives the phase that the caller is to enter. After an error the guest runs on.
+    pub(crate) async fn save_and_stop(&self, turn: &mut Turn, memory: bool, rehearse: bool) -> Result<Phase> {
         turn.guest()?;
         self.admission.admit_capture()?;
         turn.show(State::Pausing);
         turn.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
-        let paused = match self.take(&mut turn, CaptureOptions { memory, stop: true, step: false, idle: false }).await {
-            Ok(snapshot) => self.record_pause(&mut turn, snapshot).await,
-            Err(error) => Err(error),
-        };
-        match paused {
-            Ok(phase) => self.leave(&mut turn, phase).await,
-            Err(error) => {
-                self.carry_on(&mut turn).await;
-                Err(error)
-            }
+        let paused =
+            match self.take(turn, CaptureOptions { memory, stop: true, rehearse, step: false, idle: false }).await {
+                Ok(snapshot) => self.record_pause(turn, snapshot).await,
+                Err(error) => Err(error),
+            };
+        if paused.is_err() {
+            self.carry_on(turn).await;
         }
+        paused
     }
 
     async fn take(&self, turn: &mut Turn, options: CaptureOptions) -> Result<Arc<Snapshot>> {
@@ -93,7 +112,6 @@ impl Shared {
             self.journal.sync().await
         };
         let Err(error) = recorded.await else { return Ok(paused) };
-        self.storage.mark_unsynced(&snapshot.lease);
         let guest = turn.guest()?;
         guest.instance = self.backend.adopt(guest.launch.clone(), guest.instance.record()).await?;
         guest.lease = self.storage.hold(guest.instance.holds());

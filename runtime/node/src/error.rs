@@ -19,6 +19,10 @@ pub fn for_caller(error: anyhow::Error) -> Error {
     }
 }
 
+pub fn lacks_room(error: &anyhow::Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref::<Error>()).any(|cause| cause.kind == ErrorKind::Exhausted)
+}
+
 /// Marks a failure to save or restore processes, unless it was for lack of room or the sandbox has gone.
 pub fn blame_memory(error: anyhow::Error) -> anyhow::Error {
     let error = for_caller(error);

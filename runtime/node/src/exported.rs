@@ -63,6 +63,8 @@ impl LocalNode {
                 return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is not paused")));
             };
             let (snapshot, paused) = (snapshot.clone(), Some((turn.life.setup.clone(), *own)));
+            // It may be resumed elsewhere from now on, so it must not wake here.
+            turn.sandbox.detach(aenv_guest::Detach::Paused);
             drop(turn);
             node.export(snapshot, paused).await
         })
@@ -102,6 +104,7 @@ impl LocalNode {
 
 impl Shared {
     async fn export(&self, snapshot: Arc<Snapshot>, paused: Option<(Setup, bool)>) -> Result<Exported> {
+        self.check_whole("its snapshot", &snapshot.manifest, false).await?;
         let holds = snapshot.manifest.holds();
         let parts = holds.parts.iter().map(|part| self.part_key(FOLDER, part)).collect();
         self.upload(FOLDER, holds).await?;

@@ -57,6 +57,9 @@ impl Host {
         block_helper: Vec<OsString>,
         transport: Option<Transport>,
     ) -> Result<Self> {
+        if let Err(error) = aenv_block::keep_udev_away() {
+            tracing::warn!(%error, "cannot add the rule that keeps udev from probing sandboxes' disks");
+        }
         let layout = Layout(home.clone());
         let block = BlockConfig { dir: layout.block(), store: layout.layers(), helper: block_helper, transport };
         Ok(Self {

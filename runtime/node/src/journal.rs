@@ -1,6 +1,6 @@
-//! The node's SQLite database: one JSON record for each sandbox and each snapshot.
+//! The node's SQLite database: one JSON record for each sandbox, each snapshot and each checksum.
 
-use std::fs::{File, OpenOptions};
+use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -12,17 +12,20 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{AssertSqlSafe, Connection, SqliteConnection, SqlitePool};
 
 /// The count that has been applied is the database's `user_version`. It covers the records' JSON too.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/0001_journal.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("../migrations/0001_journal.sql"), include_str!("../migrations/0002_checksums.sql")];
 
 #[derive(Clone, Copy)]
 pub struct Table(&'static str);
 
 pub const SANDBOXES: Table = Table("sandboxes");
 pub const SNAPSHOTS: Table = Table("snapshots");
+pub const CHECKSUMS: Table = Table("checksums");
 
+#[derive(Clone)]
 pub struct Journal {
     pool: SqlitePool,
-    log: PathBuf,
+    path: PathBuf,
 }
 
 impl Journal {
@@ -41,7 +44,7 @@ impl Journal {
             .connect_with(options)
             .await?;
         migrate(&pool).await?;
-        Ok(Self { pool, log: path.with_extension("db-wal") })
+        Ok(Self { pool, path: path.to_owned() })
     }
 
     pub async fn load<T: DeserializeOwned>(&self, Table(table): Table) -> Result<Vec<(String, T)>> {
@@ -66,13 +69,23 @@ impl Journal {
         sqlx::query(query).bind(id).execute(&self.pool).await.map(drop).context("cannot write the journal")
     }
 
-    /// SQLite syncs whatever it has moved out of its log, so syncing the log covers every write so far.
+    pub async fn erase_all(&self, Table(table): Table, ids: &[String]) -> Result<()> {
+        let query = AssertSqlSafe(format!("DELETE FROM {table} WHERE id IN (SELECT value FROM json_each($1))"));
+        let erased = sqlx::query(query).bind(serde_json::to_string(ids)?).execute(&self.pool).await;
+        erased.map(drop).context("cannot write the journal")
+    }
+
+    /// Covers every write so far.
     pub async fn sync(&self) -> Result<()> {
-        let log = self.log.clone();
-        tokio::task::spawn_blocking(|| File::open(log)?.sync_data()).await?.context("cannot sync the journal")
+        let generations = sqlx::query_as(aenv_sqlite::NEXT_GENERATION).fetch_all(&self.pool).await;
+        let generation = generations.unwrap_or_default().pop();
+        aenv_sqlite::sync(&self.path, generation).await.context("cannot sync the journal")
     }
 
     pub async fn close(&self) {
+        if let Err(error) = self.sync().await {
+            tracing::warn!("{error:#}");
+        }
         self.pool.close().await;
     }
 }

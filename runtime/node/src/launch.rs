@@ -4,13 +4,14 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use aenv_backend::{Instance, Launch, VolumeMount};
-use aenv_guest::NEVER_ANSWERED;
+use aenv_guest::{Detach, NEVER_ANSWERED};
 use aenv_node_api::{Configure, ErrorKind, Mount, Resume, Start, State};
 use aenv_wire::init::{Init, Wake};
 use anyhow::{Result, anyhow};
 
 use crate::Shared;
-use crate::error::{blame_memory, refuse};
+use crate::error::{blame_memory, lacks_room, refuse};
+use crate::eviction::Eviction;
 use crate::journal::SANDBOXES;
 use crate::sandbox::{Guest, Phase, Record, Sandbox, Setup, Turn};
 use crate::snapshots::Snapshot;
@@ -32,7 +33,7 @@ pub fn wake(instance: &dyn Instance) -> Init {
 
 impl Shared {
     pub(crate) async fn start(self: &Arc<Self>, request: Start) -> Result<()> {
-        let snapshot = self.find_startable(&request)?;
+        let snapshot = self.find_startable(&request).await?;
         let id = &request.sandbox;
         let mut turn = Sandbox::create(id.clone(), setup(&request));
         match self.sandboxes.write().entry(id.clone()) {
@@ -49,6 +50,17 @@ impl Shared {
 
     pub(crate) async fn resume(self: &Arc<Self>, request: Resume) -> Result<()> {
         let mut turn = self.turn(&request.sandbox).await?;
+        let eviction = *turn.sandbox.eviction.lock();
+        match eviction {
+            Eviction::Back => return Ok(()),
+            Eviction::Out { .. } if request.boot => turn.sandbox.detach(Detach::Paused),
+            Eviction::Out { .. } => return self.wake_if_evicted(&mut turn).await,
+            Eviction::None => {}
+        }
+        self.resume_paused(&mut turn, request).await
+    }
+
+    pub(crate) async fn resume_paused(self: &Arc<Self>, turn: &mut Turn, request: Resume) -> Result<()> {
         let (snapshot, own) = match &turn.life.phase {
             Phase::Paused { snapshot, own } => (snapshot.clone(), *own),
             _ => {
@@ -56,13 +68,21 @@ impl Shared {
                 return Err(refuse(ErrorKind::Conflict, format!("sandbox {} is already running", request.sandbox)));
             }
         };
-        turn.show(State::Resuming);
+        // One that was evicted is tried again and again, and is paused until that works.
+        if !turn.sandbox.is_evicted() {
+            turn.show(State::Resuming);
+        }
+        let subject = format!("the snapshot of sandbox {}", request.sandbox);
+        if let Err(error) = self.check_whole(subject, &snapshot.manifest, request.boot).await {
+            turn.sandbox.detach(Detach::Paused);
+            return Err(error);
+        }
         let Setup { machine, identity, defaults, .. } = turn.life.setup.clone();
         let remembers = own && !request.boot && snapshot.manifest.memory.is_some();
         let init = if remembers { Init::default() } else { Init { identity, defaults, ..Init::default() } };
         turn.life.setup.machine = request.machine.unwrap_or(machine);
         let failed = Phase::Paused { snapshot: snapshot.clone(), own };
-        let launched = self.launch(&mut turn, &snapshot, request.boot, init, failed).await;
+        let launched = self.launch(turn, &snapshot, request.boot, init, failed).await;
         if launched.is_err() {
             turn.life.setup.machine = machine;
         }
@@ -71,7 +91,7 @@ impl Shared {
 
     /// The sandbox is first paused at the snapshot, so a failure or a crash leaves it there, for a resume to carry on.
     pub(crate) async fn rollback(self: &Arc<Self>, request: Start) -> Result<()> {
-        let snapshot = self.find_startable(&request)?;
+        let snapshot = self.find_startable(&request).await?;
         let mut turn = self.turn(&request.sandbox).await?;
         turn.show(State::Resuming);
         let paused = || Phase::Paused { snapshot: snapshot.clone(), own: false };
@@ -82,8 +102,9 @@ impl Shared {
         self.launch(&mut turn, &snapshot, request.boot, request.init, paused()).await
     }
 
-    pub(crate) async fn configure(&self, request: Configure) -> Result<()> {
+    pub(crate) async fn configure(self: &Arc<Self>, request: Configure) -> Result<()> {
         let mut turn = self.turn(&request.sandbox).await?;
+        self.wake_if_evicted(&mut turn).await?;
         turn.guest()?;
         let changed = self.change(&mut turn, request).await;
         // Whatever was done before a failure stands.
@@ -116,9 +137,11 @@ impl Shared {
         Ok(())
     }
 
-    fn find_startable(&self, request: &Start) -> Result<Arc<Snapshot>> {
+    async fn find_startable(&self, request: &Start) -> Result<Arc<Snapshot>> {
         let snapshot = self.find_snapshot(&request.snapshot)?;
-        self.check_backend(&snapshot).map(|()| snapshot)
+        self.check_backend(&snapshot)?;
+        self.check_whole(format!("snapshot {}", request.snapshot), &snapshot.manifest, request.boot).await?;
+        Ok(snapshot)
     }
 
     fn check_backend(&self, snapshot: &Snapshot) -> Result<()> {
@@ -169,9 +192,15 @@ impl Shared {
             self.save(turn).await
         };
         let launched = launched.await;
-        if launched.is_ok() {
-            self.watch(turn);
-        } else if let Err(error) = self.leave(turn, failed).await {
+        let left = match &launched {
+            Ok(()) => {
+                self.watch(turn);
+                Ok(())
+            }
+            Err(error) if turn.sandbox.is_evicted() && lacks_room(error) => self.end_guest(turn, failed).await,
+            Err(_) => self.leave(turn, failed).await,
+        };
+        if let Err(error) = left {
             tracing::warn!(sandbox = %turn.sandbox.id, "cannot clear away a failed start: {error:#}");
         }
         launched
@@ -180,7 +209,7 @@ impl Shared {
     async fn start_guest(&self, turn: &Turn, snapshot: &Snapshot, boot: bool) -> Result<Guest> {
         let (id, setup) = (&turn.sandbox.id, &turn.life.setup);
         let mounts = self.volume_mounts(&setup.mounts)?;
-        let ticket = self.reserve(snapshot, setup.machine, boot).await?;
+        let ticket = self.reserve(snapshot, setup.machine, boot, turn.sandbox.is_evicted()).await?;
         let net = Arc::new(self.host.networks.acquire(id, &setup.network).await?);
         let launch =
             Launch { sandbox: id.clone(), manifest: snapshot.manifest.clone(), machine: setup.machine, net, mounts };

@@ -11,10 +11,16 @@ mod calls;
 mod capture;
 mod cost;
 mod error;
+mod eviction;
 mod exported;
+mod fingerprint;
+mod home;
 mod host;
+mod integrity;
 mod journal;
 mod launch;
+mod memory;
+mod pressure;
 mod published;
 mod recovery;
 mod room;
@@ -22,6 +28,7 @@ mod sandbox;
 mod snapshots;
 mod storage;
 mod sync;
+mod verify;
 mod watch;
 
 use std::collections::HashMap;
@@ -31,6 +38,7 @@ use std::time::Duration;
 use aenv_backend::Backend;
 use aenv_image::{Images, ImagesConfig};
 use aenv_node_api::{NodeInfo, SandboxId, SandboxStatus, SnapshotId};
+pub use aenv_volume::VolumeSize;
 use aenv_volume::Volumes;
 use anyhow::Result;
 use parking_lot::RwLock;
@@ -40,10 +48,12 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 pub use crate::admission::Capacity;
+use crate::eviction::Evictions;
 pub use crate::exported::Exported;
 pub use crate::host::{Host, Layout};
 use crate::journal::Journal;
 pub use crate::journal::read_manifests;
+use crate::memory::Gauge;
 use crate::sandbox::Sandbox;
 use crate::snapshots::Snapshot;
 use crate::storage::Storage;
@@ -65,6 +75,7 @@ pub struct Config {
     pub capacity: Capacity,
     /// The free disk below which it counts as short. By default a twentieth of the disk, up to 10 GiB.
     pub min_free_bytes: Option<u64>,
+    pub volume_size: VolumeSize,
 }
 
 /// A handle: clones share one state.
@@ -76,6 +87,7 @@ struct Shared {
     backend: Arc<dyn Backend>,
     info: NodeInfo,
     admission: Admission,
+    evictions: Evictions,
     journal: Journal,
     storage: Storage,
     images: Images,
@@ -93,6 +105,7 @@ impl LocalNode {
     /// Adopts the guests that an earlier server left running, and removes what nobody owns.
     pub async fn open(config: Config, host: Host, backend: Arc<dyn Backend>) -> Result<Self> {
         let layout = Layout(host.home.clone());
+        let journal = Journal::open(&layout.journal()).await?;
         let shared = Arc::new(Shared {
             info: NodeInfo {
                 backend: backend.kind(),
@@ -100,11 +113,12 @@ impl LocalNode {
                 runtime: backend.runtime(),
                 parallelism: parallelism(),
             },
-            admission: Admission::new(config.capacity, &host.home),
-            journal: Journal::open(&layout.journal()).await?,
-            storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone()),
+            admission: Admission::new(config.capacity, &host.home, Gauge::new(&host.cgroups)),
+            evictions: Evictions::default(),
+            storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone(), journal.clone()),
+            journal,
             images: Images::new(host.store.clone(), config.images)?,
-            volumes: Volumes::open(layout.volumes())?,
+            volumes: Volumes::open(layout.volumes(), config.volume_size)?,
             sandboxes: RwLock::default(),
             snapshots: RwLock::default(),
             deaths: broadcast::channel(1024).0,
@@ -116,7 +130,11 @@ impl LocalNode {
             backend,
         });
         shared.recover().await?;
+        shared.volumes.mount_all().await;
+        layout.note_backend(shared.info.backend);
         tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().patrol()));
+        tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().watch_memory()));
+        tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().watch_evicted()));
         Ok(Self(shared))
     }
 
@@ -128,7 +146,9 @@ impl LocalNode {
         let drained = tokio::time::timeout(DRAIN, shared.operations.wait()).await.is_ok();
         if drained && !shared.all().iter().any(|sandbox| sandbox.is_running()) {
             shared.backend.shutdown().await?;
+            let unmounted = shared.volumes.unmount_all().await;
             shared.host.release().await?;
+            unmounted?;
         }
         shared.journal.close().await;
         Ok(())

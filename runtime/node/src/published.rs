@@ -10,6 +10,7 @@ use std::{fs, io};
 use aenv_backend::{Holds, Manifest, PartId};
 use aenv_image::{Bucket, LayerId};
 use aenv_node_api::{ErrorKind, Publication, Publish, SnapshotId};
+use aenv_overlaybd::Checksum;
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,15 @@ struct Record {
     notes: String,
 }
 
+/// This field of a record covers the others, whichever version wrote them. Those of aenv 0.1.0 have none.
+const CHECKSUM: &str = "checksum";
+
+fn checksum_of(record: &serde_json::Value) -> String {
+    let mut checksum = Checksum::default();
+    checksum.add_label(record.to_string().as_bytes());
+    checksum.to_string()
+}
+
 enum Piece {
     Layer(LayerId),
     Part { key: String, path: PathBuf },
@@ -43,11 +53,14 @@ fn key(Publication { project, name }: &Publication) -> Option<String> {
 
 impl Shared {
     pub(crate) async fn publish(&self, Publish { snapshot, publication, notes }: Publish) -> Result<u64> {
-        let (bucket, snapshot) = (self.bucket()?, self.find_snapshot(&snapshot)?);
+        let (bucket, subject) = (self.bucket()?, format!("snapshot {snapshot}"));
+        let snapshot = self.find_snapshot(&snapshot)?;
+        self.check_whole(subject, &snapshot.manifest, false).await?;
         let key = key(&publication).ok_or_else(|| refuse(ErrorKind::Invalid, "its name is too long to publish"))?;
         let sent = self.upload(FOLDER, snapshot.manifest.holds()).await?;
-        let record = serde_json::to_vec(&Record { version: FORMAT, manifest: snapshot.manifest.clone(), notes })?;
-        spawn_blocking(move || bucket.put(&key, record)).await??;
+        let mut record = serde_json::to_value(Record { version: FORMAT, manifest: snapshot.manifest.clone(), notes })?;
+        record[CHECKSUM] = checksum_of(&record).into();
+        spawn_blocking(move || bucket.put(&key, record.to_string().into())).await??;
         Ok(sent)
     }
 
@@ -66,8 +79,10 @@ impl Shared {
         let (Ok(bucket), Some(key)) = (self.bucket(), key(&publication)) else { return Ok(None) };
         let Some(json) = spawn_blocking(move || bucket.get(&key)).await?? else { return Ok(None) };
         let unreadable = "its record in the object store is damaged: publish it again";
-        let record: serde_json::Value = serde_json::from_slice(&json).context(unreadable)?;
+        let mut record: serde_json::Value = serde_json::from_slice(&json).context(unreadable)?;
         ensure!(record["version"].as_u64() <= Some(FORMAT), "a newer aenv published it: upgrade aenv");
+        let checksum = record.as_object_mut().and_then(|fields| fields.remove(CHECKSUM));
+        ensure!(checksum.is_none_or(|checksum| checksum == checksum_of(&record)), unreadable);
         let Record { manifest, notes, .. } = Record::deserialize(record).context(unreadable)?;
 
         let _lease = self.storage.claim(manifest.holds()).await;
@@ -101,11 +116,11 @@ impl Shared {
                 if path.exists() { Ok(()) } else { placed }
             }
         };
-        self.transfer(folder, holds, download).await.map(drop)
+        self.storage.integrity.mend(&holds, self.transfer(folder, holds.clone(), download)).await.map(drop)
     }
 
     pub(crate) fn part_key(&self, folder: &str, part: &PartId) -> String {
-        format!("{folder}/{}", self.host.parts.path(part).file_name().unwrap_or_default().display())
+        format!("{folder}/{}", part.as_str())
     }
 
     fn bucket(&self) -> Result<Bucket> {

@@ -12,22 +12,24 @@ use crate::Shared;
 use crate::journal::{SANDBOXES, SNAPSHOTS};
 use crate::launch::wake;
 use crate::sandbox::{Guest, Phase, Record, Sandbox, StoredPhase, Turn};
+use crate::storage::items;
 
 const ADOPTIONS_AT_ONCE: usize = 16;
 
 impl Shared {
     pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
+        // One whose files are gone is kept too, as damaged: they may be put back.
+        let mut durable = HashSet::new();
         for (id, manifest) in self.journal.load::<Manifest>(SNAPSHOTS).await? {
-            if self.storage.has_all(&manifest.holds()) {
-                self.add(id.parse()?, self.keep(manifest));
-            } else {
-                tracing::warn!(snapshot = %id, "forgetting a snapshot whose files have been deleted");
-                self.journal.erase(SNAPSHOTS, &id).await?;
-            }
+            durable.extend(items(&manifest.holds()));
+            self.add(id.parse()?, self.keep(manifest));
         }
 
         let mut sandboxes = Vec::new();
         for (id, Record { setup, phase }) in self.journal.load::<Record>(SANDBOXES).await? {
+            if let StoredPhase::Paused { manifest, .. } = &phase {
+                durable.extend(items(&manifest.holds()));
+            }
             let turn = Sandbox::create(id.parse()?, setup);
             self.sandboxes.write().insert(turn.sandbox.id.clone(), turn.sandbox.clone());
             sandboxes.push((turn, phase));
@@ -35,6 +37,8 @@ impl Shared {
         stream::iter(sandboxes)
             .for_each_concurrent(ADOPTIONS_AT_ONCE, |(turn, phase)| self.find_again(turn, phase))
             .await;
+
+        self.storage.integrity.load(durable, self.storage.held()).await?;
 
         let running = self.all().into_iter().filter(|sandbox| sandbox.is_running());
         self.backend.sweep(&running.map(|sandbox| sandbox.id.clone()).collect::<HashSet<_>>()).await?;
@@ -51,10 +55,7 @@ impl Shared {
                     Phase::Stopped("it ended while no server ran, as when the host restarts".into())
                 }
             },
-            StoredPhase::Paused { manifest, own } if self.storage.has_all(&manifest.holds()) => {
-                Phase::Paused { snapshot: self.keep(manifest), own }
-            }
-            StoredPhase::Paused { .. } => Phase::Stopped("its files have been deleted".into()),
+            StoredPhase::Paused { manifest, own } => Phase::Paused { snapshot: self.keep(manifest), own },
             StoredPhase::Stopped { cause } => Phase::Stopped(cause),
         };
         // With no guest to end, this cannot fail.
@@ -73,7 +74,11 @@ impl Shared {
         let mounts = setup.mounts.chunks(1).flat_map(|mount| self.volume_mounts(mount)).flatten().collect();
         let net = Arc::new(self.host.networks.adopt(&network, &setup.network).await?);
         let launch = Launch { sandbox: turn.sandbox.id.clone(), manifest, machine: setup.machine, net, mounts };
-        match self.backend.adopt(launch.clone(), record).await {
+        let adopted = self.backend.adopt(launch.clone(), record).await;
+        // The last server may have died while memory was short.
+        let cgroup = self.host.cgroups.get(launch.sandbox.as_str());
+        let _ = cgroup.thaw().and_then(|()| cgroup.speed_up(setup.machine.cpus));
+        match adopted {
             Ok(instance) => Ok(Guest {
                 lease: self.storage.hold(instance.holds()),
                 instance,

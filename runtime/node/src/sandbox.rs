@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::Shared;
 use crate::admission::Ticket;
 use crate::error::refuse;
+use crate::eviction::{Eviction, Traffic};
 use crate::journal::SANDBOXES;
 use crate::snapshots::Snapshot;
 use crate::storage::Lease;
@@ -26,6 +27,9 @@ pub struct Sandbox {
     pub link: Link,
     pub status: Mutex<SandboxStatus>,
     pub samples: Mutex<VecDeque<Usage>>,
+    pub traffic: Traffic,
+    /// Changed only in a turn.
+    pub eviction: Mutex<Eviction>,
     /// A fair lock, so operations happen in the order that they were asked for.
     life: Arc<tokio::sync::Mutex<Life>>,
 }
@@ -106,7 +110,15 @@ impl Sandbox {
         let status =
             Mutex::new(SandboxStatus { id: id.clone(), state, machine, has_memory: true, cause: None, limits_hit });
         let life = Arc::new(tokio::sync::Mutex::new(Life { setup, phase: Phase::Stopped("it never started".into()) }));
-        let sandbox = Arc::new(Self { id, link: Link::new(), status, samples: Mutex::default(), life: life.clone() });
+        let sandbox = Arc::new(Self {
+            id,
+            link: Link::new(),
+            status,
+            samples: Mutex::default(),
+            traffic: Traffic::default(),
+            eviction: Mutex::default(),
+            life: life.clone(),
+        });
         Turn { sandbox, life: life.try_lock_owned().expect("nobody else has it yet") }
     }
 
@@ -116,6 +128,12 @@ impl Sandbox {
 
     pub fn try_turn(self: &Arc<Self>) -> Option<Turn> {
         Some(Turn { life: self.life.clone().try_lock_owned().ok()?, sandbox: self.clone() })
+    }
+
+    /// Ends every stream. A sandbox that was evicted no longer wakes by itself.
+    pub fn detach(&self, why: Detach) {
+        *self.eviction.lock() = Eviction::None;
+        self.link.detach(why);
     }
 
     pub fn is_running(&self) -> bool {
@@ -140,10 +158,12 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        let is_hidden = matches!(*self.sandbox.eviction.lock(), Eviction::Out { is_shown: false, .. });
         let mut status = self.sandbox.status.lock();
         status.machine = self.life.setup.machine;
         (status.state, status.has_memory, status.cause) = match &self.life.phase {
             Phase::Running(_) => (State::Running, true, None),
+            Phase::Paused { .. } if is_hidden => (State::Running, true, None),
             Phase::Paused { snapshot, .. } => (State::Paused, snapshot.manifest.memory.is_some(), None),
             Phase::Stopped(cause) => (State::Stopped, false, Some(cause.clone())),
         };
@@ -173,7 +193,12 @@ impl Shared {
 
     /// Enters a phase without a guest, and returns once nothing of the guest is left.
     pub(crate) async fn leave(&self, turn: &mut Turn, next: Phase) -> Result<()> {
-        turn.sandbox.link.detach(if let Phase::Paused { .. } = next { Detach::Paused } else { Detach::Gone });
+        turn.sandbox.detach(if let Phase::Paused { .. } = next { Detach::Paused } else { Detach::Gone });
+        self.end_guest(turn, next).await
+    }
+
+    /// As [`Self::leave`], but requests and streams go on waiting.
+    pub(crate) async fn end_guest(&self, turn: &mut Turn, next: Phase) -> Result<()> {
         let Phase::Running(guest) = std::mem::replace(&mut turn.life.phase, next) else { return Ok(()) };
         drop(guest.watcher);
         let killed = guest.instance.kill().await;

@@ -12,7 +12,7 @@ use crate::error::refuse;
 use crate::journal::SNAPSHOTS;
 use crate::storage::Lease;
 
-/// A manifest whose layers and parts are sure to exist.
+/// A manifest whose layers and parts are kept from being removed.
 pub struct Snapshot {
     pub manifest: Arc<Manifest>,
     pub lease: Lease,
@@ -64,8 +64,10 @@ impl Shared {
         self.check_unused(&request.snapshot)?;
         let import = async {
             let found = self.images.find(&request.source, request.digest.as_deref(), &progress).await?;
-            let lease = self.storage.claim(Holds { layers: found.image.layers.clone(), parts: Vec::new() }).await;
-            self.images.fetch(found, &progress).await.map(|image| (image, lease))
+            let holds = Holds { layers: found.image.layers.clone(), parts: Vec::new() };
+            let lease = self.storage.claim(holds.clone()).await;
+            let fetch = async { anyhow::Ok(self.images.fetch(found, &progress).await?) };
+            self.storage.integrity.mend(&holds, fetch).await.map(|image| (image, lease))
         };
         let stopping = || refuse(ErrorKind::Internal, "the server is stopping");
         let (image, _lease) = self.stopping.run_until_cancelled(import).await.ok_or_else(stopping)??;
@@ -76,7 +78,7 @@ impl Shared {
 
     pub(crate) async fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
         self.find_snapshot(id)?;
-        // On a full disk this fails, and deleting is how room is made. A record without its files is dropped at start-up.
+        // On a full disk this fails, and deleting is how room is made. Nothing holds it, so the next start deletes it.
         if let Err(error) = self.journal.erase(SNAPSHOTS, id.as_str()).await {
             tracing::warn!(snapshot = %id, "{error:#}");
         }

@@ -12,15 +12,27 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio::task::spawn_blocking;
 
+use crate::integrity::Integrity;
+use crate::journal::Journal;
 use crate::sync::sync_trees;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Item {
+pub enum Item {
     Layer(LayerId),
     Part(PartId),
 }
 
-fn items(holds: &Holds) -> impl Iterator<Item = Item> {
+impl Item {
+    /// No layer's id looks like a part's.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Layer(layer) => layer.as_str().to_owned(),
+            Self::Part(part) => part.as_str().to_owned(),
+        }
+    }
+}
+
+pub fn items(holds: &Holds) -> impl Iterator<Item = Item> {
     holds.layers.iter().cloned().map(Item::Layer).chain(holds.parts.iter().cloned().map(Item::Part))
 }
 
@@ -54,6 +66,7 @@ impl Drop for Lease {
 }
 
 pub struct Storage {
+    pub integrity: Integrity,
     store: LayerStore,
     parts: Parts,
     backend: Arc<dyn Backend>,
@@ -63,8 +76,9 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub fn new(store: LayerStore, parts: Parts, backend: Arc<dyn Backend>) -> Self {
-        Self { store, parts, backend, counts: Arc::default(), removals: RwLock::default() }
+    pub fn new(store: LayerStore, parts: Parts, backend: Arc<dyn Backend>, journal: Journal) -> Self {
+        let integrity = Integrity::new(store.clone(), parts.clone(), journal);
+        Self { integrity, store, parts, backend, counts: Arc::default(), removals: RwLock::default() }
     }
 
     pub fn hold(&self, holds: Holds) -> Lease {
@@ -83,12 +97,11 @@ impl Storage {
         lease
     }
 
-    pub fn has_all(&self, holds: &Holds) -> bool {
-        holds.layers.iter().all(|layer| self.store.contains(layer))
-            && holds.parts.iter().all(|part| self.parts.path(part).exists())
+    pub fn held(&self) -> Vec<Item> {
+        self.counts.lock().held.keys().cloned().collect()
     }
 
-    /// Makes what a lease holds safe against a power cut.
+    /// Makes what a lease holds safe against a power cut, and gives what is new of it a checksum meanwhile.
     pub async fn sync(&self, lease: &Lease) -> Result<()> {
         let (mut layers, mut trees) = (Vec::new(), Vec::new());
         let unsynced: Vec<_> = items(&lease.holds).filter(|item| !self.counts.lock().synced.contains(item)).collect();
@@ -101,15 +114,12 @@ impl Storage {
             }
         }
         let store = self.store.clone();
-        spawn_blocking(move || sync_trees(&trees).and_then(|()| store.sync(&layers))).await??;
+        let syncing = spawn_blocking(move || sync_trees(&trees).and_then(|()| store.sync(&layers)));
+        let added = self.integrity.add(&unsynced).await;
+        syncing.await??;
+        added?;
         self.counts.lock().synced.extend(unsynced);
         Ok(())
-    }
-
-    /// Undoes [`Self::sync`] for what a guest is going to write to again.
-    pub fn mark_unsynced(&self, lease: &Lease) {
-        let mut counts = self.counts.lock();
-        items(&lease.holds).for_each(|item| _ = counts.synced.remove(&item));
     }
 
     /// Removes what has lost its last holder.
@@ -126,7 +136,7 @@ impl Storage {
             }
         }
         let unheld = Holds { layers, parts };
-        self.backend.forget(&unheld).await;
+        tokio::join!(self.backend.forget(&unheld), self.integrity.forget(&unheld));
         let Holds { layers, parts } = unheld;
         let (store, folder) = (self.store.clone(), self.parts.clone());
         let remove = move || {

@@ -55,7 +55,7 @@ impl Shared {
         loop {
             sleep(interval).await;
             let (began, mut running) = (Instant::now(), self.all());
-            running.retain(|sandbox| sandbox.status.lock().state == State::Running);
+            running.retain(|sandbox| sandbox.status.lock().state == State::Running && !sandbox.is_evicted());
             let probes = running.iter().map(|sandbox| timeout(2 * interval, self.sample(sandbox)));
             let answers = join_all(probes).await;
             let earlier = std::mem::take(&mut silent_since);
@@ -96,7 +96,7 @@ impl Shared {
 
     pub(crate) async fn usage(&self, id: &SandboxId) -> Result<Vec<Usage>> {
         let sandbox = self.find(id)?;
-        if sandbox.is_running() {
+        if sandbox.is_running() && !sandbox.is_evicted() {
             self.sample(&sandbox).await?;
         }
         Ok(sandbox.samples.lock().iter().copied().collect())

@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod checksum;
 mod disk;
 mod extent;
 mod layer;
@@ -20,6 +21,7 @@ mod zfile;
 
 use std::io;
 
+pub use checksum::Checksum;
 pub use disk::Disk;
 pub use layer::Layer;
 pub use lsmt::LayerInfo;

@@ -1,0 +1,30 @@
+//! What a node finds wrong with what it stores, and what it does when memory runs short.
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use crate::{SandboxId, SnapshotId};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Verified {
+    /// How many layers and parts were read.
+    pub checked: usize,
+    pub damage: Vec<Damage>,
+}
+
+/// A layer or a part that is not as it was stored, and what stands on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Damage {
+    pub path: String,
+    /// What follows the path in a sentence.
+    pub problem: String,
+    pub snapshots: Vec<SnapshotId>,
+    pub sandboxes: Vec<SandboxId>,
+}
+
+pub enum MemoryEvent {
+    /// Asks for a spare to be killed, and is told whether there was one.
+    Short(oneshot::Sender<bool>),
+    /// The node has paused this sandbox for lack of memory, or woken it again. To keep it paused, pause it.
+    Moved(SandboxId),
+}

@@ -1,0 +1,1 @@
+CREATE TABLE checksums (id TEXT PRIMARY KEY, record TEXT NOT NULL);
