@@ -1,5 +1,6 @@
 //! The verbs that work on this host itself, and not through the API.
 
+mod backend_choice;
 mod bench;
 mod container;
 mod doctor;
@@ -12,16 +13,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use aenv_dsl::Isolation;
 use aenv_image::ImagesConfig;
-use aenv_node_api::BackendKind;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 
+use self::backend_choice::choose_backend;
 pub use self::bench::Bench;
 pub use self::doctor::Doctor;
 pub use self::serve::Serve;
 pub use self::setup::Setup;
-use crate::settings::{BackendChoice, Settings};
+use crate::settings::Settings;
 
 const INTERNAL: &str = "internal";
 
@@ -68,24 +68,4 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 fn require_root(verb: &str) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "`aenv {verb}` needs root: run it with sudo");
     Ok(())
-}
-
-/// The backend to run, and why.
-async fn choose_backend(settings: &Settings) -> Result<(BackendKind, String)> {
-    let needs_vm = settings.isolation == Some(Isolation::Vm);
-    let reason = match settings.backend {
-        BackendChoice::Container if needs_vm => {
-            bail!("isolation \"vm\" rules out the container backend: drop one of them")
-        }
-        BackendChoice::Container => "the settings ask for it".to_owned(),
-        choice => match firecracker::check(settings).await {
-            Ok(description) => return Ok((BackendKind::Firecracker, description)),
-            Err(why) if needs_vm || choice == BackendChoice::Firecracker => {
-                return Err(why.context("the settings ask for microVMs, and Firecracker cannot be used"));
-            }
-            Err(why) => format!("Firecracker cannot be used: {why:#}"),
-        },
-    };
-    container::check(settings).with_context(|| format!("the container backend cannot be used ({reason})"))?;
-    Ok((BackendKind::Container, reason))
 }

@@ -57,6 +57,7 @@ impl Serve {
         let listener = listen(settings.listen)
             .with_context(|| format!("cannot listen on {}; set AENV_LISTEN to another address", settings.listen))?;
         let mut interrupts = Interrupts::new()?;
+        Layout(home.clone()).check_catalog().await?;
         let node = open_node(settings, &home).await?;
         let served = serve(settings, &home, listener, tls, node.clone(), &mut interrupts).await;
         let closed = node.close().await.context("cannot release the host");
@@ -106,6 +107,7 @@ pub(super) fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
+    Layout(home.to_owned()).check_journal().await?;
     let (kind, reason) = choose_backend(settings).await?;
     tracing::info!("using the {kind} backend: {reason}");
     let network = aenv_net::Config {
@@ -115,6 +117,7 @@ pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalN
     };
     let host = Host::open(home.to_owned(), network, helper("block"), settings.block_transport).await?;
     let opened = async {
+        super::backend_choice::check_no_other_guests(&host, kind).await?;
         let backend = match kind {
             BackendKind::Firecracker => firecracker::open(settings, &host).await?,
             BackendKind::Container => container::open(settings, &host).await?,
@@ -125,6 +128,7 @@ pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalN
             hang_timeout: settings.hang_timeout,
             capacity: settings.capacity,
             min_free_bytes: settings.min_free_bytes,
+            volume_size: settings.volume_size,
         };
         LocalNode::open(config, host.clone(), backend).await
     };
