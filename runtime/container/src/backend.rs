@@ -126,7 +126,7 @@ impl Containers {
 }
 
 fn install(binary: &[u8], path: &Path) -> Result<()> {
-    if !path.exists() {
+    if !fs::read(path).is_ok_and(|installed| installed == binary) {
         fs::create_dir_all(path.with_file_name(""))?;
         let partial = path.with_extension("partial");
         fs::write(&partial, binary)?;
@@ -158,6 +158,10 @@ impl Backend for Containers {
 
     fn shared_bytes(&self, manifest: &Manifest) -> u64 {
         manifest.memory.as_ref().map_or(0, |memory| self.0.holders.held_bytes(memory))
+    }
+
+    fn release_caches(&self) {
+        self.0.holders.trim(true);
     }
 
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>> {

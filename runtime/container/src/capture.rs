@@ -70,7 +70,7 @@ impl Container {
         };
 
         if let Some(Memory { earlier, state, .. }) = manifest.memory.as_ref().filter(|_| is_dumped) {
-            if options.stop {
+            if options.stop && options.rehearse {
                 // The guest is about to end, and these images will be all that is left of it.
                 let rehearsed = rehearse(&self.shared, &self.launch, manifest.clone()).await;
                 rehearsed.context("the sandbox could not be resumed, so it was not paused")?;

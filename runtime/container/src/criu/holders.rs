@@ -152,21 +152,22 @@ impl Holders {
     }
 
     async fn watch(holders: Weak<Self>) {
-        while holders.upgrade().map(|holders| holders.trim()).is_some() {
+        while holders.upgrade().map(|holders| holders.trim(false)).is_some() {
             tokio::time::sleep(LOOK_AGAIN).await;
         }
     }
 
     /// Ending a holder that several guests share would free little, and the next restore would load it beside them.
-    fn trim(&self) {
+    pub fn trim(&self, is_short: bool) {
         let mut entries = self.entries.lock();
         if entries.is_empty() {
             return;
         }
-        let is_short = matches!(
-            meminfo_bytes(["MemAvailable", "MemTotal"]),
-            Ok([available, total]) if available < total / SHORT_OF_MEMORY
-        );
+        let is_short = is_short
+            || matches!(
+                meminfo_bytes(["MemAvailable", "MemTotal"]),
+                Ok([available, total]) if available < total / SHORT_OF_MEMORY
+            );
         entries.retain(|_, entry| {
             if entry.sharers() > 0 {
                 entry.last_used = Instant::now();
