@@ -96,8 +96,13 @@ impl Control {
         .await
     }
 
+    /// Absent too if the snapshot is damaged, so that the holder makes it again.
     pub fn held(&self, holder: &str) -> Option<Lease> {
-        self.inner.holds.durable.lock().get(holder).cloned()
+        self.inner.holds.durable.lock().get(holder).cloned().filter(|lease| !self.node().is_damaged(lease.id()))
+    }
+
+    pub fn is_hold_damaged(&self, holder: &str) -> bool {
+        self.inner.holds.durable.lock().get(holder).is_some_and(|lease| self.node().is_damaged(lease.id()))
     }
 
     pub fn holders(&self, prefix: &str) -> Vec<String> {

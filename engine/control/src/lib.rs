@@ -7,6 +7,7 @@
 
 mod admission;
 mod catalog;
+mod damage;
 mod durable;
 mod error;
 mod holds;
@@ -121,6 +122,7 @@ impl Control {
         control.in_background(control.clone().watch_clock());
         control.in_background(control.clone().keep_pools());
         control.in_background(control.clone().watch_disk());
+        control.in_background(control.clone().watch_memory());
         Ok(control)
     }
 

@@ -99,7 +99,8 @@ impl Control {
 
     fn built(&self, project: &str, name: &str, builtin: bool) -> Option<Held> {
         if builtin {
-            return self.inner.names.builtins.lock().get(name).cloned();
+            let held = self.inner.names.builtins.lock().get(name).cloned();
+            return held.filter(|held| !self.node().is_damaged(held.lease.id()));
         }
         self.look_up(project, name, DEFAULT_TAG)?.1
     }

@@ -65,10 +65,7 @@ impl Control {
                 }
                 outcome
             }
-            State::Paused if sandbox.parked && on_timeout != OnTimeout::Kill => {
-                turn.update(|sandbox| sandbox.parked = false);
-                self.save(turn).await
-            }
+            State::Paused if sandbox.parked && on_timeout != OnTimeout::Kill => self.unpark(turn).await,
             State::Stopped => self.destroy(turn).await,
             _ => {
                 turn.update(|sandbox| {

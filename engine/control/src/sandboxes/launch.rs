@@ -168,7 +168,8 @@ impl Control {
                 outcome => return outcome,
             }
         }
-        self.admit(project, || self.node().start(request.clone())).await?;
+        let started = self.admit(project, || self.node().start(request.clone())).await;
+        started.map_err(|error| self.explain_damage(project, &request.snapshot, error))?;
         // Hooks run after the start's turn, so that a slow one holds up nobody else's start.
         self.adjust(launch, launch, hooks).await
     }

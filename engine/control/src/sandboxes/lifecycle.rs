@@ -96,8 +96,7 @@ impl Control {
         self.operate(project, id, move |this, turn| async move {
             let sandbox = turn.get();
             if sandbox.parked {
-                turn.update(|sandbox| sandbox.parked = false);
-                return this.save(&turn).await;
+                return this.unpark(&turn).await;
             }
             if sandbox.state == State::Paused {
                 return Err(Error::conflict(format!("sandbox {} is already paused", sandbox.id)));
@@ -245,8 +244,12 @@ impl Control {
     pub(super) async fn suspend(&self, turn: &Turn, memory: bool, parked: bool) -> Result<()> {
         turn.set_state(State::Pausing);
         if let Err(error) = self.node().pause(turn.get().id.clone(), memory).await {
+            // The node may have got far enough to record it.
             turn.set_state(State::Running);
-            return Err(Error::from(error).with_way_out("pause"));
+            self.observe(turn).await;
+            if turn.get().state != State::Paused {
+                return Err(Error::from(error).with_way_out("pause"));
+            }
         }
         turn.update(|sandbox| {
             (sandbox.state, sandbox.halted_at, sandbox.cause) = (State::Paused, Some(Utc::now()), None);

@@ -3,6 +3,7 @@
 //! Warm spares and internal sandboxes have no record, so a restart of the server removes them.
 
 mod create;
+mod eviction;
 mod expiry;
 mod history;
 mod launch;

@@ -47,6 +47,9 @@ impl Control {
     pub async fn stop(&self) {
         self.drain().await;
         self.kill_unrecorded().await;
+        if let Err(error) = self.sync_catalog().await {
+            tracing::warn!("{error}");
+        }
     }
 
     /// Stops control and pauses every running sandbox, so that no process is left and nothing is lost.
