@@ -35,6 +35,7 @@ pub(crate) struct Shared {
     pub scratch: PathBuf,
     pub results: PathBuf,
     pub blobs: BlobStore,
+    pub checks: crate::integrity::Checks,
     pub builtins: Builtins,
     pub locks: Locks,
     pub in_use: InUse,
@@ -73,6 +74,7 @@ impl Graph {
             scratch,
             results: root.join("results"),
             blobs,
+            checks: Default::default(),
             builtins,
             locks: Locks::default(),
             in_use: InUse::default(),
@@ -101,6 +103,7 @@ impl Graph {
 
     /// Those of `digests` that have to be uploaded before an apply.
     pub async fn missing_blobs(&self, project: &str, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+        self.check_blobs(project, digests.clone()).await?;
         let (graph, project) = (self.clone(), project.to_owned());
         let is_missing = move |digest: &Digest| {
             let blobs = &graph.0.blobs;
@@ -119,6 +122,7 @@ impl Graph {
 
     pub async fn put_blob(&self, project: &str, digest: Digest, body: Body) -> Result<()> {
         self.0.blobs.put(project, body, Some(digest)).await?;
+        self.0.checks.trust(&self.0.blobs.path(project, digest)?);
         self.mirror(&self.0.blobs.path(project, digest)?).await
     }
 
@@ -167,6 +171,7 @@ impl Graph {
             runtime: control.node_info().runtime.clone(),
             names: control.entries(project).into_iter().map(|entry| (entry.name().to_owned(), entry)).collect(),
             volumes: control.volumes(project).iter().map(|volume| (volume.name.clone(), volume.file.clone())).collect(),
+            damaged: self.damaged_names(project),
             moved: HashMap::new(),
             builtins: self.0.builtins.iter().map(|(name, builtin)| (name.clone(), builtin.keys)).collect(),
             children,

@@ -34,7 +34,7 @@ impl Run<'_> {
         format!("{}/{}/", self.name, self.key)
     }
 
-    fn holder(self, index: u32) -> String {
+    pub fn holder(self, index: u32) -> String {
         format!("child/{}/{}{index}", self.project, self.prefix())
     }
 
@@ -83,6 +83,7 @@ impl Graph {
     /// A tar of everything that was collected, each child's under its index.
     pub async fn result_files(&self, project: &str, name: &str) -> Result<Body> {
         let (run, _) = self.job(project, name)?;
+        run.check_archives().await?;
         let with_files = run.results().await?.into_iter().filter(|result| !result.files.is_empty());
         let archives: Vec<_> = with_files.map(|result| run.archive(result.index)).collect();
         let entries = futures::stream::iter(archives).then(|path| async move {
@@ -107,7 +108,7 @@ impl Graph {
         }
     }
 
-    fn results_folder(&self, project: &str, name: &str) -> PathBuf {
+    pub(crate) fn results_folder(&self, project: &str, name: &str) -> PathBuf {
         self.0.results.join(folder_name(&format!("{project}/{name}")))
     }
 

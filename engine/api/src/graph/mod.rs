@@ -4,6 +4,7 @@ mod builds;
 mod catalog;
 mod files;
 mod tags;
+mod verify;
 
 use aenv_graph::Graph;
 use utoipa_axum::router::OpenApiRouter;
@@ -11,7 +12,12 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::error::ApiError;
 
 pub(crate) fn routes(graph: Graph) -> OpenApiRouter {
-    files::routes().merge(builds::routes()).merge(catalog::routes()).merge(tags::routes()).with_state(graph)
+    files::routes()
+        .merge(builds::routes())
+        .merge(catalog::routes())
+        .merge(tags::routes())
+        .merge(verify::routes())
+        .with_state(graph)
 }
 
 impl From<aenv_graph::Error> for ApiError {

@@ -24,6 +24,8 @@ use crate::{Digest, Error, Result};
 pub(crate) struct Observed {
     pub runtime: String,
     pub names: HashMap<String, Arc<Entry>>,
+    /// The names whose snapshots or results are known to be damaged.
+    pub damaged: HashSet<String>,
     /// Each volume's file.
     pub volumes: HashMap<String, Option<String>>,
     /// The digests of the tags that a refresh has moved.
@@ -234,7 +236,8 @@ impl<'a> Planner<'a> {
         };
         let keys = Keys::of(recipe, &context);
         let unbuilt = recipe.kind != Kind::Fork && entry.is_none_or(|entry| entry.definition.target.is_none());
-        let rebuild = unbuilt || head.is_none_or(|head| head.keys.build != keys.build);
+        let is_damaged = self.observed.damaged.contains(&recipe.name);
+        let rebuild = unbuilt || is_damaged || head.is_none_or(|head| head.keys.build != keys.build);
         let (action, reason) = (Action::Create, "new".to_owned());
         let mut planned = Planned { recipe: recipe.clone(), context, keys, action, reason, rebuild, forced };
 
@@ -264,6 +267,9 @@ impl<'a> Planner<'a> {
             let reason = explain::explain((&old.recipe, &old.context), (recipe, &planned.context));
             let cheap = !planned.rebuild && matches!(recipe.kind, Kind::Template | Kind::Snapshot);
             return Ok(Some(if cheap { format!("{reason} (nothing is rebuilt)") } else { reason }));
+        }
+        if self.observed.damaged.contains(&recipe.name) {
+            return Ok(Some("what was stored of it is damaged".to_owned()));
         }
         if head.unfinished {
             return Ok(Some("its run was interrupted; finished children are kept".to_owned()));

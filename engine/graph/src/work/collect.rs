@@ -60,6 +60,7 @@ impl Guest<'_> {
             archive.persist(destination).map_err(|error| error.error)
         });
         finishing.await??;
+        run.seal_archive(index).await?;
         self.work.graph.mirror(&run.archive(index)).await?;
         Ok(collected)
     }

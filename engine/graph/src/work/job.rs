@@ -37,7 +37,7 @@ impl Work {
         let parents = self.parents().await?;
         let before = self.profile(parents.first())?;
         let run = Run { graph: &self.graph, project: &self.project, name: &recipe.name, key };
-        let done: HashSet<_> = run.results().await?.iter().map(|result| result.index).collect();
+        let done: HashSet<_> = run.results().await?.iter().map(|it| it.index).filter(|it| run.is_whole(*it)).collect();
         let total = fork.count.saturating_mul(parents.len() as u32);
         // The name tells rounds apart. Without a `seed`, the key does, and it stays the same when a run resumes.
         let seed = fork.seed.map_or(key, |seed| Digest::of(&(seed, &recipe.name))).to_u64();

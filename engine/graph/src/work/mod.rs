@@ -74,6 +74,7 @@ impl Work {
         for digest in self.recipe.blobs() {
             self.marks.mark(crate::blobs::mark(&self.project, digest));
         }
+        self.graph.check_blobs(&self.project, self.recipe.blobs().collect()).await?;
         if self.recipe.kind == Kind::Template { self.template().await } else { self.snapshot().await }
     }
 
