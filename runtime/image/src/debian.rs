@@ -87,6 +87,9 @@ impl Recipe {
         let digest = self.digest();
         let entry =
             std::path::absolute(cache).context("cache directory")?.join("debian").join(FORMAT).join(digest.hex());
+        if let Some(file) = cached(&entry).map(|layer| entry.join(layer.as_str())) {
+            blocking(move || crate::cache_checksum::remove_if_damaged(&file).context(file.display())).await?;
+        }
         let layer = match cached(&entry) {
             Some(layer) => layer,
             None => self.fill(&entry, converter, progress).await?,
@@ -113,6 +116,8 @@ impl Recipe {
             let _ = progress.send("converting the bootstrap to a layer".into());
             let tarball = Tarball { file: File::open(&tar).context(tar.display())?, length: u64::MAX };
             let layer = layer_id(&converter.convert(tarball, Stack::default(), &converted).await?);
+            let (draft, file) = (converted.clone(), entry.join(layer.as_str()));
+            blocking(move || crate::cache_checksum::note(&draft, &file).context(file.display())).await?;
             fs::rename(&converted, entry.join(layer.as_str())).context(&unwritable)?;
             Ok(layer)
         }

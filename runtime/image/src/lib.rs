@@ -6,6 +6,7 @@
 
 #![deny(unsafe_code)]
 
+mod cache_checksum;
 mod config;
 mod convert;
 mod converter;
