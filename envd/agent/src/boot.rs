@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::resource::{Resource, setrlimit};
-use nix::sys::statvfs::statvfs;
 use nix::unistd::{chdir, chroot};
 
 use crate::error::{Context, Result};
@@ -38,7 +37,7 @@ fn steps(device: &Path, disk_mib: Option<u64>) -> Result<Modules> {
     mount_kernel_filesystems()?;
     grow(device)?;
     if let Some(mib) = disk_mib {
-        limit_free_space(device, mib)?;
+        crate::ballast::leave_free(mib).doing("limit the disk")?;
     }
     setrlimit(Resource::RLIMIT_NOFILE, 65_536, 1 << 20).doing("raise the limit on open files")?;
     network::bring_up("lo")?;
@@ -104,15 +103,4 @@ fn grow(device: &Path) -> Result<()> {
         remount("noinit_itable")?;
     }
     Ok(())
-}
-
-/// Holds back all free space but `mib`, from root too.
-fn limit_free_space(device: &Path, mib: u64) -> Result<()> {
-    let disk = statvfs("/").doing("measure the root filesystem")?;
-    let setting = Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default()).join("reserved_clusters");
-    let reserved: u64 = fs::read_to_string(&setting).on("read", &setting)?.trim().parse().unwrap_or(0);
-    match disk.blocks_available().checked_sub(mib.saturating_mul(1 << 20) / disk.fragment_size()) {
-        Some(excess) => fs::write(&setting, (reserved + excess).to_string()).on("write", &setting),
-        None => Ok(()),
-    }
 }

@@ -4,6 +4,7 @@
 //! never panic: the sandbox ends with it.
 
 mod agent;
+mod ballast;
 mod blocking;
 mod boot;
 mod clock;

@@ -71,6 +71,12 @@ pub fn drive_bytes(machine: Machine, filesystem_bytes: u64) -> u64 {
     wanted.next_multiple_of(1 << 30).max(filesystem_bytes)
 }
 
+/// All that a guest within its limit can write to: its free blocks, those of the files that it booted with, the
+/// filesystem's tables, and the journal and the bitmaps.
+pub fn drive_quota(machine: Machine, drive_bytes: u64, data_bytes: u64) -> u64 {
+    (machine.disk_mib << 20) + data_bytes + drive_bytes / 64 + drive_bytes / 256
+}
+
 /// A guest with no devices, whose envd gets these arguments.
 pub fn bare_config(cpus: u32, memory_mib: u64, envd_arguments: &str) -> Value {
     let arguments = format!("{} {envd_arguments}", KERNEL_ARGUMENTS.join(" "));

@@ -32,13 +32,16 @@ struct Start<'a> {
 pub async fn boot(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
     machine::check(launch.machine)?;
     let (store, disk) = (shared.store.clone(), launch.manifest.disk.clone());
-    let filesystem_bytes = blocking(move || layers::virtual_size(&store, &disk)).await?;
+    let measure = move || Ok((layers::virtual_size(&store, &disk)?, layers::data_bytes(&store, &disk)?));
+    let (filesystem_bytes, data_bytes) = blocking(measure).await?;
+    let drive_bytes = machine::drive_bytes(launch.machine, filesystem_bytes);
     let platform = Platform {
         cpu: shared.cpu.clone(),
         kernel: shared.kernel.id().into(),
         firecracker: shared.programs.id().into(),
         firecracker_version: shared.programs.version().into(),
-        drive_bytes: machine::drive_bytes(launch.machine, filesystem_bytes),
+        drive_bytes,
+        drive_quota: Some(machine::drive_quota(launch.machine, drive_bytes, data_bytes)),
     };
     Start { shared, launch, origin: Origin::Kernel, platform, programs: shared.programs.clone() }.run().await
 }
@@ -112,7 +115,7 @@ impl Start<'_> {
     async fn try_run(self, drive: &str, started: &mut Option<Arc<Jail>>) -> Result<MicroVm> {
         let Self { shared, launch, origin, platform, programs } = self;
         let (user, disk) = (jail::new_user(), launch.manifest.disk.clone());
-        let kind = DiskKind::Drive { quota: None };
+        let kind = DiskKind::Drive { quota: platform.drive_quota };
         let spec = DiskSpec { name: drive.into(), layers: disk.clone(), size: platform.drive_bytes, kind };
         // Neither is dropped half done, so that what it made can be cleared away.
         let (attached, tap) = tokio::join!(shared.block.attach(spec), launch.net.attach_vm(user, user));

@@ -18,6 +18,8 @@ pub struct Platform {
     pub firecracker: String,
     pub firecracker_version: String,
     pub drive_bytes: u64,
+    /// Absent for a guest that aenv 0.1.0 booted, which spreads its writes over the whole drive.
+    pub drive_quota: Option<u64>,
 }
 
 /// A manifest's notes on its memory.
