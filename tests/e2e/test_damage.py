@@ -113,7 +113,8 @@ def test_verify_finds_damage_to_images_inputs_and_results_and_apply_mends_it(new
 
     server = new_server()
     for name, value in server.env().items():
-        monkeypatch.setenv(name, value)
+        if name.startswith("E2B_"):
+            monkeypatch.setenv(name, value)
     image_of(server.folder / "image", [(tarfile.TarInfo("greeting"), b"of-the-image")])
     (server.folder / "input").write_text("of-the-input")
     text = f"""
@@ -145,7 +146,7 @@ def test_verify_finds_damage_to_images_inputs_and_results_and_apply_mends_it(new
 
     # With no `verify` first.
     overwrite(server, "graph/results", "of-child-0")
-    server.apply(text.replace('"lazy"', '"later"'))
+    server.apply(text.replace('"lazy"', '"later"').replace('"/input"', '"/elsewhere"'))
     overwrite(server, "graph/blobs", "of-the-input")
     server.kill()
     server.start()
@@ -158,6 +159,7 @@ def test_neither_a_damaged_snapshot_is_published_nor_a_changed_record_used(image
     sandbox = pull_and_start(first, busybox)
     first.sh(sandbox, f"echo {MARK.upper()} | tr A-Z a-z >/file")
     first.cli("snapshot", sandbox, "--name", "marked")
+    first.cli("pull", busybox)
     first.cli("publish", "busybox")
     first.delete_sandboxes()
     overwrite(first, "layers/private-*", MARK)

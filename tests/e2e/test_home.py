@@ -19,6 +19,7 @@ DATABASES = ["catalog.db", "journal.db"]
 
 def refusal(server, **settings):
     """What a server says as it declines to start."""
+    (server.home / "server.json").unlink(missing_ok=True)
     with server.popen("serve", env=variables(server.settings | settings)) as process:
         try:
             eventually(lambda: process.poll() is not None or (server.home / "server.json").exists())
@@ -88,7 +89,19 @@ def test_a_home_of_microvms_does_not_fall_back_to_containers(new_server):
     (server.home / "backend").write_text("firecracker\n")
     assert "this home has run on microVMs" in refusal(server, backend="auto", firecracker="/nonexistent")
     assert "still run on the firecracker backend" in refusal(server, backend="container")
+
+    def relabel(old, new):
+        with contextlib.closing(sqlite3.connect(server.home / "journal.db")) as journal, journal:
+            labels = [f'"backend":"{name}"' for name in (old, new)]
+            journal.execute("UPDATE sandboxes SET record = replace(record, ?, ?)", labels)
+
+    # aenv 0.1.0 kept no note.
     (server.home / "backend").unlink()
+    relabel("container", "firecracker")
+    try:
+        assert "this home has run on microVMs" in refusal(server, backend="auto", firecracker="/nonexistent")
+    finally:
+        relabel("firecracker", "container")
     assert server.start().sh(sandbox, "echo alive") == "alive"
 
 

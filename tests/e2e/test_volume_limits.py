@@ -6,7 +6,8 @@ import os
 import pytest
 from authoring import SMALL
 from e2b import Volume
-from harness import Server
+from harness import Server, eventually
+from test_operations import small_disk  # noqa: F401
 
 FILE = f"""
 volume "data"
@@ -27,7 +28,8 @@ def test_a_volume_holds_no_more_than_its_size_and_grows_with_the_setting(backend
     server = Server(**size).start() if backend == "container" else request.getfixturevalue("new_lab_server")(**size)
     with contextlib.closing(server):
         for name, value in server.env().items():
-            monkeypatch.setenv(name, value)
+            if name.startswith("E2B_"):
+                monkeypatch.setenv(name, value)
         server.apply(FILE)
         (sandbox,) = server.fork("app")
         assert server.sh(sandbox, "ls -A /data; echo kept >/data/early; sync /data/early") == ""
@@ -59,3 +61,17 @@ def test_by_default_a_volume_cannot_fill_the_homes_disk_and_its_files_are_where_
     disk = os.statvfs(team.home)
     assert blocks * block_size <= disk.f_blocks * disk.f_frsize / 4
     assert len(list(team.home.glob("volumes/*/where"))) == 1
+
+
+def test_a_full_home_refuses_a_volumes_writes_and_loses_none_that_it_accepted(small_disk, new_server):  # noqa: F811
+    server = new_server(home=small_disk / "home", volume_size="4GiB")
+    server.apply(FILE)
+    (sandbox,) = server.fork("app")
+    digest = server.sh(sandbox, "head -c 8M /dev/urandom | tee /data/early | sha256sum")
+    server.host(f"fallocate -l $(($(df --output=avail -BM {small_disk} | tr -dc 0-9) - 100))M {small_disk}/filler")
+    write = "LC_ALL=C head -c 4k /dev/zero 2>&1 >>/data/more || true"
+    eventually(lambda: "No space left on device" in server.sh(sandbox, write))
+    server.host(f"rm {small_disk}/filler")
+    eventually(lambda: not server.sh(sandbox, write))
+    server.shutdown()
+    assert server.start().sh(sandbox, "sha256sum </data/early") == digest
