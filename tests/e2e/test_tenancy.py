@@ -95,6 +95,7 @@ ROUTES = {
     "DELETE /aenv/v1/keys/{id}": (ADMINISTRATORS,),
     "POST /aenv/v1/keys/{id}/rotate": (ADMINISTRATORS, None, "admin"),
     "POST /aenv/v1/gc": (ADMINISTRATORS,),
+    "POST /aenv/v1/verify": (ADMINISTRATORS,),
     "POST /aenv/v1/shutdown": (ADMINISTRATORS,),
     "GET /aenv/v1/nodes": (ADMINISTRATORS,),
     "POST /aenv/v1/nodes/{name}/drain": (ADMINISTRATORS,),
