@@ -1,6 +1,8 @@
 import contextlib
 import os
 import signal
+from functools import cache
+from pathlib import Path
 
 import pytest
 from authoring import team  # noqa: F401
@@ -17,6 +19,8 @@ LAB_FIXTURES = {"lab", "stock_lab", "new_lab_server"}
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are too slow for CI")
     parser.addoption("--cluster", action="store_true", help="make the shared server a cluster of three nodes")
+    parser.addoption("--lab", choices=["only", "without"], help="run only the lab's tests, or only the others")
+    parser.addoption("--claims", type=Path, help="a folder through which several runs share out the files of tests")
 
 
 def pytest_configure():
@@ -52,7 +56,33 @@ def pytest_collection_modifyitems(config, items):
             ):
                 item.add_marker(pytest.mark.skip(reason="too slow for CI: pass --slow"))
     # The lab comes last, so that it never runs beside CRIU.
-    items.sort(key=lambda item: item.get_closest_marker("in_lab") is not None)
+    items.sort(key=is_in_lab)
+    if choice := config.getoption("--lab"):
+        items[:] = [item for item in items if is_in_lab(item) == (choice == "only")]
+
+
+def is_in_lab(item):
+    return item.get_closest_marker("in_lab") is not None
+
+
+def pytest_runtestloop(session):
+    if not (claims := session.config.getoption("--claims")) or session.testsfailed:
+        return None
+
+    @cache
+    def claim(name):
+        try:
+            (claims / name).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
+    mine = (item for item in session.items if claim(item.path.name))
+    following = next(mine, None)
+    while (item := following) and not (session.shouldfail or session.shouldstop):
+        following = next(mine, None)
+        item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+    return True
 
 
 @pytest.hookimpl(wrapper=True)

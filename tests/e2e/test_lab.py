@@ -299,6 +299,11 @@ def test_bench_times_microvms_beside_bare_firecracker(backend, new_lab_server, l
     bench = f"{shlex.quote(str(BINARY))} bench --backend firecracker --home $TMPDIR/bench --rounds 1 --forks 8 --json"
     rows = json.loads(lab.run(bench, timeout=800).stdout)
     print(*rows, sep="\n")
-    assert [row["name"] for row in rows if row["baseline"] == "bare Firecracker"] == ["start", "start-idle", "resume", "fork-8"]
+    assert [row["name"] for row in rows if row["baseline"] == "bare Firecracker"] == [
+        "start",
+        "start-idle",
+        "resume",
+        "fork-8",
+    ]
     assert lab.run("ls -A $TMPDIR/bench").stdout == ""
     assert lab.run("cat /proc/[0-9]*/comm; :").stdout.split().count("firecracker") <= before

@@ -109,7 +109,10 @@ def test_doctor_fails_where_all_seems_well_and_a_sandbox_cannot_fork(tmp_path):
 
 def test_bench_times_each_figure_beside_its_floor_and_leaves_nothing(server, tmp_path):
     settings = variables(server.settings | {"home": tmp_path})
-    rows = {row["name"]: row for row in json.loads(server.cli("bench", "--rounds", 1, "--forks", 8, "--json", env=settings).stdout)}
+    rows = {
+        row["name"]: row
+        for row in json.loads(server.cli("bench", "--rounds", 1, "--forks", 8, "--json", env=settings).stdout)
+    }
     assert rows.keys() >= {"claim", "claim-8", "start", "start-idle", "fork-8"}
     assert rows["start"]["baseline"] == rows["fork-8"]["baseline"] == "bare CRIU"
     for row in rows.values():

@@ -12,7 +12,9 @@ INSERT = """psql -qAt -c 'create table if not exists rows (n serial); insert int
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.timeout(1200),
-    pytest.mark.skipif(not FETCHED.exists(), reason="its image is missing: run `tests/setup.d/real-programs.sh --fetch`"),
+    pytest.mark.skipif(
+        not FETCHED.exists(), reason="its image is missing: run `tests/setup.d/real-programs.sh --fetch`"
+    ),
 ]
 
 

@@ -50,7 +50,9 @@ def own_mib(server, sandbox):
     """The pages that it has written and that nothing else maps, and its page tables."""
     pids = server.host(f"sort -u $(find /sys/fs/cgroup/ -path '*/{server.cgroup}/{sandbox}/cgroup.procs')").split()
     assert len(pids) == 2
-    return sum(kib(f"/proc/{it}/smaps_rollup", "Private_Dirty") + kib(f"/proc/{it}/status", "VmPTE") for it in pids) / 1024
+    return (
+        sum(kib(f"/proc/{it}/smaps_rollup", "Private_Dirty") + kib(f"/proc/{it}/status", "VmPTE") for it in pids) / 1024
+    )
 
 
 def test_a_child_of_a_gib_costs_little_and_so_do_its_snapshot_and_its_own_children(own_server):

@@ -304,7 +304,9 @@ class Memory:
         with open("/proc/self/maps") as maps:
             spans = [([int(end, 16) for end in line.split()[0].split("-")], line.split()[1]) for line in maps]
         for number, region in enumerate(self.regions):
-            rights = {rights for (low, high), rights in spans if low < region.address + region.size and region.address < high}
+            rights = {
+                rights for (low, high), rights in spans if low < region.address + region.size and region.address < high
+            }
             yield f"region {number}: {region.kind}, {region.pages} pages, {sorted(rights)}"
             if everything or not region.unread:
                 yield from (f"region {number} {line}" for line in region.describe())
@@ -483,7 +485,9 @@ def serve_as_worker():
             os._exit(0)
         else:
             try:
-                line.send(str(getattr(files if operation in FILE_OPERATIONS else memory, operation)(random.Random(argument))))
+                line.send(
+                    str(getattr(files if operation in FILE_OPERATIONS else memory, operation)(random.Random(argument)))
+                )
             except IndexError:
                 line.send("nothing to do it to")
             except OSError as error:

@@ -1,7 +1,7 @@
 """Programs that stop halfway, for a capture that they must not notice.
 
-Each runs in a process and a folder of its own. /tmp/halfway appears when all have stopped, and after /tmp/go each leaves
-"unnoticed", or what went wrong, in /tmp/results.
+Each runs in a process and a folder of its own. /tmp/halfway appears when all have stopped, and after /tmp/go each
+leaves "unnoticed", or what went wrong, in /tmp/results.
 """
 
 import ctypes
@@ -51,7 +51,9 @@ def open_database():
 
 def database_in_a_transaction():
     database = sqlite3.connect("db", isolation_level=None)
-    database.executescript("pragma journal_mode = wal; create table rows (n); begin immediate; insert into rows values (1)")
+    database.executescript(
+        "pragma journal_mode = wal; create table rows (n); begin immediate; insert into rows values (1)"
+    )
     yield
     intrude = "import sqlite3; sqlite3.connect('db', timeout=0, isolation_level=None).execute('delete from rows')"
     assert not succeeds(intrude)
