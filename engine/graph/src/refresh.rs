@@ -46,7 +46,8 @@ impl Pins<'_> {
         for (reference, recipe) in places {
             lookups.push(async move {
                 let digest = self.resolve(recipe, &reference, None).await;
-                let digest = digest.map_err(|error| error.during("cannot refresh the Dockerfile").at(recipe.origin_place))?;
+                let digest =
+                    digest.map_err(|error| error.during("cannot refresh the Dockerfile").at(recipe.origin_place))?;
                 Ok::<_, Error>((reference, digest))
             });
         }

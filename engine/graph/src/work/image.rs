@@ -23,9 +23,9 @@ impl Work {
     pub(super) async fn import(&self, image: &Image) -> Result<Imported> {
         let pins = Pins { graph: &self.graph, project: &self.project, file: self.file.as_deref() };
         let mut digest = match image {
-            Image::Registry { reference } => {
-                Some(self.or_cancel(pins.digest(&self.recipe, reference, self.credentials.clone(), self.refresh)).await??)
-            }
+            Image::Registry { reference } => Some(
+                self.or_cancel(pins.digest(&self.recipe, reference, self.credentials.clone(), self.refresh)).await??,
+            ),
             _ => pins.refreshed(image).await?,
         };
         let key = match (image, &digest) {

@@ -113,6 +113,10 @@ impl Process {
         Ok(Self { control, frames: Some(frames), offset: 0, failures: 0, exit: None, may_lose_output, lost_bytes: 0 })
     }
 
+    pub fn pid(&self) -> u32 {
+        self.control.pid
+    }
+
     pub fn control(&self) -> Control {
         self.control.clone()
     }
