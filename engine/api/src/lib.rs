@@ -108,7 +108,7 @@ async fn dispatch(app: App, router: axum::Router, mut request: axum::extract::Re
     if let Some(route) = proxy::route(app.config.domain.as_deref(), &mut request) {
         return site.confine(proxy::forward(&app, route, request).await);
     }
-    cluster::hold_back_new_work(&app, request.method(), uri.path()).await;
+    cluster::hold_back_new_work(&app, request.method(), request.uri().path()).await;
     request.extensions_mut().insert(app);
     let Ok(response) = tower::ServiceExt::oneshot(router, request).await;
     response
