@@ -136,8 +136,8 @@ def test_a_pause_that_fails_after_it_is_recorded_leaves_the_sandbox_paused(new_s
         paused = server.cli("pause", sandbox, check=False)
     finally:
         obstacle.rmdir()
-    assert "cannot clear away" in server.log()
     assert (paused.returncode, [row["state"] for row in server.json("ls")]) == (0, ["paused"])
+    assert "cannot clear away" in server.log()
     server.cli("resume", sandbox)
     assert server.sh(sandbox, "cat /file") == "kept"
 
