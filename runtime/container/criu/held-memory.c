@@ -47,6 +47,21 @@ static int by_place(const void *key, const void *element)
 	return a->start < b->start ? -1 : a->start >= b->end;
 }
 
+int pass_held_to_forks(bool is_passed)
+{
+	size_t i;
+
+	for (i = 0; i < holdings.count; i++) {
+		const struct held *held = &holdings.at[i];
+
+		if (madvise(held->at, held->end - held->start, is_passed ? MADV_DOFORK : MADV_DONTFORK)) {
+			pr_perror("Can't say who inherits the memory for %lx", held->start);
+			return -1;
+		}
+	}
+	return 0;
+}
+
 u64 room_to_hold(void)
 {
 	return holdings.bytes_left;

@@ -23,6 +23,9 @@ struct held {
  */
 extern int hold_memory(int images_dir, u64 most_bytes);
 
+/* A fork pays for every page table that it copies, so only the restored tasks inherit what is held. */
+extern int pass_held_to_forks(bool is_passed);
+
 /* What is left of `most_bytes`. */
 extern u64 room_to_hold(void);
 

@@ -75,7 +75,7 @@ static int become_worker(const struct request *request)
 	/* The guest that it restores is to see that cgroup as the root of all. */
 	if (request->count > 2 && unshare(CLONE_NEWCGROUP))
 		return -1;
-	if (setsid() < 0 || setns(request->fds[1], CLONE_NEWNS))
+	if (setsid() < 0 || setns(request->fds[1], CLONE_NEWNS) || pass_held_to_forks(false))
 		return -1;
 	prctl(PR_SET_NAME, "criu", 0, 0, 0);
 	return prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0);

@@ -43,36 +43,35 @@ pub fn command(helper: &[OsString]) -> Result<Command> {
 }
 
 /// The host's half. Call it on the stage's thread. On an error the caller destroys the cgroup.
-pub fn boot(helper: &[OsString], confinement: &Confinement) -> Result<Process> {
-    let ((stdin, mut input), (output, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+///
+/// `born` is called as soon as the guest has its namespaces, so that its network can be made while it mounts its files.
+pub fn boot(helper: &[OsString], confinement: &Confinement, born: impl FnOnce(Process)) -> Result<()> {
+    let ((stdin, input), (output, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
     let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some);
     let mut command = command(helper)?;
     command.arg("boot").args(confinement.cgroup.iter().flat_map(size::mounts_to_boot).flatten());
     let launcher = confinement.spawn(&command, stdio)?;
     drop((stdin, stdout, stderr));
-    let mut line = String::new();
-    BufReader::new(output).read_line(&mut line)?;
+    let released = release(output, input).map(|process| process.map(born));
     rustix::io::retry_on_intr(|| waitpid(Pid::from_raw(launcher), WaitOptions::empty()))?;
-
-    let process = line.trim().parse().ok().map(Process::open).transpose()?;
-    let released = process.as_ref().map(|process| {
-        crate::idmap::write_maps(process.id().pid)?;
-        anyhow::Ok(input.write_all(b"\n")?)
-    });
-    drop(input);
     // The pipe closes when envd takes over, or when the attempt ends.
     let mut complaint = String::new();
     errors.read_to_string(&mut complaint)?;
-    match (process, released) {
-        (Some(process), Some(Ok(()))) if complaint.is_empty() => Ok(process),
-        (process, released) => {
-            if let Some(process) = process {
-                tokio::spawn(async move { process.kill().await });
-            }
-            released.transpose()?;
-            bail!("the container did not start: {}", complaint.trim())
-        }
+    ensure!(released?.is_some() && complaint.is_empty(), "the container did not start: {}", complaint.trim());
+    Ok(())
+}
+
+/// Gives the guest that the launcher names its ids, and lets it go on. Without that word it ends.
+fn release(output: io::PipeReader, mut input: io::PipeWriter) -> Result<Option<Process>> {
+    let mut line = String::new();
+    BufReader::new(output).read_line(&mut line)?;
+    let Ok(pid) = line.trim().parse() else { return Ok(None) };
+    let process = Process::open(pid)?;
+    if let Err(error) = crate::idmap::write_maps(pid).and_then(|()| Ok(input.write_all(b"\n")?)) {
+        tokio::spawn(async move { process.kill().await });
+        return Err(error);
     }
+    Ok(Some(process))
 }
 
 /// The helper's half, which must be the only thread of its process.

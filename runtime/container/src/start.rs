@@ -139,15 +139,17 @@ impl<'a> Start<'a> {
         let saved_dev = idle.map(|memory| self.shared.stage.parts.path(&memory.state).join("dev"));
         let (shared, root, memory_mib) = (self.shared.clone(), self.root().await?, self.launch.machine.memory_mib);
         let confinement = Confinement { cgroup: Some(self.create_cgroup().await?), merge_pages: shared.merge_pages };
-        let process = on_own_thread(move || {
+        let (born, guest) = tokio::sync::oneshot::channel();
+        let booted = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;
                 shared.sizes.stage(run)?;
                 dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, saved_dev.as_deref())
             })?;
-            init::boot(&shared.helper, &confinement)
+            init::boot(&shared.helper, &confinement, |process| drop(born.send(process)))
         });
-        self.connect(process.await?).await?;
+        let (booted, connected) = tokio::join!(booted, async { self.connect(guest.await?).await });
+        booted.and(connected)?;
         Ok(Begun { envd: self.shared.envd.clone(), volumes: Vec::new(), images: Vec::new(), sharer: Sharer::default() })
     }
 
