@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use aenv_backend::Process;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions, waitpid};
 use rustix::thread::CapabilitySet;

@@ -91,7 +91,7 @@ impl Recipe {
         Digest::of(serde_json::json!(["debian", 1, architecture(), self.suite, self.packages, self.mirror]).to_string())
     }
 
-    pub fn as_of(self, edition: Option<Digest>) -> Self {
+    pub fn with_edition(self, edition: Option<Digest>) -> Self {
         Self { edition, ..self }
     }
 

@@ -135,7 +135,7 @@ impl Images {
                 return Box::pin(self.for_tenant(tenant).examine(source, pinned.clone(), progress)).await;
             }
             ImageSource::Debian { suite, packages } => {
-                let recipe = self.recipe(suite, packages)?.as_of(pinned.clone());
+                let recipe = self.recipe(suite, packages)?.with_edition(pinned.clone());
                 let (image, bootstrap) = recipe.find(&self.config.cache_dir, &self.converter, progress).await?;
                 return Ok((image, Form::Debian(bootstrap)));
             }

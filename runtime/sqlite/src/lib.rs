@@ -81,7 +81,7 @@ async fn inspect(database: &Path) -> Result<Found> {
     match fs::metadata(database) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Nothing("missing")),
         Ok(status) if status.len() == 0 => return Ok(Found::Nothing("empty")),
-        status => drop(status?),
+        status => _ = status?,
     }
     let mut connection = SqliteConnection::connect_with(&SqliteConnectOptions::new().filename(database)).await?;
     let found = read(&mut connection).await;

@@ -20,7 +20,7 @@ use crate::host::{container, helper};
 use crate::settings::Settings;
 
 pub enum Bare {
-    Criu(BareCriu),
+    Criu(Box<BareCriu>),
     Firecracker(BareFirecracker),
 }
 
@@ -36,7 +36,9 @@ impl Bare {
         }
         let criu = criu.map_or_else(|| container::find_criu(settings), |path| Criu::at(path.to_owned()))?;
         let directory = container::directory(&layout.0);
-        BareCriu::new(criu, &directory, parts, block, &helper("container"), manifest).await.map(Self::Criu)
+        BareCriu::new(criu, &directory, parts, block, &helper("container"), manifest)
+            .await
+            .map(|bare| Self::Criu(Box::new(bare)))
     }
 
     pub fn name(&self) -> &'static str {
