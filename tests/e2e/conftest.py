@@ -19,7 +19,7 @@ LAB_FIXTURES = {"lab", "stock_lab", "new_lab_server"}
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are too slow for CI")
     parser.addoption("--cluster", action="store_true", help="make the shared server a cluster of three nodes")
-    parser.addoption("--lab", choices=["only", "without"], help="run only the lab's tests, or only the others")
+    parser.addoption("--turn", choices=["together", "alone"], help="run only what can run beside others, or the rest")
     parser.addoption("--claims", type=Path, help="a folder through which several runs share out the files of tests")
 
 
@@ -57,12 +57,16 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="too slow for CI: pass --slow"))
     # The lab comes last, so that it never runs beside CRIU.
     items.sort(key=is_in_lab)
-    if choice := config.getoption("--lab"):
-        items[:] = [item for item in items if is_in_lab(item) == (choice == "only")]
+    if choice := config.getoption("--turn"):
+        items[:] = [item for item in items if needs_the_host(item) == (choice == "alone")]
 
 
 def is_in_lab(item):
     return item.get_closest_marker("in_lab") is not None
+
+
+def needs_the_host(item):
+    return is_in_lab(item) or item.get_closest_marker("alone") is not None
 
 
 def pytest_runtestloop(session):

@@ -35,6 +35,7 @@ def test_a_wide_fork_of_a_template_that_declares_the_whole_host_is_admitted(team
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_thousand_children_that_use_little_are_admitted(new_server):
     server = new_server()
     server.apply(idle_template("2GiB"))
@@ -43,6 +44,7 @@ def test_a_thousand_children_that_use_little_are_admitted(new_server):
     assert server.sh(children[0], "echo first") == "first" and server.sh(children[-1], "echo last") == "last"
 
 
+@pytest.mark.alone
 def test_a_wide_fork_of_heavy_children_stops_at_the_reserve_and_says_why(new_server):
     # No backend can share /dev/shm between children. All of them would fit the host, so a fault here harms nothing.
     each, count, room = 200, 20, 1600

@@ -70,6 +70,7 @@ def test_a_volume_that_a_spare_or_a_job_mounts_cannot_be_deleted(team):
     assert delete() == 204
 
 
+@pytest.mark.alone
 def test_a_start_that_cannot_fit_ends_no_spare_of_another_project(new_server):
     total, margin = host_mib("MemTotal"), host_mib("MemTotal") // 16
     # On a nearly empty host the node could tell by itself that no eviction helps.

@@ -85,6 +85,7 @@ def test_a_child_of_a_gib_costs_little_and_so_do_its_snapshot_and_its_own_childr
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_thousand_children_of_a_gib_answer(own_server):
     server, api = own_server, Direct(own_server)
     server.apply(template(1024))
