@@ -107,6 +107,7 @@ def test_doctor_fails_where_all_seems_well_and_a_sandbox_cannot_fork(tmp_path):
     assert list(tmp_path.iterdir()) == [criu]
 
 
+@pytest.mark.alone
 def test_bench_times_each_figure_beside_its_floor_and_leaves_nothing(server, tmp_path):
     settings = variables(server.settings | {"home": tmp_path})
     rows = {

@@ -1,5 +1,6 @@
 """What a project's limit counts, what keeps a volume, and whose spares give way on a full host."""
 
+import pytest
 from authoring import SMALL
 from harness import PYTHON, eventually
 from test_admission import host_mib

@@ -14,6 +14,8 @@ use tokio::time::{Instant, sleep};
 
 /// Memory and disk come free without anybody being told.
 const ROUND: Duration = Duration::from_millis(50);
+/// A line that is passed over still tries this often, since it may be able to end a spare that the first may not.
+const LONGEST_PASSED_OVER: Duration = Duration::from_secs(1);
 
 /// A handle: clones share one state.
 #[derive(Clone)]
@@ -38,6 +40,7 @@ struct Line {
     starting: BTreeSet<u64>,
     served_at: u64,
     first_refused: Option<Instant>,
+    last_refused: Option<Instant>,
     flow: Flow,
 }
 
@@ -176,7 +179,19 @@ impl Place {
         }
         let line = state.line(&self.project);
         line.flow = Flow::Blocked;
+        line.last_refused = Some(Instant::now());
         *line.first_refused.get_or_insert_with(Instant::now)
+    }
+
+    /// After a refusal that any start would have had. A later line could succeed only with room that came free this
+    /// moment, and so out of its turn.
+    pub(super) fn end_round(&self) {
+        let has_just_tried = |line: &Line| line.last_refused.is_some_and(|at| at.elapsed() < LONGEST_PASSED_OVER);
+        for line in self.lines.0.lock().lines.values_mut() {
+            if line.flow == Flow::Due && has_just_tried(line) {
+                line.flow = Flow::Blocked;
+            }
+        }
     }
 
     pub(super) fn served(self, has_started: bool) {

@@ -44,6 +44,9 @@ impl Control {
             if Instant::now() >= deadline {
                 return Err(refusal.into());
             }
+            if refusal.remedy == Some(Remedy::Evict) {
+                place.end_round();
+            }
             self.stopping().run_until_cancelled(place.turn()).await.ok_or_else(stopping)?;
         }
     }
