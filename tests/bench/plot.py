@@ -1,6 +1,6 @@
 """Draws the ratios of `aenv bench --json` as SVG, each labelled with its file's name.
 
-python3 tests/bench/plot.py floor.json peers.json scale.json snapshots.json lab.json > docs/ratios.svg
+python3 tests/bench/plot.py heaps.json floor.json snapshots.json > docs/ratios.svg
 """
 
 import json
@@ -8,7 +8,7 @@ import sys
 from html import escape
 from pathlib import Path
 
-LEFT, SCALE, ROW = 320, 120, 26
+LEFT, SCALE, ROW = 400, 120, 26
 
 
 def main() -> None:
