@@ -47,7 +47,7 @@ class Server:
     wide = 64
     """How many children a wide fork has."""
     binary = BINARY
-    """The server's. The command line is always this build's."""
+    """For the server and the command line."""
 
     def __init__(self, **settings: object) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="aenv-"))
@@ -117,7 +117,7 @@ class Server:
         """Starts the command line. Unless `options` say otherwise its output is piped, as text."""
         piped = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         environment = _inherited() | self.env() | dict(env or {})
-        return subprocess.Popen([BINARY, *map(str, args)], env=environment, **(piped | options))
+        return subprocess.Popen([self.binary, *map(str, args)], env=environment, **(piped | options))
 
     def cli(
         self, *args: object, check: bool = True, input: str | bytes | None = None, **options: Any

@@ -31,6 +31,7 @@ def test_a_clusters_sandboxes_and_snapshots_keep_their_memory_through_an_upgrade
             role.settings.pop("criu", None)
         for role in cluster.roles():
             role.launch()
+        cluster.binary = BINARY
         cluster.wait_for_roles()
 
         cluster.cli("gc")

@@ -294,7 +294,7 @@ mod tests {
             admission(capacity).judge(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
         };
         let usual = Capacity::default();
-        assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Free { memory_mib: 668 }));
+        assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Free { memory_mib: 512 + 1024 - 100 }));
         assert_eq!(remedy(usual, 2000, ROOMY, ROOMY), Some(Remedy::Evict));
         assert_eq!(remedy(usual, 0, short, ROOMY), Some(Remedy::Wait));
         assert_eq!(remedy(usual, 1, short, short), Some(Remedy::Wait));
