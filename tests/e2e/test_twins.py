@@ -10,7 +10,7 @@ FINISH = "touch /tmp/go; until [ -e /tmp/done ]; do sleep 0.1; done; cd /tmp/res
 
 def noticed(server, sandbox):
     lines = server.cli("exec", "--timeout", 600, sandbox, "sh", "-ec", FINISH).stdout.splitlines()
-    assert len(lines) >= 15
+    assert len(lines) >= 16
     return [line for line in lines if not line.endswith(":unnoticed")]
 
 

@@ -13,13 +13,14 @@ const ARCHITECTURE: u32 = 0xc000_00b7;
 /// `fchmodat2`. Later calls have not been reviewed; x32's numbers are above this too.
 const LAST_KNOWN: u32 = 452;
 
-/// Programs fall back when these seem not to exist. CRIU cannot save what the first four make, and a filter cannot
+/// Programs fall back when these seem not to exist. CRIU cannot save what the first five make, and a filter cannot
 /// read `clone3`'s flags.
-const ABSENT: [c_long; 5] = [
+const ABSENT: [c_long; 6] = [
     libc::SYS_io_uring_setup,
     libc::SYS_userfaultfd,
     libc::SYS_memfd_secret,
     libc::SYS_landlock_create_ruleset,
+    libc::SYS_pkey_alloc,
     libc::SYS_clone3,
 ];
 

@@ -170,6 +170,14 @@ def queued_messages():
         assert libc.mq_receive(descriptor, room, len(room), None) == 3 and room.value == text
 
 
+def protection_key():
+    # As V8 does, it takes one if it can.
+    key, page = libc.pkey_alloc(0, 0), mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+    yield
+    assert libc.pkey_mprotect(address, mmap.PAGESIZE, mmap.PROT_READ, key) == 0
+
+
 def time_of_its_start():
     def started():
         return Path("/proc/self/stat").read_text().split()[21]
@@ -214,6 +222,7 @@ CASES = [
     events_not_yet_read,
     watch_that_fires_once,
     queued_messages,
+    protection_key,
     time_of_its_start,
 ]
 os.mkdir("/tmp/stopped")
