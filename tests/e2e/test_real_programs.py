@@ -6,7 +6,7 @@ from harness import CACHE
 
 FILE = PROGRAMS / "real/real.aenv.kdl"
 FETCHED = CACHE / "real-programs.fetched"
-GET = "curl -sSf --max-time 120 http://127.0.0.1:8080/"
+GET = "curl -sSf --max-time 45 http://127.0.0.1:8080/"
 INSERT = """psql -qAt -c 'create table if not exists rows (n serial); insert into rows default values returning n'"""
 
 pytestmark = [

@@ -41,6 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         script = "document.body.innerText = window.count = (window.count ?? 0) + 1"
         count = call("Runtime.evaluate", page, expression=script)["result"]["value"]
+        # A page in the background is not drawn.
+        call("Page.bringToFront", page)
         is_drawn = call("Page.captureScreenshot", page)["data"].startswith("iVBOR")
         in_new_page = call("Runtime.evaluate", open_page(), expression="6 * 7")["result"]["value"]
         self.send_response(200)
