@@ -76,6 +76,7 @@ IMAGES = {
 
 @pytest.mark.both
 @pytest.mark.parametrize("image", IMAGES)
+@pytest.mark.slow_in_lab
 def test_any_user_can_use_what_docker_would_set_up(server, sdk, tmp_path, image):
     applets = [entry(f"bin/{name}", 0o777, kind=tarfile.SYMTYPE, link="busybox") for name in ("sh", "cat", "grep")]
     layout = image_of(tmp_path, [*IMAGES[image], entry("bin/busybox", 0o755, BUSYBOX.read_bytes()), *applets])

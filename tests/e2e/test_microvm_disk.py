@@ -41,6 +41,7 @@ def test_a_guests_root_cannot_lift_its_disk_past_the_hosts_quota(own_server):
     assert 1000 < uppers_mib(own_server) < 1900
 
 
+@pytest.mark.slow
 def test_lab_disks_use_fuse_when_a_ublk_device_cannot_be_started(new_lab_server, lab, monkeypatch):
     """As in a container, the server's `/dev` has `ublk-control` and shows no device that is added later."""
     wrapper = lab_server.SCRATCH / "aenv-with-still-dev"

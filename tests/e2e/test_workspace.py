@@ -63,8 +63,9 @@ def assert_works_in(lab, backend):
         assert_children_work_apart(server.start(), 4, 16, "--var", "data_mib=16", "--var", "memory=256MiB")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("kind", [pytest.param("container", marks=pytest.mark.slow), "firecracker"])
+@pytest.mark.parametrize("kind", ["container", "firecracker"])
 def test_it_works_on_debians_own_kernel(stock_lab, kind):
     assert_works_in(stock_lab, kind)
 
