@@ -32,7 +32,7 @@ pub use crate::backend::{Config, MicroVms};
 pub use crate::cpu::{check_cpu, has_pvm};
 pub use crate::kernel::{BOOT_MODULES, Kernel, VOLUME_MODULES};
 pub use crate::probe::boot_a_guest;
-pub use crate::programs::Programs;
+pub use crate::programs::{Programs, libraries};
 
 fn invalid(message: String) -> anyhow::Error {
     Error::new(ErrorKind::Invalid, message).into()

@@ -80,7 +80,8 @@ fn parse_version(output: &str) -> Result<String> {
     Ok(version.trim().to_owned())
 }
 
-fn libraries(program: &Path) -> Vec<PathBuf> {
+/// The shared libraries that a program loads.
+pub fn libraries(program: &Path) -> Vec<PathBuf> {
     let listing = Command::new("ldd").arg(program).stdin(Stdio::null()).output().map(|output| output.stdout);
     let listing = String::from_utf8_lossy(&listing.unwrap_or_default()).into_owned();
     let paths = listing.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from);

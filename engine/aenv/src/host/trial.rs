@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use aenv_node_api::BackendKind;
@@ -99,9 +99,7 @@ fn layer_of_programs() -> Result<Vec<u8>> {
     for name in PROGRAMS {
         let program = find_program(name).with_context(|| format!("{name} is not on PATH"))?;
         append(&mut layer, &Path::new("bin").join(name), &fs::read(&program)?)?;
-        let listing = Command::new("ldd").arg(&program).output().context("cannot run ldd")?.stdout;
-        let listing = String::from_utf8_lossy(&listing);
-        libraries.extend(listing.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from));
+        libraries.extend(aenv_firecracker::libraries(&program));
     }
     for library in libraries {
         ensure!(library.is_file(), "{} is missing", library.display());
