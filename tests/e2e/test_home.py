@@ -150,7 +150,8 @@ def test_udev_is_told_to_leave_guests_disks_alone(tmp_path):
     wrapper.chmod(0o755)
     with contextlib.closing(Server()) as server:
         server.binary = wrapper
-        server.start().apply(APP + 'volume "data"')
+        server.start().binary = BINARY
+        server.apply(APP + 'volume "data"')
         server.fork("app")
         enter = ["nsenter", "--mount", "--target", str(server.process.pid)]
         rules = Path(f"/proc/{server.process.pid}/root/run/udev/rules.d/10-aenv.rules").read_text()
