@@ -1,6 +1,7 @@
 """A cluster that a release ran goes on under this build, with its database and its bucket."""
 
 import contextlib
+import shutil
 
 import pytest
 from cluster_support import Cluster, services
@@ -23,18 +24,24 @@ def test_a_clusters_sandboxes_and_snapshots_keep_their_memory_through_an_upgrade
         running, paused = remembering(cluster, "running"), remembering(cluster, "paused")
         cluster.sh(running, "echo written >/file")
         cluster.cli("snapshot", running, "--name", "kept")
+        # One node is to be as if it had never run that release.
+        used = {*cluster.where(running), *cluster.where(paused)}
+        newcomer = next(name for name in cluster.nodes if name not in used)
         cluster.cli("pause", paused)
 
         for role in cluster.roles():
             role.kill()
             role.command[role.command.index(str(old))] = str(BINARY)
             role.settings.pop("criu", None)
+        shutil.rmtree(cluster.nodes[newcomer].home / "container/envd")
         for role in cluster.roles():
             role.launch()
         cluster.binary = BINARY
         cluster.wait_for_roles()
 
         cluster.cli("gc")
+        with cluster.only_on(newcomer):
+            assert tell(cluster, *cluster.fork("kept"), "?") == "running?"
         cluster.cli("resume", paused)
         for sandbox, word in [(running, "running"), (paused, "paused"), (*cluster.fork("kept"), "running")]:
             move(cluster, sandbox)

@@ -84,6 +84,21 @@ def test_six_sandboxes_that_outgrow_their_cgroup_take_turns_and_none_is_killed(c
     assert [row["id"] for row in server.json("ls") if row["state"] == "paused"] == [kept]
 
 
+def test_the_project_that_outgrows_memory_is_the_one_that_gives_way(confined):
+    server, _ = confined
+    modest, greedy = server.project("modest"), server.project("greedy")
+    for project in (modest, greedy):
+        project.apply(FILE.replace("warm=2", "warm=0"))
+    # It is idle, and the largest of all.
+    (bystander,) = modest.fork("app")
+    modest.cli("exec", bystander, "sh", "-ec", GROW, KEEPER)
+    for sandbox in greedy.fork("app", 5):
+        greedy.cli("exec", sandbox, "sh", "-ec", GROW, KEEPER.replace("range(200)", "range(120)"))
+    eventually(lambda: "paused" in states(greedy))
+    events = modest.api("GET", f"/aenv/v1/sandboxes/{bystander}/events").json()
+    assert [event["state"] for event in events] == ["creating", "running"]
+
+
 def test_a_jobs_children_that_outgrow_memory_only_take_longer(new_server):
     server = new_server()
     server.apply(FILE)

@@ -48,6 +48,14 @@ pub trait Backend: Send + Sync + 'static {
     fn shared_bytes(&self, _manifest: &Manifest) -> u64 {
         0
     }
+    /// The folder of the agents that it has booted, each named for its contents, if snapshots need them and hold none.
+    fn agents(&self) -> Option<PathBuf> {
+        None
+    }
+    /// Which of those a restore needs.
+    fn agent_of(&self, _manifest: &Manifest) -> Option<String> {
+        None
+    }
     /// Memory is short: lets go of what is kept only to make starts quicker.
     fn release_caches(&self) {}
     /// Finds a guest that an earlier server started, by its last [`Instance::record`]. It runs afterwards, even if that

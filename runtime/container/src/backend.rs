@@ -21,6 +21,7 @@ use crate::disk::{Disks, Spares};
 use crate::idmap::IdMap;
 use crate::instance::Container;
 use crate::lowers::Lowers;
+use crate::record::{self, Detail};
 use crate::room::Room;
 use crate::size::Sizes;
 use crate::stage::Stage;
@@ -158,6 +159,15 @@ impl Backend for Containers {
 
     fn shared_bytes(&self, manifest: &Manifest) -> u64 {
         manifest.memory.as_ref().map_or(0, |memory| self.0.holders.held_bytes(memory))
+    }
+
+    fn agents(&self) -> Option<PathBuf> {
+        Some(self.0.layout.envd(""))
+    }
+
+    fn agent_of(&self, manifest: &Manifest) -> Option<String> {
+        let detail: Detail = record::read(&manifest.memory.as_ref()?.detail).ok()?;
+        detail.criu.map(|_| detail.envd)
     }
 
     fn release_caches(&self) {

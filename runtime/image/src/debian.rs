@@ -26,6 +26,9 @@ const DEADLINE: Duration = Duration::from_secs(3600);
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 const HOSTS_KEYS: &str = "/etc/apt/trusted.gpg.d";
+/// What unpacking and a chroot need. A package's scripts then cannot change the host's network, clock or modules.
+const CAPABILITIES: &str = "-all,+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,+setuid,+setpcap,+setfcap,+mknod,\
+                            +sys_chroot,+sys_admin,+audit_write";
 const KEYS: &str = "keys";
 const LINES_SHOWN_ON_FAILURE: usize = 20;
 
@@ -188,7 +191,8 @@ impl Recipe {
     fn command(&self, work: &Path, tar: &Path) -> Command {
         // In namespaces of its own, however it ends it leaves no process, and no mount for `clear` to descend into.
         let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig=KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child", "mmdebstrap"]);
+        command.args(["--pdeathsig=KILL", "--bounding-set", CAPABILITIES]);
+        command.args(["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "mmdebstrap"]);
         command.args(["--mode=root", "--variant=minbase", "--format=tar", "--aptopt=Acquire::Retries \"3\""]);
         command.arg("--keyring").arg(work.join(KEYS));
         command.args(DPKG_OPTIONS.map(|option| format!("--dpkgopt={option}")));

@@ -28,6 +28,10 @@ pub struct Start {
     /// Every volume that the sandbox is to have. Others that the snapshot had are unmounted.
     pub mounts: Vec<Mount>,
     pub init: Init,
+    /// Whose it is. When memory is short, the owner that holds the most gives way first.
+    pub owner: String,
+    /// Nobody waits for it, so it takes no room that an evicted sandbox could have.
+    pub is_spare: bool,
 }
 
 /// Absent parts stay as they are.

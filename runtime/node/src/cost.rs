@@ -37,7 +37,7 @@ impl Shared {
     }
 
     /// A microVM's memory is in layers and not in parts. Its guests share those, through the page cache.
-    async fn memory_parts_mib(&self, snapshot: &Snapshot) -> Result<u64> {
+    pub(crate) async fn memory_parts_mib(&self, snapshot: &Snapshot) -> Result<u64> {
         let measure = || {
             let parts = snapshot.manifest.memory.iter().flat_map(|it| it.earlier.iter().chain([&it.state]));
             let paths: Vec<_> = parts.map(|part| self.host.parts.path(part)).collect();

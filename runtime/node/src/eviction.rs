@@ -3,7 +3,7 @@
 //! Unlike a pause that was asked for, an eviction leaves the link as a capture does: requests wait, and streams go on
 //! afterwards. So a build, a job or a command only takes longer.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -137,22 +137,44 @@ impl Shared {
         matches!(timeout(ANSWER_TIMEOUT, answer).await, Ok(Ok(true)))
     }
 
-    /// Tries the largest first, and none twice. Says whether one was paused.
+    /// The sandboxes that may be evicted, the first to go last.
+    ///
+    /// The owner that holds the most gives way first. To make room for one owner's sandbox, no owner gives way that
+    /// holds less than it would.
+    fn eviction_order(&self, candidates: Candidates, for_owner: Option<(&str, u64)>) -> Vec<Arc<Sandbox>> {
+        let mut running = self.all();
+        running.retain(|sandbox| sandbox.status.lock().state == State::Running && !sandbox.is_evicted());
+        let measure = |sandbox: Arc<Sandbox>| {
+            let size_mib = self.admission.gauge.size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
+            (sandbox, size_mib)
+        };
+        let mut sized: Vec<_> = running.into_iter().map(measure).collect();
+        let mut held_mib = HashMap::<String, u64>::new();
+        for (sandbox, size_mib) in &sized {
+            *held_mib.entry(sandbox.owner.clone()).or_default() += size_mib;
+        }
+        if let Some((owner, wanted_mib)) = for_owner {
+            let least_mib = held_mib.get(owner).unwrap_or(&0) + wanted_mib;
+            sized.retain(|(sandbox, _)| sandbox.owner == owner || held_mib[&sandbox.owner] >= least_mib);
+        }
+        sized.retain(|(sandbox, _)| candidates == Candidates::All || sandbox.traffic.is_idle());
+        sized.sort_by_cached_key(|(sandbox, size_mib)| {
+            let weight = if sandbox.traffic.is_idle() { IDLE_WEIGHT } else { 1 };
+            (held_mib[&sandbox.owner], size_mib * weight)
+        });
+        sized.into_iter().map(|(sandbox, _)| sandbox).collect()
+    }
+
+    /// Tries none twice. Says whether one was paused.
     pub(crate) async fn evict_one(
         self: &Arc<Self>,
         candidates: Candidates,
+        for_owner: Option<(&str, u64)>,
         brakes: &Brakes,
         tried: &mut HashSet<SandboxId>,
     ) -> bool {
-        let mut running = self.all();
-        running.retain(|sandbox| {
-            let is_running = sandbox.status.lock().state == State::Running && !sandbox.is_evicted();
-            is_running && !tried.contains(&sandbox.id) && (candidates == Candidates::All || sandbox.traffic.is_idle())
-        });
-        running.sort_by_cached_key(|sandbox| {
-            let size_mib = self.admission.gauge.size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
-            size_mib * if sandbox.traffic.is_idle() { IDLE_WEIGHT } else { 1 }
-        });
+        let mut running = self.eviction_order(candidates, for_owner);
+        running.retain(|sandbox| !tried.contains(&sandbox.id));
         while let Some(sandbox) = running.pop() {
             let Some(turn) = brakes.take(&sandbox.id).or_else(|| sandbox.try_turn()) else { continue };
             tried.insert(sandbox.id.clone());
@@ -197,10 +219,16 @@ impl Shared {
         let _waking = self.evictions.waking.lock().await;
         let is_overdue = waited > PATIENCE && turn.sandbox.traffic.is_open();
         let (brakes, mut tried) = (Brakes::default(), HashSet::new());
+        let wanted_mib = match &turn.life.phase {
+            Phase::Paused { snapshot, .. } => self.memory_parts_mib(snapshot).await?,
+            _ => 0,
+        };
+        let owner = turn.sandbox.owner.clone();
         while !self.has_memory_to_wake(turn).await? {
+            // One that has waited long takes turns with anybody, or it might never run again.
             let has_made_room = self.give_up_spare().await
-                || self.evict_one(Candidates::Idle, &brakes, &mut tried).await
-                || is_overdue && self.evict_one(Candidates::All, &brakes, &mut tried).await;
+                || self.evict_one(Candidates::Idle, Some((&owner, wanted_mib)), &brakes, &mut tried).await
+                || is_overdue && self.evict_one(Candidates::All, None, &brakes, &mut tried).await;
             if !has_made_room {
                 break;
             }

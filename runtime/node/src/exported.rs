@@ -131,7 +131,7 @@ impl Shared {
         let own_layers = self.not_yet_uploaded(&written).await?.iter().map(Bucket::layer_key).collect();
         let layers = written.iter().map(Bucket::layer_key).collect();
         let platform = snapshot.manifest.memory.as_ref().and_then(|memory| memory.platform.clone());
-        self.upload(FOLDER, holds).await?;
+        self.upload(FOLDER, &snapshot.manifest).await?;
         let content = serde_json::to_value(Content { manifest: snapshot.manifest.clone(), paused })?;
         Ok(Exported { parts, layers, own_layers, platform, version: FORMAT, content })
     }
@@ -148,7 +148,7 @@ impl Shared {
 
     async fn load(&self, manifest: Arc<Manifest>) -> Result<Arc<Snapshot>> {
         let _lease = self.storage.claim(manifest.holds()).await;
-        self.download(FOLDER, manifest.holds()).await?;
+        self.download(FOLDER, &manifest).await?;
         Ok(self.keep(manifest))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aenv_backend::{Instance, Launch, VolumeMount};
 use aenv_guest::Detach;
-use aenv_node_api::{Configure, ErrorKind, Fault, Mount, Resume, Start, State};
+use aenv_node_api::{Configure, Error, ErrorKind, Fault, Mount, Remedy, Resume, Start, State};
 use aenv_wire::init::{Init, Wake};
 use anyhow::{Result, anyhow};
 
@@ -23,6 +23,7 @@ fn setup(request: &Start) -> Setup {
         mounts: request.mounts.clone(),
         identity: request.init.identity.clone(),
         defaults: request.init.defaults.clone(),
+        owner: request.owner.clone(),
     }
 }
 
@@ -33,6 +34,10 @@ pub fn wake(instance: &dyn Instance) -> Init {
 
 impl Shared {
     pub(crate) async fn start(self: &Arc<Self>, request: Start) -> Result<()> {
+        if request.is_spare && self.all().iter().any(|sandbox| sandbox.is_evicted()) {
+            let message = "the host is full: sandboxes are paused for lack of memory, and they come first";
+            return Err(Error::new(ErrorKind::Exhausted, message).with_remedy(Remedy::Wait).into());
+        }
         let snapshot = self.find_startable(&request).await?;
         let id = &request.sandbox;
         let mut turn = Sandbox::create(id.clone(), setup(&request));

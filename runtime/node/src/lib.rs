@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod agents;
 mod archive;
 mod calls;
 mod capture;
@@ -135,6 +136,13 @@ impl LocalNode {
         });
         shared.recover().await?;
         shared.volumes.mount_all().await;
+        if let Some((bucket, folder)) = shared.images.bucket().cloned().zip(shared.backend.agents()) {
+            std::thread::spawn(move || {
+                if let Err(error) = agents::upload_earlier(&bucket, &folder) {
+                    tracing::warn!(%error, "cannot put earlier releases' envd in the object store");
+                }
+            });
+        }
         layout.note_backend(shared.info.backend);
         tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().patrol()));
         tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().watch_memory()));

@@ -84,7 +84,7 @@ impl Shared {
             if !self.is_short_of_memory() {
                 return true;
             }
-            if !self.give_up_spare().await && !self.evict_one(Candidates::All, brakes, &mut tried).await {
+            if !self.give_up_spare().await && !self.evict_one(Candidates::All, None, brakes, &mut tried).await {
                 return false;
             }
         }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use crate::error::refuse;
-use crate::{Shared, archive};
+use crate::{Shared, agents, archive};
 
 const FORMAT: u64 = 2;
 const FOLDER: &str = "parts";
@@ -57,7 +57,7 @@ impl Shared {
         let snapshot = self.find_snapshot(&snapshot)?;
         self.check_whole(subject, &snapshot.manifest, false).await?;
         let key = key(&publication).ok_or_else(|| refuse(ErrorKind::Invalid, "its name is too long to publish"))?;
-        let sent = self.upload(FOLDER, snapshot.manifest.holds()).await?;
+        let sent = self.upload(FOLDER, &snapshot.manifest).await?;
         let mut record = serde_json::to_value(Record { version: FORMAT, manifest: snapshot.manifest.clone(), notes })?;
         record[CHECKSUM] = checksum_of(&record).into();
         spawn_blocking(move || bucket.put(&key, record.to_string().into())).await??;
@@ -86,22 +86,36 @@ impl Shared {
         let Record { manifest, notes, .. } = Record::deserialize(record).context(unreadable)?;
 
         let _lease = self.storage.claim(manifest.holds()).await;
-        self.download(FOLDER, manifest.holds()).await?;
+        self.download(FOLDER, &manifest).await?;
         self.add_durably(id, self.keep(manifest)).await?;
         Ok(Some(notes))
     }
 
     /// `folder` is where the object store keeps the parts. Gives the bytes that were sent.
-    pub(crate) async fn upload(&self, folder: &str, holds: Holds) -> Result<u64> {
+    pub(crate) async fn upload(&self, folder: &str, manifest: &Manifest) -> Result<u64> {
         let upload = |bucket: &Bucket, piece| match piece {
             Piece::Layer(layer) => bucket.put_layer(&layer),
             Piece::Part { key, path } => bucket.put_stream(&key, |out| archive::pack(&path, out)),
         };
-        Ok(self.transfer(folder, holds, upload).await?.into_iter().sum())
+        let mut sent = self.transfer(folder, manifest.holds(), upload).await?.into_iter().sum();
+        if let Some((agents, name)) = self.backend.agents().zip(self.backend.agent_of(manifest)) {
+            let bucket = self.bucket()?;
+            sent += spawn_blocking(move || agents::upload(&bucket, &agents, &name)).await??;
+        }
+        Ok(sent)
     }
 
-    /// The caller has claimed `holds`.
-    pub(crate) async fn download(&self, folder: &str, holds: Holds) -> Result<()> {
+    /// The caller has claimed what the manifest holds.
+    pub(crate) async fn download(&self, folder: &str, manifest: &Manifest) -> Result<()> {
+        if let Some((agents, name)) = self.backend.agents().zip(self.backend.agent_of(manifest)) {
+            let bucket = self.bucket()?;
+            let draft = self.host.store.staging_path();
+            // Its files can still be started, and a restore says what is missing.
+            if let Err(error) = spawn_blocking(move || agents::download(&bucket, &agents, &name, &draft)).await? {
+                tracing::warn!(%error, "cannot fetch the envd that a snapshot's memory needs");
+            }
+        }
+        let holds = manifest.holds();
         let store = self.host.store.clone();
         let download = move |bucket: &Bucket, piece| match piece {
             Piece::Layer(layer) if bucket.link_layer(&layer)? => Ok(()),

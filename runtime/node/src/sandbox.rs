@@ -24,6 +24,7 @@ use crate::storage::Lease;
 
 pub struct Sandbox {
     pub id: SandboxId,
+    pub owner: String,
     pub link: Link,
     pub status: Mutex<SandboxStatus>,
     pub samples: Mutex<VecDeque<Usage>>,
@@ -47,6 +48,8 @@ pub struct Setup {
     pub mounts: Vec<Mount>,
     pub identity: Option<Identity>,
     pub defaults: Option<Defaults>,
+    #[serde(default)]
+    pub owner: String,
 }
 
 pub enum Phase {
@@ -107,11 +110,13 @@ impl Sandbox {
     pub fn create(id: SandboxId, setup: Setup) -> Turn {
         let (state, machine) = (State::Creating, setup.machine);
         let limits_hit = Default::default();
+        let owner = setup.owner.clone();
         let status =
             Mutex::new(SandboxStatus { id: id.clone(), state, machine, has_memory: true, cause: None, limits_hit });
         let life = Arc::new(tokio::sync::Mutex::new(Life { setup, phase: Phase::Stopped("it never started".into()) }));
         let sandbox = Arc::new(Self {
             id,
+            owner,
             link: Link::new(),
             status,
             samples: Mutex::default(),

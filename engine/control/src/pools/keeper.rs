@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use aenv_node_api::Configure;
+use aenv_node_api::{Configure, Start};
 use aenv_wire::init::{Hook, Init};
 use tokio::time::Instant;
 
@@ -154,7 +154,7 @@ impl Control {
         let profile = &held.target.profile;
         self.check_profile(project, profile)?;
         let launch = Launch { mounts: self.mounts(project, &profile.mounts)?, ..spare };
-        self.node().start(launch.request(&held.target.snapshot, profile)).await?;
+        self.node().start(Start { is_spare: true, ..launch.request(project, &held.target.snapshot, profile) }).await?;
         let rehearsal = Hook { command: ":".into(), user: None, timeout_ms: REHEARSAL.as_millis() as u64 };
         let init = Some(Init { run: vec![rehearsal], ..Init::default() });
         let began = Instant::now();

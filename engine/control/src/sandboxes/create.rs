@@ -220,7 +220,7 @@ impl Control {
     async fn hand_out(&self, project: &str, children: Vec<Child>, target: &Target, boot: bool) -> Vec<Result<Sandbox>> {
         let room = &self.displace_spares(project).await;
         let launches = children.into_iter().map(|Child { turn, launch, spare }| async move {
-            let request = Start { boot, ..launch.request(&target.snapshot, &target.profile) };
+            let request = Start { boot, ..launch.request(project, &target.snapshot, &target.profile) };
             let launched = match room {
                 Ok(()) => self.launch(project, &launch, request, spare, Hooks::of(&target.profile)).await,
                 Err(error) => Err(error.clone()),

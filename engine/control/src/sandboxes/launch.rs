@@ -36,7 +36,7 @@ impl Launch {
         Self { id, machine_id, position, defaults, network: profile.network.clone(), mounts }
     }
 
-    pub(crate) fn request(&self, snapshot: &SnapshotId, profile: &Profile) -> Start {
+    pub(crate) fn request(&self, project: &str, snapshot: &SnapshotId, profile: &Profile) -> Start {
         let identity = Identity { hostname: self.id.to_string(), machine_id: self.machine_id.clone() };
         Start {
             sandbox: self.id.clone(),
@@ -46,6 +46,8 @@ impl Launch {
             network: self.network.clone(),
             mounts: self.mounts.clone(),
             init: Init { identity: Some(identity), defaults: Some(self.defaults.clone()), ..Init::default() },
+            owner: crate::Project::of(project).owner().to_owned(),
+            is_spare: false,
         }
     }
 
@@ -148,7 +150,7 @@ impl Control {
         let (this, project, target) = (self.clone(), project.to_owned(), target.clone());
         self.detach(async move {
             let _lease = lease;
-            let mut request = launch.request(&target.snapshot, &target.profile);
+            let mut request = launch.request(&project, &target.snapshot, &target.profile);
             request.boot = options.boot;
             request.init.accounts = options.accounts;
             let hooks = if options.on_fork { Hooks::of(&target.profile) } else { Hooks::default() };

@@ -154,7 +154,7 @@ impl Control {
                 network: profile.network.clone(),
                 mounts: this.mounts(&sandbox.project, &profile.mounts)?,
             };
-            let mut request = launch.request(&snapshot, &profile);
+            let mut request = launch.request(&sandbox.project, &snapshot, &profile);
             // The node stops at the first command that fails, so it runs them only if none may.
             let mut hooks = Hooks::of(&profile);
             if hooks.optional.is_empty() {
