@@ -5,7 +5,8 @@ use std::fmt;
 use std::path::PathBuf;
 
 use crate::names::quote;
-use crate::spec::{Action, Kind, Place, Row, Spec};
+use aenv_model::{Place};
+use crate::spec::{Action, Kind, Row, Spec};
 
 impl Spec {
     /// Such as `envs.aenv.kdl:12, for line 3 of tasks.jsonl`. Files are named from the folder of [`Spec::file`].

@@ -24,11 +24,6 @@ pub const NAME_LENGTH: usize = 128;
 pub const CHILDREN: u32 = 100_000;
 /// The `count` of a fork whose children stay running, which all start at once.
 pub const RUNNING_CHILDREN: u32 = 10_000;
-/// The entries of `allow`, and those of `deny`, in one policy.
-pub const RULES: usize = 10_000;
-/// A machine's memory, in MiB.
-pub const MEMORY_MIB: std::ops::RangeInclusive<u64> = 32..=1 << 24;
 pub const RETRIES: u32 = 100;
-pub const CPUS: u32 = 1024;
 /// The errors that one pass reports.
 pub const DIAGNOSTICS: usize = 100;

@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use crate::diagnostic::Severity;
 use crate::limits;
 use crate::names::{BUILT_IN_TEMPLATES, check_name, quote, suggest};
-use crate::spec::{Action, Body, Kind, Node, Place, Reference, SPEC_VERSION, Spec, Step};
+use aenv_model::{Place};
+use crate::spec::{Action, Body, Kind, Node, Reference, SPEC_VERSION, Spec, Step};
 
 /// Comparing a name with all the others is slow, so it is done for only this many.
 const SUGGESTIONS: usize = 20;

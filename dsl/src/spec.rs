@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use aenv_model::{Mount, NetworkRules, Place};
 use serde::{Deserialize, Serialize};
 
 use crate::Phrase;
@@ -35,35 +36,6 @@ pub struct Spec {
     /// The volumes with `output=#true`: nothing runs again because their files have changed.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub outputs: BTreeSet<String>,
-}
-
-/// Where something was written. It is never part of a cache key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(from = "PlaceFields", into = "PlaceFields")]
-pub struct Place {
-    /// An index into [`Spec::files`].
-    pub file: u32,
-    /// Bytes into the file's text, once decoded to UTF-8.
-    pub offset: u32,
-    pub len: u32,
-    /// From 1.
-    pub line: u32,
-    /// An index into [`Spec::rows`]: the innermost `each` item.
-    pub row: Option<u32>,
-}
-
-type PlaceFields = (u32, u32, u32, u32, Option<u32>);
-
-impl From<PlaceFields> for Place {
-    fn from((file, offset, len, line, row): PlaceFields) -> Self {
-        Self { file, offset, len, line, row }
-    }
-}
-
-impl From<Place> for PlaceFields {
-    fn from(place: Place) -> Self {
-        (place.file, place.offset, place.len, place.line, place.row)
-    }
 }
 
 /// One item of an `each`.
@@ -219,7 +191,7 @@ pub struct Build {
     pub ready: Vec<Ready>,
     /// `build-network`: the policy of the steps. A fork has none, as its children follow `network`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<Network>,
+    pub network: Option<NetworkRules>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -297,28 +269,16 @@ pub enum Probe {
 #[serde(default)]
 pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub network: Option<Network>,
+    pub network: Option<NetworkRules>,
     #[serde(skip_serializing_if = "is_default")]
     pub timeout: Timeout,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<Mount<Reference>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
     /// Run after the parent's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub on_fork: Vec<Command>,
-}
-
-/// An entry is an address, a CIDR block, a domain or `*.domain`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Network {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub allow: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub deny: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub host_ports: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -332,13 +292,6 @@ pub struct Timeout {
     pub max_secs: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_secs: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mount {
-    pub volume: Reference,
-    /// Absolute.
-    pub path: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

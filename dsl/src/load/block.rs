@@ -1,14 +1,13 @@
 //! The statements inside a node. The grammar has already removed those that its kind does not take.
 
-use std::net::IpAddr;
+
+use aenv_model::{Destination, Mount, NetworkRules, Rule};
 
 use super::Loader;
 use super::paths::Expect;
 use crate::grammar::{SERVICE, STEPS};
 use crate::names::quote;
-use crate::spec::{
-    Action, Build, Collect, Command, Isolation, Machine, Mount, Network, Probe, Ready, Settings, Step, Timeout,
-};
+use crate::spec::{Action, Build, Collect, Command, Isolation, Machine, Probe, Ready, Settings, Step, Timeout};
 use crate::syntax::{Span, Statement, Value};
 use crate::units::{parse_duration, parse_size};
 use crate::{Phrase, limits};
@@ -51,7 +50,7 @@ impl Loader {
         let Block { machine, build, settings, .. } = block;
         match statement.keyword() {
             "from" => {}
-            "cpus" => machine.cpus = Some(self.number(first?, 1..=limits::CPUS)?),
+            "cpus" => machine.cpus = Some(self.number(first?, aenv_model::Machine::CPUS)?),
             "memory" => machine.memory_mib = Some(self.quantity(first?, memory)?),
             "disk" => machine.disk_mib = Some(self.quantity(first?, parse_size)?),
             "isolation" => {
@@ -159,8 +158,8 @@ impl Loader {
         Some(Ready { probe, timeout_secs, place: self.place(statement.head) })
     }
 
-    fn network(&mut self, statement: &Statement) -> Option<Network> {
-        let mut network = Network::default();
+    fn network(&mut self, statement: &Statement) -> Option<NetworkRules> {
+        let mut network = NetworkRules::default();
         for rule in &statement.children {
             self.count_statement(rule)?;
             for value in &rule.arguments {
@@ -171,8 +170,8 @@ impl Loader {
                 }
             }
         }
-        if network.allow.len().max(network.deny.len()) > limits::RULES {
-            let message = format!("`allow` and `deny` each take at most {} entries", limits::RULES);
+        if network.allow.len().max(network.deny.len()) > NetworkRules::MOST_ENTRIES {
+            let message = format!("`allow` and `deny` each take at most {} entries", NetworkRules::MOST_ENTRIES);
             return self.refuse_with(statement.head, message, "use wider ones");
         }
         Some(network)
@@ -190,7 +189,7 @@ impl Loader {
         Some(timeout)
     }
 
-    fn mount(&mut self, statement: &Statement, earlier: &[Mount]) -> Option<Mount> {
+    fn mount(&mut self, statement: &Statement, earlier: &[Mount<Reference>]) -> Option<Mount<Reference>> {
         let [volume, value] = &statement.arguments[..] else { return None };
         let volume = self.reference(volume);
         let Phrase::Plain(path) = self.sandbox_path(value)? else {
@@ -208,7 +207,7 @@ impl Loader {
 }
 
 fn memory(text: &str) -> Result<u64, String> {
-    let in_range = Some(parse_size(text)?).filter(|mib| limits::MEMORY_MIB.contains(mib));
+    let in_range = Some(parse_size(text)?).filter(|mib| aenv_model::Machine::MEMORY_MIB.contains(mib));
     in_range.ok_or_else(|| format!("a sandbox has 32MiB to 16TiB of memory, not {}", quote(text)))
 }
 
@@ -229,29 +228,16 @@ fn probe_url(url: &str, port: Option<u16>) -> Result<String, String> {
     }
 }
 
-fn allowed_destination(text: &str) -> Result<String, String> {
-    let destination = destination(text)?;
-    if destination.contains(':') {
+fn allowed_destination(text: &str) -> Result<Rule, String> {
+    let rule = destination(text)?;
+    if *rule.destination() == Destination::Ipv6 {
         return Err(format!("cannot allow {}: sandboxes have no IPv6", quote(text)));
     }
-    Ok(destination)
+    Ok(rule)
 }
 
-fn destination(text: &str) -> Result<String, String> {
-    let domain = text.strip_prefix("*.").unwrap_or(text);
-    let is_label = |label: &str| {
-        (1..=63).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
-    };
-    let is_domain = domain.len() <= 253
-        && domain.split('.').all(is_label)
-        && domain.rsplit('.').next().is_some_and(|last| !last.chars().all(|c| c.is_ascii_digit()));
-    if is_domain || text.parse::<IpAddr>().is_ok() || text.parse::<ipnet::IpNet>().is_ok() {
-        return Ok(text.to_ascii_lowercase());
-    }
-    let advice = match text {
-        "*" => "everything is \"0.0.0.0/0\"",
-        _ if text.contains(':') => "leave out any scheme, port and path",
-        _ => "write one like \"10.0.0.1\", \"10.0.0.0/8\", \"example.com\" or \"*.example.com\"",
-    };
-    Err(format!("{} is not an address, a CIDR block or a domain: {advice}", quote(text)))
+fn destination(text: &str) -> Result<Rule, String> {
+    // Among names, `*` would leave every address as it is.
+    let rule = if text == "*" { Err("everything is \"0.0.0.0/0\"") } else { text.to_ascii_lowercase().parse() };
+    rule.map_err(|advice| format!("{} is not an address, a CIDR block or a domain: {advice}", quote(text)))
 }

@@ -250,7 +250,7 @@ impl Settings {
             "tls-key" => self.tls_key = Some(value.into()),
             "open-ranges" => {
                 let range = |text: &str| text.parse().ok().or_else(|| text.parse::<Ipv4Addr>().ok().map(Ipv4Net::from));
-                let ranges = list(value, |text| range(text).filter(aenv_net::is_private));
+                let ranges = list(value, |text| range(text).filter(aenv_model::is_private));
                 self.open_ranges =
                     ranges.ok_or_else(|| expected("blocks inside a private range, such as 10.1.0.0/16"))?;
             }

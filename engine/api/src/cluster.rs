@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Control, Result};
+use aenv_model::{Result};
+use aenv_control::{Control};
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};

@@ -1,6 +1,6 @@
 //! Every error has E2B's shape: the SDKs' parsers fail on anything else.
 
-use aenv_control::ErrorKind;
+use aenv_model::{ErrorKind};
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -44,8 +44,8 @@ impl ApiError {
 }
 
 /// The SDKs repeat any call that gets 429, 502, 503 or 504, so here those are only for a call that changed nothing.
-impl From<aenv_control::Error> for ApiError {
-    fn from(error: aenv_control::Error) -> Self {
+impl From<aenv_model::Error> for ApiError {
+    fn from(error: aenv_model::Error) -> Self {
         let status = match error.kind {
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::NotRunning | ErrorKind::Conflict => StatusCode::CONFLICT,
@@ -60,9 +60,9 @@ impl From<aenv_control::Error> for ApiError {
     }
 }
 
-impl From<aenv_node_api::Error> for ApiError {
-    fn from(error: aenv_node_api::Error) -> Self {
-        aenv_control::Error::from(error).into()
+impl From<aenv_model::Error> for ApiError {
+    fn from(error: aenv_model::Error) -> Self {
+        aenv_model::Error::from(error).into()
     }
 }
 

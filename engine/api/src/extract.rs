@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use aenv_control::{DEFAULT_PROJECT, Principal, Project};
+use aenv_model::{Principal, Project};
+use aenv_control::{DEFAULT_PROJECT};
 use aenv_node_api::SandboxId;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aenv_api::gateway::{Directory, Door, Unanswered};
-use aenv_control::{KeyInfo, Principal, Sandbox};
+use aenv_model::{Principal};
+use aenv_control::{KeyInfo, Sandbox};
 use aenv_node_api::{Connection, SandboxId};
 use anyhow::Result;
 use async_trait::async_trait;
@@ -212,11 +213,11 @@ impl Directory for Gateway {
 
 #[async_trait]
 impl Door for Remote {
-    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_node_api::Result<Response<Body>> {
+    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_model::Result<Response<Body>> {
         Ok(self.relay("envd", sandbox.as_str(), request).await?)
     }
 
-    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_node_api::Result<Connection> {
+    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_model::Result<Connection> {
         Ok(Remote::dial(self, sandbox, port).await?)
     }
 }

@@ -31,6 +31,6 @@ pub struct Config {
     pub advertise: Option<String>,
 }
 
-fn internal(error: impl std::fmt::Display) -> aenv_node_api::Error {
-    aenv_node_api::Error::new(aenv_node_api::ErrorKind::Internal, error.to_string())
+fn internal(error: impl std::fmt::Display) -> aenv_model::Error {
+    aenv_model::Error::new(aenv_model::ErrorKind::Internal, error.to_string())
 }

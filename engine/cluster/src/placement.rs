@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use aenv_node::Platform;
+use aenv_model::{Platform};
 use aenv_node_api::SnapshotId;
 
 /// For each step of [`Locality`].

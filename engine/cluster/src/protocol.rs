@@ -8,7 +8,8 @@
 //! | `dial/{sandbox}/{port}` | an upgrade | the connection |
 //! | `database` | nothing | whether the node reaches the database. Other nodes ask this |
 
-use aenv_node::{Exported, Platform};
+use aenv_model::{Platform};
+use aenv_node::{Exported};
 use aenv_node_api::*;
 use serde::{Deserialize, Serialize};
 

@@ -4,7 +4,8 @@ use std::io::{self, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_node_api::{Connection, Error, ImportImage, ImportedImage, Progress, SandboxId};
+use aenv_model::{Error};
+use aenv_node_api::{Connection, ImportImage, ImportedImage, Progress, SandboxId};
 use axum::body::{Body, Bytes};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};

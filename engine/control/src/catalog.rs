@@ -1,8 +1,11 @@
-//! The catalog's database and its migrations: SQLite on one host, PostgreSQL in a cluster, and the same SQL for both.
+//! The catalog's database: SQLite on one host, PostgreSQL in a cluster, and the same SQL for both.
+//!
+//! Its writes survive the server's death at once, and the host's only when synced. Starts and kills never wait for
+//! that, since no running sandbox outlives its host.
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,74 +27,84 @@ pub fn catalog_options() -> AnyPoolOptions {
     AnyPoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None)
 }
 
-pub(crate) async fn open(home: &Path) -> Result<AnyPool> {
-    let path = home.join("catalog.db");
-    // It holds sandboxes' tokens, and SQLite gives its side files the same mode.
-    if !path.exists() {
-        std::fs::create_dir_all(home)
-            .and_then(|()| OpenOptions::new().create(true).append(true).mode(0o600).open(&path))
-            .map_err(|error| Error::internal(format!("cannot create {}: {error}", path.display())))?;
-    }
-    let escaped: String = path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect();
-    let options = catalog_options().test_before_acquire(false).after_connect(|connection, _| {
-        Box::pin(async { connection.execute("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL").await.map(drop) })
-    });
-    Ok(options.connect(&format!("sqlite:{escaped}")).await?)
+/// A handle: clones share one connection.
+#[derive(Clone)]
+pub struct Catalog {
+    pool: AnyPool,
+    /// Absent for PostgreSQL.
+    file: Option<PathBuf>,
 }
 
-/// Brings a component's tables up to date. Migration `n` is `migrations[n - 1]`.
-pub async fn migrate(pool: &AnyPool, component: &'static str, migrations: &[&'static str]) -> Result<()> {
-    let mut transaction = pool.begin().await?;
-    let is_postgres = transaction.backend_name() == "PostgreSQL";
-    if is_postgres {
-        // Several processes may start at once.
-        transaction.execute("SELECT 1 FROM pg_advisory_xact_lock(hashtext('aenv migrations'))").await?;
+impl Catalog {
+    pub async fn in_home(home: &Path) -> Result<Self> {
+        let path = home.join("catalog.db");
+        // It holds sandboxes' tokens, and SQLite gives its side files the same mode.
+        if !path.exists() {
+            std::fs::create_dir_all(home)
+                .and_then(|()| OpenOptions::new().create(true).append(true).mode(0o600).open(&path))
+                .map_err(|error| Error::internal(format!("cannot create {}: {error}", path.display())))?;
+        }
+        let escaped: String = path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect();
+        let options = catalog_options().test_before_acquire(false).after_connect(|connection, _| {
+            const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL";
+            Box::pin(async { connection.execute(SETTINGS).await.map(drop) })
+        });
+        Ok(Self { pool: options.connect(&format!("sqlite:{escaped}")).await?, file: Some(path) })
     }
-    sqlx::query("CREATE TABLE IF NOT EXISTS migrations (component TEXT PRIMARY KEY, version BIGINT NOT NULL)")
-        .execute(&mut *transaction)
-        .await?;
-    let applied: Option<i64> = sqlx::query_scalar("SELECT version FROM migrations WHERE component = $1")
-        .bind(component)
-        .fetch_optional(&mut *transaction)
-        .await?;
-    let applied = applied.unwrap_or(0);
-    let Some(pending) = migrations.get(applied as usize..) else {
-        return Err(Error::conflict(format!(
-            "this home was written by a newer aenv (its {component} tables are at version {applied}, and this aenv \
-             knows {}): upgrade aenv, or use another AENV_HOME",
-            migrations.len()
-        )));
-    };
-    for migration in pending {
+
+    pub fn in_postgres(pool: AnyPool) -> Self {
+        Self { pool, file: None }
+    }
+
+    /// It has one connection, so calling control while holding a transaction would wait on itself.
+    pub fn pool(&self) -> &AnyPool {
+        &self.pool
+    }
+
+    /// Brings a component's tables up to date. Migration `n` is `migrations[n - 1]`.
+    pub async fn migrate(&self, component: &str, migrations: &[&str]) -> Result<()> {
         // Searches by prefix need text to sort by its bytes, as it does in SQLite.
-        let sql = migration.replace(" TEXT", if is_postgres { r#" TEXT COLLATE "C""# } else { " TEXT" });
-        transaction.execute(sqlx::raw_sql(AssertSqlSafe(sql))).await?;
+        let text = if self.file.is_none() { r#" TEXT COLLATE "C""# } else { " TEXT" };
+        let scripts: Vec<_> = migrations.iter().map(|script| script.replace(" TEXT", text)).collect();
+        aenv_sqlite::migrate(&self.pool, component, scripts.into_iter()).await
     }
-    sqlx::query("INSERT INTO migrations VALUES ($1, $2) ON CONFLICT (component) DO UPDATE SET version = $2")
-        .bind(component)
-        .bind(migrations.len() as i64)
-        .execute(&mut *transaction)
-        .await?;
-    Ok(transaction.commit().await?)
-}
 
-/// Runs a query for pairs of a key and a JSON record.
-pub(crate) async fn load<T: DeserializeOwned>(pool: &AnyPool, query: &'static str) -> Result<Vec<(String, T)>> {
-    let rows: Vec<(String, String)> = sqlx::query_as(query).fetch_all(pool).await?;
-    rows.into_iter().map(|(key, record)| Ok((key, serde_json::from_str(&record)?))).collect()
-}
+    /// Makes every write so far safe against a power cut.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        let Some(file) = &self.file else { return Ok(()) };
+        let generations = sqlx::query_as(aenv_sqlite::NEXT_GENERATION).fetch_all(&self.pool).await;
+        let synced = aenv_sqlite::sync(file, generations.unwrap_or_default().pop()).await;
+        synced.map_err(|error| Error::internal(format!("cannot sync the catalog: {error}")))
+    }
 
-/// Runs a statement with a key as `$1` and a JSON record as `$2`.
-pub(crate) async fn save(pool: &AnyPool, statement: &'static str, key: &str, record: &impl Serialize) -> Result<()> {
-    let record = serde_json::to_string(record)?;
-    sqlx::query(statement).bind(key).bind(record).execute(pool).await?;
-    Ok(())
-}
+    /// A cluster's database may be away for long.
+    pub(crate) async fn until_writable(&self) -> Result<()> {
+        Ok(self.pool.acquire().await.map(drop)?)
+    }
 
-/// Runs a statement with a key as `$1`.
-pub(crate) async fn delete(pool: &AnyPool, statement: &'static str, key: &str) -> Result<()> {
-    sqlx::query(statement).bind(key).execute(pool).await?;
-    Ok(())
+    /// Runs a query for pairs of a key and a text.
+    pub(crate) async fn rows(&self, query: &'static str) -> Result<Vec<(String, String)>> {
+        Ok(sqlx::query_as(query).fetch_all(&self.pool).await?)
+    }
+
+    /// Runs a query for pairs of a key and a JSON record.
+    pub(crate) async fn load<T: DeserializeOwned>(&self, query: &'static str) -> Result<Vec<(String, T)>> {
+        let rows = self.rows(query).await?;
+        rows.into_iter().map(|(key, record)| Ok((key, serde_json::from_str(&record)?))).collect()
+    }
+
+    /// Runs a statement with a key as `$1` and a JSON record as `$2`.
+    pub(crate) async fn save(&self, statement: &'static str, key: &str, record: &impl Serialize) -> Result<()> {
+        let record = serde_json::to_string(record)?;
+        sqlx::query(statement).bind(key).bind(record).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    /// Runs a statement with a key as `$1`.
+    pub(crate) async fn delete(&self, statement: &'static str, key: &str) -> Result<()> {
+        sqlx::query(statement).bind(key).execute(&self.pool).await?;
+        Ok(())
+    }
 }
 
 /// A statement whose `{}` becomes a list of rows, each of `N` parameters in brackets.

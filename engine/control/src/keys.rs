@@ -3,47 +3,33 @@
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use aenv_model::{Principal, Project};
 use chrono::{DateTime, Utc};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use sqlx::AnyPool;
 use subtle::ConstantTimeEq;
 
-use crate::{Config, Control, Error, Project, Result, catalog, random_hex};
+use crate::tasks::Tasks;
+use crate::{Catalog, Config, Error, Result, random_hex};
 
 pub const ADMIN_KEY_ID: &str = "admin";
 const ADMIN_KEY_FILE: &str = "api-key";
-
-/// Whose key a request carries.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Principal {
-    Admin,
-    Project(String),
-}
-
-impl Principal {
-    pub fn may_act_in(&self, project: Project<'_>) -> bool {
-        match self {
-            Self::Admin => true,
-            Self::Project(own) => Project::of(own).covers(project),
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeyInfo {
     pub id: String,
     /// Absent for the administrator's.
-    pub project: Option<String>,
+    pub project: Option<Project>,
     pub created_at: DateTime<Utc>,
     sha256: String,
 }
 
 impl KeyInfo {
-    fn new(id: String, project: Option<String>, key: &str) -> Self {
+    fn new(id: String, project: Option<Project>, key: &str) -> Self {
         Self { id, project, created_at: Utc::now(), sha256: hash(key) }
     }
 
@@ -55,13 +41,16 @@ impl KeyInfo {
     }
 }
 
-pub(crate) struct Keys {
+pub struct Keys {
+    home: PathBuf,
+    catalog: Catalog,
+    tasks: Tasks,
     known: RwLock<Vec<KeyInfo>>,
     writing: tokio::sync::Mutex<()>,
 }
 
 impl Keys {
-    pub(crate) async fn load(database: &AnyPool, config: &Config) -> Result<Self> {
+    pub(crate) async fn load(config: &Config, catalog: Catalog, tasks: Tasks) -> Result<Arc<Self>> {
         let path = config.home.join(ADMIN_KEY_FILE);
         let stored = match fs::read_to_string(&path) {
             Ok(text) => Some(text.trim().to_owned()).filter(|key| !key.is_empty()),
@@ -77,70 +66,69 @@ impl Keys {
         if let Ok(written) = fs::metadata(&path).and_then(|metadata| metadata.modified()) {
             admin.created_at = written.into();
         }
-        let others = catalog::load(database, "SELECT id, record FROM api_keys").await?;
+        let others = catalog.load("SELECT id, record FROM api_keys").await?;
         let known = std::iter::once(admin).chain(others.into_iter().map(|(_, key)| key)).collect();
-        Ok(Self { known: RwLock::new(known), writing: Default::default() })
+        Ok(Arc::new(Self { home: config.home.clone(), catalog, tasks, known: RwLock::new(known), writing: Default::default() }))
     }
-}
 
-impl Control {
     pub fn authenticate(&self, key: &str) -> Option<Principal> {
-        KeyInfo::authenticate(&self.inner.keys.known.read(), key)
+        KeyInfo::authenticate(&self.known.read(), key)
     }
 
-    pub fn keys(&self) -> Vec<KeyInfo> {
-        let mut keys = self.inner.keys.known.read().clone();
+    pub fn list(&self) -> Vec<KeyInfo> {
+        let mut keys = self.known.read().clone();
         keys.sort_by_key(|key| key.created_at);
         keys
     }
 
     /// The key itself is returned only here.
-    pub async fn create_key(&self, project: &str) -> Result<(KeyInfo, String)> {
-        Project::parse(project)?;
-        let (this, project) = (self.clone(), project.to_owned());
-        self.detach(async move { this.issue_key(random_hex::<6>(), Some(project)).await }).await
+    pub async fn create(self: &Arc<Self>, project: Project) -> Result<(KeyInfo, String)> {
+        let this = self.clone();
+        self.tasks.finish(async move { this.issue(random_hex::<6>(), Some(project)).await }).await
     }
 
     /// Replaces a key. The old one stops working at once.
-    pub async fn rotate_key(&self, id: &str) -> Result<(KeyInfo, String)> {
-        let (this, id) = (self.clone(), id.to_owned());
-        self.detach(async move {
-            let _writing = this.inner.keys.writing.lock().await;
+    pub async fn rotate(self: &Arc<Self>, id: &str) -> Result<(KeyInfo, String)> {
+        let this = self.clone();
+        let id = id.to_owned();
+        let rotate = async move {
+            let _writing = this.writing.lock().await;
             let project = this.key(&id)?.project;
-            this.issue_key(id, project).await
-        })
-        .await
+            this.issue(id, project).await
+        };
+        self.tasks.finish(rotate).await
     }
 
-    pub async fn revoke_key(&self, id: &str) -> Result<()> {
-        let (this, id) = (self.clone(), id.to_owned());
-        self.detach(async move {
-            let _writing = this.inner.keys.writing.lock().await;
+    pub async fn revoke(self: &Arc<Self>, id: &str) -> Result<()> {
+        let this = self.clone();
+        let id = id.to_owned();
+        let revoke = async move {
+            let _writing = this.writing.lock().await;
             if this.key(&id)?.project.is_none() {
                 return Err(Error::invalid("the administrator's key cannot be revoked: rotate it instead"));
             }
-            catalog::delete(this.database(), "DELETE FROM api_keys WHERE id = $1", &id).await?;
-            this.inner.keys.known.write().retain(|key| key.id != id);
-            this.sync_catalog().await
-        })
-        .await
+            this.catalog.delete("DELETE FROM api_keys WHERE id = $1", &id).await?;
+            this.known.write().retain(|key| key.id != id);
+            this.catalog.sync().await
+        };
+        self.tasks.finish(revoke).await
     }
 
     fn key(&self, id: &str) -> Result<KeyInfo> {
-        let key = self.inner.keys.known.read().iter().find(|key| key.id == id).cloned();
+        let key = self.known.read().iter().find(|key| key.id == id).cloned();
         key.ok_or_else(|| Error::not_found("no key has that id"))
     }
 
-    async fn issue_key(&self, id: String, project: Option<String>) -> Result<(KeyInfo, String)> {
+    async fn issue(&self, id: String, project: Option<Project>) -> Result<(KeyInfo, String)> {
         const SAVE: &str = "INSERT INTO api_keys VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
         let key = generate();
         let info = KeyInfo::new(id, project, &key);
         match info.project {
-            Some(_) => catalog::save(self.database(), SAVE, &info.id, &info).await?,
-            None => write_admin_key(self.home(), &key)?,
+            Some(_) => self.catalog.save(SAVE, &info.id, &info).await?,
+            None => write_admin_key(&self.home, &key)?,
         }
-        self.sync_catalog().await?;
-        let mut known = self.inner.keys.known.write();
+        self.catalog.sync().await?;
+        let mut known = self.known.write();
         known.retain(|known| known.id != info.id);
         known.push(info.clone());
         Ok((info, key))

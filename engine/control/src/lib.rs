@@ -1,5 +1,7 @@
 //! Control: projects, names, sandboxes and pools, on top of a [`Node`].
 //!
+//! The node says what state a sandbox is in. Control knows whose it is, and decides what happens to it next.
+//!
 //! The catalog is written before a change is acknowledged and read only at start: every lookup is from memory.
 //! Operations run in tasks of their own, so they finish even if the caller hangs up.
 
@@ -7,44 +9,50 @@
 
 mod admission;
 mod catalog;
-mod damage;
-mod durable;
-mod error;
-mod grants;
-mod holds;
+mod history;
 mod keys;
+mod launcher;
 pub mod metrics;
 mod model;
 mod names;
 mod pools;
-mod pressure;
-mod project;
 mod projects;
+mod queues;
+mod sandbox;
 mod sandboxes;
+mod snapshots;
+mod starts;
+mod table;
+mod tasks;
 mod volumes;
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use aenv_node_api::{BackendKind, Node, NodeInfo};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{Node, NodeInfo, Traffic};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use tracing::Instrument;
 
-pub use crate::catalog::{catalog_options, migrate};
-pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::grants::Grants;
-pub use crate::holds::{Collected, Held, Lease};
-pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Principal, same_secret};
+use crate::admission::Admission;
+pub use crate::catalog::{Catalog, catalog_options};
+pub use crate::history::{Event, Phase};
+pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Keys, same_secret};
+use crate::launcher::Launcher;
 pub use crate::model::*;
-pub use crate::names::{Builder, split_reference};
-pub use crate::pools::{PoolStatus, SpareStatus};
-pub use crate::project::Project;
-pub use crate::projects::BuildSlot;
-pub use crate::sandboxes::*;
-pub use crate::volumes::VolumeUse;
+pub use crate::names::{BuildRequest, BuildRequests, Names, split_reference};
+pub use crate::pools::{PoolStatus, Pools, SpareStatus};
+pub use crate::projects::{BuildPermit, Projects};
+use crate::queues::Queues;
+pub use crate::sandbox::*;
+pub use crate::sandboxes::{Connect, Relocation, Sandboxes, ShutDown, Visit};
+pub use crate::snapshots::{Collected, Held, Holder, SnapshotRef, Snapshots};
+pub use crate::starts::{MAX_FORKS, Starts, WorkOptions, WorkSandbox};
+use crate::table::Table;
+pub use crate::table::{Cursor, PageQuery};
+use crate::tasks::Tasks;
+pub use crate::volumes::{VolumeUse, Volumes};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Config {
     pub home: PathBuf,
     /// Refuse to run on anything but microVMs.
@@ -53,159 +61,79 @@ pub struct Config {
     pub api_key: Option<String>,
     /// Private ranges that are open to every sandbox, and so need no grant.
     pub open_ranges: Vec<ipnet::Ipv4Net>,
+    /// The templates that every project has.
+    pub built_in: Vec<String>,
 }
 
-/// A handle: clones share one state.
+/// The parts of control. Each uses only those above it here. A handle: clones share one state.
 #[derive(Clone)]
 pub struct Control {
-    inner: Arc<Inner>,
-}
-
-struct Inner {
-    home: PathBuf,
-    node: Arc<dyn Node>,
-    node_info: NodeInfo,
-    database: sqlx::AnyPool,
-    builder: OnceLock<Arc<dyn Builder>>,
-    keys: keys::Keys,
-    projects: projects::Projects,
-    granted: grants::Granted,
-    logins: grants::Logins,
-    holds: holds::Holds,
-    names: names::Names,
-    volumes: volumes::Volumes,
-    sandboxes: sandboxes::Table,
-    unlisted: sandboxes::Unlisted,
-    departed: sandboxes::Departed,
-    pools: pools::Pools,
-    lines: admission::Lines,
-    operations: TaskTracker,
-    stopping: CancellationToken,
+    pub info: Arc<NodeInfo>,
+    pub traffic: Arc<dyn Traffic>,
+    pub keys: Arc<Keys>,
+    pub projects: Arc<Projects>,
+    pub snapshots: Arc<Snapshots>,
+    pub volumes: Arc<Volumes>,
+    pub names: Arc<Names>,
+    pub pools: Arc<Pools>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub starts: Arc<Starts>,
+    queues: Queues,
+    tasks: Tasks,
 }
 
 impl Control {
-    /// Opens the catalog, adopts the node's sandboxes, removes what nobody owns and starts filling the pools.
-    pub async fn open(config: Config, node: Arc<dyn Node>) -> Result<Self> {
-        let database = catalog::open(&config.home).await?;
-        Self::open_with(config, node, database).await
-    }
-
-    /// As [`Self::open`], with a catalog that is not the home's. Nobody else may write to it meanwhile.
-    pub async fn open_with(config: Config, node: Arc<dyn Node>, database: sqlx::AnyPool) -> Result<Self> {
-        let node_info = node.info().await?;
+    /// Adopts the node's sandboxes, removes what nobody owns and starts filling the pools. Nobody else may write
+    /// control's tables meanwhile. The caller is to answer the requests for templates that are built on first use.
+    pub async fn open(config: Config, node: Arc<dyn Node>, catalog: Catalog) -> Result<(Self, BuildRequests)> {
+        let info = Arc::new(node.info().clone());
         if config.require_vm {
-            require_vm(&node_info, "this server")?;
+            require_vm(&info, "this server")?;
         }
-        catalog::migrate(&database, "control", catalog::MIGRATIONS).await?;
-        let (holds, unheld) = holds::Holds::new();
-        let pools = pools::Pools::default();
-        let inner = Inner {
-            keys: keys::Keys::load(&database, &config).await?,
-            projects: projects::Projects::load(&database).await?,
-            granted: grants::Granted::load(&database, config.open_ranges).await?,
-            logins: grants::Logins::load(&database).await?,
-            volumes: volumes::Volumes::load(&database).await?,
-            lines: admission::Lines::new(node_info.parallelism, pools.notifier()),
-            home: config.home,
-            node,
-            node_info,
-            database,
-            holds,
-            builder: OnceLock::new(),
-            names: names::Names::default(),
-            sandboxes: sandboxes::Table::default(),
-            unlisted: sandboxes::Unlisted::default(),
-            departed: Default::default(),
-            pools,
-            operations: TaskTracker::new(),
-            stopping: CancellationToken::new(),
-        };
-        let control = Self { inner: Arc::new(inner) };
+        catalog.migrate("control", catalog::MIGRATIONS).await?;
+        let tasks = Tasks::default();
+        let keys = Keys::load(&config, catalog.clone(), tasks.clone()).await?;
+        let projects = Projects::load(config.open_ranges, catalog.clone(), tasks.clone()).await?;
+        // Every snapshot is held while the records are read. Those that no record names go afterwards.
+        let (snapshots, found) = Snapshots::load(node.clone(), catalog.clone(), tasks.clone()).await?;
+        let table = Arc::new(Table::default());
+        let volumes = Volumes::load(node.clone(), table.clone(), catalog.clone(), tasks.clone()).await?;
+        let (names, listeners) =
+            Names::load(config.built_in, node.clone(), snapshots.clone(), catalog.clone(), tasks.clone()).await?;
 
-        // Every snapshot is leased while the records are read. Those that no record claims go when this is dropped.
-        let found = control.lease_all_snapshots().await?;
-        control.load_holds().await?;
-        control.load_names().await?;
-        let deaths = control.node().deaths();
-        control.adopt_sandboxes().await?;
-        drop(found);
-
-        control.in_background(control.clone().delete_unheld(unheld));
-        control.in_background(control.clone().watch_deaths(deaths));
-        control.in_background(control.clone().watch_clock());
-        control.in_background(control.clone().keep_pools());
-        control.in_background(control.clone().watch_disk());
-        control.in_background(control.clone().watch_memory());
-        Ok(control)
-    }
-
-    /// Only the first builder is kept.
-    pub fn install_builder(&self, builder: Arc<dyn Builder>) {
-        self.inner.builder.get_or_init(|| builder);
-    }
-
-    pub fn node(&self) -> &Arc<dyn Node> {
-        &self.inner.node
-    }
-
-    pub fn node_info(&self) -> &NodeInfo {
-        &self.inner.node_info
-    }
-
-    pub fn home(&self) -> &Path {
-        &self.inner.home
-    }
-
-    /// The pool has one connection, so calling `Control` while holding a transaction would wait on itself.
-    pub fn database(&self) -> &sqlx::AnyPool {
-        &self.inner.database
-    }
-
-    /// Brings another component's tables up to date. Migration `n` is `migrations[n - 1]`.
-    pub async fn migrate(&self, component: &'static str, migrations: &[&'static str]) -> Result<()> {
-        catalog::migrate(self.database(), component, migrations).await
+        let launcher = Arc::new(Launcher {
+            node: node.clone(),
+            table,
+            projects: projects.clone(),
+            volumes: volumes.clone(),
+            tasks: tasks.clone(),
+        });
+        let queues = Queues::new(info.parallelism, tasks.clone());
+        let pools = Pools::new(launcher.clone(), names.clone(), snapshots.clone(), queues.clone());
+        let admission = Admission { launcher, names: names.clone(), pools: pools.clone(), queues: queues.clone() };
+        let sandboxes = Sandboxes::adopt(admission, snapshots.clone(), catalog).await?;
+        found.begin_deleting(names.clone());
+        pools.start(listeners.changes);
+        let starts = Starts::new(sandboxes.clone());
+        let control =
+            Self { info, traffic: node, keys, projects, snapshots, volumes, names, pools, sandboxes, starts, queues, tasks };
+        Ok((control, listeners.builds))
     }
 
     /// Cancelled when the server begins to stop.
     pub fn stopping(&self) -> &CancellationToken {
-        &self.inner.stopping
-    }
-
-    pub fn check_isolation(&self, profile: &Profile) -> Result<()> {
-        if profile.require_vm { require_vm(self.node_info(), "the template") } else { Ok(()) }
-    }
-
-    /// Runs an operation to its end, whether or not the caller waits for it.
-    async fn detach<T: Send + 'static>(
-        &self,
-        operation: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        // Taken before the check, so that a stop either waits for the operation or refuses it.
-        let _counted = self.inner.operations.token();
-        if self.stopping().is_cancelled() {
-            return Err(stopping());
-        }
-        let outcome = self.inner.operations.spawn(operation.in_current_span()).await;
-        outcome.map_err(|error| Error::internal(format!("the operation was cut short: {error}")))?
-    }
-
-    fn in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.inner.operations.spawn(self.stopping().clone().run_until_cancelled_owned(work));
+        &self.tasks.stopping
     }
 }
 
 fn require_vm(node: &NodeInfo, who: &str) -> Result<()> {
     match node.backend {
-        BackendKind::Firecracker => Ok(()),
-        BackendKind::Container => Err(Error::invalid(format!(
+        aenv_model::BackendKind::Firecracker => Ok(()),
+        aenv_model::BackendKind::Container => Err(Error::invalid(format!(
             "{who} asks for isolation \"vm\", but this host runs containers ({}); `aenv doctor` says what it lacks",
             node.reason
         ))),
     }
-}
-
-fn stopping() -> Error {
-    Error::new(ErrorKind::Unavailable, "the server is stopping")
 }
 
 /// `N` random bytes in hex.

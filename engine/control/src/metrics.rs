@@ -49,17 +49,17 @@ impl Control {
     /// Every project's, as OpenMetrics text.
     pub fn encode_metrics(&self) -> String {
         let (sandboxes, spares) = (Family::<Labels, Gauge>::default(), Family::<Labels, Gauge>::default());
-        for sandbox in self.all_sandboxes() {
-            let labels = vec![("project", sandbox.project.clone()), ("state", sandbox.state.to_string())];
+        for sandbox in self.sandboxes.all() {
+            let labels = vec![("project", sandbox.project.to_string()), ("state", sandbox.state().to_string())];
             sandboxes.get_or_create(&labels).inc();
         }
-        for project in self.projects() {
-            for pool in self.pools(&project) {
-                spares.get_or_create(&vec![("project", project.clone()), ("pool", pool.name)]).set(pool.ready as i64);
+        for project in self.names.projects() {
+            for pool in self.pools.statuses(&project) {
+                spares.get_or_create(&vec![("project", project.to_string()), ("pool", pool.name)]).set(pool.ready as i64);
             }
         }
         let waiting = Gauge::<i64>::default();
-        waiting.set(self.inner.lines.waiting() as i64);
+        waiting.set(self.queues.waiting() as i64);
 
         let mut registry = Registry::with_prefix("aenv");
         registry.register("sandboxes", "Sandboxes that have been handed out", sandboxes);

@@ -3,15 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use aenv_node_api::{Machine, NetworkPolicy, SnapshotId, VolumeId};
+use aenv_model::{Grants, Machine, Mount, NetworkPolicy, Project, Result};
+use aenv_node_api::{NodeInfo, SnapshotId, VolumeId};
 use aenv_wire::init::{Defaults, Hook};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::Grants;
-
-/// The administrator's project, unless a request names another.
-pub const DEFAULT_PROJECT: &str = "default";
 /// The tag that a bare name stands for.
 pub const DEFAULT_TAG: &str = "default";
 
@@ -35,11 +32,15 @@ pub struct Profile {
     #[serde(skip_serializing_if = "Grants::is_empty")]
     pub needs: Grants,
     pub timeouts: Timeouts,
-    pub mounts: Vec<VolumeMount>,
+    pub mounts: Vec<Mount<String>>,
     pub labels: Labels,
 }
 
 impl Profile {
+    pub fn check_isolation(&self, node: &NodeInfo) -> Result<()> {
+        if self.require_vm { crate::require_vm(node, "the template") } else { Ok(()) }
+    }
+
     /// For a sandbox that boots from the files of one that had processes.
     pub(crate) fn drop_processes(&mut self) {
         self.optional_on_fork = self.on_fork.len();
@@ -56,13 +57,6 @@ pub struct Timeouts {
     pub max: Option<u64>,
     /// A sandbox with no open request for this long has timed out.
     pub idle: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct VolumeMount {
-    /// The volume's name within the project.
-    pub volume: String,
-    pub path: String,
 }
 
 /// Everything needed to start a sandbox.
@@ -100,10 +94,8 @@ pub struct Definition {
     pub kind: Kind,
     /// The file that declares it. Absent for a name made through the API.
     pub file: Option<String>,
-    /// Whatever the [`Builder`](crate::Builder) needs to plan and build it. Control never reads it.
+    /// Whatever the builder needs to plan and build it, on first use if it has no version yet. Control never reads it.
     pub declaration: Option<Arc<str>>,
-    /// Without one, a name that has a declaration is built on first use.
-    pub target: Option<Target>,
     /// Present exactly for a pool.
     pub pool: Option<PoolSpec>,
 }
@@ -123,8 +115,8 @@ pub struct Entry {
     /// E2B's template id. It lasts as long as the name.
     pub id: String,
     pub definition: Definition,
-    /// Versions made through the E2B API, oldest first.
-    pub builds: Vec<Build>,
+    /// Oldest first.
+    pub versions: Vec<Version>,
     pub created_at: DateTime<Utc>,
     pub updated_at: DateTime<Utc>,
 }
@@ -134,30 +126,44 @@ impl Entry {
         &self.definition.name
     }
 
-    /// What a tag or a build id stands for: of the builds with that tag, the newest that is ready.
+    /// What a tag or a version's id stands for: of the versions with that tag, the newest that is ready.
     pub fn target(&self, tag: &str) -> Option<&Target> {
-        let declared = self.definition.target.as_ref().filter(|_| tag == DEFAULT_TAG);
-        let mut builds = self.builds.iter().rev().filter(|build| build.id == tag || build.tags.contains(tag));
-        declared.or_else(|| builds.find_map(|build| build.target.as_ref()))
+        let mut versions = self.versions.iter().rev().filter(|version| version.is_called(tag));
+        versions.find_map(|version| version.target.as_ref())
     }
 
-    pub fn build(&self, id: &str) -> Option<&Build> {
-        self.builds.iter().find(|build| build.id == id)
+    /// What the definition was built as. Absent until its first use, for one that is lazy.
+    pub fn declared_target(&self) -> Option<&Target> {
+        self.versions.iter().rfind(|version| version.is_current_declaration())?.target.as_ref()
     }
 
-    /// Each tag with the newest build that has it, finished or not.
-    pub fn tags(&self) -> BTreeMap<&str, &Build> {
-        self.builds.iter().flat_map(|build| build.tags.iter().map(move |tag| (tag.as_str(), build))).collect()
+    pub fn version(&self, id: &str) -> Option<&Version> {
+        self.versions.iter().find(|version| version.id == id)
+    }
+
+    /// Each tag with the newest version that has it, finished or not.
+    pub fn tags(&self) -> BTreeMap<&str, &Version> {
+        self.versions.iter().flat_map(|version| version.tags.iter().map(move |tag| (tag.as_str(), version))).collect()
     }
 
     pub(crate) fn snapshots(&self) -> impl Iterator<Item = &SnapshotId> {
-        let built = self.builds.iter().filter_map(|build| build.target.as_ref());
-        self.definition.target.iter().chain(built).map(|target| &target.snapshot)
+        self.versions.iter().filter_map(|version| version.target.as_ref()).map(|target| &target.snapshot)
     }
 }
 
+impl Version {
+    pub fn is_called(&self, tag_or_id: &str) -> bool {
+        self.id == tag_or_id || self.tags.contains(tag_or_id)
+    }
+
+    pub fn is_current_declaration(&self) -> bool {
+        self.is_declared && self.tags.contains(DEFAULT_TAG)
+    }
+}
+
+/// One snapshot that a name stands for or once did, which E2B calls a build. Once it has a target, that never changes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Build {
+pub struct Version {
     /// A UUID.
     pub id: String,
     pub status: BuildStatus,
@@ -168,6 +174,9 @@ pub struct Build {
     pub error: Option<String>,
     /// The sandbox that it is a snapshot of.
     pub sandbox: Option<String>,
+    /// It came with the definition, and goes when it loses its last tag. Any other stays until `aenv gc`.
+    #[serde(default)]
+    pub is_declared: bool,
     pub created_at: DateTime<Utc>,
     pub finished_at: Option<DateTime<Utc>>,
 }
@@ -185,7 +194,7 @@ pub enum BuildStatus {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
     pub id: VolumeId,
-    pub project: String,
+    pub project: Project,
     pub name: String,
     /// The file that declares it.
     pub file: Option<String>,

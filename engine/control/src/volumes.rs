@@ -3,53 +3,77 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use aenv_node_api::{Mount, State, VolumeId};
+use aenv_model::{Mount, Project, check_catalog_name};
+use aenv_node_api::{CreateVolume, DeleteVolume, Node, State, VolumeId};
+use axum::body::Body;
+use chrono::{DateTime, Utc};
 use parking_lot::{Mutex, RwLock};
-use sqlx::AnyPool;
 
 use crate::names::check_owner;
-use crate::projects::check_name;
-use crate::sandboxes::Purpose;
-use crate::{
-    Control, Error, ErrorKind, Result, Sandbox, Volume, VolumeMount, catalog, random_hex, same_secret, stopping,
-};
+use crate::sandbox::{Role, Stage};
+use crate::table::Table;
+use crate::tasks::Tasks;
+use crate::{Catalog, Error, ErrorKind, Result, Volume, random_hex, same_secret};
 
-pub(crate) struct Volumes {
+const LONGEST_ANSWER: usize = 1 << 16;
+const IN_WORK: &str = "a job or a build that is running: try again when that has ended";
+
+pub struct Volumes {
+    node: Arc<dyn Node>,
+    table: Arc<Table>,
+    catalog: Catalog,
+    tasks: Tasks,
     by_id: RwLock<HashMap<String, Arc<Volume>>>,
-    uses: Mutex<Vec<Weak<Vec<VolumeId>>>>,
+    uses: Mutex<Vec<Weak<Used>>>,
+    /// When a call that may change each one's files last began or ended.
+    last_written: Mutex<HashMap<VolumeId, DateTime<Utc>>>,
     writing: tokio::sync::Mutex<()>,
 }
 
-/// Keeps volumes from being deleted, until dropped.
+/// Keeps volumes from being deleted while no sandbox has them, until dropped.
 pub struct VolumeUse {
-    _volumes: Arc<Vec<VolumeId>>,
+    _used: Arc<Used>,
+}
+
+struct Used {
+    project: Project,
+    volumes: Vec<String>,
+    /// What follows "is mounted in".
+    by: String,
 }
 
 impl Volumes {
-    pub(crate) async fn load(database: &AnyPool) -> Result<Self> {
-        let by_id = catalog::load(database, "SELECT id, record FROM volumes").await?.into_iter().collect();
-        Ok(Self { by_id: RwLock::new(by_id), uses: Mutex::default(), writing: Default::default() })
+    pub(crate) async fn load(node: Arc<dyn Node>, table: Arc<Table>, catalog: Catalog, tasks: Tasks) -> Result<Arc<Self>> {
+        let by_id = catalog.load("SELECT id, record FROM volumes").await?.into_iter().collect();
+        Ok(Arc::new(Self {
+            node,
+            table,
+            catalog,
+            tasks,
+            by_id: RwLock::new(by_id),
+            uses: Mutex::default(),
+            last_written: Mutex::default(),
+            writing: Default::default(),
+        }))
     }
-}
 
-impl Control {
     /// Sorted by name.
-    pub fn volumes(&self, project: &str) -> Vec<Arc<Volume>> {
-        let by_id = self.inner.volumes.by_id.read();
-        let mut volumes: Vec<_> = by_id.values().filter(|volume| volume.project == project).cloned().collect();
+    pub fn list(&self, project: &Project) -> Vec<Arc<Volume>> {
+        let by_id = self.by_id.read();
+        let mut volumes: Vec<_> = by_id.values().filter(|volume| volume.project == *project).cloned().collect();
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
         volumes
     }
 
-    pub fn volume(&self, project: &str, name_or_id: &str) -> Option<Arc<Volume>> {
-        let by_id = self.inner.volumes.by_id.read();
-        let named = by_id.values().find(|volume| volume.project == project && volume.name == name_or_id);
-        named.or_else(|| by_id.get(name_or_id).filter(|volume| volume.project == project)).cloned()
+    pub fn get(&self, project: &Project, name_or_id: &str) -> Option<Arc<Volume>> {
+        let by_id = self.by_id.read();
+        let named = by_id.values().find(|volume| volume.project == *project && volume.name == name_or_id);
+        named.or_else(|| by_id.get(name_or_id).filter(|volume| volume.project == *project)).cloned()
     }
 
     /// The volume with this id or name, if the token is its own. Projects may share a name, but no token.
-    pub fn open_volume(&self, name_or_id: &str, token: &str) -> Result<Option<Arc<Volume>>> {
-        let by_id = self.inner.volumes.by_id.read();
+    pub fn open(&self, name_or_id: &str, token: &str) -> Result<Option<Arc<Volume>>> {
+        let by_id = self.by_id.read();
         let opens = |volume: &&Arc<Volume>| same_secret(&volume.token, token);
         match by_id.get(name_or_id) {
             Some(volume) => Ok(Some(volume).filter(opens).cloned()),
@@ -60,124 +84,162 @@ impl Control {
         }
     }
 
-    pub async fn create_volume(&self, project: &str, name: &str) -> Result<Arc<Volume>> {
-        check_name("volume", name)?;
-        let (this, project, name) = (self.clone(), project.to_owned(), name.to_owned());
-        self.detach(async move {
-            let _writing = this.inner.volumes.writing.lock().await;
-            if this.volume(&project, &name).is_some() {
+    /// Serves one of E2B's content calls.
+    pub async fn content(&self, volume: &Volume, request: http::Request<Body>) -> Result<http::Response<Body>> {
+        let may_write = !request.method().is_safe();
+        let note = || self.last_written.lock().extend(may_write.then(|| (volume.id.clone(), Utc::now())));
+        note();
+        let response = self.node.volume_content(volume.id.clone(), request).await;
+        note();
+        response
+    }
+
+    /// When anything in it last changed, in nanoseconds since 1970. That walks all its files.
+    pub async fn last_change(&self, volume: &Volume) -> Result<i64> {
+        let mut request = http::Request::new(Body::empty());
+        *request.uri_mut() = http::Uri::from_static("/changed?path=/");
+        let answer = axum::body::to_bytes(self.content(volume, request).await?.into_body(), LONGEST_ANSWER).await;
+        let answer = answer.map_or_else(|error| error.to_string(), |bytes| String::from_utf8_lossy(&bytes).into());
+        answer.parse().map_err(|_| Error::internal(format!("cannot tell when it last changed: {answer}")))
+    }
+
+    /// Whether anything that no file declares could have written to it since then: a content call, or a user's sandbox.
+    pub fn was_open_to_others(&self, volume: &Volume, since: DateTime<Utc>) -> bool {
+        let was_called = self.last_written.lock().get(&volume.id).is_some_and(|last| *last >= since);
+        was_called || self.table.lock().was_mounted_since(&volume.project, &volume.name, since)
+    }
+
+    pub async fn create(self: &Arc<Self>, project: &Project, name: &str) -> Result<Arc<Volume>> {
+        check_catalog_name("volume", name)?;
+        let this = self.clone();
+        let project = project.clone();
+        let name = name.to_owned();
+        let create = async move {
+            let _writing = this.writing.lock().await;
+            if this.get(&project, &name).is_some() {
                 return Err(Error::conflict(format!("volume {name:?} already exists")));
             }
-            this.add_volume(project, name, None).await
-        })
-        .await
+            this.add(project, name, None).await
+        };
+        self.tasks.finish(create).await
     }
 
     /// Makes the volume if it is missing, and records that the file owns it.
-    pub async fn declare_volume(&self, project: &str, name: &str, file: &str, adopt: bool) -> Result<Arc<Volume>> {
-        let (this, project, name, file) = (self.clone(), project.to_owned(), name.to_owned(), Some(file.to_owned()));
-        self.detach(async move {
-            let _writing = this.inner.volumes.writing.lock().await;
-            match this.volume(&project, &name) {
-                None => this.add_volume(project, name, file).await,
+    pub async fn declare(self: &Arc<Self>, project: &Project, name: &str, file: &str, adopt: bool) -> Result<Arc<Volume>> {
+        let this = self.clone();
+        let project = project.clone();
+        let name = name.to_owned();
+        let file = Some(file.to_owned());
+        let declare = async move {
+            let _writing = this.writing.lock().await;
+            match this.get(&project, &name) {
+                None => this.add(project, name, file).await,
                 Some(volume) if volume.file == file => Ok(volume),
                 Some(volume) => {
                     check_owner(&name, volume.file.as_deref(), file.as_deref(), adopt)?;
-                    this.save_volume(Volume { file, ..Volume::clone(&volume) }).await
+                    this.save(Volume { file, ..Volume::clone(&volume) }).await
                 }
             }
-        })
-        .await
+        };
+        self.tasks.finish(declare).await
     }
 
-    /// Keeps volumes from being deleted, for work that has no sandbox between one child and the next.
-    pub fn use_volumes(&self, project: &str, mounts: &[VolumeMount]) -> Result<VolumeUse> {
-        let mut uses = self.inner.volumes.uses.lock();
-        let volumes = Arc::new(self.mounts(project, mounts)?.into_iter().map(|mount| mount.volume).collect::<Vec<_>>());
-        uses.retain(|volumes| volumes.strong_count() > 0);
-        uses.push(Arc::downgrade(&volumes));
-        Ok(VolumeUse { _volumes: volumes })
+    /// For work that has no sandbox between one child and the next.
+    pub fn keep_for_work(&self, project: &Project, mounts: &[Mount<String>]) -> Result<VolumeUse> {
+        let used = self.keep(project, mounts, IN_WORK.to_owned());
+        self.resolve(project, mounts).map(|_| used)
+    }
+
+    pub(crate) fn keep(&self, project: &Project, mounts: &[Mount<String>], by: String) -> VolumeUse {
+        let volumes = mounts.iter().map(|mount| mount.volume.clone()).collect();
+        let used = Arc::new(Used { project: project.clone(), volumes, by });
+        let mut uses = self.uses.lock();
+        if uses.len() == uses.capacity() {
+            uses.retain(|used| used.strong_count() > 0);
+        }
+        uses.push(Arc::downgrade(&used));
+        VolumeUse { _used: used }
     }
 
     /// Refused while anything has it mounted: a sandbox, running or paused, a spare, a build or a job.
-    pub async fn delete_volume(&self, project: &str, name_or_id: &str) -> Result<()> {
-        let (this, project, name) = (self.clone(), project.to_owned(), name_or_id.to_owned());
-        self.detach(async move {
-            let mut changed = this.inner.pools.changes();
+    pub async fn delete(self: &Arc<Self>, project: &Project, name_or_id: &str) -> Result<()> {
+        let this = self.clone();
+        let project = project.clone();
+        let name = name_or_id.to_owned();
+        let delete = async move {
+            let mut changed = this.tasks.room_changes();
             loop {
-                let writing = this.inner.volumes.writing.lock().await;
-                let volume = this.volume(&project, &name).ok_or_else(|| no_volume(&name))?;
-                if this.withdraw_volume(&volume)? {
-                    let erased = this.erase_volume(&volume.id).await;
+                let writing = this.writing.lock().await;
+                let volume = this.get(&project, &name).ok_or_else(|| no_volume(&name))?;
+                let is_withdrawn = this.withdraw(&volume)?;
+                if is_withdrawn {
+                    let erased = this.erase(&volume.id).await;
                     if erased.is_err() {
-                        this.inner.volumes.by_id.write().insert(volume.id.to_string(), volume);
+                        this.by_id.write().insert(volume.id.to_string(), volume);
                     }
                     return erased;
                 }
                 drop(writing);
-                let _ = this.stopping().run_until_cancelled(changed.changed()).await.ok_or_else(stopping)?;
+                let _ = this.tasks.unless_stopping(changed.changed()).await?;
             }
-        })
-        .await
+        };
+        self.tasks.finish(delete).await
     }
 
     /// Makes sure that nothing has the volume or can still mount it. False while guests that are on their way out have.
-    fn withdraw_volume(&self, volume: &Volume) -> Result<bool> {
+    fn withdraw(&self, volume: &Volume) -> Result<bool> {
         let Volume { id, project, name, .. } = volume;
-        let in_use = |by: String| Err(Error::conflict(format!("volume {name:?} is mounted in {by}")));
-        let slots = self.inner.sandboxes.read();
-        let mounts = |sandbox: &Sandbox| {
-            let is_mounted = sandbox.profile.mounts.iter().any(|mount| mount.volume == *name);
-            is_mounted && sandbox.project == *project && sandbox.state != State::Stopped
-        };
-        if let Some(user) = slots.values().map(|slot| slot.get()).find(|sandbox| mounts(sandbox)) {
-            return in_use(format!("sandbox {}: delete that first", user.id));
+        let in_use = |by: &str| Err(Error::conflict(format!("volume {name:?} is mounted in {by}")));
+        let rows = self.table.lock();
+        let mut is_free = true;
+        for sandbox in rows.of_project(project).iter().map(|row| row.get()).filter(|sandbox| sandbox.mounts(name)) {
+            match sandbox.role {
+                Role::Listed if sandbox.state() == State::Stopped => {}
+                Role::Listed => return in_use(&format!("sandbox {}: delete that first", sandbox.id)),
+                Role::Work if sandbox.stage != Stage::Ending => return in_use(IN_WORK),
+                Role::Work | Role::Spare => is_free = false,
+            }
         }
-        if let Some(user) = self.spares_mounting(project, name) {
-            return in_use(format!("the warm sandboxes of {user:?}: remove that name first"));
+        let uses = self.uses.lock();
+        let mut used = uses.iter().filter_map(Weak::upgrade);
+        if let Some(used) = used.find(|used| used.project == *project && used.volumes.contains(name)) {
+            return in_use(&used.by);
         }
-        let uses = self.inner.volumes.uses.lock();
-        let unlisted = self
-            .inner
-            .unlisted
-            .select(|_, guest| (guest.project == *project && guest.volumes.contains(name)).then_some(guest.purpose));
-        if unlisted.contains(&Purpose::Work) || uses.iter().filter_map(Weak::upgrade).any(|used| used.contains(id)) {
-            return in_use("a job or a build that is running: try again when that has ended".to_owned());
+        if is_free {
+            self.by_id.write().remove(id.as_str());
         }
-        if unlisted.is_empty() {
-            self.inner.volumes.by_id.write().remove(id.as_str());
-        }
-        Ok(unlisted.is_empty())
+        Ok(is_free)
     }
 
-    async fn erase_volume(&self, id: &VolumeId) -> Result<()> {
-        match self.node().delete_volume(id.clone()).await {
-            Err(error) if error.kind != ErrorKind::NotFound => Err(error.into()),
-            _ => catalog::delete(self.database(), "DELETE FROM volumes WHERE id = $1", id.as_str()).await,
+    async fn erase(&self, id: &VolumeId) -> Result<()> {
+        self.last_written.lock().remove(id);
+        match self.node.ask(DeleteVolume(id.clone())).await {
+            Err(error) if error.kind != ErrorKind::NotFound => Err(error),
+            _ => self.catalog.delete("DELETE FROM volumes WHERE id = $1", id.as_str()).await,
         }
     }
 
     /// Mounts as the node knows them.
-    pub(crate) fn mounts(&self, project: &str, mounts: &[VolumeMount]) -> Result<Vec<Mount>> {
-        let resolve = |mount: &VolumeMount| match self.volume(project, &mount.volume) {
+    pub(crate) fn resolve(&self, project: &Project, mounts: &[Mount<String>]) -> Result<Vec<Mount<VolumeId>>> {
+        let resolve = |mount: &Mount<String>| match self.get(project, &mount.volume) {
             Some(volume) => Ok(Mount { volume: volume.id.clone(), path: mount.path.clone() }),
             None => Err(Error::invalid(no_volume(&mount.volume).message)),
         };
         mounts.iter().map(resolve).collect()
     }
 
-    async fn add_volume(&self, project: String, name: String, file: Option<String>) -> Result<Arc<Volume>> {
+    async fn add(&self, project: Project, name: String, file: Option<String>) -> Result<Arc<Volume>> {
         let id = VolumeId::random();
-        self.node().create_volume(id.clone()).await?;
-        self.save_volume(Volume { id, project, name, file, token: random_hex::<24>() }).await
+        self.node.ask(CreateVolume(id.clone())).await?;
+        self.save(Volume { id, project, name, file, token: random_hex::<24>() }).await
     }
 
-    async fn save_volume(&self, volume: Volume) -> Result<Arc<Volume>> {
+    async fn save(&self, volume: Volume) -> Result<Arc<Volume>> {
         const SAVE: &str = "INSERT INTO volumes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
-        catalog::save(self.database(), SAVE, volume.id.as_str(), &volume).await?;
-        self.sync_catalog().await?;
+        self.catalog.save(SAVE, volume.id.as_str(), &volume).await?;
+        self.catalog.sync().await?;
         let volume = Arc::new(volume);
-        self.inner.volumes.by_id.write().insert(volume.id.to_string(), volume.clone());
+        self.by_id.write().insert(volume.id.to_string(), volume.clone());
         Ok(volume)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use aenv_dsl::{Action, Body, Node, Place, Source};
+use aenv_model::{Place};
+use aenv_dsl::{Action, Body, Node, Source};
 
 use crate::digest::json;
 

@@ -1,7 +1,7 @@
 //! What of a recipe rests on its project's grants. Nothing does if the administrator's key declared it.
 
-use aenv_control::{Grants, Profile};
-use aenv_dsl::Network;
+use aenv_model::{Grants, NetworkRules};
+use aenv_control::{Profile};
 
 use crate::recipe::{Image, Origin, Recipe};
 use crate::{Error, Graph, Result};
@@ -21,7 +21,7 @@ impl Graph {
 }
 
 impl Recipe {
-    pub fn needs_for(&self, network: &Option<Network>) -> Grants {
+    pub fn needs_for(&self, network: &Option<NetworkRules>) -> Grants {
         let network = network.as_ref().filter(|_| self.by_project);
         network.map(|network| Grants::for_network(&network.allow, &network.host_ports)).unwrap_or_default()
     }

@@ -43,7 +43,7 @@ impl Builder for Hook {
         self.graph().is_ok_and(|graph| graph.is_builtin(name))
     }
 
-    async fn build(&self, project: &str, name: &str, entry: Option<Arc<Entry>>) -> aenv_control::Result<Held> {
+    async fn build(&self, project: &str, name: &str, entry: Option<Arc<Entry>>) -> aenv_model::Result<Held> {
         let graph = self.graph()?;
         let declaration = entry.as_deref().map(Declaration::read).transpose()?.flatten();
         let (built, written_in) = match (declaration, graph.0.builtins.get(name)) {
@@ -61,16 +61,16 @@ impl Builder for Hook {
                 (built.await, Some(written_in))
             }
             (None, Some(builtin)) => (graph.builtin(builtin).await, None),
-            (None, None) => return Err(aenv_control::Error::not_found(format!("{name:?} does not exist"))),
+            (None, None) => return Err(aenv_model::Error::not_found(format!("{name:?} does not exist"))),
         };
         built.map_err(|error| {
             tracing::warn!(project, name, "a build on first use failed: {error}");
             let error = error.during(format_args!("{name:?} could not be built"));
-            aenv_control::Error::new(error.kind, error.in_full(written_in.as_deref()))
+            aenv_model::Error::new(error.kind, error.in_full(written_in.as_deref()))
         })
     }
 
-    async fn collect(&self) -> aenv_control::Result<()> {
+    async fn collect(&self) -> aenv_model::Result<()> {
         Ok(self.graph()?.trim_all().await?)
     }
 }

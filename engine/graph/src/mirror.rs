@@ -8,7 +8,7 @@ use crate::{Graph, Result};
 #[async_trait::async_trait]
 pub trait Mirror: Send + Sync + 'static {
     /// Returns once a finished file of the home would outlive this host.
-    async fn keep(&self, file: &Path) -> aenv_control::Result<()>;
+    async fn keep(&self, file: &Path) -> aenv_model::Result<()>;
 }
 
 impl Graph {

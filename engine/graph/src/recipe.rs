@@ -4,9 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_dsl::{
-    Action, Body, Build, Collect, Command, Kind, Machine, Network, Node, Phrase, Pick, Place, Ready, Settings, Source,
-};
+use aenv_model::{NetworkRules, Place};
+use aenv_dsl::{Action, Body, Build, Collect, Command, Kind, Machine, Node, Phrase, Pick, Ready, Settings, Source};
 use serde::{Deserialize, Serialize};
 
 use crate::content::Content;
@@ -36,7 +35,7 @@ pub(crate) struct Recipe {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ready: Vec<Ready>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub build_network: Option<Network>,
+    pub build_network: Option<NetworkRules>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings: Settings,
     #[serde(default, skip_serializing_if = "Option::is_none")]

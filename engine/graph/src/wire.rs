@@ -14,7 +14,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_dsl::{Kind, Place, Spec};
+use aenv_model::{Place};
+use aenv_dsl::{Kind, Spec};
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;

@@ -3,13 +3,12 @@
 //! The node drives a backend. It owns each sandbox's network and its link to envd, quiesces envd before every capture,
 //! and decides when stored things go. A backend only runs guests and turns them into [`Manifest`]s.
 //!
-//! An error that is, or wraps, an [`aenv_node_api::Error`] keeps its kind on the way to the caller.
+//! An error that is, or wraps, an [`aenv_model::Error`] keeps its kind on the way to the caller.
 
 mod cgroup;
 pub mod layers;
 mod manifest;
 mod parts;
-mod platform;
 mod process;
 mod spawn;
 mod thread;
@@ -20,7 +19,8 @@ use std::sync::Arc;
 
 use aenv_guest::Dial;
 use aenv_net::Net;
-use aenv_node_api::{BackendKind, Machine, SandboxId, Usage, VolumeId};
+use aenv_model::{BackendKind, Machine};
+use aenv_node_api::{SandboxId, Usage, VolumeId};
 use aenv_wire::init::Wake;
 use anyhow::Result;
 use async_trait::async_trait;
@@ -29,7 +29,6 @@ use futures::future::BoxFuture;
 pub use crate::cgroup::{Cgroup, CgroupMemory, CgroupUsage, Cgroups, Counters, Entrance, Limits};
 pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
-pub use crate::platform::Platform;
 pub use crate::process::{Process, ProcessId};
 pub use crate::spawn::Spawn;
 pub use crate::thread::on_own_thread;
@@ -130,4 +129,9 @@ pub struct CaptureOptions {
     pub step: bool,
     /// The guest has no process but envd, which a new one could replace.
     pub idle: bool,
+}
+
+pub fn page_bytes() -> usize {
+    // SAFETY: it takes no pointer, and this name is always known.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

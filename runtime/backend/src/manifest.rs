@@ -1,8 +1,8 @@
 use aenv_image::LayerId;
-use aenv_node_api::{BackendKind, Machine};
+use aenv_model::{BackendKind, Machine, Platform};
 use serde::{Deserialize, Serialize};
 
-use crate::{PartId, Platform};
+use crate::PartId;
 
 /// Everything that a snapshot is made of: flat lists, with no pointer to a parent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

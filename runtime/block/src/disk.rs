@@ -72,11 +72,17 @@ pub enum Error {
     Unavailable(String),
     #[error("{0}")]
     Failed(String),
+    /// The home's disk had no room.
+    #[error("{0}")]
+    Full(String),
 }
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::Failed(error.to_string())
+        match error.kind() {
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Self::Full(error.to_string()),
+            _ => Self::Failed(error.to_string()),
+        }
     }
 }
 

@@ -11,7 +11,8 @@ use aenv_backend::{Backend, Cgroups, Holds, Instance, Launch, Manifest, Parts, o
 use aenv_block::BlockClient;
 use aenv_image::LayerStore;
 use aenv_net::Networks;
-use aenv_node_api::{BackendKind, SandboxId};
+use aenv_model::{BackendKind};
+use aenv_node_api::{SandboxId};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sha2::{Digest, Sha256};

@@ -99,7 +99,7 @@ impl Container {
                 let tree = self.shared.idmap.bind(&mount.directory)?;
                 let mount_point = inside::mount(&self.process, tree, &mount.path).await.map_err(|error| {
                     let message = format!("cannot mount a volume at {}: {error:#}", mount.path);
-                    aenv_node_api::Error::new(aenv_node_api::ErrorKind::Invalid, message)
+                    aenv_model::Error::new(aenv_model::ErrorKind::Invalid, message)
                 })?;
                 self.record.volumes.push(Volume { path: mount.path.clone(), mount_point, source: Some(mount) });
             }

@@ -15,7 +15,7 @@ pub fn has_pvm() -> bool {
 }
 
 /// Memory can be restored only on the model that it was captured on, since the guest has seen what that can do.
-/// One model has several sets of features, and the node compares those: see [`aenv_backend::Platform`].
+/// One model has several sets of features, and the node compares those: see [`aenv_model::Platform`].
 pub fn model() -> Result<String> {
     Ok(model_in(&cpuinfo()?))
 }

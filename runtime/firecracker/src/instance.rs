@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use aenv_backend::{CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, VolumeMount};
 use aenv_guest::Dial;
-use aenv_node_api::{Machine, SandboxId, Usage};
+use aenv_model::{Machine};
+use aenv_node_api::{SandboxId, Usage};
 use aenv_wire::init::{Interface, NfsMount, Wake};
 use anyhow::{Context, Result};
 use async_trait::async_trait;

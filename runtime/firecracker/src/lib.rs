@@ -25,7 +25,7 @@ mod volumes;
 mod vsock;
 mod working_set;
 
-use aenv_node_api::{Error, ErrorKind};
+use aenv_model::{Error, ErrorKind};
 use anyhow::Result;
 
 pub use crate::backend::{Config, MicroVms};

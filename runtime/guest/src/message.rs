@@ -1,6 +1,6 @@
 //! Making requests for envd, and reading its answers with the care that a guest's words need.
 
-use aenv_node_api::{Error, ErrorKind, Result};
+use aenv_model::{Error, ErrorKind, Result};
 use aenv_wire::connect::{Code, Failure, Frame, STREAM_TYPE, UNARY_TYPE};
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};

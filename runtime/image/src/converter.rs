@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use aenv_node_api::{Error, ErrorKind, Result};
+use aenv_model::{Error, ErrorKind, Result};
 use aenv_overlaybd::Stack;
 use sha2::{Digest as _, Sha256};
 use tokio::process::Command;

@@ -1,7 +1,7 @@
 use std::fmt::Display;
 use std::io;
 
-use aenv_node_api::{Error, ErrorKind, Result};
+use aenv_model::{Error, ErrorKind, Result};
 
 pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Invalid, message)

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use aenv_buildkit::Build;
-use aenv_node_api::{ImageConfig, ImageSource, Progress, Result, Tenant};
+use aenv_model::{Result};
+use aenv_node_api::{ImageConfig, ImageSource, Progress, Tenant};
 
 use crate::converter::Converter;
 use crate::debian::{Bootstrap, Recipe};

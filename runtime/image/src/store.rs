@@ -181,7 +181,7 @@ impl LayerStore {
     }
 
     /// A new file in staging that is deleted when it is dropped.
-    pub(crate) fn staging_file(&self) -> aenv_node_api::Result<NamedTempFile> {
+    pub(crate) fn staging_file(&self) -> aenv_model::Result<NamedTempFile> {
         NamedTempFile::new_in(self.staging_directory()).context("cannot write to the layer store")
     }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind, Result, Tenant};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{Tenant};
 use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
@@ -86,7 +87,7 @@ impl Confinement {
             own if is_this_host(own) && host_ports.contains(&port) => return Ok(()),
             own if is_this_host(own) => ("on the server's own host", format!("--host-port {port}")),
             IpAddr::V4(address) if private_ranges.iter().any(|range| range.contains(&address)) => return Ok(()),
-            IpAddr::V4(address) if aenv_net::is_private(&address.into()) => {
+            IpAddr::V4(address) if aenv_model::is_private(&address.into()) => {
                 ("in a private range", format!("--private-range {address}"))
             }
             IpAddr::V6(address) if address.is_unique_local() || address.is_unicast_link_local() => {

@@ -7,7 +7,8 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use aenv_net::{Config, Networks};
-use aenv_node_api::{NetworkPolicy, SandboxId};
+use aenv_model::{NetworkPolicy};
+use aenv_node_api::{SandboxId};
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};

@@ -29,15 +29,13 @@ mod rules;
 mod sandbox;
 mod slots;
 
-use aenv_node_api::{Error, ErrorKind, Result};
+use aenv_model::{Error, ErrorKind, Result};
 pub use ipnet::Ipv4Net;
 
 pub use crate::addresses::{GATEWAY, GUEST_ADDRESS, GUEST_MAC, MAX_SANDBOXES, NAMESERVER};
 pub use crate::doctor::check;
 pub use crate::gateway::GatewayListener;
 pub use crate::networks::{Config, Net, NetRecord, Networks, Tap};
-pub use crate::policy::is_private;
-pub use crate::rules::validate;
 
 /// Runs `work` off the async threads. It finishes even if the caller hangs up.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Result<T> {

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Error, ErrorKind, NetworkPolicy, Result, SandboxId};
+use aenv_model::{is_private, Error, ErrorKind, NetworkPolicy, Result};
+use aenv_node_api::{SandboxId};
 use aenv_wire::init::Interface;
 use anyhow::Context;
 use ipnet::Ipv4Net;
@@ -18,7 +19,7 @@ use tokio::task::JoinSet;
 use crate::addresses::{GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, Slot};
 use crate::gateway::GatewayListener;
 use crate::netlink::Socket;
-use crate::policy::{Policy, is_private};
+use crate::policy::Policy;
 use crate::policy_chains::{Installed, PolicyChains};
 use crate::router::Router;
 use crate::router_firewall::RELEASED_GROUP;

@@ -2,23 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use aenv_node_api::{NetworkPolicy, Result};
+use aenv_model::{NetworkPolicy, PRIVATE_RANGES, Result, is_private};
 use ipnet::Ipv4Net;
 
 use crate::addresses::{GATEWAY, SLOT_RANGE, UPLINK_RANGE, block};
 use crate::nft::elements;
 use crate::rules::{Destinations, Rules};
-
-/// Closed unless a declared rule or the operator names a part of them.
-const PRIVATE: [Ipv4Net; 6] = [
-    block([10, 0, 0, 0], 8),
-    block([100, 64, 0, 0], 10),
-    // Azure's host agent, at an address that looks public.
-    block([168, 63, 129, 16], 32),
-    block([169, 254, 0, 0], 16),
-    block([172, 16, 0, 0], 12),
-    block([192, 168, 0, 0], 16),
-];
 
 /// Closed whatever the rules say: siblings, the hosts' ends of uplinks, and what is not one host's address.
 const RESERVED: [Ipv4Net; 6] = [
@@ -90,7 +79,7 @@ impl Policy {
             rules.push(format!("meta l4proto tcp {DESTINATION} {GATEWAY} ct original proto-dst {{ {ports} }} accept"));
         }
         rules.push(format!("{DESTINATION} {{ {} }} goto refuse", elements(RESERVED)));
-        rules.push(format!("{DESTINATION} {{ {} }} {} goto refuse", elements(PRIVATE), outside(&self.opened)));
+        rules.push(format!("{DESTINATION} {{ {} }} {} goto refuse", elements(PRIVATE_RANGES), outside(&self.opened)));
         for (layer, sets) in self.layers.iter().zip(NAME_SETS.chunks(2)) {
             let mut not_allowed = outside(&merge(&layer.allow.blocks));
             if !layer.allow.names.is_empty() {
@@ -122,12 +111,8 @@ impl Layer {
     }
 }
 
-pub fn is_private(block: &Ipv4Net) -> bool {
-    PRIVATE.iter().any(|private| private.contains(block))
-}
-
 fn covers_internet(list: &Destinations) -> bool {
-    merge(list.blocks.iter().chain(&PRIVATE).chain(&RESERVED)) == [Ipv4Net::default()]
+    merge(list.blocks.iter().chain(&PRIVATE_RANGES).chain(&RESERVED)) == [Ipv4Net::default()]
 }
 
 /// The fewest blocks that cover the same addresses. nft refuses a set whose blocks overlap.
@@ -153,7 +138,7 @@ fn outside(blocks: &[Ipv4Net]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use aenv_node_api::NetworkRules;
+    use aenv_model::{NetworkRules};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

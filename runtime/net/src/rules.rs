@@ -1,19 +1,9 @@
-//! Reading the entries of `allow` and `deny`.
+//! A set of rules, as the firewall and the resolver look things up in it.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
-use aenv_node_api::{Error, ErrorKind, NetworkRules, Result};
-use ipnet::{IpNet, Ipv4Net};
-
-const MAX_ENTRIES: usize = 10_000;
-const MAX_NAME_LEN: usize = 253;
-const MAX_LABEL_LEN: usize = 63;
-
-/// Checks rules without applying them. The error names the entry and the fix.
-pub fn validate(rules: &NetworkRules) -> Result<()> {
-    Rules::parse(rules).map(drop)
-}
+use aenv_model::{Destination, NetworkRules, Result, Rule};
+use ipnet::Ipv4Net;
 
 /// One set of rules in a normal form, so that equal meanings compare equal.
 #[derive(Debug, PartialEq)]
@@ -32,38 +22,26 @@ pub(crate) struct Destinations {
 
 impl Rules {
     pub fn parse(rules: &NetworkRules) -> Result<Self> {
-        if rules.host_ports.contains(&0) {
-            return Err(invalid("0 is not a host port: ports are 1 to 65535".to_owned()));
-        }
+        rules.check()?;
         Ok(Self {
-            allow: Destinations::parse("allow", &rules.allow)?,
-            deny: Destinations::parse("deny", &rules.deny)?,
+            allow: Destinations::of(&rules.allow),
+            deny: Destinations::of(&rules.deny),
             host_ports: rules.host_ports.iter().copied().collect(),
         })
     }
 }
 
 impl Destinations {
-    fn parse(verb: &str, entries: &[String]) -> Result<Self> {
-        if entries.len() > MAX_ENTRIES {
-            let count = entries.len();
-            return Err(invalid(format!(
-                "`{verb}` has {count} entries and the limit is {MAX_ENTRIES}: use wider ones"
-            )));
-        }
-        let mut parsed = Self::default();
-        for entry in entries {
-            let refuse =
-                |reason| invalid(format!("cannot {verb} {:?}: {reason}", &entry[..entry.floor_char_boundary(300)]));
-            let text = entry.trim();
-            match text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)) {
-                Ok(IpNet::V4(block)) => drop(parsed.blocks.insert(block.trunc())),
-                Ok(IpNet::V6(_)) if verb == "deny" => {}
-                Ok(IpNet::V6(_)) => return Err(refuse("sandboxes have no IPv6; give an IPv4 address or a domain")),
-                Err(_) => drop(parsed.names.insert(parse_name(text).map_err(refuse)?)),
+    fn of(rules: &[Rule]) -> Self {
+        let mut destinations = Self::default();
+        for rule in rules {
+            match rule.destination() {
+                Destination::Block(block) => drop(destinations.blocks.insert(*block)),
+                Destination::Name(name) => drop(destinations.names.insert(name.clone())),
+                Destination::Ipv6 => {}
             }
         }
-        Ok(parsed)
+        destinations
     }
 
     /// `name` is in lower case, with no final dot.
@@ -75,38 +53,6 @@ impl Destinations {
     }
 }
 
-fn parse_name(text: &str) -> Result<String, &'static str> {
-    let pattern = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-    let name = pattern.strip_prefix("*.").unwrap_or(&pattern);
-    let is_label = |label: &str| (1..=MAX_LABEL_LEN).contains(&label.len()) && label.bytes().all(is_name_byte);
-    let last_label = name.split('/').next().and_then(|host| host.rsplit('.').next()).unwrap_or_default();
-    if pattern == "*" {
-        Ok(pattern)
-    } else if name.contains("://") {
-        Err("give only the domain, such as example.com, not a URL")
-    } else if name.contains(':') {
-        Err("a rule covers every port; give only the address or the domain")
-    } else if !last_label.is_empty() && last_label.bytes().all(|byte| byte.is_ascii_digit()) {
-        Err("an address looks like 203.0.113.7, and a CIDR block like 203.0.113.0/24")
-    } else if name.contains('*') {
-        Err("a wildcard stands only for the first labels, as in *.example.com; for addresses use a CIDR block")
-    } else if !name.is_ascii() {
-        Err("write an international domain in its xn-- form")
-    } else if name.len() > MAX_NAME_LEN || !name.split('.').all(is_label) {
-        Err("give an address, a CIDR block, a domain such as example.com, or *.example.com")
-    } else {
-        Ok(pattern)
-    }
-}
-
-pub(crate) fn is_name_byte(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_')
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, message)
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -115,7 +61,7 @@ mod tests {
     use super::*;
 
     fn allowing(entries: &[&str]) -> Result<Destinations> {
-        Destinations::parse("allow", &entries.iter().map(ToString::to_string).collect::<Vec<_>>())
+        NetworkRules::parse(entries, &[""; 0]).map(|rules| Destinations::of(&rules.allow))
     }
 
     #[test]

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind, SandboxId};
+use aenv_model::{Error, ErrorKind};
+use aenv_node_api::{SandboxId};
 use anyhow::{Context, Result};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Semaphore;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind};
+use aenv_model::{Error, ErrorKind};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 

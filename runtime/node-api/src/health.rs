@@ -1,7 +1,6 @@
-//! What a node finds wrong with what it stores, and what it does when memory runs short.
+//! What a node finds wrong with what it stores.
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
 
 use crate::{SandboxId, SnapshotId};
 
@@ -20,11 +19,4 @@ pub struct Damage {
     pub problem: String,
     pub snapshots: Vec<SnapshotId>,
     pub sandboxes: Vec<SandboxId>,
-}
-
-pub enum MemoryEvent {
-    /// Asks for a spare to be killed, and is told whether there was one.
-    Short(oneshot::Sender<bool>),
-    /// The node has paused this sandbox for lack of memory, or woken it again. To keep it paused, pause it.
-    Moved(SandboxId),
 }

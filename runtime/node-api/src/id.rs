@@ -1,8 +1,7 @@
 //! Ids become file names and host labels, so only `[a-z0-9]{1,64}` can be constructed.
 
+use aenv_model::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
-
-use crate::{Error, ErrorKind};
 
 const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
 

@@ -1,3 +1,4 @@
+use aenv_model::Project;
 use serde::{Deserialize, Serialize};
 
 use crate::SnapshotId;
@@ -5,7 +6,7 @@ use crate::SnapshotId;
 /// What a snapshot is published as. Nodes that share an object store share these.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Publication {
-    pub project: String,
+    pub project: Project,
     pub name: String,
 }
 
@@ -15,4 +16,10 @@ pub struct Publish {
     pub publication: Publication,
     /// The caller's own, given back to whoever fetches it.
     pub notes: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FetchPublished {
+    pub publication: Publication,
+    pub snapshot: SnapshotId,
 }

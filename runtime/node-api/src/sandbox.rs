@@ -1,20 +1,10 @@
+use std::time::Duration;
+
+use aenv_model::{Machine, Mount, NetworkPolicy, Project};
 use aenv_wire::init::Init;
 use serde::{Deserialize, Serialize};
 
 use crate::{SandboxId, SnapshotId, VolumeId};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Machine {
-    pub cpus: u32,
-    pub memory_mib: u64,
-    pub disk_mib: u64,
-}
-
-impl Default for Machine {
-    fn default() -> Self {
-        Self { cpus: 2, memory_mib: 512, disk_mib: 20 * 1024 }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
@@ -26,10 +16,10 @@ pub struct Start {
     pub machine: Machine,
     pub network: NetworkPolicy,
     /// Every volume that the sandbox is to have. Others that the snapshot had are unmounted.
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<Mount<VolumeId>>,
     pub init: Init,
     /// Whose it is. When memory is short, the owner that holds the most gives way first.
-    pub owner: String,
+    pub owner: Project,
     /// Nobody waits for it, so it takes no room that an evicted sandbox could have.
     pub is_spare: bool,
 }
@@ -39,8 +29,14 @@ pub struct Start {
 pub struct Configure {
     pub sandbox: SandboxId,
     pub network: Option<NetworkPolicy>,
-    pub mounts: Option<Vec<Mount>>,
+    pub mounts: Option<Vec<Mount<VolumeId>>>,
     pub init: Option<Init>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    pub sandbox: SandboxId,
+    pub memory: bool,
 }
 
 /// The sandbox keeps its identity, defaults, network and mounts.
@@ -51,32 +47,6 @@ pub struct Resume {
     pub boot: bool,
     /// Another machine, for a boot.
     pub machine: Option<Machine>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mount {
-    pub volume: VolumeId,
-    pub path: String,
-}
-
-/// Traffic leaves only if every set of rules lets it, so adding a set can only narrow the policy.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NetworkPolicy {
-    /// From the template or the operator. Only these can open what is closed by default.
-    pub declared: NetworkRules,
-    /// From API requests.
-    pub requested: NetworkRules,
-}
-
-/// `allow` beats `deny`. An entry is an address, a CIDR block, a domain or `*.domain`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NetworkRules {
-    pub allow: Vec<String>,
-    pub deny: Vec<String>,
-    /// TCP ports of the host that the sandbox may reach.
-    pub host_ports: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,18 +68,61 @@ impl std::fmt::Display for State {
     }
 }
 
+impl State {
+    /// Whether an operation is under way that leads to another state.
+    pub fn is_passing(self) -> bool {
+        !matches!(self, Self::Running | Self::Paused | Self::Stopped)
+    }
+}
+
+/// A node's word on a sandbox. Only a node makes one: everybody else keeps the newest that they have heard.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SandboxStatus {
     pub id: SandboxId,
-    pub state: State,
+    /// Of two statuses of one sandbox, the newer has the higher.
+    #[serde(default)]
+    pub version: u64,
+    /// Read it through [`Self::state`].
+    #[serde(rename = "state")]
+    pub reported_state: State,
+    /// The passing state that ended with this status, and how long it lasted. A listener may have missed it.
+    pub passed: Option<(State, Duration)>,
     pub machine: Machine,
     /// Whether a paused sandbox kept its memory.
     pub has_memory: bool,
-    /// Why it stopped.
+    /// Paused for lack of memory. The node resumes it when it is used or there is room.
+    #[serde(default)]
+    pub is_evicted: bool,
+    /// Its node is gone or no longer has it, and it has no copy elsewhere.
+    #[serde(default)]
+    pub is_lost: bool,
+    /// Why it stopped or was lost.
     pub cause: Option<String>,
     /// What it has been seen to run out of since it was made.
     #[serde(default)]
     pub limits_hit: LimitsHit,
+}
+
+impl SandboxStatus {
+    pub fn state(&self) -> State {
+        if self.is_lost { State::Stopped } else { self.reported_state }
+    }
+
+    /// Whether it has a guest, or will have one again without being asked.
+    pub fn is_active(&self) -> bool {
+        match self.state() {
+            State::Stopped => false,
+            State::Paused => self.is_evicted,
+            _ => true,
+        }
+    }
+}
+
+/// Recent samples, oldest first, the last one fresh if the sandbox runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measured {
+    pub samples: Vec<Usage>,
+    pub status: SandboxStatus,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

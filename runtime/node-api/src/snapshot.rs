@@ -1,6 +1,7 @@
+use aenv_model::{BackendKind, Machine};
 use serde::{Deserialize, Serialize};
 
-use crate::{BackendKind, Machine, SandboxId, SnapshotId};
+use crate::{SandboxId, SandboxStatus, SnapshotId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Capture {
@@ -42,4 +43,10 @@ pub struct SnapshotInfo {
     pub backend: Option<BackendKind>,
     /// The machine that its memory was captured on. Absent for a snapshot of files only.
     pub memory: Option<Machine>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Captured {
+    pub snapshot: SnapshotInfo,
+    pub status: SandboxStatus,
 }

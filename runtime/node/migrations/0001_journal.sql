@@ -1,2 +1,3 @@
-CREATE TABLE sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE snapshots (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+-- aenv 0.1.0 made these, and kept no record that this runner reads.
+CREATE TABLE IF NOT EXISTS sandboxes (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS snapshots (id TEXT PRIMARY KEY, record TEXT NOT NULL);

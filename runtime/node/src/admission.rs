@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Error, ErrorKind, Remedy};
+use aenv_model::{Error, ErrorKind, Remedy};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
@@ -59,13 +59,13 @@ pub struct Admission {
     home: PathBuf,
     /// The least of the bounds on the count, and what sets it.
     most: (u64, &'static str),
-    ledger: Arc<Ledger>,
+    reservations: Arc<Reservations>,
     /// A fair lock, so that small starts cannot keep a large one waiting for ever.
     front: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Reservations {
     taken: Mutex<Taken>,
     reservation_ended: Notify,
 }
@@ -91,23 +91,23 @@ enum Verdict {
     Undecided,
 }
 
-/// A guest's place on the host.
-pub struct Ticket {
+/// A guest's room on the host.
+pub struct Reservation {
     reserved_mib: u64,
-    ledger: Arc<Ledger>,
+    reservations: Arc<Reservations>,
 }
 
-impl Ticket {
+impl Reservation {
     /// From here on the host's own figures include the guest.
     pub fn started(&mut self) {
-        self.ledger.taken.lock().reserved_mib -= std::mem::take(&mut self.reserved_mib);
-        self.ledger.reservation_ended.notify_waiters();
+        self.reservations.taken.lock().reserved_mib -= std::mem::take(&mut self.reserved_mib);
+        self.reservations.reservation_ended.notify_waiters();
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.ledger.taken.lock().guests -= 1;
+        self.reservations.taken.lock().guests -= 1;
         self.started();
     }
 }
@@ -128,33 +128,33 @@ impl Admission {
             capacity,
             home: home.to_owned(),
             most: bounds.into_iter().fold(bounds[0], Ord::min),
-            ledger: Arc::default(),
+            reservations: Arc::default(),
             front: Default::default(),
         }
     }
 
     /// Waits only for other starts to end. One of those may lower the cost, by loading what they share.
-    pub async fn admit(&self, demand: impl Fn() -> Demand) -> Result<Ticket> {
+    pub async fn admit(&self, demand: impl Fn() -> Demand) -> Result<Reservation> {
         let _front = self.front.lock().await;
         loop {
-            let ended = self.ledger.reservation_ended.notified();
-            if let Some(ticket) = self.reserve(demand())? {
-                return Ok(ticket);
+            let ended = self.reservations.reservation_ended.notified();
+            if let Some(reservation) = self.reserve(demand())? {
+                return Ok(reservation);
             }
             let _ = timeout(LOOK_AGAIN, ended).await;
         }
     }
 
-    fn reserve(&self, demand: Demand) -> Result<Option<Ticket>> {
+    fn reserve(&self, demand: Demand) -> Result<Option<Reservation>> {
         let disk = self.disk()?;
         // Memory is read under the lock, or a start that ended meanwhile would be in neither figure.
-        let mut taken = self.ledger.taken.lock();
+        let mut taken = self.reservations.taken.lock();
         if self.judge(demand, *taken, self.gauge.read()?, disk)? == Verdict::Undecided {
             return Ok(None);
         }
         taken.guests += 1;
         taken.reserved_mib += demand.cost_mib;
-        Ok(Some(Ticket { reserved_mib: demand.cost_mib, ledger: self.ledger.clone() }))
+        Ok(Some(Reservation { reserved_mib: demand.cost_mib, reservations: self.reservations.clone() }))
     }
 
     /// What no eviction can mend comes first, so that no spare is ended in vain.
@@ -211,7 +211,7 @@ impl Admission {
     }
 
     pub fn has_memory_for(&self, demand: Demand) -> Result<bool> {
-        let (taken, memory) = (*self.ledger.taken.lock(), self.gauge.read()?);
+        let (taken, memory) = (*self.reservations.taken.lock(), self.gauge.read()?);
         let (wanted_mib, reserve_mib) = self.needs(demand, taken, memory);
         Ok(memory.available_mib >= wanted_mib.saturating_add(reserve_mib))
     }
@@ -223,7 +223,7 @@ impl Admission {
     }
 
     pub fn guests(&self) -> u64 {
-        self.ledger.taken.lock().guests
+        self.reservations.taken.lock().guests
     }
 
     /// A capture has its guest write out what it holds, which on a full disk would lose it.
@@ -242,9 +242,9 @@ impl Admission {
     }
 
     /// For a guest that already runs.
-    pub fn adopt(&self) -> Ticket {
-        self.ledger.taken.lock().guests += 1;
-        Ticket { reserved_mib: 0, ledger: self.ledger.clone() }
+    pub fn adopt(&self) -> Reservation {
+        self.reservations.taken.lock().guests += 1;
+        Reservation { reserved_mib: 0, reservations: self.reservations.clone() }
     }
 }
 

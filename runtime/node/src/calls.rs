@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use aenv_model::Result;
 use aenv_node_api::*;
 use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response};
 use http_body_util::BodyExt;
-use tokio::sync::{broadcast, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 
 use crate::error::for_caller;
-use crate::{LocalNode, Shared};
+use crate::{LocalNode, Shared, patrol, published, verify};
 
 impl LocalNode {
     /// Runs an operation to its end whether or not the caller waits, and then removes what it left unheld.
@@ -20,140 +21,113 @@ impl LocalNode {
         T: Send + 'static,
         F: Future<Output = anyhow::Result<T>> + Send + 'static,
     {
-        let (shared, operation) = (self.0.clone(), operation(self.0.clone()));
+        let snapshots = self.0.snapshots.clone();
+        let operation = operation(self.0.clone());
         let task = async move {
             let outcome = operation.await;
-            shared.storage.collect().await;
+            snapshots.storage.collect().await;
             outcome
         };
-        let outcome = self.0.operations.spawn(task.in_current_span()).await;
-        outcome.unwrap_or_else(|error| Err(error.into())).map_err(for_caller)
+        let outcome = self.0.guests.operations.spawn(task.in_current_span()).await;
+        outcome?.map_err(for_caller)
+    }
+
+    /// As [`Self::run`], but it answers before the removal. Deleting a pause's memory takes as long as its resume.
+    async fn answer_first(&self, call: Call) -> Result<Answer> {
+        let node = self.0.clone();
+        let (answer, answered) = oneshot::channel();
+        let task = async move {
+            let _ = answer.send(node.answer(call).await);
+            node.snapshots.storage.collect().await;
+        };
+        self.0.guests.operations.spawn(task.in_current_span());
+        answered.await.unwrap_or_else(|error| Err(error.into())).map_err(for_caller)
+    }
+}
+
+impl Shared {
+    async fn answer(&self, call: Call) -> anyhow::Result<Answer> {
+        let Self { guests, snapshots, .. } = self;
+        Ok(match call {
+            Call::Start(request) => Answer::Start(guests.start(request).await?),
+            Call::Configure(request) => Answer::Configure(guests.configure(request).await?),
+            Call::Capture(request) => Answer::Capture(guests.capture(request).await?),
+            Call::Pause(request) => Answer::Pause(guests.pause(request).await?),
+            Call::Resume(request) => Answer::Resume(guests.resume(request).await?),
+            Call::Rollback(Rollback(request)) => Answer::Rollback(guests.rollback(request).await?),
+            Call::Kill(Kill(id)) => Answer::Kill(guests.kill(&id).await?),
+            Call::GetSandbox(GetSandbox(id)) => Answer::GetSandbox(guests.table.find(&id)?.current_status()),
+            Call::ListSandboxes(_) => {
+                Answer::ListSandboxes(guests.table.all().iter().map(|sandbox| sandbox.status()).collect())
+            }
+            Call::Measure(Measure(id)) => Answer::Measure(patrol::measure(guests, &id).await?),
+            Call::ResolveImage(ResolveImage(source)) => Answer::ResolveImage(snapshots.images.resolve(&source).await?),
+            Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(snapshots.find(&id)?.info(id)),
+            Call::ListSnapshots(_) => {
+                Answer::ListSnapshots(snapshots.all().into_iter().map(|(id, snapshot)| snapshot.info(id)).collect())
+            }
+            Call::DeleteSnapshot(DeleteSnapshot(id)) => Answer::DeleteSnapshot(snapshots.delete(&id).await?),
+            Call::Publish(request) => Answer::Publish(published::publish(snapshots, request).await?),
+            Call::Unpublish(Unpublish(name)) => Answer::Unpublish(published::unpublish(snapshots, name).await?),
+            Call::FetchPublished(request) => Answer::FetchPublished(published::fetch(snapshots, request).await?),
+            Call::CreateVolume(CreateVolume(id)) => Answer::CreateVolume(guests.volumes.create(&id).await?),
+            Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(guests.volumes.delete(&id).await?),
+            Call::Shortfall(_) => Answer::Shortfall(self.shortfall()?),
+            Call::MakeRoom(_) => Answer::MakeRoom(self.make_room().await?),
+            Call::Verify(_) => Answer::Verify(verify::verify(guests).await?),
+        })
     }
 }
 
 #[async_trait]
 impl Node for LocalNode {
-    async fn info(&self) -> Result<NodeInfo> {
-        Ok(self.0.info.clone())
+    fn info(&self) -> &NodeInfo {
+        &self.0.info
     }
 
-    async fn resolve_image(&self, source: ImageSource) -> Result<String> {
-        self.0.images.resolve(&source).await
+    async fn call(&self, call: Call) -> Result<Answer> {
+        match call {
+            // These change nothing that has to be finished, and end with their caller.
+            Call::GetSandbox(_)
+            | Call::ListSandboxes(_)
+            | Call::Measure(_)
+            | Call::ResolveImage(_)
+            | Call::GetSnapshot(_)
+            | Call::ListSnapshots(_)
+            | Call::Shortfall(_)
+            | Call::Verify(_) => Box::pin(self.0.answer(call)).await.map_err(for_caller),
+            Call::Resume(_) => self.answer_first(call).await,
+            _ => self.run(|node| Box::pin(async move { node.answer(call).await })).await,
+        }
+    }
+
+    fn changes(&self) -> mpsc::UnboundedReceiver<SandboxStatus> {
+        self.0.guests.table.listen()
     }
 
     async fn import_image(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
-        self.run(|node| async move { node.import(request, progress).await }).await
-    }
-
-    async fn start(&self, request: Start) -> Result<()> {
-        self.run(|node| async move { node.start(request).await }).await
-    }
-
-    async fn configure(&self, request: Configure) -> Result<()> {
-        self.run(|node| async move { node.configure(request).await }).await
-    }
-
-    async fn capture(&self, request: Capture) -> Result<SnapshotInfo> {
-        self.run(|node| async move { node.capture(request).await }).await
-    }
-
-    async fn pause(&self, sandbox: SandboxId, memory: bool) -> Result<()> {
-        self.run(|node| async move { node.pause(&sandbox, memory).await }).await
-    }
-
-    async fn resume(&self, request: Resume) -> Result<()> {
-        // The pause's memory goes only after the answer, since deleting it takes as long as the resume.
-        let (node, (answer, answered)) = (self.clone(), oneshot::channel());
-        let resume = |node: Arc<Shared>| async move {
-            let _ = answer.send(node.resume(request).await);
-            Ok(())
-        };
-        self.0.operations.spawn(async move { node.run(resume).await }.in_current_span());
-        answered.await.unwrap_or_else(|error| Err(error.into())).map_err(for_caller)
-    }
-
-    async fn rollback(&self, request: Start) -> Result<()> {
-        self.run(|node| async move { node.rollback(request).await }).await
-    }
-
-    async fn kill(&self, sandbox: SandboxId) -> Result<()> {
-        self.run(|node| async move { node.kill(&sandbox).await }).await
-    }
-
-    async fn sandbox(&self, sandbox: SandboxId) -> Result<SandboxStatus> {
-        Ok(self.0.find(&sandbox).map_err(for_caller)?.status.lock().clone())
-    }
-
-    async fn sandboxes(&self) -> Result<Vec<SandboxStatus>> {
-        Ok(self.0.all().iter().map(|sandbox| sandbox.status.lock().clone()).collect())
-    }
-
-    async fn usage(&self, sandbox: SandboxId) -> Result<Vec<Usage>> {
-        self.0.usage(&sandbox).await.map_err(for_caller)
-    }
-
-    fn deaths(&self) -> broadcast::Receiver<SandboxStatus> {
-        self.0.deaths.subscribe()
-    }
-
-    async fn snapshot(&self, snapshot: SnapshotId) -> Result<SnapshotInfo> {
-        Ok(self.0.find_snapshot(&snapshot).map_err(for_caller)?.info(snapshot))
-    }
-
-    async fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
-        Ok(self.0.snapshots.read().iter().map(|(id, snapshot)| snapshot.info(id.clone())).collect())
-    }
-
-    async fn delete_snapshot(&self, snapshot: SnapshotId) -> Result<()> {
-        self.run(|node| async move { node.delete_snapshot(&snapshot).await }).await
-    }
-
-    async fn publish(&self, request: Publish) -> Result<u64> {
-        self.run(|node| async move { node.publish(request).await }).await
-    }
-
-    async fn unpublish(&self, publication: Publication) -> Result<()> {
-        self.run(|node| async move { node.unpublish(publication).await }).await
-    }
-
-    async fn fetch_published(&self, publication: Publication, snapshot: SnapshotId) -> Result<Option<String>> {
-        self.run(|node| async move { node.fetch_published(publication, snapshot).await }).await
-    }
-
-    async fn shortfall(&self) -> Result<u64> {
-        self.0.shortfall().map_err(for_caller)
-    }
-
-    async fn make_room(&self) -> Result<()> {
-        self.run(|node| async move { node.make_room().await }).await
-    }
-
-    fn memory_events(&self) -> Option<mpsc::UnboundedReceiver<MemoryEvent>> {
-        Some(self.0.evictions.listen())
-    }
-
-    fn is_damaged(&self, snapshot: &SnapshotId) -> bool {
-        self.0.is_damaged(snapshot)
-    }
-
-    async fn verify(&self) -> Result<Verified> {
-        self.0.verify().await.map_err(for_caller)
-    }
-
-    async fn create_volume(&self, volume: VolumeId) -> Result<()> {
-        self.0.volumes.create(&volume).await
-    }
-
-    async fn delete_volume(&self, volume: VolumeId) -> Result<()> {
-        self.0.volumes.delete(&volume).await
+        self.run(|node| async move { node.snapshots.import(request, progress, &node.stopping).await }).await
     }
 
     async fn volume_content(&self, volume: VolumeId, request: Request<Body>) -> Result<Response<Body>> {
-        self.0.volumes.content(&volume, request).await
+        self.0.guests.volumes.content(&volume, request).await
+    }
+}
+
+impl Health for LocalNode {
+    fn memory_shortages(&self) -> Option<mpsc::UnboundedReceiver<oneshot::Sender<bool>>> {
+        Some(self.0.guests.evictions.listen())
     }
 
+    fn is_damaged(&self, snapshot: &SnapshotId) -> bool {
+        self.0.snapshots.is_damaged(snapshot)
+    }
+}
+
+#[async_trait]
+impl Traffic for LocalNode {
     async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> Result<Response<Body>> {
-        let in_use = self.0.begin_use(&sandbox).map_err(for_caller)?;
+        let in_use = self.0.guests.begin_use(&sandbox).map_err(for_caller)?;
         let response = in_use.0.link.request(request).await?;
         // The use lasts as long as the body, which owns this closure.
         let hold = move |error: axum::Error| {
@@ -164,7 +138,7 @@ impl Node for LocalNode {
     }
 
     async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection> {
-        let in_use = self.0.begin_use(&sandbox).map_err(for_caller)?;
+        let in_use = self.0.guests.begin_use(&sandbox).map_err(for_caller)?;
         in_use.0.link.dial_port(port).await
     }
 }

@@ -1,6 +1,6 @@
 use std::io;
 
-use aenv_node_api::{Error, ErrorKind, Remedy};
+use aenv_model::{Error, ErrorKind, Remedy};
 
 pub fn refuse(kind: ErrorKind, message: impl Into<String>) -> anyhow::Error {
     Error::new(kind, message).into()
@@ -9,18 +9,15 @@ pub fn refuse(kind: ErrorKind, message: impl Into<String>) -> anyhow::Error {
 /// The whole chain as one message, with the kind of the first cause that has one.
 pub fn for_caller(error: anyhow::Error) -> Error {
     let message = format!("{error:#}");
-    if is_disk_full(&error, &message) {
-        let advice = "the server's disk is full: make room, or run `aenv gc`, and try again";
-        return Error::new(ErrorKind::Exhausted, format!("{advice} ({message})"));
-    }
     match error.chain().find_map(|cause| cause.downcast_ref::<Error>()) {
         Some(cause) => Error { message, ..cause.clone() },
-        None => Error::new(ErrorKind::Internal, message),
+        None if error.chain().any(is_disk_full) => Error::full_disk(message),
+        None => Error::internal(message),
     }
 }
 
-pub fn lacks_room(error: &anyhow::Error) -> bool {
-    error.chain().filter_map(|cause| cause.downcast_ref::<Error>()).any(|cause| cause.kind == ErrorKind::Exhausted)
+pub fn has_kind(error: &anyhow::Error, kind: ErrorKind) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref::<Error>()).any(|cause| cause.kind == kind)
 }
 
 /// Marks a failure to save or restore processes, unless it was for lack of room or the sandbox has gone.
@@ -32,12 +29,15 @@ pub fn blame_memory(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-/// SQLite, Firecracker and the block server only say so in words. So may a guest's command, whose error has a kind.
-fn is_disk_full(error: &anyhow::Error, message: &str) -> bool {
-    let is_full = |error: &io::Error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-    let says_so = ["No space left on device", "database or disk is full"].iter().any(|words| message.contains(words));
-    error.chain().filter_map(|cause| cause.downcast_ref()).any(is_full)
-        || says_so && !error.chain().any(|cause| cause.is::<Error>())
+fn is_disk_full(cause: &(dyn std::error::Error + 'static)) -> bool {
+    let kind = if let Some(error) = cause.downcast_ref::<io::Error>() {
+        error.kind()
+    } else if let Some(errno) = cause.downcast_ref::<rustix::io::Errno>() {
+        errno.kind()
+    } else {
+        return matches!(cause.downcast_ref(), Some(aenv_block::Error::Full(_)));
+    };
+    matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 #[cfg(test)]
@@ -52,6 +52,10 @@ mod tests {
         let full = for_caller(anyhow::Error::from(io::Error::from(io::ErrorKind::StorageFull)).context("saving"));
         assert_eq!(full.kind, ErrorKind::Exhausted);
         assert!(full.message.contains("aenv gc"));
+
+        assert_eq!(for_caller(rustix::io::Errno::NOSPC.into()).kind, ErrorKind::Exhausted);
+        let sealing = aenv_block::Error::from(io::Error::from(io::ErrorKind::StorageFull));
+        assert_eq!(for_caller(sealing.into()).kind, ErrorKind::Exhausted);
 
         let hook = for_caller(refuse(ErrorKind::Invalid, "on-fork: No space left on device"));
         assert_eq!(hook.kind, ErrorKind::Invalid);

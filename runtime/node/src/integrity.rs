@@ -27,7 +27,7 @@ const READ_AT_ONCE: usize = 4;
 const MISSING: &str = "is missing";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Record {
+struct StoredChecksum {
     /// Absent for the stub of a remote layer, whose chunks are checked as they are read, and for what aenv 0.1.0
     /// stored until its first use.
     checksum: Option<String>,
@@ -38,7 +38,7 @@ struct Record {
 struct Entry {
     item: Item,
     path: PathBuf,
-    record: Mutex<Record>,
+    record: Mutex<StoredChecksum>,
     /// As of this process's last reading.
     stamp: Mutex<Option<Stamp>>,
     /// Starts that come together share one reading.
@@ -82,10 +82,10 @@ impl Integrity {
 
     /// At start-up. `durable` is what snapshots and paused sandboxes hold, and `held` adds what running guests do.
     pub async fn load(&self, durable: HashSet<Item>, held: Vec<Item>) -> Result<()> {
-        let mut records: HashMap<_, _> = self.journal.load::<Record>(CHECKSUMS).await?.into_iter().collect();
+        let mut records: HashMap<_, _> = self.journal.load::<StoredChecksum>(CHECKSUMS).await?.into_iter().collect();
         for item in held {
             let record = records.remove(&item.key());
-            let Some(mut record) = record.or_else(|| durable.contains(&item).then(Record::default)) else { continue };
+            let Some(mut record) = record.or_else(|| durable.contains(&item).then(StoredChecksum::default)) else { continue };
             if !self.path(&item).exists() {
                 record.problem = Some(MISSING.into());
             }
@@ -103,7 +103,7 @@ impl Integrity {
         let mut added = Vec::new();
         for item in items {
             self.entries.lock().entry(item.clone()).or_insert_with(|| {
-                let entry = self.new_entry(item.clone(), Record::default());
+                let entry = self.new_entry(item.clone(), StoredChecksum::default());
                 added.push(entry.clone());
                 entry
             });
@@ -219,7 +219,7 @@ impl Integrity {
         items(holds).filter_map(|item| entries.get(&item).cloned()).collect()
     }
 
-    fn new_entry(&self, item: Item, record: Record) -> Arc<Entry> {
+    fn new_entry(&self, item: Item, record: StoredChecksum) -> Arc<Entry> {
         let path = self.path(&item);
         Arc::new(Entry { item, path, record: record.into(), stamp: Mutex::default(), reading: Default::default() })
     }
@@ -241,12 +241,12 @@ impl Entry {
         }
         let expected = self.record.lock().checksum.clone();
         let is_unknown = expected.is_none() && reading != Reading::First;
-        let damaged = |problem: String| Record { checksum: expected.clone(), problem: Some(problem) };
+        let damaged = |problem: String| StoredChecksum { checksum: expected.clone(), problem: Some(problem) };
         *self.record.lock() = match self.measure(store, is_unknown).map(|found| found.map(|it| it.to_string())) {
             Ok(Some(found)) if expected.as_ref().is_some_and(|expected| *expected != found) => {
                 damaged("does not match its checksum".into())
             }
-            Ok(checksum) => Record { checksum, problem: None },
+            Ok(checksum) => StoredChecksum { checksum, problem: None },
             Err(error) if error.kind() == io::ErrorKind::NotFound => damaged(MISSING.into()),
             Err(error) if is_transient(&error) => return Err(error),
             Err(error) => damaged(format!("cannot be read: {error}")),

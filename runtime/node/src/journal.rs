@@ -5,13 +5,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use aenv_backend::Manifest;
+use aenv_model::Error;
 use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, Connection, SqliteConnection, SqlitePool};
 
-/// The count that has been applied is the database's `user_version`. It covers the records' JSON too.
+/// They cover the records' JSON too.
 const MIGRATIONS: &[&str] =
     &[include_str!("../migrations/0001_journal.sql"), include_str!("../migrations/0002_checksums.sql")];
 
@@ -43,7 +44,7 @@ impl Journal {
             .max_lifetime(None)
             .connect_with(options)
             .await?;
-        migrate(&pool).await?;
+        aenv_sqlite::migrate(&pool, "journal", MIGRATIONS.iter().map(ToString::to_string)).await?;
         Ok(Self { pool, path: path.to_owned() })
     }
 
@@ -61,18 +62,18 @@ impl Journal {
     pub async fn save(&self, Table(table): Table, id: &str, record: &impl Serialize) -> Result<()> {
         let query = AssertSqlSafe(format!("INSERT OR REPLACE INTO {table} VALUES ($1, $2)"));
         let saved = sqlx::query(query).bind(id).bind(serde_json::to_string(record)?).execute(&self.pool).await;
-        saved.map(drop).context("cannot write the journal")
+        saved.map(drop).map_err(Error::from).context("cannot write the journal")
     }
 
     pub async fn erase(&self, Table(table): Table, id: &str) -> Result<()> {
         let query = AssertSqlSafe(format!("DELETE FROM {table} WHERE id = $1"));
-        sqlx::query(query).bind(id).execute(&self.pool).await.map(drop).context("cannot write the journal")
+        sqlx::query(query).bind(id).execute(&self.pool).await.map(drop).map_err(Error::from).context("cannot write the journal")
     }
 
     pub async fn erase_all(&self, Table(table): Table, ids: &[String]) -> Result<()> {
         let query = AssertSqlSafe(format!("DELETE FROM {table} WHERE id IN (SELECT value FROM json_each($1))"));
         let erased = sqlx::query(query).bind(serde_json::to_string(ids)?).execute(&self.pool).await;
-        erased.map(drop).context("cannot write the journal")
+        erased.map(drop).map_err(Error::from).context("cannot write the journal")
     }
 
     /// Covers every write so far.
@@ -88,23 +89,6 @@ impl Journal {
         }
         self.pool.close().await;
     }
-}
-
-async fn migrate(pool: &SqlitePool) -> Result<()> {
-    let mut transaction = pool.begin().await?;
-    let applied: u32 = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut *transaction).await?;
-    let pending = MIGRATIONS.get(applied as usize..).with_context(|| {
-        format!(
-            "this home was written by a newer aenv (its journal is at version {applied}, and this aenv knows {}): \
-             upgrade aenv, or use another AENV_HOME",
-            MIGRATIONS.len()
-        )
-    })?;
-    for (migration, version) in pending.iter().zip(applied + 1..) {
-        let script = AssertSqlSafe(format!("{migration}; PRAGMA user_version = {version}"));
-        sqlx::Executor::execute(&mut *transaction, sqlx::raw_sql(script)).await?;
-    }
-    Ok(transaction.commit().await?)
 }
 
 /// Reads the snapshots of a server that may be running, for the benchmark's baselines.

@@ -13,14 +13,17 @@ mod capture;
 mod cost;
 mod error;
 mod eviction;
-mod exported;
+mod export;
 mod fingerprint;
+mod guests;
 mod home;
 mod host;
 mod integrity;
 mod journal;
 mod launch;
 mod memory;
+mod moves;
+mod patrol;
 mod pressure;
 mod published;
 mod recovery;
@@ -29,36 +32,33 @@ mod sandbox;
 mod snapshots;
 mod storage;
 mod sync;
+mod table;
 mod verify;
-mod watch;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_backend::Backend;
-pub use aenv_backend::Platform;
 use aenv_image::{Images, ImagesConfig};
-use aenv_node_api::{NodeInfo, SandboxId, SandboxStatus, SnapshotId};
+use aenv_model::Platform;
+use aenv_node_api::NodeInfo;
 pub use aenv_volume::VolumeSize;
 use aenv_volume::Volumes;
-use anyhow::Result;
-use parking_lot::RwLock;
-use tokio::sync::broadcast;
+use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 pub use crate::admission::Capacity;
 use crate::eviction::Evictions;
-pub use crate::exported::Exported;
+use crate::guests::Guests;
 pub use crate::host::{Host, Layout};
 use crate::journal::Journal;
 pub use crate::journal::read_manifests;
 use crate::memory::Gauge;
-use crate::sandbox::Sandbox;
-use crate::snapshots::Snapshot;
-use crate::storage::Storage;
+pub use crate::moves::Exported;
+use crate::snapshots::Snapshots;
+use crate::table::Table;
 
 /// How long a stop waits for the operations in flight.
 const DRAIN: Duration = Duration::from_secs(60);
@@ -85,22 +85,10 @@ pub struct Config {
 pub struct LocalNode(Arc<Shared>);
 
 struct Shared {
-    host: Host,
-    backend: Arc<dyn Backend>,
     info: NodeInfo,
-    platform: Platform,
-    admission: Admission,
-    evictions: Evictions,
-    journal: Journal,
-    storage: Storage,
-    images: Images,
-    volumes: Volumes,
-    sandboxes: RwLock<HashMap<SandboxId, Arc<Sandbox>>>,
-    snapshots: RwLock<HashMap<SnapshotId, Arc<Snapshot>>>,
-    deaths: broadcast::Sender<SandboxStatus>,
-    hang_timeout: Duration,
+    guests: Arc<Guests>,
+    snapshots: Arc<Snapshots>,
     min_free_bytes: Option<u64>,
-    operations: TaskTracker,
     stopping: CancellationToken,
 }
 
@@ -108,61 +96,58 @@ impl LocalNode {
     /// Adopts the guests that an earlier server left running, and removes what nobody owns.
     pub async fn open(config: Config, host: Host, backend: Arc<dyn Backend>) -> Result<Self> {
         let layout = Layout(host.home.clone());
-        let platform = Platform::of_host(backend.kind())?;
+        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
+        let platform = Platform::read(&cpuinfo, aenv_backend::page_bytes(), backend.kind());
+        let info = NodeInfo {
+            backend: backend.kind(),
+            reason: config.reason,
+            runtime: format!("{}, for {}", backend.runtime(), platform.label()),
+            parallelism: parallelism(),
+        };
         let journal = Journal::open(&layout.journal()).await?;
-        let shared = Arc::new(Shared {
-            info: NodeInfo {
-                backend: backend.kind(),
-                reason: config.reason,
-                runtime: format!("{}, for {}", backend.runtime(), platform.label()),
-                parallelism: parallelism(),
-            },
-            platform,
+        let images = Images::new(host.store.clone(), config.images)?;
+        let snapshots = Arc::new(Snapshots::new(host.clone(), backend.clone(), platform, images, journal.clone()));
+        let guests = Arc::new(Guests {
             admission: Admission::new(config.capacity, &host.home, Gauge::new(&host.cgroups)),
             evictions: Evictions::default(),
-            storage: Storage::new(host.store.clone(), host.parts.clone(), backend.clone(), journal.clone()),
-            journal,
-            images: Images::new(host.store.clone(), config.images)?,
+            snapshots: snapshots.clone(),
             volumes: Volumes::open(layout.volumes(), config.volume_size)?,
-            sandboxes: RwLock::default(),
-            snapshots: RwLock::default(),
-            deaths: broadcast::channel(1024).0,
-            hang_timeout: config.hang_timeout,
-            min_free_bytes: config.min_free_bytes,
+            table: Table::default(),
             operations: TaskTracker::new(),
-            stopping: CancellationToken::new(),
+            journal,
             host,
             backend,
         });
-        shared.recover().await?;
-        shared.volumes.mount_all().await;
-        if let Some((bucket, folder)) = shared.images.bucket().cloned().zip(shared.backend.agents()) {
+        recovery::recover(&guests).await?;
+        guests.volumes.mount_all().await;
+        layout.note_backend(info.backend);
+        if let Some((bucket, folder)) = snapshots.images.bucket().cloned().zip(guests.backend.agents()) {
             std::thread::spawn(move || {
                 if let Err(error) = agents::upload_earlier(&bucket, &folder) {
                     tracing::warn!(%error, "cannot put earlier releases' envd in the object store");
                 }
             });
         }
-        layout.note_backend(shared.info.backend);
-        tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().patrol()));
-        tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().watch_memory()));
-        tokio::spawn(shared.stopping.clone().run_until_cancelled_owned(shared.clone().watch_evicted()));
-        Ok(Self(shared))
+        let stopping = CancellationToken::new();
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(patrol::patrol(guests.clone(), config.hang_timeout)));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(pressure::watch_memory(guests.clone())));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(guests.clone().watch_evicted()));
+        Ok(Self(Arc::new(Shared { info, guests, snapshots, min_free_bytes: config.min_free_bytes, stopping })))
     }
 
     /// Finishes the operations in flight. Unless a guest still runs, it also releases all that the home holds on the host.
     pub async fn close(&self) -> Result<()> {
-        let shared = &self.0;
-        shared.stopping.cancel();
-        shared.operations.close();
-        let drained = tokio::time::timeout(DRAIN, shared.operations.wait()).await.is_ok();
-        if drained && !shared.all().iter().any(|sandbox| sandbox.is_running()) {
-            shared.backend.shutdown().await?;
-            let unmounted = shared.volumes.unmount_all().await;
-            shared.host.release().await?;
+        let guests = &self.0.guests;
+        self.0.stopping.cancel();
+        guests.operations.close();
+        let drained = tokio::time::timeout(DRAIN, guests.operations.wait()).await.is_ok();
+        if drained && !guests.table.active().iter().any(|sandbox| sandbox.has_guest()) {
+            guests.backend.shutdown().await?;
+            let unmounted = guests.volumes.unmount_all().await;
+            guests.host.release().await?;
             unmounted?;
         }
-        shared.journal.close().await;
+        guests.journal.close().await;
         Ok(())
     }
 }

@@ -11,13 +11,13 @@ const CACHE_FLOOR: u64 = 8 << 20;
 
 impl Shared {
     pub(crate) fn shortfall(&self) -> Result<u64> {
-        let disk = rustix::fs::statvfs(&self.host.home)?;
+        let disk = rustix::fs::statvfs(&self.guests.host.home)?;
         let reserve = self.min_free_bytes.unwrap_or(LARGEST_DEFAULT_RESERVE.min(disk.f_blocks * disk.f_frsize / 20));
         Ok(reserve.saturating_sub(disk.f_bavail * disk.f_frsize))
     }
 
     pub(crate) async fn make_room(&self) -> Result<()> {
-        let (store, lacking) = (self.host.store.clone(), self.shortfall()?);
+        let (store, lacking) = (self.guests.host.store.clone(), self.shortfall()?);
         if lacking > 0 {
             spawn_blocking(move || store.shrink_cache(lacking, CACHE_FLOOR)).await??;
         }

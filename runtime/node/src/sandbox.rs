@@ -1,12 +1,14 @@
-//! One sandbox: what it is now, and the record of that in the journal.
+//! One sandbox: what it is now, and the record of that in the journal. Every state that a sandbox is ever in is set here.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use aenv_backend::{Instance, Launch, Manifest};
 use aenv_guest::{Detach, Link};
+use aenv_model::{ErrorKind, Machine, Mount, NetworkPolicy, Project};
 use aenv_net::NetRecord;
-use aenv_node_api::{ErrorKind, Machine, Mount, NetworkPolicy, SandboxId, SandboxStatus, State, Usage};
+use aenv_node_api::{LimitsHit, SandboxId, SandboxStatus, State, Usage, VolumeId};
 use aenv_wire::init::{Defaults, Identity};
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -14,30 +16,38 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::Shared;
-use crate::admission::Ticket;
+use crate::admission::Reservation;
 use crate::error::refuse;
-use crate::eviction::{Eviction, Traffic};
-use crate::journal::SANDBOXES;
+use crate::eviction::Requests;
 use crate::snapshots::Snapshot;
-use crate::storage::Lease;
+use crate::storage::StorageRef;
+use crate::table::Changes;
 
 pub struct Sandbox {
     pub id: SandboxId,
-    pub owner: String,
+    pub owner: Project,
     pub link: Link,
-    pub status: Mutex<SandboxStatus>,
     pub samples: Mutex<VecDeque<Usage>>,
-    pub traffic: Traffic,
-    /// Changed only in a turn.
-    pub eviction: Mutex<Eviction>,
+    pub requests: Requests,
+    /// Changed only while the sandbox is locked.
+    pub evicted_at: Mutex<Option<Instant>>,
+    limits_hit: Mutex<LimitsHit>,
+    shown: Mutex<Shown>,
+    changes: Arc<Mutex<Changes>>,
     /// A fair lock, so operations happen in the order that they were asked for.
     life: Arc<tokio::sync::Mutex<Life>>,
+}
+
+struct Shown {
+    status: SandboxStatus,
+    state_since: Instant,
 }
 
 pub struct Life {
     pub setup: Setup,
     pub phase: Phase,
+    /// It has left the table, and its id may be another's.
+    pub is_removed: bool,
 }
 
 /// What a sandbox keeps across a pause.
@@ -45,11 +55,11 @@ pub struct Life {
 pub struct Setup {
     pub machine: Machine,
     pub network: NetworkPolicy,
-    pub mounts: Vec<Mount>,
+    pub mounts: Vec<Mount<VolumeId>>,
     pub identity: Option<Identity>,
     pub defaults: Option<Defaults>,
     #[serde(default)]
-    pub owner: String,
+    pub owner: Project,
 }
 
 pub enum Phase {
@@ -65,14 +75,14 @@ pub enum Phase {
 pub struct Guest {
     pub instance: Box<dyn Instance>,
     pub launch: Launch,
-    pub lease: Lease,
-    pub ticket: Ticket,
+    pub stored: StorageRef,
+    pub reservation: Reservation,
     /// Waits for the guest to end by itself.
     pub watcher: Option<AbortOnDropHandle<()>>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct StoredSandbox {
     pub setup: Setup,
     pub phase: StoredPhase,
 }
@@ -99,56 +109,139 @@ impl Phase {
     }
 }
 
-/// The right to change a sandbox. When it ends, the sandbox's status shows how it was left.
-pub struct Turn {
+/// The right to change a sandbox. When it is dropped, the sandbox's status shows how it was left.
+pub struct LockedSandbox {
     pub sandbox: Arc<Sandbox>,
     pub life: OwnedMutexGuard<Life>,
 }
 
 impl Sandbox {
-    /// A sandbox that is yet to start, and the first turn at it.
-    pub fn create(id: SandboxId, setup: Setup) -> Turn {
-        let (state, machine) = (State::Creating, setup.machine);
-        let limits_hit = Default::default();
+    pub fn create(id: SandboxId, setup: Setup, changes: Arc<Mutex<Changes>>) -> LockedSandbox {
+        let mut status = SandboxStatus {
+            id: id.clone(),
+            version: 0,
+            reported_state: State::Creating,
+            passed: None,
+            machine: setup.machine,
+            has_memory: true,
+            is_evicted: false,
+            is_lost: false,
+            cause: None,
+            limits_hit: LimitsHit::default(),
+        };
+        changes.lock().publish(&mut status);
         let owner = setup.owner.clone();
-        let status =
-            Mutex::new(SandboxStatus { id: id.clone(), state, machine, has_memory: true, cause: None, limits_hit });
-        let life = Arc::new(tokio::sync::Mutex::new(Life { setup, phase: Phase::Stopped("it never started".into()) }));
+        let phase = Phase::Stopped("it never started".into());
+        let life = Arc::new(tokio::sync::Mutex::new(Life { setup, phase, is_removed: false }));
         let sandbox = Arc::new(Self {
             id,
             owner,
             link: Link::new(),
-            status,
             samples: Mutex::default(),
-            traffic: Traffic::default(),
-            eviction: Mutex::default(),
+            requests: Requests::default(),
+            evicted_at: Mutex::default(),
+            limits_hit: Mutex::default(),
+            shown: Mutex::new(Shown { status, state_since: Instant::now() }),
+            changes,
             life: life.clone(),
         });
-        Turn { sandbox, life: life.try_lock_owned().expect("nobody else has it yet") }
+        LockedSandbox { sandbox, life: life.try_lock_owned().expect("nobody else has it yet") }
     }
 
-    pub async fn turn(self: &Arc<Self>) -> Turn {
-        Turn { life: self.life.clone().lock_owned().await, sandbox: self.clone() }
+    pub async fn lock(self: &Arc<Self>) -> LockedSandbox {
+        LockedSandbox { life: self.life.clone().lock_owned().await, sandbox: self.clone() }
     }
 
-    pub fn try_turn(self: &Arc<Self>) -> Option<Turn> {
-        Some(Turn { life: self.life.clone().try_lock_owned().ok()?, sandbox: self.clone() })
+    pub fn try_lock(self: &Arc<Self>) -> Option<LockedSandbox> {
+        Some(LockedSandbox { life: self.life.clone().try_lock_owned().ok()?, sandbox: self.clone() })
+    }
+
+    pub fn status(&self) -> SandboxStatus {
+        self.shown.lock().status.clone()
+    }
+
+    /// As [`Self::status`], with the limits that have been noted since it was published.
+    pub fn current_status(self: &Arc<Self>) -> SandboxStatus {
+        self.try_lock().map_or_else(|| self.status(), |locked| locked.settle())
+    }
+
+    pub fn state(&self) -> State {
+        self.shown.lock().status.state()
+    }
+
+    pub fn has_guest(&self) -> bool {
+        !matches!(self.state(), State::Paused | State::Stopped)
+    }
+
+    pub fn evicted_for(&self) -> Option<Duration> {
+        self.evicted_at.lock().map(|since| since.elapsed())
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        self.evicted_at.lock().is_some()
     }
 
     /// Ends every stream. A sandbox that was evicted no longer wakes by itself.
     pub fn detach(&self, why: Detach) {
-        *self.eviction.lock() = Eviction::None;
+        *self.evicted_at.lock() = None;
         self.link.detach(why);
     }
 
-    pub fn is_running(&self) -> bool {
-        !matches!(self.status.lock().state, State::Paused | State::Stopped)
+    /// It is published with the next status, since only whoever has the lock may publish one.
+    pub fn note_limits(&self, hit: LimitsHit) {
+        self.limits_hit.lock().add(hit);
+    }
+
+    pub fn limits_hit(&self) -> LimitsHit {
+        *self.limits_hit.lock()
     }
 }
 
-impl Turn {
-    pub fn show(&self, state: State) {
-        self.sandbox.status.lock().state = state;
+impl LockedSandbox {
+    /// Shows that an operation is under way.
+    pub fn begin(&self, state: State) {
+        self.show(|status| status.reported_state = state);
+    }
+
+    /// Shows what the sandbox is now, and gives that.
+    pub fn settle(&self) -> SandboxStatus {
+        self.show(|status| {
+            status.machine = self.life.setup.machine;
+            status.reported_state = match &self.life.phase {
+                Phase::Running(_) => State::Running,
+                Phase::Paused { .. } => State::Paused,
+                Phase::Stopped(_) => State::Stopped,
+            };
+            status.has_memory = match &self.life.phase {
+                Phase::Running(_) => true,
+                Phase::Paused { snapshot, .. } => snapshot.manifest.memory.is_some(),
+                Phase::Stopped(_) => false,
+            };
+            status.cause = match &self.life.phase {
+                Phase::Stopped(cause) => Some(cause.clone()),
+                _ => None,
+            };
+        })
+    }
+
+    fn show(&self, change: impl FnOnce(&mut SandboxStatus)) -> SandboxStatus {
+        let mut shown = self.sandbox.shown.lock();
+        let mut status = shown.status.clone();
+        change(&mut status);
+        status.is_evicted = self.sandbox.is_evicted();
+        status.limits_hit = self.sandbox.limits_hit();
+        if status == shown.status || self.life.is_removed {
+            return status;
+        }
+        status.passed = None;
+        let before = shown.status.state();
+        if status.state() != before {
+            status.passed = before.is_passing().then(|| (before, shown.state_since.elapsed()));
+            shown.state_since = Instant::now();
+        }
+        self.sandbox.changes.lock().publish(&mut status);
+        shown.status = status.clone();
+        status
     }
 
     pub fn guest(&mut self) -> Result<&mut Guest> {
@@ -159,75 +252,29 @@ impl Turn {
             Phase::Stopped(cause) => Err(refuse(ErrorKind::NotRunning, format!("sandbox {id} has stopped: {cause}"))),
         }
     }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        let is_hidden = matches!(*self.sandbox.eviction.lock(), Eviction::Out { is_shown: false, .. });
-        let mut status = self.sandbox.status.lock();
-        status.machine = self.life.setup.machine;
-        (status.state, status.has_memory, status.cause) = match &self.life.phase {
-            Phase::Running(_) => (State::Running, true, None),
-            Phase::Paused { .. } if is_hidden => (State::Running, true, None),
-            Phase::Paused { snapshot, .. } => (State::Paused, snapshot.manifest.memory.is_some(), None),
-            Phase::Stopped(cause) => (State::Stopped, false, Some(cause.clone())),
-        };
-    }
-}
-
-impl Shared {
-    pub(crate) fn all(&self) -> Vec<Arc<Sandbox>> {
-        self.sandboxes.read().values().cloned().collect()
-    }
-
-    pub(crate) fn find(&self, id: &SandboxId) -> Result<Arc<Sandbox>> {
-        let found = self.sandboxes.read().get(id).cloned();
-        found.ok_or_else(|| refuse(ErrorKind::NotFound, format!("sandbox {id} was not found")))
-    }
-
-    pub(crate) async fn turn(&self, id: &SandboxId) -> Result<Turn> {
-        let turn = self.find(id)?.turn().await;
-        // It may have been killed meanwhile.
-        self.find(id).map(|_| turn)
-    }
-
-    pub(crate) async fn save(&self, turn: &Turn) -> Result<()> {
-        let record = Record { setup: turn.life.setup.clone(), phase: turn.life.phase.stored() };
-        self.journal.save(SANDBOXES, turn.sandbox.id.as_str(), &record).await
-    }
 
     /// Enters a phase without a guest, and returns once nothing of the guest is left.
-    pub(crate) async fn leave(&self, turn: &mut Turn, next: Phase) -> Result<()> {
-        turn.sandbox.detach(if let Phase::Paused { .. } = next { Detach::Paused } else { Detach::Gone });
-        self.end_guest(turn, next).await
+    pub async fn leave(&mut self, next: Phase) -> Result<()> {
+        self.sandbox.detach(if let Phase::Paused { .. } = next { Detach::Paused } else { Detach::Gone });
+        self.end_guest(next).await
     }
 
     /// As [`Self::leave`], but requests and streams go on waiting.
-    pub(crate) async fn end_guest(&self, turn: &mut Turn, next: Phase) -> Result<()> {
-        let Phase::Running(guest) = std::mem::replace(&mut turn.life.phase, next) else { return Ok(()) };
+    pub async fn end_guest(&mut self, next: Phase) -> Result<()> {
+        let Phase::Running(guest) = std::mem::replace(&mut self.life.phase, next) else { return Ok(()) };
         drop(guest.watcher);
         let killed = guest.instance.kill().await;
         if killed.is_err() {
             // It may still be using its files, which the next start-up will sweep.
-            std::mem::forget(guest.lease);
+            std::mem::forget(guest.stored);
         }
         guest.launch.net.release().await?;
         killed
     }
+}
 
-    pub(crate) async fn kill(&self, id: &SandboxId) -> Result<()> {
-        // This cuts short an `on-fork` command that holds the turn.
-        self.find(id)?.link.detach(Detach::Gone);
-        let mut turn = self.turn(id).await?;
-        // A full disk can fail the journal, and killing is how room is made. Start-up finds that the guest has gone.
-        let (left, erased) = tokio::join!(
-            self.leave(&mut turn, Phase::Stopped("it was killed".into())),
-            self.journal.erase(SANDBOXES, id.as_str())
-        );
-        if let Err(error) = erased {
-            tracing::warn!(sandbox = %id, "{error:#}");
-        }
-        self.sandboxes.write().remove(id);
-        left
+impl Drop for LockedSandbox {
+    fn drop(&mut self) {
+        self.settle();
     }
 }

@@ -44,12 +44,12 @@ struct Counts {
 }
 
 /// Keeps stored things. Dropping it removes nothing until the next [`Storage::collect`].
-pub struct Lease {
+pub struct StorageRef {
     holds: Holds,
     counts: Arc<Mutex<Counts>>,
 }
 
-impl Drop for Lease {
+impl Drop for StorageRef {
     fn drop(&mut self) {
         let mut counts = self.counts.lock();
         for item in items(&self.holds) {
@@ -81,30 +81,30 @@ impl Storage {
         Self { integrity, store, parts, backend, counts: Arc::default(), removals: RwLock::default() }
     }
 
-    pub fn hold(&self, holds: Holds) -> Lease {
+    pub fn hold(&self, holds: Holds) -> StorageRef {
         let mut counts = self.counts.lock();
         for item in items(&holds) {
             counts.unheld.remove(&item);
             *counts.held.entry(item).or_default() += 1;
         }
-        Lease { holds, counts: self.counts.clone() }
+        StorageRef { holds, counts: self.counts.clone() }
     }
 
     /// Holds what may be missing or on its way out. From then on, whatever of it is there stays.
-    pub async fn claim(&self, holds: Holds) -> Lease {
-        let lease = self.hold(holds);
+    pub async fn claim(&self, holds: Holds) -> StorageRef {
+        let held = self.hold(holds);
         drop(self.removals.write().await);
-        lease
+        held
     }
 
     pub fn held(&self) -> Vec<Item> {
         self.counts.lock().held.keys().cloned().collect()
     }
 
-    /// Makes what a lease holds safe against a power cut, and gives what is new of it a checksum meanwhile.
-    pub async fn sync(&self, lease: &Lease) -> Result<()> {
+    /// Makes what is held safe against a power cut, and gives what is new of it a checksum meanwhile.
+    pub async fn sync(&self, held: &StorageRef) -> Result<()> {
         let (mut layers, mut trees) = (Vec::new(), Vec::new());
-        let unsynced: Vec<_> = items(&lease.holds).filter(|item| !self.counts.lock().synced.contains(item)).collect();
+        let unsynced: Vec<_> = items(&held.holds).filter(|item| !self.counts.lock().synced.contains(item)).collect();
         for item in &unsynced {
             match item {
                 // An import syncs its own.

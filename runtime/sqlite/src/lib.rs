@@ -1,10 +1,12 @@
-//! Syncs a home's SQLite databases, and refuses one that is not as it was left.
+//! Migrates and syncs a home's SQLite databases, and refuses one that is not as it was left.
 //!
 //! A server removes whatever its databases do not name. So one that is missing, empty, older or another home's would
 //! cost everything else. Each database has a random id and a count of its syncs, and a file beside it repeats both.
 //! That file is written only after the sync, so no crash leaves it ahead.
 
 #![forbid(unsafe_code)]
+
+mod migrate;
 
 use std::fs::{self, File};
 use std::io;
@@ -14,6 +16,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{Connection, SqliteConnection};
+
+pub use crate::migrate::migrate;
 
 /// A database's id, and how often it has been synced.
 pub type Generation = (String, i64);

@@ -6,7 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind, Result, VolumeId};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{VolumeId};
 use axum::body::Body;
 use axum::http::{Request, Response};
 use parking_lot::Mutex;

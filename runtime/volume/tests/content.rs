@@ -5,7 +5,8 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 
-use aenv_node_api::{ErrorKind, VolumeId};
+use aenv_model::{ErrorKind};
+use aenv_node_api::{VolumeId};
 use aenv_volume::{VolumeSize, Volumes};
 use axum::body::{Body, Bytes, to_bytes};
 use axum::http::Request;

@@ -2,7 +2,7 @@
 
 use aenv_api::native::SandboxRow;
 use aenv_guest::{Client, ENVD_PORT, Transport};
-use aenv_node_api::{Error, ErrorKind};
+use aenv_model::{Error, ErrorKind};
 use anyhow::anyhow;
 use axum::body::{Body, HttpBody};
 

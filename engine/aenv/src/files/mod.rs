@@ -103,7 +103,7 @@ pub async fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
 /// Turns an error that has a place into one that shows the text there.
 fn locate(error: anyhow::Error, loaded: &Loaded) -> anyhow::Error {
     let refused = error.downcast_ref::<Refusal>().and_then(|refusal| refusal.place);
-    match refused.or_else(|| error.downcast_ref::<aenv_graph::Error>()?.place) {
+    match refused.or_else(|| error.downcast_ref::<aenv_model::Error>()?.place) {
         Some(place) => Diagnostics::from(loaded.error_at(place, output::plain(&error.to_string()), "")).into(),
         None => error,
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use aenv_control::Control;
 use aenv_dsl::Isolation;
 use aenv_node::{Host, Layout, LocalNode};
-use aenv_node_api::BackendKind;
+use aenv_model::{BackendKind};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};

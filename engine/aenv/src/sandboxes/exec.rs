@@ -175,7 +175,7 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
             Ok(()) => {}
             // Carrying on would leave a gap in the input.
             Err(error)
-                if matches!(error.kind, aenv_node_api::ErrorKind::Internal | aenv_node_api::ErrorKind::NotRunning) =>
+                if matches!(error.kind, aenv_model::ErrorKind::Internal | aenv_model::ErrorKind::NotRunning) =>
             {
                 return Err(anyhow::Error::new(error).context("cannot pass on the input"));
             }

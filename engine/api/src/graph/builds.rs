@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_control::{Build, BuildStatus, Entry};
 use aenv_graph::Graph;
 use aenv_graph::sdk::{BuildRequest, LogEntry};
-use aenv_node_api::Machine;
+use aenv_model::{Machine};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;

@@ -82,8 +82,8 @@ struct BuildMachine {
     envd_version: &'static str,
 }
 
-impl From<aenv_node_api::Machine> for BuildMachine {
-    fn from(machine: aenv_node_api::Machine) -> Self {
+impl From<aenv_model::Machine> for BuildMachine {
+    fn from(machine: aenv_model::Machine) -> Self {
         Self {
             cpu_count: machine.cpus,
             memory_mb: machine.memory_mib,

@@ -48,7 +48,7 @@ fn project_of(caller: &Caller, request: &Request) -> ApiResult<String> {
 }
 
 /// The usual error, with the place in the file if there is one.
-fn refusal(error: aenv_graph::Error) -> Response {
+fn refusal(error: aenv_model::Error) -> Response {
     let (place, message) = (error.place, error.message.clone());
     let plain = ApiError::from(error).into_response();
     let (status, Some(place)) = (plain.status(), place) else { return plain };

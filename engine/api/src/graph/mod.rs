@@ -20,8 +20,8 @@ pub(crate) fn routes(graph: Graph) -> OpenApiRouter {
         .with_state(graph)
 }
 
-impl From<aenv_graph::Error> for ApiError {
-    fn from(error: aenv_graph::Error) -> Self {
-        aenv_control::Error::from(error).into()
+impl From<aenv_model::Error> for ApiError {
+    fn from(error: aenv_model::Error) -> Self {
+        aenv_model::Error::from(error).into()
     }
 }

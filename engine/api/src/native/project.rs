@@ -20,9 +20,9 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 }
 
 impl Grants {
-    fn parse(self) -> aenv_control::Result<aenv_control::Grants> {
-        let ranges = self.private_ranges.iter().map(|range| aenv_control::Grants::parse_range(range));
-        Ok(aenv_control::Grants {
+    fn parse(self) -> aenv_model::Result<aenv_model::Grants> {
+        let ranges = self.private_ranges.iter().map(|range| aenv_model::Grants::parse_range(range));
+        Ok(aenv_model::Grants {
             host_ports: self.host_ports.into_iter().collect(),
             private_ranges: ranges.collect::<Result<_, _>>()?,
             server_logins: self.server_logins,
@@ -33,7 +33,7 @@ impl Grants {
 
 fn describe(app: &App, project: String) -> Json<ProjectInfo> {
     let control = &app.control;
-    let aenv_control::Limits { sandboxes, builds } = control.limits(aenv_control::Project::of(&project).owner());
+    let aenv_control::Limits { sandboxes, builds } = control.limits(aenv_model::Project::of(&project).owner());
     let grants = control.grants(&project);
     let logins = control.logins(&project).into_iter().map(|(registry, username)| Login { registry, username });
     Json(ProjectInfo {

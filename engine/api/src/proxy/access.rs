@@ -1,6 +1,7 @@
 //! Who may reach what in a sandbox.
 
-use aenv_control::{Principal, Project, Sandbox, same_secret};
+use aenv_model::{Principal, Project};
+use aenv_control::{Sandbox, same_secret};
 use aenv_wire::ENVD_PORT;
 use axum::body::Body;
 use http::{Request, StatusCode};

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Error, Principal, Sandbox};
+use aenv_model::{Error, Principal};
+use aenv_control::{Sandbox};
 use aenv_node_api::{Connection, SandboxId};
 use aenv_wire::ENVD_PORT;
 use async_trait::async_trait;
@@ -38,8 +39,8 @@ pub trait Directory: Send + Sync + 'static {
 /// The way into the sandboxes of one node, as in [`aenv_node_api::Node`].
 #[async_trait]
 pub trait Door: Send + Sync {
-    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_node_api::Result<Response>;
-    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_node_api::Result<Connection>;
+    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_model::Result<Response>;
+    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_model::Result<Connection>;
 }
 
 pub enum Unanswered {

@@ -11,7 +11,8 @@ mod upstream;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use aenv_control::{ErrorKind, Sandbox};
+use aenv_model::{ErrorKind};
+use aenv_control::{Sandbox};
 use aenv_node_api::{SandboxId, State};
 use aenv_wire::ENVD_PORT;
 use axum::body::{Body, Bytes};
@@ -66,7 +67,7 @@ async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult
         let answers = sandbox.is_live() || sandbox.state == State::Paused && sandbox.parked;
         return if answers { Ok(StatusCode::NO_CONTENT.into_response()) } else { Err(not_found(Some(&sandbox))) };
     }
-    let failed = |error: aenv_control::Error| failure(app, &sandbox.id, port, error);
+    let failed = |error: aenv_model::Error| failure(app, &sandbox.id, port, error);
     let visit = app.control.visit(&sandbox.id).await.map_err(failed)?;
 
     let client = prepare(&mut request, port != ENVD_PORT);
@@ -132,11 +133,11 @@ fn not_found(sandbox: Option<&Sandbox>) -> ApiError {
     ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox was not found{why}"))
 }
 
-fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_control::Error) -> ApiError {
+fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_model::Error) -> ApiError {
     explain(app.control.any_sandbox(id).as_deref(), port, error)
 }
 
-fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_control::Error) -> ApiError {
+fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_model::Error) -> ApiError {
     let stopped = sandbox.is_none_or(|sandbox| sandbox.state == State::Stopped);
     match error.kind {
         kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => not_found(sandbox),

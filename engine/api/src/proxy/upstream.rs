@@ -5,7 +5,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_control::{Control, Error, Result, Sandbox};
+use aenv_model::{Error, Result};
+use aenv_control::{Control, Sandbox};
 use aenv_node_api::SandboxId;
 use axum::body::Body;
 use http::{Request, Response};

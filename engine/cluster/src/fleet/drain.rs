@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use aenv_api::cluster::{Drained, NodeRow};
 use aenv_control::{Control, Relocation};
-use aenv_node_api::{Result, SandboxId, State};
+use aenv_model::{Result};
+use aenv_node_api::{SandboxId, State};
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind, Machine, Remedy, Result, Resume, SandboxId, SandboxStatus, Start, State};
+use aenv_model::{Error, ErrorKind, Machine, Remedy, Result};
+use aenv_node_api::{Resume, SandboxId, SandboxStatus, Start, State};
 use serde::de::DeserializeOwned;
 
 use super::{Books, Fleet, Member, Placed};

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Error, ErrorKind, Result, SandboxId, State};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{SandboxId, State};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;

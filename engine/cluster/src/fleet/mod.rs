@@ -112,7 +112,7 @@ impl Fleet {
     }
 
     /// Runs a statement that may run twice, as it does if an outage cuts the first attempt short.
-    async fn write<'a>(&self, statement: impl Fn() -> Query<'a>) -> aenv_node_api::Result<()> {
+    async fn write<'a>(&self, statement: impl Fn() -> Query<'a>) -> aenv_model::Result<()> {
         loop {
             match statement().execute(self.database()).await {
                 Err(error) if is_outage(&error) => tokio::time::sleep(Duration::from_millis(250)).await,
@@ -142,6 +142,6 @@ async fn describe(config: &Config) -> anyhow::Result<NodeInfo> {
     }
 }
 
-fn catalog(error: impl Into<aenv_control::Error>) -> aenv_node_api::Error {
+fn catalog(error: impl Into<aenv_model::Error>) -> aenv_model::Error {
     crate::internal(error.into())
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use aenv_image::Bucket;
 use aenv_node::Exported;
-use aenv_node_api::Result;
+use aenv_model::{Result};
 use futures::future::try_join_all;
 use tokio::time::timeout;
 

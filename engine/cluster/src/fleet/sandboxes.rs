@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aenv_node::Exported;
-use aenv_node_api::{Error, ErrorKind, Result, SandboxId, SandboxStatus, State};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{SandboxId, SandboxStatus, State};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use aenv_node::{Exported, Platform};
-use aenv_node_api::{
-    Capture, Error, ErrorKind, ImportImage, ImportedImage, Progress, Publication, Result, SnapshotId, SnapshotInfo,
-};
+use aenv_model::{Error, ErrorKind, Platform, Result};
+use aenv_node::{Exported};
+use aenv_node_api::{Capture, ImportImage, ImportedImage, Progress, Publication, SnapshotId, SnapshotInfo};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 

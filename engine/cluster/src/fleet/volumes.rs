@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_node_api::{Error, ErrorKind, Result, VolumeId};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{VolumeId};
 
 use super::launch::Tries;
 use super::{Fleet, Member, catalog};

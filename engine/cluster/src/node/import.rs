@@ -4,7 +4,8 @@ use std::io;
 use std::path::Path;
 
 use aenv_node::LocalNode;
-use aenv_node_api::{ImageSource, ImportImage, Node, Result};
+use aenv_model::{Result};
+use aenv_node_api::{ImageSource, ImportImage, Node};
 use axum::body::Body;
 use axum::response::Response;
 use futures::{TryStreamExt, stream};

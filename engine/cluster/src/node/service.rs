@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::time::Duration;
 
 use aenv_node::{Exported, LocalNode};
-use aenv_node_api::{Connection, Error, ErrorKind, Node, Result, SandboxId, SnapshotId};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{Connection, Node, SandboxId, SnapshotId};
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};

@@ -186,8 +186,8 @@ async fn take_over(
 
 #[async_trait]
 impl aenv_graph::Mirror for Scheduler {
-    async fn keep(&self, file: &Path) -> aenv_control::Result<()> {
-        self.files.keep(file).await.map_err(|error| aenv_control::Error::internal(format!("{error:#}")))
+    async fn keep(&self, file: &Path) -> aenv_model::Result<()> {
+        self.files.keep(file).await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))
     }
 }
 
@@ -201,16 +201,16 @@ impl Cluster for Scheduler {
         self.fleet.until_writable().await;
     }
 
-    async fn drain(&self, control: &Control, node: &str) -> aenv_control::Result<Drained> {
+    async fn drain(&self, control: &Control, node: &str) -> aenv_model::Result<Drained> {
         Ok(self.fleet.drain(control, node).await?)
     }
 
-    async fn collect(&self) -> aenv_control::Result<()> {
-        self.files.sweep().await.map_err(|error| aenv_control::Error::internal(format!("{error:#}")))?;
+    async fn collect(&self) -> aenv_model::Result<()> {
+        self.files.sweep().await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))?;
         Ok(self.fleet.collect_parts(&self.bucket).await?)
     }
 
-    async fn undrain(&self, node: &str) -> aenv_control::Result<()> {
+    async fn undrain(&self, node: &str) -> aenv_model::Result<()> {
         Ok(self.fleet.set_drained(node, false).await?)
     }
 }

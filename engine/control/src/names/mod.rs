@@ -1,41 +1,63 @@
-//! The names of each project. Writers take turns; readers see a batch whole or not at all.
+//! The names of each project. One writes at a time; readers see a batch whole or not at all.
 
-mod builds;
 mod published;
 mod resolve;
+mod stored;
+mod versions;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use aenv_node_api::SnapshotId;
+use aenv_model::Project;
+use aenv_node_api::{Node, SnapshotId};
 use chrono::Utc;
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use self::resolve::Resolved;
-pub use self::resolve::{Builder, split_reference};
-use crate::{
-    BuildStatus, Control, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Lease, PoolSpec, Project, Result, catalog,
-};
+pub use self::resolve::{BuildRequest, BuildRequests, split_reference};
+use crate::tasks::Tasks;
+use crate::{Catalog, Definition, Entry, Error, Held, Kind, PoolSpec, Result, SnapshotRef, Snapshots, Target, catalog};
 
-#[derive(Default)]
-pub(crate) struct Names {
-    projects: RwLock<HashMap<String, Namespace>>,
-    builtins: Mutex<HashMap<String, Held>>,
+pub struct Names {
+    node: Arc<dyn Node>,
+    snapshots: Arc<Snapshots>,
+    catalog: Catalog,
+    tasks: Tasks,
+    projects: RwLock<HashMap<Project, Namespace>>,
+    /// Each with what it has been built as, for all projects and until the server stops.
+    built_in: Mutex<HashMap<String, Option<Held>>>,
     first_uses: Mutex<resolve::FirstUses>,
     fetches: published::Fetches,
+    builds: mpsc::UnboundedSender<BuildRequest>,
+    changes: mpsc::UnboundedSender<NamesChanged>,
     writing: tokio::sync::Mutex<()>,
+}
+
+/// What names ask of the parts above them.
+pub(crate) struct Listeners {
+    pub builds: BuildRequests,
+    pub changes: mpsc::UnboundedReceiver<NamesChanged>,
+}
+
+pub(crate) struct NamesChanged {
+    pub project: Project,
+    pub names: Vec<String>,
+    /// The change is acknowledged once this is dropped.
+    pub followed: oneshot::Sender<()>,
 }
 
 #[derive(Default)]
 struct Namespace {
     by_name: BTreeMap<String, Named>,
     name_of_id: HashMap<String, String>,
-    pools: BTreeMap<String, PoolSpec>,
+    /// Each pool after the name that it is of.
+    pools: BTreeSet<(String, String)>,
 }
 
 struct Named {
     entry: Arc<Entry>,
-    leases: Vec<Lease>,
+    references: Vec<SnapshotRef>,
 }
 
 impl Namespace {
@@ -43,92 +65,150 @@ impl Namespace {
         self.by_name.get(name_or_id).or_else(|| self.by_name.get(self.name_of_id.get(name_or_id)?))
     }
 
+    fn pool(&self, name: &str) -> Option<&PoolSpec> {
+        self.by_name.get(name)?.entry.definition.pool.as_ref()
+    }
+
     fn insert(&mut self, named: Named) {
         let name = named.entry.name().to_owned();
-        match &named.entry.definition.pool {
-            Some(pool) => self.pools.insert(name.clone(), pool.clone()),
-            None => self.pools.remove(&name),
-        };
+        self.remove(&name);
+        self.pools.extend(named.entry.definition.pool.as_ref().map(|pool| (pool.from.clone(), name.clone())));
         self.name_of_id.insert(named.entry.id.clone(), name.clone());
         self.by_name.insert(name, named);
     }
 
     fn remove(&mut self, name: &str) {
-        if let Some(named) = self.by_name.remove(name) {
-            self.name_of_id.remove(&named.entry.id);
-            self.pools.remove(name);
+        let Some(named) = self.by_name.remove(name) else { return };
+        self.name_of_id.remove(&named.entry.id);
+        if let Some(pool) = &named.entry.definition.pool {
+            self.pools.remove(&(pool.from.clone(), name.to_owned()));
         }
     }
 }
 
-impl Control {
-    /// The projects that have names.
-    pub fn projects(&self) -> Vec<String> {
-        self.inner.names.projects.read().keys().cloned().collect()
+impl Names {
+    pub(crate) async fn load(
+        built_in: Vec<String>,
+        node: Arc<dyn Node>,
+        snapshots: Arc<Snapshots>,
+        catalog: Catalog,
+        tasks: Tasks,
+    ) -> Result<(Arc<Self>, Listeners)> {
+        let mut projects = HashMap::<Project, Namespace>::new();
+        for (project, record) in catalog.rows("SELECT project, record FROM names").await? {
+            let mut entry = stored::read(&record)?;
+            entry.recover(|snapshot| snapshots.reference(snapshot).is_some());
+            let references = entry.snapshots().filter_map(|snapshot| snapshots.reference(snapshot)).collect();
+            projects.entry(Project::stored(&project)).or_default().insert(Named { entry: Arc::new(entry), references });
+        }
+        let (builds, build_requests) = mpsc::unbounded_channel();
+        let (changes, heard_changes) = mpsc::unbounded_channel();
+        let names = Self {
+            node,
+            snapshots,
+            catalog,
+            tasks,
+            projects: RwLock::new(projects),
+            built_in: Mutex::new(built_in.into_iter().map(|name| (name, None)).collect()),
+            first_uses: Mutex::default(),
+            fetches: Mutex::default(),
+            builds,
+            changes,
+            writing: Default::default(),
+        };
+        Ok((Arc::new(names), Listeners { builds: build_requests, changes: heard_changes }))
     }
 
-    pub fn entry(&self, project: &str, name_or_id: &str) -> Option<Arc<Entry>> {
-        Some(self.inner.names.projects.read().get(project)?.get(name_or_id)?.entry.clone())
+    /// The projects that have names.
+    pub fn projects(&self) -> Vec<Project> {
+        self.projects.read().keys().cloned().collect()
+    }
+
+    pub fn get(&self, project: &Project, name_or_id: &str) -> Option<Arc<Entry>> {
+        Some(self.projects.read().get(project)?.get(name_or_id)?.entry.clone())
+    }
+
+    /// The entry with exactly this name, never an id.
+    pub fn named(&self, project: &Project, name: &str) -> Option<Arc<Entry>> {
+        self.get(project, name).filter(|entry| entry.name() == name)
     }
 
     /// Sorted by name.
-    pub fn entries(&self, project: &str) -> Vec<Arc<Entry>> {
-        let projects = self.inner.names.projects.read();
+    pub fn list(&self, project: &Project) -> Vec<Arc<Entry>> {
+        let projects = self.projects.read();
         let named = projects.get(project).into_iter().flat_map(|names| names.by_name.values());
         named.map(|named| named.entry.clone()).collect()
     }
 
-    /// Adds or replaces names in one transaction. Their snapshots must be leased.
-    ///
-    /// A pool whose target changes first gets warm sandboxes of the new one, so that it is never empty. Once this
-    /// returns, no claim gets the old one.
-    pub async fn define(&self, project: &str, definitions: Vec<Definition>, adopt: bool) -> Result<()> {
-        Project::parse(project)?;
-        let targets = definitions.iter().filter_map(|definition| definition.target.as_ref());
-        let leases: Vec<_> = targets.filter_map(|target| self.lease(&target.snapshot)).collect();
-        let (this, project) = (self.clone(), project.to_owned());
-        self.detach(async move {
-            let _leases = leases;
-            this.check_definitions(&project, &definitions, adopt)?;
-            let _staged = this.stage_pools(&project, &definitions).await;
-            let _writing = this.inner.names.writing.lock().await;
-            this.check_definitions(&project, &definitions, adopt)?;
-            let entries = definitions.into_iter().map(|definition| this.redefined(&project, definition)).collect();
-            this.commit(&project, entries, Vec::new()).await
-        })
-        .await
-    }
-
     /// Removes names in one transaction, and says how many existed. Their sandboxes and descendants are untouched.
-    pub async fn remove(&self, project: &str, mut names: Vec<String>) -> Result<usize> {
-        let (this, project) = (self.clone(), project.to_owned());
-        self.detach(async move {
-            let _writing = this.inner.names.writing.lock().await;
+    pub async fn remove(self: &Arc<Self>, project: &Project, mut names: Vec<String>) -> Result<usize> {
+        let this = self.clone();
+        let project = project.clone();
+        let remove = async move {
+            let _writing = this.writing.lock().await;
             names.retain(|name| this.named(&project, name).is_some());
             let count = names.len();
-            this.commit(&project, Vec::new(), names).await?;
-            Ok(count)
-        })
-        .await
+            this.commit(&project, Vec::new(), names).await.map(|()| count)
+        };
+        self.tasks.finish(remove).await
     }
 
-    pub(crate) fn pool_specs(
+    /// The project's names that stand for a snapshot.
+    pub fn of_snapshot(&self, project: &Project, snapshot: &SnapshotId) -> Vec<Arc<Entry>> {
+        let mut entries = self.list(project);
+        entries.retain(|entry| entry.snapshots().any(|own| own == snapshot));
+        entries
+    }
+
+    /// The node knows a snapshot only by its id. If that is damaged, this adds its names, and what mends it.
+    pub(crate) fn explain_damage(&self, project: &Project, snapshot: &SnapshotId, mut error: Error) -> Error {
+        let entries = if self.snapshots.is_damaged(snapshot) { self.of_snapshot(project, snapshot) } else { Vec::new() };
+        if !entries.is_empty() {
+            let advice = match entries.iter().any(|entry| entry.definition.file.is_some()) {
+                true => "`aenv apply` builds it again",
+                false => "Make it again, or put that back from a backup",
+            };
+            let quoted: Vec<_> = entries.iter().map(|entry| format!("{:?}", entry.name())).collect();
+            error.message = format!("{}: {}. {advice}", quoted.join(", "), error.message);
+        }
+        error
+    }
+
+    pub(crate) fn pools(&self, project: &Project) -> BTreeMap<String, PoolSpec> {
+        let projects = self.projects.read();
+        let Some(names) = projects.get(project) else { return BTreeMap::new() };
+        names.pools.iter().filter_map(|(_, name)| Some((name.clone(), names.pool(name)?.clone()))).collect()
+    }
+
+    /// The pool of that name, or else the first pool of that name that `check` passes. With only failures, gives the last.
+    pub(crate) fn first_pool(
         &self,
-        project: &str,
-        wanted: impl Fn(&str, &PoolSpec) -> bool,
-    ) -> BTreeMap<String, PoolSpec> {
-        let projects = self.inner.names.projects.read();
-        let pools = projects.get(project).into_iter().flat_map(|names| &names.pools);
-        pools.filter(|(name, spec)| wanted(name, spec)).map(|(name, spec)| (name.clone(), spec.clone())).collect()
+        project: &Project,
+        name: &str,
+        check: impl Fn(&str, &PoolSpec) -> Result<()>,
+    ) -> Result<Option<String>> {
+        let projects = self.projects.read();
+        let Some(names) = projects.get(project) else { return Ok(None) };
+        if let Some(spec) = names.pool(name) {
+            return check(name, spec).map(|()| Some(name.to_owned()));
+        }
+        let mut outcome = Ok(None);
+        for (_, pool) in names.pools.range((name.to_owned(), String::new())..).take_while(|(from, _)| from == name) {
+            outcome = names.pool(pool).map(|spec| check(pool, spec).map(|()| pool.clone())).transpose();
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
     }
 
-    /// The entry with exactly this name, never an id.
-    pub(crate) fn named(&self, project: &str, name: &str) -> Option<Arc<Entry>> {
-        self.entry(project, name).filter(|entry| entry.name() == name)
-    }
-
-    fn check_definitions(&self, project: &str, definitions: &[Definition], adopt: bool) -> Result<()> {
-        for Definition { name, kind, file, pool, .. } in definitions {
+    pub(crate) fn check_definitions(
+        &self,
+        project: &Project,
+        definitions: &[(Definition, Option<Target>)],
+        adopt: bool,
+    ) -> Result<()> {
+        for (Definition { name, kind, file, pool, .. }, _) in definitions {
             if (*kind == Kind::Pool) != pool.is_some() {
                 return Err(Error::invalid(format!("{kind} {name:?}: only a pool, and every pool, has a warm count")));
             }
@@ -139,79 +219,63 @@ impl Control {
         Ok(())
     }
 
-    fn redefined(&self, project: &str, definition: Definition) -> Entry {
-        let Some(old) = self.named(project, &definition.name) else { return new_entry(definition) };
-        let mut builds = old.builds.clone();
-        for build in &mut builds {
-            build.tags.remove(DEFAULT_TAG);
-        }
-        Entry { id: old.id.clone(), definition, builds, created_at: old.created_at, updated_at: Utc::now() }
+    /// Callers go through [`Pools::define`](crate::Pools::define), which keeps pools full across the change.
+    pub(crate) async fn define(&self, project: &Project, definitions: Vec<(Definition, Option<Target>)>, adopt: bool) -> Result<()> {
+        let _writing = self.writing.lock().await;
+        self.check_definitions(project, &definitions, adopt)?;
+        let redefine = |(definition, target): (Definition, Option<Target>)| {
+            let mut entry = match self.named(project, &definition.name) {
+                Some(old) => Entry { definition, updated_at: Utc::now(), ..Entry::clone(&old) },
+                None => new_entry(definition),
+            };
+            entry.declare(target);
+            entry
+        };
+        self.commit(project, definitions.into_iter().map(redefine).collect(), Vec::new()).await
     }
 
     /// Writes to the catalog, then to memory. The caller holds `writing`.
-    async fn commit(&self, project: &str, entries: Vec<Entry>, removed: Vec<String>) -> Result<()> {
+    async fn commit(&self, project: &Project, entries: Vec<Entry>, removed: Vec<String>) -> Result<()> {
+        const SAVE: &str = "INSERT INTO names VALUES {} ON CONFLICT (project, name) DO UPDATE SET record = excluded.record";
+        const DELETE: &str = "DELETE FROM names WHERE (project, name) IN (VALUES {})";
         let mut added = BTreeMap::new();
         for entry in entries {
-            let leases = entry.snapshots().map(|snapshot| self.lease(snapshot)).collect::<Option<_>>();
-            let leases =
-                leases.ok_or_else(|| Error::conflict(format!("the snapshot of {:?} is gone", entry.name())))?;
-            added.insert(entry.name().to_owned(), Named { entry: Arc::new(entry), leases });
+            let references = entry.snapshots().map(|snapshot| self.snapshots.reference(snapshot)).collect::<Option<_>>();
+            let gone = || Error::conflict(format!("the snapshot of {:?} is gone", entry.name()));
+            added.insert(entry.name().to_owned(), Named { references: references.ok_or_else(gone)?, entry: Arc::new(entry) });
         }
+        let changed = added.keys().chain(&removed).cloned().collect();
         let added: Vec<_> = added.into_values().collect();
 
-        let mut transaction = self.database().begin().await?;
+        let mut transaction = self.catalog.pool().begin().await?;
         for batch in added.chunks(catalog::BATCH) {
-            let records = batch.iter().map(|named| serde_json::to_string(&named.entry));
-            let records = records.collect::<Result<Vec<_>, _>>()?;
-            const SAVE: &str =
-                "INSERT INTO names VALUES {} ON CONFLICT (project, name) DO UPDATE SET record = excluded.record";
-            let rows = batch.iter().zip(records).map(|(named, it)| [project.into(), named.entry.name().into(), it]);
+            let row = |named: &Named| Ok([project.to_string(), named.entry.name().into(), serde_json::to_string(&named.entry)?]);
+            let rows: Vec<_> = batch.iter().map(row).collect::<Result<_>>()?;
             catalog::with_rows(SAVE, rows).execute(&mut *transaction).await?;
         }
         for batch in removed.chunks(catalog::BATCH) {
-            const DELETE: &str = "DELETE FROM names WHERE (project, name) IN (VALUES {})";
-            let rows = batch.iter().map(|name| [project.into(), name.clone()]);
+            let rows = batch.iter().map(|name| [project.to_string(), name.clone()]);
             catalog::with_rows(DELETE, rows).execute(&mut *transaction).await?;
         }
         transaction.commit().await?;
-        let synced = self.sync_catalog().await;
+        let synced = self.catalog.sync().await;
 
         {
-            let mut projects = self.inner.names.projects.write();
-            let names = projects.entry(project.to_owned()).or_default();
+            let mut projects = self.projects.write();
+            let names = projects.entry(project.clone()).or_default();
             removed.iter().for_each(|name| names.remove(name));
             added.into_iter().for_each(|named| names.insert(named));
         }
-        self.sync_pools(project).await;
+        let (followed, until_followed) = oneshot::channel();
+        let _ = self.changes.send(NamesChanged { project: project.clone(), names: changed, followed });
+        let _ = until_followed.await;
         synced
-    }
-
-    pub(crate) async fn load_names(&self) -> Result<()> {
-        for (project, mut entry) in catalog::load::<Entry>(self.database(), "SELECT project, record FROM names").await?
-        {
-            // A power cut can leave a name whose snapshot is gone. A declared one is then built again on first use.
-            entry.definition.target.take_if(|target| self.lease(&target.snapshot).is_none());
-            for build in &mut entry.builds {
-                if build.target.take_if(|target| self.lease(&target.snapshot).is_none()).is_some() {
-                    build.fail("its snapshot was lost".into());
-                } else if matches!(build.status, BuildStatus::Waiting | BuildStatus::Building) {
-                    build.fail("the server stopped during the build".into());
-                }
-            }
-            let leases = entry.snapshots().filter_map(|snapshot| self.lease(snapshot)).collect();
-            let named = Named { entry: Arc::new(entry), leases };
-            self.inner.names.projects.write().entry(project).or_default().insert(named);
-        }
-        for project in self.projects() {
-            self.sync_pools(&project).await;
-        }
-        Ok(())
     }
 }
 
 fn new_entry(definition: Definition) -> Entry {
     let now = Utc::now();
-    Entry { id: new_template_id(), definition, builds: Vec::new(), created_at: now, updated_at: now }
+    Entry { id: new_template_id(), definition, versions: Vec::new(), created_at: now, updated_at: now }
 }
 
 /// E2B's template ids have the same shape as ours for snapshots.

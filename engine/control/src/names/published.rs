@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use aenv_node_api::{Publication, Publish};
+use aenv_model::Project;
+use aenv_node_api::{FetchPublished, Publication, Publish, Unpublish};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::resolve::no_template;
-use super::{new_entry, split_reference};
-use crate::{Control, Definition, Error, Kind, Profile, Result, Target};
+use super::{Names, new_entry, split_reference};
+use crate::{Definition, Error, Kind, Profile, Result, Target};
 
-/// A turn for each name that is being fetched, so that many first uses share one download.
+/// A lock for each name that is being fetched, so that many first uses share one download.
 pub(super) type Fetches = Mutex<HashMap<Publication, Weak<tokio::sync::Mutex<()>>>>;
 
 #[derive(Serialize, Deserialize)]
@@ -20,55 +21,55 @@ struct Notes {
     profile: Profile,
 }
 
-impl Control {
+impl Names {
     /// Publishes what `reference` stands for now, under its name. Gives that name and the bytes that were uploaded.
-    pub async fn publish(&self, project: &str, reference: &str) -> Result<(String, u64)> {
-        let entry = self.entry(project, split_reference(project, reference).0);
+    pub async fn publish(self: &Arc<Self>, project: &Project, reference: &str) -> Result<(String, u64)> {
+        let entry = self.get(project, split_reference(project, reference).0);
         let entry = entry.ok_or_else(|| no_template(project, reference))?;
         let held = self.resolve(project, reference).await?;
         let kind = if entry.definition.kind == Kind::Template { Kind::Template } else { Kind::Snapshot };
         let name = entry.name().to_owned();
         let request = Publish {
             snapshot: held.target.snapshot,
-            publication: Publication { project: project.into(), name: name.clone() },
+            publication: Publication { project: project.clone(), name: name.clone() },
             notes: serde_json::to_string(&Notes { kind, profile: held.target.profile })?,
         };
-        Ok((name, self.node().publish(request).await?))
+        Ok((name, self.node.ask(request).await?))
     }
 
     /// Servers that have fetched it keep it.
-    pub async fn unpublish(&self, project: &str, name: &str) -> Result<()> {
-        Ok(self.node().unpublish(Publication { project: project.into(), name: name.into() }).await?)
+    pub async fn unpublish(&self, project: &Project, name: &str) -> Result<()> {
+        self.node.ask(Unpublish(Publication { project: project.clone(), name: name.into() })).await
     }
 
     /// Makes `name` one of the project's, if it is published and the project lacks it.
-    pub(super) async fn fetch_published(&self, project: &str, name: &str) -> Result<()> {
-        let publication = Publication { project: project.into(), name: name.into() };
-        let turn = {
-            let mut fetches = self.inner.names.fetches.lock();
-            fetches.retain(|_, turn| turn.strong_count() > 0);
-            let turn: Arc<_> = fetches.get(&publication).and_then(Weak::upgrade).unwrap_or_default();
-            fetches.insert(publication.clone(), Arc::downgrade(&turn));
-            turn
+    pub(super) async fn fetch_published(self: &Arc<Self>, project: &Project, name: &str) -> Result<()> {
+        let publication = Publication { project: project.clone(), name: name.into() };
+        let lock = {
+            let mut fetches = self.fetches.lock();
+            fetches.retain(|_, lock| lock.strong_count() > 0);
+            let lock: Arc<_> = fetches.get(&publication).and_then(Weak::upgrade).unwrap_or_default();
+            fetches.insert(publication.clone(), Arc::downgrade(&lock));
+            lock
         };
         let this = self.clone();
-        let fetched = self.detach(async move {
-            let _turn = turn.lock().await;
+        let fetched = self.tasks.finish(async move {
+            let _fetching = lock.lock().await;
             let Publication { project, name } = publication.clone();
-            if this.entry(&project, &name).is_some() {
+            if this.get(&project, &name).is_some() {
                 return Ok(());
             }
-            let lease = this.new_snapshot();
-            let Some(notes) = this.node().fetch_published(publication, lease.id().clone()).await? else {
-                return Ok(());
-            };
+            let reference = this.snapshots.new_reference();
+            let snapshot = reference.id().clone();
+            let notes = this.node.ask(FetchPublished { publication, snapshot: snapshot.clone() }).await?;
+            let Some(notes) = notes else { return Ok(()) };
             let Notes { kind, profile } = serde_json::from_str(&notes)?;
-            let _writing = this.inner.names.writing.lock().await;
-            if this.entry(&project, &name).is_some() {
+            let _writing = this.writing.lock().await;
+            if this.get(&project, &name).is_some() {
                 return Ok(());
             }
-            let target = Some(Target { snapshot: lease.id().clone(), profile });
-            let entry = new_entry(Definition { name, kind, file: None, declaration: None, target, pool: None });
+            let mut entry = new_entry(Definition { name, kind, file: None, declaration: None, pool: None });
+            entry.declare(Some(Target { snapshot, profile }));
             this.commit(&project, vec![entry], Vec::new()).await
         });
         let explain = |error: Error| format!("{name:?} is not on this server, and cannot be fetched: {error}");

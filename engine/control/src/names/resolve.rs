@@ -3,27 +3,27 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use async_trait::async_trait;
+use aenv_model::Project;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
+use tokio::sync::{mpsc, oneshot};
 
-use crate::{Control, DEFAULT_TAG, Entry, Error, Held, Kind, Result, stopping};
+use super::Names;
+use crate::{DEFAULT_TAG, Entry, Error, Held, Kind, Result};
 
-/// Builds what is declared but not yet built.
-#[async_trait]
-pub trait Builder: Send + Sync + 'static {
-    fn is_builtin(&self, name: &str) -> bool;
-
-    /// Builds an entry that has a declaration and no target or, without an entry, a built-in. Callers share one call.
-    /// Control stores an entry's target, and remembers a built-in's for all projects until the server stops.
-    async fn build(&self, project: &str, name: &str, entry: Option<Arc<Entry>>) -> Result<Held>;
-
-    /// Releases the holds that are no longer worth keeping.
-    async fn collect(&self) -> Result<()>;
+/// Asks for an entry that has a declaration and no version to be built or, without an entry, a built-in.
+pub struct BuildRequest {
+    pub project: Project,
+    pub name: String,
+    pub entry: Option<Arc<Entry>>,
+    pub built: oneshot::Sender<Result<Held>>,
 }
 
-/// Builds in flight, by name and by what is being built under it.
-pub(super) type FirstUses = HashMap<(String, Option<(String, Arc<str>)>), Shared<BoxFuture<'static, Result<Held>>>>;
+pub type BuildRequests = mpsc::UnboundedReceiver<BuildRequest>;
+
+type FirstUse = Shared<BoxFuture<'static, Result<Held>>>;
+/// Builds in flight, by name and by what is being built under it. Callers share one.
+pub(super) type FirstUses = HashMap<(String, Option<(Project, Arc<str>)>), FirstUse>;
 
 pub(crate) struct Resolved {
     pub name: String,
@@ -32,26 +32,34 @@ pub(crate) struct Resolved {
 }
 
 /// Splits `name`, `name:tag` or `project/name:tag` into a name and a tag.
-pub fn split_reference<'a>(project: &str, reference: &'a str) -> (&'a str, Option<&'a str>) {
-    let local = reference.strip_prefix(project).and_then(|rest| rest.strip_prefix('/')).unwrap_or(reference);
+pub fn split_reference<'a>(project: &Project, reference: &'a str) -> (&'a str, Option<&'a str>) {
+    let local = reference.strip_prefix(project.as_str()).and_then(|rest| rest.strip_prefix('/')).unwrap_or(reference);
     local.split_once(':').map_or((local, None), |(name, tag)| (name, Some(tag)))
 }
 
-impl Control {
-    /// Takes a name, a template id or a built-in, each perhaps with `:tag` or `:build`.
-    pub async fn resolve(&self, project: &str, reference: &str) -> Result<Held> {
+impl Names {
+    /// Takes a name, a template id or a built-in, each perhaps with `:tag` or `:version`.
+    pub async fn resolve(self: &Arc<Self>, project: &Project, reference: &str) -> Result<Held> {
         Ok(self.resolve_named(project, reference).await?.held)
     }
 
-    pub(crate) async fn resolve_named(&self, project: &str, reference: &str) -> Result<Resolved> {
+    pub fn is_built_in(&self, name: &str) -> bool {
+        self.built_in.lock().contains_key(name)
+    }
+
+    pub(crate) async fn resolve_named(self: &Arc<Self>, project: &Project, reference: &str) -> Result<Resolved> {
+        self.try_resolve(project, reference).await?.ok_or_else(|| no_template(project, reference))
+    }
+
+    /// Absent if nothing has that name.
+    pub(crate) async fn try_resolve(self: &Arc<Self>, project: &Project, reference: &str) -> Result<Option<Resolved>> {
         let (name, tag) = split_reference(project, reference);
         let tag = tag.unwrap_or(DEFAULT_TAG);
-        let is_builtin = |name: &str| self.inner.builder.get().is_some_and(|builder| builder.is_builtin(name));
-        if tag == DEFAULT_TAG && self.entry(project, name).is_none() && !is_builtin(name) {
+        if tag == DEFAULT_TAG && self.get(project, name).is_none() && !self.is_built_in(name) {
             self.fetch_published(project, name).await?;
         }
         let (entry, held) = self.look_up(project, name, tag).unzip();
-        let template_id = self.template_id(project, entry.as_deref(), name);
+        let template_id = self.template_id(project, name);
         let name = entry.as_ref().map_or(name, |entry| entry.name()).to_owned();
         let held = match (held.flatten(), entry) {
             (Some(held), _) => held,
@@ -66,96 +74,85 @@ impl Control {
             (None, Some(_)) => {
                 return Err(Error::not_found(format!("a finished build of \"{name}:{tag}\" does not exist")));
             }
-            (None, None) if tag == DEFAULT_TAG && is_builtin(&name) => match self.built(project, &name, true) {
+            (None, None) if tag == DEFAULT_TAG && self.is_built_in(&name) => match self.built(project, &name, true) {
                 Some(held) => held,
                 None => self.first_use(project, &name, None).await?,
             },
-            (None, None) => return Err(no_template(project, reference)),
+            (None, None) => return Ok(None),
         };
-        Ok(Resolved { name, template_id, held })
+        Ok(Some(Resolved { name, template_id, held }))
     }
 
     /// The entry, and what the tag stands for if it is built.
-    pub(crate) fn look_up(&self, project: &str, name: &str, tag: &str) -> Option<(Arc<Entry>, Option<Held>)> {
-        let projects = self.inner.names.projects.read();
+    pub(crate) fn look_up(&self, project: &Project, name: &str, tag: &str) -> Option<(Arc<Entry>, Option<Held>)> {
+        let projects = self.projects.read();
         let named = projects.get(project)?.get(name)?;
         let held = named.entry.target(tag).and_then(|target| {
-            let lease = named.leases.iter().find(|lease| *lease.id() == target.snapshot)?;
-            Some(Held { target: target.clone(), lease: lease.clone() })
+            let reference = named.references.iter().find(|reference| *reference.id() == target.snapshot)?;
+            Some(Held { target: target.clone(), reference: reference.clone() })
         });
         Some((named.entry.clone(), held))
     }
 
     /// A pool has the id of what it is a pool of, so that one warm sandbox suits both names. A built-in's is its name.
-    pub(crate) fn template_id(&self, project: &str, entry: Option<&Entry>, name: &str) -> String {
-        match entry {
-            None => name.to_owned(),
-            Some(entry) => match &entry.definition.pool {
-                None => entry.id.clone(),
-                Some(pool) => self.entry(project, &pool.from).map_or_else(|| pool.from.clone(), |of| of.id.clone()),
-            },
+    pub(crate) fn template_id(&self, project: &Project, name: &str) -> String {
+        let Some(entry) = self.get(project, name) else { return name.to_owned() };
+        match &entry.definition.pool {
+            None => entry.id.clone(),
+            Some(pool) => self.get(project, &pool.from).map_or_else(|| pool.from.clone(), |of| of.id.clone()),
         }
     }
 
-    fn built(&self, project: &str, name: &str, builtin: bool) -> Option<Held> {
-        if builtin {
-            let held = self.inner.names.builtins.lock().get(name).cloned();
-            return held.filter(|held| !self.node().is_damaged(held.lease.id()));
+    fn built(&self, project: &Project, name: &str, is_built_in: bool) -> Option<Held> {
+        if is_built_in {
+            let held = self.built_in.lock().get(name).cloned().flatten();
+            return held.filter(|held| !self.snapshots.is_damaged(held.reference.id()));
         }
         self.look_up(project, name, DEFAULT_TAG)?.1
     }
 
-    fn first_use(
-        &self,
-        project: &str,
-        name: &str,
-        entry: Option<Arc<Entry>>,
-    ) -> Shared<BoxFuture<'static, Result<Held>>> {
+    fn first_use(self: &Arc<Self>, project: &Project, name: &str, entry: Option<Arc<Entry>>) -> FirstUse {
         let declaration = entry.as_ref().and_then(|entry| entry.definition.declaration.clone());
-        let key = (name.to_owned(), declaration.map(|declaration| (project.to_owned(), declaration)));
-        let mut first_uses = self.inner.names.first_uses.lock();
+        let key = (name.to_owned(), declaration.map(|declaration| (project.clone(), declaration)));
         let start = || {
-            let (this, project, key) = (self.clone(), project.to_owned(), key.clone());
-            let (stop, control, name) = (self.stopping().clone(), self.clone(), name.to_owned());
-            let build = async move { control.build_and_store(&project, &name, entry).await };
-            let build = tokio::spawn(stop.run_until_cancelled_owned(build));
-            let outcome = async move {
-                let outcome = build.await;
-                this.inner.names.first_uses.lock().remove(&key);
-                let outcome = outcome.map_err(|error| Error::internal(format!("the build was cut short: {error}")))?;
-                outcome.unwrap_or_else(|| Err(stopping()))
-            };
-            let outcome = outcome.boxed().shared();
-            tokio::spawn(outcome.clone());
-            outcome
+            let this = self.clone();
+            let project = project.clone();
+            let key = key.clone();
+            let build = tokio::spawn(async move {
+                let built = this.tasks.unless_stopping(this.build_and_store(&project, &key.0, entry)).await;
+                this.first_uses.lock().remove(&key);
+                built?
+            });
+            async move { build.await? }.boxed().shared()
         };
-        first_uses.entry(key.clone()).or_insert_with(start).clone()
+        self.first_uses.lock().entry(key.clone()).or_insert_with(start).clone()
     }
 
-    async fn build_and_store(&self, project: &str, name: &str, entry: Option<Arc<Entry>>) -> Result<Held> {
+    async fn build_and_store(&self, project: &Project, name: &str, entry: Option<Arc<Entry>>) -> Result<Held> {
         // Another call may have finished between the caller's look and the start of this one.
         if let Some(held) = self.built(project, name, entry.is_none()) {
             return Ok(held);
         }
-        let builder = self.inner.builder.get().ok_or_else(|| Error::internal("the server is still starting"))?;
-        let held = builder.build(project, name, entry.clone()).await?;
+        let (built, until_built) = oneshot::channel();
+        let _ = self.builds.send(BuildRequest { project: project.clone(), name: name.into(), entry: entry.clone(), built });
+        let held = until_built.await.map_err(|_| Error::internal("the build was cut short"))??;
         let Some(asked) = entry else {
-            self.inner.names.builtins.lock().insert(name.to_owned(), held.clone());
+            self.built_in.lock().insert(name.to_owned(), Some(held.clone()));
             return Ok(held);
         };
-        let _writing = self.inner.names.writing.lock().await;
+        let _writing = self.writing.lock().await;
         if let Some(current) = self.named(project, name)
             && current.definition.declaration == asked.definition.declaration
-            && current.definition.target.is_none()
+            && current.declared_target().is_none()
         {
             let mut entry = Entry::clone(&current);
-            entry.definition.target = Some(held.target.clone());
+            entry.declare(Some(held.target.clone()));
             self.commit(project, vec![entry], Vec::new()).await?;
         }
         Ok(held)
     }
 }
 
-pub(super) fn no_template(project: &str, reference: &str) -> Error {
+pub(super) fn no_template(project: &Project, reference: &str) -> Error {
     Error::not_found(format!("template {reference:?} does not exist in project {project:?}"))
 }

@@ -1,198 +1,198 @@
-//! The task that fills the shelves, with the room that callers leave.
+//! The tasks that keep the sets true to the names, and fill them with the room that callers leave.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Configure, Start};
+use aenv_model::Project;
+use aenv_node_api::{Configure, State};
 use aenv_wire::init::{Hook, Init};
+use futures::future::join_all;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::{Role, Shelf, ready_spares};
-use crate::sandboxes::{Launch, Purpose, Slots, over_limit};
-use crate::{Control, Error, ErrorKind, Held, Result};
+use super::sets::{Purpose, SetId, Sets};
+use super::{Pools, end_all};
+use crate::names::NamesChanged;
+use crate::sandbox::{Role, Sandbox, Stage};
+use crate::table::{Row, Rows};
+use crate::{Error, ErrorKind, Held, Result};
 
-const REHEARSAL: Duration = Duration::from_secs(30);
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const FIRST_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
-struct Rehearsed {
-    spare: Launch,
-    took: Duration,
-}
-
-impl Shelf {
-    fn lacks(&self) -> bool {
-        // One at a time is enough to build a target, or to learn whether a failure has passed.
-        let probing = self.held.is_none() || self.failures > 0;
-        self.ready.len() + self.starting < self.wanted && !(probing && self.starting > 0)
-    }
-
-    /// Backs off, and logs a cause only when it is new.
-    pub(super) fn fail(&mut self, error: Error) {
-        if self.error.is_none() {
-            tracing::warn!(project = self.project, name = self.name, %error, "cannot keep sandboxes warm");
+impl Pools {
+    pub(crate) fn start(self: &Arc<Self>, changes: mpsc::UnboundedReceiver<NamesChanged>) {
+        for project in self.names.projects() {
+            for (name, _) in self.names.pools(&project) {
+                self.follow_name(&mut self.sets.lock(), &project, &name);
+            }
         }
-        self.not_before = Instant::now() + (FIRST_RETRY * (1 << self.failures.min(8))).min(LONGEST_RETRY);
-        self.failures += 1;
-        self.error = Some(error);
-        if self.is_warm() {
-            self.wanted = self.ready.len();
+        let tasks = &self.launcher.tasks;
+        tasks.in_background(self.clone().follow_names(changes));
+        tasks.in_background(self.clone().keep_full());
+        if let Some(shortages) = self.launcher.node.memory_shortages() {
+            tasks.in_background(self.clone().give_way(shortages));
         }
     }
-}
 
-impl Control {
-    pub(crate) async fn keep_pools(self) {
-        let mut changed = self.inner.pools.changed.subscribe();
+    async fn follow_names(self: Arc<Self>, mut changes: mpsc::UnboundedReceiver<NamesChanged>) {
+        while let Some(NamesChanged { project, names, followed }) = changes.recv().await {
+            let mut rows = self.launcher.table.lock();
+            let mut sets = self.sets.lock();
+            let surplus = names.iter().flat_map(|name| self.follow_name(&mut sets, &project, name)).collect();
+            let surplus = end_all(&mut rows, surplus);
+            let launcher = self.launcher.clone();
+            self.launcher.tasks.room_changed();
+            self.launcher.tasks.spawn(async move {
+                join_all(surplus.iter().map(|row| launcher.discard(row))).await;
+                drop(followed);
+            });
+        }
+    }
+
+    /// When the node is short of memory, the owner with the most spares gives one up.
+    async fn give_way(self: Arc<Self>, mut shortages: mpsc::UnboundedReceiver<oneshot::Sender<bool>>) {
+        while let Some(reply) = shortages.recv().await {
+            let this = self.clone();
+            self.launcher.tasks.spawn(async move {
+                let most = this.ready_spares().into_values().max_by_key(Vec::len).unwrap_or_default();
+                let _ = reply.send(this.end_first_of(&most).await);
+            });
+        }
+    }
+
+    async fn keep_full(self: Arc<Self>) {
+        let mut changed = self.launcher.tasks.room_changes();
         loop {
-            let next = self.tend_shelves();
+            let next = self.tend();
             let _ = tokio::time::timeout_at(next, changed.changed()).await;
         }
     }
 
     /// Starts the refills that there is room for, and says when to look again.
-    fn tend_shelves(&self) -> Instant {
+    fn tend(self: &Arc<Self>) -> Instant {
         let now = Instant::now();
-        let slots = self.inner.sandboxes.read();
-        let mut shelves = self.inner.pools.shelves.lock();
-        let expired = shelves.extract_if(.., |shelf| matches!(shelf.role, Role::Warm { until } if until <= now));
-        if expired.map(|shelf| shelf.ready.into_iter().for_each(|spare| self.discard_later(spare.id))).count() > 0 {
-            self.inner.pools.notify();
-        }
-
-        self.end_surplus(&slots, &mut shelves);
-        let mut room = self.room_for_spares(&slots, &mut shelves);
-        // Owners that get no more refills in this round.
-        let mut passed = HashSet::new();
-        loop {
-            let is_due = |shelf: &Shelf| shelf.lacks() && shelf.not_before <= now && !passed.contains(shelf.owner());
-            let due = shelves.iter_mut().filter(|shelf| is_due(shelf));
-            let Some(shelf) = due.min_by_key(|shelf| shelf.ready.len() + shelf.starting) else { break };
-            let (this, id, project) = (self.clone(), shelf.id, shelf.project.clone());
-            if let Some(held) = shelf.held.clone() {
-                let has_room = room.get(shelf.owner()) != Some(&0);
-                let Some(turn) = has_room.then(|| self.inner.lines.try_refill(shelf.owner())).flatten() else {
-                    passed.insert(shelf.owner().to_owned());
-                    continue;
-                };
-                room.entry(shelf.owner().to_owned()).and_modify(|room| *room -= 1);
-                let spare = Launch::new(&held.target.profile, Vec::new(), &shelf.template_id, None, None);
-                self.inner.unlisted.add(spare.id.clone(), &project, Purpose::Spare, &held.target.profile);
-                self.inner.operations.spawn(async move {
-                    let sandbox = spare.id.clone();
-                    let outcome = this.start_spare(&project, spare, &held).await;
-                    if outcome.is_err() {
-                        this.inner.unlisted.remove(&sandbox, Purpose::Spare);
-                    }
-                    this.shelve(id, outcome.map(Some));
-                    // Only now, so that a failure is known before the next refill begins.
-                    drop(turn);
-                });
+        let mut rows = self.launcher.table.lock();
+        let mut sets = self.sets.lock();
+        while let Some((_, id)) = sets.next_timer().filter(|(time, _)| *time <= now) {
+            if sets.get(id).is_some_and(|set| matches!(set.purpose, Purpose::Warm { until } if until <= now)) {
+                self.discard_later(&mut rows, sets.remove(id));
+                self.launcher.tasks.room_changed();
             } else {
-                // A finished build replaces this shelf with one that has a target.
-                let name = shelf.name.clone();
-                self.in_background(async move { this.shelve(id, this.resolve(&project, &name).await.map(|_| None)) });
+                sets.edit(id, |set| set.no_refill_before = None);
             }
-            shelf.starting += 1;
         }
-
-        let retries = shelves.iter().filter(|shelf| shelf.lacks()).map(|shelf| shelf.not_before);
-        let expiries = shelves.iter().filter_map(|shelf| match shelf.role {
-            Role::Warm { until } => Some(until),
-            _ => None,
-        });
-        retries.chain(expiries).filter(|time| *time > now).fold(now + LONGEST_RETRY, Instant::min)
-    }
-
-    /// The owners of shelves that have a limit, each with that limit.
-    fn limited_owners(&self, shelves: &[Shelf]) -> Vec<(String, usize)> {
-        let owners: HashSet<_> = shelves.iter().map(Shelf::owner).collect();
-        owners.into_iter().filter_map(|owner| Some((owner.to_owned(), self.sandbox_limit(owner)?))).collect()
+        for owner in sets.owners_with_spares() {
+            self.end_surplus(&mut rows, &mut sets, &owner);
+        }
+        let no_refill_before = Some(*self.no_refill_before.lock()).filter(|time| *time > now);
+        if no_refill_before.is_none() {
+            self.refill(&mut rows, &mut sets);
+        }
+        sets.next_timer().map(|(time, _)| time).into_iter().chain(no_refill_before).fold(now + LONGEST_SLEEP, Instant::min)
     }
 
     /// Ends the spares that their project's limit no longer has room for.
-    fn end_surplus(&self, slots: &Slots, shelves: &mut [Shelf]) {
-        for (owner, limit) in self.limited_owners(shelves) {
-            let surplus = self.census(slots, &owner).staying().saturating_sub(limit);
-            if surplus == 0 {
-                continue;
-            }
-            for spare in ready_spares(shelves).remove(&owner).into_iter().flatten().take(surplus) {
-                if shelves.iter_mut().any(|shelf| shelf.give_up(&spare)) {
-                    self.discard_later(spare);
-                }
-            }
+    fn end_surplus(&self, rows: &mut Rows, sets: &mut Sets, owner: &Project) {
+        let Some(limit) = self.launcher.projects.sandbox_limit(owner) else { return };
+        while rows.counts(owner).staying() > limit {
+            let Some(spare) = sets.fullest(owner).next().and_then(|set| set.ready().back()).cloned() else { return };
+            sets.take_spare(&spare);
+            self.discard_later(rows, vec![spare]);
         }
     }
 
-    /// How many more spares each owner that has a limit may start. Shelves that will get none are told so.
-    fn room_for_spares(&self, slots: &Slots, shelves: &mut [Shelf]) -> HashMap<String, usize> {
-        let mut rooms = HashMap::new();
-        for (owner, limit) in self.limited_owners(shelves) {
-            let census = self.census(slots, &owner);
-            for shelf in shelves.iter_mut().filter(|shelf| shelf.owner() == owner) {
-                if census.staying() < limit || !shelf.lacks() || shelf.held.is_none() || shelf.starting > 0 {
-                    shelf.capped = None;
+    fn refill(self: &Arc<Self>, rows: &mut Rows, sets: &mut Sets) {
+        // Owners that get no more refills in this round.
+        let mut passed = HashSet::new();
+        while let Some(id) = sets.emptiest(|owner| !passed.contains(owner)) {
+            let Some(set) = sets.get(id) else { return };
+            let this = self.clone();
+            if let Some(held) = set.held.clone() {
+                let owner = set.project.owner();
+                let counts = rows.counts(&owner);
+                let limit = self.launcher.projects.sandbox_limit(&owner);
+                let has_room = limit.is_none_or(|limit| counts.staying() + counts.leaving < limit);
+                let permit = if has_room { self.queues.try_refill(&owner) } else { None };
+                let Some(permit) = permit else {
+                    passed.insert(owner);
                     continue;
-                }
-                let error = over_limit("project", &owner, limit, census.staying(), shelf.wanted - shelf.ready.len());
-                if shelf.is_warm() {
-                    shelf.fail(error);
-                    self.inner.pools.notify();
-                } else if shelf.capped.replace(error).is_none() {
-                    self.inner.pools.notify();
-                }
+                };
+                let profile = held.target.profile.clone();
+                let row = rows.insert(Sandbox::new(Role::Spare, &set.project, &set.template_id, profile, None, None));
+                self.launcher.tasks.spawn(async move {
+                    let outcome = this.start_spare(&row, &held).await;
+                    this.spare_started(id, row, outcome);
+                    // Only now, so that a failure is known before the next refill begins.
+                    drop(permit);
+                });
+            } else {
+                // A finished build replaces this set with one that has a target.
+                let project = set.project.clone();
+                let name = set.name.clone();
+                self.launcher.tasks.in_background(async move {
+                    let built = this.names.resolve(&project, &name).await;
+                    this.sets.lock().edit(id, |set| {
+                        set.starting -= 1;
+                        built.map(drop).unwrap_or_else(|error| set.fail(error));
+                    });
+                    this.launcher.tasks.room_changed();
+                });
             }
-            rooms.insert(owner, limit.saturating_sub(census.staying() + census.leaving));
+            sets.edit(id, |set| set.starting += 1);
         }
-        rooms
     }
 
     /// Its `on-fork` commands wait for the claim, when they can see their final values. An empty command is run
-    /// now, so that the claimer's first does not wait for the pages and files that every command needs.
-    async fn start_spare(&self, project: &str, spare: Launch, held: &Held) -> Result<Rehearsed> {
-        let profile = &held.target.profile;
-        self.check_profile(project, profile)?;
-        let launch = Launch { mounts: self.mounts(project, &profile.mounts)?, ..spare };
-        self.node().start(Start { is_spare: true, ..launch.request(project, &held.target.snapshot, profile) }).await?;
-        let rehearsal = Hook { command: ":".into(), user: None, timeout_ms: REHEARSAL.as_millis() as u64 };
-        let init = Some(Init { run: vec![rehearsal], ..Init::default() });
+    /// now, so that the claimer's first does not wait for the pages and files that every command needs. Gives how long
+    /// that took.
+    async fn start_spare(&self, row: &Row, held: &Held) -> Result<Duration> {
+        let spare = row.get();
+        self.launcher.check_profile(&spare.project, &spare.profile)?;
+        self.launcher.ask(self.launcher.start_request(&spare, &held.target.snapshot)?).await?;
+        let empty = Hook { command: ":".into(), user: None, timeout_ms: FIRST_COMMAND_TIMEOUT.as_millis() as u64 };
+        let init = Some(Init { run: vec![empty], ..Init::default() });
         let began = Instant::now();
-        match self.node().configure(Configure { sandbox: launch.id.clone(), network: None, mounts: None, init }).await {
+        match self.launcher.ask(Configure { sandbox: spare.id.clone(), network: None, mounts: None, init }).await {
             // An image need not have a shell.
-            Err(error) if error.kind != ErrorKind::Invalid => {
-                self.discard(&launch.id).await;
-                Err(error.into())
-            }
-            _ => Ok(Rehearsed { spare: launch, took: began.elapsed() }),
+            Err(error) if error.kind != ErrorKind::Invalid => Err(error),
+            _ => Ok(began.elapsed()),
         }
     }
 
-    fn shelve(&self, id: u64, outcome: Result<Option<Rehearsed>>) {
-        let mut shelves = self.inner.pools.shelves.lock();
-        let unwanted = match (shelves.iter_mut().find(|shelf| shelf.id == id), outcome) {
-            (None, outcome) => outcome.ok().flatten().map(|rehearsed| rehearsed.spare),
-            (Some(shelf), Err(error)) => {
-                shelf.starting -= 1;
-                shelf.fail(error);
-                None
-            }
-            (Some(shelf), Ok(rehearsed)) => {
-                shelf.starting -= 1;
-                // `warm` has given up on the rest after a failure, and its caller is yet to hear why.
-                if !shelf.is_warm() {
-                    (shelf.failures, shelf.error) = (0, None);
+    fn spare_started(&self, id: SetId, row: Arc<Row>, outcome: Result<Duration>) {
+        let mut rows = self.launcher.table.lock();
+        let mut sets = self.sets.lock();
+        rows.update(&row, Sandbox::hand_out);
+        let spare = row.get();
+        let outcome = outcome.and_then(|took| match spare.state() {
+            State::Stopped => Err(Error::internal("a warm sandbox stopped as it started")),
+            _ => Ok(took),
+        });
+        let is_wanted = sets.edit(id, |set| {
+            set.starting -= 1;
+            match outcome {
+                Ok(took) => set.first_command = took,
+                Err(error) => {
+                    set.fail(error);
+                    return false;
                 }
-                if let Some(Rehearsed { spare, took }) = rehearsed {
-                    shelf.ready.push_back(spare);
-                    shelf.rehearsal = took;
-                }
-                if shelf.ready.len() > shelf.wanted { shelf.ready.pop_back() } else { None }
             }
-        };
-        if let Some(spare) = unwanted {
-            self.discard_later(spare.id);
+            // `warm` has given up on the rest after a failure, and its caller is yet to hear why.
+            if !set.is_warm() {
+                set.failures = 0;
+                set.error = None;
+            }
+            set.ready().len() < set.wanted
+        });
+        if is_wanted == Some(true) && spare.stage != Stage::Ending {
+            sets.put_spare(id, spare.id.clone());
+        } else {
+            // A grant's revocation may have discarded it before the node had it.
+            let row = if rows.has(&row) { row } else { rows.insert(Sandbox::clone(&spare)) };
+            self.discard_later(&mut rows, vec![row.get().id.clone()]);
         }
-        self.inner.pools.notify();
+        self.launcher.tasks.room_changed();
     }
 }

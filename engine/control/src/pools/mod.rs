@@ -1,31 +1,36 @@
 //! Sandboxes started ahead of time, for pools and for `warm`.
 //!
-//! Each name's spares sit on a shelf. A claim resolves its name first and then takes any spare of that snapshot, so it
-//! cannot get a stale one. A spare leaves its shelf once and never returns.
+//! A claim resolves its name first and then takes any spare of that snapshot, so it cannot get a stale one.
 
 mod keeper;
+mod sets;
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, VecDeque};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_model::Project;
 use aenv_node_api::SandboxId;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::sandboxes::{Launch, seconds};
-use crate::{Control, DEFAULT_TAG, Definition, Error, Held, MAX_FORKS, Project, Result, Target, stopping};
+use self::sets::{Purpose, SetId, Sets, SpareSet};
+use crate::admission::over_limit;
+use crate::launcher::Launcher;
+use crate::queues::Queues;
+use crate::sandbox::seconds;
+use crate::table::{Row, Rows};
+use crate::{DEFAULT_TAG, Definition, Error, Held, MAX_FORKS, Names, Result, Snapshots, Target};
 
 /// How long a change waits for a pool's new spares before it switches without them.
 const ROLL_OVER: Duration = Duration::from_secs(60);
-/// How long a caller waits for a shelf that is making no progress.
+/// How long a caller waits for a set that is making no progress.
 const STALLED: Duration = Duration::from_secs(600);
 /// The least and the most that a refill waits after a claim, so as not to compete with the claimer's first command.
 const AFTER_CLAIM: (Duration, Duration) = (Duration::from_millis(25), Duration::from_secs(1));
-const AFTER_EVICTION: Duration = Duration::from_secs(1);
+const AFTER_GIVING_WAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolStatus {
@@ -44,349 +49,306 @@ pub struct SpareStatus {
     pub ready: usize,
 }
 
-#[derive(Default)]
-pub(crate) struct Pools {
-    shelves: Mutex<Vec<Shelf>>,
-    changed: watch::Sender<()>,
-    next_id: AtomicU64,
-}
-
-struct Shelf {
-    id: u64,
-    project: String,
-    name: String,
-    template_id: String,
-    /// Absent for a pool whose target is yet to be built.
-    held: Option<Held>,
-    role: Role,
-    /// How many it should have. A claim or a failure lowers it for `warm`, which is not refilled.
-    wanted: usize,
-    ready: VecDeque<Launch>,
-    starting: usize,
-    /// How long the newest spare took over its empty command, which is about what a claimer's first will need.
-    rehearsal: Duration,
-    not_before: Instant,
-    failures: u32,
-    error: Option<Error>,
-    /// Present while its project's limit leaves no room for the spares that it lacks.
-    capped: Option<Error>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Pool,
-    /// A pool's next version, filling before the switch.
-    Staged,
-    Warm {
-        until: Instant,
-    },
-}
-
-impl Shelf {
-    fn is_warm(&self) -> bool {
-        matches!(self.role, Role::Warm { .. })
-    }
-
-    fn is_pool(&self, project: &str, name: &str) -> bool {
-        self.role == Role::Pool && self.project == project && self.name == name
-    }
-
-    fn owner(&self) -> &str {
-        Project::of(&self.project).owner()
-    }
-
-    /// False if it does not have that spare.
-    fn give_up(&mut self, id: &SandboxId) -> bool {
-        let Some(position) = self.ready.iter().position(|spare| spare.id == *id) else { return false };
-        self.ready.remove(position);
-        if self.is_warm() {
-            self.wanted = self.wanted.saturating_sub(1);
-        }
-        true
-    }
-
-    /// Everything else about a spare can be changed when it is claimed.
-    fn suits(&self, project: &str, target: &Target) -> bool {
-        let own = self.held.as_ref().map(|held| &held.target);
-        self.project == project
-            && own.is_some_and(|own| own.snapshot == target.snapshot && own.profile.machine == target.profile.machine)
-    }
-}
-
-/// By owner: first those of `.dev`, and then the last of the fullest shelves.
-fn ready_spares(shelves: &[Shelf]) -> HashMap<String, Vec<SandboxId>> {
-    let mut spares = Vec::new();
-    for shelf in shelves {
-        let is_dev = Project::of(&shelf.project).is_dev();
-        spares.extend(shelf.ready.iter().enumerate().map(|(depth, spare)| ((is_dev, depth), shelf.owner(), spare)));
-    }
-    spares.sort_by_key(|(rank, ..)| Reverse(*rank));
-    let mut by_owner = HashMap::<_, Vec<_>>::new();
-    for (_, owner, spare) in spares {
-        by_owner.entry(owner.to_owned()).or_default().push(spare.id.clone());
-    }
-    by_owner
+pub struct Pools {
+    launcher: Arc<Launcher>,
+    names: Arc<Names>,
+    snapshots: Arc<Snapshots>,
+    queues: Queues,
+    sets: Mutex<Sets>,
+    /// Keeps refills from taking the room that a spare has just given up.
+    no_refill_before: Mutex<Instant>,
 }
 
 impl Pools {
-    /// Hears whenever a shelf changes or a guest goes.
-    pub(crate) fn changes(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
+    pub(crate) fn new(launcher: Arc<Launcher>, names: Arc<Names>, snapshots: Arc<Snapshots>, queues: Queues) -> Arc<Self> {
+        let no_refill_before = Mutex::new(Instant::now());
+        Arc::new(Self { launcher, names, snapshots, queues, sets: Mutex::default(), no_refill_before })
     }
 
-    pub(crate) fn notify(&self) {
-        self.changed.send_replace(());
-    }
-
-    pub(crate) fn notifier(&self) -> watch::Sender<()> {
-        self.changed.clone()
-    }
-
-    fn shelf(&self, project: &str, name: &str, template_id: String, held: Option<Held>, role: Role) -> Shelf {
-        Shelf {
-            id: self.next_id.fetch_add(1, Ordering::Relaxed),
-            project: project.to_owned(),
-            name: name.to_owned(),
-            template_id,
-            held,
-            role,
-            wanted: 0,
-            ready: VecDeque::new(),
-            starting: 0,
-            rehearsal: Duration::ZERO,
-            not_before: Instant::now(),
-            failures: 0,
-            error: None,
-            capped: None,
-        }
-    }
-}
-
-/// Shelves that are filling for a change. Those that the change did not take over go when this is dropped.
-pub(crate) struct Staged {
-    control: Control,
-    shelves: Vec<u64>,
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        let mut shelves = self.control.inner.pools.shelves.lock();
-        let unused = shelves.extract_if(.., |shelf| shelf.role == Role::Staged && self.shelves.contains(&shelf.id));
-        unused.flat_map(|shelf| shelf.ready).for_each(|spare| self.control.discard_later(spare.id));
-    }
-}
-
-impl Control {
-    pub fn pools(&self, project: &str) -> Vec<PoolStatus> {
-        let (specs, claimed) = (self.pool_specs(project, |_, _| true), self.claimed(project));
-        let shelves = self.inner.pools.shelves.lock();
-        let status = specs.into_iter().map(|(name, spec)| {
-            let shelf = shelves.iter().find(|shelf| shelf.is_pool(project, &name));
+    pub fn statuses(&self, project: &Project) -> Vec<PoolStatus> {
+        let specs = self.names.pools(project);
+        let rows = self.launcher.table.lock();
+        let sets = self.sets.lock();
+        let statuses = specs.into_iter().map(|(name, spec)| {
+            let set = sets.pool(project, &name).map(|(_, set)| set);
+            let error = set.and_then(|set| set.error.clone().or_else(|| self.limit_reached(&rows, set)));
             PoolStatus {
-                ready: shelf.map_or(0, |shelf| shelf.ready.len()),
-                claimed: claimed.get(&name).copied().unwrap_or(0),
+                ready: set.map_or(0, |set| set.ready().len()),
+                claimed: rows.claimed(project, &name),
                 warm: spec.warm,
                 max: spec.max,
-                error: shelf.and_then(|shelf| shelf.error.as_ref().or(shelf.capped.as_ref())).map(Error::to_string),
+                error: error.map(|error| error.message),
                 name,
             }
         });
-        status.collect()
+        statuses.collect()
     }
 
     /// What `warm` has left ready.
-    pub fn spares(&self, project: &str) -> Vec<SpareStatus> {
-        let shelves = self.inner.pools.shelves.lock();
-        let warm = shelves.iter().filter(|shelf| shelf.is_warm() && shelf.project == project && shelf.wanted > 0);
-        warm.map(|shelf| SpareStatus { name: shelf.name.clone(), ready: shelf.ready.len() }).collect()
+    pub fn spares(&self, project: &Project) -> Vec<SpareStatus> {
+        let sets = self.sets.lock();
+        let warm = sets.all().filter(|set| set.is_warm() && set.project == *project && set.wanted > 0);
+        let mut spares: Vec<_> = warm.map(|set| SpareStatus { name: set.name.clone(), ready: set.ready().len() }).collect();
+        spares.sort_by(|a, b| a.name.cmp(&b.name));
+        spares
+    }
+
+    /// Adds or replaces names in one transaction. Their snapshots must be held.
+    ///
+    /// A pool whose target changes first gets warm sandboxes of the new one, so that it is never empty. Once this
+    /// returns, no claim gets the old one.
+    pub async fn define(
+        self: &Arc<Self>,
+        project: &Project,
+        definitions: Vec<(Definition, Option<Target>)>,
+        adopt: bool,
+    ) -> Result<()> {
+        let targets = definitions.iter().filter_map(|(_, target)| target.as_ref());
+        let references: Vec<_> = targets.filter_map(|target| self.snapshots.reference(&target.snapshot)).collect();
+        let this = self.clone();
+        let project = project.clone();
+        let define = async move {
+            let _references = references;
+            this.names.check_definitions(&project, &definitions, adopt)?;
+            let next_versions = this.add_next_versions(&project, &definitions);
+            // A failure shows in the pool's status. It must not keep the old version in service.
+            let fills = next_versions.iter().map(|(id, enough)| this.until_filled(*id, *enough));
+            let _ = tokio::time::timeout(ROLL_OVER, join_all(fills)).await;
+            let defined = this.names.define(&project, definitions, adopt).await;
+            let mut rows = this.launcher.table.lock();
+            let mut sets = this.sets.lock();
+            for (id, _) in next_versions {
+                if sets.get(id).is_some_and(|set| set.purpose == Purpose::NextVersion) {
+                    this.discard_later(&mut rows, sets.remove(id));
+                }
+            }
+            defined
+        };
+        self.launcher.tasks.finish(define).await
     }
 
     /// Waits until a pool has started as many as it lacks now, or a refill fails. Claims meanwhile do not hold it up.
-    pub async fn pool_filled(&self, project: &str, name: &str) -> Result<()> {
-        self.filled(|shelf| shelf.is_pool(project, name), usize::MAX).await
+    pub async fn filled(&self, project: &Project, name: &str) -> Result<()> {
+        let Some(id) = self.sets.lock().pool(project, name).map(|(id, _)| id) else { return Ok(()) };
+        self.until_filled(id, usize::MAX).await
     }
 
     /// Builds a name if need be and tops its spares up to `count`. They last `ttl` seconds and are not refilled.
     /// Returns how many are ready.
-    pub async fn warm(&self, project: &str, reference: &str, count: u32, ttl: u64) -> Result<usize> {
+    pub async fn warm(&self, project: &Project, reference: &str, count: u32, ttl: u64) -> Result<usize> {
         if count > MAX_FORKS {
             return Err(Error::invalid(format!("the count must be 0 to {MAX_FORKS}, not {count}")));
         }
-        let resolved = self.resolve_named(project, reference).await?;
+        let resolved = self.names.resolve_named(project, reference).await?;
         let target = resolved.held.target.clone();
-        self.check_profile(project, &target.profile)?;
-        let pools = &self.inner.pools;
-        let own = |shelf: &Shelf| shelf.is_warm() && shelf.name == resolved.name && shelf.suits(project, &target);
+        self.launcher.check_profile(project, &target.profile)?;
         if count > 0 {
-            let until = Instant::now() + seconds(ttl).to_std().unwrap_or_default();
-            let mut shelves = pools.shelves.lock();
-            let others = shelves.iter().filter(|shelf| !own(shelf) && shelf.suits(project, &target));
-            let elsewhere: usize = others.map(|shelf| shelf.ready.len()).sum();
-            let position = shelves.iter().position(own).unwrap_or_else(|| {
-                let (template_id, held) = (resolved.template_id.clone(), Some(resolved.held.clone()));
-                shelves.push(pools.shelf(project, &resolved.name, template_id, held, Role::Warm { until }));
-                shelves.len() - 1
-            });
-            let shelf = &mut shelves[position];
-            shelf.wanted = shelf.wanted.max((count as usize).saturating_sub(elsewhere));
-            (shelf.role, shelf.not_before) = (Role::Warm { until }, Instant::now());
-            (shelf.failures, shelf.error) = (0, None);
-            pools.notify();
+            let purpose = Purpose::Warm { until: Instant::now() + seconds(ttl).to_std().unwrap_or_default() };
+            let id = {
+                let mut sets = self.sets.lock();
+                let own = sets.named(project, &resolved.name).into_iter().find(|(_, it)| it.is_warm() && it.suits(&target));
+                let id = own.map(|(id, _)| id).unwrap_or_else(|| sets.add(project, &resolved.name, purpose));
+                let others = sets.suiting(project, &target).filter(|(other, _)| *other != id);
+                let elsewhere: usize = others.map(|(_, set)| set.ready().len()).sum();
+                sets.edit(id, |set| {
+                    let wanted = set.wanted.max((count as usize).saturating_sub(elsewhere));
+                    self.aim(set, purpose, wanted, resolved.template_id, Some(resolved.held));
+                    set.no_refill_before = None;
+                    set.failures = 0;
+                    set.error = None;
+                });
+                id
+            };
+            self.launcher.tasks.room_changed();
+            self.until_filled(id, usize::MAX).await?;
         }
-        self.filled(|shelf| count > 0 && own(shelf), usize::MAX).await?;
-        let shelves = pools.shelves.lock();
-        Ok(shelves.iter().filter(|shelf| shelf.suits(project, &target)).map(|shelf| shelf.ready.len()).sum())
-    }
-
-    /// Waits until a shelf has `enough` or all that it wants, has grown by that many, is capped, or is gone.
-    async fn filled(&self, which: impl Fn(&Shelf) -> bool, enough: usize) -> Result<()> {
-        let mut changed = self.inner.pools.changed.subscribe();
-        let (mut last, mut grown, mut deadline) = (None, 0, Instant::now() + STALLED);
-        loop {
-            {
-                let shelves = self.inner.pools.shelves.lock();
-                let Some(shelf) = shelves.iter().find(|shelf| which(shelf)) else { return Ok(()) };
-                if let Some(error) = &shelf.error {
-                    return Err(error.clone());
-                }
-                let newest = shelf.ready.back().map(|spare| spare.id.clone());
-                if newest.is_some() && newest != last {
-                    (last, grown, deadline) = (newest, grown + 1, Instant::now() + STALLED);
-                }
-                if shelf.capped.is_some() || shelf.ready.len().max(grown) >= shelf.wanted.min(enough) {
-                    return Ok(());
-                }
-            }
-            tokio::select! {
-                _ = changed.changed() => {}
-                () = self.stopping().cancelled() => return Err(stopping()),
-                () = tokio::time::sleep_until(deadline) => {
-                    return Err(Error::internal("no warm sandbox has started for ten minutes: the host is too busy"));
-                }
-            }
-        }
+        Ok(self.sets.lock().suiting(project, &target).map(|(_, set)| set.ready().len()).sum())
     }
 
     /// Takes a spare of the target: one that would expire if there is one, then the named pool's, then any.
-    pub(crate) fn take_spare(&self, project: &str, target: &Target, pool: Option<&str>) -> Option<Launch> {
-        let mut shelves = self.inner.pools.shelves.lock();
-        let stocked = shelves.iter_mut().filter(|shelf| !shelf.ready.is_empty() && shelf.suits(project, target));
-        let shelf = stocked.min_by_key(|shelf| (!shelf.is_warm(), pool != Some(shelf.name.as_str())))?;
-        if shelf.is_warm() {
-            shelf.wanted = shelf.wanted.saturating_sub(1);
-        } else if shelf.ready.len() >= shelf.wanted {
-            shelf.not_before = Instant::now() + shelf.rehearsal.clamp(AFTER_CLAIM.0, AFTER_CLAIM.1);
+    pub(crate) fn claim(&self, rows: &Rows, project: &Project, target: &Target, pool: Option<&str>) -> Option<Arc<Row>> {
+        let mut sets = self.sets.lock();
+        let first = sets.suiting(project, target).next()?;
+        let named = pool.and_then(|pool| sets.pool(project, pool));
+        let named = named.filter(|(_, set)| !first.1.is_warm() && !set.ready().is_empty() && set.suits(target));
+        let (id, set) = named.unwrap_or(first);
+        let spare = set.ready().front()?.clone();
+        if !set.is_warm() && set.ready().len() >= set.wanted {
+            let until = Instant::now() + set.first_command.clamp(AFTER_CLAIM.0, AFTER_CLAIM.1);
+            sets.edit(id, |set| set.no_refill_before = Some(until));
         }
-        self.inner.pools.notify();
-        shelf.ready.pop_front()
+        sets.take_spare(&spare);
+        self.launcher.tasks.room_changed();
+        rows.row(&spare)
     }
 
-    /// Each owner's, in the order in which they are best given up.
-    pub(crate) fn ready_spares(&self) -> HashMap<String, Vec<SandboxId>> {
-        ready_spares(&self.inner.pools.shelves.lock())
-    }
-
-    /// Takes a spare off its shelf, for the caller to kill. False if it is on none.
-    pub(crate) fn give_up_spare(&self, id: &SandboxId) -> bool {
-        self.inner.pools.shelves.lock().iter_mut().any(|shelf| shelf.give_up(id))
-    }
-
-    /// Keeps refills from taking the room that an eviction is making.
-    pub(crate) fn delay_refills(&self) {
-        let until = Instant::now() + AFTER_EVICTION;
-        for shelf in self.inner.pools.shelves.lock().iter_mut() {
-            shelf.not_before = shelf.not_before.max(until);
-        }
-    }
-
-    /// The name of a pool, or of what `warm` started, whose spares mount the volume.
-    pub(crate) fn spares_mounting(&self, project: &str, volume: &str) -> Option<String> {
-        let mounts = |held: &Held| held.target.profile.mounts.iter().any(|mount| mount.volume == volume);
-        let shelves = self.inner.pools.shelves.lock();
-        let mut stocked = shelves.iter().filter(|shelf| shelf.project == project && shelf.wanted > 0);
-        stocked.find(|shelf| shelf.held.as_ref().is_some_and(mounts)).map(|shelf| shelf.name.clone())
-    }
-
-    /// Whether the sandbox was a spare.
-    pub(crate) fn spare_died(&self, id: &SandboxId, cause: &str) -> bool {
-        let mut shelves = self.inner.pools.shelves.lock();
-        let Some(shelf) = shelves.iter_mut().find(|shelf| shelf.ready.iter().any(|spare| spare.id == *id)) else {
-            return false;
+    /// Each owner's, in the order in which they are best given up: first those of `.dev`, and then the last of the
+    /// fullest sets.
+    pub(crate) fn ready_spares(&self) -> HashMap<Project, Vec<SandboxId>> {
+        let sets = self.sets.lock();
+        let in_order = |owner: &Project| {
+            let mut spares = Vec::new();
+            for set in sets.fullest(owner) {
+                spares.extend(set.ready().iter().enumerate().map(|(depth, spare)| ((set.project.is_dev(), depth), spare)));
+            }
+            spares.sort_by_key(|(rank, _)| Reverse(*rank));
+            spares.into_iter().map(|(_, spare)| spare.clone()).collect()
         };
-        shelf.ready.retain(|spare| spare.id != *id);
-        // Those that die together, as with their node, are one failure.
-        shelf.failures = 0;
-        shelf.fail(Error::internal(format!("a warm sandbox stopped: {cause}")));
-        self.discard_later(id.clone());
-        self.inner.pools.notify();
+        sets.owners_with_spares().into_iter().map(|owner| (owner.clone(), in_order(&owner))).collect()
+    }
+
+    /// Makes room by ending the first of these that is still a spare. False if none is.
+    pub(crate) async fn end_first_of(&self, spares: &[SandboxId]) -> bool {
+        let Some(row) = spares.iter().find_map(|spare| self.withdraw(spare)) else { return false };
+        *self.no_refill_before.lock() = Instant::now() + AFTER_GIVING_WAY;
+        let _ = self.launcher.discard(&row).await;
         true
     }
 
-    /// Gives each pool whose target is about to change as many new spares as it has old ones.
-    pub(crate) async fn stage_pools(&self, project: &str, definitions: &[Definition]) -> Staged {
-        let pools = &self.inner.pools;
-        let mut waits = Vec::new();
-        for definition in definitions {
-            let (Some(spec), Some(target)) = (&definition.pool, &definition.target) else { continue };
-            let Some(lease) = self.lease(&target.snapshot) else { continue };
-            let template_id = self.template_id(project, self.entry(project, &spec.from).as_deref(), &spec.from);
-            let mut shelves = pools.shelves.lock();
-            let Some(old) = shelves.iter().find(|shelf| shelf.is_pool(project, &definition.name)) else { continue };
-            if !old.suits(project, target) {
-                let enough = old.ready.len().max(1);
-                let held = Some(Held { target: target.clone(), lease });
-                let shelf = pools.shelf(project, &definition.name, template_id, held, Role::Staged);
-                waits.push((shelf.id, enough));
-                shelves.push(Shelf { wanted: spec.warm as usize, ..shelf });
+    /// Takes a spare out of its set, for the caller to discard. Absent if it is in none.
+    pub(crate) fn withdraw(&self, spare: &SandboxId) -> Option<Arc<Row>> {
+        let mut rows = self.launcher.table.lock();
+        self.sets.lock().take_spare(spare)?;
+        let row = rows.row(spare)?;
+        rows.update(&row, |sandbox| sandbox.end(None));
+        Some(row)
+    }
+
+    /// Drops a spare that can no longer be handed out. False if the sandbox is no ready spare.
+    pub(crate) fn spare_stopped(&self, spare: &SandboxId, cause: &str) -> bool {
+        let mut rows = self.launcher.table.lock();
+        let mut sets = self.sets.lock();
+        let Some(id) = sets.take_spare(spare) else { return false };
+        sets.edit(id, |set| {
+            // Those that stop together, as with their node, are one failure.
+            set.failures = 0;
+            set.fail(Error::internal(format!("a warm sandbox stopped: {cause}")));
+        });
+        self.discard_later(&mut rows, vec![spare.clone()]);
+        true
+    }
+
+    /// Waits until a set has `enough` or all that it wants, has grown by that many, is at its limit, or is gone.
+    async fn until_filled(&self, id: SetId, enough: usize) -> Result<()> {
+        let tasks = &self.launcher.tasks;
+        let mut changed = tasks.room_changes();
+        let mut newest = None;
+        let mut grown = 0;
+        let mut deadline = Instant::now() + STALLED;
+        loop {
+            {
+                let rows = self.launcher.table.lock();
+                let mut sets = self.sets.lock();
+                let Some(set) = sets.get(id) else { return Ok(()) };
+                if let Some(error) = &set.error {
+                    return Err(error.clone());
+                }
+                if set.ready().back().is_some_and(|last| Some(last) != newest.as_ref()) {
+                    newest = set.ready().back().cloned();
+                    grown += 1;
+                    deadline = Instant::now() + STALLED;
+                }
+                match self.limit_reached(&rows, set) {
+                    Some(error) if set.is_warm() => {
+                        sets.edit(id, |set| set.fail(error.clone()));
+                        return Err(error);
+                    }
+                    Some(_) => return Ok(()),
+                    None if set.ready().len().max(grown) >= set.wanted.min(enough) => return Ok(()),
+                    None => {}
+                }
+            }
+            let stalled = |_| Error::internal("no warm sandbox has started for ten minutes: the host is too busy");
+            let _ = tasks.unless_stopping(tokio::time::timeout_at(deadline, changed.changed())).await?.map_err(stalled)?;
+        }
+    }
+
+    /// Present while its project's limit leaves no room for the spares that it lacks.
+    fn limit_reached(&self, rows: &Rows, set: &SpareSet) -> Option<Error> {
+        let owner = set.project.owner();
+        let limit = self.launcher.projects.sandbox_limit(&owner)?;
+        let staying = rows.counts(&owner).staying();
+        let is_reached = staying >= limit && set.lacks() && set.held.is_some() && set.starting == 0;
+        is_reached.then(|| over_limit("project", owner.as_str(), limit, staying, set.wanted - set.ready().len()))
+    }
+
+    /// For each pool whose target is about to change. Gives the sets, each with as many spares as the old one has.
+    fn add_next_versions(&self, project: &Project, definitions: &[(Definition, Option<Target>)]) -> Vec<(SetId, usize)> {
+        let mut added = Vec::new();
+        for (definition, target) in definitions {
+            let (Some(spec), Some(target)) = (&definition.pool, target) else { continue };
+            let Some(reference) = self.snapshots.reference(&target.snapshot) else { continue };
+            let mut sets = self.sets.lock();
+            let Some((_, old)) = sets.pool(project, &definition.name).filter(|(_, old)| !old.suits(target)) else {
+                continue;
+            };
+            let enough = old.ready().len().max(1);
+            let template_id = self.names.template_id(project, &spec.from);
+            let held = Some(Held { target: target.clone(), reference });
+            let id = sets.add(project, &definition.name, Purpose::NextVersion);
+            sets.edit(id, |set| self.aim(set, Purpose::NextVersion, spec.warm as usize, template_id, held));
+            added.push((id, enough));
+            self.launcher.tasks.room_changed();
+        }
+        added
+    }
+
+    /// Makes the sets of a name match what it stands for now. Gives the spares that no longer do.
+    fn follow_name(&self, sets: &mut Sets, project: &Project, name: &str) -> Vec<SandboxId> {
+        let (entry, held) = self.names.look_up(project, name, DEFAULT_TAG).unzip();
+        let held = held.flatten();
+        let warm = entry.as_ref().and_then(|entry| entry.definition.pool.as_ref()).map_or(0, |spec| spec.warm as usize);
+        let mut current = None;
+        let mut stale = Vec::new();
+        for (id, set) in sets.named(project, name) {
+            let is_same = held.as_ref().map_or(set.held.is_none(), |held| set.suits(&held.target));
+            let is_version = |held: &Held| entry.iter().flat_map(|it| it.snapshots()).any(|it| it == held.reference.id());
+            match set.purpose {
+                Purpose::Warm { .. } if set.held.as_ref().is_some_and(is_version) => {}
+                Purpose::Warm { .. } if entry.is_none() && self.names.is_built_in(name) => {}
+                Purpose::Pool | Purpose::NextVersion if is_same && warm > 0 && current.is_none() => current = Some(id),
+                Purpose::NextVersion => {}
+                Purpose::Pool | Purpose::Warm { .. } => stale.push(id),
             }
         }
-        pools.notify();
-        let staged = Staged { control: self.clone(), shelves: waits.iter().map(|(id, _)| *id).collect() };
-        // A failure shows in the pool's status. It must not keep the old version in service.
-        let fills = waits.into_iter().map(|(id, enough)| self.filled(move |shelf| shelf.id == id, enough));
-        let _ = tokio::time::timeout(ROLL_OVER, join_all(fills)).await;
-        staged
-    }
-
-    /// Makes a project's shelves match its names, and kills the spares that no longer do.
-    pub(crate) async fn sync_pools(&self, project: &str) {
-        let surplus = self.restock(project);
-        self.inner.pools.notify();
-        join_all(surplus.iter().map(|spare| self.discard(&spare.id))).await;
-    }
-
-    fn restock(&self, project: &str) -> Vec<Launch> {
-        let pools = &self.inner.pools;
-        let mut shelves = pools.shelves.lock();
-        let (mut current, mut surplus) = (Vec::new(), Vec::new());
-        for (name, spec) in self.pool_specs(project, |_, spec| spec.warm > 0) {
-            let Some((entry, held)) = self.look_up(project, &name, DEFAULT_TAG) else { continue };
-            let template_id = self.template_id(project, Some(&entry), &name);
-            let fits = |shelf: &Shelf| {
-                let same = held.as_ref().map_or(shelf.held.is_none(), |held| shelf.suits(project, &held.target));
-                same && !shelf.is_warm() && shelf.project == project && shelf.name == name
-            };
-            let position = shelves.iter().position(fits).unwrap_or_else(|| {
-                shelves.push(pools.shelf(project, &name, String::new(), None, Role::Pool));
-                shelves.len() - 1
+        let mut surplus: Vec<_> = stale.into_iter().flat_map(|id| sets.remove(id)).collect();
+        if warm > 0 {
+            let id = current.unwrap_or_else(|| sets.add(project, name, Purpose::Pool));
+            let template_id = self.names.template_id(project, name);
+            let beyond = sets.edit(id, |set| {
+                self.aim(set, Purpose::Pool, warm, template_id, held);
+                set.ready().iter().skip(warm).cloned().collect::<Vec<_>>()
             });
-            let shelf = &mut shelves[position];
-            (shelf.role, shelf.wanted, shelf.held, shelf.template_id) =
-                (Role::Pool, spec.warm as usize, held, template_id);
-            shelf.capped = None;
-            surplus.extend(shelf.ready.drain(shelf.wanted.min(shelf.ready.len())..));
-            current.push(shelf.id);
+            for spare in beyond.into_iter().flatten() {
+                sets.take_spare(&spare);
+                surplus.push(spare);
+            }
         }
-        let stale = |shelf: &mut Shelf| match shelf.role {
-            _ if shelf.project != project => false,
-            Role::Staged => false,
-            Role::Pool => !current.contains(&shelf.id),
-            Role::Warm { .. } => match (self.named(project, &shelf.name), &shelf.held) {
-                (Some(entry), Some(held)) => !entry.snapshots().any(|snapshot| *snapshot == held.target.snapshot),
-                _ => !self.inner.builder.get().is_some_and(|builder| builder.is_builtin(&shelf.name)),
-            },
-        };
-        surplus.extend(shelves.extract_if(.., stale).flat_map(|shelf| shelf.ready));
         surplus
     }
+
+    fn aim(&self, set: &mut SpareSet, purpose: Purpose, wanted: usize, template_id: String, held: Option<Held>) {
+        let mounts = held.as_ref().map(|held| &held.target.profile.mounts).filter(|mounts| !mounts.is_empty());
+        let by = || format!("the warm sandboxes of {:?}: remove that name first", set.name);
+        set.volumes = mounts.map(|mounts| self.launcher.volumes.keep(&set.project, mounts, by()));
+        set.purpose = purpose;
+        set.wanted = wanted;
+        set.template_id = template_id;
+        set.held = held;
+    }
+
+    /// For spares that are in no set any more.
+    fn discard_later(&self, rows: &mut Rows, spares: Vec<SandboxId>) {
+        for row in end_all(rows, spares) {
+            self.launcher.discard_later(row);
+        }
+    }
+}
+
+fn end_all(rows: &mut Rows, spares: Vec<SandboxId>) -> Vec<Arc<Row>> {
+    let ended: Vec<_> = spares.iter().filter_map(|spare| rows.row(spare)).collect();
+    for row in &ended {
+        rows.update(row, |sandbox| sandbox.end(None));
+    }
+    ended
 }

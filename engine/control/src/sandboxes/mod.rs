@@ -1,119 +1,52 @@
-//! The sandboxes that have been handed out. Operations on one take turns, in the order that they were asked for.
+//! The sandboxes that have been handed out, and what can be done with them.
 //!
-//! Warm spares and internal sandboxes have no record, so a restart of the server removes them.
+//! Only these have a record in the catalog, so a restart of the server removes warm spares and those of builds and jobs.
 
-mod create;
-mod eviction;
-mod expiry;
-mod history;
-mod launch;
-mod lifecycle;
-mod limits;
-mod record;
-mod recovery;
-mod relocate;
-mod revoke;
-mod unlisted;
+mod clock;
+mod locked;
+mod restarts;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::sync::atomic::Ordering;
 
-use aenv_node_api::{SandboxId, State};
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use tokio::sync::OwnedMutexGuard;
+use aenv_model::{Grants, Project};
+use aenv_node_api::{CaptureKind, Resume, SandboxId, State, Usage};
+use futures::future::join_all;
+use futures::{StreamExt, stream};
 
-pub use self::create::MAX_FORKS;
-pub(crate) use self::history::Departed;
-pub use self::history::{Event, Phase};
-pub(crate) use self::launch::Launch;
-pub use self::launch::{Internal, InternalSandbox};
-pub use self::lifecycle::Connect;
-pub(crate) use self::limits::over_limit;
-pub use self::record::*;
-pub use self::recovery::Parked;
-pub use self::relocate::Relocation;
-pub(crate) use self::unlisted::{Purpose, Unlisted};
-use crate::{Control, Error, ErrorKind, Result, catalog};
+pub(crate) use self::locked::LockedSandbox;
+pub use self::restarts::ShutDown;
+use crate::admission::Admission;
+use crate::history::{Departed, Event, Phase};
+use crate::launcher::Launcher;
+use crate::sandbox::{Egress, Role, Sandbox};
+use crate::table::{PageQuery, Row};
+use crate::{Catalog, Entry, Error, ErrorKind, Result, Snapshots, Version, catalog};
 
-pub(crate) type Slots = HashMap<SandboxId, Arc<Slot>>;
+/// Killing mostly waits for the kernel, so it overlaps well.
+const KILLS_AT_ONCE: usize = 16;
 
-#[derive(Default)]
-pub(crate) struct Table(RwLock<Slots>);
-
-impl Table {
-    /// While this is held, no guest takes a place. It comes before the locks of pools, volumes and unlisted guests.
-    pub(crate) fn read(&self) -> RwLockReadGuard<'_, Slots> {
-        self.0.read()
-    }
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connect {
+    /// Seconds from now. A running sandbox's end only ever moves later.
+    pub timeout: Option<u64>,
+    /// Start a paused sandbox from its files, dropping its memory.
+    pub boot: bool,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u64>,
 }
 
-pub(crate) struct Slot {
-    record: RwLock<Arc<Sandbox>>,
-    turn: Arc<tokio::sync::Mutex<()>>,
-    visits: AtomicUsize,
-    last_active: Mutex<Instant>,
-}
-
-impl Slot {
-    fn new(mut sandbox: Sandbox) -> Arc<Self> {
-        sandbox.note_change();
-        Arc::new(Self {
-            record: RwLock::new(Arc::new(sandbox)),
-            turn: Arc::default(),
-            visits: AtomicUsize::new(0),
-            last_active: Mutex::new(Instant::now()),
-        })
-    }
-
-    pub(crate) fn get(&self) -> Arc<Sandbox> {
-        self.record.read().clone()
-    }
-
-    fn touch(&self) {
-        *self.last_active.lock() = Instant::now();
-    }
-
-    async fn turn(self: Arc<Self>) -> Turn {
-        Turn { _guard: self.turn.clone().lock_owned().await, slot: self }
-    }
-
-    fn try_turn(self: Arc<Self>) -> Option<Turn> {
-        Some(Turn { _guard: self.turn.clone().try_lock_owned().ok()?, slot: self })
-    }
-}
-
-/// The right to change a sandbox.
-struct Turn {
-    slot: Arc<Slot>,
-    _guard: OwnedMutexGuard<()>,
-}
-
-impl Turn {
-    fn get(&self) -> Arc<Sandbox> {
-        self.slot.get()
-    }
-
-    fn update(&self, change: impl FnOnce(&mut Sandbox)) {
-        let mut record = self.slot.record.write();
-        let sandbox = Arc::make_mut(&mut record);
-        change(sandbox);
-        sandbox.note_change();
-    }
-
-    fn set_state(&self, state: State) {
-        self.update(|sandbox| sandbox.state = state);
-    }
-
-    fn running(&self) -> Result<Arc<Sandbox>> {
-        let sandbox = self.get();
-        if sandbox.state == State::Running { Ok(sandbox) } else { Err(paused(&sandbox.id)) }
-    }
+/// How a sandbox is taken off a node that is being emptied. The node chooses where it resumes.
+#[derive(Clone, Copy, Debug)]
+pub struct Relocation {
+    /// Resume it at once. Otherwise, or if that fails, its next use does.
+    pub resume: bool,
+    /// If its memory cannot be captured, keep its files and end its processes.
+    pub force: bool,
 }
 
 /// Traffic to a sandbox. While one exists, the sandbox is not idle.
-pub struct Visit(Arc<Slot>);
+pub struct Visit(Arc<Row>);
 
 impl Visit {
     pub fn sandbox(&self) -> Arc<Sandbox> {
@@ -128,114 +61,300 @@ impl Drop for Visit {
     }
 }
 
-impl Control {
+pub struct Sandboxes {
+    pub(crate) launcher: Arc<Launcher>,
+    pub(crate) admission: Admission,
+    pub(crate) snapshots: Arc<Snapshots>,
+    catalog: Catalog,
+    departed: Departed,
+}
+
+impl Sandboxes {
     /// A project's sandboxes in every state, oldest first.
-    pub fn sandboxes(&self, project: &str) -> Vec<Sandbox> {
-        let all = self.slots().into_iter().map(|slot| slot.get());
-        let mut own: Vec<_> = all.filter(|sandbox| sandbox.project == project).map(Arc::unwrap_or_clone).collect();
-        own.sort_by(|a, b| (a.created_at, a.index, &a.id).cmp(&(b.created_at, b.index, &b.id)));
-        own
+    pub fn list(&self, project: &Project) -> Vec<Arc<Sandbox>> {
+        let rows = self.launcher.table.lock().of_project(project);
+        let mut listed: Vec<_> = rows.iter().map(|row| row.get()).filter(|it| it.role == Role::Listed).collect();
+        listed.sort_by(|a, b| (a.created_at, a.index, &a.id).cmp(&(b.created_at, b.index, &b.id)));
+        listed
+    }
+
+    pub fn page(&self, project: &Project, query: &PageQuery<'_>) -> Vec<Arc<Sandbox>> {
+        self.launcher.table.lock().page(project, query)
+    }
+
+    pub fn running_and_paused(&self, project: &Project) -> (usize, usize) {
+        self.launcher.table.lock().running_and_paused(project)
     }
 
     /// Every project's, in no order.
-    pub fn all_sandboxes(&self) -> Vec<Arc<Sandbox>> {
-        self.slots().iter().map(|slot| slot.get()).collect()
+    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+        let rows = self.launcher.table.lock().all();
+        rows.iter().map(|row| row.get()).filter(|sandbox| sandbox.role == Role::Listed).collect()
     }
 
     /// A project's sandbox, in any state.
-    pub fn sandbox(&self, project: &str, id: &SandboxId) -> Result<Arc<Sandbox>> {
-        self.any_sandbox(id).filter(|sandbox| sandbox.project == project).ok_or_else(|| no_sandbox(id))
+    pub fn get(&self, project: &Project, id: &SandboxId) -> Result<Arc<Sandbox>> {
+        Ok(self.row_of(project, id)?.get())
     }
 
     /// For traffic, which names no project.
-    pub fn any_sandbox(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
-        self.slot(id).map(|slot| slot.get())
+    pub fn find(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
+        self.row(id).map(|row| row.get())
     }
 
-    /// Any project's sandbox that matches and has not stopped.
-    pub fn find_sandbox(&self, matches: impl Fn(&Sandbox) -> bool) -> Option<Arc<Sandbox>> {
-        let mut all = self.slots().into_iter().map(|slot| slot.get());
-        all.find(|sandbox| sandbox.state != State::Stopped && matches(sandbox))
+    /// Oldest first. The sandbox may have been deleted a short while ago.
+    pub fn events(&self, project: &Project, id: &SandboxId) -> Result<Vec<Event>> {
+        self.get(project, id).map(|sandbox| sandbox.events.clone()).or_else(|error| self.departed.events(project, id).ok_or(error))
+    }
+
+    /// The latest of a project's sandboxes, oldest first.
+    pub fn phases(&self, project: &Project) -> Vec<Phase> {
+        self.departed.phases(project, &self.list(project))
     }
 
     /// Admits traffic, first waking the sandbox if it is paused and traffic may wake it.
-    pub async fn visit(&self, id: &SandboxId) -> Result<Visit> {
-        let slot = self.slot(id).ok_or_else(|| no_sandbox(id))?;
-        slot.visits.fetch_add(1, Ordering::AcqRel);
-        let visit = Visit(slot);
+    pub async fn visit(self: &Arc<Self>, id: &SandboxId) -> Result<Visit> {
+        let row = self.row(id).ok_or_else(|| no_sandbox(id))?;
+        row.visits.fetch_add(1, Ordering::AcqRel);
+        let visit = Visit(row);
         let sandbox = visit.sandbox();
-        match sandbox.state {
-            State::Running | State::Snapshotting | State::Forking => {}
+        match sandbox.state() {
             State::Stopped => return Err(gone(&sandbox)),
-            _ => self.operate(&sandbox.project, id, |this, turn| async move { this.wake(&turn).await }).await?,
+            State::Running | State::Snapshotting | State::Forking if !sandbox.holds_traffic => {}
+            _ => self.operate(&sandbox.project, id, |locked| async move { locked.wake().await }).await?,
         }
         Ok(visit)
     }
 
-    /// How many of a project's sandboxes each pool has out.
-    pub(crate) fn claimed(&self, project: &str) -> HashMap<String, usize> {
-        let mut claimed = HashMap::new();
-        for sandbox in self.slots().iter().map(|slot| slot.get()) {
-            if let Some(pool) = sandbox.pool.as_ref().filter(|_| sandbox.project == project && sandbox.is_live()) {
-                *claimed.entry(pool.clone()).or_default() += 1;
+    /// Resumes the sandbox if it is paused, and says whether it was.
+    pub async fn connect(self: &Arc<Self>, project: &Project, id: &SandboxId, options: Connect) -> Result<(Arc<Sandbox>, bool)> {
+        self.operate(project, id, move |locked| async move {
+            let sandbox = locked.get();
+            let was_paused = sandbox.state() == State::Paused;
+            let machine = sandbox.profile.machine.resized(options.cpus, options.memory_mib)?;
+            let boot = was_paused && (options.boot || !sandbox.has_memory());
+            if machine != sandbox.profile.machine && !boot {
+                return Err(Error::invalid("a sandbox changes size only when it is paused and resumed without memory"));
             }
-        }
-        claimed
+            if was_paused {
+                let machine = Some(machine).filter(|machine| *machine != sandbox.profile.machine);
+                locked.resume(Resume { sandbox: sandbox.id.clone(), boot, machine }, options.timeout).await?;
+            }
+            locked.row.touch();
+            let sandbox = locked.get();
+            if let Some(seconds) = options.timeout
+                && sandbox.ends_at.is_some()
+                && sandbox.end_after(Some(seconds)) > sandbox.ends_at
+            {
+                locked.set_timeout(seconds).await?;
+            }
+            Ok((locked.get(), was_paused))
+        })
+        .await
     }
 
-    fn slot(&self, id: &SandboxId) -> Option<Arc<Slot>> {
-        self.inner.sandboxes.0.read().get(id).cloned()
+    /// Sets the end to this many seconds from now, or to the profile's `max` if that comes first.
+    pub async fn set_timeout(self: &Arc<Self>, project: &Project, id: &SandboxId, seconds: u64) -> Result<()> {
+        self.operate(project, id, move |locked| async move {
+            if locked.get().is_held_paused() {
+                return Err(paused(&locked.get().id));
+            }
+            locked.set_timeout(seconds).await
+        })
+        .await
     }
 
-    fn slots(&self) -> Vec<Arc<Slot>> {
-        self.inner.sandboxes.0.read().values().cloned().collect()
+    /// Sets how many seconds the sandbox may stay paused.
+    pub async fn set_retention(self: &Arc<Self>, project: &Project, id: &SandboxId, seconds: Option<u64>) -> Result<()> {
+        self.operate(project, id, move |locked| async move {
+            locked.update(|sandbox| sandbox.lifecycle.retention = seconds);
+            locked.save().await
+        })
+        .await
     }
 
-    /// Waits for a turn at a sandbox that is then running or paused.
-    async fn turn(&self, project: &str, id: &SandboxId) -> Result<Turn> {
-        let slot = self.slot(id).filter(|slot| slot.get().project == project).ok_or_else(|| no_sandbox(id))?;
-        let turn = slot.turn().await;
-        let sandbox = turn.get();
-        if sandbox.state == State::Stopped { Err(gone(&sandbox)) } else { Ok(turn) }
+    /// Replaces the rules that requests have given.
+    pub async fn set_egress(self: &Arc<Self>, project: &Project, id: &SandboxId, egress: Egress) -> Result<()> {
+        self.operate(project, id, move |locked| async move {
+            if locked.get().is_held_paused() {
+                return Err(paused(&locked.get().id));
+            }
+            locked.wake().await?;
+            let mut network = locked.get().profile.network.clone();
+            network.requested = egress.rules();
+            locked.set_network(network, |sandbox| sandbox.internet_access = egress.internet_access).await
+        })
+        .await
     }
 
-    /// Runs an operation in its turn, and to its end.
-    async fn operate<T, F>(
-        &self,
-        project: &str,
+    pub async fn pause(self: &Arc<Self>, project: &Project, id: &SandboxId, memory: bool) -> Result<()> {
+        self.operate(project, id, move |locked| async move {
+            let sandbox = locked.get();
+            if sandbox.is_held_paused() {
+                return Err(Error::conflict(format!("sandbox {} is already paused", sandbox.id)));
+            }
+            locked.pause(memory, false).await
+        })
+        .await
+    }
+
+    /// Takes a snapshot under `name` or `name:tag`, or under a new id. The sandbox stays running or paused.
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        project: &Project,
         id: &SandboxId,
-        operation: impl FnOnce(Control, Turn) -> F + Send + 'static,
+        name: Option<String>,
+        memory: bool,
+    ) -> Result<(Arc<Entry>, Version)> {
+        let names = self.admission.names.clone();
+        if let Some(name) = &name {
+            names.check_snapshot_name(project, name)?;
+        }
+        self.operate(project, id, move |locked| async move {
+            let sandbox = locked.get();
+            let mut held = locked.capture(if memory { CaptureKind::Memory } else { CaptureKind::Disk }).await?;
+            held.target.profile.mounts.retain(|mount| !sandbox.requested_mounts.contains(&mount.path));
+            names.add_snapshot(&sandbox.project, name.as_deref(), &sandbox.id, &held).await
+        })
+        .await
+    }
+
+    /// Replaces the sandbox's files and processes with a snapshot's. It keeps its id, tokens, network and volumes.
+    pub async fn rollback(self: &Arc<Self>, project: &Project, id: &SandboxId, snapshot: &str) -> Result<()> {
+        self.get(project, id)?;
+        let held = self.admission.names.resolve(project, snapshot).await?;
+        held.target.profile.check_isolation(self.launcher.node.info())?;
+        self.operate(project, id, move |locked| async move { locked.rollback(held).await }).await
+    }
+
+    /// Recent samples, oldest first. It also brings the limits that the sandbox has hit up to date.
+    pub async fn measure(&self, project: &Project, id: &SandboxId) -> Result<Vec<Usage>> {
+        let sandbox = self.get(project, id)?;
+        if sandbox.state() == State::Stopped {
+            return Err(gone(&sandbox));
+        }
+        Ok(self.launcher.measure(id.clone()).await?.samples)
+    }
+
+    /// Ends a sandbox in any state. Returns once nothing of it is left.
+    pub async fn kill(self: &Arc<Self>, project: &Project, id: &SandboxId) -> Result<()> {
+        self.launcher.tasks.finish(self.clone().kill_row(self.row_of(project, id)?)).await.map(drop)
+    }
+
+    /// Kills every matching sandbox, those still starting included. One failure stops no other.
+    pub async fn kill_matching(self: &Arc<Self>, project: &Project, matches: impl Fn(&Sandbox) -> bool) -> Result<Vec<SandboxId>> {
+        let mut rows = self.launcher.table.lock().of_project(project);
+        rows.retain(|row| row.get().role == Role::Listed && matches(&row.get()));
+        let kills: Vec<_> = rows.into_iter().map(|row| self.clone().kill_row(row)).collect();
+        let kill_all = async move {
+            let outcomes: Vec<_> = stream::iter(kills).buffer_unordered(KILLS_AT_ONCE).collect().await;
+            let is_gone = |outcome: &Result<_>| matches!(outcome, Err(error) if error.kind == ErrorKind::NotFound);
+            outcomes.into_iter().filter(|outcome| !is_gone(outcome)).collect()
+        };
+        self.launcher.tasks.finish(kill_all).await
+    }
+
+    /// Pauses a sandbox without its user's noticing, or drops it if it is a warm spare. False for one that is
+    /// neither, such as a build's: it goes when its work is done.
+    pub async fn relocate(self: &Arc<Self>, id: SandboxId, how: Relocation) -> Result<bool> {
+        let was_spare = self.admission.pools.spare_stopped(&id, "its node is being drained");
+        let Some(row) = self.row(&id) else { return Ok(was_spare) };
+        let this = self.clone();
+        let relocate = async move {
+            let locked = LockedSandbox::wait_for(this, row).await;
+            if !locked.get().takes_room() {
+                return Ok(true);
+            }
+            match locked.pause(true, true).await {
+                Err(error) if how.force => {
+                    tracing::warn!(sandbox = %id, %error, "a sandbox keeps its files but not its processes");
+                    locked.pause(false, true).await?;
+                }
+                outcome => outcome?,
+            }
+            let woken = if how.resume { locked.wake().await } else { Ok(()) };
+            if let Err(error) = woken {
+                tracing::warn!(sandbox = %id, %error, "a sandbox stays paused until it is used");
+            }
+            Ok(true)
+        };
+        self.launcher.tasks.finish(relocate).await
+    }
+
+    /// Takes grants from a project, and returns once no running sandbox of it has them. Sandboxes lose the rules, and
+    /// spares, builds and jobs' children are ended. A paused sandbox cannot be changed, so its resume is refused instead.
+    pub async fn revoke(self: &Arc<Self>, project: &Project, less: Grants) -> Result<()> {
+        let this = self.clone();
+        let owner = project.clone();
+        let revoke = async move {
+            let projects = &this.launcher.projects;
+            projects.change_grants(&owner, |grants| grants.without(&less)).await?;
+            let mut rows = this.launcher.table.lock().all();
+            rows.retain(|row| {
+                let sandbox = row.get();
+                sandbox.project.owner() == owner && !projects.missing_grants(&owner, &sandbox.profile.needs).is_empty()
+            });
+            let this = &this;
+            let close = |id: SandboxId| async move {
+                this.admission.pools.withdraw(&id);
+                // A spare may have been claimed meanwhile.
+                let Some(row) = this.launcher.table.row(&id) else { return Ok(()) };
+                match row.get().role {
+                    Role::Listed => LockedSandbox::wait_for(this.clone(), row).await.close_ungranted().await,
+                    Role::Spare | Role::Work => this.launcher.discard(&row).await,
+                }
+            };
+            let ids: Vec<_> = rows.iter().map(|row| row.get().id.clone()).collect();
+            join_all(ids.into_iter().map(close)).await.into_iter().collect()
+        };
+        self.launcher.tasks.finish(revoke).await
+    }
+
+    /// Runs an operation to its end, once those before it have ended and if the sandbox is then running or paused.
+    pub(crate) async fn operate<T, F>(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        operation: impl FnOnce(LockedSandbox) -> F + Send + 'static,
     ) -> Result<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let (this, project, id) = (self.clone(), project.to_owned(), id.clone());
-        self.detach(async move {
-            let turn = this.turn(&project, &id).await?;
-            operation(this, turn).await
-        })
-        .await
+        let locked = LockedSandbox::wait_for(self.clone(), self.row_of(project, id)?);
+        let operate = async move {
+            let locked = locked.await;
+            if locked.get().state() == State::Stopped { Err(gone(&locked.get())) } else { operation(locked).await }
+        };
+        self.launcher.tasks.finish(operate).await
     }
 
-    async fn save(&self, turn: &Turn) -> Result<()> {
-        self.save_all(&[turn]).await
-    }
-
-    async fn save_all(&self, turns: &[&Turn]) -> Result<()> {
-        for batch in turns.chunks(catalog::BATCH) {
-            let records = batch.iter().map(|turn| serde_json::to_string(&turn.get()));
-            let records = records.collect::<Result<Vec<_>, _>>()?;
-            const SAVE: &str =
-                "INSERT INTO sandboxes VALUES {} ON CONFLICT (id) DO UPDATE SET record = excluded.record";
-            let rows = batch.iter().zip(records).map(|(turn, record)| [turn.get().id.to_string(), record]);
-            catalog::with_rows(SAVE, rows).execute(self.database()).await?;
+    pub(crate) async fn save_all(&self, sandboxes: &[Arc<Sandbox>]) -> Result<()> {
+        const SAVE: &str = "INSERT INTO sandboxes VALUES {} ON CONFLICT (id) DO UPDATE SET record = excluded.record";
+        for batch in sandboxes.chunks(catalog::BATCH) {
+            let rows = batch.iter().map(|sandbox| Ok([sandbox.id.to_string(), serde_json::to_string(sandbox)?]));
+            let rows: Vec<_> = rows.collect::<Result<_>>()?;
+            catalog::with_rows(SAVE, rows).execute(self.catalog.pool()).await?;
         }
         Ok(())
     }
 
     async fn erase(&self, id: &SandboxId) -> Result<()> {
-        catalog::delete(self.database(), "DELETE FROM sandboxes WHERE id = $1", id.as_str()).await
+        self.catalog.delete("DELETE FROM sandboxes WHERE id = $1", id.as_str()).await
+    }
+
+    async fn kill_row(self: Arc<Self>, row: Arc<Row>) -> Result<SandboxId> {
+        let id = row.get().id.clone();
+        let locked = LockedSandbox::wait_for(self, row).await;
+        if locked.is_listed() { locked.destroy(None).await.map(|()| id) } else { Err(no_sandbox(&id)) }
+    }
+
+    fn row(&self, id: &SandboxId) -> Option<Arc<Row>> {
+        self.launcher.table.row(id).filter(|row| row.get().role == Role::Listed)
+    }
+
+    fn row_of(&self, project: &Project, id: &SandboxId) -> Result<Arc<Row>> {
+        self.row(id).filter(|row| row.get().project == *project).ok_or_else(|| no_sandbox(id))
     }
 }
 
@@ -244,7 +363,7 @@ fn no_sandbox(id: &SandboxId) -> Error {
 }
 
 fn gone(sandbox: &Sandbox) -> Error {
-    match &sandbox.cause {
+    match sandbox.cause() {
         Some(cause) => Error::not_found(format!("sandbox {} was not found: it stopped ({cause})", sandbox.id)),
         None => no_sandbox(&sandbox.id),
     }

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_control::*;
-use aenv_node_api::{BackendKind, SandboxId, SnapshotId, State};
+use aenv_model::{BackendKind};
+use aenv_node_api::{SandboxId, SnapshotId, State};
 use aenv_wire::init::Hook;
 use tempfile::TempDir;
 

@@ -1,6 +1,6 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use aenv_node_api::Machine;
+use aenv_model::{Machine};
 use async_trait::async_trait;
 use futures::future::join_all;
 

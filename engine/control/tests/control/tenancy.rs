@@ -1,4 +1,4 @@
-use aenv_node_api::Remedy;
+use aenv_model::{Remedy};
 use futures::future::join_all;
 
 use super::*;

@@ -2,7 +2,7 @@
 
 use aenv_control::{DEFAULT_TAG, Profile, VolumeMount};
 use aenv_dsl::Kind;
-use aenv_node_api::NetworkPolicy;
+use aenv_model::{NetworkPolicy};
 
 use super::Observed;
 use crate::Result;

@@ -1,7 +1,7 @@
 //! The one walk over a node's inputs. Its keys and the explanation of a change both come from it, so they agree.
 
-use aenv_dsl::{Command, Kind, Network};
-use aenv_node_api::NetworkPolicy;
+use aenv_model::{NetworkRules, NetworkPolicy};
+use aenv_dsl::{Command, Kind};
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
@@ -113,7 +113,7 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     walk.line(Build, "start", &recipe.start.as_ref().map(command));
     walk.line(Build, "ready", &recipe.ready.iter().map(|ready| ready.probe.clone()).collect::<Vec<_>>());
     let build_network = recipe.build_network.clone().filter(|_| recipe.runs_commands());
-    walk.line::<Network>(Build, "build-network", &build_network.unwrap_or_default());
+    walk.line::<NetworkRules>(Build, "build-network", &build_network.unwrap_or_default());
     if let Some(network) = &context.source_network {
         walk.add(Build, Part::SourceNetwork, network);
     }

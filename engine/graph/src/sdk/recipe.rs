@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_dsl::{Command, Kind, Machine, Phrase, Place, Probe, Ready};
+use aenv_model::{Place};
+use aenv_dsl::{Command, Kind, Machine, Phrase, Probe, Ready};
 use aenv_node_api::Credentials;
 use serde::Deserialize;
 
@@ -79,7 +80,7 @@ impl BuildRequest {
     pub(super) fn into_recipe(
         self,
         name: &str,
-        machine: aenv_node_api::Machine,
+        machine: aenv_model::Machine,
         uploads: &HashMap<String, Digest>,
     ) -> Result<Recipe> {
         if self.steps.len() > MOST_STEPS {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use aenv_guest::{Client, Command, Event, Exit, Extract, FileType, Process};
-use aenv_node_api::{Configure, ErrorKind, Fault, SandboxId};
+use aenv_model::{ErrorKind, Fault};
+use aenv_node_api::{Configure, SandboxId};
 use aenv_wire::init::{Defaults, Init};
 use axum::body::Body;
 
@@ -54,7 +55,7 @@ pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> 
 }
 
 /// envd refuses a call for what is in the sandbox: a missing user or folder, or a full disk.
-pub(super) fn refusal(error: aenv_node_api::Error) -> Error {
+pub(super) fn refusal(error: aenv_model::Error) -> Error {
     match error.kind {
         ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict | ErrorKind::Exhausted => {
             Error { fault: Fault::Guest, ..error.into() }

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use aenv_control::{Internal, InternalSandbox, Lease, Position, Profile, child_seed};
-use aenv_node_api::{CaptureKind, ErrorKind, Fault};
+use aenv_model::{ErrorKind, Fault};
+use aenv_node_api::{CaptureKind};
 use futures::StreamExt;
 
 use super::guest::{Guest, command};

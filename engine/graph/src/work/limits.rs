@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use aenv_guest::Exit;
-use aenv_node_api::{ErrorKind, LimitsHit, SandboxStatus, State};
+use aenv_model::{ErrorKind};
+use aenv_node_api::{LimitsHit, SandboxStatus, State};
 
 use super::guest::{Guest, Running};
 use crate::recipe::brief;

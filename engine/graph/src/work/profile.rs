@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use aenv_control::{Profile, VolumeMount};
-use aenv_dsl::{Isolation, Network, Phrase};
-use aenv_node_api::{NetworkPolicy, NetworkRules};
+use aenv_model::{NetworkRules, NetworkPolicy, NetworkRules};
+use aenv_dsl::{Isolation, Phrase};
 use aenv_wire::init::{Defaults, Hook};
 
 use crate::recipe::{Op, Recipe, Step};
@@ -60,7 +60,7 @@ pub(crate) fn restrictions(mut policy: NetworkPolicy) -> NetworkPolicy {
     policy
 }
 
-fn rules(network: &Network) -> NetworkRules {
+fn rules(network: &NetworkRules) -> NetworkRules {
     NetworkRules { allow: network.allow.clone(), deny: network.deny.clone(), host_ports: network.host_ports.clone() }
 }
 
@@ -135,7 +135,7 @@ fn variable(name: &str, defaults: &Defaults) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use aenv_dsl::Place;
+    use aenv_model::{Place};
 
     use super::*;
 

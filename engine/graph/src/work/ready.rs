@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_dsl::{Probe, Ready};
-use aenv_node_api::{ErrorKind, Fault};
+use aenv_model::{ErrorKind, Fault};
 use aenv_wire::init::Defaults;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout};

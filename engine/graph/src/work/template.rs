@@ -4,7 +4,8 @@
 
 use aenv_control::{Held, Internal, InternalSandbox, Lease, Profile, Target};
 use aenv_dsl::{Command, Ready};
-use aenv_node_api::{BackendKind, CaptureKind, NetworkPolicy};
+use aenv_model::{BackendKind, NetworkPolicy};
+use aenv_node_api::{CaptureKind};
 use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 

@@ -9,7 +9,8 @@ mod process;
 
 use std::sync::Arc;
 
-use aenv_node_api::{ErrorKind, Node, Result, SandboxId};
+use aenv_model::{ErrorKind, Result};
+use aenv_node_api::{Traffic, SandboxId};
 use aenv_wire::archive::{Extract, Pack};
 use aenv_wire::filesystem::{Entry, EntryResponse, PathRequest};
 use aenv_wire::process::CommandLog;
@@ -34,7 +35,7 @@ pub trait Transport: Send + Sync + 'static {
 }
 
 struct NodeTransport {
-    node: Arc<dyn Node>,
+    node: Arc<dyn Traffic>,
     sandbox: SandboxId,
 }
 
@@ -56,7 +57,7 @@ impl Client {
         Self { transport: Arc::new(transport) }
     }
 
-    pub fn for_sandbox(node: Arc<dyn Node>, sandbox: SandboxId) -> Self {
+    pub fn for_sandbox(node: Arc<dyn Traffic>, sandbox: SandboxId) -> Self {
         Self::new(NodeTransport { node, sandbox })
     }
 

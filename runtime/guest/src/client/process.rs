@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::time::Duration;
 
-use aenv_node_api::{ErrorKind, Result};
+use aenv_model::{ErrorKind, Result};
 use aenv_wire::connect::{Code, EndOfStream, Frame};
 use aenv_wire::process::*;
 use aenv_wire::{Empty, route};
@@ -89,7 +89,7 @@ fn parse<T: DeserializeOwned>(frame: &Frame) -> Result<T> {
     frame.parse().map_err(|failure| malformed(failure.message))
 }
 
-fn early_end(end: EndOfStream) -> aenv_node_api::Error {
+fn early_end(end: EndOfStream) -> aenv_model::Error {
     end.error.map_or_else(|| malformed("a command's stream ended without an exit status"), message::error)
 }
 

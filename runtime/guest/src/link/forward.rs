@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aenv_node_api::Result;
+use aenv_model::{Result};
 use aenv_wire::connect::{self, Code, Failure, MAX_MESSAGE, UNARY_TYPE};
 use aenv_wire::route::{self, header};
 use axum::body::Body;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Error, ErrorKind, Result};
+use aenv_model::{Error, ErrorKind, Result};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::task::task_tracker::TaskTrackerToken;

@@ -36,7 +36,7 @@ async fn feed(link: &Link, mut frames: Frames) -> Result<(), Failure> {
 }
 
 /// Returns the body of a refusal.
-async fn send(link: &Link, request: &SendInputRequest) -> aenv_node_api::Result<Option<bytes::Bytes>> {
+async fn send(link: &Link, request: &SendInputRequest) -> aenv_model::Result<Option<bytes::Bytes>> {
     let (head, body) = message::unary(route::SEND_INPUT, request)?.into_parts();
     let response = forward::unary(link, &head, message::read(body).await?).await?;
     if response.status().is_success() { Ok(None) } else { message::read(response.into_body()).await.map(Some) }

@@ -16,7 +16,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Connection, Error, ErrorKind, LimitsHit, Result, Usage};
+use aenv_model::{Error, ErrorKind, Result};
+use aenv_node_api::{Connection, LimitsHit, Usage};
 use aenv_wire::init::Init;
 use aenv_wire::quiesce::{Quiesce, QuiesceRequest, Quiesced};
 use aenv_wire::{Metrics, PROTOCOL, Ready, route};

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{Error, Result};
+use aenv_model::{Error, Result};
 use aenv_wire::Empty;
 use aenv_wire::connect::{Code, Failure, Frame, STREAM_TYPE};
 use aenv_wire::filesystem::{WatchMessage, WatchRequest};

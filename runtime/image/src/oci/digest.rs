@@ -1,4 +1,4 @@
-use aenv_node_api::{Error, Result};
+use aenv_model::{Error, Result};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 

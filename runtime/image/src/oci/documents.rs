@@ -3,7 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_node_api::{ImageConfig, Result};
+use aenv_model::{Result};
+use aenv_node_api::{ImageConfig};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

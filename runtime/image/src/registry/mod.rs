@@ -10,7 +10,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use aenv_node_api::{Credentials, Error, Progress, Result};
+use aenv_model::{Error, Result};
+use aenv_node_api::{Credentials, Progress};
 use oci_spec::distribution::Reference;
 use reqwest::header::{ACCEPT, CONTENT_RANGE, RANGE};
 use reqwest::{Certificate, Client, Method, Response, Url};

@@ -2,11 +2,11 @@
 
 use std::net::Ipv4Addr;
 
+use aenv_model::is_name_byte;
 use hickory_proto::op::{Edns, Header, Message, MessageType, OpCode, Query as Question, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable};
 
-use crate::rules::is_name_byte;
 
 /// The largest UDP answer that we ask for: one that needs no fragments on any path.
 pub const MAX_UDP_LEN: u16 = 1232;

@@ -130,7 +130,7 @@ impl Server {
     }
 
     /// The firewall must know the addresses before the guest does.
-    async fn learn(&self, sandbox: &Sandbox, answers: Vec<Resolved>) -> aenv_node_api::Result<()> {
+    async fn learn(&self, sandbox: &Sandbox, answers: Vec<Resolved>) -> aenv_model::Result<()> {
         let installed = sandbox.remember(&answers);
         if answers.is_empty() || installed.policy.name_sets().next().is_none() {
             return Ok(());

@@ -4,7 +4,8 @@ use std::net::UdpSocket;
 use std::os::fd::AsFd;
 
 use aenv_net::{GUEST_ADDRESS, MAX_SANDBOXES, NetRecord};
-use aenv_node_api::{ErrorKind, SandboxId};
+use aenv_model::{ErrorKind};
+use aenv_node_api::{SandboxId};
 
 use crate::world::*;
 

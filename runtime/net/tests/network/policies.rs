@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, UdpSocket};
 
 use aenv_net::{GATEWAY, GUEST_ADDRESS, Networks};
-use aenv_node_api::ErrorKind;
+use aenv_model::{ErrorKind};
 
 use crate::world::*;
 

@@ -9,7 +9,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use aenv_net::{Config, Net, Networks};
-use aenv_node_api::{NetworkPolicy, NetworkRules, SandboxId};
+use aenv_model::{NetworkPolicy, NetworkRules};
+use aenv_node_api::{SandboxId};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use tempfile::TempDir;
@@ -149,7 +150,7 @@ impl World {
         self.must(Networks::open(self.config("home")))
     }
 
-    pub fn must<T>(&self, work: impl Future<Output = aenv_node_api::Result<T>>) -> T {
+    pub fn must<T>(&self, work: impl Future<Output = aenv_model::Result<T>>) -> T {
         self.runtime.block_on(work).unwrap_or_else(|error| panic!("{error}"))
     }
 

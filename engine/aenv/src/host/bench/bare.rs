@@ -10,7 +10,7 @@ use aenv_container::bare::BareCriu;
 use aenv_firecracker::bare::BareFirecracker;
 use aenv_guest::{Client, Dial, Link};
 use aenv_node::Layout;
-use aenv_node_api::BackendKind;
+use aenv_model::{BackendKind};
 use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};

@@ -1,0 +1,137 @@
+//! Moving snapshots and paused sandboxes between the nodes of a cluster, through the object store.
+
+use std::sync::Arc;
+
+use aenv_guest::Detach;
+use aenv_image::{Bucket, LayerId};
+use aenv_model::{ErrorKind, Platform};
+use aenv_node_api::{Capture, SandboxId, SnapshotId, SnapshotInfo};
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use crate::LocalNode;
+use crate::error::refuse;
+use crate::export::{Export, Exports, FORMAT};
+use crate::sandbox::{Phase, Setup};
+use crate::snapshots::{Snapshot, Snapshots, as_captured};
+
+/// An export, with what a scheduler has to know of it. Whoever keeps this can have any node load it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Exported {
+    /// The keys of its parts.
+    pub parts: Vec<String>,
+    /// The keys of the layers that sandboxes wrote.
+    #[serde(default)]
+    pub layers: Vec<String>,
+    /// Those of them that this export put in the object store.
+    #[serde(default)]
+    pub own_layers: Vec<String>,
+    /// Where its memory was captured.
+    pub platform: Option<Platform>,
+    version: u64,
+    /// An [`Export`], kept as it is by those who pass it on.
+    content: serde_json::Value,
+}
+
+impl Exported {
+    fn read(self) -> Result<Export> {
+        anyhow::ensure!(self.version <= FORMAT, "a newer aenv captured it: upgrade this node");
+        Ok(serde_json::from_value(self.content)?)
+    }
+}
+
+impl LocalNode {
+    pub fn platform(&self) -> &Platform {
+        &self.0.snapshots.platform
+    }
+
+    /// Keeps those keys of the object store that name a layer which this node has.
+    pub fn layers_among(&self, mut keys: Vec<String>) -> Vec<String> {
+        keys.retain(|key| Bucket::layer_at(key).is_some_and(|layer| self.0.snapshots.host.store.contains(&layer)));
+        keys
+    }
+
+    pub async fn export_snapshot(&self, id: SnapshotId) -> aenv_model::Result<Exported> {
+        self.run(|node| async move { export(&node.snapshots, node.snapshots.find(&id)?, None).await }).await
+    }
+
+    pub async fn import_snapshot(&self, id: SnapshotId, exported: Exported) -> aenv_model::Result<()> {
+        self.run(|node| async move {
+            node.snapshots.check_unused(&id)?;
+            let snapshot = Exports::of_cluster(&node.snapshots)?.load(exported.read()?.manifest).await?;
+            node.snapshots.add_durably(id, snapshot).await.map(drop)
+        })
+        .await
+    }
+
+    /// The sandbox stays paused here.
+    pub async fn export_paused(&self, id: SandboxId) -> aenv_model::Result<Exported> {
+        self.run(|node| async move {
+            let locked = node.guests.table.lock(&id).await?;
+            let Phase::Paused { snapshot, own } = &locked.life.phase else {
+                return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is not paused")));
+            };
+            let snapshot = snapshot.clone();
+            let paused = Some((locked.life.setup.clone(), *own));
+            // It may be resumed elsewhere from now on, so it must not wake here.
+            locked.sandbox.detach(Detach::Paused);
+            drop(locked);
+            export(&node.snapshots, snapshot, paused).await
+        })
+        .await
+    }
+
+    /// Takes a snapshot of a paused sandbox, which need not be this node's.
+    pub async fn capture_paused(&self, request: Capture, paused: Exported) -> aenv_model::Result<SnapshotInfo> {
+        self.run(|node| async move {
+            node.snapshots.check_unused(&request.snapshot)?;
+            let manifest = Arc::new(as_captured(&paused.read()?.manifest, request.kind));
+            let snapshot = Exports::of_cluster(&node.snapshots)?.load(manifest).await?;
+            node.snapshots.add_captured(request.snapshot, snapshot, request.kind).await
+        })
+        .await
+    }
+
+    /// Makes it one of this node's paused sandboxes.
+    pub async fn import_paused(&self, id: SandboxId, exported: Exported) -> aenv_model::Result<()> {
+        self.run(|node| async move {
+            let Export { manifest, paused, .. } = exported.read()?;
+            let (setup, own) = paused.context("that is a snapshot, not a sandbox")?;
+            let snapshot = Exports::of_cluster(&node.snapshots)?.load(manifest).await?;
+            node.snapshots.storage.sync(&snapshot.stored).await?;
+            let mut locked = node.guests.table.add(id, setup)?;
+            locked.leave(Phase::Paused { snapshot, own }).await?;
+            node.guests.save(&locked).await
+        })
+        .await
+    }
+}
+
+async fn export(snapshots: &Snapshots, snapshot: Arc<Snapshot>, paused: Option<(Setup, bool)>) -> Result<Exported> {
+    let exports = Exports::of_cluster(snapshots)?;
+    let manifest = snapshot.manifest.clone();
+    snapshots.check_whole("its snapshot", &manifest, false).await?;
+    let holds = manifest.holds();
+    let written: Vec<_> = holds.layers.iter().filter(|layer| !layer.is_shared()).cloned().collect();
+    let own_layers = not_yet_uploaded(&exports.bucket, &written).await?;
+    exports.upload(&manifest).await?;
+    Ok(Exported {
+        parts: holds.parts.iter().map(|part| exports.part_key(part)).collect(),
+        layers: written.iter().map(Bucket::layer_key).collect(),
+        own_layers: own_layers.iter().map(Bucket::layer_key).collect(),
+        platform: manifest.memory.as_ref().and_then(|memory| memory.platform.clone()),
+        version: FORMAT,
+        content: serde_json::to_value(Export { manifest, paused, notes: String::new() })?,
+    })
+}
+
+async fn not_yet_uploaded(bucket: &Bucket, layers: &[LayerId]) -> Result<Vec<LayerId>> {
+    let ask = |layer: &LayerId| {
+        let bucket = bucket.clone();
+        let layer = layer.clone();
+        tokio::task::spawn_blocking(move || bucket.has_layer(&layer).map(|has_it| (!has_it).then_some(layer)))
+    };
+    let answers = try_join_all(layers.iter().map(ask)).await?;
+    Ok(answers.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?)
+}
