@@ -13,7 +13,7 @@ pub(crate) struct SourceFile {
 
 impl SourceFile {
     pub fn read(path: &Path, limit: u64) -> Result<Self, String> {
-        let text = read_bytes(path, limit).and_then(decode);
+        let text = read_bytes(path, limit).and_then(|bytes| decode(&bytes));
         let text = text.map_err(|why| format!("cannot read {}: {why}", display_path(path)))?;
         Ok(Self { path: path.to_owned(), text: Arc::new(text) })
     }
@@ -54,30 +54,16 @@ fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
     if bytes.len() as u64 > limit { Err(too_large()) } else { Ok(bytes) }
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let other_format = |what: &str| Err(format!("it is {what}, not text"));
-    let text = match bytes[..] {
-        [b'P', b'K', 3, 4, ..] => return other_format("a ZIP archive or a spreadsheet (export that as CSV)"),
-        [0x1f, 0x8b, ..] => return other_format("compressed with gzip"),
-        [b'P', b'A', b'R', b'1', 0x15, ..] => return other_format("a Parquet file (export that as JSON Lines)"),
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => return Err("it is UTF-32: save it as UTF-8".to_owned()),
-        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => decode_utf16(&bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => decode_utf16(&bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let (good, bad) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
-            let line = 1 + good.iter().filter(|byte| **byte == b'\n').count();
-            format!("line {line} is not UTF-8 (it holds the byte 0x{:02X}): save the file as UTF-8", bad[0])
-        })?,
-    };
-    Ok(normalise(text))
+/// UTF-8, unless a byte order mark says UTF-16.
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed { Err(describe_malformed(bytes)) } else { Ok(normalise(text.into_owned())) }
 }
 
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, rest) = bytes.as_chunks::<2>();
-    let text: Result<String, _> = char::decode_utf16(pairs.iter().map(|pair| unit(*pair))).collect();
-    text.ok()
-        .filter(|_| rest.is_empty())
-        .ok_or_else(|| "it starts as UTF-16 but is damaged: save it as UTF-8".to_owned())
+fn describe_malformed(bytes: &[u8]) -> String {
+    let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let line = 1 + valid.matches('\n').count();
+    format!("line {line} is not UTF-8 (it holds the byte 0x{:02X}): save the file as UTF-8", bytes[valid.len()])
 }
 
 fn normalise(mut text: String) -> String {

@@ -48,6 +48,12 @@ fn line_length(rest: &str) -> usize {
 
 pub(super) fn tokenize(text: &str) -> Tokens {
     let mut lexer = Lexer { text, at: 0, out: Tokens { tokens: Vec::new(), errors: Vec::new(), complete: true } };
+    if let Some(at) = text.find('\0') {
+        // Text in the wrong encoding has one in every word, and one error says enough.
+        lexer.at = at;
+        lexer.report(1, "the invisible character U+0000 is not allowed here", "delete it, or save the file as UTF-8");
+        return Tokens { complete: false, ..lexer.out };
+    }
     while let Some(first) = text[lexer.at..].chars().next() {
         if lexer.out.errors.len() >= limits::DIAGNOSTICS {
             lexer.out.complete = false;

@@ -43,7 +43,7 @@ fn csv_that_cannot_be_read_names_the_line_and_the_cause() {
         (b"task_id,txt\n1,a\n", &["no field `text`", "did you mean `txt`?"]),
         (b"task_id,Text,TEXT\n1,a,b\n", &["several columns"]),
         (b"task_id,text\n1,caf\xe9\n", &["line 2 is not UTF-8"]),
-        (b"PK\x03\x04", &["spreadsheet"]),
+        (b"PK\x03\x04\x14\x00\x08\x08\x9c", &["line 1 is not UTF-8", "save the file as UTF-8"]),
     ] {
         assert_says(&Folder::new().with("d.csv", csv).errors(each("csv=\"d.csv\"")), parts);
     }

@@ -90,12 +90,31 @@ fn encodings_and_line_endings_mean_the_same() {
         text.replace('\n', "\r").into_bytes(),
         utf16(&windows, u16::to_le_bytes),
         utf16(&windows, u16::to_be_bytes),
-        utf16(&text, u16::to_le_bytes),
-        utf16(&text, u16::to_be_bytes),
     ] {
         assert_eq!(folder.spec(bytes), clean);
     }
     assert_says(&folder.errors(b"volume \"a\"\n// caf\xe9\n"), &["line 2 is not UTF-8", "0xE9"]);
+}
+
+#[test]
+fn other_encodings_get_one_error_with_the_fix() {
+    let text = "volume \"a\"\nvolume \"b\"\n";
+    let marked = format!("\u{feff}{text}");
+    for bytes in [
+        utf16(text, u16::to_le_bytes),
+        utf16(text, u16::to_be_bytes),
+        utf16("// é\n", u16::to_le_bytes),
+        [utf16(&marked, u16::to_le_bytes), vec![b'a']].concat(),
+        [utf16(&marked, u16::to_be_bytes), vec![0xd8, 0]].concat(),
+        marked.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
+        marked.chars().flat_map(|c| u32::from(c).to_be_bytes()).collect(),
+        b"\xef\xbb\xbf// \xc3".to_vec(),
+        b"\x1f\x8b\x08\x00".to_vec(),
+    ] {
+        let found = Folder::new().load(&bytes).diagnostics;
+        assert_eq!(found.0.len(), 1, "for {bytes:?}:\n{found}");
+        assert_says(&found.to_string(), &["save the file as UTF-8"]);
+    }
 }
 
 #[test]
