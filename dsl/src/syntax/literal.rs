@@ -1,8 +1,6 @@
 //! What a word or a string means, and how to spell it when it is not KDL.
 
-use kdl::{KdlEntry, KdlValue};
-
-use super::Span;
+use super::{Span, strings};
 use crate::diagnostic::Diagnostic;
 use crate::names::{code, quote};
 
@@ -20,16 +18,39 @@ fn refuse_invisible(literal: &str, span: Span) -> Result<(), Diagnostic> {
         .help(format!("delete it, or write it in a string as `\\u{{{:x}}}`", c as u32)))
 }
 
-fn kdl_value(literal: &str) -> Option<KdlValue> {
-    KdlEntry::parse(literal).ok().map(|entry| entry.value().clone())
+/// A word as the name of a statement or the key of a property, where KDL takes only a string.
+pub(super) fn name(written: &str, span: Span) -> Result<String, Diagnostic> {
+    let text = word(written, span)?;
+    if is_numeric(written) || matches!(written, "true" | "false" | "#true" | "#false") {
+        return Err(needs_quotes(written, span, "is not a name without quotes"));
+    }
+    Ok(text)
 }
 
-pub(super) fn word(word: &str, span: Span) -> Result<String, Diagnostic> {
+/// A word as a value. KDL 2 reserves these three, and KDL 1 takes them only as names.
+pub(super) fn value(written: &str, span: Span) -> Result<String, Diagnostic> {
+    match written {
+        "inf" | "-inf" | "nan" => Err(needs_quotes(written, span, "is not valid without quotes")),
+        _ => word(written, span),
+    }
+}
+
+fn needs_quotes(word: &str, span: Span, why: &str) -> Diagnostic {
+    Diagnostic::error(format!("{} {why}", code(word))).at(span).help(format!("write it in quotes: {}", quote(word)))
+}
+
+fn is_numeric(word: &str) -> bool {
+    let unsigned = without_sign(word);
+    unsigned.strip_prefix('.').unwrap_or(unsigned).starts_with(|c: char| c.is_ascii_digit())
+}
+
+fn without_sign(word: &str) -> &str {
+    word.strip_prefix(['+', '-']).unwrap_or(word)
+}
+
+fn word(word: &str, span: Span) -> Result<String, Diagnostic> {
     refuse_invisible(word, span)?;
     let refuse = |message: String, help: String| Err(Diagnostic::error(message).at(span).help(help));
-    let in_quotes = || format!("write it in quotes: {}", quote(word));
-    let unsigned = word.strip_prefix(['+', '-']).unwrap_or(word);
-    let is_numeric = unsigned.strip_prefix('.').unwrap_or(unsigned).starts_with(|c: char| c.is_ascii_digit());
     match word {
         "#true" | "#false" => Ok(word[1..].to_owned()),
         "null" | "#null" | "#inf" | "#-inf" | "#nan" => {
@@ -48,12 +69,11 @@ pub(super) fn word(word: &str, span: Span) -> Result<String, Diagnostic> {
             refuse("type annotations have no meaning in this language".to_owned(), "leave it out".to_owned())
         }
         _ if word.contains(['/', '(', ')', '[', ']', '{', '#']) => {
-            refuse(format!("{} is not valid without quotes", code(word)), in_quotes())
+            Err(needs_quotes(word, span, "is not valid without quotes"))
         }
-        _ if is_numeric => match number(word) {
-            Some(number) => Ok(number),
-            None => refuse(format!("{} is neither a number nor a string", code(word)), in_quotes()),
-        },
+        _ if is_numeric(word) => {
+            number(word).ok_or_else(|| needs_quotes(word, span, "is neither a number nor a string"))
+        }
         _ => Ok(word.to_owned()),
     }
 }
@@ -63,23 +83,34 @@ fn number(word: &str) -> Option<String> {
     if word.bytes().all(|byte| byte.is_ascii_digit()) {
         return Some(word.to_owned());
     }
-    match kdl_value(word)? {
-        KdlValue::Integer(integer) => Some(integer.to_string()),
-        KdlValue::Float(_) => Some(word.replace('_', "")),
-        _ => None,
+    let unsigned = without_sign(word);
+    let (radix, digits) = match unsigned.split_at_checked(2) {
+        Some(("0x", digits)) => (16, digits),
+        Some(("0o", digits)) => (8, digits),
+        Some(("0b", digits)) => (2, digits),
+        _ => (10, unsigned),
+    };
+    if is_digits(digits, radix) {
+        let magnitude = i128::from_str_radix(&digits.replace('_', ""), radix).ok()?;
+        return Some(if word.starts_with('-') { -magnitude } else { magnitude }.to_string());
     }
+    let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, "0"));
+    let is_decimal = [whole, fraction, without_sign(exponent)].iter().all(|part| is_digits(part, 10));
+    is_decimal.then(|| word.replace('_', ""))
+}
+
+fn is_digits(text: &str, radix: u32) -> bool {
+    text.starts_with(|c: char| c.is_digit(radix)) && text.chars().all(|c| c == '_' || c.is_digit(radix))
 }
 
 pub(super) fn string(literal: &str, span: Span) -> Result<String, Diagnostic> {
     refuse_invisible(literal, span)?;
     let is_block = literal.trim_start_matches('#').starts_with("\"\"\"");
     if literal.starts_with('"') {
-        if !is_block && !literal.contains('\\') {
-            return Ok(literal[1..literal.len() - 1].to_owned());
-        }
         refuse_unknown_escapes(literal, span, is_block)?;
     }
-    if let Some(KdlValue::String(text)) = kdl_value(literal) {
+    if let Some(text) = strings::decode(literal) {
         return Ok(text);
     }
     let help = if is_block {

@@ -1,11 +1,12 @@
 //! KDL 1 and 2, as tokens and as a tree of statements.
 //!
-//! The `kdl` crate says what each literal means. Finding the literals is done here, because that crate's document
-//! parser gives no tree once it meets a mistake, and recurses without a bound.
+//! The tests hold this parser against the `kdl` crate. That crate does not read users' files, because it is several
+//! times slower, takes exponential time over nested `/-` blocks, and overflows the stack on a long comment.
 
 mod lexer;
 mod literal;
 mod parser;
+mod strings;
 
 pub(crate) use lexer::{Token, TokenKind};
 

@@ -40,6 +40,9 @@ fn is_literal(token: &Token) -> bool {
     matches!(token.kind, TokenKind::Word | TokenKind::Quoted | TokenKind::Broken)
 }
 
+/// Which words are allowed depends on whether a name or a value is expected.
+type ReadWord = fn(&str, Span) -> Result<String, Diagnostic>;
+
 struct Parser<'a> {
     text: &'a str,
     tokens: &'a [Token],
@@ -69,16 +72,26 @@ impl Parser<'_> {
         None
     }
 
+    fn skip_newlines(&mut self) {
+        self.at += self.tokens[self.at..].iter().take_while(|token| token.kind == TokenKind::Newline).count();
+    }
+
     fn slashdash(&mut self) -> bool {
         let found = self.take(TokenKind::Slashdash).is_some();
-        while found && self.take(TokenKind::Newline).is_some() {}
+        if found {
+            self.skip_newlines();
+        }
         found
     }
 
     fn statements(&mut self, open: Option<Span>, depth: usize) -> Option<Vec<Statement>> {
         let mut statements = Vec::new();
         while self.errors.len() < limits::DIAGNOSTICS {
-            while self.take_if(|token| matches!(token.kind, TokenKind::Newline | TokenKind::Semicolon)).is_some() {}
+            self.skip_newlines();
+            if let Some(semicolon) = self.take(TokenKind::Semicolon) {
+                self.errors.push(Diagnostic::error("this `;` ends nothing").at(semicolon.span).help("remove it"));
+                continue;
+            }
             match (self.take(TokenKind::Close), open) {
                 (Some(close), Some(open)) => {
                     self.blocks.push((open, close.span));
@@ -94,6 +107,7 @@ impl Parser<'_> {
             }
             let commented_out = self.slashdash();
             let statement = self.statement(depth)?;
+            self.take(TokenKind::Semicolon);
             statements.extend((!commented_out).then_some(statement));
         }
         None
@@ -122,7 +136,7 @@ impl Parser<'_> {
             });
         };
         let mut mistake = None;
-        let name = self.value(first, &mut mistake);
+        let name = self.value(first, literal::name, &mut mistake);
         let mut statement =
             Statement { head: name.span, name, arguments: Vec::new(), properties: Vec::new(), children: Vec::new() };
         let start = self.at - 1;
@@ -137,10 +151,10 @@ impl Parser<'_> {
     }
 
     /// Only the first mistake in a statement is kept, as it usually explains the rest.
-    fn value(&self, token: Token, mistake: &mut Option<Diagnostic>) -> Value {
+    fn value(&self, token: Token, read_word: ReadWord, mistake: &mut Option<Diagnostic>) -> Value {
         let written = &self.text[token.span.range()];
         let text = match token.kind {
-            TokenKind::Word => literal::word(written, token.span),
+            TokenKind::Word => read_word(written, token.span),
             TokenKind::Quoted => literal::string(written, token.span),
             _ => Ok(String::new()),
         };
@@ -171,7 +185,8 @@ impl Parser<'_> {
                 self.at = before;
                 return;
             };
-            let first = self.value(token, mistake);
+            let is_key = self.peek().is_some_and(|next| next.kind == TokenKind::Equals);
+            let first = self.value(token, if is_key { literal::name } else { literal::value }, mistake);
             if token.span.start == statement.head.end {
                 let help = "put a space between them. A quote inside a string is written `\\\"`";
                 mistake.get_or_insert(Diagnostic::error("these two values touch").at(token.span).help(help));
@@ -187,7 +202,7 @@ impl Parser<'_> {
                 mistake.get_or_insert(Diagnostic::error(message).at(equals.span).help("an empty one is written \"\""));
                 continue;
             };
-            let value = self.value(token, mistake);
+            let value = self.value(token, literal::value, mistake);
             statement.head = statement.head.to(token.span);
             statement.properties.extend((!commented_out).then_some(Property { key: first, value }));
         }

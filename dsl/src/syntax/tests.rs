@@ -75,6 +75,97 @@ fn comments(text: &str) -> Vec<String> {
     comments.map(|token| text[token.span.range()].trim_end().to_owned()).collect()
 }
 
+/// Up to `most` of `pieces`, in any order.
+fn jumble(pieces: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
+    prop::collection::vec(prop::sample::select(pieces), 0..=most).prop_map(|pieces| pieces.concat())
+}
+
+fn string() -> impl Strategy<Value = String> {
+    const QUOTES: &[(&str, &str)] = &[
+        ("\"", "\""),
+        ("r#\"", "\"#"),
+        ("##\"", "\"##"),
+        ("\"\"\"\n", "\"\"\""),
+        ("\"\"\"\n ", "\n \"\"\""),
+        ("#\"\"\"\n ", "\n \"\"\"#"),
+    ];
+    const PIECES: &[&str] = &[
+        "x",
+        "é",
+        " ",
+        "\t",
+        "\u{a0}",
+        "\n",
+        "\n ",
+        "\u{2028}",
+        "\\\\",
+        "\\ ",
+        "\\\n",
+        "\\n",
+        "\\r\\t\\b\\f",
+        "\\s",
+        "\\/",
+        "\\\"",
+        "\\q",
+        "\\u{e9}",
+        "\\u{d800}",
+        "\\u{00000e9}",
+        "\\u{+9}",
+        "\\u{9",
+        "}",
+    ];
+    (prop::sample::select(QUOTES), jumble(PIECES, 5)).prop_map(|((open, close), body)| [open, &body, close].concat())
+}
+
+fn number() -> impl Strategy<Value = String> {
+    let start = prop::sample::select(&["0", "1", "-2", "+3", "0x", "-0x", "0o", "0b"][..]);
+    (start, jumble(&["0", "1", "7", "9", "f", "_", ".", "e", "E", "-", "+"], 5))
+        .prop_map(|(start, rest)| start.to_owned() + &rest)
+}
+
+/// Only KDL 2's spellings, since the parser lets one file use those of both versions and the crate does not.
+const STRUCTURE: &[&str] = &[
+    "a ", "a ", " \"b\"", " 1 ", " #true ", " k=", "=", " ", "\n", "\n", ";", " {", " { a\n}", "}", " /-", "/* c */",
+    " // c\n", " \\\n",
+];
+
+proptest! {
+    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn strings_mean_what_they_do_to_the_kdl_crate(string in string()) {
+        let text = format!("a {string}\n");
+        let ours = parse(&text);
+        let reference = KdlDocument::parse(&text).ok();
+        prop_assert_eq!(ours.errors.is_empty().then(|| outline(&ours.statements)), reference.as_ref().map(reference_outline));
+    }
+
+    #[test]
+    fn numbers_mean_what_they_do_to_the_kdl_crate(number in number()) {
+        let text = format!("a {number}\n");
+        let ours = parse(&text);
+        let reference = KdlDocument::parse(&text);
+        prop_assert_eq!(ours.errors.is_empty(), reference.is_ok());
+        if let Ok(reference) = reference {
+            let ours = &ours.statements[0].arguments[0].text;
+            let reference = &reference.nodes()[0][0];
+            prop_assert_eq!(ours.parse().ok(), reference.as_float().or(reference.as_integer().map(|it| it as f64)));
+        }
+    }
+
+    #[test]
+    fn structure_that_the_kdl_crate_refuses_is_refused(text in jumble(STRUCTURE, 6)) {
+        let text = format!("a {text}\n");
+        let ours = parse(&text);
+        // The crate wrongly refuses a `;` after a statement that is commented out.
+        let misleads_the_crate = text.split_once("/-").is_some_and(|(_, rest)| rest.contains(';'));
+        if ours.errors.is_empty() && !misleads_the_crate {
+            let reference = KdlDocument::parse(&text).ok();
+            prop_assert_eq!(Some(outline(&ours.statements)), reference.as_ref().map(reference_outline));
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

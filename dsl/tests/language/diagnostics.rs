@@ -57,6 +57,29 @@ fn what_people_type_gets_the_right_spelling() {
 }
 
 #[test]
+fn what_neither_version_of_kdl_allows_is_refused() {
+    for (statement, advice) in [
+        ("env true=\"a\"", "write it in quotes: \"true\""),
+        ("env #false=\"a\"", "not a name without quotes"),
+        ("env 2024=\"a\"", "write it in quotes: \"2024\""),
+        ("/-false \"a\"", "not a name without quotes"),
+        ("/-12 \"a\"", "not a name without quotes"),
+        ("env LIMIT=inf", "write it in quotes: \"inf\""),
+        ("env LIMIT=-inf", "write it in quotes: \"-inf\""),
+        ("cpus 1;;", "this `;` ends nothing"),
+        ("network { ; }", "this `;` ends nothing"),
+        ("run nan", "write it in quotes: \"nan\""),
+        (r##"run #"""make all"""#"##, "on the line after the opening"),
+    ] {
+        assert_one_error(
+            &format!("template \"t\" {{\n    from debian=\"sid\"\n    {statement}\n}}\n"),
+            &[advice, ":3:"],
+        );
+    }
+    Folder::new().spec("template \"t\" { from debian=\"sid\"; env inf=\"nan\" \"true\"=true; }");
+}
+
+#[test]
 fn rules_of_nodes() {
     let job = "fork \"job\" from=\"base\" count=2 { score \"x\" }\n";
     for (text, part) in [

@@ -19,6 +19,8 @@ fn nesting() {
         assert_says(&folder.errors(repeated.repeat(50_000)), &["nested deeper than the limit of 32"]);
     }
     assert_says(&folder.errors("/*".repeat(50_000)), &["never closed"]);
+    folder.spec(format!("/*{}*/ volume \"a\"", "* ".repeat(50_000)));
+    folder.spec(format!("volume \"a\" {}{}", "/-{ a ".repeat(limits::NESTING), "}".repeat(limits::NESTING)));
     assert_says(&folder.errors("}".repeat(50_000)), &["closes nothing"]);
     assert_says(&folder.errors("oops\n".repeat(50_000)), &["stopped after 100 errors"]);
     folder.write("d.jsonl", format!("{{\"a\": {}}}", "[".repeat(50_000)));

@@ -7,4 +7,5 @@ mod limits;
 mod meanings;
 mod nodes;
 mod properties;
+mod specification;
 mod support;
