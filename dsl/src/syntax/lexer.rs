@@ -38,7 +38,7 @@ pub(super) struct Tokens {
     pub complete: bool,
 }
 
-fn is_newline(c: char) -> bool {
+pub(super) fn is_newline(c: char) -> bool {
     matches!(c, '\n' | '\r' | '\u{b}' | '\u{c}' | '\u{85}' | '\u{2028}' | '\u{2029}')
 }
 
@@ -48,6 +48,12 @@ fn line_length(rest: &str) -> usize {
 
 pub(super) fn tokenize(text: &str) -> Tokens {
     let mut lexer = Lexer { text, at: 0, out: Tokens { tokens: Vec::new(), errors: Vec::new(), complete: true } };
+    if let Some(at) = text.find('\0') {
+        // Text in the wrong encoding has one in every word, and one error says enough.
+        lexer.at = at;
+        lexer.report(1, "the invisible character U+0000 is not allowed here", "delete it, or save the file as UTF-8");
+        return Tokens { complete: false, ..lexer.out };
+    }
     while let Some(first) = text[lexer.at..].chars().next() {
         if lexer.out.errors.len() >= limits::DIAGNOSTICS {
             lexer.out.complete = false;
