@@ -426,7 +426,7 @@ impl Node {
         self.steps().iter().chain(grading)
     }
 
-    pub fn mounts(&self) -> &[Mount] {
+    pub fn mounts(&self) -> &[Mount<Reference>] {
         self.settings().map_or(&[], |settings| &settings.mounts)
     }
 

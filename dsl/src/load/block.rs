@@ -10,7 +10,7 @@ use crate::names::quote;
 use crate::spec::{Action, Build, Collect, Command, Isolation, Machine, Probe, Ready, Settings, Step, Timeout};
 use crate::syntax::{Span, Statement, Value};
 use crate::units::{parse_duration, parse_size};
-use crate::{Phrase, limits};
+use crate::{Phrase, Reference};
 
 #[derive(Default)]
 pub(super) struct Block {

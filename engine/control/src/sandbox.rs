@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use aenv_model::{NetworkRules};
 use aenv_model::{Mount, NetworkRules, Project, Rule};
 use aenv_node_api::{LimitsHit, SandboxId, SandboxStatus, State};
 use aenv_wire::init::Defaults;

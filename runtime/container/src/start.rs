@@ -52,7 +52,7 @@ pub async fn start(shared: &Arc<Shared>, launch: &Launch, memory: Option<&Memory
 pub async fn rehearse(shared: &Arc<Shared>, like: &Launch, manifest: Manifest) -> Result<()> {
     let (sandbox, manifest) = (SandboxId::random(), Arc::new(manifest));
     let memory = manifest.memory.as_ref().context("the snapshot has no memory")?;
-    let declared = NetworkRules { deny: vec!["0.0.0.0/0".into()], ..NetworkRules::default() };
+    let declared = NetworkRules { deny: vec![aenv_model::Rule::everything()], ..NetworkRules::default() };
     let net = Arc::new(shared.networks.acquire(&sandbox, &NetworkPolicy { declared, ..Default::default() }).await?);
     let launch = Launch { sandbox, manifest: manifest.clone(), net, ..like.clone() };
     let rehearsed = async {
