@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_model::{Result};
-use aenv_control::{Control};
+use aenv_model::Result;
+use aenv_control::Control;
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -16,13 +16,11 @@ use crate::extract::{Admin, Json, Path};
 use crate::{App, Server};
 
 #[async_trait::async_trait]
-pub trait Cluster: aenv_graph::Mirror {
+pub trait Cluster: Send + Sync + 'static {
     fn nodes(&self) -> Vec<NodeRow>;
     /// Waits while the database is away.
     async fn until_writable(&self);
     async fn drain(&self, control: &Control, node: &str) -> Result<Drained>;
-    /// Deletes from the object store what nothing needs.
-    async fn collect(&self) -> Result<()>;
     async fn undrain(&self, node: &str) -> Result<()>;
 }
 

@@ -1,6 +1,6 @@
 //! Every error has E2B's shape: the SDKs' parsers fail on anything else.
 
-use aenv_model::{ErrorKind};
+use aenv_model::ErrorKind;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -56,13 +56,7 @@ impl From<aenv_model::Error> for ApiError {
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::NeverAnswered | ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self::new(status, error.message)
-    }
-}
-
-impl From<aenv_model::Error> for ApiError {
-    fn from(error: aenv_model::Error) -> Self {
-        aenv_model::Error::from(error).into()
+        Self::new(status, error.in_full(None))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use aenv_model::{Principal, Project};
-use aenv_control::{DEFAULT_PROJECT};
 use aenv_node_api::SandboxId;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Request};
@@ -23,26 +22,25 @@ pub(crate) const API_KEY: &str = "x-api-key";
 /// The holder of a valid API key. Every handler takes this first, unless it has a credential of its own.
 pub(crate) struct Caller {
     /// The one that the request acts in.
-    pub project: String,
+    pub project: Project,
     principal: Principal,
 }
 
 impl Caller {
-    pub(crate) fn is_admin(&self) -> bool {
-        self.principal == Principal::Admin
+    pub(crate) fn authority(&self) -> aenv_model::Authority {
+        self.principal.authority()
     }
 
     /// The project that a request names, if this key may act in it.
-    pub(crate) fn select(&self, named: Option<&str>) -> ApiResult<String> {
-        let project = named.unwrap_or(&self.project);
-        let parsed = Project::parse(project)?;
+    pub(crate) fn select(&self, named: Option<&str>) -> ApiResult<Project> {
+        let project = Project::parse(named.unwrap_or(self.project.as_str()))?;
         if let Principal::Project(own) = &self.principal
-            && !self.principal.may_act_in(parsed)
+            && !self.principal.may_act_in(&project)
         {
             let message = format!("this API key belongs to project {own:?}, not to {project:?}");
             return Err(ApiError::new(StatusCode::FORBIDDEN, message));
         }
-        Ok(project.to_owned())
+        Ok(project)
     }
 }
 
@@ -56,9 +54,9 @@ impl<S: Sync> FromRequestParts<S> for Caller {
             .or_else(bearer)
             .ok_or_else(|| ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one"))?;
         let invalid = || ApiError::unauthorized("this API key is not valid: `aenv env` prints one that is");
-        let principal = app(parts)?.control.authenticate(key).ok_or_else(invalid)?;
+        let principal = app(parts)?.control.keys.authenticate(key).ok_or_else(invalid)?;
         let project = match &principal {
-            Principal::Admin => DEFAULT_PROJECT.to_owned(),
+            Principal::Admin => Project::default(),
             Principal::Project(project) => project.clone(),
         };
         let caller = Self { project, principal };
@@ -74,7 +72,7 @@ impl<S: Sync> FromRequestParts<S> for Admin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
-        let admin = Caller::from_request_parts(parts, state).await?.is_admin();
+        let admin = Caller::from_request_parts(parts, state).await?.authority().is_admin();
         admin.then_some(Self).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "this needs the administrator's key"))
     }
 }

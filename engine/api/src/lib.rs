@@ -18,7 +18,8 @@ mod trace;
 
 use std::sync::Arc;
 
-use aenv_control::{Control, Parked};
+use aenv_control::{Control, ShutDown};
+use aenv_graph::Graph;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
@@ -45,14 +46,15 @@ pub enum Exit {
     Terminated,
 }
 
-/// Opens an [`Api`] and serves it.
+/// Makes an [`Api`] and serves it.
 pub async fn serve(
     listener: TcpListener,
     control: Control,
+    graph: Graph,
     config: Config,
     terminate: impl Future<Output = ()>,
 ) -> anyhow::Result<Exit> {
-    Ok(Api::open(control, config).await?.serve(listener, terminate).await)
+    Ok(Api::new(control, graph, config).serve(listener, terminate).await)
 }
 
 /// A server that is past everything that can keep it from starting, and so may be announced to clients.
@@ -62,20 +64,16 @@ pub struct Api {
 }
 
 impl Api {
-    pub async fn open(control: Control, config: Config) -> anyhow::Result<Self> {
-        let graph = aenv_graph::Graph::open(control.clone()).await?;
-        if let Some(cluster) = &config.cluster {
-            graph.install_mirror(cluster.clone());
-        }
+    pub fn new(control: Control, graph: Graph, config: Config) -> Self {
         let app = Arc::new(Server {
             control,
             config,
             upstreams: proxy::Upstreams::default(),
             signers: proxy::Signers::default(),
-            parked: OnceCell::new(),
+            shut_down: OnceCell::new(),
             shutting_down: CancellationToken::new(),
         });
-        Ok(Self { router: router::router(&app, graph), app })
+        Self { router: router::router(&app, graph), app }
     }
 
     /// Serves until a client asks for a shutdown or `terminate` completes. Either way control has stopped on return.
@@ -86,7 +84,7 @@ impl Api {
                 () = terminate => {}
                 () = app.shutting_down.cancelled() => {}
             }
-            app.control.stop().await;
+            app.control.sandboxes.stop().await;
             if !app.shutting_down.is_cancelled() {
                 return Exit::Terminated;
             }
@@ -121,15 +119,15 @@ struct Server {
     config: Config,
     upstreams: proxy::Upstreams,
     signers: proxy::Signers,
-    parked: OnceCell<Parked>,
+    shut_down: OnceCell<ShutDown>,
     shutting_down: CancellationToken,
 }
 
 impl Server {
     /// Pauses every sandbox, once however many ask.
-    async fn shut_down(&self) -> &Parked {
+    async fn shut_down(&self) -> &ShutDown {
         self.shutting_down.cancel();
-        self.parked.get_or_init(|| self.control.shutdown()).await
+        self.shut_down.get_or_init(|| self.control.sandboxes.shut_down()).await
     }
 
     fn scheme(&self) -> &'static str {

@@ -22,21 +22,35 @@ pub(crate) fn page<T, K: Ord + Serialize + DeserializeOwned>(
     limit: Option<u32>,
     next_token: Option<&str>,
 ) -> ApiResult<Page<T>> {
-    let limit = match limit {
-        Some(0) => return Err(ApiError::bad_request("limit must be at least 1")),
-        limit => limit.unwrap_or(LONGEST_PAGE).min(LONGEST_PAGE) as usize,
-    };
-    if let Some(token) = next_token.filter(|token| !token.is_empty()) {
-        let last = BASE64_URL_SAFE_NO_PAD.decode(token).ok().and_then(|json| serde_json::from_slice::<K>(&json).ok());
-        let last = last.ok_or_else(|| ApiError::bad_request("nextToken is not one that this list gave"))?;
+    let limit = length(limit)?;
+    if let Some(last) = cursor::<K>(next_token)? {
         items.retain(|item| key(item) > last);
     }
     items.sort_by_cached_key(&key);
+    Ok(cut(items, key, limit))
+}
+
+pub(crate) fn length(limit: Option<u32>) -> ApiResult<usize> {
+    match limit {
+        Some(0) => Err(ApiError::bad_request("limit must be at least 1")),
+        limit => Ok(limit.unwrap_or(LONGEST_PAGE).min(LONGEST_PAGE) as usize),
+    }
+}
+
+/// The key of the last item on the page before.
+pub(crate) fn cursor<K: DeserializeOwned>(next_token: Option<&str>) -> ApiResult<Option<K>> {
+    let Some(token) = next_token.filter(|token| !token.is_empty()) else { return Ok(None) };
+    let last = BASE64_URL_SAFE_NO_PAD.decode(token).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    last.map(Some).ok_or_else(|| ApiError::bad_request("nextToken is not one that this list gave"))
+}
+
+/// A page from the front of `items`, which are in order. There is a next page if any are left over.
+pub(crate) fn cut<T, K: Serialize>(mut items: Vec<T>, key: impl Fn(&T) -> K, limit: usize) -> Page<T> {
     let last = (items.len() > limit).then(|| key(&items[limit - 1]));
     let next_token =
         last.and_then(|last| serde_json::to_vec(&last).ok()).map(|json| BASE64_URL_SAFE_NO_PAD.encode(json));
     items.truncate(limit);
-    Ok(Page { items, next_token })
+    Page { items, next_token }
 }
 
 impl<T> Page<T> {

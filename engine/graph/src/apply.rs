@@ -4,6 +4,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aenv_model::Authority;
+use aenv_model::Project;
 use aenv_control::{Definition, Limits, Target};
 use aenv_dsl::Kind;
 use futures::Stream;
@@ -29,23 +31,23 @@ impl Graph {
     /// Plans, and then applies in the background. Dropping the stream cancels the apply, and keeps what is finished.
     pub async fn apply(
         &self,
-        project: &str,
-        admin: bool,
+        project: &Project,
+        authority: Authority,
         request: Request,
     ) -> Result<impl Stream<Item = Event> + Send + use<>> {
         let subject = match request.spec.nodes.first().filter(|_| request.options.unowned) {
             Some(node) => node.name.clone(),
             None => request.spec.file.to_string_lossy().into_owned(),
         };
-        let turn = self.turn(project, &subject).await?;
-        let intent = self.intent(project, admin, request, true).await?;
+        let lock = self.lock_file(project, &subject).await?;
+        let intent = self.intent(project, authority, request, true).await?;
         let marks = self.claim_blobs(project, &intent)?;
-        self.set_limits(project, admin, &intent).await?;
+        self.set_limits(project, authority, &intent).await?;
         for (reference, pin) in &intent.moved {
             Pins { graph: self, project, file: intent.file.as_deref() }.save(reference, pin).await?;
         }
         self.move_file(project, &intent).await?;
-        let reads = self.open_reads(project, &intent).await?;
+        let reads = self.volume_reads(project).open(&intent).await?;
 
         let (sender, receiver) = mpsc::unbounded_channel();
         let cancel = self.control().stopping().child_token();
@@ -54,7 +56,7 @@ impl Graph {
         tokio::spawn(async move {
             let report = apply.report.clone();
             let summary = Arc::new(apply).run(reads).await;
-            drop((marks, turn));
+            drop((marks, lock));
             report(Event::Done { summary });
         });
         Ok(futures::stream::unfold(Some((receiver, cancel.drop_guard())), |state| async {
@@ -65,7 +67,7 @@ impl Graph {
         }))
     }
 
-    fn claim_blobs(&self, project: &str, intent: &Intent) -> Result<Marks> {
+    fn claim_blobs(&self, project: &Project, intent: &Intent) -> Result<Marks> {
         let marks = self.0.in_use.marks();
         let mut seen = HashSet::new();
         for node in intent.plan.dag.node_weights() {
@@ -79,21 +81,21 @@ impl Graph {
     }
 
     /// A limit that the file leaves out stays as it is.
-    async fn set_limits(&self, project: &str, admin: bool, intent: &Intent) -> Result<()> {
+    async fn set_limits(&self, project: &Project, authority: Authority, intent: &Intent) -> Result<()> {
         let Some(declared) = &intent.spec.project else { return Ok(()) };
-        let old = self.control().limits(project);
+        let old = self.control().projects.limits(project);
         let new = Limits {
             sandboxes: declared.limits.sandboxes.or(old.sandboxes),
             builds: declared.limits.builds.or(old.builds),
         };
         for (name, old, new) in [("sandboxes", old.sandboxes, new.sandboxes), ("builds", old.builds, new.builds)] {
-            if let Some(old) = old.filter(|old| !admin && new > Some(*old)) {
+            if let Some(old) = old.filter(|old| !authority.is_admin() && new > Some(*old)) {
                 let message = format!("the project may have {old} {name}: only the administrator's key can raise that");
                 return Err(Error::invalid(message).at(declared.place));
             }
         }
         if new != old {
-            self.control().set_limits(project, new).await?;
+            self.control().projects.set_limits(project, new).await?;
         }
         Ok(())
     }
@@ -101,7 +103,7 @@ impl Graph {
 
 struct Apply {
     graph: Graph,
-    project: String,
+    project: Project,
     intent: Intent,
     report: Reporter,
     cancel: CancellationToken,
@@ -162,7 +164,7 @@ impl Apply {
             }
         }
         let is_applied = |node: NodeIndex| progress.states[node.index()] == State::Applied;
-        if let Err(error) = self.graph.close_reads(&self.project, &self.intent.plan, reads, is_applied).await {
+        if let Err(error) = self.graph.volume_reads(&self.project).close(&self.intent.plan, reads, is_applied).await {
             tracing::warn!("cannot record the state of volumes, so what wrote to them may run again: {error}");
         }
         self.conclude(progress).await
@@ -174,7 +176,7 @@ impl Apply {
         if let Err(error) = result {
             progress.states[node.index()] = State::Failed;
             progress.summary.failed += 1;
-            let failure = error.at(recipe.place).into();
+            let failure = error.at(recipe.place);
             return (self.report)(Event::Failed { kind: recipe.kind, name: recipe.name.clone(), failure });
         }
         progress.states[node.index()] = State::Applied;
@@ -197,12 +199,12 @@ impl Apply {
     async fn defer(&self, progress: &mut Progress, nodes: Vec<NodeIndex>) {
         let dag = &self.intent.plan.dag;
         let definitions = nodes.iter().map(|node| self.definition(&dag[*node], None, Outcome::default())).collect();
-        match self.graph.control().define(&self.project, definitions, self.intent.options.adopt).await {
+        match self.graph.control().pools.define(&self.project, definitions, self.intent.options.adopt).await {
             Ok(()) => {
                 (self.report)(Event::Declared { count: nodes.len() });
                 nodes.into_iter().for_each(|node| self.settle(progress, node, Ok(())));
             }
-            Err(error) => self.settle(progress, nodes[0], Err(error.into())),
+            Err(error) => self.settle(progress, nodes[0], Err(error)),
         }
     }
 
@@ -239,7 +241,7 @@ impl Apply {
                 }
                 Err(error) => {
                     summary.failed += 1;
-                    let failure = error.during("pruning failed").into();
+                    let failure = error.during("pruning failed");
                     (self.report)(Event::Failed { kind: first.kind, name: first.name, failure });
                 }
             }
@@ -262,7 +264,7 @@ impl Apply {
         match kind {
             Kind::Volume => {
                 let file = self.intent.file.as_deref().ok_or_else(|| Error::invalid("a volume needs a file"))?;
-                self.graph.control().declare_volume(&self.project, name, file, self.intent.options.adopt).await?;
+                self.graph.control().volumes.declare(&self.project, name, file, self.intent.options.adopt).await?;
             }
             Kind::Template | Kind::Snapshot | Kind::Pool => self.named(planned, &work).await?,
             Kind::Fork if planned.recipe.is_job() => self.job(planned, &work).await?,
@@ -281,9 +283,9 @@ impl Apply {
     async fn named(&self, planned: &Planned, work: &Work) -> Result<()> {
         let control = self.graph.control();
         let name = &planned.recipe.name;
-        let old = control.entry(&self.project, name);
+        let old = control.names.get(&self.project, name);
         let reusable = old.as_ref().filter(|_| !planned.rebuild && planned.recipe.kind != Kind::Pool);
-        let held = match reusable.and_then(|entry| entry.definition.target.as_ref()) {
+        let held = match reusable.and_then(|entry| entry.declared_target()) {
             Some(target) => work.resettle(target).await?,
             None => work.build().await?,
         };
@@ -293,7 +295,7 @@ impl Apply {
         }
         if let Some(pool) = planned.recipe.pool.filter(|pool| pool.warm > 0) {
             work.step(format!("starting {} warm", pool.warm), false);
-            work.or_cancel(control.pool_filled(&self.project, name)).await??;
+            work.or_cancel(control.pools.filled(&self.project, name)).await??;
         }
         Ok(())
     }
@@ -301,7 +303,7 @@ impl Apply {
     async fn job(&self, planned: &Planned, work: &Work) -> Result<()> {
         let name = &planned.recipe.name;
         // A first run is given its name at once, so that its results can be read, and destroyed, if it is cut short.
-        let old = self.graph.control().entry(&self.project, name);
+        let old = self.graph.control().names.get(&self.project, name);
         let head = old.as_deref().map(crate::declaration::Head::read).transpose()?.flatten();
         if old.is_none() || head.is_some_and(|head| head.unfinished) {
             self.define(planned, None, Outcome { unfinished: true, ..Outcome::default() }).await?;
@@ -311,14 +313,14 @@ impl Apply {
         self.graph.retire_fork(&self.project, name, Some(planned.keys.build)).await
     }
 
-    fn definition(&self, planned: &Planned, target: Option<Target>, outcome: Outcome) -> Definition {
+    fn definition(&self, planned: &Planned, target: Option<Target>, outcome: Outcome) -> (Definition, Option<Target>) {
         let spec = &self.intent.spec;
         let written_in = spec.files.get(planned.recipe.place.file as usize).unwrap_or(&spec.file);
-        definition(planned, self.intent.file.as_deref(), written_in.to_string_lossy().into_owned(), target, outcome)
+        (definition(planned, self.intent.file.as_deref(), written_in.to_string_lossy().into_owned(), outcome), target)
     }
 
     async fn define(&self, planned: &Planned, target: Option<Target>, outcome: Outcome) -> Result<()> {
         let definitions = vec![self.definition(planned, target, outcome)];
-        Ok(self.graph.control().define(&self.project, definitions, self.intent.options.adopt).await?)
+        Ok(self.graph.control().pools.define(&self.project, definitions, self.intent.options.adopt).await?)
     }
 }

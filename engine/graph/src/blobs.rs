@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use aenv_model::Project;
 use axum::body::Body;
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -28,7 +29,7 @@ pub(crate) struct BlobStore {
 }
 
 /// A blob's name in [`InUse`].
-pub(crate) fn mark(project: &str, digest: Digest) -> String {
+pub(crate) fn mark(project: &Project, digest: Digest) -> String {
     format!("blob/{project}/{digest}")
 }
 
@@ -53,31 +54,31 @@ impl BlobStore {
         Self { root, scratch, expected: Mutex::default() }
     }
 
-    fn folder(&self, project: &str) -> PathBuf {
-        self.root.join(folder_name(project))
+    fn folder(&self, project: &Project) -> PathBuf {
+        self.root.join(folder_name(project.as_str()))
     }
 
-    pub fn contains(&self, project: &str, digest: Digest) -> bool {
+    pub fn contains(&self, project: &Project, digest: Digest) -> bool {
         self.path(project, digest).is_ok()
     }
 
-    pub fn path(&self, project: &str, digest: Digest) -> Result<PathBuf> {
+    pub fn path(&self, project: &Project, digest: Digest) -> Result<PathBuf> {
         let path = self.folder(project).join(digest.to_string());
         let absent = || Error::invalid(format!("its files (blob {digest:.12}) are not on the server: apply again"));
         path.is_file().then_some(path).ok_or_else(absent)
     }
 
     /// Keeps a blob for a request that is still to come.
-    pub fn expect(&self, project: &str, digest: Digest) {
+    pub fn expect(&self, project: &Project, digest: Digest) {
         self.expected.lock().insert(mark(project, digest), Instant::now());
     }
 
     /// The request has come, and has marked the blob.
-    pub fn arrived(&self, project: &str, digest: Digest) {
+    pub fn arrived(&self, project: &Project, digest: Digest) {
         self.expected.lock().remove(&mark(project, digest));
     }
 
-    pub async fn put(&self, project: &str, body: Body, claimed: Option<Digest>) -> Result<Digest> {
+    pub async fn put(&self, project: &Project, body: Body, claimed: Option<Digest>) -> Result<Digest> {
         let (file, path) = tempfile::NamedTempFile::new_in(&self.scratch)?.into_parts();
         let mut file = tokio::fs::File::from_std(file);
         let mut hasher = Hasher::default();
@@ -104,7 +105,7 @@ impl BlobStore {
         Ok(digest)
     }
 
-    pub async fn retain(&self, project: &str, wanted: &HashSet<Digest>, in_use: &InUse) -> Result<()> {
+    pub async fn retain(&self, project: &Project, wanted: &HashSet<Digest>, in_use: &InUse) -> Result<()> {
         self.expected.lock().retain(|_, since| since.elapsed() < GRACE);
         let mut files = match tokio::fs::read_dir(self.folder(project)).await {
             Ok(files) => files,
@@ -131,20 +132,22 @@ mod tests {
     async fn a_blob_is_checked_belongs_to_one_project_and_lasts_while_it_is_needed() {
         let home = tempfile::tempdir().unwrap();
         let store = BlobStore::new(home.path().join("blobs"), home.path().to_owned());
-        let digest = store.put("a", Body::from("text"), None).await.unwrap();
-        assert!(store.put("b", Body::from("other"), Some(digest)).await.unwrap_err().message.contains("not match"));
-        assert!(store.contains("a", digest) && !store.contains("b", digest));
+        let a = &Project::stored("a");
+        let b = &Project::stored("b");
+        let digest = store.put(a, Body::from("text"), None).await.unwrap();
+        assert!(store.put(b, Body::from("other"), Some(digest)).await.unwrap_err().message.contains("not match"));
+        assert!(store.contains(a, digest) && !store.contains(b, digest));
 
         let (in_use, nothing) = (InUse::default(), HashSet::new());
-        store.retain("a", &nothing, &in_use).await.unwrap();
+        store.retain(a, &nothing, &in_use).await.unwrap();
         let marks = in_use.marks();
-        marks.mark(mark("a", digest));
-        store.arrived("a", digest);
-        store.retain("a", &nothing, &in_use).await.unwrap();
+        marks.mark(mark(a, digest));
+        store.arrived(a, digest);
+        store.retain(a, &nothing, &in_use).await.unwrap();
         drop(marks);
-        store.retain("a", &HashSet::from([digest]), &in_use).await.unwrap();
-        assert!(store.contains("a", digest));
-        store.retain("a", &nothing, &in_use).await.unwrap();
-        assert!(!store.contains("a", digest));
+        store.retain(a, &HashSet::from([digest]), &in_use).await.unwrap();
+        assert!(store.contains(a, digest));
+        store.retain(a, &nothing, &in_use).await.unwrap();
+        assert!(!store.contains(a, digest));
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use aenv_model::Project;
 use aenv_control::{Definition, Entry};
 use aenv_dsl::Kind;
 
@@ -115,33 +116,33 @@ impl Pins<'_> {
 }
 
 impl Graph {
-    /// The other path from which the same file was last applied. To change anything, take the turn at it too.
+    /// The other path from which the same file was last applied. To change anything, lock it too.
     pub(crate) async fn former_path(
         &self,
-        project: &str,
+        project: &Project,
         applicant: Applicant<'_>,
-        take_turn: bool,
+        to_change: bool,
     ) -> Result<(Option<String>, Option<Lock>)> {
         let mut waited_for: Option<String> = None;
-        let mut turn: Option<Lock> = None;
+        let mut lock: Option<Lock> = None;
         loop {
             let checkouts: HashMap<String, Checkout> =
                 self.records(project, Space::Checkout).list("").await?.into_iter().collect();
             let former = applicant.former_path(&self.observe(project), &checkouts)?;
             match &former {
-                // Whoever had the turn may have moved the file on.
-                Some(path) if take_turn && former != waited_for => {
-                    drop(turn.take());
-                    turn = Some(self.turn(project, path).await?);
+                // Whoever had the lock may have moved the file on.
+                Some(path) if to_change && former != waited_for => {
+                    drop(lock.take());
+                    lock = Some(self.lock_file(project, path).await?);
                     waited_for = former;
                 }
-                _ => return Ok((former, turn)),
+                _ => return Ok((former, lock)),
             }
         }
     }
 
     /// Its pins have been saved already. The names go last, so that a move that is cut short is made again.
-    pub(crate) async fn move_file(&self, project: &str, intent: &Intent) -> Result<()> {
+    pub(crate) async fn move_file(&self, project: &Project, intent: &Intent) -> Result<()> {
         let (control, checkouts) = (self.control(), self.records(project, Space::Checkout));
         let Some(file) = &intent.file else { return Ok(()) };
         if let Some(checkout) = &intent.checkout
@@ -150,18 +151,20 @@ impl Graph {
             checkouts.put(file, checkout).await?;
         }
         let Some(former) = &intent.former else { return Ok(()) };
-        for volume in control.volumes(project) {
+        for volume in control.volumes.list(project) {
             if volume.file == intent.former {
-                control.declare_volume(project, &volume.name, file, true).await?;
+                control.volumes.declare(project, &volume.name, file, true).await?;
             }
         }
-        let entries = control.entries(project).into_iter().filter(|entry| entry.definition.file == intent.former);
-        let moved = entries.map(|entry| Definition { file: Some(file.clone()), ..entry.definition.clone() }).collect();
-        control.define(project, moved, true).await?;
+        let entries = control.names.list(project).into_iter().filter(|entry| entry.definition.file == intent.former);
+        let moved = entries.map(|entry| {
+            (Definition { file: Some(file.clone()), ..entry.definition.clone() }, entry.declared_target().cloned())
+        });
+        control.pools.define(project, moved.collect(), true).await?;
         self.forget_file(project, former).await
     }
 
-    pub(crate) async fn forget_file(&self, project: &str, file: &str) -> Result<()> {
+    pub(crate) async fn forget_file(&self, project: &Project, file: &str) -> Result<()> {
         Pins { graph: self, project, file: Some(file) }.forget().await?;
         self.records(project, Space::Checkout).delete(&[file.to_owned()]).await
     }

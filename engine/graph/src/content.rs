@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aenv_model::{Place};
+use aenv_model::Place;
 use aenv_dsl::{Action, Body, Node, Source};
 
 use crate::digest::json;

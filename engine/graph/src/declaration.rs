@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Definition, Entry, Kind, PoolSpec, Profile, Target};
+use aenv_control::{Definition, Entry, Kind, PoolSpec, Profile};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::json;
@@ -74,7 +74,6 @@ pub(crate) fn definition(
     planned: &Planned,
     file: Option<&str>,
     written_in: String,
-    target: Option<Target>,
     Outcome { unfinished, children, profile }: Outcome,
 ) -> Definition {
     let Planned { recipe, context, keys, .. } = planned;
@@ -92,7 +91,6 @@ pub(crate) fn definition(
         },
         file: file.map(str::to_owned),
         declaration: Some(format!("{}\n{}", json(&head), json(&body)).into()),
-        target,
         pool: recipe.pool.map(|pool| PoolSpec { from: from(), warm: pool.warm, max: pool.max }),
     }
 }

@@ -1,29 +1,35 @@
 //! What of a recipe rests on its project's grants. Nothing does if the administrator's key declared it.
 
+use aenv_model::Authority;
+use aenv_model::Project;
 use aenv_model::{Grants, NetworkRules};
-use aenv_control::{Profile};
+use aenv_control::Profile;
 
 use crate::recipe::{Image, Origin, Recipe};
-use crate::{Error, Graph, Result};
+use crate::{Graph, Result};
 
 impl Graph {
     /// Notes whose key declares a recipe, and refuses what that key may not declare.
-    pub(crate) fn authorise(&self, project: &str, admin: bool, mut recipe: Recipe) -> Result<Recipe> {
-        recipe.by_project = !admin;
+    pub(crate) fn authorise(&self, project: &Project, authority: Authority, mut recipe: Recipe) -> Result<Recipe> {
+        recipe.by_project = !authority.is_admin();
         let dockerfiles = recipe.by_project && matches!(recipe.origin, Origin::Image(Image::Dockerfile { .. }));
         let network = recipe.needs_for(&recipe.settings.network).with(&recipe.needs_for(&recipe.build_network));
         let source = Grants { dockerfiles, ..Grants::default() };
         for (needs, place) in [(source, recipe.origin_place), (network, recipe.place)] {
-            self.control().check_grants(project, &needs).map_err(|error| Error::from(error).at(place))?;
+            self.control().projects.check_grants(project, &needs).map_err(|error| error.at(place))?;
         }
         Ok(recipe)
     }
 }
 
 impl Recipe {
+    pub fn authority(&self) -> Authority {
+        if self.by_project { Authority::Project } else { Authority::Admin }
+    }
+
     pub fn needs_for(&self, network: &Option<NetworkRules>) -> Grants {
         let network = network.as_ref().filter(|_| self.by_project);
-        network.map(|network| Grants::for_network(&network.allow, &network.host_ports)).unwrap_or_default()
+        network.map(Grants::for_network).unwrap_or_default()
     }
 
     /// For a sandbox that runs the recipe's steps.

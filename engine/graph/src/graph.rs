@@ -1,32 +1,35 @@
 use std::collections::HashMap;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_control::Control;
+use aenv_model::Authority;
+use aenv_model::Project;
+use aenv_control::{BuildRequests, Catalog, Control};
 use aenv_dsl::Spec;
 use axum::body::Body;
 use chrono::{DateTime, Utc};
 use tokio::sync::broadcast;
 
 use crate::blobs::{BlobStore, ignore_absent};
+use crate::build_permits::BuildPermits;
 use crate::builtin::{self, Builtins};
 use crate::checkouts::Applicant;
-use crate::lazy::{Hook, LazyLine};
+use crate::lazy::{self, LazyLine};
 use crate::locks::{InUse, Lock, Locks};
 use crate::pins::{Pin, Pins};
 use crate::plan::{self, Observed, Plan};
 use crate::recipe::Recipe;
 use crate::records::{self, Records, Space};
-use crate::turns::BuildTurns;
+use crate::volume_reads::VolumeReads;
 use crate::wire::{Change, Checkout, Options, Request, Secrets};
-use crate::{Digest, Error, Result, sdk};
+use crate::{Collector, Digest, Error, Mirror, Result, sdk};
 
 /// Builds spend much of their time waiting on the network, so even a small host runs this many.
 const FEWEST_BUILDS: usize = 4;
 /// Long enough for a cancelled apply to stop.
-const TURN_TIMEOUT: Duration = Duration::from_secs(120);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The server's side of this crate. A cheap handle.
 #[derive(Clone)]
@@ -34,6 +37,7 @@ pub struct Graph(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     control: Control,
+    pub catalog: Catalog,
     /// Emptied at every start.
     pub scratch: PathBuf,
     pub results: PathBuf,
@@ -44,10 +48,10 @@ pub(crate) struct Shared {
     pub in_use: InUse,
     /// How many builds the host runs at once.
     pub width: usize,
-    pub builds: BuildTurns,
+    pub builds: BuildPermits,
     pub lazy_lines: broadcast::Sender<LazyLine>,
     pub sdk: sdk::State,
-    pub mirror: OnceLock<Arc<dyn crate::Mirror>>,
+    pub mirror: Option<Arc<dyn Mirror>>,
     pub opened_at: DateTime<Utc>,
 }
 
@@ -64,23 +68,30 @@ pub(crate) struct Intent {
     pub checkout: Option<Checkout>,
     /// The path from which the same file was last applied, if that is another.
     pub former: Option<String>,
-    /// An apply's turn at that path.
-    _former_turn: Option<Lock>,
+    /// An apply's lock on that path.
+    _former_lock: Option<Lock>,
 }
 
 impl Graph {
-    /// Also makes this the builder of `control`'s lazy and built-in templates.
-    pub async fn open(control: Control) -> Result<Self> {
-        records::migrate(&control).await?;
-        let root = control.home().join("graph");
+    /// From here on it answers control's `requests`, and collects whenever the disk is short.
+    pub async fn open(
+        control: Control,
+        catalog: Catalog,
+        requests: BuildRequests,
+        home: &Path,
+        mirror: Option<Arc<dyn Mirror>>,
+    ) -> Result<Self> {
+        catalog.migrate("graph", records::MIGRATIONS).await?;
+        let root = home.join("graph");
         let scratch = root.join("scratch");
         ignore_absent(tokio::fs::remove_dir_all(&scratch).await)?;
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&scratch)?;
         let blobs = BlobStore::new(root.join("blobs"), scratch.clone());
-        let builtins = builtin::load(&blobs, &scratch, &control.node_info().runtime).await?;
-        let width = control.node_info().parallelism.max(FEWEST_BUILDS);
+        let builtins = builtin::load(&blobs, &scratch, &control.info.runtime).await?;
+        let width = control.info.parallelism.max(FEWEST_BUILDS);
         let graph = Self(Arc::new(Shared {
             control,
+            catalog,
             scratch,
             results: root.join("results"),
             blobs,
@@ -89,13 +100,15 @@ impl Graph {
             locks: Locks::default(),
             in_use: InUse::default(),
             width,
-            builds: BuildTurns::new(width),
+            builds: BuildPermits::new(width),
             lazy_lines: broadcast::channel(1024).0,
             sdk: sdk::State::default(),
-            mirror: OnceLock::new(),
+            mirror,
             opened_at: Utc::now(),
         }));
-        graph.control().install_builder(Arc::new(Hook(Arc::downgrade(&graph.0))));
+        let stopping = graph.control().stopping();
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(lazy::answer_requests(graph.clone(), requests)));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(graph.collector().watch_disk()));
         Ok(graph)
     }
 
@@ -103,17 +116,25 @@ impl Graph {
         &self.0.control
     }
 
-    pub fn is_builtin(&self, name: &str) -> bool {
-        self.0.builtins.contains_key(name)
+    pub fn collector(&self) -> Collector {
+        Collector(self.clone())
+    }
+
+    pub fn sdk_builds(&self) -> sdk::SdkBuilds {
+        sdk::SdkBuilds(self.clone())
+    }
+
+    pub(crate) fn volume_reads<'a>(&'a self, project: &'a Project) -> VolumeReads<'a> {
+        VolumeReads { graph: self, project }
     }
 
     /// What an apply would do. It changes nothing.
-    pub async fn plan(&self, project: &str, admin: bool, request: Request) -> Result<Vec<Change>> {
-        Ok(self.intent(project, admin, request, false).await?.plan.changes())
+    pub async fn plan(&self, project: &Project, authority: Authority, request: Request) -> Result<Vec<Change>> {
+        Ok(self.intent(project, authority, request, false).await?.plan.changes())
     }
 
     /// Those of `digests` that have to be uploaded before an apply.
-    pub async fn missing_blobs(&self, project: &str, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+    pub async fn missing_blobs(&self, project: &Project, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         self.check_blobs(project, digests.clone()).await?;
         let (graph, project) = (self.clone(), project.to_owned());
         let is_missing = move |digest: &Digest| {
@@ -131,29 +152,29 @@ impl Graph {
         Ok(missing.await?)
     }
 
-    pub async fn put_blob(&self, project: &str, digest: Digest, body: Body) -> Result<()> {
+    pub async fn put_blob(&self, project: &Project, digest: Digest, body: Body) -> Result<()> {
         self.0.blobs.put(project, body, Some(digest)).await?;
         self.0.checks.trust(&self.0.blobs.path(project, digest)?);
         self.mirror(&self.0.blobs.path(project, digest)?).await
     }
 
-    pub(crate) fn records<'a>(&'a self, project: &'a str, space: Space) -> Records<'a> {
-        Records { control: self.control(), project, space }
+    pub(crate) fn records<'a>(&'a self, project: &'a Project, space: Space) -> Records<'a> {
+        Records { database: self.0.catalog.pool(), project, space }
     }
 
     /// One apply or destroy of a file at a time.
-    pub(crate) async fn turn(&self, project: &str, file: &str) -> Result<Lock> {
-        let lock = tokio::time::timeout(TURN_TIMEOUT, self.0.locks.lock(&format!("file/{project}/{file}"))).await;
+    pub(crate) async fn lock_file(&self, project: &Project, file: &str) -> Result<Lock> {
+        let lock = tokio::time::timeout(LOCK_TIMEOUT, self.0.locks.lock(&format!("file/{project}/{file}"))).await;
         lock.map_err(|_| Error::conflict(format!("{file} is being applied by someone else: try again once that ends")))
     }
 
-    pub(crate) async fn intent(&self, project: &str, admin: bool, request: Request, to_apply: bool) -> Result<Intent> {
+    pub(crate) async fn intent(&self, project: &Project, authority: Authority, request: Request, to_apply: bool) -> Result<Intent> {
         let Request { mut spec, contents, options, secrets, checkout } = request;
         let (graph, in_project) = (self.clone(), project.to_owned());
         let (spec, recipes) = tokio::task::spawn_blocking(move || {
             spec.validate().map_err(Error::invalid)?;
             let nodes = std::mem::take(&mut spec.nodes).into_iter();
-            let recipe = |node| graph.authorise(&in_project, admin, Recipe::from_node(node, &contents)?);
+            let recipe = |node| graph.authorise(&in_project, authority, Recipe::from_node(node, &contents)?);
             let recipes: Result<Vec<_>> = nodes.map(|node| recipe(node).map(Arc::new)).collect();
             Ok::<_, Error>((spec, recipes?))
         })
@@ -161,7 +182,7 @@ impl Graph {
         let file = (!options.unowned).then(|| spec.file.to_string_lossy().into_owned());
 
         let pins = Pins { graph: self, project, file: file.as_deref() };
-        let (former, former_turn) = match &file {
+        let (former, former_lock) = match &file {
             Some(file) => {
                 let applicant =
                     Applicant { file, checkout: checkout.as_ref(), recipes: &recipes, adopt: options.adopt };
@@ -183,7 +204,7 @@ impl Graph {
         if let (Some(former), Some(file)) = (&former, &file) {
             observed.rename_file(former, file);
         }
-        observed.outdated = self.outdated_reads(project, &recipes, &spec.outputs).await?;
+        observed.outdated = self.volume_reads(project).outdated(&recipes, &spec.outputs).await?;
         observed.moved = pinned.into_iter().filter(|(_, pin)| pin.moved).map(|(tag, pin)| (tag, pin.digest)).collect();
 
         tokio::task::spawn_blocking(move || {
@@ -197,22 +218,22 @@ impl Graph {
                 moved,
                 checkout,
                 former,
-                _former_turn: former_turn,
+                _former_lock: former_lock,
             })
         })
         .await?
     }
 
-    pub(crate) fn observe(&self, project: &str) -> Observed {
+    pub(crate) fn observe(&self, project: &Project) -> Observed {
         let control = self.control();
         let mut children = HashMap::new();
-        for owner in control.sandboxes(project).into_iter().filter_map(crate::work::living_owner) {
+        for owner in control.sandboxes.list(project).iter().filter_map(|it| crate::work::living_owner(it)) {
             *children.entry(owner).or_default() += 1;
         }
         Observed {
-            runtime: control.node_info().runtime.clone(),
-            names: control.entries(project).into_iter().map(|entry| (entry.name().to_owned(), entry)).collect(),
-            volumes: control.volumes(project).iter().map(|volume| (volume.name.clone(), volume.file.clone())).collect(),
+            runtime: control.info.runtime.clone(),
+            names: control.names.list(project).into_iter().map(|entry| (entry.name().to_owned(), entry)).collect(),
+            volumes: control.volumes.list(project).iter().map(|volume| (volume.name.clone(), volume.file.clone())).collect(),
             damaged: self.damaged_names(project),
             moved: HashMap::new(),
             builtins: self.0.builtins.iter().map(|(name, builtin)| (name.clone(), builtin.keys)).collect(),

@@ -7,6 +7,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use aenv_model::Project;
 use aenv_control::{Entry, Kind};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -130,7 +131,7 @@ impl Checks {
 impl Run<'_> {
     /// A child that is not whole is run again.
     pub fn is_whole(self, index: u32) -> bool {
-        !self.graph.control().is_hold_damaged(&self.holder(index))
+        !self.graph.control().snapshots.holds_damaged(&self.holder(index))
             && !self.graph.0.checks.damaged.lock().contains(&self.archive(index))
     }
 
@@ -164,25 +165,25 @@ impl Run<'_> {
 
 impl Graph {
     /// By what is known so far. A run that has been dropped has lost its digests too.
-    pub(crate) fn damaged_names(&self, project: &str) -> HashSet<String> {
+    pub(crate) fn damaged_names(&self, project: &Project) -> HashSet<String> {
         let archives = self.0.checks.damaged.lock().clone();
         let has_damaged_child = |job: &str| {
-            let holders = self.control().holders(&format!("child/{project}/{job}/"));
-            holders.iter().any(|holder| self.control().is_hold_damaged(holder))
+            let holders = self.control().snapshots.children(project, job);
+            holders.iter().any(|holder| self.control().snapshots.holds_damaged(holder))
                 || archives
                     .iter()
                     .any(|it| it.starts_with(self.results_folder(project, job)) && digest_path(it).exists())
         };
         let is_damaged = |entry: &Entry| match entry.definition.kind {
             Kind::Fork => has_damaged_child(entry.name()),
-            _ => self.control().is_damaged(entry),
+            _ => entry.declared_target().is_some_and(|target| self.control().snapshots.is_damaged(&target.snapshot)),
         };
-        let entries = self.control().entries(project);
+        let entries = self.control().names.list(project);
         entries.iter().filter(|entry| is_damaged(entry)).map(|entry| entry.name().to_owned()).collect()
     }
 
     /// Removes those of these inputs that are damaged.
-    pub(crate) async fn check_blobs(&self, project: &str, digests: Vec<Digest>) -> Result<()> {
+    pub(crate) async fn check_blobs(&self, project: &Project, digests: Vec<Digest>) -> Result<()> {
         let (graph, project) = (self.clone(), project.to_owned());
         let check = move || {
             for blob in digests.into_iter().filter_map(|digest| graph.0.blobs.path(&project, digest).ok()) {
@@ -195,26 +196,26 @@ impl Graph {
     /// Reads all that the home stores. What it finds, the next apply makes again.
     pub async fn verify(&self) -> Result<Verified> {
         let control = self.control();
-        let of_node = control.node().verify().await?;
+        let of_node = control.snapshots.verify().await?;
         self.0.checks.whole.lock().clear();
         let mut verified = self.verify_blobs().await?;
         verified.checked += of_node.checked;
 
-        let projects = control.projects();
+        let projects = control.names.projects();
         for damage in of_node.damage {
             let mut names = Vec::new();
             for project in &projects {
-                let own = damage.snapshots.iter().flat_map(|snapshot| control.names_of(project, snapshot));
-                names.extend(own.map(|name| format!("{project}/{name}")));
+                let own = damage.snapshots.iter().flat_map(|snapshot| control.names.of_snapshot(project, snapshot));
+                names.extend(own.map(|entry| format!("{project}/{}", entry.name())));
             }
             names.sort();
             names.dedup();
-            let sandboxes = damage.sandboxes.iter().filter(|id| control.any_sandbox(id).is_some());
+            let sandboxes = damage.sandboxes.iter().filter(|id| control.sandboxes.find(id).is_some());
             let sandboxes = sandboxes.map(ToString::to_string).collect();
             verified.damaged.push(Damaged { path: damage.path, problem: damage.problem, names, sandboxes });
         }
         for project in &projects {
-            let mut forks = control.entries(project);
+            let mut forks = control.names.list(project);
             forks.retain(|entry| entry.definition.kind == Kind::Fork);
             for entry in forks {
                 let Ok((run, _)) = self.job(project, entry.name()) else { continue };

@@ -1,26 +1,23 @@
-//! Builds on first use. Control calls these once for however many ask, and lets them finish if they all hang up.
+//! Builds on first use. Control asks once for however many want one, and it finishes even if they all hang up.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use aenv_control::{Builder, Entry, Held, Target};
-use async_trait::async_trait;
+use aenv_control::{BuildRequest, BuildRequests, Entry, Held, Holder, Target};
+use aenv_model::Project;
 use serde::{Deserialize, Serialize};
 
-use crate::builtin::{self, Builtin};
+use crate::builtin::Builtin;
 use crate::declaration::Declaration;
-use crate::graph::Shared;
+use crate::recipe::Recipe;
 use crate::records::Space;
 use crate::wire::Event;
 use crate::work::{Reporter, Work};
 use crate::{Digest, Error, Graph, Result};
 
-/// Weak, since the graph holds control, which holds this.
-pub(crate) struct Hook(pub Weak<Shared>);
-
 /// Progress of a lazy build, for an apply that waits on it.
 #[derive(Clone)]
 pub(crate) struct LazyLine {
-    pub project: String,
+    pub project: Project,
     pub name: String,
     pub text: String,
 }
@@ -31,75 +28,63 @@ struct BuiltinRecord {
     target: Target,
 }
 
-impl Hook {
-    fn graph(&self) -> Result<Graph> {
-        self.0.upgrade().map(Graph).ok_or_else(|| Error::internal("the server is stopping"))
+pub(crate) async fn answer_requests(graph: Graph, mut requests: BuildRequests) {
+    while let Some(BuildRequest { project, name, entry, built }) = requests.recv().await {
+        let graph = graph.clone();
+        tokio::spawn(async move { built.send(build(&graph, &project, &name, entry.as_deref()).await).ok() });
     }
 }
 
-#[async_trait]
-impl Builder for Hook {
-    fn is_builtin(&self, name: &str) -> bool {
-        self.graph().is_ok_and(|graph| graph.is_builtin(name))
-    }
-
-    async fn build(&self, project: &str, name: &str, entry: Option<Arc<Entry>>) -> aenv_model::Result<Held> {
-        let graph = self.graph()?;
-        let declaration = entry.as_deref().map(Declaration::read).transpose()?.flatten();
-        let (built, written_in) = match (declaration, graph.0.builtins.get(name)) {
-            (Some(Declaration { recipe, written_in, .. }), _) => {
-                let (report, cancel) = (graph.lazy_reporter(project, name), graph.control().stopping().child_token());
-                let file = entry.as_ref().and_then(|entry| entry.definition.file.clone());
-                let reader = entry.filter(|_| recipe.reads_volumes());
-                let built = async {
-                    let held = Work { file, ..Work::new(&graph, project, recipe, report, cancel) }.build().await?;
-                    if let Some(entry) = reader {
-                        graph.note_reads(project, &entry, &held.target.profile).await?;
-                    }
-                    Ok::<_, Error>(held)
-                };
-                (built.await, Some(written_in))
-            }
-            (None, Some(builtin)) => (graph.builtin(builtin).await, None),
-            (None, None) => return Err(aenv_model::Error::not_found(format!("{name:?} does not exist"))),
-        };
-        built.map_err(|error| {
-            tracing::warn!(project, name, "a build on first use failed: {error}");
-            let error = error.during(format_args!("{name:?} could not be built"));
-            aenv_model::Error::new(error.kind, error.in_full(written_in.as_deref()))
-        })
-    }
-
-    async fn collect(&self) -> aenv_model::Result<()> {
-        Ok(self.graph()?.trim_all().await?)
-    }
+async fn build(graph: &Graph, project: &Project, name: &str, entry: Option<&Entry>) -> Result<Held> {
+    let declaration = entry.map(Declaration::read).transpose()?.flatten();
+    let built = match (entry.zip(declaration.as_ref()), graph.0.builtins.get(name)) {
+        (Some((entry, declaration)), _) => build_declared(graph, project, entry, &declaration.recipe).await,
+        (None, Some(builtin)) => build_builtin(graph, builtin).await,
+        (None, None) => return Err(Error::not_found(format!("{name:?} does not exist"))),
+    };
+    built.map_err(|error| {
+        tracing::warn!(%project, name, "a build on first use failed: {error}");
+        let error = error.during(format_args!("{name:?} could not be built"));
+        Error::new(error.kind, error.in_full(declaration.as_ref().map(|it| it.written_in.as_str())))
+    })
 }
 
-impl Graph {
-    /// A built-in's snapshot outlives the server, for as long as its recipe and the runtime stay the same.
-    async fn builtin(&self, builtin: &Builtin) -> Result<Held> {
-        let control = self.control();
-        let name = &builtin.recipe.name;
-        let (records, holder) = (self.records(builtin::PROJECT, Space::Builtin), format!("builtin/{name}"));
-        if let (Some(BuiltinRecord { key, target }), Some(lease)) = (records.get(name).await?, control.held(&holder))
-            && key == builtin.keys.all
-            && *lease.id() == target.snapshot
-        {
-            return Ok(Held { target, lease });
+async fn build_declared(graph: &Graph, project: &Project, entry: &Entry, recipe: &Arc<Recipe>) -> Result<Held> {
+    let began = chrono::Utc::now();
+    let held = Work { file: entry.definition.file.clone(), ..work(graph, project, recipe) }.build().await?;
+    if recipe.reads_volumes() {
+        graph.volume_reads(project).note(entry, &held.target.profile, began).await?;
+    }
+    Ok(held)
+}
+
+/// A built-in's snapshot outlives the server, for as long as its recipe and the runtime stay the same.
+async fn build_builtin(graph: &Graph, builtin: &Builtin) -> Result<Held> {
+    let snapshots = &graph.control().snapshots;
+    let name = &builtin.recipe.name;
+    let project = Project::built_in();
+    let records = graph.records(&project, Space::Builtin);
+    let holder = Holder::BuiltIn(name.clone());
+    if let Some(BuiltinRecord { key, target }) = records.get(name).await?
+        && let Some(reference) = snapshots.held_by(&holder)
+        && key == builtin.keys.all
+        && *reference.id() == target.snapshot
+    {
+        return Ok(Held { target, reference });
+    }
+    let held = work(graph, &project, &builtin.recipe).build().await?;
+    snapshots.hold(holder, held.reference.clone()).await?;
+    records.put(name, &BuiltinRecord { key: builtin.keys.all, target: held.target.clone() }).await?;
+    Ok(held)
+}
+
+fn work(graph: &Graph, project: &Project, recipe: &Arc<Recipe>) -> Work {
+    let lines = graph.0.lazy_lines.clone();
+    let blank = LazyLine { project: project.clone(), name: recipe.name.clone(), text: String::new() };
+    let report: Reporter = Arc::new(move |event| {
+        if let Event::Step { text, .. } | Event::Output { line: text, .. } = event {
+            let _ = lines.send(LazyLine { text, ..blank.clone() });
         }
-        let (report, cancel) = (self.lazy_reporter(builtin::PROJECT, name), control.stopping().child_token());
-        let held = Work::new(self, builtin::PROJECT, builtin.recipe.clone(), report, cancel).build().await?;
-        control.hold(&holder, &held.lease).await?;
-        records.put(name, &BuiltinRecord { key: builtin.keys.all, target: held.target.clone() }).await?;
-        Ok(held)
-    }
-
-    fn lazy_reporter(&self, project: &str, name: &str) -> Reporter {
-        let (lines, project, name) = (self.0.lazy_lines.clone(), project.to_owned(), name.to_owned());
-        Arc::new(move |event| {
-            if let Event::Step { text, .. } | Event::Output { line: text, .. } = event {
-                let _ = lines.send(LazyLine { project: project.clone(), name: name.clone(), text });
-            }
-        })
-    }
+    });
+    Work::new(graph, project, recipe.clone(), report, graph.control().stopping().child_token())
 }

@@ -8,14 +8,15 @@
 
 mod apply;
 mod blobs;
+mod build_permits;
 mod builtin;
 mod checkouts;
 pub mod client;
+mod collector;
 mod content;
 mod declaration;
 mod digest;
 mod dockerfile;
-mod error;
 mod grants;
 mod graph;
 mod integrity;
@@ -30,16 +31,16 @@ mod refresh;
 mod remove;
 mod results;
 pub mod sdk;
-mod trim;
-mod turns;
 mod volume_reads;
 pub mod wire;
 mod work;
 
-pub use crate::builtin::builtin_specs;
+use aenv_model::{Error, Result};
+
+pub use crate::builtin::{built_in_names, builtin_specs};
+pub use crate::collector::Collector;
 pub use crate::declaration::parent_of;
 pub use crate::digest::Digest;
-pub use crate::error::{Error, Result};
 pub use crate::graph::Graph;
 pub use crate::integrity::{Damaged, Verified};
 pub use crate::mirror::Mirror;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use aenv_model::Project;
 use aenv_node_api::{Credentials, ImageSource};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,7 @@ pub(crate) struct Pin {
 #[derive(Clone, Copy)]
 pub(crate) struct Pins<'a> {
     pub graph: &'a Graph,
-    pub project: &'a str,
+    pub project: &'a Project,
     pub file: Option<&'a str>,
 }
 
@@ -98,7 +99,7 @@ impl Pins<'_> {
 
     pub async fn resolve(self, recipe: &Recipe, reference: &str, credentials: Option<Credentials>) -> Result<String> {
         let source = ImageSource::Registry { reference: reference.to_owned(), credentials };
-        let source = self.graph.control().image_source(self.project, recipe.by_project, source)?;
-        Ok(self.graph.control().node().resolve_image(source).await?)
+        let source = self.graph.control().projects.image_source(self.project, recipe.authority(), source)?;
+        Ok(self.graph.control().snapshots.resolve_image(source).await?)
     }
 }

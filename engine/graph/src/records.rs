@@ -1,13 +1,14 @@
 //! The small facts that this crate keeps in the catalog's database, each a JSON value under a key.
 
-use aenv_control::Control;
+use aenv_model::Project;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use sqlx::AnyPool;
 
 use crate::Result;
 use crate::digest::json;
 
-const MIGRATIONS: &[&str] = &["CREATE TABLE graph_records (
+pub(crate) const MIGRATIONS: &[&str] = &["CREATE TABLE IF NOT EXISTS graph_records (
     project TEXT NOT NULL,
     space TEXT NOT NULL,
     key TEXT NOT NULL,
@@ -56,26 +57,23 @@ impl Space {
 /// One space of one project.
 #[derive(Clone, Copy)]
 pub(crate) struct Records<'a> {
-    pub control: &'a Control,
-    pub project: &'a str,
+    pub database: &'a AnyPool,
+    pub project: &'a Project,
     pub space: Space,
 }
 
-pub(crate) async fn migrate(control: &Control) -> Result<()> {
-    Ok(control.migrate("graph", MIGRATIONS).await?)
-}
-
 /// Every project that has a record.
-pub(crate) async fn projects(control: &Control) -> Result<Vec<String>> {
-    Ok(sqlx::query_scalar("SELECT DISTINCT project FROM graph_records").fetch_all(control.database()).await?)
+pub(crate) async fn projects(database: &AnyPool) -> Result<Vec<Project>> {
+    let names: Vec<String> = sqlx::query_scalar("SELECT DISTINCT project FROM graph_records").fetch_all(database).await?;
+    Ok(names.iter().map(|name| Project::stored(name)).collect())
 }
 
 impl Records<'_> {
     pub async fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
         let query =
             sqlx::query_scalar("SELECT value FROM graph_records WHERE project = $1 AND space = $2 AND key = $3");
-        let query = query.bind(self.project).bind(self.space.as_str()).bind(key);
-        let value: Option<String> = query.fetch_optional(self.control.database()).await?;
+        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(key);
+        let value: Option<String> = query.fetch_optional(self.database).await?;
         Ok(value.as_deref().map(serde_json::from_str).transpose()?)
     }
 
@@ -84,8 +82,8 @@ impl Records<'_> {
         let query = sqlx::query_as(
             "SELECT key, value FROM graph_records WHERE project = $1 AND space = $2 AND key >= $3 AND key < $4",
         );
-        let query = query.bind(self.project).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
-        let rows: Vec<(String, String)> = query.fetch_all(self.control.database()).await?;
+        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
+        let rows: Vec<(String, String)> = query.fetch_all(self.database).await?;
         rows.into_iter().map(|(key, value)| Ok((key, serde_json::from_str(&value)?))).collect()
     }
 
@@ -93,8 +91,8 @@ impl Records<'_> {
         let query = sqlx::query_scalar(
             "SELECT key FROM graph_records WHERE project = $1 AND space = $2 AND key >= $3 AND key < $4",
         );
-        let query = query.bind(self.project).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
-        Ok(query.fetch_all(self.control.database()).await?)
+        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
+        Ok(query.fetch_all(self.database).await?)
     }
 
     pub async fn put(self, key: &str, value: &impl Serialize) -> Result<()> {
@@ -102,8 +100,8 @@ impl Records<'_> {
             "INSERT INTO graph_records VALUES ($1, $2, $3, $4)
              ON CONFLICT (project, space, key) DO UPDATE SET value = excluded.value",
         );
-        let query = query.bind(self.project).bind(self.space.as_str()).bind(key).bind(json(value));
-        query.execute(self.control.database()).await?;
+        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(key).bind(json(value));
+        query.execute(self.database).await?;
         Ok(())
     }
 
@@ -111,10 +109,10 @@ impl Records<'_> {
         if keys.is_empty() {
             return Ok(());
         }
-        let mut transaction = self.control.database().begin().await?;
+        let mut transaction = self.database.begin().await?;
         for key in keys {
             let query = sqlx::query("DELETE FROM graph_records WHERE project = $1 AND space = $2 AND key = $3");
-            query.bind(self.project).bind(self.space.as_str()).bind(key).execute(&mut *transaction).await?;
+            query.bind(self.project.as_str()).bind(self.space.as_str()).bind(key).execute(&mut *transaction).await?;
         }
         Ok(transaction.commit().await?)
     }

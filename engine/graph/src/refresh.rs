@@ -27,8 +27,8 @@ impl Pins<'_> {
             match image {
                 Image::Debian { suite, packages } if !current.contains_key(&name) => {
                     let source = ImageSource::Debian { suite: suite.clone(), packages: packages.clone() };
-                    let digest = self.graph.control().node().resolve_image(source).await;
-                    current.insert(name, digest.map_err(|error| Error::from(error).at(recipe.origin_place))?);
+                    let digest = self.graph.control().snapshots.resolve_image(source).await;
+                    current.insert(name, digest.map_err(|error| error.at(recipe.origin_place))?);
                 }
                 Image::Dockerfile { dockerfile, args, .. } if !bases.contains_key(&name) => {
                     // A plan uploads nothing. A Dockerfile that the server lacks is new, and is built in any case.

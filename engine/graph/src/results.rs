@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use aenv_control::Lease;
+use aenv_model::Project;
+use aenv_control::{Holder, SnapshotRef};
 use aenv_dsl::Pick;
 use axum::body::Body;
 use bytes::Bytes;
@@ -24,7 +25,7 @@ const TAR_END: [u8; 1024] = [0; 1024];
 #[derive(Clone, Copy)]
 pub(crate) struct Run<'a> {
     pub graph: &'a Graph,
-    pub project: &'a str,
+    pub project: &'a Project,
     pub name: &'a str,
     pub key: Digest,
 }
@@ -34,8 +35,8 @@ impl Run<'_> {
         format!("{}/{}/", self.name, self.key)
     }
 
-    pub fn holder(self, index: u32) -> String {
-        format!("child/{}/{}{index}", self.project, self.prefix())
+    pub fn holder(self, index: u32) -> Holder {
+        Holder::Child { project: self.project.clone(), job: self.name.into(), run: self.key.to_string(), index }
     }
 
     pub fn archive(self, index: u32) -> PathBuf {
@@ -51,15 +52,15 @@ impl Run<'_> {
     }
 
     /// The record comes last: a child that has one is never run again.
-    pub async fn record(self, result: &ChildResult, snapshot: Option<&Lease>) -> Result<()> {
-        if let Some(lease) = snapshot {
-            self.graph.control().hold(&self.holder(result.index), lease).await?;
+    pub async fn record(self, result: &ChildResult, snapshot: Option<&SnapshotRef>) -> Result<()> {
+        if let Some(reference) = snapshot {
+            self.graph.control().snapshots.hold(self.holder(result.index), reference.clone()).await?;
         }
         self.graph.records(self.project, Space::Child).put(&format!("{}{}", self.prefix(), result.index), result).await
     }
 
-    pub fn snapshot(self, index: u32) -> Option<Lease> {
-        self.graph.control().held(&self.holder(index))
+    pub fn snapshot(self, index: u32) -> Option<SnapshotRef> {
+        self.graph.control().snapshots.held_by(&self.holder(index))
     }
 }
 
@@ -76,12 +77,12 @@ pub(crate) fn best(mut results: Vec<ChildResult>, pick: Pick, keep: u32) -> Vec<
 
 impl Graph {
     /// Of the job's last finished run, or of its first one so far.
-    pub async fn results(&self, project: &str, name: &str) -> Result<Vec<ChildResult>> {
+    pub async fn results(&self, project: &Project, name: &str) -> Result<Vec<ChildResult>> {
         self.job(project, name)?.0.results().await
     }
 
     /// A tar of everything that was collected, each child's under its index.
-    pub async fn result_files(&self, project: &str, name: &str) -> Result<Body> {
+    pub async fn result_files(&self, project: &Project, name: &str) -> Result<Body> {
         let (run, _) = self.job(project, name)?;
         run.check_archives().await?;
         let with_files = run.results().await?.into_iter().filter(|result| !result.files.is_empty());
@@ -95,8 +96,8 @@ impl Graph {
         Ok(Body::from_stream(entries.try_flatten().chain(end)))
     }
 
-    pub(crate) fn job<'a>(&'a self, project: &'a str, name: &'a str) -> Result<(Run<'a>, Declaration)> {
-        let entry = self.control().entry(project, name).filter(|entry| entry.name() == name);
+    pub(crate) fn job<'a>(&'a self, project: &'a Project, name: &'a str) -> Result<(Run<'a>, Declaration)> {
+        let entry = self.control().names.named(project, name);
         let entry =
             entry.ok_or_else(|| Error::not_found(format!("nothing is named {name:?}: has it been applied?")))?;
         let head = crate::declaration::Head::read(&entry)?;
@@ -108,12 +109,12 @@ impl Graph {
         }
     }
 
-    pub(crate) fn results_folder(&self, project: &str, name: &str) -> PathBuf {
+    pub(crate) fn results_folder(&self, project: &Project, name: &str) -> PathBuf {
         self.0.results.join(folder_name(&format!("{project}/{name}")))
     }
 
     /// Of every run but `current`.
-    pub(crate) async fn drop_results(&self, project: &str, name: &str, current: Option<Digest>) -> Result<()> {
+    pub(crate) async fn drop_results(&self, project: &Project, name: &str, current: Option<Digest>) -> Result<()> {
         let spared = current.map(|key| key.to_string());
         let is_old = |run: &str| spared.as_deref().is_none_or(|spared| !run.contains(spared));
 
@@ -121,9 +122,9 @@ impl Graph {
         let mut keys = records.keys(&format!("{name}/")).await?;
         keys.retain(|key| is_old(key));
         records.delete(&keys).await?;
-        let mut holders = self.control().holders(&format!("child/{project}/{name}/"));
-        holders.retain(|holder| is_old(holder));
-        self.control().release(holders).await?;
+        let mut holders = self.control().snapshots.children(project, name);
+        holders.retain(|holder| matches!(holder, Holder::Child { run, .. } if is_old(run)));
+        self.control().snapshots.release(holders).await?;
 
         let folder = self.results_folder(project, name);
         if spared.is_none() {

@@ -1,14 +1,16 @@
 //! The state in which each node left the volumes that it could read, so that it runs again once one has changed.
 //!
 //! Nodes write to volumes too. So an apply opens the records that its own writes must not outdate, and closes them with
-//! the state that it ends in.
+//! the state that it ends in. If anything else could write meanwhile, its writes cannot be told from the apply's, and
+//! the records get the state that the apply began with.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use aenv_model::Project;
 use aenv_control::{Entry, Profile};
 use aenv_dsl::Kind;
-use axum::body::Body;
+use chrono::{DateTime, Utc};
 use petgraph::Direction::Incoming;
 use petgraph::graph::NodeIndex;
 
@@ -18,15 +20,26 @@ use crate::plan::Plan;
 use crate::recipe::Recipe;
 use crate::records::Space;
 use crate::wire::Action;
-use crate::{Digest, Error, Graph, Result};
-
-const LONGEST_ANSWER: usize = 1 << 16;
+use crate::{Digest, Graph, Result};
 
 /// By volume, when it had last changed, in nanoseconds since 1970. Absent while the record is open.
 type Reads = BTreeMap<String, Option<i64>>;
 
-/// The volumes of each node whose records are open.
-pub(crate) struct OpenReads(BTreeMap<NodeIndex, BTreeSet<String>>);
+type VolumesByNode = BTreeMap<NodeIndex, BTreeSet<String>>;
+
+/// The records that an apply has open.
+pub(crate) struct OpenReads {
+    volumes: VolumesByNode,
+    since: DateTime<Utc>,
+    /// When each volume had last changed, as they were opened.
+    before: HashMap<String, i64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct VolumeReads<'a> {
+    pub graph: &'a Graph,
+    pub project: &'a Project,
+}
 
 /// One version of one node.
 pub(crate) fn version_name(name: &str, build: Digest) -> String {
@@ -40,12 +53,12 @@ fn node_name(version: &str) -> &str {
 /// Asks about each volume once, since that walks all its files.
 struct Changes<'a> {
     graph: &'a Graph,
-    project: &'a str,
+    project: &'a Project,
     known: HashMap<String, i64>,
 }
 
 impl<'a> Changes<'a> {
-    fn new(graph: &'a Graph, project: &'a str) -> Self {
+    fn new(graph: &'a Graph, project: &'a Project) -> Self {
         Self { graph, project, known: HashMap::new() }
     }
 
@@ -59,33 +72,32 @@ impl<'a> Changes<'a> {
     }
 
     async fn ask(&self, name: &str) -> Result<i64> {
-        let control = self.graph.control();
-        let Some(volume) = control.volume(self.project, name) else { return Ok(0) };
-        let mut request = http::Request::new(Body::empty());
-        *request.uri_mut() = http::Uri::from_static("/changed?path=/");
-        let response = control.node().volume_content(volume.id.clone(), request).await?;
-        let answer = axum::body::to_bytes(response.into_body(), LONGEST_ANSWER).await;
-        let answer = answer.map_or_else(|error| error.to_string(), |bytes| String::from_utf8_lossy(&bytes).into());
-        answer.parse().map_err(|_| Error::internal(format!("cannot tell when it last changed: {answer}")))
+        let volumes = &self.graph.control().volumes;
+        let Some(volume) = volumes.get(self.project, name) else { return Ok(0) };
+        volumes.last_change(&volume).await
     }
 }
 
-impl Graph {
+impl VolumeReads<'_> {
+    fn was_open_to_others(self, volume: &str, since: DateTime<Utc>) -> bool {
+        let volumes = &self.graph.control().volumes;
+        volumes.get(self.project, volume).is_some_and(|volume| volumes.was_open_to_others(&volume, since))
+    }
+
     /// By version, the volumes that have changed since it read them.
-    pub(crate) async fn outdated_reads(
-        &self,
-        project: &str,
+    pub(crate) async fn outdated(
+        self,
         recipes: &[Arc<Recipe>],
         outputs: &BTreeSet<String>,
     ) -> Result<HashMap<String, Vec<String>>> {
-        let mut records = self.records(project, Space::Read).list::<Reads>("").await?;
+        let mut records = self.graph.records(self.project, Space::Read).list::<Reads>("").await?;
         if !records.is_empty() {
             let names: HashSet<_> = recipes.iter().map(|recipe| recipe.name.as_str()).collect();
             records.retain(|(version, _)| names.contains(node_name(version)));
         }
         // A server that was killed left its records open, and its sandboxes wrote on until this one started.
-        let started = self.0.opened_at.timestamp_nanos_opt().unwrap_or_default();
-        let mut changes = Changes::new(self, project);
+        let started = self.graph.0.opened_at.timestamp_nanos_opt().unwrap_or_default();
+        let mut changes = Changes::new(self.graph, self.project);
         let mut outdated = HashMap::<_, Vec<_>>::new();
         for (version, mut reads) in records {
             reads.retain(|volume, _| !outputs.contains(volume));
@@ -100,12 +112,13 @@ impl Graph {
     }
 
     /// Before an apply. What was built without a record is taken to have read its volumes as they are now.
-    pub(crate) async fn open_reads(&self, project: &str, intent: &Intent) -> Result<OpenReads> {
+    pub(crate) async fn open(self, intent: &Intent) -> Result<OpenReads> {
         let (dag, outputs) = (&intent.plan.dag, &intent.spec.outputs);
+        let since = Utc::now();
         let open = to_open(&intent.plan, outputs);
-        let records = self.records(project, Space::Read);
+        let records = self.graph.records(self.project, Space::Read);
         let stored: HashMap<String, Reads> = records.list("").await?.into_iter().collect();
-        let mut changes = Changes::new(self, project);
+        let mut changes = Changes::new(self.graph, self.project);
         for node in dag.node_indices() {
             let planned = &dag[node];
             let volumes: Vec<_> = planned.volumes().filter(|volume| !outputs.contains(*volume)).collect();
@@ -117,7 +130,7 @@ impl Graph {
             let mut reads = Reads::new();
             for volume in volumes {
                 let seen = match old.and_then(|old| old.get(volume)) {
-                    _ if open.0.get(&node).is_some_and(|open| open.contains(volume)) => None,
+                    _ if open.get(&node).is_some_and(|open| open.contains(volume)) => None,
                     Some(Some(seen)) => Some(*seen),
                     _ => Some(changes.latest(volume).await?),
                 };
@@ -127,25 +140,29 @@ impl Graph {
                 records.put(&version, &reads).await?;
             }
         }
-        Ok(open)
+        for volume in open.values().flatten() {
+            changes.latest(volume).await?;
+        }
+        Ok(OpenReads { volumes: open, since, before: changes.known })
     }
 
     /// After an apply, however it ended.
-    pub(crate) async fn close_reads(
-        &self,
-        project: &str,
+    pub(crate) async fn close(
+        self,
         plan: &Plan,
         open: OpenReads,
         is_applied: impl Fn(NodeIndex) -> bool,
     ) -> Result<()> {
-        let records = self.records(project, Space::Read);
-        let mut changes = Changes::new(self, project);
-        for (node, volumes) in open.0 {
+        let records = self.graph.records(self.project, Space::Read);
+        let mut changes = Changes::new(self.graph, self.project);
+        for (node, volumes) in open.volumes {
             let version = version_name(&plan.dag[node].recipe.name, plan.dag[node].keys.build);
             let mut reads: Reads = records.get(&version).await?.unwrap_or_default();
             for volume in volumes {
                 let latest = changes.latest(&volume).await?;
-                reads.insert(volume, Some(latest));
+                let before = open.before.get(&volume).filter(|_| self.was_open_to_others(&volume, open.since));
+                let seen = before.copied().unwrap_or(latest);
+                reads.insert(volume, Some(seen));
             }
             records.put(&version, &reads).await?;
         }
@@ -165,17 +182,21 @@ impl Graph {
     }
 
     /// After a build on first use.
-    pub(crate) async fn note_reads(&self, project: &str, entry: &Entry, profile: &Profile) -> Result<()> {
+    pub(crate) async fn note(self, entry: &Entry, profile: &Profile, began: DateTime<Utc>) -> Result<()> {
         let Some(head) = Head::read(entry)?.filter(|_| !profile.mounts.is_empty()) else { return Ok(()) };
-        let (mut changes, mut reads) = (Changes::new(self, project), Reads::new());
+        let (mut changes, mut reads) = (Changes::new(self.graph, self.project), Reads::new());
         for mount in &profile.mounts {
-            reads.insert(mount.volume.clone(), Some(changes.latest(&mount.volume).await?));
+            let mut seen = changes.latest(&mount.volume).await?;
+            if self.was_open_to_others(&mount.volume, began) {
+                seen = seen.min(began.timestamp_nanos_opt().unwrap_or_default());
+            }
+            reads.insert(mount.volume.clone(), Some(seen));
         }
-        self.records(project, Space::Read).put(&version_name(entry.name(), head.keys.build), &reads).await
+        self.graph.records(self.project, Space::Read).put(&version_name(entry.name(), head.keys.build), &reads).await
     }
 
-    pub(crate) async fn forget_reads(&self, project: &str, names: HashSet<&str>) -> Result<()> {
-        let records = self.records(project, Space::Read);
+    pub(crate) async fn forget(self, names: HashSet<&str>) -> Result<()> {
+        let records = self.graph.records(self.project, Space::Read);
         let mut versions = records.keys("").await?;
         versions.retain(|version| names.contains(node_name(version)));
         records.delete(&versions).await
@@ -186,7 +207,7 @@ impl Graph {
 ///
 /// Nor do the writes of an apply that catches up with a volume outdate anything, or two jobs that both write to it
 /// would have each other run again for ever.
-fn to_open(plan: &Plan, outputs: &BTreeSet<String>) -> OpenReads {
+fn to_open(plan: &Plan, outputs: &BTreeSet<String>) -> VolumesByNode {
     let dag = &plan.dag;
     let mut open = BTreeMap::<_, BTreeSet<_>>::new();
     let mut add = |node: NodeIndex, volume: &str| {
@@ -203,5 +224,5 @@ fn to_open(plan: &Plan, outputs: &BTreeSet<String>) -> OpenReads {
             std::iter::successors(Some(node), parent).for_each(|ancestor| add(ancestor, volume));
         }
     }
-    OpenReads(open)
+    open
 }

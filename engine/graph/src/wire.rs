@@ -14,8 +14,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_model::{Place};
 use aenv_dsl::{Kind, Spec};
+use aenv_model::Error;
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
@@ -168,7 +168,8 @@ pub enum Event {
     Failed {
         kind: Kind,
         name: String,
-        failure: Failure,
+        /// Its place is in the Spec that was sent.
+        failure: Error,
     },
     /// Not tried, because of a failure.
     Skipped {
@@ -184,18 +185,6 @@ pub enum Event {
     /// From a newer server.
     #[serde(other)]
     Unknown,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Failure {
-    /// What went wrong, without the place or the output.
-    pub message: String,
-    /// In the Spec that was sent.
-    pub place: Option<Place>,
-    pub exit_code: Option<i32>,
-    /// The end of the command's output.
-    pub output: String,
 }
 
 /// Counts of nodes.

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_control::{Idempotency, Lifecycle, OnTimeout, Request, VolumeMount};
+use aenv_control::{Idempotency, Lifecycle, OnTimeout, Request};
+use aenv_model::Mount;
 use axum::extract::State;
 use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize};
@@ -74,8 +75,8 @@ impl NewSandbox {
             labels: self.metadata.unwrap_or_default(),
             cpus: self.cpu_count,
             memory_mib: self.memory_mb,
-            mounts: mounts.map(|mount| VolumeMount { volume: mount.name, path: mount.path }).collect(),
-            egress: network.egress(self.allow_internet_access),
+            mounts: mounts.map(|mount| Mount { volume: mount.name, path: mount.path }).collect(),
+            egress: network.egress(self.allow_internet_access)?,
             ingress: Some(network.ingress()?),
             lifecycle: Some(Lifecycle {
                 on_timeout,
@@ -109,7 +110,7 @@ async fn create(
         ApiResult::Ok(Idempotency { key: key.to_owned(), fingerprint })
     });
     let template = body.template_id.clone();
-    let sandbox = app.control.create(&caller.project, &template, body.into_request(idempotency.transpose()?)?).await?;
+    let sandbox = app.control.starts.create(&caller.project, &template, body.into_request(idempotency.transpose()?)?).await?;
     Ok((StatusCode::CREATED, Json(Sandbox::new(&sandbox, &domain))))
 }
 
@@ -156,7 +157,7 @@ async fn fork(
     refuse(&body.others)?;
     let request = Request { timeout: body.timeout, fallback_timeout: Some(DEFAULT_FORK_TIMEOUT), ..Request::default() };
     app.upstreams.close(&id);
-    let children = app.control.fork_sandbox(&caller.project, &id, body.count.unwrap_or(1), request).await?;
+    let children = app.control.starts.fork_sandbox(&caller.project, &id, body.count.unwrap_or(1), request).await?;
     let results = children.into_iter().map(|child| match child {
         Ok(sandbox) => SandboxForkResult::Sandbox(Sandbox::new(&sandbox, &domain)),
         Err(error) => SandboxForkResult::Error(ApiError::from(error).body()),

@@ -1,6 +1,9 @@
 //! Listing sandboxes.
 
-use aenv_control::{Labels, Sandbox, split_reference};
+use std::sync::Arc;
+
+use aenv_model::Project;
+use aenv_control::{Labels, PageQuery, Sandbox, split_reference};
 use axum::extract::State;
 use chrono::{DateTime, Utc};
 use percent_encoding::percent_decode_str;
@@ -13,7 +16,7 @@ use super::types::{SandboxInfo, SandboxState};
 use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Caller, Domain, Json, Query};
-use crate::paging::{Page, page};
+use crate::paging::{self, Page};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new().routes(routes!(list)).routes(routes!(list_v1))
@@ -37,7 +40,12 @@ struct Filter {
 }
 
 impl Filter {
-    fn select(&self, app: &App, project: &str) -> ApiResult<Vec<(Sandbox, SandboxState)>> {
+    fn select(&self, app: &App, project: &Project, limit: usize) -> ApiResult<Vec<(Arc<Sandbox>, SandboxState)>> {
+        let newest_first = match self.order.as_deref() {
+            None | Some("desc") => true,
+            Some("asc") => false,
+            Some(other) => return Err(ApiError::bad_request(format!("{other:?} is not an order: use asc or desc"))),
+        };
         let labels = metadata(self.metadata.as_deref().unwrap_or_default())?;
         let states = self.state.iter().flat_map(|states| states.split(',')).filter(|state| !state.is_empty());
         let states = states.map(|state| match state {
@@ -47,17 +55,27 @@ impl Filter {
         });
         let states = states.collect::<ApiResult<Vec<_>>>()?;
         let template = self.template.as_deref().map(|template| split_reference(project, template).0);
-        let template_id = template.and_then(|name| app.control.entry(project, name)).map(|entry| entry.id.clone());
-        let selected = app.control.sandboxes(project).into_iter().filter_map(|sandbox| {
-            let state = SandboxState::of(&sandbox).filter(|state| states.is_empty() || states.contains(state))?;
+        let template_id = template.and_then(|name| app.control.names.get(project, name)).map(|entry| entry.id.clone());
+        let is_wanted = |state| states.is_empty() || states.contains(&state);
+        let matches = |sandbox: &Sandbox| {
             let is_from =
                 |name| sandbox.template == name || sandbox.template_id == template_id.as_deref().unwrap_or(name);
-            let matches = sandbox.has_labels(&labels)
+            SandboxState::of(sandbox).is_some_and(is_wanted)
+                && sandbox.has_labels(&labels)
                 && template.is_none_or(is_from)
-                && self.started_after.is_none_or(|time| sandbox.started_at >= time);
-            matches.then_some((sandbox, state))
-        });
-        Ok(selected.collect())
+                && self.started_after.is_none_or(|time| sandbox.started_at >= time)
+        };
+        let query = PageQuery {
+            // One that is pausing still counts as running in control, and as paused for E2B.
+            running: true,
+            paused: is_wanted(SandboxState::Paused),
+            newest_first,
+            after: paging::cursor(self.next_token.as_deref())?,
+            limit,
+            matches: &matches,
+        };
+        let page = app.control.sandboxes.page(project, &query).into_iter();
+        Ok(page.filter_map(|sandbox| SandboxState::of(&sandbox).map(|state| (sandbox, state))).collect())
     }
 }
 
@@ -80,13 +98,8 @@ async fn list(
     Domain(domain): Domain,
     Query(filter): Query<Filter>,
 ) -> ApiResult<Page<SandboxInfo>> {
-    let direction = match filter.order.as_deref() {
-        None | Some("desc") => -1,
-        Some("asc") => 1,
-        Some(other) => return Err(ApiError::bad_request(format!("{other:?} is not an order: use asc or desc"))),
-    };
-    let key = |(sandbox, _): &(Sandbox, _)| (direction * sandbox.started_at.timestamp_micros(), sandbox.id.clone());
-    let page = page(filter.select(&app, &caller.project)?, key, filter.limit, filter.next_token.as_deref())?;
+    let limit = paging::length(filter.limit)?;
+    let page = paging::cut(filter.select(&app, &caller.project, limit + 1)?, |(sandbox, _)| sandbox.cursor(), limit);
     Ok(page.map(|(sandbox, state)| SandboxInfo::new(&sandbox, state, &domain)))
 }
 
@@ -101,6 +114,6 @@ async fn list_v1(
     Domain(domain): Domain,
     Query(filter): Query<Filter>,
 ) -> ApiResult<Json<Vec<SandboxInfo>>> {
-    let running = Filter { state: Some("running".into()), ..filter }.select(&app, &caller.project)?;
-    Ok(Json(running.iter().rev().map(|(sandbox, state)| SandboxInfo::new(sandbox, *state, &domain)).collect()))
+    let running = Filter { state: Some("running".into()), ..filter }.select(&app, &caller.project, usize::MAX)?;
+    Ok(Json(running.iter().map(|(sandbox, state)| SandboxInfo::new(sandbox, *state, &domain)).collect()))
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aenv_control::{Connect, Egress};
+use aenv_model::NetworkRules;
 use aenv_node_api::{SandboxId, Usage};
 use axum::body::Body;
 use axum::extract::State;
@@ -45,9 +46,9 @@ async fn info(
     Id(id): Id,
     Domain(domain): Domain,
 ) -> ApiResult<Json<SandboxInfo>> {
-    let sandbox = app.control.sandbox(&caller.project, &id)?;
+    let sandbox = app.control.sandboxes.get(&caller.project, &id)?;
     let Some(state) = SandboxState::of(&sandbox) else {
-        let cause = sandbox.cause.as_ref().map(|cause| format!(": it stopped ({cause})")).unwrap_or_default();
+        let cause = sandbox.cause().map(|cause| format!(": it stopped ({cause})")).unwrap_or_default();
         return Err(ApiError::not_found(format!("sandbox {id} was not found{cause}")));
     };
     let mut info = SandboxInfo::new(&sandbox, state, &domain);
@@ -61,7 +62,7 @@ async fn info(
     responses((status = 204))
 )]
 async fn kill(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<StatusCode> {
-    app.control.kill(&caller.project, &id).await?;
+    app.control.sandboxes.kill(&caller.project, &id).await?;
     app.upstreams.close(&id);
     Ok(StatusCode::NO_CONTENT)
 }
@@ -94,14 +95,14 @@ async fn connect(
     Json(body): Json<ConnectSandbox>,
 ) -> ApiResult<(StatusCode, Json<Sandbox>)> {
     refuse(&body.others)?;
-    let declared = app.control.sandbox(&caller.project, &id)?.profile.timeouts.default;
+    let declared = app.control.sandboxes.get(&caller.project, &id)?.profile.timeouts.default;
     let options = Connect {
         timeout: Some(body.timeout.or(declared).unwrap_or(DEFAULT_TIMEOUT)),
         boot: body.memory == Some(false),
         cpus: body.cpu_count,
         memory_mib: body.memory_mb,
     };
-    let (sandbox, resumed) = app.control.connect(&caller.project, &id, options).await?;
+    let (sandbox, resumed) = app.control.sandboxes.connect(&caller.project, &id, options).await?;
     Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(Sandbox::new(&sandbox, &domain))))
 }
 
@@ -132,7 +133,7 @@ async fn resume(
     domain: Domain,
     body: Json<ConnectSandbox>,
 ) -> ApiResult<(StatusCode, Json<Sandbox>)> {
-    if app.control.sandbox(&caller.project, &id.0)?.is_live() {
+    if app.control.sandboxes.get(&caller.project, &id.0)?.is_live() {
         return Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox {} is already running", id.0)));
     }
     Ok((StatusCode::CREATED, connect(caller, app, id, domain, body).await?.1))
@@ -161,20 +162,20 @@ async fn pause(
     Json(body): Json<PauseSandbox>,
 ) -> ApiResult<StatusCode> {
     refuse(&body.others)?;
-    let sandbox = app.control.sandbox(&caller.project, &id)?;
+    let sandbox = app.control.sandboxes.get(&caller.project, &id)?;
     if body.require_healthy_guest == Some(true) && sandbox.is_live() && !is_healthy(&app, &id).await {
         let message = format!("envd in sandbox {id} does not answer, so it was not paused");
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message));
     }
     app.upstreams.close(&id);
-    app.control.pause(&caller.project, &id, body.memory != Some(false)).await?;
+    app.control.sandboxes.pause(&caller.project, &id, body.memory != Some(false)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn is_healthy(app: &App, id: &SandboxId) -> bool {
     let mut request = http::Request::new(Body::empty());
     *request.uri_mut() = Uri::from_static("/health");
-    let response = tokio::time::timeout(HEALTH_CHECK, app.control.node().envd(id.clone(), request)).await;
+    let response = tokio::time::timeout(HEALTH_CHECK, app.control.traffic.envd(id.clone(), request)).await;
     matches!(response, Ok(Ok(response)) if response.status().is_success())
 }
 
@@ -195,7 +196,7 @@ async fn set_timeout(
     Id(id): Id,
     Json(body): Json<SandboxTimeout>,
 ) -> ApiResult<StatusCode> {
-    app.control.set_timeout(&caller.project, &id, body.timeout).await?;
+    app.control.sandboxes.set_timeout(&caller.project, &id, body.timeout).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -224,8 +225,8 @@ async fn set_network(
 ) -> ApiResult<StatusCode> {
     refuse(&body.others)?;
     let (allow, deny) = (body.allow_out.unwrap_or_default(), body.deny_out.unwrap_or_default());
-    let egress = Egress { allow, deny, internet_access: body.allow_internet_access };
-    app.control.set_egress(&caller.project, &id, egress).await?;
+    let egress = Egress { rules: NetworkRules::parse(&allow, &deny)?, internet_access: body.allow_internet_access };
+    app.control.sandboxes.set_egress(&caller.project, &id, egress).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -247,7 +248,7 @@ async fn set_retention(
     Id(id): Id,
     Json(body): Json<SandboxRetention>,
 ) -> ApiResult<StatusCode> {
-    app.control.set_retention(&caller.project, &id, body.paused_retention_seconds).await?;
+    app.control.sandboxes.set_retention(&caller.project, &id, body.paused_retention_seconds).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -301,6 +302,6 @@ async fn metrics(
     Query(range): Query<Range>,
 ) -> ApiResult<Json<Vec<SandboxMetric>>> {
     let range = range.start.unwrap_or(i64::MIN)..=range.end.unwrap_or(i64::MAX);
-    let samples = app.control.metrics(&caller.project, &id).await?.into_iter();
+    let samples = app.control.sandboxes.measure(&caller.project, &id).await?.into_iter();
     Ok(Json(samples.filter(|usage| range.contains(&usage.unix_seconds)).map(SandboxMetric::from).collect()))
 }

@@ -1,5 +1,6 @@
 //! Taking and listing snapshots. They are deleted as templates are.
 
+use aenv_model::Project;
 use aenv_control::{DEFAULT_TAG, Entry, Kind, split_reference};
 use axum::extract::State;
 use http::StatusCode;
@@ -37,7 +38,7 @@ struct SnapshotInfo {
 }
 
 impl SnapshotInfo {
-    fn new(project: &str, entry: &Entry, tag: &str) -> Self {
+    fn new(project: &Project, entry: &Entry, tag: &str) -> Self {
         if entry.name() == entry.id {
             return Self { snapshot_id: format!("{}:{tag}", entry.id), names: Vec::new() };
         }
@@ -60,7 +61,7 @@ async fn take(
     refuse(&body.others)?;
     app.upstreams.close(&id);
     let name = body.name.filter(|name| !name.is_empty());
-    let (entry, build) = app.control.snapshot(&caller.project, &id, name, body.memory != Some(false)).await?;
+    let (entry, build) = app.control.sandboxes.snapshot(&caller.project, &id, name, body.memory != Some(false)).await?;
     let tag = build.tags.first().map_or(DEFAULT_TAG, String::as_str);
     Ok((StatusCode::CREATED, Json(SnapshotInfo::new(&caller.project, &entry, tag))))
 }
@@ -84,12 +85,12 @@ async fn list(caller: Caller, State(app): State<App>, Query(filter): Query<Filte
     let project = &caller.project;
     let (name, wanted_tag) = filter.name.as_deref().map(|name| split_reference(project, name)).unzip();
     let entries = match name {
-        Some(name) => app.control.entry(project, name).into_iter().collect(),
-        None => app.control.entries(project),
+        Some(name) => app.control.names.get(project, name).into_iter().collect(),
+        None => app.control.names.list(project),
     };
     let mut found = Vec::new();
     for entry in &entries {
-        let is_declared = entry.definition.kind == Kind::Snapshot && entry.definition.target.is_some();
+        let is_declared = entry.definition.kind == Kind::Snapshot && entry.declared_target().is_some();
         let declared = is_declared.then_some((DEFAULT_TAG, None, entry.updated_at));
         let taken = entry.tags().into_iter().filter(|(_, build)| build.sandbox.is_some() && build.target.is_some());
         let taken = taken.map(|(tag, build)| (tag, build.sandbox.as_ref(), build.created_at));

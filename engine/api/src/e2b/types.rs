@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use aenv_control::{Egress, Ingress, OnTimeout};
+use aenv_model::{NetworkRules, Rule};
 use aenv_node_api::State;
 use aenv_wire::ENVD_VERSION;
 use chrono::{DateTime, TimeDelta, Utc};
@@ -66,11 +67,11 @@ pub(super) struct SandboxNetwork {
 
 impl SandboxNetwork {
     /// Absent if the request says nothing about outbound traffic.
-    pub(super) fn egress(&self, internet_access: Option<bool>) -> Option<Egress> {
+    pub(super) fn egress(&self, internet_access: Option<bool>) -> ApiResult<Option<Egress>> {
         let (allow, deny) = (self.allow_out.clone().unwrap_or_default(), self.deny_out.clone().unwrap_or_default());
         // Older SDKs say `true` on every create, which must not undo what a snapshot inherited.
         let says_something = self.allow_out.is_some() || self.deny_out.is_some() || internet_access == Some(false);
-        says_something.then_some(Egress { allow, deny, internet_access })
+        Ok(says_something.then_some(Egress { rules: NetworkRules::parse(&allow, &deny)?, internet_access }))
     }
 
     pub(super) fn ingress(&self) -> ApiResult<Ingress> {
@@ -158,7 +159,7 @@ pub(super) enum SandboxState {
 impl SandboxState {
     /// Absent for a sandbox that E2B's clients are not to see.
     pub(super) fn of(sandbox: &aenv_control::Sandbox) -> Option<Self> {
-        match sandbox.state {
+        match sandbox.state() {
             State::Creating | State::Stopped => None,
             State::Pausing | State::Paused => Some(Self::Paused),
             State::Running | State::Resuming | State::Snapshotting | State::Forking => Some(Self::Running),
@@ -204,7 +205,7 @@ pub(super) struct SandboxInfo {
 impl SandboxInfo {
     pub(super) fn new(sandbox: &aenv_control::Sandbox, state: SandboxState, domain: &str) -> Self {
         let (rules, ingress) = (&sandbox.profile.network.requested, &sandbox.ingress);
-        let listed = |rules: &Vec<String>| Some(rules.clone()).filter(|rules| !rules.is_empty());
+        let listed = |rules: &[Rule]| (!rules.is_empty()).then(|| rules.iter().map(Rule::to_string).collect());
         let network = (*rules != Default::default() || *ingress != Ingress::default()).then(|| SandboxNetwork {
             allow_out: listed(&rules.allow),
             deny_out: listed(&rules.deny),
@@ -213,7 +214,7 @@ impl SandboxInfo {
             ..SandboxNetwork::default()
         });
         let mounts = sandbox.profile.mounts.iter();
-        let paused_at = sandbox.halted_at.filter(|_| !sandbox.parked);
+        let paused_at = sandbox.halted_at.filter(|_| !sandbox.wakes_on_use);
         Self {
             common: SandboxCommon::new(sandbox, domain),
             started_at: sandbox.started_at,
@@ -232,7 +233,7 @@ impl SandboxInfo {
             },
             allow_internet_access: sandbox.internet_access,
             network,
-            pause_mode: (sandbox.state == State::Paused).then_some(if sandbox.has_memory {
+            pause_mode: (sandbox.state() == State::Paused).then_some(if sandbox.has_memory() {
                 "full"
             } else {
                 "filesystem"

@@ -57,14 +57,14 @@ async fn create(
     domain: Domain,
     Json(body): Json<NewVolume>,
 ) -> ApiResult<(StatusCode, Json<Volume>)> {
-    let volume = app.control.create_volume(&caller.project, &body.name).await?;
+    let volume = app.control.volumes.create(&caller.project, &body.name).await?;
     Ok((StatusCode::CREATED, Json(Volume::with_access(&volume, domain))))
 }
 
 /// List volumes
 #[utoipa::path(get, path = "/volumes", tag = "volumes", responses((status = 200, body = [Volume])))]
 async fn list(caller: Caller, State(app): State<App>) -> Json<Vec<Volume>> {
-    Json(app.control.volumes(&caller.project).iter().map(|volume| Volume::listed(volume)).collect())
+    Json(app.control.volumes.list(&caller.project).iter().map(|volume| Volume::listed(volume)).collect())
 }
 
 /// Describe a volume, by id or name
@@ -78,7 +78,7 @@ async fn info(
     domain: Domain,
     Path(id): Path<String>,
 ) -> ApiResult<Json<Volume>> {
-    let volume = app.control.volume(&caller.project, &id);
+    let volume = app.control.volumes.get(&caller.project, &id);
     let volume = volume.ok_or_else(|| ApiError::not_found(format!("volume {id:?} does not exist")))?;
     Ok(Json(Volume::with_access(&volume, domain)))
 }
@@ -86,11 +86,11 @@ async fn info(
 /// Delete a volume and its files
 #[utoipa::path(delete, path = "/volumes/{volumeID}", tag = "volumes", params(("volumeID" = String, Path)), responses((status = 204)))]
 async fn delete(caller: Caller, State(app): State<App>, Path(id): Path<String>) -> ApiResult<StatusCode> {
-    if let Some(file) = app.control.volume(&caller.project, &id).and_then(|volume| volume.file.clone()) {
+    if let Some(file) = app.control.volumes.get(&caller.project, &id).and_then(|volume| volume.file.clone()) {
         let message = format!("volume {id:?} is declared by {file}: use `aenv destroy --delete-volumes`");
         return Err(ApiError::new(StatusCode::CONFLICT, message));
     }
-    app.control.delete_volume(&caller.project, &id).await?;
+    app.control.volumes.delete(&caller.project, &id).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -129,12 +129,12 @@ async fn content(
 ) -> ApiResult<Response> {
     let refused = || ApiError::unauthorized("send this volume's token as `Authorization: Bearer <token>`");
     let token = text(request.headers(), "authorization").and_then(|value| value.strip_prefix("Bearer "));
-    let volume = app.control.open_volume(&id, token.ok_or_else(refused)?)?.ok_or_else(refused)?;
+    let volume = app.control.volumes.open(&id, token.ok_or_else(refused)?)?.ok_or_else(refused)?;
     let uri = format!("{route}?{}", request.uri().query().unwrap_or_default());
     *request.uri_mut() =
         uri.parse().map_err(|error| ApiError::bad_request(format!("the query is not valid: {error}")))?;
     request.headers_mut().remove(http::header::AUTHORIZATION);
     request.headers_mut().remove(API_KEY);
     request.extensions_mut().clear();
-    Ok(app.control.node().volume_content(volume.id.clone(), request).await?)
+    Ok(app.control.volumes.content(&volume, request).await?)
 }

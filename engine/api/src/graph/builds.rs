@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Build, BuildStatus, Entry};
+use aenv_control::{Version, BuildStatus, Entry};
 use aenv_graph::Graph;
 use aenv_graph::sdk::{BuildRequest, LogEntry};
-use aenv_model::{Machine};
+use aenv_model::Machine;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -97,7 +97,7 @@ async fn request_build(
     let machine = request.machine()?;
     let name = request.name.or(request.alias).ok_or_else(|| ApiError::bad_request("a template needs a name"))?;
     let tags = request.tags.unwrap_or_default();
-    let (entry, build) = graph.control().create_build(&caller.project, &name, tags, machine).await?;
+    let (entry, build) = graph.control().names.create_build(&caller.project, &name, tags, machine).await?;
     let names = vec![entry.name().to_owned()];
     let requested = RequestedBuild {
         template_id: entry.id.clone(),
@@ -129,7 +129,7 @@ async fn upload_link(
     Path((template, hash)): Path<(String, String)>,
 ) -> ApiResult<(StatusCode, Json<UploadLink>)> {
     find(&graph, &caller, &template)?;
-    let ticket = graph.upload_ticket(&caller.project, &hash).await?;
+    let ticket = graph.sdk_builds().upload_ticket(&caller.project, &hash).await?;
     let url = format!("{origin}/aenv/v1/uploads?token={}", ticket.token);
     Ok((StatusCode::CREATED, Json(UploadLink { present: ticket.present, url })))
 }
@@ -148,16 +148,17 @@ struct UploadToken {
     responses((status = 200, description = "Stored")),
 )]
 async fn upload(State(graph): State<Graph>, Query(query): Query<UploadToken>, body: Body) -> ApiResult<StatusCode> {
-    if graph.upload(&query.token.unwrap_or_default(), body).await? {
+    let is_stored = graph.sdk_builds().upload(&query.token.unwrap_or_default(), body).await?;
+    if is_stored {
         return Ok(StatusCode::OK);
     }
     Err(ApiError::new(StatusCode::UNAUTHORIZED, "this upload link is unknown, used or expired: ask for another"))
 }
 
-fn find_build(graph: &Graph, caller: &Caller, template: &str, build: &str) -> ApiResult<(Arc<Entry>, Build)> {
+fn find_build(graph: &Graph, caller: &Caller, template: &str, build: &str) -> ApiResult<(Arc<Entry>, Version)> {
     let entry = find(graph, caller, template)?;
     let absent = || ApiError::not_found(format!("build {build:?} of {:?} does not exist", entry.name()));
-    let build = entry.build(build).ok_or_else(absent)?.clone();
+    let build = entry.version(build).ok_or_else(absent)?.clone();
     Ok((entry, build))
 }
 
@@ -175,7 +176,7 @@ async fn start_build(
     Json(request): Json<BuildRequest>,
 ) -> ApiResult<StatusCode> {
     let (entry, build) = find_build(&graph, &caller, &template, &build)?;
-    graph.start_sdk_build(&caller.project, caller.is_admin(), &entry, &build, request).await?;
+    graph.sdk_builds().start(&caller.project, caller.authority(), &entry, &build, request).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -229,7 +230,7 @@ async fn build_status(
 ) -> ApiResult<Json<BuildProgress>> {
     let (entry, build) = find_build(&graph, &caller, &template, &build)?;
     let limit = page.limit.unwrap_or(LOG_PAGE).min(LOG_PAGE);
-    let log = graph.build_log(&caller.project, &build, page.logs_offset.unwrap_or(0), limit).await?;
+    let log = graph.sdk_builds().log(&caller.project, &build, page.logs_offset.unwrap_or(0), limit).await?;
     Ok(Json(BuildProgress {
         template_id: entry.id.clone(),
         build_id: build.id,

@@ -1,8 +1,8 @@
-//! Templates as E2B lists them. One that a file declares is shown as having a single build.
+//! Templates as E2B lists them. E2B calls a version a build.
 
 use std::sync::Arc;
 
-use aenv_control::{Build, BuildStatus, DEFAULT_TAG, Entry, Kind, split_reference};
+use aenv_control::{Version, BuildStatus, DEFAULT_TAG, Entry, Kind, split_reference};
 use aenv_graph::Graph;
 use aenv_wire::ENVD_VERSION;
 use axum::extract::State;
@@ -29,29 +29,30 @@ pub(super) fn routes() -> OpenApiRouter<Graph> {
 
 /// By id or name. A tag is ignored.
 pub(super) fn find(graph: &Graph, caller: &Caller, reference: &str) -> ApiResult<Arc<Entry>> {
-    let entry = graph.control().entry(&caller.project, split_reference(&caller.project, reference).0);
+    let entry = graph.control().names.get(&caller.project, split_reference(&caller.project, reference).0);
     let absent = || ApiError::not_found(format!("template {reference:?} does not exist"));
     entry.filter(|entry| entry.definition.kind != Kind::Fork).ok_or_else(absent)
 }
 
-/// Oldest first. A declaration comes last, as a build that waits until it is first used.
-pub(super) fn builds_of(entry: &Entry) -> Vec<Build> {
-    let declared = entry.definition.declaration.as_ref().map(|declaration| {
+/// Oldest first. A lazy declaration comes last, as a build that waits until it is first used.
+pub(super) fn builds_of(entry: &Entry) -> Vec<Version> {
+    let unbuilt = entry.definition.declaration.as_ref().filter(|_| entry.declared_target().is_none());
+    let declared = unbuilt.map(|declaration| {
         let hash = Sha256::digest(declaration.as_bytes());
-        let target = entry.definition.target.clone();
-        Build {
+        Version {
             id: uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index])).into_uuid().to_string(),
-            status: if target.is_some() { BuildStatus::Ready } else { BuildStatus::Waiting },
+            status: BuildStatus::Waiting,
             tags: [DEFAULT_TAG.to_owned()].into(),
-            machine: target.as_ref().map(|target| target.profile.machine).unwrap_or_default(),
+            machine: Default::default(),
             error: None,
             sandbox: None,
+            is_declared: true,
             created_at: entry.updated_at,
-            finished_at: target.is_some().then_some(entry.updated_at),
-            target,
+            finished_at: None,
+            target: None,
         }
     });
-    entry.builds.iter().cloned().chain(declared).collect()
+    entry.versions.iter().cloned().chain(declared).collect()
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -93,8 +94,8 @@ impl From<aenv_model::Machine> for BuildMachine {
     }
 }
 
-impl From<&Build> for TemplateBuild {
-    fn from(build: &Build) -> Self {
+impl From<&Version> for TemplateBuild {
+    fn from(build: &Version) -> Self {
         Self {
             build_id: build.id.clone(),
             status: build.status,
@@ -185,7 +186,7 @@ async fn list_templates(
     caller: Caller,
     Query(paging): Query<Paging>,
 ) -> ApiResult<Page<Template>> {
-    let mut entries = graph.control().entries(&caller.project);
+    let mut entries = graph.control().names.list(&caller.project);
     entries.retain(|entry| entry.definition.kind == Kind::Template);
     let key = |entry: &Arc<Entry>| newest_first(entry.created_at, &entry.id);
     Ok(page(entries, key, paging.limit, paging.next_token.as_deref())?.map(|entry| Template::from(&*entry)))
@@ -238,7 +239,7 @@ async fn list_builds(
     let mut builds = builds_of(&*find(&graph, &caller, &template)?);
     builds.retain(|build| statuses.is_empty() || statuses.contains(&build.status));
     builds.retain(|build| tags.is_empty() || tags.iter().any(|tag| build.tags.contains(tag)));
-    let key = |build: &Build| newest_first(build.created_at, &build.id);
+    let key = |build: &Version| newest_first(build.created_at, &build.id);
     Ok(page(builds, key, paging.limit, paging.next_token.as_deref())?.map(|build| TemplateBuild::from(&build)))
 }
 
@@ -265,7 +266,7 @@ async fn get_alias(
         Ok(entry) if tag.is_none_or(|tag| has_tag(&entry, tag)) => {
             Ok(Json(TemplateAlias { template_id: entry.id.clone(), public: false }))
         }
-        Err(_) if graph.is_builtin(name) && tag.is_none_or(|tag| tag == DEFAULT_TAG) => {
+        Err(_) if graph.control().names.is_built_in(name) && tag.is_none_or(|tag| tag == DEFAULT_TAG) => {
             Ok(Json(TemplateAlias { template_id: name.to_owned(), public: true }))
         }
         _ => Err(ApiError::not_found(format!("template {reference:?} does not exist"))),
@@ -282,6 +283,6 @@ async fn delete_template(
     caller: Caller,
     Path(template): Path<String>,
 ) -> ApiResult<StatusCode> {
-    graph.delete_template(&caller.project, &template).await?;
+    graph.sdk_builds().delete_template(&caller.project, &template).await?;
     Ok(StatusCode::NO_CONTENT)
 }

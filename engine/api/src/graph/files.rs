@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use aenv_model::Project;
 use aenv_graph::wire::{Blobs, Change, ChildResult, Destroy, Request};
 use aenv_graph::{Digest, Graph};
 use axum::body::Body;
@@ -43,7 +44,7 @@ struct InProject {
     project: Option<String>,
 }
 
-fn project_of(caller: &Caller, request: &Request) -> ApiResult<String> {
+fn project_of(caller: &Caller, request: &Request) -> ApiResult<Project> {
     caller.select(request.spec.project.as_ref().map(|project| project.name.as_str()))
 }
 
@@ -61,7 +62,7 @@ fn refusal(error: aenv_model::Error) -> Response {
     responses((status = 200, description = "`{kind, name, action, reason}` for each node", body = Vec<Object>)),
 )]
 async fn plan(State(graph): State<Graph>, caller: Caller, Json(request): Json<Request>) -> ApiResult<Response> {
-    let changes = graph.plan(&project_of(&caller, &request)?, caller.is_admin(), request).await;
+    let changes = graph.plan(&project_of(&caller, &request)?, caller.authority(), request).await;
     Ok(changes.map_or_else(refusal, |changes| Json(changes).into_response()))
 }
 
@@ -73,7 +74,7 @@ async fn plan(State(graph): State<Graph>, caller: Caller, Json(request): Json<Re
     responses((status = 200, description = "An event a line, the last one `done`", content_type = "application/x-ndjson")),
 )]
 async fn apply(State(graph): State<Graph>, caller: Caller, Json(request): Json<Request>) -> ApiResult<Response> {
-    let events = match graph.apply(&project_of(&caller, &request)?, caller.is_admin(), request).await {
+    let events = match graph.apply(&project_of(&caller, &request)?, caller.authority(), request).await {
         Ok(events) => events,
         Err(error) => return Ok(refusal(error)),
     };

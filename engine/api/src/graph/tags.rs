@@ -42,7 +42,7 @@ async fn assign_tags(
     caller: Caller,
     Json(AssignTags { target, tags }): Json<AssignTags>,
 ) -> ApiResult<(StatusCode, Json<AssignedTags>)> {
-    let build = graph.control().assign_tags(&caller.project, &target, tags.clone()).await?;
+    let build = graph.control().names.assign_tags(&caller.project, &target, tags.clone()).await?;
     Ok((StatusCode::CREATED, Json(AssignedTags { build_id: build.id, tags })))
 }
 
@@ -62,7 +62,7 @@ async fn remove_tags(
     caller: Caller,
     Json(request): Json<RemoveTags>,
 ) -> ApiResult<StatusCode> {
-    graph.control().remove_tags(&caller.project, &request.name, request.tags).await?;
+    graph.control().names.remove_tags(&caller.project, &request.name, request.tags).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

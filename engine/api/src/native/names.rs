@@ -1,7 +1,6 @@
 //! A project's names and pools.
 
 use aenv_control::{BuildStatus, DEFAULT_TAG, Entry, Kind};
-use aenv_node_api::State as SandboxState;
 use axum::extract::State;
 use futures::{StreamExt, stream};
 use http::StatusCode;
@@ -25,34 +24,34 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(get, path = "/aenv/v1/status", tag = "aenv", responses((status = 200, body = Status)))]
 async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<Status> {
     let control = &app.control;
-    let sandboxes = control.sandboxes(&project);
-    let pools = control.pools(&project).into_iter().map(|pool| {
+    let (running, paused) = control.sandboxes.running_and_paused(&project);
+    let pools = control.pools.statuses(&project).into_iter().map(|pool| {
         let aenv_control::PoolStatus { name, ready, claimed, warm, max, error } = pool;
         PoolStatus { name, ready, claimed, warm, max, error }
     });
-    let spares = control.spares(&project).into_iter().map(|spare| SpareStatus { name: spare.name, ready: spare.ready });
+    let spares = control.pools.spares(&project).into_iter().map(|spare| SpareStatus { name: spare.name, ready: spare.ready });
     Json(Status {
         pid: std::process::id(),
         version: env!("CARGO_PKG_VERSION").into(),
-        backend: control.node_info().backend.to_string(),
-        backend_reason: control.node_info().reason.clone(),
-        running: sandboxes.iter().filter(|sandbox| sandbox.is_live()).count(),
-        paused: sandboxes.iter().filter(|sandbox| sandbox.state == SandboxState::Paused).count(),
+        backend: control.info.backend.to_string(),
+        backend_reason: control.info.reason.clone(),
+        running,
+        paused,
         pools: pools.collect(),
         spares: spares.collect(),
-        project,
+        project: project.to_string(),
     })
 }
 
 /// List templates, snapshots, pools and forks
 #[utoipa::path(get, path = "/aenv/v1/names", tag = "aenv", responses((status = 200, body = [NameRow])))]
 async fn list(caller: Caller, State(app): State<App>) -> Json<Vec<NameRow>> {
-    Json(app.control.entries(&caller.project).iter().map(|entry| row(entry)).collect())
+    Json(app.control.names.list(&caller.project).iter().map(|entry| row(entry)).collect())
 }
 
 fn row(entry: &Entry) -> NameRow {
     let definition = &entry.definition;
-    let any = |status| entry.builds.iter().any(|build| build.status == status);
+    let any = |status| entry.versions.iter().any(|build| build.status == status);
     let status = if definition.kind == Kind::Fork || entry.target(DEFAULT_TAG).is_some() {
         "ready"
     } else if definition.declaration.is_some() {
@@ -64,13 +63,14 @@ fn row(entry: &Entry) -> NameRow {
     } else {
         "error"
     };
+    let tags = entry.tags().into_iter().filter(|(tag, version)| !(*tag == DEFAULT_TAG && version.is_declared));
     NameRow {
         name: definition.name.clone(),
         kind: definition.kind.to_string(),
         id: entry.id.clone(),
         from: aenv_graph::parent_of(entry),
         status: status.into(),
-        tags: entry.tags().into_keys().map(str::to_owned).collect(),
+        tags: tags.map(|(tag, _)| tag.to_owned()).collect(),
         file: definition.file.clone(),
         updated_at: entry.updated_at,
     }
@@ -90,11 +90,11 @@ async fn warm(
     let warm_one = move |name: String| {
         let (app, project) = (app.clone(), caller.project.clone());
         async move {
-            match app.control.warm(&project, &name, count, ttl.unwrap_or(DEFAULT_TTL)).await {
+            match app.control.pools.warm(&project, &name, count, ttl.unwrap_or(DEFAULT_TTL)).await {
                 Ok(ready) => Warmed { name, ready, error: None },
                 Err(error) => {
                     if detach {
-                        tracing::warn!(project, name, %error, "cannot warm a name");
+                        tracing::warn!(%project, name, %error, "cannot warm a name");
                     }
                     Warmed { name, ready: 0, error: Some(error.message) }
                 }

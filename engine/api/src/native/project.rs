@@ -1,5 +1,6 @@
 //! The project that a request acts in: its limits, its grants and its registry logins.
 
+use aenv_model::Project;
 use aenv_node_api::Credentials;
 use axum::extract::State;
 use http::StatusCode;
@@ -31,11 +32,11 @@ impl Grants {
     }
 }
 
-fn describe(app: &App, project: String) -> Json<ProjectInfo> {
+fn describe(app: &App, project: Project) -> Json<ProjectInfo> {
     let control = &app.control;
-    let aenv_control::Limits { sandboxes, builds } = control.limits(aenv_model::Project::of(&project).owner());
-    let grants = control.grants(&project);
-    let logins = control.logins(&project).into_iter().map(|(registry, username)| Login { registry, username });
+    let aenv_control::Limits { sandboxes, builds } = control.projects.limits(&project.owner());
+    let grants = control.projects.grants(&project);
+    let logins = control.projects.logins(&project).into_iter().map(|(registry, username)| Login { registry, username });
     Json(ProjectInfo {
         limits: Limits { sandboxes, builds },
         grants: Grants {
@@ -45,7 +46,7 @@ fn describe(app: &App, project: String) -> Json<ProjectInfo> {
             dockerfiles: grants.dockerfiles,
         },
         logins: logins.collect(),
-        name: project,
+        name: project.to_string(),
     })
 }
 
@@ -66,7 +67,7 @@ async fn grant(
     State(app): State<App>,
     Json(body): Json<Grants>,
 ) -> ApiResult<Json<ProjectInfo>> {
-    app.control.grant(&caller.project, body.parse()?).await?;
+    app.control.projects.grant(&caller.project, body.parse()?).await?;
     Ok(describe(&app, caller.project))
 }
 
@@ -81,7 +82,7 @@ async fn revoke(
     State(app): State<App>,
     Json(body): Json<Grants>,
 ) -> ApiResult<Json<ProjectInfo>> {
-    app.control.revoke(&caller.project, body.parse()?).await?;
+    app.control.sandboxes.revoke(&caller.project, body.parse()?).await?;
     Ok(describe(&app, caller.project))
 }
 
@@ -96,7 +97,7 @@ async fn log_in(
     Path(registry): Path<String>,
     Json(NewLogin { username, password }): Json<NewLogin>,
 ) -> ApiResult<StatusCode> {
-    app.control.log_in(&caller.project, &registry, Credentials { username, password }).await?;
+    app.control.projects.log_in(&caller.project, &registry, Credentials { username, password }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -106,6 +107,6 @@ async fn log_in(
     responses((status = 204))
 )]
 async fn log_out(caller: Caller, State(app): State<App>, Path(registry): Path<String>) -> ApiResult<StatusCode> {
-    app.control.log_out(&caller.project, &registry).await?;
+    app.control.projects.log_out(&caller.project, &registry).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -20,7 +20,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     responses((status = 200, body = Published))
 )]
 async fn publish(caller: Caller, State(app): State<App>, Path(name): Path<String>) -> ApiResult<Json<Published>> {
-    let (name, uploaded_bytes) = app.control.publish(&caller.project, &name).await?;
+    let (name, uploaded_bytes) = app.control.names.publish(&caller.project, &name).await?;
     Ok(Json(Published { name, uploaded_bytes }))
 }
 
@@ -29,6 +29,6 @@ async fn publish(caller: Caller, State(app): State<App>, Path(name): Path<String
     delete, path = "/aenv/v1/published/{name}", tag = "aenv", params(("name" = String, Path)), responses((status = 204))
 )]
 async fn unpublish(caller: Caller, State(app): State<App>, Path(name): Path<String>) -> ApiResult<StatusCode> {
-    app.control.unpublish(&caller.project, &name).await?;
+    app.control.names.unpublish(&caller.project, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,10 +1,8 @@
 //! Sandboxes in every state, and forks of any source.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use aenv_control::{Labels, Request, Sandbox};
-use aenv_node_api::LimitsHit;
 use axum::extract::State;
 use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
@@ -32,19 +30,19 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(delete))
 }
 
-fn row(sandbox: &Sandbox, limits_hit: Option<LimitsHit>) -> SandboxRow {
+fn row(sandbox: &Sandbox) -> SandboxRow {
     SandboxRow {
         id: sandbox.id.to_string(),
-        state: sandbox.state.to_string(),
+        state: sandbox.state().to_string(),
         source: sandbox.source.clone(),
         labels: sandbox.labels.clone(),
         index: sandbox.index,
         cpus: sandbox.profile.machine.cpus,
         memory_mib: sandbox.profile.machine.memory_mib,
         started_at: sandbox.started_at,
-        ends_at: sandbox.ends_at.filter(|_| sandbox.is_live() || sandbox.parked),
-        cause: sandbox.cause.clone(),
-        limits_hit: limits_hit.unwrap_or_default().names().map(String::from).collect(),
+        ends_at: sandbox.ends_at.filter(|_| sandbox.is_live() || sandbox.wakes_on_use),
+        cause: sandbox.cause().map(String::from),
+        limits_hit: sandbox.limits_hit().names().map(String::from).collect(),
     }
 }
 
@@ -64,10 +62,8 @@ async fn list(
         None => Err(ApiError::bad_request(format!("{name}={label} is not a filter: use label=key=value"))),
     });
     let labels: Labels = labels.collect::<ApiResult<_>>()?;
-    let statuses = app.control.node().sandboxes().await?.into_iter();
-    let limits_hit: HashMap<_, _> = statuses.map(|status| (status.id, status.limits_hit)).collect();
-    let chosen = app.control.sandboxes(&caller.project).into_iter().filter(|sandbox| sandbox.has_labels(&labels));
-    Ok(Json(chosen.map(|sandbox| row(&sandbox, limits_hit.get(&sandbox.id).copied())).collect()))
+    let chosen = app.control.sandboxes.list(&caller.project).into_iter().filter(|sandbox| sandbox.has_labels(&labels));
+    Ok(Json(chosen.map(|sandbox| row(&sandbox)).collect()))
 }
 
 /// Describe a sandbox in any state
@@ -76,11 +72,11 @@ async fn list(
     responses((status = 200, body = SandboxRow))
 )]
 async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<SandboxRow>> {
-    let (sandbox, node) = (app.control.sandbox(&caller.project, &id)?, app.control.node());
-    if sandbox.state == aenv_node_api::State::Running {
-        let _ = tokio::time::timeout(MEASURING, node.usage(id.clone())).await;
+    let sandboxes = &app.control.sandboxes;
+    if sandboxes.get(&caller.project, &id)?.state() == aenv_node_api::State::Running {
+        let _ = tokio::time::timeout(MEASURING, sandboxes.measure(&caller.project, &id)).await;
     }
-    Ok(Json(row(&sandbox, node.sandbox(id).await.ok().map(|status| status.limits_hit))))
+    Ok(Json(row(&*sandboxes.get(&caller.project, &id)?)))
 }
 
 /// List what has happened to a sandbox, even one that was lately deleted
@@ -89,14 +85,14 @@ async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<J
     responses((status = 200, body = [Event]))
 )]
 async fn events(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Vec<Event>>> {
-    let events = app.control.events(&caller.project, &id)?.into_iter();
+    let events = app.control.sandboxes.events(&caller.project, &id)?.into_iter();
     Ok(Json(events.map(|event| Event { at: event.at, state: event.state.to_string(), cause: event.cause }).collect()))
 }
 
 /// List how long the project's latest starts, pauses and captures took
 #[utoipa::path(get, path = "/aenv/v1/latencies", tag = "aenv", responses((status = 200, body = [Latency])))]
 async fn latencies(caller: Caller, State(app): State<App>) -> Json<Vec<Latency>> {
-    let phases = app.control.phases(&caller.project).into_iter();
+    let phases = app.control.sandboxes.phases(&caller.project).into_iter();
     Json(phases.map(|it| Latency { phase: it.state.to_string(), at: it.began, millis: it.seconds * 1000.0 }).collect())
 }
 
@@ -114,9 +110,9 @@ async fn fork(
     if let Ok(parent) = source.parse() {
         app.upstreams.close(&parent);
     }
-    let children = app.control.fork(&caller.project, &source, count.unwrap_or(1), request).await?;
+    let children = app.control.starts.fork(&caller.project, &source, count.unwrap_or(1), request).await?;
     let children = (0..).zip(children).map(|(index, child)| match child {
-        Ok(child) => Child { index, id: Some(child.id.into()), access_token: Some(child.access_token), error: None },
+        Ok(child) => Child { index, id: Some(child.id.to_string()), access_token: Some(child.access_token.clone()), error: None },
         Err(error) => Child { index, id: None, access_token: None, error: Some(error.message) },
     });
     Ok((StatusCode::CREATED, Json(children.collect())))
@@ -134,7 +130,7 @@ async fn connect(
     Json(body): Json<Connect>,
 ) -> ApiResult<Json<Access>> {
     let options = aenv_control::Connect { boot: body.memory == Some(false), ..Default::default() };
-    let (sandbox, resumed) = app.control.connect(&caller.project, &id, options).await?;
+    let (sandbox, resumed) = app.control.sandboxes.connect(&caller.project, &id, options).await?;
     Ok(Json(Access { id: id.into(), access_token: sandbox.access_token.clone(), resumed }))
 }
 
@@ -149,7 +145,7 @@ async fn rollback(
     Id(id): Id,
     Json(body): Json<Rollback>,
 ) -> ApiResult<StatusCode> {
-    app.control.rollback(&caller.project, &id, &body.snapshot).await?;
+    app.control.sandboxes.rollback(&caller.project, &id, &body.snapshot).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -162,6 +158,6 @@ async fn delete(caller: Caller, State(app): State<App>, Json(body): Json<DeleteS
     if body.labels.is_empty() && !body.all {
         return Err(ApiError::bad_request("give labels, or set `all` to delete every sandbox of the project"));
     }
-    let deleted = app.control.kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels)).await?;
+    let deleted = app.control.sandboxes.kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels)).await?;
     Ok(Json(Deleted { deleted: deleted.into_iter().map(String::from).collect() }))
 }

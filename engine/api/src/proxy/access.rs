@@ -1,6 +1,6 @@
 //! Who may reach what in a sandbox.
 
-use aenv_model::{Principal, Project};
+use aenv_model::Principal;
 use aenv_control::{Sandbox, same_secret};
 use aenv_wire::ENVD_PORT;
 use axum::body::Body;
@@ -41,7 +41,7 @@ pub(super) fn check(
         headers.remove(ACCESS_TOKEN);
     }
     headers.remove(TRAFFIC_TOKEN);
-    let is_owner = has_token || principal.is_some_and(|principal| principal.may_act_in(Project::of(&sandbox.project)));
+    let is_owner = has_token || principal.is_some_and(|principal| principal.may_act_in(&sandbox.project));
 
     if port != ENVD_PORT {
         if is_owner || has_traffic_token || !(sandbox.ingress.private || port == CODE_INTERPRETER_PORT) {

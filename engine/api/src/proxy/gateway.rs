@@ -1,10 +1,10 @@
-//! A cluster's front door. Traffic for a running sandbox goes straight to its node, and all else to the scheduler.
+//! A cluster's gateway. Traffic for a running sandbox goes straight to its node, and all else to the scheduler.
 
 use std::sync::Arc;
 
 use aenv_model::{Error, Principal};
-use aenv_control::{Sandbox};
-use aenv_node_api::{Connection, SandboxId};
+use aenv_control::Sandbox;
+use aenv_node_api::{SandboxId, Traffic};
 use aenv_wire::ENVD_PORT;
 use async_trait::async_trait;
 use axum::body::{Body, Bytes};
@@ -28,19 +28,12 @@ const MOST_SENDS: usize = 3;
 pub trait Directory: Send + Sync + 'static {
     fn is_healthy(&self) -> bool;
     /// Absent unless the sandbox is known to be running.
-    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Door>)>;
+    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Traffic>)>;
     async fn authenticate(&self, key: &str) -> Option<Principal>;
     /// Whether one leads, and answers promptly.
     async fn scheduler_answers(&self) -> bool;
     /// Sends a request to the scheduler once, waiting for one to take over if need be.
     async fn pass(&self, request: Request<Body>) -> Result<Response, Unanswered>;
-}
-
-/// The way into the sandboxes of one node, as in [`aenv_node_api::Node`].
-#[async_trait]
-pub trait Door: Send + Sync {
-    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_model::Result<Response>;
-    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_model::Result<Connection>;
 }
 
 pub enum Unanswered {
@@ -76,8 +69,8 @@ impl Gateway {
         match route {
             None if uri.path() == "/health" => return self.health().into_response(),
             Some(Ok(Route::Port { id, port })) => {
-                if let Some((sandbox, door)) = self.find_direct(&id).await {
-                    let relayed = self.relay(&sandbox, &*door, port, request).await;
+                if let Some((sandbox, node)) = self.find_direct(&id).await {
+                    let relayed = self.relay(&sandbox, &*node, port, request).await;
                     return site.confine(relayed.unwrap_or_else(|error| refusal(Some(&id), error)));
                 }
             }
@@ -92,17 +85,17 @@ impl Gateway {
         self.directory.is_healthy().then_some(StatusCode::NO_CONTENT).ok_or_else(unwell)
     }
 
-    async fn find_direct(&self, id: &str) -> Option<(Sandbox, Box<dyn Door>)> {
-        let (sandbox, door) = self.directory.locate(&id.parse().ok()?).await?;
+    async fn find_direct(&self, id: &str) -> Option<(Sandbox, Box<dyn Traffic>)> {
+        let (sandbox, node) = self.directory.locate(&id.parse().ok()?).await?;
         // The scheduler can tell that a sandbox is idle only if it sees all of its traffic.
         let is_watched = sandbox.profile.timeouts.idle.is_some() && self.directory.scheduler_answers().await;
-        (!is_watched).then_some((sandbox, door))
+        (!is_watched).then_some((sandbox, node))
     }
 
     async fn relay(
         &self,
         sandbox: &Sandbox,
-        door: &dyn Door,
+        node: &dyn Traffic,
         port: u16,
         mut request: Request<Body>,
     ) -> ApiResult<Response> {
@@ -116,11 +109,11 @@ impl Gateway {
         let client = prepare(&mut request, port != ENVD_PORT);
         let sent = async {
             if port == ENVD_PORT {
-                return Ok(door.envd(&sandbox.id, request).await?);
+                return Ok(node.envd(sandbox.id.clone(), request).await?);
             }
             set_forwarded(self.config.scheme(), sandbox, port, request.headers_mut());
             // No connection is kept, since a gateway does not hear of the captures that would cut it.
-            let stream = TokioIo::new(door.dial(&sandbox.id, port).await?);
+            let stream = TokioIo::new(node.dial(sandbox.id.clone(), port).await?);
             let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
             let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(failed)?;
             tokio::spawn(connection.with_upgrades());

@@ -11,8 +11,8 @@ mod upstream;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use aenv_model::{ErrorKind};
-use aenv_control::{Sandbox};
+use aenv_model::ErrorKind;
+use aenv_control::Sandbox;
 use aenv_node_api::{SandboxId, State};
 use aenv_wire::ENVD_PORT;
 use axum::body::{Body, Bytes};
@@ -58,22 +58,22 @@ async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult
             (app.signers.find(&app.control, signature).await?, ENVD_PORT)
         }
         Route::Port { id, port } => {
-            let sandbox = id.parse().ok().and_then(|id: SandboxId| app.control.any_sandbox(&id));
+            let sandbox = id.parse().ok().and_then(|id: SandboxId| app.control.sandboxes.find(&id));
             (sandbox.ok_or_else(|| not_found(None))?, port)
         }
     };
-    let principal = text(request.headers(), API_KEY).and_then(|key| app.control.authenticate(key));
+    let principal = text(request.headers(), API_KEY).and_then(|key| app.control.keys.authenticate(key));
     if access::check(principal, &sandbox, port, &mut request)? == Access::HealthOnly {
-        let answers = sandbox.is_live() || sandbox.state == State::Paused && sandbox.parked;
+        let answers = sandbox.is_live() || sandbox.state() == State::Paused && sandbox.wakes_on_use;
         return if answers { Ok(StatusCode::NO_CONTENT.into_response()) } else { Err(not_found(Some(&sandbox))) };
     }
     let failed = |error: aenv_model::Error| failure(app, &sandbox.id, port, error);
-    let visit = app.control.visit(&sandbox.id).await.map_err(failed)?;
+    let visit = app.control.sandboxes.visit(&sandbox.id).await.map_err(failed)?;
 
     let client = prepare(&mut request, port != ENVD_PORT);
     if port == ENVD_PORT {
-        let response = app.control.node().envd(sandbox.id.clone(), request).await;
-        return Ok(answer(response.map_err(|error| failed(error.into()))?, visit));
+        let response = app.control.traffic.envd(sandbox.id.clone(), request).await;
+        return Ok(answer(response.map_err(failed)?, visit));
     }
 
     set_forwarded(app.scheme(), &sandbox, port, request.headers_mut());
@@ -125,7 +125,7 @@ fn answer(mut response: Response, guard: impl Send + Unpin + 'static) -> Respons
 
 /// The SDKs tell a sandbox that is gone or paused by this status and the words "was not found".
 fn not_found(sandbox: Option<&Sandbox>) -> ApiError {
-    let why = match sandbox.map(|sandbox| (sandbox.state, &sandbox.cause)) {
+    let why = match sandbox.map(|sandbox| (sandbox.state(), sandbox.cause())) {
         Some((State::Paused, _)) => ": it is paused".into(),
         Some((State::Stopped, Some(cause))) => format!(": it stopped ({cause})"),
         _ => String::new(),
@@ -134,11 +134,11 @@ fn not_found(sandbox: Option<&Sandbox>) -> ApiError {
 }
 
 fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_model::Error) -> ApiError {
-    explain(app.control.any_sandbox(id).as_deref(), port, error)
+    explain(app.control.sandboxes.find(id).as_deref(), port, error)
 }
 
 fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_model::Error) -> ApiError {
-    let stopped = sandbox.is_none_or(|sandbox| sandbox.state == State::Stopped);
+    let stopped = sandbox.is_none_or(|sandbox| sandbox.state() == State::Stopped);
     match error.kind {
         kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => not_found(sandbox),
         ErrorKind::PortClosed => {

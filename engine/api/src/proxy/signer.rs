@@ -31,7 +31,7 @@ impl Signers {
         let (turn, control) = (self.turn.clone().lock_owned().await, control.clone());
         let search = move || {
             let began = Instant::now();
-            let signer = control.find_sandbox(|sandbox| signature.is_by(sandbox));
+            let signer = control.sandboxes.all().into_iter().find(|sandbox| signature.is_by(sandbox));
             metrics::looked_up("signer", signer.is_some());
             if signer.is_none() {
                 let rest = began.elapsed() * REST_PER_WORK;

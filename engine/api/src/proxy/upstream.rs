@@ -25,7 +25,7 @@ pub(crate) struct Upstreams(Arc<Mutex<HashMap<SandboxId, Vec<Idle>>>>);
 
 struct Idle {
     port: u16,
-    epoch: u64,
+    version: u64,
     since: Instant,
     sender: SendRequest<Body>,
 }
@@ -61,7 +61,7 @@ impl Upstreams {
         let in_use = |sender| InUse {
             upstreams: self.clone(),
             sandbox: sandbox.id.clone(),
-            connection: Some(Idle { port, epoch: sandbox.epoch, since: Instant::now(), sender }),
+            connection: Some(Idle { port, version: sandbox.version(), since: Instant::now(), sender }),
         };
         let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
 
@@ -73,7 +73,7 @@ impl Upstreams {
                 Err(mut error) => request = error.take_message().or(again).ok_or_else(|| failed(error.into_error()))?,
             }
         }
-        let stream = control.node().dial(sandbox.id.clone(), port).await?;
+        let stream = control.traffic.dial(sandbox.id.clone(), port).await?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
         tokio::spawn(connection.with_upgrades());
         let response = sender.send_request(request).await.map_err(failed)?;
@@ -83,7 +83,7 @@ impl Upstreams {
     fn take(&self, sandbox: &Sandbox, port: u16) -> Option<SendRequest<Body>> {
         let mut all = self.0.lock();
         let idle = all.get_mut(&sandbox.id)?;
-        let usable = |idle: &Idle| idle.port == port && idle.epoch == sandbox.epoch && idle.sender.is_ready();
+        let usable = |idle: &Idle| idle.port == port && idle.version == sandbox.version() && idle.sender.is_ready();
         let position = idle.iter().rposition(usable)?;
         Some(idle.remove(position).sender)
     }

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use aenv_model::Project;
 use aenv_dsl::Spec;
 use axum::body::Body;
 
@@ -39,8 +40,6 @@ const FILES: &[Embedded] = &[
     ),
 ];
 
-/// Holds their steps and blobs. No key can belong to it, as it is not a valid name.
-pub(crate) const PROJECT: &str = "(built in)";
 /// What E2B's SDKs start from unless told otherwise.
 pub(crate) const BASE: &str = "base";
 
@@ -57,6 +56,10 @@ pub(crate) struct Builtin {
 
 pub(crate) type Builtins = BTreeMap<String, Builtin>;
 
+pub fn built_in_names() -> Vec<String> {
+    aenv_dsl::BUILT_IN_TEMPLATES.map(String::from).into()
+}
+
 /// The built-ins as declared, with their files laid out under `scratch`.
 pub fn builtin_specs(scratch: &Path) -> Result<Vec<Spec>> {
     FILES.iter().enumerate().map(|(index, embedded)| embedded.spec(&scratch.join(index.to_string()))).collect()
@@ -67,9 +70,9 @@ pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Re
     for embedded in FILES {
         let folder = tempfile::tempdir_in(scratch)?;
         let prepared = prepare(embedded.spec(folder.path())?, Options::default())?;
-        for digest in prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(PROJECT, *digest)) {
+        for digest in prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(&Project::built_in(), *digest)) {
             if let Some(upload) = prepared.upload(&digest) {
-                blobs.put(PROJECT, Body::from_stream(upload.stream()), Some(digest)).await?;
+                blobs.put(&Project::built_in(), Body::from_stream(upload.stream()), Some(digest)).await?;
             }
         }
         for node in prepared.request.spec.nodes {
@@ -113,10 +116,10 @@ mod tests {
             let blobs = BlobStore::new(home.path().join("blobs"), home.path().to_owned());
             let builtins = load(&blobs, home.path(), "runtime").await.unwrap();
             assert!(builtins.keys().eq([BASE, "code-interpreter-v1"]));
-            assert!(builtins.values().flat_map(|one| one.recipe.blobs()).all(|blob| blobs.contains(PROJECT, blob)));
+            assert!(builtins.keys().eq(&built_in_names()));
+            assert!(builtins.values().flat_map(|one| one.recipe.blobs()).all(|blob| blobs.contains(&Project::built_in(), blob)));
             keys.push(builtins.into_values().map(|builtin| builtin.keys).collect::<Vec<_>>());
         }
         assert_eq!(keys[0], keys[1]);
-        assert!(aenv_dsl::check_name(PROJECT).is_err());
     }
 }

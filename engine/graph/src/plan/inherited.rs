@@ -1,8 +1,8 @@
 //! The settings that a node hands down and that bear on what its descendants build.
 
-use aenv_control::{DEFAULT_TAG, Profile, VolumeMount};
+use aenv_control::{DEFAULT_TAG, Profile};
 use aenv_dsl::Kind;
-use aenv_model::{NetworkPolicy};
+use aenv_model::{Mount, NetworkPolicy};
 
 use super::Observed;
 use crate::Result;
@@ -16,7 +16,7 @@ const LONGEST_CHAIN: usize = 256;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Inherited {
     pub network: NetworkPolicy,
-    pub mounts: Vec<VolumeMount>,
+    pub mounts: Vec<Mount<String>>,
     /// A template from it runs `start` or `ready` again.
     pub serves: bool,
 }

@@ -34,14 +34,14 @@ pub(crate) struct Observed {
     /// The pins that a refresh has moved.
     pub moved: HashMap<String, String>,
     pub builtins: HashMap<String, Keys>,
-    /// How many sandboxes have each [`brood`].
+    /// How many sandboxes have each [`children_owner`].
     pub children: HashMap<String, u32>,
     /// By [`version_name`], the volumes that have changed since a node read them.
     pub outdated: HashMap<String, Vec<String>>,
 }
 
 /// The owner of the running children of one version of a fork.
-pub(crate) fn brood(name: &str, build: Digest) -> String {
+pub(crate) fn children_owner(name: &str, build: Digest) -> String {
     format!("{name}@{build:.16}")
 }
 
@@ -272,7 +272,7 @@ impl<'a> Planner<'a> {
             context.changed_volumes.extend_from_slice(volumes);
             keys = Keys::of(recipe, &context);
         }
-        let unbuilt = recipe.kind != Kind::Fork && entry.is_none_or(|entry| entry.definition.target.is_none());
+        let unbuilt = recipe.kind != Kind::Fork && entry.is_none_or(|entry| entry.declared_target().is_none());
         let is_damaged = self.observed.damaged.contains(&recipe.name);
         let rebuild = unbuilt || is_damaged || head.is_none_or(|head| head.keys.build != keys.build);
         let (action, reason) = (Action::Create, "new".to_owned());
@@ -318,7 +318,7 @@ impl<'a> Planner<'a> {
             return Ok(Some("its run was interrupted; finished children are kept".to_owned()));
         }
         if recipe.kind == Kind::Fork && !recipe.is_job() {
-            let running = self.observed.children.get(&brood(&recipe.name, planned.keys.build)).copied().unwrap_or(0);
+            let running = self.observed.children.get(&children_owner(&recipe.name, planned.keys.build)).copied().unwrap_or(0);
             let wanted = head.children;
             return Ok((running < wanted).then(|| format!("{} of its {wanted} children are gone", wanted - running)));
         }

@@ -56,7 +56,7 @@ impl Observed {
                 _ => Some(Target { snapshot: SnapshotId::random(), profile: Profile::default() }),
             };
             let children = recipe.fork.as_ref().filter(|fork| !fork.is_job).map_or(0, |fork| fork.count);
-            self.children.insert(brood(&name, node.keys.build), children);
+            self.children.insert(children_owner(&name, node.keys.build), children);
             self.define(definition(node, Some(file), file.into(), target, Outcome { children, ..Outcome::default() }));
         }
     }

@@ -7,7 +7,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_control::{Build, Entry};
+use aenv_model::Authority;
+use aenv_model::Project;
+use aenv_control::{Entry, Version};
 use axum::body::Body;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -31,7 +33,7 @@ pub(crate) struct State {
 
 #[derive(Clone)]
 struct Ticket {
-    project: String,
+    project: Project,
     hash: String,
     issued: Instant,
 }
@@ -47,50 +49,52 @@ pub struct UploadTicket {
     pub token: String,
 }
 
-impl Graph {
+pub struct SdkBuilds(pub(crate) Graph);
+
+impl SdkBuilds {
     /// `hash` is the SDK's name for a `COPY` step's files.
-    pub async fn upload_ticket(&self, project: &str, hash: &str) -> Result<UploadTicket> {
+    pub async fn upload_ticket(&self, project: &Project, hash: &str) -> Result<UploadTicket> {
         if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
             return Err(Error::invalid("a hash of files is at most 128 letters and digits"));
         }
-        let known: Option<Digest> = self.records(project, Space::Upload).get(hash).await?;
-        let present = known.is_some() && self.missing_blobs(project, known.into_iter().collect()).await?.is_empty();
+        let known: Option<Digest> = self.0.records(project, Space::Upload).get(hash).await?;
+        let present = known.is_some() && self.0.missing_blobs(project, known.into_iter().collect()).await?.is_empty();
         let token = hex::encode(rand::random::<[u8; 24]>());
-        let mut tickets = self.0.sdk.tickets.lock();
+        let mut tickets = self.0.0.sdk.tickets.lock();
         tickets.retain(|_, ticket| ticket.issued.elapsed() < TICKET_LIFETIME);
-        tickets.insert(token.clone(), Ticket { project: project.into(), hash: hash.into(), issued: Instant::now() });
+        tickets.insert(token.clone(), Ticket { project: project.clone(), hash: hash.into(), issued: Instant::now() });
         Ok(UploadTicket { present, token })
     }
 
     /// False if the token is not one that was issued, or has been used or has expired.
     pub async fn upload(&self, token: &str, archive: Body) -> Result<bool> {
-        let ticket = self.0.sdk.tickets.lock().get(token).cloned();
+        let ticket = self.0.0.sdk.tickets.lock().get(token).cloned();
         let Some(ticket) = ticket.filter(|ticket| ticket.issued.elapsed() < TICKET_LIFETIME) else { return Ok(false) };
-        let digest = self.0.blobs.put(&ticket.project, archive, None).await?;
-        self.mirror(&self.0.blobs.path(&ticket.project, digest)?).await?;
-        self.records(&ticket.project, Space::Upload).put(&ticket.hash, &digest).await?;
-        self.0.sdk.tickets.lock().remove(token);
+        let digest = self.0.0.blobs.put(&ticket.project, archive, None).await?;
+        self.0.mirror(&self.0.0.blobs.path(&ticket.project, digest)?).await?;
+        self.0.records(&ticket.project, Space::Upload).put(&ticket.hash, &digest).await?;
+        self.0.0.sdk.tickets.lock().remove(token);
         Ok(true)
     }
 
     /// Returns once the build is under way. A request that cannot be built fails it, so that its tags are free again.
-    pub async fn start_sdk_build(
+    pub async fn start(
         &self,
-        project: &str,
-        admin: bool,
+        project: &Project,
+        authority: Authority,
         entry: &Entry,
-        build: &Build,
+        build: &Version,
         request: BuildRequest,
     ) -> Result<()> {
-        let (graph, project, name, build) = (self.clone(), project.to_owned(), entry.name().to_owned(), build.clone());
+        let (graph, project, name, build) = (self.0.clone(), project.to_owned(), entry.name().to_owned(), build.clone());
         let starting = async move {
             let control = graph.control();
-            control.start_build(&project, &name, &build.id).await?;
+            control.names.start_build(&project, &name, &build.id).await?;
             let running = Arc::new(Running { log: Mutex::default(), cancel: control.stopping().child_token() });
             graph.0.sdk.running.lock().insert(build.id.clone(), running.clone());
-            let work = graph.sdk_work(&project, admin, &name, &build, request, &running).await;
+            let work = graph.sdk_builds().work(&project, authority, &name, &build, request, &running).await;
             let refusal = work.as_ref().err().cloned();
-            let finishing = tokio::spawn(graph.clone().finish_sdk_build(project, name, build.id, work, running));
+            let finishing = tokio::spawn(graph.sdk_builds().finish(project, name, build.id, work, running));
             match refusal {
                 Some(error) => finishing.await.map_err(Error::from).and(Err(error)),
                 None => Ok(()),
@@ -99,40 +103,40 @@ impl Graph {
         tokio::spawn(starting).await?
     }
 
-    async fn sdk_work(
+    async fn work(
         &self,
-        project: &str,
-        admin: bool,
+        project: &Project,
+        authority: Authority,
         name: &str,
-        build: &Build,
+        build: &Version,
         request: BuildRequest,
         running: &Arc<Running>,
     ) -> Result<Work> {
         let mut uploads = HashMap::new();
         for hash in request.steps.iter().filter_map(|step| step.files_hash.as_ref()) {
-            if let Some(digest) = self.records(project, Space::Upload).get(hash).await? {
+            if let Some(digest) = self.0.records(project, Space::Upload).get(hash).await? {
                 uploads.insert(hash.clone(), digest);
             }
         }
         let (forced, credentials) = (request.force, request.credentials()?);
-        let recipe = Arc::new(self.authorise(project, admin, request.into_recipe(name, build.machine, &uploads)?)?);
+        let recipe = Arc::new(self.0.authorise(project, authority, request.into_recipe(name, build.machine, &uploads)?)?);
         let log = running.clone();
         let report: Reporter = Arc::new(move |event| match event {
             Event::Step { text, cached: true, .. } => log.log.lock().add(Level::Info, format!("{text} (cached)")),
             Event::Step { text, .. } | Event::Output { line: text, .. } => log.log.lock().add(Level::Info, text),
             _ => {}
         });
-        let work = Work::new(self, project, recipe, report, running.cancel.clone());
+        let work = Work::new(&self.0, project, recipe, report, running.cancel.clone());
         for digest in uploads.into_values() {
             work.marks.mark(crate::blobs::mark(project, digest));
-            self.0.blobs.arrived(project, digest);
+            self.0.0.blobs.arrived(project, digest);
         }
         Ok(Work { forced, refresh: forced, credentials, ..work })
     }
 
-    async fn finish_sdk_build(
+    async fn finish(
         self,
-        project: String,
+        project: Project,
         name: String,
         id: String,
         work: Result<Work>,
@@ -149,57 +153,57 @@ impl Graph {
             }
             log.clone()
         };
-        let saved = self.records(&project, Space::Log).put(&id, &log).await;
+        let saved = self.0.records(&project, Space::Log).put(&id, &log).await;
         let outcome = built.as_ref().map(|held| held.target.clone()).map_err(|error| error.in_full(None));
-        let finished = self.control().finish_build(&project, &name, &id, outcome).await;
-        self.0.sdk.running.lock().remove(&id);
-        if let Err(error) = saved.and(finished.map_err(Error::from))
+        let finished = self.0.control().names.finish_build(&project, &name, &id, outcome).await;
+        self.0.0.sdk.running.lock().remove(&id);
+        if let Err(error) = saved.and(finished)
             && !running.cancel.is_cancelled()
         {
-            tracing::warn!(project, name, "the end of a build could not be recorded: {error}");
+            tracing::warn!(%project, name, "the end of a build could not be recorded: {error}");
         }
     }
 
     /// At most `limit` entries, from `offset` on.
-    pub async fn build_log(&self, project: &str, build: &Build, offset: usize, limit: usize) -> Result<Log> {
-        let running = self.0.sdk.running.lock().get(&build.id).cloned();
+    pub async fn log(&self, project: &Project, build: &Version, offset: usize, limit: usize) -> Result<Log> {
+        let running = self.0.0.sdk.running.lock().get(&build.id).cloned();
         Ok(match running {
             Some(running) => running.log.lock().page(offset, limit),
             None => {
-                self.records(project, Space::Log).get::<Log>(&build.id).await?.unwrap_or_default().page(offset, limit)
+                self.0.records(project, Space::Log).get::<Log>(&build.id).await?.unwrap_or_default().page(offset, limit)
             }
         })
     }
 
     /// Also stops those of its builds that are running.
-    pub async fn delete_template(&self, project: &str, reference: &str) -> Result<()> {
-        let control = self.control();
+    pub async fn delete_template(&self, project: &Project, reference: &str) -> Result<()> {
+        let control = self.0.control();
         let name = aenv_control::split_reference(project, reference).0;
-        let before = control.entry(project, name);
-        control.delete_template(project, reference).await?;
-        let after = control.entry(project, name);
-        let builds = before.iter().flat_map(|entry| &entry.builds).map(|build| build.id.clone());
-        let gone: Vec<_> = builds.filter(|id| after.as_ref().is_none_or(|entry| entry.build(id).is_none())).collect();
+        let before = control.names.get(project, name);
+        control.names.delete_template(project, reference).await?;
+        let after = control.names.get(project, name);
+        let builds = before.iter().flat_map(|entry| &entry.versions).map(|build| build.id.clone());
+        let gone: Vec<_> = builds.filter(|id| after.as_ref().is_none_or(|entry| entry.version(id).is_none())).collect();
         for id in &gone {
-            if let Some(running) = self.0.sdk.running.lock().get(id) {
+            if let Some(running) = self.0.0.sdk.running.lock().get(id) {
                 running.cancel.cancel();
             }
         }
-        self.records(project, Space::Log).delete(&gone).await
+        self.0.records(project, Space::Log).delete(&gone).await
     }
 
     /// Forgets the logs of builds, and the hashes of uploads, that are gone.
-    pub(crate) async fn trim_sdk_records(&self, project: &str) -> Result<()> {
-        let (logs, uploads) = (self.records(project, Space::Log), self.records(project, Space::Upload));
+    pub(crate) async fn trim(&self, project: &Project) -> Result<()> {
+        let (logs, uploads) = (self.0.records(project, Space::Log), self.0.records(project, Space::Upload));
         let mut ids = logs.keys("").await?;
-        let entries = self.control().entries(project);
+        let entries = self.0.control().names.list(project);
         let builds: std::collections::HashSet<_> =
-            entries.iter().flat_map(|entry| &entry.builds).map(|build| &build.id).collect();
+            entries.iter().flat_map(|entry| &entry.versions).map(|build| &build.id).collect();
         ids.retain(|id| !builds.contains(id));
         logs.delete(&ids).await?;
 
         let known = uploads.list::<Digest>("").await?.into_iter();
-        let gone = known.filter(|(_, digest)| !self.0.blobs.contains(project, *digest));
+        let gone = known.filter(|(_, digest)| !self.0.0.blobs.contains(project, *digest));
         uploads.delete(&gone.map(|(hash, _)| hash).collect::<Vec<_>>()).await
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_model::{Place};
+use aenv_model::Place;
 use aenv_dsl::{Command, Kind, Machine, Phrase, Probe, Ready};
 use aenv_node_api::Credentials;
 use serde::Deserialize;

@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Component, Path, PathBuf};
 
 use aenv_guest::Pack;
-use aenv_model::{Fault};
+use aenv_model::Fault;
 use aenv_wire::init::Defaults;
 use futures::StreamExt;
 use tar::{EntryType, Header};

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use aenv_control::WorkSandbox;
 use aenv_guest::{Client, Command, Event, Exit, Extract, FileType, Process};
 use aenv_model::{ErrorKind, Fault};
-use aenv_node_api::{Configure, SandboxId};
-use aenv_wire::init::{Defaults, Init};
+use aenv_wire::init::Defaults;
 use axum::body::Body;
 
 use super::Work;
@@ -23,7 +23,7 @@ const MOST_BYTES_SHOWN: usize = 4 << 20;
 
 pub(super) struct Guest<'a> {
     pub work: &'a Work,
-    pub id: SandboxId,
+    pub sandbox: &'a WorkSandbox,
     pub client: Client,
     /// A job's children would drown each other out.
     pub quiet: bool,
@@ -58,16 +58,16 @@ pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> 
 pub(super) fn refusal(error: aenv_model::Error) -> Error {
     match error.kind {
         ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict | ErrorKind::Exhausted => {
-            Error { fault: Fault::Guest, ..error.into() }
+            Error { fault: Fault::Guest, ..error }
         }
-        _ => error.into(),
+        _ => error,
     }
 }
 
 impl<'a> Guest<'a> {
-    pub fn new(work: &'a Work, id: &SandboxId) -> Self {
-        let client = Client::for_sandbox(work.graph.control().node().clone(), id.clone());
-        Self { work, id: id.clone(), client, quiet: false }
+    pub fn new(work: &'a Work, sandbox: &'a WorkSandbox) -> Self {
+        let client = Client::for_sandbox(work.graph.control().traffic.clone(), sandbox.id().clone());
+        Self { work, sandbox, client, quiet: false }
     }
 
     /// `defaults` are as the step leaves them.
@@ -112,11 +112,7 @@ impl<'a> Guest<'a> {
                 Err(error) if error.kind != ErrorKind::NotFound => return Err(refusal(error)),
                 _ => self.client.make_dir(&path.to_string(), Some(user)).await.map_err(refusal)?,
             },
-            Op::Account(name) => {
-                let init = Some(Init { accounts: vec![name.clone()], ..Init::default() });
-                let request = Configure { sandbox: self.id.clone(), network: None, mounts: None, init };
-                self.work.graph.control().node().configure(request).await?;
-            }
+            Op::Account(name) => self.sandbox.add_account(name.clone()).await?,
         }
         Ok(true)
     }

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use aenv_control::Lease;
-use aenv_node_api::{ImageConfig, ImageSource, ImportImage};
+use aenv_control::{Holder, SnapshotRef};
+use aenv_node_api::{ImageConfig, ImageSource};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
 
@@ -14,8 +14,8 @@ use crate::records::Space;
 use crate::{Digest, Error, Result, dockerfile};
 
 pub(super) struct Imported {
-    pub holder: String,
-    pub lease: Lease,
+    pub holder: Holder,
+    pub reference: SnapshotRef,
     pub config: ImageConfig,
 }
 
@@ -33,17 +33,18 @@ impl Work {
             (Image::Registry { .. }, Some(digest)) => Digest::of(digest),
             (_, Some(digest)) => Digest::of(&(image, digest)),
         };
-        let holder = format!("image/{}/{key}", self.project);
-        self.marks.mark(holder.clone());
-        let lock = self.or_cancel(self.graph.0.locks.lock(&holder)).await?;
+        let holder = Holder::Image { project: self.project.clone(), key: key.to_string() };
+        let name = holder.to_string();
+        self.marks.mark(name.clone());
+        let lock = self.or_cancel(self.graph.0.locks.lock(&name)).await?;
 
         // Only a Dockerfile runs anything, so only it can turn out otherwise a second time.
         let again = self.forced && matches!(image, Image::Dockerfile { .. });
-        let config = self.graph.records(&self.project, Space::Image).get(&holder).await?;
-        let cached = self.graph.control().held(&holder).zip(config).filter(|_| !again);
+        let config = self.graph.records(&self.project, Space::Image).get(&name).await?;
+        let cached = self.graph.control().snapshots.held_by(&holder).zip(config).filter(|_| !again);
         self.step(format!("from {image}"), cached.is_some());
-        if let Some((lease, config)) = cached {
-            return Ok(Imported { holder, lease, config });
+        if let Some((reference, config)) = cached {
+            return Ok(Imported { holder, reference, config });
         }
 
         let (mut source, unpacked) = self.source(image).await?;
@@ -52,19 +53,18 @@ impl Work {
         {
             *text = dockerfile::with_bases(text, args, &bases);
         }
-        let source = self.graph.control().image_source(&self.project, self.recipe.by_project, source)?;
+        let source = self.graph.control().projects.image_source(&self.project, self.recipe.authority(), source)?;
         let (progress, mut lines) = mpsc::unbounded_channel();
         let (graph, project) = (self.graph.clone(), self.project.clone());
         // The node finishes an import whatever becomes of its caller, so the result is kept for the next one.
         let mut importing = tokio::spawn(async move {
             let _until_done = (lock, unpacked);
             let control = graph.control();
-            let lease = control.new_snapshot();
-            let request = ImportImage { snapshot: lease.id().clone(), source, digest };
-            let config = control.node().import_image(request, progress).await?.config;
-            graph.records(&project, Space::Image).put(&holder, &config).await?;
-            control.hold(&holder, &lease).await?;
-            Ok(Imported { holder, lease, config })
+            let (reference, imported) = control.snapshots.import_image(source, digest, progress).await?;
+            let config = imported.config;
+            graph.records(&project, Space::Image).put(&name, &config).await?;
+            control.snapshots.hold(holder.clone(), reference.clone()).await?;
+            Ok(Imported { holder, reference, config })
         });
         self.or_cancel(async {
             loop {

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use aenv_control::{Internal, InternalSandbox, Lease, Position, Profile, child_seed};
+use aenv_control::{WorkOptions, WorkSandbox, SnapshotRef, Position, Profile, child_seed};
 use aenv_model::{ErrorKind, Fault};
 use aenv_node_api::{CaptureKind};
 use futures::StreamExt;
@@ -49,7 +49,7 @@ struct Child<'a> {
 /// How a try ended by the child's own doing.
 struct Ending {
     result: ChildResult,
-    snapshot: Option<Lease>,
+    snapshot: Option<SnapshotRef>,
 }
 
 /// Why a try came to no ending.
@@ -94,11 +94,11 @@ impl Work {
         if pending.is_empty() {
             return Ok(job.after);
         }
-        let _volumes = self.graph.control().use_volumes(&self.project, &job.before.mounts)?;
-        let _slot = self.or_cancel(self.graph.control().build_slot(&self.project)).await?;
+        let _volumes = self.graph.control().volumes.keep_for_work(&self.project, &job.before.mounts)?;
+        let _permits = self.or_cancel(self.graph.control().projects.build_permit(&self.project)).await?;
         let resumed = if done.is_empty() { String::new() } else { format!("; {} finished before", done.len()) };
         self.step(format!("running {} children{resumed}", pending.len()), false);
-        let limit = self.graph.control().limits(&self.project).sandboxes.unwrap_or(u32::MAX);
+        let limit = self.graph.control().projects.limits(&self.project).sandboxes.unwrap_or(u32::MAX);
         let parallel = fork.parallel.unwrap_or(DEFAULT_PARALLEL).min(limit).max(1);
         let children = futures::stream::iter(pending).map(|index| job.child_unless_failed(index, &parents));
         let outcomes: Vec<_> = children.buffer_unordered(parallel as usize).collect().await;
@@ -181,7 +181,7 @@ impl Job<'_> {
 
     /// Whether a sandbox that runs no step can be started and captured now.
     async fn is_host_sound(&self, parent: &Parent) -> bool {
-        let launched = self.work.launch(&parent.held.lease, self.before.clone(), Internal::default()).await;
+        let launched = self.work.launch(&parent.held.reference, self.before.clone(), WorkOptions::default()).await;
         let Ok(sandbox) = launched else { return false };
         let is_captured = self.work.capture(&sandbox, CaptureKind::Memory).await.is_ok();
         discard(Some(sandbox)).await;
@@ -189,8 +189,8 @@ impl Job<'_> {
     }
 
     async fn attempt(&self, child: &Child<'_>) -> Result<Ending, Setback> {
-        let options = Internal { on_fork: true, position: Some(child.position), ..Internal::default() };
-        let sandbox = match self.work.launch(&child.parent.held.lease, self.before.clone(), options).await {
+        let options = WorkOptions { on_fork: true, position: Some(child.position), ..WorkOptions::default() };
+        let sandbox = match self.work.launch(&child.parent.held.reference, self.before.clone(), options).await {
             Ok(sandbox) => sandbox,
             // An `on-fork` command failed.
             Err(error) if error.fault == Fault::Guest => return Ok(Ending::failed(child.blank.clone(), error)),
@@ -201,8 +201,8 @@ impl Job<'_> {
         outcome
     }
 
-    async fn work_in(&self, sandbox: &InternalSandbox, child: &Child<'_>) -> Result<Ending, Setback> {
-        let guest = Guest { quiet: true, ..Guest::new(self.work, sandbox.id()) };
+    async fn work_in(&self, sandbox: &WorkSandbox, child: &Child<'_>) -> Result<Ending, Setback> {
+        let guest = Guest { quiet: true, ..Guest::new(self.work, &sandbox) };
         let mut result = child.blank.clone();
         let mut ending = match self.steps_and_score(&guest, sandbox, &mut result).await {
             Ok(snapshot) => Ending { result, snapshot },
@@ -234,9 +234,9 @@ impl Job<'_> {
     async fn steps_and_score(
         &self,
         guest: &Guest<'_>,
-        sandbox: &InternalSandbox,
+        sandbox: &WorkSandbox,
         result: &mut ChildResult,
-    ) -> Result<Option<Lease>> {
+    ) -> Result<Option<SnapshotRef>> {
         result.output = guest.live_steps(self.before.defaults.clone()).await?;
         let Some(score) = &self.fork.score else {
             result.status = ChildStatus::Ok;

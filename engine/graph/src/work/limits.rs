@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use aenv_guest::Exit;
-use aenv_model::{ErrorKind};
-use aenv_node_api::{LimitsHit, SandboxStatus, State};
+use aenv_model::ErrorKind;
+use aenv_node_api::{LimitsHit, SandboxStatus};
 
 use super::guest::{Guest, Running};
 use crate::recipe::brief;
@@ -47,26 +47,25 @@ impl Guest<'_> {
 
     pub async fn check_alive(&self) -> Result<()> {
         self.sample().await?;
-        match self.status().await? {
-            SandboxStatus { state: state @ (State::Stopped | State::Paused), cause, .. } => {
-                let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
-                Err(Error::new(ErrorKind::NotRunning, format!("the sandbox is {state}{cause}")))
-            }
-            _ => Ok(()),
+        let status = self.status().await?;
+        if status.is_active() {
+            return Ok(());
         }
+        let cause = status.cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default();
+        Err(Error::new(ErrorKind::NotRunning, format!("the sandbox is {}{cause}", status.state())))
     }
 
     /// As fresh as the sandbox will tell.
     async fn status(&self) -> Result<SandboxStatus> {
         let sampled = self.sample().await.unwrap_or_default();
-        let mut status = self.work.graph.control().node().sandbox(self.id.clone()).await?;
+        let mut status = self.sandbox.status().await?;
         status.limits_hit.add(sampled);
         Ok(status)
     }
 
     async fn sample(&self) -> Result<LimitsHit> {
-        let samples = tokio::time::timeout(PATIENCE, self.work.graph.control().node().usage(self.id.clone())).await;
-        let samples = samples.map_err(|_| Error::internal("the sandbox does not answer"))??;
+        let samples = tokio::time::timeout(PATIENCE, self.sandbox.measure()).await;
+        let samples = samples.map_err(|_| Error::internal("the sandbox does not answer"))??.samples;
         Ok(samples.last().map(|usage| usage.limits_hit).unwrap_or_default())
     }
 }

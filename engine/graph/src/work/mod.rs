@@ -14,9 +14,10 @@ mod template;
 
 use std::sync::Arc;
 
-use aenv_control::{BuildSlot, Held, Internal, InternalSandbox, Lease, Profile, Target};
+use aenv_model::Project;
+use aenv_control::{BuildPermit, Held, WorkOptions, WorkSandbox, SnapshotRef, Profile, Target};
 use aenv_dsl::Kind;
-use aenv_node_api::{Capture, CaptureKind, Credentials};
+use aenv_node_api::{CaptureKind, Credentials};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
@@ -26,13 +27,13 @@ pub(crate) use self::template::Lineage;
 use crate::locks::Marks;
 use crate::recipe::{Origin, Recipe};
 use crate::wire::{ChildResult, Event, Secrets};
-use crate::{Error, Graph, Result, builtin, results};
+use crate::{Error, Graph, Result, results};
 
 pub(crate) type Reporter = Arc<dyn Fn(Event) + Send + Sync>;
 
 pub(crate) struct Work {
     pub graph: Graph,
-    pub project: String,
+    pub project: Project,
     pub recipe: Arc<Recipe>,
     pub report: Reporter,
     pub cancel: CancellationToken,
@@ -55,7 +56,7 @@ struct Parent {
 }
 
 impl Work {
-    pub fn new(graph: &Graph, project: &str, recipe: Arc<Recipe>, report: Reporter, cancel: CancellationToken) -> Self {
+    pub fn new(graph: &Graph, project: &Project, recipe: Arc<Recipe>, report: Reporter, cancel: CancellationToken) -> Self {
         Self {
             graph: graph.clone(),
             project: project.to_owned(),
@@ -82,10 +83,10 @@ impl Work {
 
     /// The snapshot that was built before, with today's settings.
     pub async fn resettle(&self, old: &Target) -> Result<Held> {
-        let Some(lease) = self.graph.control().lease(&old.snapshot) else { return self.build().await };
+        let Some(reference) = self.graph.control().snapshots.reference(&old.snapshot) else { return self.build().await };
         let parent = self.parents().await?.into_iter().next();
         let profile = Profile { defaults: old.profile.defaults.clone(), ..self.profile(parent.as_ref())? };
-        Ok(Held { target: Target { snapshot: old.snapshot.clone(), profile }, lease })
+        Ok(Held { target: Target { snapshot: old.snapshot.clone(), profile }, reference })
     }
 
     pub fn step(&self, text: String, cached: bool) {
@@ -113,12 +114,12 @@ impl Work {
 
     async fn resolve(&self, name: &str) -> Result<Held> {
         let mut lines = self.graph.0.lazy_lines.subscribe();
-        let mut resolving = std::pin::pin!(self.or_cancel(self.graph.control().resolve(&self.project, name)));
+        let mut resolving = std::pin::pin!(self.or_cancel(self.graph.control().names.resolve(&self.project, name)));
         loop {
             tokio::select! {
                 held = &mut resolving => return Ok(held??),
                 line = lines.recv() => match line {
-                    Ok(line) if line.name == name && [&*self.project, builtin::PROJECT].contains(&&*line.project) => {
+                    Ok(line) if line.name == name && [&self.project, &Project::built_in()].contains(&&line.project) => {
                         self.line(format!("{name}: {}", line.text));
                     }
                     _ => {}
@@ -136,10 +137,10 @@ impl Work {
         }
         let parent = |child: ChildResult| {
             let gone = || Error::conflict(format!("child {} of {job:?} is gone: use --rerun {job}", child.index));
-            let lease = run.snapshot(child.index).ok_or_else(gone)?;
+            let reference = run.snapshot(child.index).ok_or_else(gone)?;
             self.line(format!("picked child {} of {job}, which scored {}", child.index, child.score.unwrap_or(0.0)));
-            let target = Target { snapshot: lease.id().clone(), profile: profile.clone() };
-            Ok(Parent { held: Held { target, lease }, child: Some(child) })
+            let target = Target { snapshot: reference.id().clone(), profile: profile.clone() };
+            Ok(Parent { held: Held { target, reference }, child: Some(child) })
         };
         best.into_iter().map(parent).collect()
     }
@@ -148,33 +149,30 @@ impl Work {
     fn profile(&self, parent: Option<&Parent>) -> Result<Profile> {
         let inherited = parent.map(|parent| parent.held.target.profile.clone()).unwrap_or_default();
         let profile = profile::settle(inherited, &self.recipe);
-        self.graph.control().check_isolation(&profile)?;
+        profile.check_isolation(&self.graph.control().info)?;
         Ok(profile)
     }
 
     /// A place within the project's limit, and then the host's. Never taken while waiting for a parent.
-    async fn build_slot(&self) -> Result<(BuildSlot, Option<OwnedSemaphorePermit>)> {
-        let of_project = self.or_cancel(self.graph.control().build_slot(&self.project)).await?;
+    async fn build_permits(&self) -> Result<(BuildPermit, Option<OwnedSemaphorePermit>)> {
+        let of_project = self.or_cancel(self.graph.control().projects.build_permit(&self.project)).await?;
         Ok((of_project, self.or_cancel(self.graph.0.builds.take(&self.project)).await?))
     }
 
-    async fn launch(&self, snapshot: &Lease, profile: Profile, options: Internal) -> Result<InternalSandbox> {
+    async fn launch(&self, snapshot: &SnapshotRef, profile: Profile, options: WorkOptions) -> Result<WorkSandbox> {
         let target = Target { snapshot: snapshot.id().clone(), profile: self.recipe.with_build_needs(profile) };
-        Ok(self.or_cancel(self.graph.control().start_internal(&self.project, &target, options)).await??)
+        Ok(self.or_cancel(self.graph.control().starts.start_work(&self.project, &target, options)).await??)
     }
 
     /// Not cancelled: what it captures has been paid for.
-    async fn capture(&self, sandbox: &InternalSandbox, kind: CaptureKind) -> Result<Lease> {
-        let control = self.graph.control();
-        guest::Guest::new(self, sandbox.id()).check_host_disk().await?;
-        let lease = control.new_snapshot();
-        control.node().capture(Capture { sandbox: sandbox.id().clone(), snapshot: lease.id().clone(), kind }).await?;
-        Ok(lease)
+    async fn capture(&self, sandbox: &WorkSandbox, kind: CaptureKind) -> Result<SnapshotRef> {
+        guest::Guest::new(self, &sandbox).check_host_disk().await?;
+        sandbox.capture(kind).await
     }
 }
 
 /// Waits until nothing of the sandbox is left. A failure here takes nothing away from the work that it did.
-async fn discard(sandbox: Option<InternalSandbox>) {
+async fn discard(sandbox: Option<WorkSandbox>) {
     if let Some(sandbox) = sandbox
         && let Err(error) = sandbox.kill().await
     {

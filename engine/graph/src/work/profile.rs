@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use aenv_control::{Profile, VolumeMount};
-use aenv_model::{NetworkRules, NetworkPolicy, NetworkRules};
+use aenv_control::Profile;
+use aenv_model::{Mount, NetworkPolicy};
 use aenv_dsl::{Isolation, Phrase};
 use aenv_wire::init::{Defaults, Hook};
 
@@ -20,7 +20,7 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     profile.machine.disk_mib = machine.disk_mib.unwrap_or(profile.machine.disk_mib);
     profile.require_vm = machine.isolation.map_or(profile.require_vm, |isolation| isolation == Isolation::Vm);
     if let Some(network) = &settings.network {
-        profile.network.declared = rules(network);
+        profile.network.declared = network.clone();
         profile.needs = recipe.needs_for(&settings.network);
     }
     let timeouts = &mut profile.timeouts;
@@ -29,7 +29,7 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     timeouts.idle = settings.timeout.idle_secs.or(timeouts.idle);
     for mount in &settings.mounts {
         profile.mounts.retain(|inherited| inherited.path != mount.path);
-        profile.mounts.push(VolumeMount { volume: mount.volume.name.clone(), path: mount.path.clone() });
+        profile.mounts.push(Mount { volume: mount.volume.name.clone(), path: mount.path.clone() });
     }
     profile.labels.extend(settings.labels.clone());
     profile.on_fork.extend(settings.on_fork.iter().map(|hook| Hook {
@@ -43,7 +43,7 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
 /// The policy of the sandbox that a template or a snapshot is built in. `source` is its parent's.
 pub(super) fn build_network(recipe: &Recipe, source: Option<&Profile>) -> NetworkPolicy {
     match (&recipe.build_network, source) {
-        (Some(network), _) => NetworkPolicy { declared: rules(network), ..NetworkPolicy::default() },
+        (Some(network), _) => NetworkPolicy { declared: network.clone(), ..NetworkPolicy::default() },
         (None, Some(source)) => restrictions(source.network.clone()),
         (None, None) => NetworkPolicy::default(),
     }
@@ -58,10 +58,6 @@ pub(crate) fn restrictions(mut policy: NetworkPolicy) -> NetworkPolicy {
         }
     }
     policy
-}
-
-fn rules(network: &NetworkRules) -> NetworkRules {
-    NetworkRules { allow: network.allow.clone(), deny: network.deny.clone(), host_ports: network.host_ports.clone() }
 }
 
 /// Applies a step to the defaults of later commands. Returns it with its variables expanded and a `workdir` absolute.
@@ -135,7 +131,7 @@ fn variable(name: &str, defaults: &Defaults) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use aenv_model::{Place};
+    use aenv_model::Place;
 
     use super::*;
 

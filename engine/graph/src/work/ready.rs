@@ -4,9 +4,14 @@ use std::time::Duration;
 
 use aenv_dsl::{Probe, Ready};
 use aenv_model::{ErrorKind, Fault};
+use aenv_node_api::Connection;
 use aenv_wire::init::Defaults;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use axum::body::Body;
+use futures::StreamExt;
+use http::{Request, header};
+use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::guest::{Guest, Running, command};
 use crate::recipe::brief;
@@ -89,38 +94,42 @@ impl Guest<'_> {
     }
 
     async fn probe(&self, probe: &Probe, defaults: &Defaults, seconds_left: u64) -> Result<()> {
-        let connection = async |port, request: Option<String>| {
-            let mut connection = self.work.graph.control().node().dial(self.id.clone(), port).await?;
-            let Some(request) = request else { return Ok(()) };
-            let mut head = [0; "HTTP/1.1 200".len()];
-            let exchange = async {
-                connection.write_all(request.as_bytes()).await?;
-                connection.read_exact(&mut head).await
-            };
-            exchange.await.map_err(|error| Error::invalid(format!("there was no answer: {error}")))?;
-            // Read to the end, so that the server is not captured halfway through an answer.
-            let _ = timeout(LONGEST_PAUSE, tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
-            match head {
-                [b'H', b'T', b'T', b'P', .., b' ', b'2' | b'3', _, _] => Ok(()),
-                _ => Err(Error::invalid(format!("the answer began {:?}", String::from_utf8_lossy(&head)))),
-            }
-        };
-        let (port, request) = match probe {
+        let dial = |port| self.work.graph.control().traffic.dial(self.sandbox.id().clone(), port);
+        match probe {
             Probe::Run(script) => {
-                let quiet = Guest { quiet: true, ..Guest::new(self.work, &self.id) };
-                return quiet.run(command(script, None, defaults), Some(seconds_left)).await.map(drop);
+                let quiet = Guest { quiet: true, ..Guest::new(self.work, self.sandbox) };
+                quiet.run(command(script, None, defaults), Some(seconds_left)).await.map(drop)
             }
-            Probe::Port(port) => (*port, None),
+            Probe::Port(port) => self.within(CONNECTION_TIMEOUT, dial(*port)).await.map(drop),
             Probe::Http(url) => {
                 let url: http::Uri = url.parse().map_err(|_| Error::invalid(format!("{url:?} is not a URL")))?;
-                let path = url.path_and_query().map_or("/", |path| path.as_str());
-                let host = url.authority().map_or("localhost", |authority| authority.as_str());
-                let request = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
-                (url.port_u16().unwrap_or(80), Some(request))
+                let exchange = async { get(dial(url.port_u16().unwrap_or(80)).await?, &url).await };
+                self.within(CONNECTION_TIMEOUT, exchange).await
             }
-        };
-        self.within(CONNECTION_TIMEOUT, connection(port, request)).await
+        }
     }
+}
+
+/// Fails unless the answer is a success or a redirection.
+async fn get(connection: Connection, url: &http::Uri) -> Result<()> {
+    let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str()))
+        .header(header::HOST, url.authority().map_or("localhost", |authority| authority.as_str()))
+        .header(header::CONNECTION, "close")
+        .body(Body::empty())
+        .map_err(|error| Error::invalid(error.to_string()))?;
+    let unanswered = |error| Error::invalid(format!("there was no answer: {error}"));
+    let mut client = hyper::client::conn::http1::Builder::new();
+    client.title_case_headers(true).ignore_invalid_headers_in_responses(true);
+    let (mut sender, connection) = client.handshake(TokioIo::new(connection)).await.map_err(unanswered)?;
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+    let response = sender.send_request(request).await.map_err(unanswered)?;
+    let status = response.status();
+    // Read to the end, so that the server is not captured halfway through an answer.
+    let _ = timeout(LONGEST_PAUSE, Body::new(response.into_body()).into_data_stream().count()).await;
+    if status.is_success() || status.is_redirection() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("the answer was {status}")))
 }
 
 /// Why a server is not up is usually in what it printed.

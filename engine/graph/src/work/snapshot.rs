@@ -1,6 +1,6 @@
 //! Steps on top of live processes: a snapshot's, and those of a job's children.
 
-use aenv_control::{Held, Internal, Profile, Target};
+use aenv_control::{Held, WorkOptions, Profile, Target};
 use aenv_node_api::CaptureKind;
 use aenv_wire::init::Defaults;
 
@@ -15,22 +15,22 @@ impl Work {
         let recipe = &self.recipe;
         let parent = self.parents().await?.into_iter().next().ok_or_else(|| Error::invalid("it needs a `from`"))?;
         let before = self.profile(Some(&parent))?;
-        let mut lease = parent.held.lease;
+        let mut reference = parent.held.reference;
 
         if recipe.serves() || recipe.steps.iter().any(|step| step.op.needs_sandbox()) {
-            let _slot = self.build_slot().await?;
+            let _permits = self.build_permits().await?;
             let network = profile::build_network(recipe, Some(&parent.held.target.profile));
-            let sandbox = self.launch(&lease, Profile { network, ..before.clone() }, Internal::default()).await?;
+            let sandbox = self.launch(&reference, Profile { network, ..before.clone() }, WorkOptions::default()).await?;
             let captured = async {
-                Guest::new(self, sandbox.id()).live_steps(before.defaults.clone()).await?;
+                Guest::new(self, &sandbox).live_steps(before.defaults.clone()).await?;
                 self.step("capturing".to_owned(), false);
                 self.capture(&sandbox, CaptureKind::Memory).await
             };
             let captured = captured.await;
             discard(Some(sandbox)).await;
-            lease = captured?;
+            reference = captured?;
         }
-        Ok(Held { target: Target { snapshot: lease.id().clone(), profile: self.after_steps(before) }, lease })
+        Ok(Held { target: Target { snapshot: reference.id().clone(), profile: self.after_steps(before) }, reference })
     }
 
     pub(super) fn after_steps(&self, mut profile: Profile) -> Profile {

@@ -2,7 +2,8 @@
 //!
 //! A step's key is the key before it and whatever the step can see. The machine, the kernel and envd are left out.
 
-use aenv_control::{Held, Internal, InternalSandbox, Lease, Profile, Target};
+use aenv_model::Project;
+use aenv_control::{Held, Holder, WorkOptions, WorkSandbox, SnapshotRef, Profile, Target};
 use aenv_dsl::{Command, Ready};
 use aenv_model::{BackendKind, NetworkPolicy};
 use aenv_node_api::{CaptureKind};
@@ -14,13 +15,13 @@ use super::{Parent, Work, discard, profile};
 use crate::locks::Lock;
 use crate::recipe::{Op, Origin};
 use crate::records::Space;
-use crate::{Digest, Error, Result, builtin};
+use crate::{Digest, Error, Result};
 
 /// How a template's snapshot was made. It keeps those steps in the cache for as long as the snapshot lives.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Lineage {
-    pub holders: Vec<String>,
+    pub holders: Vec<Holder>,
     pub blobs: Vec<Digest>,
     /// For a template that is from this one and starts nothing of its own.
     service: Service,
@@ -35,13 +36,6 @@ struct Service {
     workdir: Option<String>,
 }
 
-impl Lineage {
-    /// Holds a template's files as they were before `start`.
-    pub fn files_holder(snapshot: &str) -> String {
-        format!("files/{snapshot}")
-    }
-}
-
 struct Builder<'a> {
     work: &'a Work,
     profile: Profile,
@@ -49,9 +43,9 @@ struct Builder<'a> {
     network: NetworkPolicy,
     lineage: Lineage,
     key: Digest,
-    files: Lease,
+    files: SnapshotRef,
     /// Has exactly `files`. Booting is slow, so it is kept from step to step.
-    sandbox: Option<InternalSandbox>,
+    sandbox: Option<WorkSandbox>,
     saw_secret: bool,
     /// The working directory before any step. As in Docker, an image need not have the one that it names.
     first_workdir: Option<String>,
@@ -61,7 +55,7 @@ impl Work {
     pub(super) async fn template(&self) -> Result<Held> {
         let parent = self.parents().await?.into_iter().next();
         let mut profile = self.profile(parent.as_ref())?;
-        let _slot = self.build_slot().await?;
+        let _permits = self.build_permits().await?;
         let mut lineage = Lineage { blobs: self.recipe.blobs().collect(), ..Lineage::default() };
         let files = match (&self.recipe.origin, &parent) {
             (Origin::Image(image), _) => {
@@ -70,14 +64,14 @@ impl Work {
                 let given = |text: Option<String>| text.filter(|text| !text.is_empty());
                 profile.defaults = Defaults { env, user: given(user), workdir: given(workdir) };
                 lineage.holders.push(imported.holder);
-                imported.lease
+                imported.reference
             }
             (_, Some(parent)) => self.inherit(parent, &mut lineage).await?,
             (_, None) => return Err(Error::invalid("a template needs a `from`")),
         };
 
         // Layers that a sandbox wrote suit only the backend that it ran on.
-        let key = Digest::of(&("aenv steps 1", self.graph.control().node_info().backend, files.id()));
+        let key = Digest::of(&("aenv steps 1", self.graph.control().info.backend, files.id()));
         let first_workdir = profile.defaults.workdir.clone();
         let network = profile::build_network(&self.recipe, parent.as_ref().map(|parent| &parent.held.target.profile));
         let mut builder = Builder {
@@ -96,10 +90,10 @@ impl Work {
         built
     }
 
-    async fn inherit(&self, parent: &Parent, lineage: &mut Lineage) -> Result<Lease> {
-        let snapshot = parent.held.target.snapshot.as_str();
-        for project in [&self.project, builtin::PROJECT] {
-            if let Some(Lineage { service, .. }) = self.graph.records(project, Space::Lineage).get(snapshot).await? {
+    async fn inherit(&self, parent: &Parent, lineage: &mut Lineage) -> Result<SnapshotRef> {
+        let snapshot = &parent.held.target.snapshot;
+        for project in [&self.project, &Project::built_in()] {
+            if let Some(Lineage { service, .. }) = self.graph.records(project, Space::Lineage).get(snapshot.as_str()).await? {
                 lineage.service = service;
             }
         }
@@ -109,7 +103,7 @@ impl Work {
         places.chain(service.ready.iter_mut().map(|ready| &mut ready.place)).for_each(|place| {
             *place = self.recipe.origin_place;
         });
-        Ok(self.graph.control().held(&Lineage::files_holder(snapshot)).unwrap_or_else(|| parent.held.lease.clone()))
+        Ok(self.graph.control().snapshots.held_by(&Holder::Files(snapshot.clone())).unwrap_or_else(|| parent.held.reference.clone()))
     }
 }
 
@@ -117,21 +111,21 @@ impl Builder<'_> {
     async fn build(&mut self) -> Result<Held> {
         let work = self.work;
         let mut forced = work.forced;
-        let mut turn = None;
+        let mut lock = None;
         for (index, step) in work.recipe.steps.iter().enumerate() {
             forced |= step.force;
             let op = profile::advance(&mut self.profile.defaults, step);
             if op.needs_sandbox() {
                 let title = format!("step {}/{}: {step}", index + 1, work.recipe.steps.len());
-                let done = self.step(&op, &title, forced, &mut turn).await;
+                let done = self.step(&op, &title, forced, &mut lock).await;
                 done.map_err(|error| error.during(title).at(step.place))?;
             }
         }
-        drop(turn);
+        drop(lock);
         self.finish().await
     }
 
-    async fn step(&mut self, op: &Op, title: &str, forced: bool, turn: &mut Option<Lock>) -> Result<()> {
+    async fn step(&mut self, op: &Op, title: &str, forced: bool, lock: &mut Option<Lock>) -> Result<()> {
         let (work, defaults) = (self.work, self.profile.defaults.clone());
         let control = work.graph.control();
         self.key = match op {
@@ -142,14 +136,14 @@ impl Builder<'_> {
         if matches!(op, Op::Run { .. }) && self.network != NetworkPolicy::default() {
             self.key = Digest::of(&(self.key, &self.network));
         }
-        let holder = format!("step/{}/{}", work.project, self.key);
-        work.marks.mark(holder.clone());
+        let holder = Holder::Step { project: work.project.clone(), key: self.key.to_string() };
+        work.marks.mark(holder.to_string());
         self.lineage.holders.push(holder.clone());
         // The last step's lock is let go only now. So builds with the same steps stay in order: the one that has a
         // sandbox runs them all, and the others find them cached.
-        *turn = Some(work.or_cancel(work.graph.0.locks.lock(&holder)).await?);
+        *lock = Some(work.or_cancel(work.graph.0.locks.lock(&holder.to_string())).await?);
 
-        let cached = control.held(&holder).filter(|_| !forced);
+        let cached = control.snapshots.held_by(&holder).filter(|_| !forced);
         aenv_control::metrics::looked_up("step", cached.is_some());
         work.step(title.to_owned(), cached.is_some());
         if let Some(files) = cached {
@@ -166,24 +160,24 @@ impl Builder<'_> {
         };
         let sandbox = self.sandbox.insert(sandbox);
         self.saw_secret |= matches!(op, Op::Run { secrets, .. } if !secrets.is_empty());
-        if Guest::new(work, sandbox.id()).perform(op, &defaults).await?.changed_files {
+        if Guest::new(work, &sandbox).perform(op, &defaults).await?.changed_files {
             self.files = work.capture(sandbox, CaptureKind::Step).await?;
         }
-        Ok(control.hold(&holder, &self.files).await?)
+        control.snapshots.hold(holder, self.files.clone()).await
     }
 
     /// Steps see no volume, since a volume's files are in no key.
-    async fn boot(&mut self, with_volumes: bool) -> Result<InternalSandbox> {
+    async fn boot(&mut self, with_volumes: bool) -> Result<WorkSandbox> {
         let mut profile = Profile { network: self.network.clone(), ..self.profile.clone() };
         profile.defaults = Defaults::default();
         if !with_volumes {
             profile.mounts.clear();
         }
         self.saw_secret = false;
-        let sandbox = self.work.launch(&self.files, profile, Internal { boot: true, ..Internal::default() }).await?;
+        let sandbox = self.work.launch(&self.files, profile, WorkOptions { boot: true, ..WorkOptions::default() }).await?;
         let defaults = &self.profile.defaults;
         if let Some(workdir) = self.first_workdir.clone().filter(|_| self.first_workdir == defaults.workdir) {
-            Guest::new(self.work, sandbox.id()).perform(&Op::Workdir(workdir.into()), defaults).await?;
+            Guest::new(self.work, &sandbox).perform(&Op::Workdir(workdir.into()), defaults).await?;
         }
         Ok(sandbox)
     }
@@ -191,7 +185,7 @@ impl Builder<'_> {
     async fn finish(&mut self) -> Result<Held> {
         let (work, recipe) = (self.work, &self.work.recipe);
         // Containers share the page cache only of files that were there when they booted.
-        let is_container = work.graph.control().node_info().backend == BackendKind::Container;
+        let is_container = work.graph.control().info.backend == BackendKind::Container;
         let sandbox = match self.sandbox.take() {
             Some(sandbox) if !is_container && !self.saw_secret && self.profile.mounts.is_empty() => sandbox,
             unfit => {
@@ -211,13 +205,13 @@ impl Builder<'_> {
             service.ready.clone_from(&recipe.ready);
         }
         let of_service = Defaults { user: service.user.clone(), workdir: service.workdir.clone(), ..defaults.clone() };
-        Guest::new(work, sandbox.id()).bring_up(service.start.as_ref(), &service.ready, &of_service).await?;
+        Guest::new(work, &sandbox).bring_up(service.start.as_ref(), &service.ready, &of_service).await?;
 
         work.step("capturing".to_owned(), false);
-        let lease = work.capture(sandbox, CaptureKind::Memory).await?;
-        let snapshot = lease.id().clone();
+        let reference = work.capture(sandbox, CaptureKind::Memory).await?;
+        let snapshot = reference.id().clone();
         work.graph.records(&work.project, Space::Lineage).put(snapshot.as_str(), &self.lineage).await?;
-        work.graph.control().hold(&Lineage::files_holder(snapshot.as_str()), &self.files).await?;
-        Ok(Held { target: Target { snapshot, profile: self.profile.clone() }, lease })
+        work.graph.control().snapshots.hold(Holder::Files(snapshot.clone()), self.files.clone()).await?;
+        Ok(Held { target: Target { snapshot, profile: self.profile.clone() }, reference })
     }
 }
