@@ -48,7 +48,8 @@ pub fn answered(status: u16) {
 impl Control {
     /// Every project's, as OpenMetrics text.
     pub fn encode_metrics(&self) -> String {
-        let (sandboxes, spares) = (Family::<Labels, Gauge>::default(), Family::<Labels, Gauge>::default());
+        let sandboxes = Family::<Labels, Gauge>::default();
+        let spares = Family::<Labels, Gauge>::default();
         for sandbox in self.sandboxes.all() {
             let labels = vec![("project", sandbox.project.to_string()), ("state", sandbox.state().to_string())];
             sandboxes.get_or_create(&labels).inc();

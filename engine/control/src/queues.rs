@@ -68,7 +68,8 @@ pub(crate) struct RefillPermit(Queues);
 
 impl Queues {
     pub(crate) fn new(width: usize, tasks: Tasks) -> Self {
-        let (width, queues) = (width.max(1), HashMap::new());
+        let width = width.max(1);
+        let queues = HashMap::new();
         let state = State { width, queues, refills: 0, clock: 0, retrying: None, has_rounds: false, tasks };
         Self(Arc::new(Mutex::new(state)))
     }
@@ -136,7 +137,8 @@ impl State {
             let Some((number, wake)) = queue.waiting.pop_first() else { return };
             queue.starting.insert(number);
             if queue.flow == Flow::Due {
-                (queue.flow, self.retrying) = (Flow::Blocked, Some(number));
+                queue.flow = Flow::Blocked;
+                self.retrying = Some(number);
             }
             // A caller that has stopped waiting gives the permit back when it drops its entry.
             let _ = wake.send(());
@@ -152,9 +154,11 @@ impl State {
 
     /// False when no queue is blocked any more.
     fn begin_round(&mut self) -> bool {
-        (self.retrying, self.has_rounds) = (None, false);
+        self.retrying = None;
+        self.has_rounds = false;
         for queue in self.queues.values_mut().filter(|queue| queue.flow != Flow::Open) {
-            (queue.flow, self.has_rounds) = (Flow::Due, true);
+            queue.flow = Flow::Due;
+            self.has_rounds = true;
         }
         self.give_permits();
         self.has_rounds
@@ -176,7 +180,8 @@ impl QueueEntry {
     /// Blocks the queue. Gives the time of the first refusal since it was last empty.
     pub(crate) fn refused(&self) -> Instant {
         let mut state = self.queues.0.lock();
-        if !std::mem::replace(&mut state.has_rounds, true) {
+        if !state.has_rounds {
+            state.has_rounds = true;
             tokio::spawn(self.queues.clone().run_rounds());
         }
         let queue = state.queue(&self.project);

@@ -38,11 +38,15 @@ impl Version {
 
     fn succeed(&mut self, target: Target) {
         self.machine = target.profile.machine;
-        (self.status, self.target, self.finished_at) = (BuildStatus::Ready, Some(target), Some(Utc::now()));
+        self.status = BuildStatus::Ready;
+        self.target = Some(target);
+        self.finished_at = Some(Utc::now());
     }
 
     fn fail(&mut self, error: String) {
-        (self.status, self.error, self.finished_at) = (BuildStatus::Error, Some(error), Some(Utc::now()));
+        self.status = BuildStatus::Error;
+        self.error = Some(error);
+        self.finished_at = Some(Utc::now());
     }
 
     fn in_flight(&self) -> bool {
@@ -177,7 +181,8 @@ impl Names {
         }
         let tags = tag_set(tags)?;
         let (name, tag) = split_reference(project, reference);
-        let (tag, missing) = (tag.unwrap_or(DEFAULT_TAG).to_owned(), no_template(project, reference));
+        let tag = tag.unwrap_or(DEFAULT_TAG).to_owned();
+        let missing = no_template(project, reference);
         let assign = move |entry: &mut Entry| {
             if tags.contains(DEFAULT_TAG) {
                 entry.check_unowned()?;
@@ -210,7 +215,9 @@ impl Names {
 
     /// Deletes a template or snapshot that no file declares. With a tag, other tags of the name stay.
     pub async fn delete_template(self: &Arc<Self>, project: &Project, reference: &str) -> Result<()> {
-        let (this, project, reference) = (self.clone(), project.clone(), reference.to_owned());
+        let this = self.clone();
+        let project = project.clone();
+        let reference = reference.to_owned();
         self.tasks.finish(async move {
             let _writing = this.writing.lock().await;
             let (name, tag) = split_reference(&project, &reference);
@@ -288,7 +295,9 @@ impl Names {
         create: Option<Kind>,
         change: impl FnOnce(&mut Entry) -> Result<T> + Send + 'static,
     ) -> Result<(Arc<Entry>, T)> {
-        let (this, project, name) = (self.clone(), project.clone(), name.to_owned());
+        let this = self.clone();
+        let project = project.clone();
+        let name = name.to_owned();
         self.tasks.finish(async move { this.edit_now(&project, &name, create, change).await }).await
     }
 

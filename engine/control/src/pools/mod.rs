@@ -129,8 +129,15 @@ impl Pools {
 
     /// Waits until a pool has started as many as it lacks now, or a refill fails. Claims meanwhile do not hold it up.
     pub async fn filled(&self, project: &Project, name: &str) -> Result<()> {
-        let Some(id) = self.sets.lock().pool(project, name).map(|(id, _)| id) else { return Ok(()) };
-        self.until_filled(id, usize::MAX).await
+        let current = || self.sets.lock().pool(project, name).map(|(id, _)| id);
+        while let Some(id) = current() {
+            self.until_filled(id, usize::MAX).await?;
+            // The build of a lazy target replaces the set.
+            if current() == Some(id) {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Builds a name if need be and tops its spares up to `count`. They last `ttl` seconds and are not refilled.
@@ -145,6 +152,7 @@ impl Pools {
         if count > 0 {
             let purpose = Purpose::Warm { until: Instant::now() + seconds(ttl).to_std().unwrap_or_default() };
             let id = {
+                let mut rows = self.launcher.table.lock();
                 let mut sets = self.sets.lock();
                 let own = sets.named(project, &resolved.name).into_iter().find(|(_, it)| it.is_warm() && it.suits(&target));
                 let id = own.map(|(id, _)| id).unwrap_or_else(|| sets.add(project, &resolved.name, purpose));
@@ -157,6 +165,8 @@ impl Pools {
                     set.failures = 0;
                     set.error = None;
                 });
+                // The name may have changed since it was resolved.
+                self.discard_later(&mut rows, self.follow_name(&mut sets, project, &resolved.name));
                 id
             };
             self.launcher.tasks.room_changed();

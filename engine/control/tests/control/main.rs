@@ -10,23 +10,25 @@ mod races;
 mod sandboxes;
 mod tenancy;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use aenv_control::*;
-use aenv_model::{BackendKind};
+use aenv_model::{BackendKind, ErrorKind, Machine, Mount, Principal, Project, Remedy, Result, Rule};
 use aenv_node_api::{SandboxId, SnapshotId, State};
 use aenv_wire::init::Hook;
 use tempfile::TempDir;
 
 use crate::fake::FakeNode;
 
-const PROJECT: &str = "team";
+static PROJECT: LazyLock<Project> = LazyLock::new(|| Project::stored("team"));
+static OTHER: LazyLock<Project> = LazyLock::new(|| Project::stored("other"));
 
 struct Rig {
     home: TempDir,
     node: Arc<FakeNode>,
     control: Control,
+    builds: Option<BuildRequests>,
 }
 
 impl Rig {
@@ -35,14 +37,18 @@ impl Rig {
     }
 
     async fn on(backend: BackendKind) -> Self {
-        let (home, node) = (TempDir::new().unwrap(), FakeNode::new(backend));
-        Self { control: open(&home, &node).await.unwrap(), home, node }
+        let home = TempDir::new().unwrap();
+        let node = FakeNode::new(backend);
+        let (control, builds) = open(&home, &node).await.unwrap();
+        Self { home, node, control, builds: Some(builds) }
     }
 
     /// As after a crash: the old server's tasks end, and it tidies nothing.
     async fn restart(&mut self) {
         self.control.stopping().cancel();
-        self.control = open(&self.home, &self.node).await.unwrap();
+        let (control, builds) = open(&self.home, &self.node).await.unwrap();
+        self.control = control;
+        self.builds = Some(builds);
     }
 
     fn capture(&self, profile: Profile) -> Held {
@@ -51,59 +57,71 @@ impl Rig {
 
     async fn template(&self, name: &str, profile: Profile) -> SnapshotId {
         let held = self.capture(profile);
-        self.control.define(PROJECT, vec![template(name, Some(&held))], false).await.unwrap();
+        self.control.pools.define(&PROJECT, vec![template(name, Some(&held))], false).await.unwrap();
         held.target.snapshot
     }
 
     /// Defines the template `snap` and the pool `pool` of it.
     async fn pool(&self, profile: Profile, warm: u32, max: Option<u32>) -> SnapshotId {
         let held = self.capture(profile);
-        let spec = Some(PoolSpec { from: "snap".into(), warm, max });
-        let pool = Definition { kind: Kind::Pool, pool: spec, ..template("pool", Some(&held)) };
-        self.control.define(PROJECT, vec![template("snap", Some(&held)), pool], false).await.unwrap();
+        let pool = pool_of("snap", Some(&held), warm, max);
+        self.control.pools.define(&PROJECT, vec![template("snap", Some(&held)), pool], false).await.unwrap();
         held.target.snapshot
     }
 
     fn status(&self) -> PoolStatus {
-        self.control.pools(PROJECT).remove(0)
+        self.control.pools.statuses(&PROJECT).remove(0)
     }
 
-    async fn create(&self, name: &str) -> Sandbox {
+    async fn create(&self, name: &str) -> Arc<Sandbox> {
         self.create_with(name, Request::default()).await
     }
 
-    async fn create_with(&self, name: &str, request: Request) -> Sandbox {
-        self.control.create(PROJECT, name, request).await.unwrap()
+    async fn create_with(&self, name: &str, request: Request) -> Arc<Sandbox> {
+        self.control.starts.create(&PROJECT, name, request).await.unwrap()
     }
 
     fn state(&self, id: &SandboxId) -> Option<State> {
-        self.control.any_sandbox(id).map(|sandbox| sandbox.state)
+        self.control.sandboxes.find(id).map(|sandbox| sandbox.state())
     }
 }
 
-async fn open(home: &TempDir, node: &Arc<FakeNode>) -> Result<Control> {
-    let config = Config { home: home.path().into(), require_vm: false, api_key: None, open_ranges: Vec::new() };
+async fn catalog(home: &TempDir) -> Catalog {
     match postgres::catalog_of(home.path()).await {
-        Some(database) => Control::open_with(config, node.clone(), database).await,
-        None => Control::open(config, node.clone()).await,
+        Some(pool) => Catalog::in_postgres(pool),
+        None => Catalog::in_home(home.path()).await.unwrap(),
     }
+}
+
+async fn open(home: &TempDir, node: &Arc<FakeNode>) -> Result<(Control, BuildRequests)> {
+    let config = Config { home: home.path().into(), built_in: vec!["base".into()], ..Config::default() };
+    Control::open(config, node.clone(), catalog(home).await).await
 }
 
 fn capture(control: &Control, node: &FakeNode, profile: Profile) -> Held {
-    let lease = control.new_snapshot();
-    node.world.lock().snapshots.insert(lease.id().clone(), Some(profile.machine));
-    Held { target: Target { snapshot: lease.id().clone(), profile }, lease }
+    let reference = control.snapshots.new_reference();
+    node.world.lock().snapshots.insert(reference.id().clone(), Some(profile.machine));
+    Held { target: Target { snapshot: reference.id().clone(), profile }, reference }
 }
 
-fn template(name: &str, held: Option<&Held>) -> Definition {
-    Definition {
-        name: name.into(),
-        kind: Kind::Template,
-        file: Some("envs.aenv.kdl".into()),
-        declaration: Some("steps".into()),
-        target: held.map(|held| held.target.clone()),
-        pool: None,
-    }
+/// What `aenv gc` asks of control.
+async fn collect(control: &Control) -> Result<Collected> {
+    let before = control.snapshots.list().await?;
+    control.names.drop_untagged_versions().await?;
+    control.snapshots.release(control.snapshots.holders(|holder| matches!(holder, Holder::Step { .. }))).await?;
+    control.snapshots.delete_unheld(before).await
+}
+
+fn template(name: &str, held: Option<&Held>) -> (Definition, Option<Target>) {
+    let file = Some("envs.aenv.kdl".into());
+    let definition = Definition { name: name.into(), kind: Kind::Template, file, declaration: Some("steps".into()), pool: None };
+    (definition, held.map(|held| held.target.clone()))
+}
+
+/// It is called `pool`.
+fn pool_of(from: &str, held: Option<&Held>, warm: u32, max: Option<u32>) -> (Definition, Option<Target>) {
+    let (definition, target) = template("pool", held);
+    (Definition { kind: Kind::Pool, pool: Some(PoolSpec { from: from.into(), warm, max }), ..definition }, target)
 }
 
 fn with_hook(command: &str) -> Profile {

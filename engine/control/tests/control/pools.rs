@@ -8,9 +8,9 @@ use super::*;
 async fn a_plain_claim_takes_a_spare_without_calling_it_and_the_pool_refills() {
     let rig = Rig::new().await;
     rig.pool(Profile::default(), 3, None).await;
-    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+    rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     let spares = rig.node.ids();
-    assert_eq!((spares.len(), rig.control.sandboxes(PROJECT).len()), (3, 0));
+    assert_eq!((spares.len(), rig.control.sandboxes.list(&PROJECT).len()), (3, 0));
 
     for name in ["snap", "pool"] {
         let sandbox = rig.create(name).await;
@@ -28,7 +28,7 @@ async fn a_refill_leaves_the_claimer_as_long_as_a_command_takes_on_this_host() {
     let rig = Rig::new().await;
     rig.node.world.lock().configure_delay = COMMAND;
     rig.pool(Profile::default(), 1, None).await;
-    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+    rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
 
     let claimed = std::time::Instant::now();
     rig.create("pool").await;
@@ -40,16 +40,16 @@ async fn a_refill_leaves_the_claimer_as_long_as_a_command_takes_on_this_host() {
 async fn a_spares_hooks_run_once_at_the_claim_with_the_final_values() {
     let rig = Rig::new().await;
     rig.pool(with_hook("reseed"), 2, None).await;
-    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+    rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     assert!(rig.node.ids().iter().all(|id| rig.node.guest(id).hook_runs.is_empty()));
 
     let egress = Some(Egress { internet_access: Some(false), ..Egress::default() });
     let request = Request { env: pairs(&[("TASK", "7")]), egress, ..Request::default() };
-    for (index, child) in rig.control.fork(PROJECT, "snap", 4, request).await.unwrap().into_iter().enumerate() {
+    for (index, child) in rig.control.starts.fork(&PROJECT, "snap", 4, request).await.unwrap().into_iter().enumerate() {
         let guest = rig.node.guest(&child.unwrap().id);
         assert_eq!(guest.hook_runs, std::slice::from_ref(&guest.env));
         assert_eq!((&*guest.env["TASK"], &guest.env["AENV_FORK_INDEX"]), ("7", &index.to_string()));
-        assert_eq!(guest.network.requested.deny, ["0.0.0.0/0"]);
+        assert_eq!(guest.network.requested.deny, [Rule::everything()]);
     }
 }
 
@@ -62,8 +62,8 @@ async fn no_sandbox_is_handed_out_twice() {
         tokio::spawn(async move {
             let mut ids = Vec::new();
             for _ in 0..10 {
-                let id = control.create(PROJECT, "pool", Request::default()).await.unwrap().id;
-                control.kill(PROJECT, &id).await.unwrap();
+                let id = control.starts.create(&PROJECT, "pool", Request::default()).await.unwrap().id.clone();
+                control.sandboxes.kill(&PROJECT, &id).await.unwrap();
                 ids.push(id);
             }
             ids
@@ -78,7 +78,7 @@ async fn no_sandbox_is_handed_out_twice() {
 async fn a_change_rolls_over_with_no_empty_moment_and_no_stale_claim() {
     let rig = Rig::new().await;
     let old = rig.pool(Profile::default(), 3, None).await;
-    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+    rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
 
     let gate = rig.node.gate.write().await;
     let meanwhile = async {
@@ -104,7 +104,7 @@ async fn failing_refills_back_off_show_their_cause_and_recover() {
     let rig = Rig::new().await;
     rig.node.world.lock().fail_starts = true;
     rig.pool(Profile::default(), 16, None).await;
-    assert_eq!(rig.control.pool_filled(PROJECT, "pool").await.unwrap_err().message, "the disk is full");
+    assert_eq!(rig.control.pools.filled(&PROJECT, "pool").await.unwrap_err().message, "the disk is full");
     assert_eq!(rig.status().error.as_deref(), Some("the disk is full"));
 
     // With no pause between tries, the count would be far past 2 by the time that it is read.
@@ -123,11 +123,12 @@ async fn failing_refills_back_off_show_their_cause_and_recover() {
 async fn max_bounds_what_is_out() {
     let rig = Rig::new().await;
     rig.pool(Profile::default(), 1, Some(2)).await;
-    let (first, _) = (rig.create("pool").await, rig.create("snap").await);
-    let error = rig.control.create(PROJECT, "pool", Request::default()).await.unwrap_err();
+    let first = rig.create("pool").await;
+    rig.create("snap").await;
+    let error = rig.control.starts.create(&PROJECT, "pool", Request::default()).await.unwrap_err();
     assert_eq!(error.kind, ErrorKind::Exhausted);
     assert!(error.message.contains("maximum number of concurrent"));
-    rig.control.kill(PROJECT, &first.id).await.unwrap();
+    rig.control.sandboxes.kill(&PROJECT, &first.id).await.unwrap();
     rig.create("pool").await;
 }
 
@@ -141,8 +142,8 @@ async fn refills_wait_for_callers() {
         rig.pool(Profile::default(), 2, None).await;
         drop(gate);
     };
-    tokio::join!(rig.control.fork(PROJECT, "cold", 8, Request::default()), meanwhile).0.unwrap();
-    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+    tokio::join!(rig.control.starts.fork(&PROJECT, "cold", 8, Request::default()), meanwhile).0.unwrap();
+    rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     let world = rig.node.world.lock();
     assert!(world.starts[..8].iter().all(|snapshot| *snapshot == cold));
     assert_eq!((world.starts.len(), world.most_starting), (10, fake::PARALLELISM));
@@ -152,12 +153,12 @@ async fn refills_wait_for_callers() {
 async fn a_dead_spare_is_replaced_and_a_removed_pool_leaves_nothing() {
     let rig = Rig::new().await;
     let snapshot = rig.pool(Profile::default(), 1, None).await;
-    rig.control.pool_filled(PROJECT, "pool").await.unwrap();
+    rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     let dead = rig.node.ids().pop_first().unwrap();
     rig.node.crash(&dead, "out of memory");
     eventually("a replacement", || !rig.node.ids().contains(&dead) && rig.status().ready == 1).await;
 
-    assert_eq!(rig.control.remove(PROJECT, vec!["pool".into(), "snap".into(), "other".into()]).await.unwrap(), 2);
+    assert_eq!(rig.control.names.remove(&PROJECT, vec!["pool".into(), "snap".into(), "other".into()]).await.unwrap(), 2);
     assert!(rig.node.ids().is_empty());
     eventually("the snapshot going", || !rig.node.has_snapshot(&snapshot)).await;
 }
@@ -166,16 +167,16 @@ async fn a_dead_spare_is_replaced_and_a_removed_pool_leaves_nothing() {
 async fn warm_tops_up_is_not_refilled_and_expires() {
     let rig = Rig::new().await;
     rig.template("task", Profile::default()).await;
-    assert_eq!(rig.control.warm(PROJECT, "task", 0, 600).await.unwrap(), 0);
-    assert_eq!(rig.control.warm(PROJECT, "task", 2, 600).await.unwrap(), 2);
-    assert_eq!(rig.control.warm(PROJECT, "task", 3, 600).await.unwrap(), 3);
+    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 0, 600).await.unwrap(), 0);
+    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 2, 600).await.unwrap(), 2);
+    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 3, 600).await.unwrap(), 3);
     let claimed = rig.create("task").await;
-    assert_eq!(rig.control.spares(PROJECT), [SpareStatus { name: "task".into(), ready: 2 }]);
+    assert_eq!(rig.control.pools.spares(&PROJECT), [SpareStatus { name: "task".into(), ready: 2 }]);
 
-    rig.control.warm(PROJECT, "task", 1, 1).await.unwrap();
+    rig.control.pools.warm(&PROJECT, "task", 1, 1).await.unwrap();
     eventually("expiry", || rig.node.ids() == [claimed.id.clone()].into()).await;
     assert_eq!(rig.node.world.lock().starts.len(), 3);
 
     rig.node.world.lock().fail_starts = true;
-    assert_eq!(rig.control.warm(PROJECT, "task", 2, 600).await.unwrap_err().message, "the disk is full");
+    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 2, 600).await.unwrap_err().message, "the disk is full");
 }

@@ -1,6 +1,5 @@
 //! Runs this whole suite again with its catalogs in a real PostgreSQL.
 
-use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -22,13 +21,11 @@ pub async fn catalog_of(home: &Path) -> Option<AnyPool> {
 }
 
 #[test]
+#[ignore = "needs PostgreSQL, which tests/setup.d/cluster.sh installs"]
 fn the_suite_passes_on_postgresql() {
     let cache = PathBuf::from(std::env::var("AENV_CACHE_DIR").unwrap_or("/var/cache/aenv".into()));
     let programs = cache.join("postgres/bin");
-    if !programs.exists() {
-        // Unlike `eprintln!`, this is shown for a test that passes.
-        return writeln!(std::io::stderr(), "skipped: PostgreSQL is missing: run tests/setup.d/cluster.sh").unwrap();
-    }
+    assert!(programs.exists(), "PostgreSQL is missing from {}: run tests/setup.d/cluster.sh", programs.display());
     let folder = tempfile::tempdir().unwrap();
     std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o777)).unwrap();
     let run = |program: &str, args: &str| {
@@ -46,7 +43,7 @@ fn the_suite_passes_on_postgresql() {
     std::fs::write(folder.path().join("data/postgresql.auto.conf"), settings).unwrap();
     run("pg_ctl", "start --log=log");
     let mut suite = Command::new(std::env::current_exe().unwrap());
-    let done = suite.args(["--skip", "on_postgresql"]).env(SOCKET_FOLDER, folder.path()).output();
+    let done = suite.env(SOCKET_FOLDER, folder.path()).output();
     run("pg_ctl", "stop --mode=immediate");
     let done = done.unwrap();
     assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stdout));
