@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+import time
 from functools import cache
 from pathlib import Path
 
@@ -14,20 +15,26 @@ from lab_server import LabServer, lab, new_lab_server  # noqa: F401
 from tests.lab import Lab
 
 LAB_FIXTURES = {"lab", "stock_lab", "new_lab_server"}
+FIRST_CASES = {}
+"""By test function. They are noted as they are collected, since pytest then reorders them."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are too slow for CI")
+    parser.addoption("--tier", choices=["quick", "rest"], help="run only what is marked `quick`, or the rest")
+    parser.addoption("--until", type=int, help="skip the tests that have not begun by then, in seconds since 1970")
     parser.addoption("--cluster", action="store_true", help="make the shared server a cluster of three nodes")
     parser.addoption("--turn", choices=["together", "alone"], help="run only what can run beside others, or the rest")
     parser.addoption("--claims", type=Path, help="a folder through which several runs share out the files of tests")
 
 
-def pytest_configure():
+def pytest_configure(config):
     if not os.environ.get("AENV_TESTS_OFFLINE"):
         raise pytest.UsageError("these tests must have no route out: run them with tests/e2e/run")
     if not BINARY.exists():
         raise pytest.UsageError(f"{BINARY} is not built: run tests/run, or set AENV_BIN")
+    if config.getoption("--slow") and config.getoption("--tier") == "quick":
+        raise pytest.UsageError("no slow test is in the quick tier: run tests/run --full")
     # A run that is cut short still stops its servers.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -41,6 +48,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_itemcollected(item):
+    FIRST_CASES.setdefault(item.function, item)
     if "[firecracker" in item.name or "test_lab" in item.nodeid or LAB_FIXTURES & set(item.fixturenames):
         item.add_marker("in_lab")
 
@@ -54,11 +62,18 @@ def pytest_collection_modifyitems(config, items):
                 or item.get_closest_marker("slow_in_lab")
                 and "[firecracker" in item.name
             ):
-                item.add_marker(pytest.mark.skip(reason="too slow for CI: pass --slow"))
-    # The lab comes last, so that it never runs beside CRIU.
-    items.sort(key=is_in_lab)
+                item.add_marker(pytest.mark.skip(reason="slow: runs with tests/run --full, or tests/e2e/run --slow"))
+    if tier := config.getoption("--tier"):
+        items[:] = [item for item in items if is_quick(item) == (tier == "quick")]
+    # The lab comes last, so that it never runs beside CRIU. If time runs out, it is for what containers have also run.
+    items.sort(key=lambda item: (is_in_lab(item), is_in_lab(item) and item.get_closest_marker("both") is not None))
     if choice := config.getoption("--turn"):
         items[:] = [item for item in items if needs_the_host(item) == (choice == "alone")]
+
+
+def is_quick(item):
+    quick = item.get_closest_marker("quick")
+    return quick is not None and (quick.kwargs.get("every_case", False) or item is FIRST_CASES[item.function])
 
 
 def is_in_lab(item):
@@ -87,6 +102,13 @@ def pytest_runtestloop(session):
         following = next(mine, None)
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
     return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    until = item.config.getoption("--until")
+    if until and time.time() > until:
+        item.add_marker(pytest.mark.skip(reason="out of time: runs with tests/run --full"))
 
 
 @pytest.hookimpl(wrapper=True)

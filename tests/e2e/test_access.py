@@ -36,6 +36,7 @@ def everywhere(secret: str) -> dict[str, str]:
     return {**dict.fromkeys(names, secret), "Authorization": f"Bearer {secret}"}
 
 
+@pytest.mark.quick
 def test_every_route_refuses_no_key_a_wrong_key_and_another_sandboxes_token(guests: Guests):
     server, victim, other = guests.server, guests.create(), guests.create()
     volume = server.api("POST", "/volumes", json={"name": "guarded"}).raise_for_status().json()["volumeID"]
@@ -71,6 +72,7 @@ def test_a_sandboxes_own_token_opens_neither_the_api_nor_the_routes_that_steer_e
         assert client.post(guest.url(ENVD, path), headers=headers, json={}).status_code == 404, path
 
 
+@pytest.mark.quick
 def test_keys_are_private_can_be_rotated_and_reach_no_log_or_guest(new_server):
     server = new_server()
     home, first = Path(server.home), server.key
@@ -107,6 +109,7 @@ def make_certificate(folder: Path, name: str) -> tuple[Path, Path]:
     return certificate, key
 
 
+@pytest.mark.quick
 def test_with_a_certificate_the_port_speaks_only_tls_and_the_cli_still_reaches_it(new_server, tmp_path: Path):
     certificate, key = make_certificate(tmp_path, "server")
     server = new_server(tls_certificate=certificate, tls_key=key, domain="box.test")

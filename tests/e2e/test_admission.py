@@ -108,6 +108,7 @@ def test_on_a_full_host_spares_give_way_then_callers_wait_in_order_then_get_429(
     eventually(lambda: server.json("status")["pools"][0]["ready"] == 2, 120)
 
 
+@pytest.mark.quick
 def test_memory_and_disk_are_counted_before_a_start(new_server):
     def refusal(setting):
         return new_server(**{setting: "60TiB"}).apply(APP, check=False).stderr
@@ -118,6 +119,7 @@ def test_memory_and_disk_are_counted_before_a_start(new_server):
     assert all("Waiting will not help" in " ".join(text.replace("│", "").split()) for text in (memory, disk))
 
 
+@pytest.mark.quick
 def test_a_sandbox_larger_than_the_host_is_refused_at_once(example):
     refusal = example.api("POST", "/sandboxes", json={"templateID": "py", "memoryMB": 1 << 23})
     assert refusal.status_code == 400 and "this host has" in refusal.text

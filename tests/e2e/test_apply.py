@@ -21,6 +21,7 @@ snapshot "warm" from="app" {{ {stamp("warmed")}; }}
 APART = f'template "apart" {{ {SMALL}; {stamp("apart")}; }}\n'
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_a_change_to_the_last_step_reruns_only_it_and_what_depends_on_it(team):
@@ -39,6 +40,7 @@ def test_a_change_to_the_last_step_reruns_only_it_and_what_depends_on_it(team):
     assert now[1] != last and now[2] != warmed
 
 
+@pytest.mark.quick
 def test_a_failed_step_shows_its_output_code_and_place_and_the_last_good_version_serves(team):
     text = CHAIN + 'pool "spares" from="warm" warm=1\n'
     team.apply(text)
@@ -54,6 +56,7 @@ def test_a_failed_step_shows_its_output_code_and_place_and_the_last_good_version
         assert read(team, source, "/version") == ["one"]
 
 
+@pytest.mark.quick
 def test_target_takes_only_ancestors_and_keep_going_finishes_what_it_can(team):
     team.apply(CHAIN + APART, "--target", "app")
     assert statuses(team) == {"app": "ready"}
@@ -103,6 +106,7 @@ def test_a_terminal_gets_live_lines_and_a_log_gets_plain_ones(team):
     assert b"\x1b[2K" in drawn and b"[shown] |" not in drawn
 
 
+@pytest.mark.quick
 def test_only_prune_removes_and_only_adopt_takes_over(team):
     team.apply(CHAIN + APART + 'volume "kept"')
     (running,) = team.fork("apart")
@@ -141,6 +145,7 @@ def test_two_projects_use_the_same_names_and_see_nothing_of_each_other(team, ser
     assert team.sh(sandbox, "cat /owner") == "ours" and statuses(team) == {"app": "ready"}
 
 
+@pytest.mark.quick
 def test_a_projects_limit_refuses_what_does_not_fit_and_a_label_clears_a_run(team):
     name = team.json("status")["project"]
     team.apply(f'project "{name}" {{ limit sandboxes=3; }}\ntemplate "app" {{ {SMALL}; }}')
@@ -153,6 +158,7 @@ def test_a_projects_limit_refuses_what_does_not_fit_and_a_label_clears_a_run(tea
     assert len(team.fork("app", 2)) == 2
 
 
+@pytest.mark.quick
 def test_a_secret_reaches_its_step_and_no_layer_snapshot_log_or_record(new_server):
     server, secret = new_server(), "s3cr3t-" + os.urandom(12).hex()
     text = f"""

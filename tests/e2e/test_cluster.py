@@ -111,6 +111,7 @@ def test_a_fork_of_64_lands_on_every_node_with_its_parents_memory(cluster):
     assert "postgres" not in cluster.sh(parent, "cat /proc/1/environ; env")
 
 
+@pytest.mark.quick
 def test_a_sandbox_paused_on_one_node_forks_and_resumes_on_another(cluster):
     sandbox = remembering(cluster, "one")
     cluster.sh(sandbox, "echo written >/file; rm /www/index.html")
@@ -133,6 +134,7 @@ def test_a_sandbox_paused_on_one_node_forks_and_resumes_on_another(cluster):
     cluster.cli("node", "undrain", first)
 
 
+@pytest.mark.quick
 def test_a_drain_and_a_sigterm_move_every_sandbox(cluster):
     with cluster.only_on("a"):
         sandboxes = {remembering(cluster, word): word for word in ("x", "y", "z")}

@@ -163,6 +163,7 @@ def test_the_roles_run_as_the_manifests_say_and_follow_readiness_and_cordons(kub
         cluster.wait_for(a="ready")
 
 
+@pytest.mark.quick
 def test_compose_accepts_its_file_and_asks_for_the_secrets(tmp_path):
     command = [
         installed(PROGRAMS / "docker-compose"),

@@ -48,6 +48,7 @@ def test_a_timeout_does_not_reach_what_an_ended_command_left(sandbox):
     assert sleepers(sandbox) == 1
 
 
+@pytest.mark.quick
 @pytest.mark.both
 def test_a_kill_ends_all_that_a_command_started_and_nothing_else_even_in_a_fork(sandbox):
     sandbox.commands.run("setsid --fork sleep 888 >/dev/null 2>&1")
@@ -60,6 +61,7 @@ def test_a_kill_ends_all_that_a_command_started_and_nothing_else_even_in_a_fork(
         assert (sleepers(one), sleepers(one, 888)) == (0, 2)
 
 
+@pytest.mark.quick
 def test_a_timeout_ends_all_that_a_command_started(sandbox):
     script = SCATTER.replace(" wait", " pgrep -fx 'sleep 999' >/tmp/started; wait")
     with pytest.raises(TimeoutException):

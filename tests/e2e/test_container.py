@@ -83,6 +83,7 @@ def wait_for(guest: Guest, path: str) -> None:
     eventually(lambda: guest.sh(f"test -e {path} && echo there || true"))
 
 
+@pytest.mark.quick
 def test_a_terminal_a_watch_and_a_loopback_connection_survive_a_fork_and_a_pause(guests: Guests):
     parent = guests.create()
     parent.sh("mkfifo /tmp/answer")
@@ -108,6 +109,7 @@ def test_sudo_works_in_a_fork_and_a_command_under_sudo_survives_one(guests: Gues
     assert server.cli("exec", "--user", "user", "--timeout", "60", child.id, "sh", "-c", script).stdout == "user\n0\n"
 
 
+@pytest.mark.quick
 def test_a_process_that_cannot_be_dumped_gives_the_cause_and_the_sandbox_runs_on(guests: Guests):
     guest, server = guests.create(), guests.server
     guest.start("undumpable", UNDUMPABLE)

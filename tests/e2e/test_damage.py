@@ -51,6 +51,7 @@ def restart(server):
     server.start()
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_a_changed_layer_is_refused_by_name_and_apply_builds_it_again(own_server):

@@ -19,6 +19,7 @@ def page(tmp_path):
         yield page
 
 
+@pytest.mark.quick
 def test_forks_from_the_command_line_appear_and_users_text_stays_text(new_server, page):
     server = new_server()
     page.call("Page.navigate", url=f"{server.url}/dashboard#key=wrong")

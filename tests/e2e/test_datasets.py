@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from authoring import SMALL, read, stamp, statuses
 from harness import ROOT, eventually
 
@@ -45,6 +46,7 @@ def test_5000_lazy_templates_build_on_first_use_once_and_share_their_leading_ste
     assert len(statuses(server)) == 5000
 
 
+@pytest.mark.quick
 def test_a_field_stays_text(team):
     texts = ["\"; touch /ran; '", "$(touch /ran) `touch /ran` $HOME", "two\nlines\n", "../../etc {{task.id}}"]
     save_tasks(team, texts)
@@ -60,6 +62,7 @@ def test_a_field_stays_text(team):
     assert refusal.returncode == 1 and "tasks.jsonl" in refusal.stderr and ".." in refusal.stderr
 
 
+@pytest.mark.quick
 def test_warm_builds_a_batch_keeps_spares_for_a_while_and_one_failure_stops_no_other(team):
     save_tasks(team, ["fine", "broken", "also fine"])
     team.apply(TASKS)
@@ -91,6 +94,7 @@ def test_the_dataset_example_fails_each_task_until_it_is_fixed(team):
     team.cli("destroy", example)
 
 
+@pytest.mark.quick
 def test_graph_draws_every_edge_in_each_format(team):
     example = ROOT / "examples/envs.aenv.kdl"
     assert re.search(r"py.*snap.*rollouts", team.cli("graph", example).stdout, re.DOTALL)

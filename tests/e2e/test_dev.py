@@ -3,6 +3,7 @@
 import contextlib
 import signal
 
+import pytest
 from authoring import SMALL, read, stamp
 from harness import eventually
 
@@ -56,6 +57,7 @@ def dev(team, *flags):
     assert process.returncode == 0
 
 
+@pytest.mark.quick
 def test_an_edit_reruns_only_later_steps_and_a_broken_save_leaves_the_old_version_serving(team):
     greeting = team.file.with_name("src") / "greeting"
     greeting.parent.mkdir()

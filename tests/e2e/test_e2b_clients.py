@@ -45,6 +45,7 @@ async def use_the_async_sdk():
     assert await AsyncVolume.destroy(volume.volume_id) and await AsyncTemplate.delete(name)
 
 
+@pytest.mark.quick
 def test_python_async(sdk):
     asyncio.run(use_the_async_sdk())
 
@@ -54,6 +55,7 @@ def test_python_2_45(server):
     assert run_against(server, python, CLIENTS / "older.py") == "2.45.1 works\n"
 
 
+@pytest.mark.quick
 def test_javascript(server, tmp_path):
     node = installed(CACHE / "sdk-js/node")
     (tmp_path / "node_modules").symlink_to(CACHE / "sdk-js/node_modules")

@@ -30,6 +30,7 @@ def read_until(terminal, text):
     raise AssertionError(f"{text} is not in {seen}")
 
 
+@pytest.mark.quick
 def test_a_command_has_its_streams_exit_code_folder_and_variables(sandbox):
     with pytest.raises(CommandExitException) as failure:
         sandbox.commands.run('echo "$A" $PWD; echo é >/dev/stderr; exit 7', envs={"A": "$(id) 'x'"}, cwd="/tmp")
@@ -38,6 +39,7 @@ def test_a_command_has_its_streams_exit_code_folder_and_variables(sandbox):
         sandbox.commands.run("true", cwd="/nowhere")
 
 
+@pytest.mark.quick
 def test_users_are_names_or_numbers_and_have_their_groups(sandbox):
     sandbox.commands.run("useradd -m -G sudo,adm ann", user="root")
     assert sandbox.commands.run("echo $HOME $(id -Gn)", user="ann").stdout == "/home/ann ann adm sudo\n"
@@ -46,6 +48,7 @@ def test_users_are_names_or_numbers_and_have_their_groups(sandbox):
         sandbox.commands.run("true", user="nobody-at-all")
 
 
+@pytest.mark.quick
 def test_input_arrives_whole_and_can_be_closed(sandbox):
     chunks = [random.Random(seed).randbytes(300_000) for seed in range(4)]
     command = sandbox.commands.run("sleep 0.5; sha256sum", background=True, stdin=True)
@@ -70,6 +73,7 @@ def test_kill_ends_a_command_with_its_children(sandbox):
         sandbox.commands.connect(999_999)
 
 
+@pytest.mark.quick
 def test_a_terminal_resizes_takes_ctrl_c_and_survives_a_pause(sandbox):
     terminal = sandbox.pty.create(PtySize(rows=24, cols=80), envs={"MARK": "kept"})
     sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=100))

@@ -21,6 +21,7 @@ def wait_for_end(sandbox, command):
     eventually(lambda: command.pid not in [process.pid for process in sandbox.commands.list()])
 
 
+@pytest.mark.quick
 @pytest.mark.both
 def test_ten_thousand_lines_cross_a_pause_a_resume_and_a_dropped_connection(server):
     # The pause comes while lines flow. The link drops between two lines, and the rest is written to nobody.
@@ -86,6 +87,7 @@ def test_an_ended_command_keeps_its_pid_across_a_pause():
         assert sandbox.commands.connect(early.pid).wait().stdout == "early\n"
 
 
+@pytest.mark.quick
 def test_exec_reconnects_by_itself(server):
     with Sandbox.create("py") as sandbox, Link(server.url, cut_every=200_000) as link:
         arguments = ["exec", sandbox.sandbox_id, "sh", "-c", "seq 200000; exit 17"]

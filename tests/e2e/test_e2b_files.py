@@ -16,6 +16,7 @@ def sandbox(sdk):
         yield sandbox
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("options", [{}, {"use_octet_stream": True}, {"gzip": True}], ids=str)
 def test_bytes_come_back_as_they_went(sandbox, options):
     data = random.Random(1).randbytes(700_000)
@@ -27,6 +28,7 @@ def test_bytes_come_back_as_they_went(sandbox, options):
     assert info.metadata == {"origin": "test"}
 
 
+@pytest.mark.quick
 def test_folders_are_made_listed_moved_and_removed(sandbox):
     files = sandbox.files
     assert (files.make_dir("/tmp/a/b"), files.make_dir("/tmp/a/b")) == (True, False)
@@ -46,6 +48,7 @@ def test_folders_are_made_listed_moved_and_removed(sandbox):
         files.read("/tmp")
 
 
+@pytest.mark.quick
 def test_a_watcher_reports_changes_across_a_pause(sandbox):
     sandbox.files.make_dir("/tmp/watched/inner")
     watcher, events = sandbox.files.watch_dir("/tmp/watched", recursive=True), set()

@@ -22,6 +22,7 @@ def value(sandbox, code, **options):
     return execution.text
 
 
+@pytest.mark.quick
 def test_cells_share_state_and_report_output_and_errors(sandbox):
     first = sandbox.run_code("import sys; x = 41; print('out\\n'); print('err', file=sys.stderr)")
     assert ("".join(first.logs.stdout), "".join(first.logs.stderr), first.results) == ("out\n\n", "err\n", [])
@@ -32,6 +33,7 @@ def test_cells_share_state_and_report_output_and_errors(sandbox):
     assert value(sandbox, "type(get_ipython().kernel).__module__") == "ipykernel.ipkernel"
 
 
+@pytest.mark.quick
 def test_plots_tables_and_json_are_rich_results(sandbox):
     [plot] = sandbox.run_code("import matplotlib.pyplot as plt; plt.plot([1, 4, 9]); plt.show()").results
     assert base64.b64decode(plot.png, validate=True).startswith(b"\x89PNG\r\n\x1a\n")
@@ -46,6 +48,7 @@ def test_variables_come_from_the_sandbox_and_from_one_cell(sandbox):
     assert value(sandbox, "os.environ['E2B_SANDBOX_ID']") == sandbox.sandbox_id
 
 
+@pytest.mark.quick
 def test_contexts_are_separate_and_restart(sandbox):
     context = sandbox.create_code_context(cwd="/tmp/work")
     sandbox.run_code("x = 'default'")

@@ -30,6 +30,7 @@ def test_base_has_the_account_and_the_tools_that_e2b_code_expects():
         assert sandbox.files.exists("/etc/ssl/certs/ca-certificates.crt")
 
 
+@pytest.mark.quick
 def test_lists_filter_and_page():
     run, began = {"run": unique("run")}, datetime.now(UTC)
     ids = [Sandbox.create(metadata=run).sandbox_id for _ in range(3)]
@@ -43,6 +44,7 @@ def test_lists_filter_and_page():
     assert [Sandbox.kill(id) for id in [*ids, ids[0]]] == [True, True, True, False]
 
 
+@pytest.mark.quick
 def test_connect_only_extends_a_timeout_and_set_timeout_also_shortens_it():
     sandbox = Sandbox.create(timeout=100)
     sandbox.connect(timeout=10)
@@ -54,6 +56,7 @@ def test_connect_only_extends_a_timeout_and_set_timeout_also_shortens_it():
     eventually(lambda: not Sandbox.kill(sandbox.sandbox_id))
 
 
+@pytest.mark.quick
 def test_a_timeout_can_pause_and_traffic_can_resume():
     with Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}) as sandbox:
         process = sandbox.commands.run("sleep 600", background=True, timeout=0)
@@ -64,6 +67,7 @@ def test_a_timeout_can_pause_and_traffic_can_resume():
         assert seconds_left(sandbox) > 200
 
 
+@pytest.mark.quick
 def test_retention_deletes_a_paused_sandbox():
     run = {"run": unique("run")}
     sandbox = Sandbox.create(metadata=run, lifecycle={"paused_retention": 3600})
@@ -75,6 +79,7 @@ def test_retention_deletes_a_paused_sandbox():
     eventually(lambda: pages(SandboxQuery(metadata=run)) == [[]])
 
 
+@pytest.mark.quick
 def test_a_pause_without_memory_boots_from_the_files():
     boot_id = "/proc/sys/kernel/random/boot_id"
     with Sandbox.create() as sandbox:
@@ -91,6 +96,7 @@ def test_a_pause_without_memory_boots_from_the_files():
         assert sandbox.get_info().memory_mb == 256
 
 
+@pytest.mark.quick
 def test_metrics_follow_the_sandbox():
     with Sandbox.create(memory_mb=300, cpu_count=1) as sandbox:
         before = sandbox.get_metrics()[-1]
@@ -101,6 +107,7 @@ def test_metrics_follow_the_sandbox():
         assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
 
 
+@pytest.mark.quick
 def test_forks_have_the_parents_state_and_tokens_of_their_own(server):
     with Sandbox.create(metadata={"from": "parent"}, envs={"A": "1"}) as parent:
         parent.files.write("state", "parent")
@@ -115,6 +122,7 @@ def test_forks_have_the_parents_state_and_tokens_of_their_own(server):
                 assert httpx.get(f"{server.url}/files?path=state", headers=headers).status_code == status
 
 
+@pytest.mark.quick
 def test_a_snapshot_outlives_its_sandbox_and_its_name_moves():
     name = unique("saved")
     with Sandbox.create() as source:
@@ -134,6 +142,7 @@ def test_a_snapshot_outlives_its_sandbox_and_its_name_moves():
     assert not Template.exists(name)
 
 
+@pytest.mark.quick
 def test_a_rollback_keeps_the_id_and_the_token(server):
     with Sandbox.create() as sandbox:
         process = sandbox.commands.run("sleep 600", background=True, timeout=0)
@@ -148,6 +157,7 @@ def test_a_rollback_keeps_the_id_and_the_token(server):
         assert Sandbox.delete_snapshot(snapshot)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "named"),
     [
@@ -170,6 +180,7 @@ def test_secrets_are_refused_by_name(server):
     assert (response.status_code, "does not support secrets" in response.json()["message"]) == (501, True)
 
 
+@pytest.mark.quick
 def test_the_openapi_document_has_the_routes_and_every_schema_that_they_name(server):
     response = server.api("GET", "/openapi.json")
     document = response.json()

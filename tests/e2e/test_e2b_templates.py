@@ -19,6 +19,7 @@ def read(template, path):
         return sandbox.files.read(path)
 
 
+@pytest.mark.quick
 def test_every_instruction_and_a_start_command(tmp_path):
     for path in ["one.txt", "two.txt", "site/index.html"]:
         (tmp_path / path).parent.mkdir(exist_ok=True)
@@ -70,6 +71,7 @@ def test_the_sdk_and_a_file_share_their_steps(server):
         build(template, name)
 
 
+@pytest.mark.quick
 def test_tags_name_builds_and_a_failed_build_leaves_the_last_good_one():
     name = unique("tagged")
     first, _ = build(Template().from_base_image().run_cmd("echo 1 > /tmp/v"), f"{name}:stable")

@@ -25,6 +25,7 @@ def listed(**metadata):
     return [info.sandbox_id for info in Sandbox.list(SandboxQuery(metadata=metadata)).next_items()]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("prefix", ["/v2", ""])
 def test_01_create_and_connect_have_old_and_new_routes(server, prefix):
     created = server.api("POST", f"{prefix}/sandboxes", json={"templateID": "base", "secure": True}).json()
@@ -33,6 +34,7 @@ def test_01_create_and_connect_have_old_and_new_routes(server, prefix):
     assert Sandbox.kill(created["sandboxID"])
 
 
+@pytest.mark.quick
 def test_02_every_error_is_json_with_its_status_as_code(server):
     for method, path, body, status in [
         ("GET", "/nowhere", b"", 404),
@@ -55,6 +57,7 @@ def test_02_every_error_is_json_with_its_status_as_code(server):
         Sandbox.create("no-such-template")
 
 
+@pytest.mark.quick
 def test_03_success_statuses_are_exact(server):
     created = server.api("POST", "/v2/sandboxes", json={"templateID": "base"})
     path = f"/sandboxes/{created.json()['sandboxID']}"
@@ -94,6 +97,7 @@ def test_05_a_sandbox_that_is_not_running_is_502_not_found(ending):
                 call("/bin/true")
 
 
+@pytest.mark.quick
 def test_06_a_signed_url_finds_its_sandbox_with_no_id_and_no_header():
     with Sandbox.create() as parent, parent.fork(timeout=60)[0] as child:
         for sandbox in (parent, child):
@@ -144,6 +148,7 @@ def test_10_a_finished_build_has_a_last_page_of_logs():
     assert Template.delete(build.template_id)
 
 
+@pytest.mark.quick
 def test_11_a_retried_create_makes_one_sandbox(server):
     run = unique("run")
     with Link(server.url, answers_lost=1) as link:

@@ -56,6 +56,7 @@ class Terminal:
             screen += os.read(self.master, 4096)
 
 
+@pytest.mark.quick
 def test_connect_is_a_real_terminal_and_wakes_the_sandbox(server, sandbox):
     sandbox.pause()
     with Terminal(server, "connect", sandbox.sandbox_id) as terminal:
@@ -81,6 +82,7 @@ def test_start_opens_a_shell(server):
     assert server.json("ls", "--label", label) == []
 
 
+@pytest.mark.quick
 def test_cp_carries_a_tree_in_and_out(server, sandbox, tmp_path):
     tree, inside = tmp_path / "tree", f"{sandbox.sandbox_id}:"
     (tree / "empty folder").mkdir(parents=True)
@@ -99,6 +101,7 @@ def test_cp_carries_a_tree_in_and_out(server, sandbox, tmp_path):
     assert (missing.returncode, "/missing" in missing.stderr) == (1, True)
 
 
+@pytest.mark.quick
 def test_timeout_snapshot_and_template_ls(server, sandbox):
     server.cli("timeout", sandbox.sandbox_id, "2h")
     assert 7100 < (sandbox.get_info().end_at - datetime.now(UTC)).total_seconds() <= 7200
@@ -109,6 +112,7 @@ def test_timeout_snapshot_and_template_ls(server, sandbox):
     assert name not in server.cli("template", "ls").stdout
 
 
+@pytest.mark.quick
 def test_auth_makes_a_key_for_the_sdk_and_revokes_it(server, sandbox):
     key = server.json("auth", "create", "--project", unique("team"))
     assert Sandbox.list(api_key=key["key"]).next_items() == []

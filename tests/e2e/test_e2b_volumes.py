@@ -27,6 +27,7 @@ def output(sandbox, script):
     return sandbox.commands.run(script).stdout
 
 
+@pytest.mark.quick
 def test_content_calls_need_no_sandbox(server, volume):
     assert volume.name in [listed.name for listed in Volume.list()]
     volume.make_dir("/a/b", force=True)
@@ -44,6 +45,7 @@ def test_content_calls_need_no_sandbox(server, volume):
         Sandbox.create("py", volume_mounts={"/data": "no-such-volume"})
 
 
+@pytest.mark.quick(every_case=True)
 @pytest.mark.both
 def test_files_outlive_their_sandbox_and_its_pause(volume):
     with mounting(volume) as first:
@@ -94,6 +96,7 @@ def test_a_snapshot_leaves_the_volume_out_and_a_rollback_leaves_it_alone(server,
     assert Sandbox.delete_snapshot(snapshot)
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_a_file_declares_a_volume_and_mounts_it(server):

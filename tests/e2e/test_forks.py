@@ -33,6 +33,7 @@ def state(server, sandbox):
     return json.loads(remembered), lines
 
 
+@pytest.mark.quick(every_case=True)
 def test_a_wide_fork_keeps_the_contract(example):
     count = example.wide
     children = example.json("fork", "snap", "--count", count, "--", "sh", "-ec", REPORT)
@@ -68,6 +69,7 @@ def test_a_childs_token_opens_only_that_child(example):
     assert read(second, first["access_token"]).status_code == 401
 
 
+@pytest.mark.quick
 def test_a_running_sandbox_forks_without_cutting_its_command_and_so_does_a_fork(example):
     (parent,) = example.fork("snap")
     script = "notes add parent >/dev/null; echo parent >/work/file; echo before; read -r line; echo $line; exit 7"
@@ -103,6 +105,7 @@ def test_the_clock_is_right_however_old_the_snapshot(example):
     assert before - 1 < inside < time.time() + 1
 
 
+@pytest.mark.quick
 def test_five_pauses_keep_every_file_the_memory_and_the_identity(example):
     (sandbox,) = example.fork("snap")
     identity = "cat /proc/sys/kernel/hostname /etc/machine-id; echo $AENV_SANDBOX_ID $AENV_FORK_SEED"
@@ -121,6 +124,7 @@ def test_five_pauses_keep_every_file_the_memory_and_the_identity(example):
     assert example.api("POST", f"/aenv/v1/sandboxes/{sandbox}/connect").json()["access_token"] == token
 
 
+@pytest.mark.quick
 @pytest.mark.slow_in_lab
 def test_a_snapshot_outlives_its_sandbox_and_template_and_then_nothing_is_left(own_server):
     server = own_server
@@ -151,6 +155,7 @@ def test_a_snapshot_outlives_its_sandbox_and_template_and_then_nothing_is_left(o
     assert server.leftovers() == []
 
 
+@pytest.mark.quick
 @pytest.mark.slow_in_lab
 def test_a_failing_on_fork_command_hands_nothing_out(example):
     example.apply('snapshot "unlucky" from="snap" { on-fork "echo no luck >&2; exit 3"; }')

@@ -45,6 +45,7 @@ def write_home(server, archive):
     subprocess.run([*TAR, *left_out, "--sparse", "-cJf", archive, "-C", server.home, "."], check=True)
 
 
+@pytest.mark.quick(every_case=True)
 @pytest.mark.parametrize("archive", [*HOMES, None], ids=lambda archive: archive.name if archive else "this-build")
 def test_a_stored_home_opens_whole(archive, new_server, monkeypatch, tmp_path):
     if archive is None:
@@ -69,6 +70,7 @@ def test_a_stored_home_opens_whole(archive, new_server, monkeypatch, tmp_path):
     assert server.api("GET", "/aenv/v1/status", headers=team).json()["project"] == "team"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("database", "change"),
     [

@@ -48,6 +48,7 @@ def port_of(address):
     return address.rpartition(":")[2]
 
 
+@pytest.mark.quick
 def test_host_ports_and_private_ranges_are_open_only_while_they_are_granted(admin):
     team = admin.project("net")
     assert f"--project net --host-port {MODEL_PORT} --private-range 10.9.0.0/16" in refusal(
@@ -86,6 +87,7 @@ def test_what_the_administrator_declares_needs_no_grant_and_gives_none(admin):
     assert "grant" in refusal(team.apply(OPEN.replace('"open"', '"own"'), check=False))
 
 
+@pytest.mark.quick
 def test_grants_are_shown_and_bad_ones_refused(admin):
     team = admin.project("shown")
     none = {"host_ports": [], "private_ranges": [], "server_logins": False, "dockerfiles": False}

@@ -34,6 +34,7 @@ def back_up(database, copy):
         source.backup(target)
 
 
+@pytest.mark.quick
 def test_a_database_that_is_missing_empty_cut_older_or_another_homes_is_refused(new_server, tmp_path):
     server, stranger = new_server(), new_server()
     stranger.shutdown()

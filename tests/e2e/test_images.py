@@ -127,6 +127,7 @@ def test_a_pulled_tree_equals_umocis(image_server, layout, varied, as_umoci_unpa
         check_tree(server, pull_and_start(server, reference), as_umoci_unpacks_it)
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_an_archives_tree_equals_umocis(server, layout, varied, as_umoci_unpacks_it, tmp_path):
@@ -142,6 +143,7 @@ def test_hard_links_share_an_inode_and_deleted_files_are_gone(server, layout, re
     assert server.sh(sandbox, "cd /subject; test ! -e deleted; ls -A emptied; find / -xdev -name '.wh.*'") == "new"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["oci", "docker-archive"])
 def test_local_images_apply_their_user_folder_and_variables(server, layout, tmp_path, kind):
     layout.add("busybox", "configured", tar([member("note", kind.encode())]))

@@ -42,6 +42,7 @@ def write(folder, files):
     return folder
 
 
+@pytest.mark.quick
 def test_a_multi_stage_dockerfile_builds_and_starts(builder, busybox, tmp_path):
     dockerfile = f"""
         FROM {busybox} AS maker

@@ -29,6 +29,7 @@ def remove_everything(server):
     assert server.json("gc")["snapshots_kept"] == 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("remote", [False, True])
 def test_gc_keeps_what_is_reachable_and_then_returns_the_store_to_its_first_size(
     image_server, layout, registry, busybox, s3, prefix, remote

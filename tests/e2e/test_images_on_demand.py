@@ -162,6 +162,7 @@ def test_what_a_first_start_read_is_fetched_ahead_on_the_next_host(
     assert read_checksums(second, sandbox, [3, 9, 11]) == [checksums(files)[number] for number in (3, 9, 11)]
 
 
+@pytest.mark.quick
 def test_reads_go_on_while_the_server_is_down(image_server, registry, s3_proxy, small, prefix):
     name, _, expected = small
     server = image_server(**object_store(s3_proxy.address, prefix))
@@ -214,6 +215,7 @@ def native(layout, registry, s3, small):
     return "native", expected
 
 
+@pytest.mark.quick
 def test_an_overlaybd_image_is_read_from_its_registry_if_that_is_trusted(
     image_server, registry, registry_proxy, native
 ):

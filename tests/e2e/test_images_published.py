@@ -63,6 +63,7 @@ def check_another_server_starts_it(start_server):
     assert held < uploaded
 
 
+@pytest.mark.quick
 def test_a_server_with_an_empty_home_starts_a_published_snapshot_with_its_memory(image_server, s3, prefix):
     check_another_server_starts_it(lambda: image_server(**object_store(s3, prefix)))
 

@@ -59,6 +59,7 @@ def certificate(folder, name, *flags):
     return file, key
 
 
+@pytest.mark.quick
 def test_credentials_come_from_dockers_file_or_its_helper(
     image_server, busybox, private_registry, tmp_path, monkeypatch
 ):
@@ -114,6 +115,7 @@ def test_a_registry_with_tokens_and_its_own_authority(image_server, busybox, reg
         assert server.sh(pull_and_start(server, f"{address}/busybox"), "echo up") == "up"
 
 
+@pytest.mark.quick
 def test_mirrors_are_tried_in_order(image_server, busybox, registry_proxy):
     origin, dead = free_address(), free_address()
     mirrors = f"{origin}=http://{dead},{origin}=http://{registry_proxy.address}"
@@ -137,6 +139,7 @@ def test_an_index_gives_this_machines_image(impatient, layout, registry):
     assert "only for [linux/s390x]" in failure(impatient, "pull", f"{registry}/foreign")
 
 
+@pytest.mark.quick
 def test_a_tag_is_pinned_until_a_refresh(impatient, layout, registry):
     def applied(version, step, *flags):
         layout.add("busybox", "moving", tar([member("version", version.encode())]))

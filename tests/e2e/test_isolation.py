@@ -90,6 +90,7 @@ def assert_confined(guest: Guest) -> None:
     }
 
 
+@pytest.mark.quick
 def test_a_container_has_few_capabilities_and_no_host_device_whether_booted_or_restored(guests: Guests):
     guest = guests.create()
     assert_confined(guest)

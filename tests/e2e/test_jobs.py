@@ -32,6 +32,7 @@ snapshot "best" from="refine" pick="highest"
 """
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_the_second_round_starts_from_the_two_best_childrens_files_and_memory(team, tmp_path):
@@ -57,6 +58,7 @@ def test_the_second_round_starts_from_the_two_best_childrens_files_and_memory(te
     assert {action for action, _ in plan(team, text).values()} == {"keep"}
 
 
+@pytest.mark.quick
 def test_a_failure_is_a_result_and_neither_it_nor_a_bad_score_is_picked(team):
     team.apply(
         BASE
@@ -87,6 +89,7 @@ def board(team):
 BOARD = BASE + 'volume "board"\nsnapshot "viewer" from="app" { mount "board" "/board"; }\n'
 
 
+@pytest.mark.quick
 def test_parallel_bounds_the_children_at_work_and_retries_try_again(team):
     step = "echo in >>/board/log; sleep 0.2; echo out >>/board/log; ! mkdir /board/tried-$AENV_FORK_INDEX"
     team.apply(BOARD + f'fork "job" from="viewer" count=4 parallel=2 retries=1 {{ run "{step}"; }}')
@@ -117,6 +120,7 @@ def test_an_interrupted_job_resumes_without_redoing_finished_children_and_rerun_
     assert [it["seed"] for it in team.json("results", "job")] == [it["seed"] for it in results]
 
 
+@pytest.mark.quick
 def test_a_fork_without_steps_keeps_its_children_running(team):
     text = BASE + 'fork "workers" from="app" count=3 { label role="worker"; }'
     team.apply(text)

@@ -46,13 +46,15 @@ def layer_sizes(server):
     return {name: int(size) for name, size in map(str.split, listing.splitlines())}
 
 
+@pytest.mark.quick
 def test_the_block_server_passes_its_tests_on_ublk(lab):
     before = lab.run("ls /sys/class/ublk-char").stdout
-    done = lab.run(f"{block_tests()} ublk::", env={"REQUIRE_LAB_DEVICES": "1"}, timeout=400)
+    done = lab.run(f"{block_tests()} --include-ignored ublk::", timeout=400)
     assert int(re.search(r"test result: ok. (\d+) passed; 0 failed; 0 ignored", done.stdout)[1]) >= 8
     assert set(lab.run("ls /sys/class/ublk-char").stdout.split()) <= set(before.split())
 
 
+@pytest.mark.quick
 @microvm
 def test_firecracker_is_jailed_and_unprivileged_with_its_disk_on_ublk(example):
     sandboxes = example.fork("snap", 2)

@@ -13,6 +13,7 @@ def states(server):
     return {row["id"]: row["state"] for row in server.json("ls")}
 
 
+@pytest.mark.quick
 def test_exec_passes_arguments_bytes_and_the_exit_code_through(example):
     (sandbox,) = example.fork("snap")
     awkward = ["$(echo run)", "two words", "'", "", "--json"]
@@ -23,6 +24,7 @@ def test_exec_passes_arguments_bytes_and_the_exit_code_through(example):
     assert (failed.returncode, failed.stdout, failed.stderr) == (42, "", "oops\n")
 
 
+@pytest.mark.quick
 def test_a_sandbox_ends_at_its_timeout_unless_that_is_moved(example):
     brief, extended = example.fork("snap", 2, "--timeout", "3")
     example.cli("timeout", extended, "1h")
@@ -30,6 +32,7 @@ def test_a_sandbox_ends_at_its_timeout_unless_that_is_moved(example):
     assert "not found" in example.cli("exec", brief, "true", check=False).stderr
 
 
+@pytest.mark.quick
 @pytest.mark.both
 def test_sandboxes_outlive_a_killed_server_and_a_shutdown_pauses_them(own_server):
     server = own_server
@@ -52,6 +55,7 @@ def test_sandboxes_outlive_a_killed_server_and_a_shutdown_pauses_them(own_server
         assert json.loads(server.sh(sandbox, "notes list")) == [sandbox]
 
 
+@pytest.mark.quick
 def test_a_verb_starts_a_server_and_shutdown_leaves_the_host_as_it_was():
     server = Server()
     host = "cat /proc/mounts; ip -br link; nft list ruleset; readlink /proc/[0-9]*/ns/* | sort -u"
@@ -85,6 +89,7 @@ def doctor(*flags):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.quick
 def test_doctor_says_which_backend_works_and_why():
     code, report = doctor("--firecracker", os.devnull)
     assert (code, report["backend"]) == (0, "container")
@@ -107,6 +112,7 @@ def test_doctor_fails_where_all_seems_well_and_a_sandbox_cannot_fork(tmp_path):
     assert list(tmp_path.iterdir()) == [criu]
 
 
+@pytest.mark.quick
 @pytest.mark.alone
 def test_bench_times_each_figure_beside_its_floor_and_leaves_nothing(server, tmp_path):
     settings = variables(server.settings | {"home": tmp_path})

@@ -35,6 +35,7 @@ def mib_in(guest: Guest, path: str) -> float:
     return int(guest.sh(f"stat -c %s {path}")) / (1 << 20)
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_a_sandbox_that_exhausts_its_disk_memory_and_processes_hurts_only_itself(guests: Guests):

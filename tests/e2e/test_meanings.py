@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from authoring import SMALL, plan, read, stamp, statuses
+from harness import eventually
 from image_services import run
 from programs.internet import ECHO
 from test_dev import dev
@@ -25,6 +26,7 @@ def changed(server, text):
     return {name: reason for name, (action, reason) in plan(server, text).items() if action != "keep"}
 
 
+@pytest.mark.quick
 def test_variables_expand_as_in_a_dockerfile_and_a_datasets_text_never_does(team):
     team.file.with_name("rows.jsonl").write_text(json.dumps({"text": "$PATH ${HOME}\\"}))
     team.apply(
@@ -48,6 +50,7 @@ def test_variables_expand_as_in_a_dockerfile_and_a_datasets_text_never_does(team
     assert printed == ["hello", "/opt/venv", "$PATH ${HOME}\\/opt/venv", "$VENV", "$VENV", "default"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -106,6 +109,7 @@ fork "second" from="first" pick="highest" count=1 {{ run "echo second >>/data/lo
 """
 
 
+@pytest.mark.quick
 def test_a_changed_volume_runs_again_what_read_it_and_their_own_writes_do_not(team):
     team.apply(READERS)
     assert (scores(team, "first"), changed(team, READERS)) == ([0], {})
@@ -120,6 +124,35 @@ def test_a_changed_volume_runs_again_what_read_it_and_their_own_writes_do_not(te
         assert changed(team, READERS) == {}
     output(team, "viewer", "rm /data/log")
     assert changed(team, READERS.replace('volume "data"', 'volume "data" output=#true')) == {}
+
+
+@pytest.mark.quick
+def test_a_write_from_outside_during_a_job_runs_it_again_and_its_own_writes_do_not(team):
+    step = "echo ran >>/data/log; until ls /data | grep -q go; do sleep 0.1; done; echo ended >>/data/log"
+    declared = APP + 'volume "data"\n'
+    text = declared + f'fork "job" from="app" count=1 {{ mount "data" "/data"; run "{step}"; }}'
+    team.apply(declared)
+    (listed,) = team.api("GET", "/volumes").raise_for_status().json()
+    volume = team.api("GET", f"/volumes/{listed['volumeID']}").raise_for_status().json()
+
+    def content(method, path):
+        headers = {"Authorization": f"Bearer {volume['token']}"}
+        return team.api(method, f"/volumecontent/{volume['volumeID']}/file", params={"path": path}, headers=headers)
+
+    team.file.write_text(text)
+    with team.popen("apply", team.file) as applying:
+        try:
+            eventually(lambda: content("GET", "/log").is_success)
+            content("PUT", "/go").raise_for_status()
+            assert applying.wait(180) == 0
+        finally:
+            applying.kill()
+    changes = changed(team, text)
+    assert changes.keys() == {"job"} and 'volume "data"' in changes["job"]
+
+    team.apply(text)
+    assert changed(team, text) == {}, "this time only the job wrote"
+    assert content("GET", "/log").text.split() == ["ran", "ended"] * 2
 
 
 def test_jobs_that_write_to_one_volume_come_to_rest(team):

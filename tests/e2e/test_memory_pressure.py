@@ -60,6 +60,7 @@ def confined():
         cgroup.rmdir()
 
 
+@pytest.mark.quick
 def test_six_sandboxes_that_outgrow_their_cgroup_take_turns_and_none_is_killed(confined):
     server, cgroup = confined
     server.apply(FILE)

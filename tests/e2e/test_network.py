@@ -107,6 +107,7 @@ def guests(server: Server) -> Iterator[Guests]:
         yield guests
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.parametrize("name", TABLE)
 def test_a_policy_holds_after_a_fork_a_pause_and_a_change(name: str, server: Server, request: pytest.FixtureRequest):
@@ -127,6 +128,7 @@ def test_a_policy_holds_after_a_fork_a_pause_and_a_change(name: str, server: Ser
     assert_reaches(child, row.reached, "once changed back")
 
 
+@pytest.mark.quick
 @pytest.mark.both
 def test_one_sandbox_goes_through_every_requested_policy_and_never_reaches_the_host_or_a_sibling(guests: Guests):
     guest, sibling = guests.create(), guests.create("model")
@@ -176,6 +178,7 @@ def test_without_internet_access_nothing_is_reached_and_ipv6_has_no_way_out(gues
     assert interfaces == {"lo"}
 
 
+@pytest.mark.quick
 def test_a_bad_rule_is_refused_and_the_old_policy_stands(guests: Guests):
     guest = guests.create(network={"denyOut": ["203.0.113.10"]})
     answer = guest.server.api("PUT", f"/sandboxes/{guest.id}/network", json={"allowOut": ["http://alpha.test/x"]})

@@ -55,6 +55,7 @@ def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_harms_nothing(smal
     assert server.sh(server.fork("later")[0], "sha256sum </data") == digest
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("signal", "cause"), [("KILL", "killed by signal 9"), ("STOP", "it hung")])
 def test_a_sandbox_that_dies_or_hangs_is_reported_and_cleared_away(new_server, signal, cause):
     server = new_server(hang_timeout="3s")
@@ -88,6 +89,7 @@ def test_no_guest_notices_that_the_block_server_is_killed(example):
     assert example.host(servers).split() not in ([], [killed])
 
 
+@pytest.mark.quick
 def test_logs_show_events_and_output_and_metrics_count_them(new_server):
     server = new_server(log="aenv=debug")
     text = f'template "app" {{ {SMALL}; run "touch /a"; start "echo serving; exec sleep infinity"; }}\n'

@@ -44,6 +44,7 @@ def assert_applies_and_forks(shell, prefix, example):
     assert Path(program.strip()) == prefix / "bin/aenv"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["tarball", "deb"])
 def test_a_package_installs_a_program_that_applies_and_forks(kind, packages, shell, tmp_path):
     prefix = tmp_path / "a root/usr"
@@ -76,6 +77,7 @@ def test_cargo_installs_it_from_a_git_url(shell, tmp_path):
     assert_applies_and_forks(shell, prefix, clone / "examples/envs.aenv.kdl")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md"])
 def test_the_commands_of_the_manual_run(page, shell, tmp_path):
     blocks = re.findall(r"^```(sh|kdl) ?(\S*)\n(.*?)^```$", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)

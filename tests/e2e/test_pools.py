@@ -29,6 +29,7 @@ def guests(server):
     return {path.rpartition("/")[2] for path in paths.split()}
 
 
+@pytest.mark.quick(every_case=True)
 def test_the_sdk_is_served_from_the_pool_which_refills(example):
     eventually(lambda: pool(example, "rollouts")["ready"] == 4, 300)
     spares = guests(example)
@@ -56,6 +57,7 @@ def test_a_used_sandbox_never_goes_back(example):
     assert len(seen) == 5
 
 
+@pytest.mark.quick
 @pytest.mark.slow_in_lab
 def test_once_apply_returns_no_claim_gets_the_old_version(server):
     text = """

@@ -17,6 +17,7 @@ def ready(team):
     return sum(row["ready"] for row in status["pools"] + status["spares"])
 
 
+@pytest.mark.quick
 def test_the_limit_counts_a_pools_spares_and_they_give_way_to_callers(team):
     team.apply(limited(team, 2) + 'snapshot "other" from="app" { run "true"; }\npool "many" from="other" warm=20')
     assert ready(team) == 2 and "is 2" in eventually(lambda: team.json("status")["pools"][0]["error"])

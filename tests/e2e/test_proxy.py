@@ -76,6 +76,7 @@ def test_64_forks_each_serve_their_own_answer_on_one_port(guests: Guests, site: 
     assert answers == [child.id for child in children] and len(set(answers)) == 64
 
 
+@pytest.mark.quick
 @pytest.mark.both
 def test_websockets_and_events_stream_before_and_after_a_fork(guests: Guests, site: Guest):
     assert_streams(site)
@@ -97,6 +98,7 @@ def test_a_page_with_a_module_a_fetch_and_a_websocket_loads_in_chromium(site: Gu
     assert f'<p id="result">hello from {site.id}</p>' in shown.stdout, shown.stderr
 
 
+@pytest.mark.quick
 def test_every_way_of_naming_a_port_leads_to_it(site: Guest):
     url, path = site.server.url, "/request?a=%20b&c"
     routing = {"E2b-Sandbox-Id": site.id, "E2b-Sandbox-Port": str(PORT)}
@@ -124,6 +126,7 @@ def test_a_server_is_found_wherever_it_is_bound_and_a_closed_port_says_so(guests
         assert response.status_code == status and words in response.json()["message"]
 
 
+@pytest.mark.quick
 def test_a_private_sandbox_needs_its_token_and_never_sees_a_credential(guests: Guests):
     guest, other = guests.create(network={"allowPublicTraffic": False}), guests.create()
     guest.serve("127.0.0.1", PORT)
@@ -138,6 +141,7 @@ def test_a_private_sandbox_needs_its_token_and_never_sees_a_credential(guests: G
         assert "/request" in seen and secret not in seen
 
 
+@pytest.mark.quick
 def test_a_request_wakes_a_paused_sandbox_only_if_it_may(guests: Guests, site: Guest):
     sleeper = guests.create(autoPause=True, autoResume={"enabled": True}, network={"allowPublicTraffic": False})
     sleeper.serve("127.0.0.1", PORT)

@@ -65,6 +65,7 @@ def test_a_dockerfile_is_built_again_once_its_base_has_moved(
         refreshes(server, 'template "app" { from dockerfile="context/Dockerfile"; }', publish_image)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "flags"), [("envs.aenv.kdl", []), ("renamed.aenv.kdl", ["--adopt"])])
 def test_pins_follow_a_file_to_another_path(server, team, registry, prefix, publish_image, tmp_path, name, flags):
     project = team.json("status")["project"]

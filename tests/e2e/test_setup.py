@@ -99,6 +99,7 @@ def test_lab_setup_installs_a_release_only_if_it_matches_its_checksum_and_none_i
     assert mirror.requests() == requests + 2
 
 
+@pytest.mark.quick
 def test_without_virtualisation_setup_downloads_nothing_and_doctor_says_why(tmp_path):
     if re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()):
         pytest.skip("this processor offers virtualisation")

@@ -98,6 +98,7 @@ def test_a_thousand_children_of_a_gib_answer(own_server):
     print(f"{own_mib(server, children[-1]):.1f} MiB of their own")
 
 
+@pytest.mark.quick
 def test_children_keep_their_memory_when_the_holders_are_killed_and_later_ones_share_again(own_server):
     server, api = own_server, Direct(own_server)
     server.apply(template(64))

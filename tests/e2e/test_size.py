@@ -35,6 +35,7 @@ def memory_mib(server, sandbox):
     return [int(kib) // 1024 for kib in server.sh(sandbox, MEMINFO).split()]
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_programs_count_the_sandboxs_processors_and_memory(server):

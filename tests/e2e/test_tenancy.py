@@ -176,11 +176,13 @@ def call(world, caller, route, *, headers=None, params=None, **more):
     return caller.api(method, path, content=text, headers=headers, params=params)
 
 
+@pytest.mark.quick
 def test_the_walk_knows_every_route(world):
     paths = world.admin.api("GET", "/openapi.json").json()["paths"]
     assert {f"{method.upper()} {path}" for path, item in paths.items() for method in item} == set(ROUTES)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("project", ["prod.dev", "prod.dev.dev", "stranger"])
 def test_no_route_reads_or_changes_another_projects_things(world, project):
     intruder = world.admin.project(project)

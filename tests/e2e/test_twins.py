@@ -14,6 +14,7 @@ def noticed(server, sandbox):
     return [line for line in lines if not line.endswith(":unnoticed")]
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_no_program_notices_a_fork_a_fork_of_a_fork_or_a_pause(server):

@@ -21,6 +21,7 @@ def used_mib(server):
     return int(server.host(f"du -smx {server.home}/volumes").split()[0])
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_a_volume_holds_no_more_than_its_size_and_grows_with_the_setting(backend, request, monkeypatch):

@@ -81,6 +81,7 @@ def test_exec_fails_if_output_was_lost_all_the_same(server, sdk, example):
     assert (client.returncode, b"bytes of the command's output were lost" in complaint) == (125, True)
 
 
+@pytest.mark.quick
 def test_fork_gives_long_and_binary_output_whole(example):
     script = r"printf 'first\377\r\n'; head -c 17000000 /dev/zero | tr '\0' x"
     done = example.cli("fork", "py", "--rm", "--", "sh", "-c", script, text=False)

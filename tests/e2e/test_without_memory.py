@@ -35,6 +35,7 @@ def keeper(server):
     return sandbox
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_a_paused_sandbox_is_forked_and_snapshotted_without_waking(team):
@@ -61,6 +62,7 @@ def test_a_paused_sandbox_is_forked_and_snapshotted_without_waking(team):
     team.cli("template", "rm", "whole", "files")
 
 
+@pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
 def test_without_memory_the_files_are_kept_and_a_failing_on_fork_stops_nothing(team):

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 missing=()
-for tool in chromium:chromium ip:iproute2 openssl:openssl; do
+for tool in chromium:chromium ip:iproute2 iptables-legacy:iptables openssl:openssl; do
     command -v "${tool%:*}" >/dev/null || missing+=("${tool#*:}")
 done
 if [ ${#missing[@]} -gt 0 ]; then
