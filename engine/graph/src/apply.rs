@@ -321,6 +321,6 @@ impl Apply {
 
     async fn define(&self, planned: &Planned, target: Option<Target>, outcome: Outcome) -> Result<()> {
         let definitions = vec![self.definition(planned, target, outcome)];
-        Ok(self.graph.control().pools.define(&self.project, definitions, self.intent.options.adopt).await?)
+        self.graph.control().pools.define(&self.project, definitions, self.intent.options.adopt).await
     }
 }

@@ -17,6 +17,6 @@ impl Graph {
     /// A file that cannot be mirrored is removed, so that nobody is told that the server has it.
     pub(crate) async fn mirror(&self, file: &Path) -> Result<()> {
         let Some(mirror) = &self.0.mirror else { return Ok(()) };
-        Ok(mirror.keep(file).await.inspect_err(|_| drop(std::fs::remove_file(file)))?)
+        mirror.keep(file).await.inspect_err(|_| drop(std::fs::remove_file(file)))
     }
 }

@@ -100,6 +100,6 @@ impl Pins<'_> {
     pub async fn resolve(self, recipe: &Recipe, reference: &str, credentials: Option<Credentials>) -> Result<String> {
         let source = ImageSource::Registry { reference: reference.to_owned(), credentials };
         let source = self.graph.control().projects.image_source(self.project, recipe.authority(), source)?;
-        Ok(self.graph.control().snapshots.resolve_image(source).await?)
+        self.graph.control().snapshots.resolve_image(source).await
     }
 }

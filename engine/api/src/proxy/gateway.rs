@@ -109,7 +109,7 @@ impl Gateway {
         let client = prepare(&mut request, port != ENVD_PORT);
         let sent = async {
             if port == ENVD_PORT {
-                return Ok(node.envd(sandbox.id.clone(), request).await?);
+                return node.envd(sandbox.id.clone(), request).await;
             }
             set_forwarded(self.config.scheme(), sandbox, port, request.headers_mut());
             // No connection is kept, since a gateway does not hear of the captures that would cut it.

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use aenv_control::{Profile, Target};
+use aenv_control::{BuildStatus, Profile, Target, Version};
 use aenv_node_api::SnapshotId;
 
 use super::*;
@@ -47,7 +47,7 @@ impl Observed {
                 self.volumes.insert(name, Some(file.into()));
                 continue;
             }
-            let target_of = |name: &str| self.names[name].definition.target.clone();
+            let target_of = |name: &str| self.names[name].declared_target().cloned();
             let target = match recipe.kind {
                 _ if node.is_deferred() => None,
                 Kind::Fork => None,
@@ -57,13 +57,27 @@ impl Observed {
             };
             let children = recipe.fork.as_ref().filter(|fork| !fork.is_job).map_or(0, |fork| fork.count);
             self.children.insert(children_owner(&name, node.keys.build), children);
-            self.define(definition(node, Some(file), file.into(), target, Outcome { children, ..Outcome::default() }));
+            self.define(definition(node, Some(file), file.into(), Outcome { children, ..Outcome::default() }), target);
         }
     }
 
-    fn define(&mut self, definition: aenv_control::Definition) {
-        let (name, now) = (definition.name.clone(), chrono::Utc::now());
-        let entry = Entry { id: name.clone(), definition, builds: Vec::new(), created_at: now, updated_at: now };
+    fn define(&mut self, definition: aenv_control::Definition, target: Option<Target>) {
+        let name = definition.name.clone();
+        let now = chrono::Utc::now();
+        let declared = target.map(|target| Version {
+            id: target.snapshot.to_string(),
+            status: BuildStatus::Ready,
+            tags: [DEFAULT_TAG.to_owned()].into(),
+            machine: target.profile.machine,
+            target: Some(target),
+            error: None,
+            sandbox: None,
+            is_declared: true,
+            created_at: now,
+            finished_at: Some(now),
+        });
+        let versions = declared.into_iter().collect();
+        let entry = Entry { id: name.clone(), definition, versions, created_at: now, updated_at: now };
         self.names.insert(name, Arc::new(entry));
     }
 

@@ -202,7 +202,7 @@ impl Job<'_> {
     }
 
     async fn work_in(&self, sandbox: &WorkSandbox, child: &Child<'_>) -> Result<Ending, Setback> {
-        let guest = Guest { quiet: true, ..Guest::new(self.work, &sandbox) };
+        let guest = Guest { quiet: true, ..Guest::new(self.work, sandbox) };
         let mut result = child.blank.clone();
         let mut ending = match self.steps_and_score(&guest, sandbox, &mut result).await {
             Ok(snapshot) => Ending { result, snapshot },

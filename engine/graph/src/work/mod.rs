@@ -117,7 +117,7 @@ impl Work {
         let mut resolving = std::pin::pin!(self.or_cancel(self.graph.control().names.resolve(&self.project, name)));
         loop {
             tokio::select! {
-                held = &mut resolving => return Ok(held??),
+                held = &mut resolving => return held?,
                 line = lines.recv() => match line {
                     Ok(line) if line.name == name && [&self.project, &Project::built_in()].contains(&&line.project) => {
                         self.line(format!("{name}: {}", line.text));
@@ -161,12 +161,12 @@ impl Work {
 
     async fn launch(&self, snapshot: &SnapshotRef, profile: Profile, options: WorkOptions) -> Result<WorkSandbox> {
         let target = Target { snapshot: snapshot.id().clone(), profile: self.recipe.with_build_needs(profile) };
-        Ok(self.or_cancel(self.graph.control().starts.start_work(&self.project, &target, options)).await??)
+        self.or_cancel(self.graph.control().starts.start_work(&self.project, &target, options)).await?
     }
 
     /// Not cancelled: what it captures has been paid for.
     async fn capture(&self, sandbox: &WorkSandbox, kind: CaptureKind) -> Result<SnapshotRef> {
-        guest::Guest::new(self, &sandbox).check_host_disk().await?;
+        guest::Guest::new(self, sandbox).check_host_disk().await?;
         sandbox.capture(kind).await
     }
 }

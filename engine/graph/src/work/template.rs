@@ -160,7 +160,7 @@ impl Builder<'_> {
         };
         let sandbox = self.sandbox.insert(sandbox);
         self.saw_secret |= matches!(op, Op::Run { secrets, .. } if !secrets.is_empty());
-        if Guest::new(work, &sandbox).perform(op, &defaults).await?.changed_files {
+        if Guest::new(work, sandbox).perform(op, &defaults).await?.changed_files {
             self.files = work.capture(sandbox, CaptureKind::Step).await?;
         }
         control.snapshots.hold(holder, self.files.clone()).await
@@ -205,7 +205,7 @@ impl Builder<'_> {
             service.ready.clone_from(&recipe.ready);
         }
         let of_service = Defaults { user: service.user.clone(), workdir: service.workdir.clone(), ..defaults.clone() };
-        Guest::new(work, &sandbox).bring_up(service.start.as_ref(), &service.ready, &of_service).await?;
+        Guest::new(work, sandbox).bring_up(service.start.as_ref(), &service.ready, &of_service).await?;
 
         work.step("capturing".to_owned(), false);
         let reference = work.capture(sandbox, CaptureKind::Memory).await?;
