@@ -6,7 +6,6 @@ mod client;
 mod dashboard;
 mod files;
 mod host;
-mod image_settings;
 mod interrupt;
 mod nodes;
 mod output;

@@ -22,7 +22,7 @@ struct NewTemplate {
     #[arg(long, value_parser = arguments::name)]
     name: Option<String>,
     /// Its sandboxes' processors
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=i64::from(aenv_dsl::limits::CPUS)))]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=i64::from(*aenv_model::Machine::CPUS.end())))]
     cpus: Option<u32>,
     /// Its sandboxes' memory, such as 2GiB
     #[arg(long, value_name = "SIZE", value_parser = aenv_dsl::parse_size)]

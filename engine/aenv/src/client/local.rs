@@ -20,6 +20,8 @@ use crate::settings::Settings;
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(10);
 const LOG_LINES: usize = 20;
+/// How the line begins that tells the user of a start.
+pub const STARTING: &str = "Starting a server";
 
 /// `server.json`
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,7 +79,7 @@ pub async fn find_or_start(settings: &Settings, secrets: &[&str]) -> Result<Serv
     }
     let unusable = || format!("cannot use the home {}: run as root, or set AENV_HOME or AENV_URL", home.display());
     DirBuilder::new().recursive(true).mode(0o700).create(home).with_context(unusable)?;
-    let turn = open_private(&home.join("start.lock")).with_context(unusable)?;
+    let start_lock = open_private(&home.join("start.lock")).with_context(unusable)?;
     let log_path = home.join("server.log");
     let deadline = Instant::now() + START_TIMEOUT;
     let mut started: Option<(Child, u64)> = None;
@@ -96,12 +98,14 @@ pub async fn find_or_start(settings: &Settings, secrets: &[&str]) -> Result<Serv
                 Some(status) => bail!("the server ended as it started ({status}){}", log_tail(&log_path, *log_start)),
                 None => {}
             },
-            None if turn.try_lock().is_ok() && !is_locked(home) => {
-                let log = open_private(&log_path).with_context(unusable)?;
-                let log_start = log.metadata()?.len();
-                started = Some((spawn(settings, secrets, log)?, log_start));
+            None => {
+                let is_starter = start_lock.try_lock().is_ok();
+                if is_starter && !is_locked(home) {
+                    let log = open_private(&log_path).with_context(unusable)?;
+                    let log_start = log.metadata()?.len();
+                    started = Some((spawn(settings, secrets, log)?, log_start));
+                }
             }
-            None => {}
         }
         if Instant::now() > deadline {
             let log_start = started.map_or(0, |(_, log_start)| log_start);
@@ -137,7 +141,7 @@ fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
             nix::unistd::setsid().map(drop).map_err(Into::into)
         });
     }
-    crate::output::note!("Starting a server in {}", settings.home.display());
+    crate::output::note!("{STARTING} in {}", settings.home.display());
     command.spawn().context("cannot start the server")
 }
 

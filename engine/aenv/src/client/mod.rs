@@ -8,6 +8,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
@@ -35,7 +36,7 @@ pub struct Refusal {
     pub status: StatusCode,
     pub message: String,
     /// Where the file that was sent is at fault.
-    pub place: Option<aenv_dsl::Place>,
+    pub place: Option<aenv_model::Place>,
 }
 
 impl fmt::Display for Refusal {
@@ -160,8 +161,12 @@ impl Api {
         Err(refusal.into())
     }
 
+    pub async fn bytes(&self, request: RequestBuilder) -> Result<Bytes> {
+        self.send(request).await?.bytes().await.map_err(|error| self.unreachable(error))
+    }
+
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let body = self.send(request).await?.bytes().await.map_err(|error| self.unreachable(error))?;
+        let body = self.bytes(request).await?;
         serde_json::from_slice(&body).with_context(|| format!("{} did not answer as an aenv server does", self.url()))
     }
 

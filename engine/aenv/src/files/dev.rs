@@ -98,11 +98,8 @@ impl Dev {
                 watched = loaded.watched;
                 continue;
             }
-            if let Err(error) = self.begin_round(loaded, change, settings, session).await
-                && std::mem::replace(&mut session.complaint, error.to_string()) != session.complaint
-            {
-                output::report(&error);
-                note!("Nothing was applied, and the last good version keeps serving. Waiting for a change.");
+            if let Err(error) = self.begin_round(loaded, change, settings, session).await {
+                session.complain(&error);
             }
             change = changes.next().await;
         }
@@ -152,6 +149,17 @@ impl Dev {
 }
 
 impl Session {
+    /// Prints nothing if it would only repeat itself.
+    fn complain(&mut self, error: &anyhow::Error) {
+        let complaint = error.to_string();
+        if complaint == self.complaint {
+            return;
+        }
+        self.complaint = complaint;
+        output::report(error);
+        note!("Nothing was applied, and the last good version keeps serving. Waiting for a change.");
+    }
+
     /// Saving a file again, unchanged, retries a round that failed.
     async fn is_current(&mut self, request: &[u8], change: Change) -> bool {
         if let Some(round) = self.round.take_if(|round| round.task.is_finished()) {

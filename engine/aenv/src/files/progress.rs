@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aenv_dsl::{Diagnostic, Kind, Loaded};
-use aenv_graph::wire::{Action, Change, ChildResult, Event, Failure};
+use aenv_graph::wire::{Action, Change, ChildResult, Event};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -146,7 +146,8 @@ impl<'a> Progress<'a> {
     }
 
     fn ended(&mut self, kind: Kind, name: &str, status: &'static str) -> Option<&mut Outcome> {
-        if let (Some((bar, _)), Some(live)) = (self.bars.remove(name), &self.live) {
+        let removed = self.bars.remove(name);
+        if let Some(((bar, _), live)) = removed.zip(self.live.as_ref()) {
             bar.finish_and_clear();
             live.remove(&bar);
         }
@@ -155,7 +156,7 @@ impl<'a> Progress<'a> {
         Some(outcome)
     }
 
-    fn failed(&mut self, kind: Kind, name: &str, failure: Failure) {
+    fn failed(&mut self, kind: Kind, name: &str, failure: aenv_model::Error) {
         let lines: Vec<_> = failure.message.lines().map(plain).collect();
         let message = format!("the {kind} {name} failed: {}", lines.join("\n"));
         let label = failure.exit_code.map(|code| format!("exit code {code}")).unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use aenv_dsl::Isolation;
 use aenv_node::{Host, Layout};
-use aenv_model::{BackendKind};
+use aenv_model::BackendKind;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{container, firecracker};

@@ -7,7 +7,7 @@ use aenv_backend::Backend;
 use aenv_container::{Config, Containers, Criu};
 use anyhow::{Context, Result, ensure};
 
-use super::{cache_dir, find_program, helper};
+use super::{find_program, helper};
 use crate::settings::Settings;
 
 pub fn directory(home: &Path) -> PathBuf {
@@ -16,7 +16,7 @@ pub fn directory(home: &Path) -> PathBuf {
 
 /// Where `setup` puts the CRIU that it builds.
 pub fn built_criu(settings: &Settings) -> PathBuf {
-    cache_dir(settings).join("bin/criu")
+    settings.cache_dir.join("bin/criu")
 }
 
 /// A CRIU that is recent enough.

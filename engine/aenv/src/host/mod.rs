@@ -14,7 +14,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use aenv_image::ImagesConfig;
+use aenv_dsl::Isolation;
+use aenv_image::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 use anyhow::{Result, ensure};
 
 use self::backend_choice::choose_backend;
@@ -46,16 +47,37 @@ pub fn run_helper() -> Option<ExitCode> {
     Some(main(args.collect()))
 }
 
-pub fn cache_dir(settings: &Settings) -> PathBuf {
-    settings.cache_dir.clone().unwrap_or_else(|| "/var/cache/aenv".into())
+fn images_config(settings: &Settings) -> ImagesConfig {
+    let settings = settings.clone();
+    // These have read Docker's own variables.
+    let defaults = ImagesConfig::new(helper("convert"));
+    ImagesConfig {
+        cache_dir: settings.cache_dir,
+        cache_bytes: settings.cache_bytes,
+        debian_mirror: settings.debian_mirror,
+        buildkit_host: settings.buildkit_host.or(defaults.buildkit_host),
+        docker_host: settings.docker_host.or(defaults.docker_host),
+        registry: RegistryConfig {
+            mirrors: settings.registry_mirrors,
+            plain_http: settings.plain_http,
+            ca_files: Vec::from_iter(settings.registry_ca),
+            docker_config: settings.docker_config.or(defaults.registry.docker_config),
+            timeout: settings.registry_timeout,
+            ..defaults.registry
+        },
+        overlaybd_registries: settings.overlaybd_registries,
+        object_store: settings.object_store.map(|url| ObjectStoreConfig { url, endpoint: settings.s3_endpoint }),
+        ..defaults
+    }
 }
 
-fn images_config(settings: &Settings) -> ImagesConfig {
-    ImagesConfig {
-        cache_dir: cache_dir(settings),
-        debian_mirror: settings.debian_mirror.clone(),
-        helper: helper("convert"),
-        ..settings.images.clone()
+fn control_config(settings: &Settings, home: PathBuf) -> aenv_control::Config {
+    aenv_control::Config {
+        home,
+        require_vm: settings.isolation == Some(Isolation::Vm),
+        api_key: settings.api_key.clone(),
+        open_ranges: settings.open_ranges.clone(),
+        built_in: aenv_graph::built_in_names(),
     }
 }
 

@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use aenv_cluster::{gateway, node, scheduler};
-use aenv_dsl::Isolation;
 use aenv_image::{Images, LayerStore};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::serve::{listen, lock, open_node, start_logging, tls};
-use super::{images_config, require_root};
+use super::{control_config, images_config, require_root};
 use crate::interrupt::Interrupts;
 use crate::settings::Settings;
 
@@ -73,16 +72,11 @@ impl Cluster {
                     settings.api_key.is_some(),
                     "every scheduler needs the same administrator's key: set AENV_API_KEY"
                 );
-                let (object_store, (home, _lock)) = (object_store(settings)?, own_home(settings).await?);
+                let object_store = object_store(settings)?;
+                let (home, _lock) = own_home(settings).await?;
                 let images = Images::new(LayerStore::new(home.join("layers"))?, images_config(settings))?;
                 let bucket = images.bucket().context("the object store cannot be used")?.clone();
-                let require_vm = settings.isolation == Some(Isolation::Vm);
-                let control = aenv_control::Config {
-                    home,
-                    require_vm,
-                    api_key: settings.api_key.clone(),
-                    open_ranges: settings.open_ranges.clone(),
-                };
+                let control = control_config(settings, home);
                 let options = scheduler::Options { control, api, bucket, object_store, node_pods: self.node_pods };
                 scheduler::serve(listener, config, options, terminate).await
             }
@@ -122,9 +116,9 @@ impl Cluster {
 }
 
 fn object_store(settings: &Settings) -> Result<String> {
-    let store = settings.images.object_store.as_ref();
+    let store = settings.object_store.as_ref();
     let store = store.context("a cluster moves snapshots through S3: set AENV_OBJECT_STORE to s3://BUCKET/PREFIX")?;
-    Ok(store.url.trim_end_matches('/').to_owned())
+    Ok(store.trim_end_matches('/').to_owned())
 }
 
 /// A role deletes from its home whatever the cluster does not know, so it must not be a whole server's.

@@ -9,17 +9,17 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_control::Control;
-use aenv_dsl::Isolation;
-use aenv_node::{Host, Layout, LocalNode};
-use aenv_model::{BackendKind};
+use aenv_control::{Catalog, Control};
+use aenv_graph::Graph;
+use aenv_model::BackendKind;
+use aenv_node::{Capacity, Host, Layout, LocalNode};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing_subscriber::EnvFilter;
 
-use super::{choose_backend, container, firecracker, helper, images_config, require_root};
+use super::{choose_backend, container, control_config, firecracker, helper, images_config, require_root};
 use crate::client::local::ServerRecord;
 use crate::client::pinned;
 use crate::interrupt::Interrupts;
@@ -126,9 +126,13 @@ pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalN
             reason,
             images: images_config(settings),
             hang_timeout: settings.hang_timeout,
-            capacity: settings.capacity,
+            capacity: Capacity {
+                max_sandboxes: settings.max_sandboxes,
+                reserve_memory_mib: settings.reserve_memory_mib,
+                reserve_disk_mib: settings.reserve_disk_mib,
+            },
             min_free_bytes: settings.min_free_bytes,
-            volume_size: settings.volume_size,
+            volume_size: settings.volume_size.unwrap_or_default(),
         };
         LocalNode::open(config, host.clone(), backend).await
     };
@@ -148,28 +152,25 @@ async fn serve(
     node: LocalNode,
     interrupts: &mut Interrupts,
 ) -> Result<()> {
-    let config = aenv_control::Config {
-        home: home.to_owned(),
-        require_vm: settings.isolation == Some(Isolation::Vm),
-        api_key: settings.api_key.clone(),
-        open_ranges: settings.open_ranges.clone(),
-    };
-    let control = Control::open(config, Arc::new(node)).await?;
+    let catalog = Catalog::in_home(home).await?;
+    let config = control_config(settings, home.to_owned());
+    let (control, requests) = Control::open(config, Arc::new(node), catalog.clone()).await?;
     let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
     let served = async {
         let certificate = settings.tls_certificate.as_deref().map(pinned::fingerprint).transpose()?;
         let config = aenv_api::Config { domain: settings.domain.clone(), tls, cluster: None };
-        let api = aenv_api::Api::open(control.clone(), config).await?;
+        let graph = Graph::open(control.clone(), catalog, requests, home, None).await?;
         let record = ServerRecord { pid: std::process::id(), url: url.clone(), certificate };
         announce(home, &record).context("cannot write server.json")?;
         tracing::info!("listening at {url}");
-        anyhow::Ok(api.serve(listener, async { _ = interrupts.next().await }).await)
+        let terminate = async { _ = interrupts.next().await };
+        aenv_api::serve(listener, control.clone(), graph, config, terminate).await
     };
     match served.await {
         Ok(aenv_api::Exit::Shutdown) => tracing::info!("shut down"),
         Ok(aenv_api::Exit::Terminated) => tracing::info!("stopped; sandboxes run on, for the next server to adopt"),
         Err(error) => {
-            control.stop().await;
+            control.sandboxes.stop().await;
             return Err(error);
         }
     }

@@ -6,12 +6,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use aenv_model::{BackendKind};
+use aenv_model::BackendKind;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::find_program;
+use crate::client::local;
 use crate::interrupt::Interrupts;
 use crate::output;
 use crate::settings::Settings;
@@ -74,7 +75,7 @@ impl Trial {
         let done = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await?;
         if !done.status.success() {
             let complaint = String::from_utf8_lossy(&done.stderr);
-            let words = complaint.lines().filter(|line| !line.starts_with("Starting a server"));
+            let words = complaint.lines().filter(|line| !line.starts_with(local::STARTING));
             bail!(output::plain(&words.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ")).to_string());
         }
         Ok(String::from_utf8_lossy(&done.stdout).into_owned())

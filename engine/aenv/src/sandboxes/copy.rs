@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use aenv_guest::{Client, Command, Extract, FileType, Pack};
-use aenv_model::{ErrorKind};
-use aenv_node_api::{SandboxId};
+use aenv_model::ErrorKind;
+use aenv_node_api::SandboxId;
 use anyhow::{Context, Result, bail, ensure};
 use axum::body::Body;
 use clap::Args;

@@ -14,7 +14,7 @@ use aenv_envd_embed::ENVD;
 use aenv_firecracker::{Config, Kernel, MicroVms, Programs, boot_a_guest, check_cpu};
 use anyhow::{Context, Result, ensure};
 
-use super::{cache_dir, find_program};
+use super::find_program;
 use crate::settings::{BackendChoice, Settings};
 
 /// Linux 6.3 to 6.14 count all ublk devices against this, which starts at 64.
@@ -27,7 +27,7 @@ fn directory(home: &Path) -> PathBuf {
 
 /// Where `setup` puts the kernel and the programs that it gets.
 fn downloads(settings: &Settings) -> PathBuf {
-    cache_dir(settings).join("firecracker")
+    settings.cache_dir.join("firecracker")
 }
 
 fn locate_firecracker(settings: &Settings) -> Option<PathBuf> {

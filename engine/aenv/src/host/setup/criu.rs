@@ -8,7 +8,7 @@ use aenv_container::{CRIU_CHANGES, Criu, PINNED_CRIU};
 use anyhow::{Context, Result, ensure};
 
 use super::apt::{self, run};
-use crate::host::{cache_dir, container};
+use crate::host::container;
 use crate::output::note;
 use crate::settings::Settings;
 
@@ -38,7 +38,7 @@ pub fn build(settings: &Settings) -> Result<()> {
     note!("Building CRIU from Debian's source package, which takes about a minute");
     let target = container::built_criu(settings);
     fs::create_dir_all(target.with_file_name(""))?;
-    let work = tempfile::tempdir_in(cache_dir(settings))?;
+    let work = tempfile::tempdir_in(&settings.cache_dir)?;
     apt::download_source("criu", settings.debian_mirror.as_deref(), work.path())?;
 
     let is_upstream = |name: &str| name.contains(".orig.tar.") && !name.ends_with(".asc");

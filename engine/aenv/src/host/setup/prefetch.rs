@@ -8,14 +8,14 @@ use aenv_image::{Images, LayerStore};
 use aenv_node_api::ImageSource;
 use anyhow::Result;
 
-use crate::host::{cache_dir, images_config};
+use crate::host::images_config;
 use crate::output::{self, note};
 use crate::settings::Settings;
 
 /// `source` is a file, or the name of a built-in template.
 pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
-    std::fs::create_dir_all(cache_dir(settings))?;
-    let scratch = tempfile::tempdir_in(cache_dir(settings))?;
+    std::fs::create_dir_all(&settings.cache_dir)?;
+    let scratch = tempfile::tempdir_in(&settings.cache_dir)?;
     let nodes = if BUILT_IN_TEMPLATES.contains(&source) {
         let specs = aenv_graph::builtin_specs(&scratch.path().join("files"))?;
         specs.into_iter().flat_map(|spec| spec.nodes).filter(|node| node.name == source).collect()

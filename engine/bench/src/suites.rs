@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-use super::bare::Bare;
-use super::peers::{Docker, Files, Gvisor};
-use super::report::Row;
-use super::subject::Subject;
-use super::templates::{CHANGE_HEAP, CHANGE_LARGE_FILE, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES};
-use super::timing::{compare, repeat, run};
-use crate::output::note;
-use crate::settings::Settings;
+use crate::bare::Bare;
+use crate::peers::{Docker, Files, Gvisor};
+use crate::report::Row;
+use crate::subject::Subject;
+use crate::templates::{CHANGE_HEAP, CHANGE_LARGE_FILE, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES};
+use crate::timing::{compare, repeat, run};
+use crate::{Server, Setup, note};
 
 /// A single sandbox is quick to time, so it is timed this many times a round.
 const SINGLES_A_ROUND: u32 = 6;
@@ -21,7 +20,7 @@ const MEDIUM: Template = Template::Server(256);
 const LARGE: Template = Template::Server(1024);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Suite {
+enum Suite {
     /// Claims, starts, a resume and a fork, beside bare CRIU or bare Firecracker
     Floor,
     /// Forks, snapshots and pauses with heaps of 256 MiB and 1 GiB
@@ -36,6 +35,9 @@ pub enum Suite {
 
 #[derive(Args)]
 pub struct Options {
+    /// What to measure
+    #[arg(long = "suite", value_name = "NAME", value_enum, value_delimiter = ',', default_value = "floor")]
+    suites: Vec<Suite>,
     /// How many times to take each fork, after one to warm up
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
@@ -51,15 +53,17 @@ pub struct Options {
 }
 
 struct Run<'a> {
-    settings: &'a Settings,
+    setup: &'a Setup<'a>,
     options: &'a Options,
-    subject: Subject,
+    subject: Subject<'a>,
     singles: u32,
 }
 
-pub async fn measure(suites: &[Suite], options: &Options, settings: &Settings) -> Result<Vec<Row>> {
-    let subject = Subject::start(settings).await?;
-    let run = Run { settings, options, subject, singles: options.rounds * SINGLES_A_ROUND };
+/// The server must be the benchmark's own: all of its sandboxes are deleted.
+pub async fn measure(options: &Options, server: &dyn Server, setup: &Setup<'_>) -> Result<Vec<Row>> {
+    let suites = &options.suites;
+    let subject = Subject { server, home: &setup.home };
+    let run = Run { setup, options, subject, singles: options.rounds * SINGLES_A_ROUND };
     let bare = run.add(SMALL).await?;
     let mut rows = Vec::new();
     for suite in Suite::value_variants().iter().filter(|suite| suites.contains(suite)) {
@@ -81,7 +85,7 @@ pub async fn measure(suites: &[Suite], options: &Options, settings: &Settings) -
 
 impl Run<'_> {
     async fn add(&self, template: Template) -> Result<Bare> {
-        Bare::beside(self.settings, self.options.bare_criu.as_deref(), self.subject.add(template).await?).await
+        Bare::beside(self.setup, self.options.bare_criu.as_deref(), self.subject.add(template).await?).await
     }
 
     async fn floor(&self, bare: &Bare) -> Result<Vec<Row>> {
@@ -139,17 +143,17 @@ impl Run<'_> {
 
     async fn peers(&self) -> Result<Vec<Row>> {
         let (subject, Options { rounds, forks, .. }) = (&self.subject, self.options);
-        let files = Files::export(subject, &self.settings.home).await?;
+        let files = Files::export(subject, &self.setup.home).await?;
         let start = ("start", async || subject.fork(SMALL, 1).await);
         let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
         let mut rows = Vec::new();
         match Docker::import(&files).await {
             Ok(docker) => rows.push(compare(start, ("docker run", async || docker.run().await), self.singles).await?),
-            Err(why) => note!("Leaving out Docker: {why:#}"),
+            Err(why) => note(&format!("Leaving out Docker: {why:#}")),
         }
         match Gvisor::checkpoint(&files).await {
             Ok(gvisor) => rows.push(compare(fork, ("gVisor", async || gvisor.restore(*forks).await), *rounds).await?),
-            Err(why) => note!("Leaving out gVisor: {why:#}"),
+            Err(why) => note(&format!("Leaving out gVisor: {why:#}")),
         }
         Ok(rows)
     }
@@ -160,7 +164,7 @@ impl Run<'_> {
         let wider = (&*format!("fork-{}", 4 * forks), async || subject.fork(SMALL, 4 * forks).await);
         let widths = compare(wider, fork, *rounds).await?;
 
-        note!("Timing a start among {crowd}");
+        note(&format!("Timing a start among {crowd}"));
         let start = async || subject.fork(SMALL, 1).await;
         let mut alone = repeat(&start, singles / 2).await?;
         subject.start_children(&SMALL.name(), *crowd).await?;

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
 use serde::Serialize;
 
-use super::timing::Sample;
-use crate::output;
+use crate::timing::Sample;
 
 #[derive(Serialize)]
 pub struct Row {
@@ -23,7 +21,9 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(name: &str, ours: &[Sample], baseline: &str, theirs: &[Sample]) -> Self {
+    pub const HEADER: [&str; 7] = ["", "MEDIAN", "P99", "START", "COMMAND", "BASELINE", "RATIO"];
+
+    pub(crate) fn new(name: &str, ours: &[Sample], baseline: &str, theirs: &[Sample]) -> Self {
         let total = |sample: &Sample| sample.start + sample.command;
         let (median_ms, baseline_ms) = (percentile(ours, total, 50), percentile(theirs, total, 50));
         Self {
@@ -38,6 +38,20 @@ impl Row {
             ratio: (100.0 * median_ms / baseline_ms).round() / 100.0,
         }
     }
+
+    /// What goes under [`Self::HEADER`].
+    pub fn cells(&self) -> [String; 7] {
+        let millis = |ms: f64| format!("{ms:.1} ms");
+        [
+            self.name.clone(),
+            millis(self.median_ms),
+            millis(self.p99_ms),
+            millis(self.start_ms),
+            millis(self.command_ms),
+            format!("{} ({})", millis(self.baseline_ms), self.baseline),
+            format!("{:.2}", self.ratio),
+        ]
+    }
 }
 
 /// In milliseconds, by nearest rank.
@@ -46,20 +60,6 @@ fn percentile(samples: &[Sample], part: impl Fn(&Sample) -> Duration, percent: u
     times.sort();
     let rank = (times.len() * percent).div_ceil(100);
     times.get(rank.saturating_sub(1)).map_or(0.0, |time| time.as_micros() as f64 / 1000.0)
-}
-
-pub fn print(rows: &[Row], json: bool) -> Result<()> {
-    if json {
-        return output::json(&rows);
-    }
-    let millis = |ms: f64| format!("{ms:.1} ms");
-    let cells = |row: &Row| {
-        let baseline = format!("{} ({})", millis(row.baseline_ms), row.baseline);
-        let [median, p99, start, command] = [row.median_ms, row.p99_ms, row.start_ms, row.command_ms].map(millis);
-        [row.name.clone(), median, p99, start, command, baseline, format!("{:.2}", row.ratio)]
-    };
-    output::table(["", "MEDIAN", "P99", "START", "COMMAND", "BASELINE", "RATIO"], rows.iter().map(cells));
-    Ok(())
 }
 
 #[cfg(test)]

@@ -1,31 +1,25 @@
 //! What is measured: a server, through its API.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
-use aenv_api::native::{Access, Child, DeleteSandboxes, Fork, Status};
+use aenv_api::native::{Child, Fork, Status};
 use aenv_backend::Manifest;
-use aenv_graph::wire::Options;
 use aenv_guest::Client;
 use aenv_node::Layout;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use reqwest::Method;
 use serde_json::json;
 
-use super::templates::Template;
-use super::timing::{COMMAND, Sample, run, settle, time, time_call};
-use crate::client::{Api, local};
-use crate::files::{Reporting, apply_until_interrupted, prepare};
-use crate::sandboxes::delete;
-use crate::settings::Settings;
+use crate::templates::Template;
+use crate::timing::{COMMAND, Sample, run, settle, time, time_call};
+use crate::Server;
 
 const REFILL_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub struct Subject {
-    api: Api,
-    home: PathBuf,
+pub struct Subject<'a> {
+    pub server: &'a dyn Server,
+    pub home: &'a Path,
 }
 
 pub struct Started {
@@ -49,22 +43,7 @@ async fn time_call_and_commands(call: impl Future<Output = Result<()>>, sandboxe
     Ok(time(called, async |sandbox: &&Started| run_command(sandbox).await).await?.0)
 }
 
-async fn delete_all(api: &Api) -> Result<()> {
-    api.call("/aenv/v1/sandboxes/delete", &[], &DeleteSandboxes { all: true, ..Default::default() }).await
-}
-
-impl Subject {
-    pub async fn start(settings: &Settings) -> Result<Self> {
-        Ok(Self { api: Api::connect(settings).await?, home: settings.home.clone() })
-    }
-
-    /// Otherwise a shutdown would pause them.
-    pub async fn delete_leftovers(settings: &Settings) {
-        if let Some(api) = local::find(&settings.home).and_then(|server| Api::at(&server.url, settings).ok()) {
-            let _ = delete_all(&api).await;
-        }
-    }
-
+impl Subject<'_> {
     /// Builds a template, and gives a snapshot of it that the floor can restore.
     pub async fn add(&self, template: Template) -> Result<Manifest> {
         let earlier = self.memories().await?;
@@ -80,37 +59,34 @@ impl Subject {
         } else {
             earlier
         };
-        delete(&self.api, &first.id).await?;
+        self.server.delete(&first.id).await?;
         let state = |manifest: &Manifest| manifest.memory.as_ref().map(|memory| memory.state.clone());
         let is_new = |manifest: &Manifest| earlier.iter().all(|old| state(old) != state(manifest));
         self.memories().await?.into_iter().find(is_new).context("the template has no memory")
     }
 
     async fn memories(&self) -> Result<Vec<Manifest>> {
-        let manifests = aenv_node::read_manifests(&Layout(self.home.clone()).journal()).await?;
+        let manifests = aenv_node::read_manifests(&Layout(self.home.to_owned()).journal()).await?;
         Ok(manifests.into_iter().filter(|manifest| manifest.memory.is_some()).collect())
     }
 
     async fn apply(&self, name: &str, text: &str) -> Result<()> {
         let file = self.home.join(format!("{name}.aenv.kdl"));
         std::fs::write(&file, text)?;
-        let prepared = prepare(aenv_dsl::load(&file, &BTreeMap::new()).into_result()?, Options::default()).await?;
-        let quietly = Reporting { quiet: true, ..Reporting::default() };
-        let code = apply_until_interrupted(&self.api, prepared, None, quietly).await?;
-        ensure!(code == std::process::ExitCode::SUCCESS, "the benchmark's template was not built");
-        Ok(())
+        self.server.apply(&file).await
     }
 
-    pub async fn status(&self) -> Result<Status> {
-        self.api.get("/aenv/v1/status", &[]).await
+    async fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_slice(&self.server.get("/aenv/v1/status").await?)?)
     }
 
     pub async fn start_children(&self, source: &str, count: u32) -> Result<Vec<Started>> {
         let request = Fork { source: source.into(), count: Some(count), ..Fork::default() };
-        let children: Vec<Child> = self.api.post("/aenv/v1/fork", &[], &request).await?;
+        let answer = self.server.post("/aenv/v1/fork", &[], serde_json::to_value(request)?).await?;
+        let children: Vec<Child> = serde_json::from_slice(&answer)?;
         let started = |child: Child| {
             let id = child.id.with_context(|| child.error.unwrap_or_default())?;
-            Ok(Started { client: self.api.sandbox(&id, child.access_token.as_deref()), id })
+            Ok(Started { client: self.server.sandbox(&id, child.access_token.as_deref()), id })
         };
         children.into_iter().map(started).collect()
     }
@@ -120,20 +96,20 @@ impl Subject {
     }
 
     async fn call(&self, sandbox: &Started, verb: &str) -> Result<()> {
-        self.api.call(&format!("/sandboxes/{{}}/{verb}"), &[&sandbox.id], &json!({})).await
+        self.server.post(&format!("/sandboxes/{{}}/{verb}"), &[&sandbox.id], json!({})).await.map(drop)
     }
 
     async fn connect(&self, sandbox: &Started) -> Result<()> {
-        self.api.post("/aenv/v1/sandboxes/{}/connect", &[&sandbox.id], &json!({})).await.map(|_: Access| ())
+        self.server.post("/aenv/v1/sandboxes/{}/connect", &[&sandbox.id], json!({})).await.map(drop)
     }
 
     pub async fn delete_all(&self) -> Result<()> {
-        delete_all(&self.api).await
+        self.server.delete_all().await
     }
 
     async fn time_and_delete(&self, start: impl Future<Output = Result<Vec<Started>>>) -> Result<Sample> {
         let (sample, children) = time(start, run_command).await?;
-        try_join_all(children.iter().map(|child| delete(&self.api, &child.id))).await.map(|_| sample)
+        try_join_all(children.iter().map(|child| self.server.delete(&child.id))).await.map(|_| sample)
     }
 
     pub async fn fork(&self, template: Template, count: u32) -> Result<Sample> {
@@ -177,8 +153,7 @@ impl Subject {
     }
 
     pub async fn call_and_commands(&self, running: &[Started]) -> Result<Sample> {
-        let call =
-            async { Ok(self.api.send(self.api.request(Method::GET, "/health", &[])).await?.bytes().await.map(drop)?) };
+        let call = async { self.server.get("/health").await.map(drop) };
         time_call_and_commands(call, running).await
     }
 

@@ -9,15 +9,14 @@ use aenv_container::Criu;
 use aenv_container::bare::BareCriu;
 use aenv_firecracker::bare::BareFirecracker;
 use aenv_guest::{Client, Dial, Link};
+use aenv_model::BackendKind;
 use aenv_node::Layout;
-use aenv_model::{BackendKind};
 use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::timing::{COMMAND, Sample, run, time, time_call};
-use crate::host::{container, helper};
-use crate::settings::Settings;
+use crate::timing::{COMMAND, Sample, run, time, time_call};
+use crate::Setup;
 
 pub enum Bare {
     Criu(Box<BareCriu>),
@@ -25,18 +24,21 @@ pub enum Bare {
 }
 
 impl Bare {
-    /// Beside the running server of these settings. Unless `criu` names another, it runs the server's, with no holder.
-    pub async fn beside(settings: &Settings, criu: Option<&Path>, manifest: Manifest) -> Result<Self> {
-        let layout = Layout(settings.home.canonicalize()?);
+    /// Beside the running server. Unless `criu` names another, it runs the server's, with no holder.
+    pub async fn beside(setup: &Setup<'_>, criu: Option<&Path>, manifest: Manifest) -> Result<Self> {
+        let layout = Layout(setup.home.clone());
         let parts = Parts::open(&layout.parts())?;
-        let (dir, transport) = (layout.block(), settings.block_transport);
-        let block = BlockClient::new(BlockConfig { dir, store: layout.layers(), helper: helper("block"), transport });
+        let block = BlockClient::new(BlockConfig {
+            dir: layout.block(),
+            store: layout.layers(),
+            helper: setup.block_helper.clone(),
+            transport: setup.block_transport,
+        });
         if manifest.backend == Some(BackendKind::Firecracker) {
             return BareFirecracker::new(block, &parts, &manifest).await.map(Self::Firecracker);
         }
-        let criu = criu.map_or_else(|| container::find_criu(settings), |path| Criu::at(path.to_owned()))?;
-        let directory = container::directory(&layout.0);
-        BareCriu::new(criu, &directory, parts, block, &helper("container"), manifest)
+        let criu = criu.map_or_else(setup.find_criu, |path| Criu::at(path.to_owned()))?;
+        BareCriu::new(criu, &setup.container_directory, parts, block, &setup.container_helper, manifest)
             .await
             .map(|bare| Self::Criu(Box::new(bare)))
     }

@@ -9,9 +9,9 @@ use serde_json::json;
 use tokio::process::Command;
 use tokio_util::io::StreamReader;
 
-use super::subject::Subject;
-use super::templates::Template;
-use super::timing::{COMMAND, Sample, run, time, time_call};
+use crate::subject::Subject;
+use crate::templates::Template;
+use crate::timing::{COMMAND, Sample, run, time, time_call};
 
 const IS_SERVING: &str = "until (: </dev/tcp/127.0.0.1/8080); do sleep 0.1; done";
 
@@ -29,7 +29,7 @@ async fn finish(command: &mut Command) -> Result<()> {
 pub struct Files(PathBuf);
 
 impl Files {
-    pub async fn export(subject: &Subject, home: &Path) -> Result<Self> {
+    pub async fn export(subject: &Subject<'_>, home: &Path) -> Result<Self> {
         let folder = home.join("peers");
         std::fs::create_dir_all(folder.join("rootfs"))?;
         let sandbox = subject.start_one(Template::SMALL).await?.client;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 
-use super::report::Row;
-use crate::output::note;
+use crate::report::Row;
+use crate::note;
 
 /// Longer than the server waits before it makes things ahead of time.
 const QUIET_SPELL: Duration = Duration::from_millis(300);
@@ -46,7 +46,7 @@ pub async fn compare(
     (baseline, theirs): (&str, impl AsyncFn() -> Result<Sample>),
     samples: u32,
 ) -> Result<Row> {
-    note!("Timing {name} beside {baseline}");
+    note(&format!("Timing {name} beside {baseline}"));
     let (mut our_samples, mut their_samples) = (Vec::new(), Vec::new());
     for _ in 0..=samples {
         our_samples.extend(repeat(&ours, 1).await.with_context(|| format!("timing {name}"))?);
