@@ -36,7 +36,8 @@ impl Log {
             let step = self.step(vertex.digest);
             // One step's failure cancels those beside it.
             step.failed = !vertex.error.is_empty() && !vertex.error.ends_with("context canceled");
-            if !std::mem::replace(&mut step.announced, true) {
+            if !step.announced {
+                step.announced = true;
                 let _ = out.send(format!("#{} {}", step.number, vertex.name));
             }
             if vertex.cached && vertex.completed.is_some() {

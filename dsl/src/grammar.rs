@@ -248,7 +248,8 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
         if errors.len() >= limits::DIAGNOSTICS {
             break;
         }
-        if let Some(first) = seen.insert(key, span) {
+        let earlier = seen.insert(key, span);
+        if let Some(first) = earlier {
             let message = format!("{} is given twice", code(key));
             errors.push(Diagnostic::error(message).label(span, "again here").label(first, "first here"));
         } else if let Properties::Named(keys) = shape.properties

@@ -149,6 +149,10 @@ struct Parser {
 }
 
 impl Parser {
+    fn is_next(&mut self, character: char) -> bool {
+        self.symbols.peek() == Some(&Symbol::Written(character))
+    }
+
     fn take(&mut self, character: char) -> bool {
         self.symbols.next_if_eq(&Symbol::Written(character)).is_some()
     }
@@ -160,7 +164,10 @@ impl Parser {
             let part = match symbol {
                 Symbol::Gap => continue,
                 Symbol::Written('}') if depth > 0 => return (Phrase::of(parts), true),
-                Symbol::Written('\\') if self.take('$') => PhrasePart::Text("$".into()),
+                Symbol::Written('\\') => {
+                    let escapes_dollar = self.take('$');
+                    PhrasePart::Text(if escapes_dollar { "$" } else { "\\" }.into())
+                }
                 Symbol::Written('$') => self.after_dollar(depth),
                 Symbol::Written(character) | Symbol::Verbatim(character) => PhrasePart::Text(character.into()),
             };
@@ -178,15 +185,20 @@ impl Parser {
         if !is_braced && name.is_empty() {
             return PhrasePart::Text("$".into());
         }
-        if !is_braced || (!name.is_empty() && self.take('}')) {
+        if !is_braced {
+            return PhrasePart::Variable(name);
+        }
+        if !name.is_empty() && self.is_next('}') {
+            self.symbols.next();
             return PhrasePart::Variable(name);
         }
         let colon = self.take(':');
         let mut read = format!("${{{name}{}", if colon { ":" } else { "" });
         if !name.is_empty()
             && depth < DEEPEST
-            && let Some(sign) = ['-', '+'].into_iter().find(|sign| self.take(*sign))
+            && let Some(sign) = ['-', '+'].into_iter().find(|sign| self.is_next(*sign))
         {
+            self.symbols.next();
             match self.phrase(depth + 1) {
                 (word, true) => return PhrasePart::Choice { name, if_set: sign == '+', colon, word },
                 (unclosed, false) => read += &format!("{sign}{unclosed}"),

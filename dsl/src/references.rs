@@ -136,9 +136,10 @@ fn find_typos(nodes: &[Node], index: &Index, problems: &mut Vec<Problem>) {
     for (node, is_volume, Reference { name, place }) in uses {
         let built_in = if is_volume { &[][..] } else { &BUILT_IN_TEMPLATES[..] };
         let is_known = index.contains_key(&(is_volume, name.as_str())) || built_in.contains(&name.as_str());
-        if is_known || examined.len() == SUGGESTIONS || !examined.insert((place.file, place.offset)) {
+        if is_known || examined.len() == SUGGESTIONS || examined.contains(&(place.file, place.offset)) {
             continue;
         }
+        examined.insert((place.file, place.offset));
         // `py311` beside `py312` is a sibling, not a slip.
         let letters = |name: &'_ str| name.chars().filter(|c| !c.is_ascii_digit()).collect::<String>();
         let declared = index.keys().filter(|key| key.0 == is_volume && key.1 != node.name).map(|key| key.1);

@@ -109,7 +109,8 @@ impl Loader {
             }
         };
         // Two files may both include a third.
-        if self.included.insert((script.index, self.row)) {
+        let is_new = self.included.insert((script.index, self.row));
+        if is_new {
             self.expand_script(script);
         }
         Some(())

@@ -91,7 +91,8 @@ impl Loader {
             None => {
                 let found = path.metadata().map(|metadata| metadata.is_dir());
                 let is_tree = matches!(found, Ok(true));
-                if is_tree { &mut self.watched.trees } else { &mut self.watched.files }.insert(path.clone());
+                let watched = if is_tree { &mut self.watched.trees } else { &mut self.watched.files };
+                watched.insert(path.clone());
                 if let Err(error) = found {
                     let message = format!("cannot read {}: {}", display_path(&path), describe_io_error(&error));
                     return self.refuse_with(span, message, self.advice_for_missing(&path));

@@ -25,7 +25,9 @@ fn significant_tokens(tokens: &[Token], errors: &mut Vec<Diagnostic>) -> Vec<Tok
     while let Some(token) = tokens.next() {
         if token.kind != TokenKind::Continuation {
             kept.push(token);
-        } else if tokens.next_if(|next| next.kind == TokenKind::Newline).is_none() && tokens.peek().is_some() {
+        } else if tokens.peek().is_none_or(|next| next.kind == TokenKind::Newline) {
+            tokens.next();
+        } else {
             if errors.len() < limits::DIAGNOSTICS {
                 let help = "outside quotes, `\\` can only end a line, to join the next one to it";
                 errors.push(Diagnostic::error("unexpected `\\`").at(token.span).help(help));
@@ -88,7 +90,8 @@ impl Parser<'_> {
         let mut statements = Vec::new();
         while self.errors.len() < limits::DIAGNOSTICS {
             self.skip_newlines();
-            if let Some(semicolon) = self.take(TokenKind::Semicolon) {
+            let semicolon = self.take(TokenKind::Semicolon);
+            if let Some(semicolon) = semicolon {
                 self.errors.push(Diagnostic::error("this `;` ends nothing").at(semicolon.span).help("remove it"));
                 continue;
             }
@@ -169,7 +172,8 @@ impl Parser<'_> {
         loop {
             let before = self.at;
             let commented_out = self.slashdash();
-            if let Some(equals) = self.take(TokenKind::Equals) {
+            let equals = self.take(TokenKind::Equals);
+            if let Some(equals) = equals {
                 let error = Diagnostic::error("unexpected `=`").at(equals.span);
                 mistake.get_or_insert_with(|| match (statement.head == statement.name.span, self.peek()) {
                     (true, Some(value)) if is_literal(&value) => {

@@ -10,6 +10,7 @@ pub mod layers;
 mod manifest;
 mod parts;
 mod process;
+mod program_error;
 mod spawn;
 mod thread;
 
@@ -30,6 +31,7 @@ pub use crate::cgroup::{Cgroup, CgroupMemory, CgroupUsage, Cgroups, Counters, En
 pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};
+pub use crate::program_error::{program_error, says_disk_is_full};
 pub use crate::spawn::Spawn;
 pub use crate::thread::on_own_thread;
 

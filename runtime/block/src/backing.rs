@@ -8,6 +8,8 @@ use aenv_overlaybd::{Disk, RangeRead, Stack};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use crate::Error;
+
 /// A guest's filesystem is damaged by a write that fails, so one waits this long for room on the host.
 const PATIENCE: Duration = Duration::from_secs(3600);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -17,19 +19,39 @@ pub enum Content {
     Writable(Box<Disk>),
 }
 
+pub struct LostWrite {
+    pub cause: String,
+    /// The host had no room, as opposed to the drive having used up its quota.
+    pub is_host_full: bool,
+}
+
+impl From<&io::Error> for LostWrite {
+    fn from(error: &io::Error) -> Self {
+        // A drive's own quota gives `QuotaExceeded` too, but with no errno.
+        let is_host_full = error.kind() == io::ErrorKind::StorageFull || Errno::from_io_error(error) == Some(Errno::DQUOT);
+        Self { cause: error.to_string(), is_host_full }
+    }
+}
+
+impl LostWrite {
+    pub fn into_error(self, disk: &str) -> Error {
+        let message = format!("a write to disk {disk} was lost: {}", self.cause);
+        if self.is_host_full { Error::Full(message) } else { Error::Failed(message) }
+    }
+}
+
 pub struct Backing {
     name: String,
     content: Content,
     /// Kept for the next seal, because a write from a page cache has nobody else to tell.
-    write_error: Mutex<Option<String>>,
+    write_error: Mutex<Option<LostWrite>>,
     has_logged: AtomicBool,
     is_abandoned: AtomicBool,
 }
 
 impl Backing {
     pub fn new(name: &str, content: Content) -> Self {
-        let (has_logged, is_abandoned) = Default::default();
-        Self { name: name.into(), content, write_error: Mutex::default(), has_logged, is_abandoned }
+        Self { name: name.into(), content, write_error: Mutex::default(), has_logged: false.into(), is_abandoned: false.into() }
     }
 
     pub fn size(&self) -> u64 {
@@ -72,16 +94,16 @@ impl Backing {
         self.is_abandoned.store(true, Ordering::Relaxed);
     }
 
-    pub fn take_write_error(&self) -> Option<String> {
+    pub fn take_write_error(&self) -> Option<LostWrite> {
         self.write_error.lock().take()
     }
 
     fn wait_for_room(&self, attempt: impl Fn() -> Option<Result<(), Errno>>) -> Result<(), Errno> {
-        let mut since = None;
+        let since = Instant::now();
         loop {
             match attempt() {
                 Some(outcome) => return outcome,
-                None if since.get_or_insert_with(Instant::now).elapsed() < PATIENCE => std::thread::sleep(LOOK_AGAIN),
+                None if since.elapsed() < PATIENCE => std::thread::sleep(LOOK_AGAIN),
                 None => return Err(self.lost(&Errno::NOSPC.into())),
             }
         }
@@ -101,16 +123,35 @@ impl Backing {
     }
 
     fn lost(&self, error: &io::Error) -> Errno {
-        self.write_error.lock().get_or_insert_with(|| error.to_string());
+        self.write_error.lock().get_or_insert_with(|| error.into());
         self.failed(error)
     }
 
     /// Logs only a disk's first failure: a guest could otherwise fill the log.
     fn failed(&self, error: &io::Error) -> Errno {
-        if !self.has_logged.swap(true, Ordering::Relaxed) {
+        let had_logged = self.has_logged.swap(true, Ordering::Relaxed);
+        if !had_logged {
             eprintln!("disk {}: {error}", self.name);
         }
         let lacks_room = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
         if lacks_room { Errno::NOSPC } else { Errno::IO }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lost_write_blames_the_hosts_disk_only_if_that_was_full() {
+        let reported = |error: io::Error| {
+            let backing = Backing::new("drive", Content::ReadOnly(Stack::default()));
+            backing.lost(&error);
+            backing.take_write_error().unwrap().into_error("drive")
+        };
+        assert!(matches!(reported(Errno::NOSPC.into()), Error::Full(_)));
+        assert!(matches!(reported(Errno::DQUOT.into()), Error::Full(_)));
+        assert!(matches!(reported(Errno::IO.into()), Error::Failed(_)));
+        assert!(matches!(reported(io::Error::new(io::ErrorKind::QuotaExceeded, "its own quota")), Error::Failed(_)));
     }
 }

@@ -15,6 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 
+use crate::backing::LostWrite;
 use crate::protocol::{Message, Request, SOCKET, SocketAddress, VERSION};
 use crate::{Attached, Context, DiskSpec, Error, ServerInfo, Transport};
 
@@ -82,8 +83,10 @@ impl BlockClient {
     ///
     /// If a write has failed since the last call, this one reports it instead.
     pub async fn seal(&self, name: &str) -> Result<Vec<LayerId>, Error> {
-        let flush_error = self.get(name).await?.flush().await.err().map(|error| error.to_string());
-        self.call(Request::Seal { name: name.into(), flush_error }).await
+        let flushed = self.get(name).await?.flush().await;
+        let lost = flushed.as_ref().err().map(LostWrite::from);
+        let is_host_full = lost.as_ref().is_some_and(|lost| lost.is_host_full);
+        self.call(Request::Seal { name: name.into(), flush_error: lost.map(|lost| lost.cause), is_host_full }).await
     }
 
     /// Drops a disk, with whatever was not sealed. Succeeds if there is no such disk.
@@ -127,9 +130,10 @@ impl BlockClient {
             Ok(serde_json::from_slice(&line)?)
         };
         let log = || self.config.dir.join(LOG);
-        within_deadline(exchange)
-            .await
-            .map_err(|error| Error::Unavailable(format!("{error} (see {})", log().display())))?
+        within_deadline(exchange).await.map_err(|error| match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::Full(format!("the block server: {error}")),
+            _ => Error::Unavailable(format!("{error} (see {})", log().display())),
+        })?
     }
 
     async fn connect(&self) -> io::Result<UnixStream> {
@@ -157,7 +161,10 @@ impl BlockClient {
                 (Err(_), Some(status)) => {
                     let log = fs::read_to_string(self.config.dir.join(LOG)).unwrap_or_default();
                     let cause = log.lines().next_back().unwrap_or_default();
-                    return Err(io::Error::other(format!("it did not start ({status}): {cause}")));
+                    // A server that never listened can only report in its log.
+                    let is_full = cause.contains("No space left on device");
+                    let kind = if is_full { io::ErrorKind::StorageFull } else { io::ErrorKind::Other };
+                    return Err(io::Error::new(kind, format!("it did not start ({status}): {cause}")));
                 }
                 (Err(_), None) => tokio::time::sleep(Duration::from_millis(2)).await,
             }

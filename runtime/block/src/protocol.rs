@@ -33,6 +33,9 @@ pub enum Request {
     Seal {
         name: String,
         flush_error: Option<String>,
+        /// Whether that was a full disk. Older clients do not say.
+        #[serde(default)]
+        is_host_full: bool,
     },
     Detach {
         name: String,

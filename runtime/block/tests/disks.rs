@@ -20,11 +20,12 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
 macro_rules! tests_on {
-    ($module:ident, $transport:expr, [$($test:ident),* $(,)?]) => {
+    ($module:ident, $transport:expr, $needs:literal, [$($test:ident),* $(,)?]) => {
         mod $module {
             $(#[tokio::test]
+            #[ignore = $needs]
             async fn $test() {
-                let Some(home) = super::Home::new($transport) else { return };
+                let home = super::Home::new($transport);
                 super::$test(&home).await;
                 home.finish().await;
             })*
@@ -34,8 +35,8 @@ macro_rules! tests_on {
 
 macro_rules! tests {
     (both: [$($both:ident),* $(,)?], fuse: [$($fuse:ident),* $(,)?], ublk: [$($ublk:ident),* $(,)?] $(,)?) => {
-        tests_on!(fuse, aenv_block::Transport::Fuse, [$($both,)* $($fuse),*]);
-        tests_on!(ublk, aenv_block::Transport::Ublk, [$($both,)* $($ublk),*]);
+        tests_on!(fuse, aenv_block::Transport::Fuse, "needs root, FUSE and loop devices", [$($both,)* $($fuse),*]);
+        tests_on!(ublk, aenv_block::Transport::Ublk, "needs root and ublk", [$($both,)* $($ublk),*]);
     };
 }
 
@@ -161,7 +162,9 @@ async fn a_lost_write_fails_the_next_seal(home: &Home) {
     // A block device's page cache reports every failure as EIO.
     let expected = if home.config.transport == Some(Transport::Ublk) { libc::EIO } else { libc::ENOSPC };
     assert_eq!(write(MIB).unwrap_err().raw_os_error(), Some(expected));
-    let error = home.client.seal("small").await.unwrap_err().to_string();
+    let Err(aenv_block::Error::Failed(error)) = home.client.seal("small").await else {
+        panic!("a drive's own quota must fail the seal, and not as a full host");
+    };
     assert!(error.contains("was lost") && error.contains("more than its `disk` allows"), "{error}");
     assert_eq!(home.client.seal("small").await.unwrap().len(), 1);
 }

@@ -57,7 +57,9 @@ pub fn boot(helper: &[OsString], confinement: &Confinement, born: impl FnOnce(Pr
     // The pipe closes when envd takes over, or when the attempt ends.
     let mut complaint = String::new();
     errors.read_to_string(&mut complaint)?;
-    ensure!(released?.is_some() && complaint.is_empty(), "the container did not start: {}", complaint.trim());
+    if released?.is_none() || !complaint.is_empty() {
+        return Err(aenv_backend::program_error(format!("the container did not start: {}", complaint.trim()), &complaint));
+    }
     Ok(())
 }
 

@@ -235,7 +235,7 @@ impl LayerStore {
         self.cache().remove_layer(layer).map_err(|error| at(&self.path(layer), error))
     }
 
-    fn staging_directory(&self) -> PathBuf {
+    pub(crate) fn staging_directory(&self) -> PathBuf {
         self.directory.join("staging")
     }
 }

@@ -30,7 +30,7 @@ async fn measure(count: usize) -> Result<()> {
     let nets = phase("acquire", count, acquire).await?;
     phase("attach a container", count, async |n| Ok(nets[n].attach_container(containers[n].as_fd()).await?)).await?;
     let new_policy = async |n: usize| {
-        policy.requested.deny = vec![format!("{n}.example")];
+        policy.requested.deny = vec![format!("{n}.example").parse().unwrap()];
         Ok(nets[n].set_policy(&policy).await?)
     };
     phase("set a new policy", count.min(16), new_policy).await?;

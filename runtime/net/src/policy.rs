@@ -145,7 +145,7 @@ mod tests {
     use super::*;
 
     fn rules(allow: &str, deny: &str) -> NetworkRules {
-        let list = |text: &str| text.split_whitespace().map(str::to_owned).collect();
+        let list = |text: &str| text.split_whitespace().map(|word| word.parse().unwrap()).collect();
         NetworkRules { allow: list(allow), deny: list(deny), host_ports: Vec::new() }
     }
 

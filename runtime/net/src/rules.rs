@@ -55,6 +55,7 @@ impl Destinations {
 
 #[cfg(test)]
 mod tests {
+    use aenv_model::{ErrorKind, is_name_byte};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -105,9 +106,9 @@ mod tests {
 
     #[test]
     fn ports_and_sizes_are_checked_and_denying_ipv6_is_not_an_error() {
-        assert!(validate(&NetworkRules { deny: vec!["::/0".into()], ..Default::default() }).is_ok());
-        assert!(validate(&NetworkRules { host_ports: vec![0], ..Default::default() }).is_err());
-        assert!(allowing(&["a.org"; MAX_ENTRIES + 1]).unwrap_err().message.contains("limit"));
+        assert!(Rules::parse(&NetworkRules::parse(&[""; 0], &["::/0"]).unwrap()).is_ok());
+        assert!(Rules::parse(&NetworkRules { host_ports: vec![0], ..Default::default() }).is_err());
+        assert!(allowing(&["a.org"; NetworkRules::MOST_ENTRIES + 1]).unwrap_err().message.contains("limit"));
     }
 
     proptest! {

@@ -166,7 +166,8 @@ fn set_attributes(path: &Path, entry: &Entry) -> io::Result<()> {
 }
 
 fn copy_exactly(from: impl Read, to: &mut (impl Write + ?Sized), length: u64) -> io::Result<()> {
-    if io::copy(&mut from.take(length), to)? == length { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    let copied = io::copy(&mut from.take(length), to)?;
+    if copied == length { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }
 
 #[cfg(test)]

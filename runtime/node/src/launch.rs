@@ -7,7 +7,7 @@ use aenv_guest::Detach;
 use aenv_model::{Error, ErrorKind, Fault, Mount, Remedy};
 use aenv_node_api::{Configure, Resume, SandboxStatus, Start, State, VolumeId};
 use aenv_wire::init::{Init, Wake};
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use crate::error::{blame_memory, has_kind};
 use crate::guests::Guests;
@@ -241,7 +241,7 @@ async fn introduce(locked: &mut LockedSandbox, mut init: Init) -> Result<()> {
     init.wake = wake(instance).wake.map(|wake| Wake { nameservers: vec![aenv_net::NAMESERVER], ..wake });
     tokio::select! {
         biased;
-        cause = instance.exited() => Err(anyhow!("the sandbox stopped as it started: {cause}")),
+        cause = instance.exited() => Err(aenv_backend::program_error(format!("the sandbox stopped as it started: {cause}"), &cause)),
         attached = link.attach(instance.dialer(), &init) => Ok(attached?),
     }
 }

@@ -1,7 +1,6 @@
 //! The content calls, and a volume's life.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 
@@ -21,15 +20,12 @@ struct Fixture {
 }
 
 impl Fixture {
-    async fn new() -> Option<Self> {
-        if !rustix::process::geteuid().is_root() {
-            let _ = writeln!(std::io::stderr(), "skipped: giving files to a guest's users takes root");
-            return None;
-        }
+    async fn new() -> Self {
+        assert!(rustix::process::geteuid().is_root(), "giving files to a guest's users needs root");
         let (home, id) = (tempfile::tempdir().unwrap(), VolumeId::random());
         let volumes = Volumes::open(home.path().join("volumes"), VolumeSize::Unlimited).unwrap();
         volumes.create(&id).await.unwrap();
-        Some(Self { root: volumes.path(&id).unwrap(), home, volumes, id })
+        Self { root: volumes.path(&id).unwrap(), home, volumes, id }
     }
 
     async fn send(&self, call: &str, body: impl Into<Body>) -> (u16, Bytes) {
@@ -53,8 +49,9 @@ fn owner_and_mode(entry: &Value) -> [u64; 3] {
 }
 
 #[tokio::test]
+#[ignore = "needs root"]
 async fn files_are_written_replaced_and_removed() {
-    let Some(volume) = Fixture::new().await else { return };
+    let volume = Fixture::new().await;
     let entry = volume.expect(201, "PUT /file?path=a+b%25.txt", "first").await;
     assert_eq!([&entry["name"], &entry["path"], &entry["type"]], ["a b%.txt", "/a b%.txt", "file"]);
     assert_eq!((owner_and_mode(&entry), &entry["size"]), ([1000, 1000, 0o666], &json!(5)));
@@ -76,8 +73,9 @@ async fn files_are_written_replaced_and_removed() {
 }
 
 #[tokio::test]
+#[ignore = "needs root"]
 async fn directories_are_made_and_listed_to_a_depth() {
-    let Some(volume) = Fixture::new().await else { return };
+    let volume = Fixture::new().await;
     volume.expect(404, "POST /dir?path=/a/b/c", "").await;
     assert_eq!(owner_and_mode(&volume.expect(201, "POST /dir?path=/a/b/c&force=true&mode=488", "").await)[2], 0o750);
     volume.expect(409, "POST /dir?path=/a", "").await;
@@ -96,8 +94,9 @@ async fn directories_are_made_and_listed_to_a_depth() {
 }
 
 #[tokio::test]
+#[ignore = "needs root"]
 async fn bad_calls_are_refused_and_change_nothing() {
-    let Some(volume) = Fixture::new().await else { return };
+    let volume = Fixture::new().await;
     volume.expect(201, "PUT /file?path=file", "kept").await;
     rustix::fs::mknodat(CWD, volume.root.join("fifo"), FileType::Fifo, Mode::RWXU, 0).unwrap();
     symlink("loop", volume.root.join("loop")).unwrap();
@@ -131,8 +130,9 @@ async fn bad_calls_are_refused_and_change_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "needs root"]
 async fn no_path_or_link_leads_out_of_the_volume() {
-    let Some(volume) = Fixture::new().await else { return };
+    let volume = Fixture::new().await;
     let outside = volume.home.path().join("outside");
     fs::create_dir(&outside).unwrap();
     fs::write(outside.join("file"), "the host's").unwrap();
@@ -163,8 +163,9 @@ async fn no_path_or_link_leads_out_of_the_volume() {
 }
 
 #[tokio::test]
+#[ignore = "needs root"]
 async fn a_large_file_streams_both_ways() {
-    let Some(volume) = Fixture::new().await else { return };
+    let volume = Fixture::new().await;
     let chunks: Vec<_> = (0..=255u8).map(|byte| vec![byte; 30_011]).collect();
     let body = Body::from_stream(futures::stream::iter(chunks.clone().into_iter().map(std::io::Result::Ok)));
     assert_eq!(volume.send("PUT /file?path=large", body).await.0, 201);
@@ -172,8 +173,9 @@ async fn a_large_file_streams_both_ways() {
 }
 
 #[tokio::test]
+#[ignore = "needs root"]
 async fn a_volume_lasts_until_it_is_deleted_however_deep_it_is() {
-    let Some(volume) = Fixture::new().await else { return };
+    let volume = Fixture::new().await;
     let mut dir = rustix::fs::open(&volume.root, OFlags::PATH, Mode::empty()).unwrap();
     for _ in 0..2500 {
         rustix::fs::mkdirat(&dir, "d", Mode::RWXU).unwrap();

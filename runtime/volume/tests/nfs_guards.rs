@@ -1,7 +1,6 @@
 //! What the NFS server refuses, tried with calls that Linux's client would never make.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 
@@ -48,7 +47,7 @@ struct Fixture {
 }
 
 impl Fixture {
-    fn new() -> Option<Self> {
+    fn new() -> Self {
         let home = tempfile::tempdir().unwrap();
         let nfs = Nfs::open(&home.path().join("key")).unwrap();
         let volumes = ["one", "two"].map(|name| (name.parse().unwrap(), home.path().join(name)));
@@ -57,12 +56,8 @@ impl Fixture {
             fs::write(dir.join("file"), "inside").unwrap();
         }
         fs::write(home.path().join("outside"), "the host's").unwrap();
-        if let Err(error) = nfs.export(&SandboxId::random(), &volumes) {
-            assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{error}");
-            let _ = writeln!(std::io::stderr(), "skipped: {error}");
-            return None;
-        }
-        Some(Self { home, nfs, volumes })
+        nfs.export(&SandboxId::random(), &volumes).unwrap();
+        Self { home, nfs, volumes }
     }
 
     async fn guest(&self, volumes: &[(VolumeId, PathBuf)]) -> Guest {
@@ -123,8 +118,9 @@ impl Guest {
 }
 
 #[tokio::test]
+#[ignore = "needs root and a temporary folder that gives file handles"]
 async fn a_handle_works_only_for_a_sandbox_that_has_its_volume() {
-    let Some(server) = Fixture::new() else { return };
+    let server = Fixture::new();
     let (mut both, mut first) = (server.guest(&server.volumes).await, server.guest(&server.volumes[..1]).await);
     let (one, two) = (both.mount("/one").await.unwrap(), both.mount("/two").await.unwrap());
     assert_eq!((first.status(GETATTR, &[&one]).await, first.status(GETATTR, &[&two]).await), (0, STALE));
@@ -148,8 +144,9 @@ async fn a_handle_works_only_for_a_sandbox_that_has_its_volume() {
 }
 
 #[tokio::test]
+#[ignore = "needs root and a temporary folder that gives file handles"]
 async fn no_name_or_link_leads_out_of_a_volume() {
-    let Some(server) = Fixture::new() else { return };
+    let server = Fixture::new();
     let (outside, dir) = (server.home.path().join("outside"), &server.volumes[0].1);
     let before = outside.metadata().unwrap();
     symlink(&outside, dir.join("link")).unwrap();
@@ -176,8 +173,9 @@ async fn no_name_or_link_leads_out_of_a_volume() {
 }
 
 #[tokio::test]
+#[ignore = "needs root and a temporary folder that gives file handles"]
 async fn of_two_forks_that_create_a_file_exclusively_only_one_wins() {
-    let Some(server) = Fixture::new() else { return };
+    let server = Fixture::new();
     let (mut first, mut second) = (server.guest(&server.volumes).await, server.guest(&server.volumes).await);
     let create = [first.mount("/one").await.unwrap(), opaque("lock"), words(&[2, 1234, 56])].concat();
     assert_eq!(first.status(CREATE, &[&create]).await, 0);
@@ -186,8 +184,9 @@ async fn of_two_forks_that_create_a_file_exclusively_only_one_wins() {
 }
 
 #[tokio::test]
+#[ignore = "needs root and a temporary folder that gives file handles"]
 async fn malformed_calls_get_an_answer_and_excess_is_hung_up_on() {
-    let Some(server) = Fixture::new() else { return };
+    let server = Fixture::new();
     let mut guest = server.guest(&server.volumes).await;
     let root = guest.mount("/one").await.unwrap();
     let handles = [guest.look_up(&root, "file").await.unwrap(), root];

@@ -57,7 +57,8 @@ pub async fn download(head: &Head, user: User) -> Result<Response> {
             let (start, length) = (range.start, range.end - range.start);
             let body = blocking::produce(move |body| {
                 file.seek(SeekFrom::Start(start))?;
-                if copy(file.take(length), body)? < length { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+                let copied = copy(file.take(length), body)?;
+                if copied < length { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
             })?;
             let mut response = http::respond(status, CONTENT_TYPE, body);
             http::set_header(&mut response, "content-length", length);

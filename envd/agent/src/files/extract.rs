@@ -137,7 +137,8 @@ impl Unpacker {
             self.shape = Shape::File(name.to_owned());
             return Ok(Some(self.destination.clone()));
         }
-        if let Shape::File(first) = std::mem::replace(&mut self.shape, Shape::Directory) {
+        let earlier = std::mem::replace(&mut self.shape, Shape::Directory);
+        if let Shape::File(first) = earlier {
             self.move_into_directory(first)?;
         }
         let rest = if is_named { name.file_name().filter(|_| !is_directory).map(Path::new) } else { Some(rest) };

@@ -66,9 +66,10 @@ impl Upload {
         // multer buffers for as long as its input is ready, so it gets a chunk only once it has asked for one.
         let hungry = AtomicBool::new(false);
         let chunks = futures_util::stream::poll_fn(|_| {
-            if !hungry.swap(false, Ordering::Relaxed) {
+            if !hungry.load(Ordering::Relaxed) {
                 return Poll::Pending;
             }
+            hungry.store(false, Ordering::Relaxed);
             let mut chunk = Vec::with_capacity(CHUNK);
             let read = body.by_ref().take(CHUNK as u64).read_to_end(&mut chunk);
             Poll::Ready(read.map(|length| (length > 0).then_some(chunk)).transpose())

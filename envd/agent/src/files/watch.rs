@@ -249,7 +249,8 @@ impl Watchers {
 
     pub fn rearm(&self) {
         for watcher in self.all.borrow().values().filter(|it| matches!(*it.source.borrow(), Source::Listed(_))) {
-            if let Source::Listed(before) = watcher.source.replace(arm(&watcher.scope).unwrap_or_else(Source::Failed)) {
+            let earlier = watcher.source.replace(arm(&watcher.scope).unwrap_or_else(Source::Failed));
+            if let Source::Listed(before) = earlier {
                 watcher.record(before.changes_to(&Listing::take(&watcher.scope)));
                 watcher.clone().listen();
             }

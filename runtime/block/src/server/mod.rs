@@ -24,6 +24,7 @@ use serde::Serialize;
 
 use self::disks::Disks;
 use self::keeper::Keeper;
+use crate::backing::LostWrite;
 use crate::protocol::{MAX_REQUEST_BYTES, Message, Request, SOCKET, SocketAddress, VERSION};
 use crate::{Context, Error, Transport};
 
@@ -115,7 +116,10 @@ impl Server {
             Ok(Request::Info) => reply(stream, Ok(disks().info())),
             Ok(Request::Attach(spec)) => reply(stream, disks().attach(spec)),
             Ok(Request::Get { name }) => reply(stream, disks().get(&name)),
-            Ok(Request::Seal { name, flush_error }) => reply(stream, disks().seal(&name, flush_error)),
+            Ok(Request::Seal { name, flush_error, is_host_full }) => {
+                let lost_in_flush = flush_error.map(|cause| LostWrite { cause, is_host_full });
+                reply(stream, disks().seal(&name, lost_in_flush))
+            }
             Ok(Request::List) => reply(stream, Ok(disks().list())),
             Ok(Request::Detach { name }) => {
                 disks().detach(&name);

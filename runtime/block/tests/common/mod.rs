@@ -1,7 +1,6 @@
 //! A home with a real block server, in a mount namespace of the test's own.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -27,19 +26,13 @@ pub struct Home {
 }
 
 impl Home {
-    /// Gives nothing, and says why, where this host cannot run the test.
-    pub fn new(transport: Transport) -> Option<Self> {
-        let usable = match transport {
-            Transport::Ublk => aenv_block::check_ublk(),
-            Transport::Fuse => File::open("/dev/fuse").map(drop).map_err(|error| format!("/dev/fuse: {error}")),
-        };
-        // SAFETY: only the mount namespace is unshared, not the table of descriptors.
-        let unshared = unsafe { unshare_unsafe(UnshareFlags::NEWNS) };
-        if let Err(reason) = usable.and(unshared.map_err(|error| format!("mounting takes root: {error}"))) {
-            assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{reason}");
-            let _ = writeln!(std::io::stderr(), "skipped: {reason}");
-            return None;
+    pub fn new(transport: Transport) -> Self {
+        match transport {
+            Transport::Ublk => aenv_block::check_ublk().unwrap(),
+            Transport::Fuse => drop(File::open("/dev/fuse").expect("this test needs /dev/fuse")),
         }
+        // SAFETY: only the mount namespace is unshared, not the table of descriptors.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.expect("this test needs root");
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
 
         let dir = tempfile::tempdir().unwrap();
@@ -51,7 +44,7 @@ impl Home {
             helper: vec![env!("CARGO_BIN_EXE_block-server-for-tests").into()],
             transport: Some(transport),
         };
-        Some(Self { client: BlockClient::new(config.clone()), config, store, dir })
+        Self { client: BlockClient::new(config.clone()), config, store, dir }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -146,7 +146,7 @@ impl Worker {
     fn failure(&self, vanished: bool) -> anyhow::Error {
         let log = fs::read(format!("/proc/self/fd/{}/{LOG}", self.work.as_raw_fd())).unwrap_or_default();
         let failure = errors(&String::from_utf8_lossy(&log));
-        if failure.errors.iter().any(|error| error.contains("No space left on device")) {
+        if failure.errors.iter().any(|error| aenv_backend::says_disk_is_full(error)) {
             return anyhow::Error::from(rustix::io::Errno::NOSPC).context(failure.to_string());
         }
         match vanished && failure.errors.is_empty() {

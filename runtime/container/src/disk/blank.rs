@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, SeekFrom};
 
@@ -86,7 +86,10 @@ impl Blanks {
         command.arg("-d").arg(self.directory.join("blank"));
         let output = command.arg("/proc/self/fd/0").stdin(Stdio::from(file.try_clone()?)).output();
         let output = output.context("cannot run mke2fs: install e2fsprogs")?;
-        ensure!(output.status.success(), "mke2fs: {}", String::from_utf8_lossy(&output.stderr).trim());
+        if !output.status.success() {
+            let printed = String::from_utf8_lossy(&output.stderr);
+            return Err(aenv_backend::program_error(format!("mke2fs: {}", printed.trim()), &printed));
+        }
         Ok(file)
     }
 }

@@ -39,7 +39,8 @@ impl Marks {
     /// `received` is absent if the reader got the whole stream.
     pub fn depart(&self, reader: u64, received: Option<u64>) {
         let mut inner = self.0.lock();
-        if let (Some(mark), Some(offset)) = (inner.following.remove(&reader), received) {
+        let mark = inner.following.remove(&reader);
+        if let (Some(mark), Some(offset)) = (mark, received) {
             if inner.departed.len() == MAX_DEPARTED {
                 inner.departed.pop_front();
             }

@@ -207,7 +207,7 @@ impl Link {
 async fn greet(session: &Arc<Session>, init: &Init) -> Result<()> {
     let started = Instant::now();
     loop {
-        let error = match session.connect().await.map(|sender| (sender, Instant::now())) {
+        let error = match session.connect_within(1).await.map(|sender| (sender, Instant::now())) {
             Ok((sender, sent)) => match session.send_on(sender, init_request(init, started)?).await {
                 Ok(response) => {
                     check_ready(response).await?;

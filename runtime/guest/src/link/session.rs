@@ -17,6 +17,8 @@ use tokio_util::task::TaskTracker;
 use super::Dial;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A guest that is busy or waits for its pages is dialled again. One that hangs is stopped by its node.
+const MOST_DIALS: usize = 30;
 /// Each idle connection costs the guest memory.
 const MAX_IDLE: usize = 4;
 
@@ -34,8 +36,13 @@ fn interrupted() -> io::Error {
     io::Error::other("the request took too long while a snapshot or a pause was waiting")
 }
 
-async fn dial(dial: &dyn Dial) -> io::Result<TokioIo<Connection>> {
-    tokio::time::timeout(DIAL_TIMEOUT, dial.dial()).await?.map(TokioIo::new)
+async fn dial(dial: &dyn Dial, attempts: usize) -> io::Result<TokioIo<Connection>> {
+    for _ in 0..attempts {
+        if let Ok(dialled) = tokio::time::timeout(DIAL_TIMEOUT, dial.dial()).await {
+            return dialled.map(TokioIo::new);
+        }
+    }
+    Err(io::ErrorKind::TimedOut.into())
 }
 
 impl Session {
@@ -45,11 +52,16 @@ impl Session {
     }
 
     pub async fn connect(&self) -> io::Result<SendRequest<Body>> {
-        if let Some(sender) = std::iter::from_fn(|| self.idle.lock().pop()).find(SendRequest::is_ready) {
+        self.connect_within(MOST_DIALS).await
+    }
+
+    pub async fn connect_within(&self, dials: usize) -> io::Result<SendRequest<Body>> {
+        let reusable = std::iter::from_fn(|| self.idle.lock().pop()).find(SendRequest::is_ready);
+        if let Some(sender) = reusable {
             return Ok(sender);
         }
         let _dialling = self.connections.token();
-        let io = self.ended.run_until_cancelled(dial(&*self.dial)).await.ok_or_else(interrupted)??;
+        let io = self.ended.run_until_cancelled(dial(&*self.dial, dials)).await.ok_or_else(interrupted)??;
         let (sender, connection) = http1::handshake(io).await.map_err(io::Error::other)?;
         self.connections.spawn(self.ended.clone().run_until_cancelled_owned(connection.with_upgrades()));
         Ok(sender)
@@ -94,7 +106,7 @@ impl Session {
 ///
 /// envd accepts in order, so by then it has also seen every connection that was dialled before.
 pub async fn last_request(dialer: &dyn Dial, request: Request<Body>) -> io::Result<Response<Body>> {
-    let (mut sender, connection) = http1::handshake(dial(dialer).await?).await.map_err(io::Error::other)?;
+    let (mut sender, connection) = http1::handshake(dial(dialer, MOST_DIALS).await?).await.map_err(io::Error::other)?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
         let body = crate::message::read(Body::new(body)).await.map_err(io::Error::other)?;
@@ -107,4 +119,33 @@ pub async fn last_request(dialer: &dyn Dial, request: Request<Body>) -> io::Resu
         let _ = connection.map_err(io::Error::other)?.io.into_inner().read(&mut [0]).await;
     }
     Ok(response)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    /// Accepts nothing until its third dial.
+    #[derive(Default)]
+    struct Busy(AtomicUsize);
+
+    #[async_trait::async_trait]
+    impl Dial for Busy {
+        async fn dial(&self) -> io::Result<Connection> {
+            let earlier = self.0.fetch_add(1, Ordering::Relaxed);
+            if earlier < 2 {
+                std::future::pending::<()>().await;
+            }
+            Ok(Box::pin(tokio::io::duplex(64).0))
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_guest_that_is_slow_to_accept_is_waited_for() {
+        let session = Session::new(Arc::new(Busy::default()));
+        assert_eq!(session.connect_within(1).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+        session.connect().await.unwrap();
+    }
 }

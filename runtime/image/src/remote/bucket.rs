@@ -80,7 +80,7 @@ impl Bucket {
     pub fn get_stream(&self, key: &str) -> io::Result<impl BufRead + use<>> {
         let stub = self.index(key)?.ok_or_else(|| io::Error::other(format!("{key} is gone from the object store")))?;
         let fetch = self.store.remote()?.fetcher(&stub.origin)?;
-        let mut file = self.store.staging_file().map_err(io::Error::other)?.into_file();
+        let mut file = tempfile::tempfile_in(self.store.staging_directory())?;
         for first in (0..stub.chunks()).step_by(LONGEST_RUN) {
             file.write_all(&fetch_checked(&stub, first..stub.chunks().min(first + LONGEST_RUN), &fetch)?)?;
         }

@@ -52,7 +52,9 @@ impl Trace {
             thread::sleep(Duration::from_secs(1));
             let is_closed = Arc::strong_count(reads) == 1;
             let chunks: Vec<_> = reads.lock().iter().map(|chunk| *chunk as u32).collect();
-            if std::mem::replace(&mut saved, chunks.len()) < chunks.len()
+            let has_grown = chunks.len() > saved;
+            saved = chunks.len();
+            if has_grown
                 && let Ok(json) = serde_json::to_vec(&Stored { version: FORMAT, chunks })
             {
                 let _ = self.s3.as_ref().map(|s3| s3.put(&self.key(), json.clone()));

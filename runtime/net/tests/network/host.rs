@@ -9,8 +9,9 @@ fn host_state() -> String {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn homes_run_side_by_side_and_each_removes_only_its_own() {
-    let world = world!();
+    let world = World::new();
     let before = host_state();
     let first = world.open();
     let with_first = host_state();
@@ -46,6 +47,7 @@ fn works_beside(world: &World, setup: &str, list: &str) {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn it_works_beside_nftables_that_drop_by_default() {
     let setup = format!(
         "nft 'table inet filter {{
@@ -53,14 +55,12 @@ fn it_works_beside_nftables_that_drop_by_default() {
              chain forward {{ type filter hook forward priority 0; policy drop; ip daddr {BETA} drop; }}
          }}'"
     );
-    works_beside(&world!(), &setup, "nft --stateless list table inet filter");
+    works_beside(&World::new(), &setup, "nft --stateless list table inet filter");
 }
 
 fn works_beside_iptables(program: &str) {
-    let world = world!();
-    if sh(&format!("command -v {program} || true")).is_empty() {
-        return eprintln!("skipped: {program} is not installed");
-    }
+    let world = World::new();
+    assert!(!sh(&format!("command -v {program} || true")).is_empty(), "this test needs {program}");
     let setup = format!(
         "{program} -P FORWARD DROP; {program} -P INPUT DROP
          {program} -N DOCKER-USER; {program} -A FORWARD -j DOCKER-USER; {program} -A DOCKER-USER -d {BETA} -j DROP
@@ -70,18 +70,21 @@ fn works_beside_iptables(program: &str) {
 }
 
 #[test]
+#[ignore = "needs root, ip, nft and iptables-nft"]
 fn it_works_beside_dockers_rules() {
     works_beside_iptables("iptables-nft");
 }
 
 #[test]
+#[ignore = "needs root, ip, nft and iptables-legacy"]
 fn it_works_beside_dockers_rules_in_legacy_iptables() {
     works_beside_iptables("iptables-legacy");
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn its_rules_return_after_the_hosts_firewall_is_reloaded() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let guest = world.guest(&networks, &open_policy());
     sh("nft 'flush ruleset; table ip filter { chain forward { type filter hook forward priority 0; policy drop; }; }'");
@@ -90,8 +93,9 @@ fn its_rules_return_after_the_hosts_firewall_is_reloaded() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn the_host_stays_closed_while_its_firewall_is_flushed_and_no_server_runs() {
-    let world = world!();
+    let world = World::new();
     let service = std::net::UdpSocket::bind((HOST, 7100)).unwrap();
     for flush in ["nft flush ruleset", "nft flush table ip aenv0"] {
         let networks = world.open();
@@ -107,8 +111,9 @@ fn the_host_stays_closed_while_its_firewall_is_flushed_and_no_server_runs() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn its_rules_return_after_only_its_own_table_is_flushed() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let guest = world.guest(&networks, &open_policy());
     sh("nft flush table ip aenv0");
@@ -117,8 +122,9 @@ fn its_rules_return_after_only_its_own_table_is_flushed() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_host_with_no_route_out_still_serves_sandboxes() {
-    let world = world!();
+    let world = World::new();
     sh("ip link delete wan");
     serve_echo("127.0.0.1:8001".parse().unwrap());
     let networks = world.open();
@@ -129,8 +135,9 @@ fn a_host_with_no_route_out_still_serves_sandboxes() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn the_doctors_check_passes_and_leaves_nothing() {
-    let world = world!();
+    let world = World::new();
     let before = host_state();
     world.must(aenv_net::check());
     assert_eq!(host_state(), before);

@@ -10,8 +10,9 @@ use aenv_node_api::{SandboxId};
 use crate::world::*;
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn release_stops_traffic_at_once_and_then_removes_the_link() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let guest = world.guest(&networks, &open_policy());
     let socket = guest.udp(ALPHA, ECHO);
@@ -24,8 +25,9 @@ fn release_stops_traffic_at_once_and_then_removes_the_link() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn attaching_again_moves_the_network() {
-    let world = world!();
+    let world = World::new();
     let guest = world.guest(&world.open(), &policy("-203.0.113.20", ""));
     let restored = Namespace::new();
     world.must(guest.net.attach_container(restored.0.as_fd()));
@@ -34,8 +36,9 @@ fn attaching_again_moves_the_network() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_full_home_says_so_and_a_reused_slot_inherits_no_connection() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let server = world.internet.run(|| UdpSocket::bind((ALPHA, 9000)).unwrap());
     server.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -57,8 +60,9 @@ fn a_full_home_says_so_and_a_reused_slot_inherits_no_connection() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_restarted_server_adopts_what_it_recorded_and_sweeps_the_rest() {
-    let world = world!();
+    let world = World::new();
     let (networks, by_name) = (world.open(), policy("-0.0.0.0/0 +alpha.test", ""));
     let (kept, orphan) = (world.guest(&networks, &by_name), world.guest(&networks, &open_policy()));
     let mut stream = kept.connect(kept.resolve("alpha.test").unwrap(), ECHO).unwrap();
@@ -86,8 +90,9 @@ fn a_restarted_server_adopts_what_it_recorded_and_sweeps_the_rest() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn unused_policies_do_not_pile_up() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let guest = world.guest(&networks, &policy("-0.0.0.0/0 +alpha.test", ""));
     for number in 0..135 {

@@ -16,8 +16,9 @@ use crate::resolver::Resolver;
 use crate::world::*;
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_container_in_a_user_namespace_gets_a_whole_network() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let mut command = Command::new("unshare");
     command.args(["--user", "--map-root-user", "--net", "sh", "-c", "echo; read -r _"]);
@@ -46,8 +47,9 @@ fn a_container_in_a_user_namespace_gets_a_whole_network() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn siblings_that_send_from_one_address_and_port_each_get_their_own_replies() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let guests: Vec<_> = (0..16).map(|_| world.guest(&networks, &open_policy())).collect();
     let bind = |guest: &Guest| guest.run(|| UdpSocket::bind((GUEST_ADDRESS, 5000)).unwrap());
@@ -77,8 +79,9 @@ fn assert_carries_bulk(guest: &Namespace) {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_guest_learns_of_a_narrower_path() {
-    let world = world!();
+    let world = World::new();
     let guest = world.guest(&world.open(), &open_policy());
     sh("ip link set wan mtu 1280");
     world.internet.sh("ip route replace 198.51.100.0/24 dev wan mtu 1280 advmss 1360");
@@ -107,8 +110,9 @@ fn become_user(id: u32) {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_tap_serves_its_owner_and_no_other_user() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let net = world.must(networks.acquire(&SandboxId::random(), &policy(&format!("-{BETA}"), "")));
     let tap = world.must(net.attach_vm(5000, 5000));
@@ -147,8 +151,9 @@ fn a_tap_serves_its_owner_and_no_other_user() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_gateway_listener_knows_its_caller_whatever_the_policy() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let listener = world.must(networks.listen(2049));
     for rules in ["", "-0.0.0.0/0", ":2049"] {
@@ -159,8 +164,9 @@ fn a_gateway_listener_knows_its_caller_whatever_the_policy() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_guest_cannot_send_from_another_address() {
-    let world = world!();
+    let world = World::new();
     let guest = world.guest(&world.open(), &open_policy());
     let sink = world.internet.run(|| UdpSocket::bind((ALPHA, 9000)).unwrap());
     // The next sandbox's address in the router, and a public one.
@@ -175,8 +181,9 @@ fn a_guest_cannot_send_from_another_address() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn configured_resolvers_are_tried_in_turn() {
-    let world = world!();
+    let world = World::new();
     let second = Resolver::start("127.0.0.1:5302");
     let mut config = world.config("home");
     config.resolvers = vec!["127.0.0.1:5301".parse().unwrap(), "127.0.0.1:5302".parse().unwrap()];

@@ -47,8 +47,9 @@ fn survey(guest: &Guest) -> (String, String) {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn the_table_holds_for_new_sandboxes_and_after_a_live_change() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     for (declared, requested, resolved, reached) in TABLE {
         let (policy, expected) = (policy(declared, requested), (resolved.to_owned(), reached.to_owned()));
@@ -60,8 +61,9 @@ fn the_table_holds_for_new_sandboxes_and_after_a_live_change() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_live_change_cuts_the_open_connections_that_it_denies_and_no_others() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     for rules in ["-203.0.113.10", "-alpha.test", "-0.0.0.0/0 +gamma.test"] {
         let (guest, sibling) = (world.guest(&networks, &open_policy()), world.guest(&networks, &open_policy()));
@@ -78,8 +80,9 @@ fn a_live_change_cuts_the_open_connections_that_it_denies_and_no_others() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_live_change_stops_what_flows_in() {
-    let world = world!();
+    let world = World::new();
     let guest = world.guest(&world.open(), &open_policy());
     let (server, client) = (world.internet.run(|| UdpSocket::bind((ALPHA, 9000)).unwrap()), guest.udp(ALPHA, 9000));
     client.send(b"subscribe").unwrap();
@@ -93,8 +96,9 @@ fn a_live_change_stops_what_flows_in() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_fork_can_use_an_address_that_its_parent_looked_up() {
-    let world = world!();
+    let world = World::new();
     let (networks, by_name) = (world.open(), policy("-0.0.0.0/0 +alpha.test", ""));
     let parent = world.guest(&networks, &by_name);
     assert!(!parent.reaches(ALPHA));
@@ -105,8 +109,9 @@ fn a_fork_can_use_an_address_that_its_parent_looked_up() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_denied_name_never_leaves_the_host_and_an_alias_does_not_hide_one() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let guest = world.guest(&networks, &policy("-0.0.0.0/0 +alias.test", ""));
     assert_eq!(guest.resolve("secret.gamma.test"), None);
@@ -117,8 +122,9 @@ fn a_denied_name_never_leaves_the_host_and_an_alias_does_not_hide_one() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn the_host_and_siblings_stay_closed_whatever_is_allowed() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     let sibling = world.guest(&networks, &open_policy());
     sibling.run(|| serve_echo((GUEST_ADDRESS, ECHO).into()));
@@ -139,8 +145,9 @@ fn the_host_and_siblings_stay_closed_whatever_is_allowed() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn only_a_declared_rule_opens_a_host_port() {
-    let world = world!();
+    let world = World::new();
     let networks = world.open();
     serve_echo("127.0.0.1:8001".parse().unwrap());
     serve_echo("0.0.0.0:8002".parse().unwrap());
@@ -160,8 +167,9 @@ fn only_a_declared_rule_opens_a_host_port() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn an_operator_can_open_a_private_range() {
-    let world = world!();
+    let world = World::new();
     let mut config = world.config("home");
     config.open_ranges = vec!["0.0.0.0/0".parse().unwrap()];
     let refusal = world.runtime.block_on(Networks::open(config.clone())).err().unwrap();
@@ -174,17 +182,21 @@ fn an_operator_can_open_a_private_range() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_bad_policy_is_refused_and_the_old_one_stands() {
-    let world = world!();
+    let world = World::new();
     let guest = world.guest(&world.open(), &policy("-203.0.113.10", ""));
-    let refusal = world.runtime.block_on(guest.net.set_policy(&policy("+http://alpha.test", ""))).unwrap_err();
-    assert_eq!(refusal.kind, ErrorKind::Invalid);
+    for bad in ["+2001:db8::/32", ":0"] {
+        let refusal = world.runtime.block_on(guest.net.set_policy(&policy(bad, ""))).unwrap_err();
+        assert_eq!(refusal.kind, ErrorKind::Invalid);
+    }
     assert!(!guest.reaches(ALPHA) && guest.reaches(BETA));
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn the_longest_list_applies() {
-    let world = world!();
+    let world = World::new();
     let blocks: String = (1..10_000).map(|number| format!("-198.18.{}.{} ", number / 100, number % 100 * 2)).collect();
     let guest = world.guest(&world.open(), &policy(&format!("{blocks} -{ALPHA}"), ""));
     assert!(!guest.reaches(ALPHA) && guest.reaches(BETA));

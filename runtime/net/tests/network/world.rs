@@ -32,17 +32,6 @@ pub const PATIENCE: Duration = Duration::from_secs(20);
 /// For what must not.
 pub const SILENCE: Duration = Duration::from_millis(300);
 
-/// Makes a [`World`], or ends the test where this user cannot.
-macro_rules! world {
-    () => {
-        match $crate::world::World::new() {
-            Some(world) => world,
-            None => return eprintln!("skipped: making network namespaces needs root"),
-        }
-    };
-}
-pub(crate) use world;
-
 pub struct Namespace(pub File);
 
 impl Namespace {
@@ -113,8 +102,8 @@ pub struct World {
 }
 
 impl World {
-    pub fn new() -> Option<Self> {
-        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).ok()?;
+    pub fn new() -> Self {
+        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("this test needs root");
         mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
         let dir = tempfile::tempdir().unwrap();
         let internet = Namespace::new();
@@ -139,7 +128,7 @@ impl World {
         }
         eventually("the link to the internet is up", || sh("ip link show wan").contains("state UP"));
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        Some(Self { internet, resolver: Resolver::start("127.0.0.53:53"), runtime, dir })
+        Self { internet, resolver: Resolver::start("127.0.0.53:53"), runtime, dir }
     }
 
     pub fn config(&self, home: &str) -> Config {
@@ -239,8 +228,8 @@ pub fn policy(declared: &str, requested: &str) -> NetworkPolicy {
     let rules = |text: &str| {
         let words = |mark| text.split_whitespace().filter_map(move |word| word.strip_prefix(mark));
         NetworkRules {
-            allow: words('+').map(str::to_owned).collect(),
-            deny: words('-').map(str::to_owned).collect(),
+            allow: words('+').map(|word| word.parse().unwrap()).collect(),
+            deny: words('-').map(|word| word.parse().unwrap()).collect(),
             host_ports: words(':').map(|port| port.parse().unwrap()).collect(),
         }
     };

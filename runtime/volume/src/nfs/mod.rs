@@ -80,8 +80,9 @@ impl Nfs {
         let mut sandboxes = self.0.sandboxes.lock();
         if !volumes.is_empty() {
             sandboxes.entry(sandbox.clone()).or_default().exports = exports;
-        } else if let Some(grant) = sandboxes.remove(sandbox) {
-            grant.connections.iter().for_each(CancellationToken::cancel);
+        } else {
+            let revoked = sandboxes.remove(sandbox);
+            revoked.iter().flat_map(|grant| &grant.connections).for_each(CancellationToken::cancel);
         }
         Ok(())
     }

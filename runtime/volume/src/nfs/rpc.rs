@@ -34,7 +34,8 @@ pub async fn read_record(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Ve
             return Err(io::ErrorKind::InvalidData.into());
         }
         record.reserve(len);
-        if (&mut *stream).take(len as u64).read_to_end(&mut record).await? < len {
+        let received = (&mut *stream).take(len as u64).read_to_end(&mut record).await?;
+        if received < len {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         if mark & LAST_FRAGMENT != 0 {

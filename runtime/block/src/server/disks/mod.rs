@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use super::keeper::Keeper;
 use super::record::{Place, Record};
 use super::stacks::{SharedStack, StackCache};
-use crate::backing::{Backing, Content};
+use crate::backing::{Backing, Content, LostWrite};
 use crate::fuse::FuseMount;
 use crate::loop_device::LoopDevice;
 use crate::{Attached, Context, DiskKind, DiskSpec, Error, ServerInfo, Transport, ublk};
@@ -131,14 +131,15 @@ impl Disks {
         Ok(self.publish(entry))
     }
 
-    pub fn seal(&self, name: &str, flush_error: Option<String>) -> Result<Vec<LayerId>, Error> {
+    pub fn seal(&self, name: &str, lost_in_flush: Option<LostWrite>) -> Result<Vec<LayerId>, Error> {
         let _claim = self.claim(name);
         let mut entry = self.entry(name)?;
         let (Some(disk), Some(current)) = (entry.backing.writable(), entry.upper.clone()) else {
             return Err(Error::Invalid(format!("{name} is read-only, so it has nothing to seal")));
         };
-        if let Some(error) = entry.backing.take_write_error().or(flush_error) {
-            return Err(Error::Failed(format!("a write to disk {name} was lost: {error}")));
+        let lost = entry.backing.take_write_error().or(lost_in_flush);
+        if let Some(lost) = lost {
+            return Err(lost.into_error(name));
         }
         if disk.is_changed() {
             let next = LayerId::random();
@@ -170,9 +171,10 @@ impl Disks {
 
     fn claim(&self, name: &str) -> Claim<'_> {
         let mut busy = self.busy.lock();
-        while !busy.insert(name.into()) {
+        while busy.contains(name) {
             self.freed.wait(&mut busy);
         }
+        busy.insert(name.into());
         Claim(self, name.into())
     }
 

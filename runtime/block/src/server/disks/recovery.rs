@@ -54,7 +54,7 @@ impl Disks {
             Err(error) => {
                 self.keeper.let_go();
                 FuseMount::clear(&self.mount_dir);
-                let cause = || Err(io::Error::other(error.to_string()));
+                let cause = || Err(io::Error::new(error.kind(), error.to_string()));
                 return records.iter().try_for_each(|record| self.publish_or_forget(record, cause()));
             }
         };

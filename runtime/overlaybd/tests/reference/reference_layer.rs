@@ -1,7 +1,7 @@
 //! A layer that the reference tools wrote: `baselayers/ext4_64.tar.gz` of containerd/overlaybd.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -9,21 +9,16 @@ use std::sync::Arc;
 use aenv_overlaybd::{Compression, Layer, RangeRead, Stack, ZFile, ZFileOptions, merge};
 use sha2::{Digest, Sha256};
 
-const ARCHIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/data/overlaybd-ext4_64.tar.gz");
 const MIB: u64 = 1 << 20;
 const FIRST_16_MIB: &str = "b118c5f512a231756e6d332175c037b92cfa8d1c8dfcd3cb327c777046aa1c77";
 
-/// Unlike `eprintln!`, this shows even though the test passes.
-fn skip(missing: &str, error: &io::Error) {
-    let _ = writeln!(io::stderr(), "skipped: {missing}: {error}");
-}
-
-fn reference() -> Option<Arc<dyn RangeRead>> {
-    let file = File::open(ARCHIVE).inspect_err(|error| skip(ARCHIVE, error)).ok()?;
+fn reference() -> Arc<dyn RangeRead> {
+    let path = std::env::var_os("AENV_TEST_OVERLAYBD_LAYER").expect("AENV_TEST_OVERLAYBD_LAYER is not set");
+    let file = File::open(path).unwrap();
     let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(file));
     let mut bytes = Vec::new();
     archive.entries().unwrap().next().unwrap().unwrap().read_to_end(&mut bytes).unwrap();
-    Some(Arc::new(bytes))
+    Arc::new(bytes)
 }
 
 fn sha256(source: &dyn RangeRead, len: u64) -> String {
@@ -37,8 +32,9 @@ fn sha256(source: &dyn RangeRead, len: u64) -> String {
 }
 
 #[test]
+#[ignore = "needs overlaybd's ext4_64.tar.gz in the file that AENV_TEST_OVERLAYBD_LAYER names"]
 fn its_zfile_decompresses() {
-    let Some(source) = reference() else { return };
+    let source = reference();
     let zfile = ZFile::open(source).unwrap();
     assert_eq!(zfile.options(), ZFileOptions { compression: Compression::Lz4, block_size: 4096, checksums: true });
     assert_eq!(zfile.len(), 541_937_664);
@@ -46,8 +42,9 @@ fn its_zfile_decompresses() {
 }
 
 #[test]
+#[ignore = "needs overlaybd's ext4_64.tar.gz in the file that AENV_TEST_OVERLAYBD_LAYER names"]
 fn its_index_has_zeroed_entries_and_padding() {
-    let Some(source) = reference() else { return };
+    let source = reference();
     let zfile = ZFile::open(source.clone()).unwrap();
     let mut fields = [0; 16];
     zfile.read_exact_at(&mut fields, zfile.len() - 4096 + 32).unwrap();
@@ -64,8 +61,9 @@ fn its_index_has_zeroed_entries_and_padding() {
 }
 
 #[test]
+#[ignore = "needs overlaybd's ext4_64.tar.gz in the file that AENV_TEST_OVERLAYBD_LAYER names"]
 fn its_disk_is_a_clean_ext4_and_survives_rewriting() {
-    let Some(source) = reference() else { return };
+    let source = reference();
     let layer = Layer::open(source).unwrap();
     let original = Stack::new([layer.clone()]);
     let rewritten = Stack::new([Layer::open(Arc::new(merge(&[layer], Vec::new()).unwrap())).unwrap()]);
@@ -84,8 +82,6 @@ fn its_disk_is_a_clean_ext4_and_survives_rewriting() {
         rewritten.read_exact_at(&mut bytes, range.start).unwrap();
         image.as_file().write_all_at(&bytes, range.start).unwrap();
     }
-    match Command::new("/sbin/e2fsck").arg("-fn").arg(image.path()).output() {
-        Ok(output) => assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout)),
-        Err(error) => skip("e2fsck", &error),
-    }
+    let output = Command::new("/sbin/e2fsck").arg("-fn").arg(image.path()).output().expect("this test needs e2fsck");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
@@ -25,15 +24,10 @@ struct Fixture {
 }
 
 impl Fixture {
-    fn new() -> Option<Self> {
+    fn new() -> Self {
         // SAFETY: the table of descriptors is not among what is unshared.
-        let unshared = unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) };
-        if unshared.is_err() || !has_nfs_client() {
-            let reason = "it takes root and a kernel with an NFSv3 client";
-            assert!(std::env::var_os("REQUIRE_LAB_DEVICES").is_none(), "{reason}");
-            let _ = writeln!(std::io::stderr(), "skipped: {reason}");
-            return None;
-        }
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }.expect("this test needs root");
+        assert!(has_nfs_client(), "this test needs a kernel with an NFSv3 client");
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
         assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
 
@@ -46,7 +40,7 @@ impl Fixture {
         let mut fixture = Self { home, volume: VolumeId::random(), host, guest, server: None };
         fixture.start_server();
         fixture.mount(&fixture.volume).unwrap();
-        Some(fixture)
+        fixture
     }
 
     /// A new server, to which the caller is a new sandbox, as it is after a fork.
@@ -92,8 +86,9 @@ fn has_nfs_client() -> bool {
 }
 
 #[test]
+#[ignore = "needs root and a kernel with an NFSv3 client"]
 fn everyday_tools_work_on_a_mount() {
-    let Some(nfs) = Fixture::new() else { return };
+    let nfs = Fixture::new();
     let printed = nfs.shell(
         1000,
         "mkdir -p a/b && echo hello > a/b/f && echo again >> a/b/f && ln a/b/f hard && ln -s a/b/f soft && mv a c
@@ -120,8 +115,9 @@ fn everyday_tools_work_on_a_mount() {
 }
 
 #[test]
+#[ignore = "needs root and a kernel with an NFSv3 client"]
 fn users_have_their_own_rights_and_no_guest_makes_a_device() {
-    let Some(nfs) = Fixture::new() else { return };
+    let nfs = Fixture::new();
     let setup = "mkdir closed; mkdir -m 2777 team; chgrp 50 team; echo s > secret; chmod 600 secret
                  echo x > open; chmod 4777 open; mknod null c 1 3";
     assert_eq!(nfs.shell(0, setup), "mknod: null: Operation not permitted\n");
@@ -137,8 +133,9 @@ fn users_have_their_own_rights_and_no_guest_makes_a_device() {
 }
 
 #[test]
+#[ignore = "needs root and a kernel with an NFSv3 client"]
 fn an_open_file_outlives_a_rename_a_restart_and_a_change_of_sandbox() {
-    let Some(mut nfs) = Fixture::new() else { return };
+    let mut nfs = Fixture::new();
     let file = File::create(nfs.guest.join("log")).unwrap();
     file.write_all_at(b"before ", 0).and_then(|()| file.sync_all()).unwrap();
     fs::rename(nfs.host.join("log"), nfs.host.join("moved")).unwrap();
