@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use aenv_model::{Project, Remedy};
 use aenv_node_api::{Request, SandboxId, SandboxStatus};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
 use crate::launcher::Launcher;
 use crate::queues::Queues;
@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, Names, PoolSpec, Pools, Result};
 
 /// How long a caller waits for a full host. Well within the minute that the SDKs allow, and they repeat a refused call.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A spare that is starting ends only once it has started, and a node may fail every kill.
+const DISPLACE_WITHIN: Duration = Duration::from_secs(120);
 
 pub(crate) struct Admission {
     pub launcher: Arc<Launcher>,
@@ -59,8 +61,10 @@ impl Admission {
         let mut changed = tasks.room_changes();
         if is_crowded() {
             tasks.room_changed();
+            let deadline = Instant::now() + DISPLACE_WITHIN;
+            let stuck = |_| Error::new(ErrorKind::Exhausted, "the project is at its limit, and its warm sandboxes do not end");
             while is_crowded() {
-                let _ = tasks.unless_stopping(changed.changed()).await?;
+                let _ = tasks.unless_stopping(timeout_at(deadline, changed.changed())).await?.map_err(stuck)?;
             }
         }
         Ok(())

@@ -13,7 +13,9 @@ use crate::{Event, Labels, Profile, random_hex};
 
 /// How long a sandbox that died stays listed with its cause.
 const STOPPED_FOR: TimeDelta = TimeDelta::minutes(10);
-const RETRY_AFTER: TimeDelta = TimeDelta::seconds(5);
+/// A start at its project's limit may be waiting for a kill, so the first retry comes soon.
+const FIRST_RETRY: TimeDelta = TimeDelta::milliseconds(50);
+const LONGEST_RETRY: TimeDelta = TimeDelta::seconds(5);
 /// Longer times are cut to this, a century, so that dates cannot overflow.
 const LONGEST_SECONDS: u64 = 100 * 366 * 24 * 3600;
 
@@ -105,6 +107,8 @@ pub struct Sandbox {
     /// When a kill that failed is tried again.
     #[serde(skip)]
     pub(crate) retry_at: Option<DateTime<Utc>>,
+    #[serde(skip)]
+    pub(crate) failed_kills: u32,
     /// A spare's memory, once it has been measured.
     #[serde(skip)]
     pub(crate) measured_mib: Option<u64>,
@@ -166,6 +170,7 @@ impl Sandbox {
             holds_traffic: false,
             active_at: now,
             retry_at: None,
+            failed_kills: 0,
             measured_mib: None,
         }
     }
@@ -275,7 +280,8 @@ impl Sandbox {
 
     pub(crate) fn retry_after_failure(&mut self, problem: String) {
         self.problem = Some(problem);
-        self.retry_at = Some(Utc::now() + RETRY_AFTER);
+        self.retry_at = Some(Utc::now() + (FIRST_RETRY * (1 << self.failed_kills.min(8))).min(LONGEST_RETRY));
+        self.failed_kills += 1;
     }
 
     /// When the clock has to look at it.

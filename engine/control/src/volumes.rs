@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use aenv_model::{Mount, Project, check_catalog_name};
 use aenv_node_api::{CreateVolume, DeleteVolume, Node, State, VolumeId};
@@ -16,6 +17,8 @@ use crate::tasks::Tasks;
 use crate::{Catalog, Error, ErrorKind, Result, Volume, random_hex, same_secret};
 
 const LONGEST_ANSWER: usize = 1 << 16;
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const ABANDON_TRIES: u32 = 12;
 const IN_WORK: &str = "a job or a build that is running: try again when that has ended";
 
 pub struct Volumes {
@@ -228,10 +231,25 @@ impl Volumes {
         mounts.iter().map(resolve).collect()
     }
 
-    async fn add(&self, project: Project, name: String, file: Option<String>) -> Result<Arc<Volume>> {
+    async fn add(self: &Arc<Self>, project: Project, name: String, file: Option<String>) -> Result<Arc<Volume>> {
         let id = VolumeId::random();
-        self.node.ask(CreateVolume(id.clone())).await?;
-        self.save(Volume { id, project, name, file, token: random_hex::<24>() }).await
+        let add = async {
+            self.node.ask(CreateVolume(id.clone())).await?;
+            self.save(Volume { id: id.clone(), project, name, file, token: random_hex::<24>() }).await
+        };
+        add.await.inspect_err(|_| self.abandon(id))
+    }
+
+    /// The node may have made a volume whose creation failed, and nothing else knows its id.
+    fn abandon(self: &Arc<Self>, id: VolumeId) {
+        let this = self.clone();
+        self.tasks.in_background(async move {
+            for attempt in 0..ABANDON_TRIES {
+                let Err(error) = this.erase(&id).await else { return };
+                tracing::warn!(volume = %id, %error, "cannot delete a volume that was never handed out");
+                tokio::time::sleep(FIRST_RETRY * (1 << attempt)).await;
+            }
+        });
     }
 
     async fn save(&self, volume: Volume) -> Result<Arc<Volume>> {

@@ -234,6 +234,10 @@ impl LockedSandbox {
             }
         });
         launcher.tasks.room_changed();
+        if outcome.is_err() && before.is_held_paused() && self.get().takes_room() {
+            // Only the answer was lost, and the record must not keep the old timeout.
+            self.save().await?;
+        }
         outcome.map_err(|error| error.with_way_out("resume"))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use aenv_model::Project;
 use aenv_node_api::{ListSandboxes, SandboxStatus, State};
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
@@ -11,7 +12,7 @@ use super::{KILLS_AT_ONCE, LockedSandbox, Sandboxes, clock};
 use crate::admission::Admission;
 use crate::history::Departed;
 use crate::sandbox::{Role, Sandbox};
-use crate::{Catalog, Result, Snapshots, metrics};
+use crate::{Catalog, Profile, Result, Snapshots, metrics};
 
 /// What a shutdown did with the running sandboxes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,13 +34,17 @@ impl Sandboxes {
         for (_, mut sandbox) in sandboxes.catalog.load::<Sandbox>("SELECT id, record FROM sandboxes").await? {
             match statuses.remove(&sandbox.id) {
                 Some(status) => {
+                    // The last server ended before it had recorded a resume.
+                    if sandbox.halted_at.is_some() && !sandbox.wakes_on_use && status.state() == State::Running {
+                        sandbox.begin_run(None);
+                    }
                     sandbox.follow(SandboxStatus { passed: None, ..status });
                     launcher.table.lock().insert(sandbox);
                 }
                 None => sandboxes.erase(&sandbox.id).await?,
             }
         }
-        kill_unlisted(&sandboxes).await;
+        kill_unlisted(&sandboxes, statuses.into_values().collect()).await;
         launcher.tasks.in_background(follow_node(sandboxes.clone(), changes));
         launcher.tasks.in_background(clock::watch_clock(sandboxes.clone()));
         Ok(sandboxes)
@@ -48,7 +53,10 @@ impl Sandboxes {
     /// Stops control and leaves the sandboxes running, for the next server to adopt. Spares and builds are killed.
     pub async fn stop(&self) {
         self.launcher.tasks.drain().await;
-        kill_unlisted(self).await;
+        match self.launcher.node.ask(ListSandboxes()).await {
+            Ok(statuses) => kill_unlisted(self, statuses).await,
+            Err(error) => tracing::warn!(%error, "cannot list the node's sandboxes"),
+        }
         if let Err(error) = self.catalog.sync().await {
             tracing::warn!("{error}");
         }
@@ -84,26 +92,21 @@ async fn follow_node(sandboxes: Arc<Sandboxes>, mut changes: mpsc::UnboundedRece
     }
 }
 
-/// If that fails, the next stop or start of the server tries again.
-async fn kill_unlisted(sandboxes: &Sandboxes) {
+/// If a kill fails, the clock tries again, or else the next server.
+async fn kill_unlisted(sandboxes: &Sandboxes, statuses: Vec<SandboxStatus>) {
     let launcher = &sandboxes.launcher;
-    let statuses = launcher.node.ask(ListSandboxes()).await.unwrap_or_else(|error| {
-        tracing::warn!(%error, "cannot list the node's sandboxes");
-        Vec::new()
-    });
     let mut unlisted = Vec::new();
     for status in statuses {
-        match sandboxes.row(&status.id) {
-            Some(_) => drop(launcher.table.lock().hear(status)),
-            None => unlisted.push(status.id),
+        let id = status.id.clone();
+        let mut rows = launcher.table.lock();
+        // Nothing says whose a stray was, so it counts against no user's project.
+        let stray = || Sandbox { id, ..Sandbox::new(Role::Work, &Project::built_in(), "", Profile::default(), None, None) };
+        let row = rows.hear(status).unwrap_or_else(|| rows.insert(stray()));
+        if row.get().role != Role::Listed {
+            unlisted.push(row);
         }
     }
-    let kill = |id: aenv_node_api::SandboxId| async move {
-        if let Err(error) = launcher.kill(id.clone()).await {
-            tracing::warn!(sandbox = %id, %error, "cannot kill a sandbox");
-        }
-    };
-    stream::iter(unlisted).for_each_concurrent(KILLS_AT_ONCE, kill).await;
+    stream::iter(unlisted).for_each_concurrent(KILLS_AT_ONCE, |row| async move { drop(launcher.discard(&row).await) }).await;
 }
 
 async fn put_away(locked: impl Future<Output = LockedSandbox>) -> ShutDown {

@@ -97,6 +97,8 @@ impl Starts {
             let hooks = if options.on_fork { Hooks::of(&wanted.profile) } else { Hooks::default() };
             this.sandboxes.admission.displace_spares(&wanted.project).await?;
             this.launch(&wanted, &snapshot, options.boot, spare, hooks).await?;
+            // A revocation may have discarded it before the node had it.
+            this.sandboxes.launcher.check_profile(&wanted.project, &wanted.profile)?;
             Ok(sandbox)
         };
         launcher.tasks.finish(start).await

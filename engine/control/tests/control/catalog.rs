@@ -36,7 +36,7 @@ async fn migrations_run_once_and_a_newer_home_is_refused() {
         catalog.migrate("other", &migrations[..count]).await.unwrap();
     }
     sqlx::query("SELECT * FROM a, b, c").execute(catalog.pool()).await.unwrap();
-    sqlx::query("UPDATE migrations SET version = 99").execute(catalog.pool()).await.unwrap();
+    sqlx::query("UPDATE control_migrations SET version = 99 WHERE version = 2").execute(catalog.pool()).await.unwrap();
     assert!(open(&rig.home, &rig.node).await.err().unwrap().message.contains("newer aenv"));
 }
 

@@ -8,6 +8,7 @@ mod pools;
 mod postgres;
 mod races;
 mod sandboxes;
+mod simulation;
 mod tenancy;
 
 use std::sync::{Arc, LazyLock};

@@ -248,3 +248,27 @@ async fn a_mounted_volume_is_not_deleted() {
     rig.control.volumes.delete(&PROJECT, "data").await.unwrap();
     assert!(rig.node.world.lock().volumes.is_empty());
 }
+
+#[tokio::test]
+async fn a_stray_whose_kill_fails_at_a_restart_is_killed_later() {
+    let mut rig = Rig::new().await;
+    let held = rig.capture(Profile::default());
+    std::mem::forget(rig.control.starts.start_work(&PROJECT, &held.target, WorkOptions::default()).await.unwrap());
+    rig.node.world.lock().fail_kills = true;
+    rig.restart().await;
+    assert_eq!((rig.node.ids().len(), rig.control.sandboxes.all().len()), (1, 0));
+    rig.node.world.lock().fail_kills = false;
+    eventually("another kill", || rig.node.ids().is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_resume_that_was_never_recorded_restarts_the_clock() {
+    let mut rig = Rig::new().await;
+    rig.template("snap", Profile::default()).await;
+    let sandbox = rig.create_with("snap", on_timeout(600, Lifecycle::default())).await;
+    rig.control.sandboxes.pause(&PROJECT, &sandbox.id, true).await.unwrap();
+    let resume = aenv_node_api::Resume { sandbox: sandbox.id.clone(), boot: false, machine: None };
+    aenv_node_api::Node::call(&*rig.node, resume.into()).await.unwrap();
+    rig.restart().await;
+    assert!(rig.control.sandboxes.find(&sandbox.id).unwrap().ends_at > sandbox.ends_at);
+}

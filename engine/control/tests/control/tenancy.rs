@@ -101,3 +101,20 @@ async fn a_volume_stays_while_a_job_has_no_child_running() {
     drop(job);
     rig.control.volumes.delete(&PROJECT, "data").await.unwrap();
 }
+
+#[tokio::test]
+async fn work_that_is_starting_when_its_grant_is_revoked_does_not_run() {
+    let rig = Rig::new().await;
+    let needs = aenv_model::Grants { dockerfiles: true, ..Default::default() };
+    rig.control.projects.grant(&PROJECT, needs.clone()).await.unwrap();
+    let held = rig.capture(Profile { needs: needs.clone(), ..Profile::default() });
+    let gate = rig.node.gate.write().await;
+    let revoke = async {
+        eventually("a start", || rig.node.world.lock().starting == 1).await;
+        rig.control.sandboxes.revoke(&PROJECT, needs).await.unwrap();
+        drop(gate);
+    };
+    let (work, ()) = tokio::join!(rig.control.starts.start_work(&PROJECT, &held.target, WorkOptions::default()), revoke);
+    assert_eq!(work.err().unwrap().kind, ErrorKind::Forbidden);
+    eventually("its end", || rig.node.ids().is_empty()).await;
+}
