@@ -56,7 +56,8 @@ fn size(template: usize) -> u64 {
 
 impl World {
     fn new() -> Self {
-        let (mut placement, mut random) = (Placement::default(), StdRng::seed_from_u64(1));
+        let mut placement = Placement::default();
+        let mut random = StdRng::seed_from_u64(1);
         for _ in 0..NODES {
             let node = placement.add_node();
             placement.describe(node, NODE_MIB, PARALLELISM);
@@ -66,8 +67,17 @@ impl World {
         for (template, snapshot) in templates.iter().enumerate() {
             placement.add_copy(snapshot, &image(template), random.random_range(0..NODES));
         }
-        let (running, starting, arrivals, now, found, deciding) = Default::default();
-        Self { placement, random, templates, running, starting, arrivals, now, found, deciding }
+        Self {
+            placement,
+            random,
+            templates,
+            running: Vec::new(),
+            starting: BinaryHeap::new(),
+            arrivals: HashMap::new(),
+            now: 0,
+            found: Default::default(),
+            deciding: Duration::ZERO,
+        }
     }
 
     fn request(&mut self) {
@@ -76,7 +86,8 @@ impl World {
             let template = (TEMPLATES as f64 + 1.0).powf(self.random.random()) as usize - 1;
             return self.start(&self.templates[template].clone(), template);
         }
-        let (parent, snapshot) = (self.running[self.random.random_range(0..self.running.len())], SnapshotId::random());
+        let parent = self.running[self.random.random_range(0..self.running.len())];
+        let snapshot = SnapshotId::random();
         self.placement.add_copy(&snapshot, &image(parent.template), parent.node);
         for _ in 0..FORK_COUNTS[self.random.random_range(0..FORK_COUNTS.len())] {
             self.start(&snapshot, parent.template);
@@ -96,7 +107,9 @@ impl World {
             self.placement.vacate(ended.node, size(ended.template));
         }
 
-        let (image, memory_mib, began) = (image(template), size(template), Instant::now());
+        let image = image(template);
+        let memory_mib = size(template);
+        let began = Instant::now();
         let want = Want { memory_mib, snapshot: Some(snapshot), image: &image, ..Want::default() };
         let (node, locality) = self.placement.choose(want).expect("every node is open");
         self.placement.begin_start(node, memory_mib);
@@ -104,7 +117,8 @@ impl World {
         self.deciding += began.elapsed();
 
         // A start that joins a fetch under way did not find its layers there.
-        let (key, ends) = ((snapshot.clone(), node), self.now + START_TAKES[locality as usize]);
+        let key = (snapshot.clone(), node);
+        let ends = self.now + START_TAKES[locality as usize];
         if locality != Locality::All {
             self.arrivals.insert(key.clone(), ends);
         }
@@ -119,7 +133,8 @@ impl World {
         while self.now < until {
             self.request();
         }
-        let (found, deciding) = (std::mem::take(&mut self.found), std::mem::take(&mut self.deciding));
+        let found = std::mem::take(&mut self.found);
+        let deciding = std::mem::take(&mut self.deciding);
         let starts: usize = found.iter().flatten().sum();
         let loads: Vec<_> = (0..NODES).map(|node| 100 * self.placement.used_mib(node) / NODE_MIB).collect();
         println!("{phase}: {starts} starts, {:.0} decisions a second", starts as f64 / deciding.as_secs_f64());
@@ -131,7 +146,8 @@ impl World {
                 "  {kind}, {starts}: every layer {all:.1}%, some or a fetch under way {some:.1}%, none {none:.1}%"
             );
         }
-        let (least, most) = (loads.iter().min().unwrap_or(&0), loads.iter().max().unwrap_or(&0));
+        let least = loads.iter().min().unwrap_or(&0);
+        let most = loads.iter().max().unwrap_or(&0);
         println!("  {} sandboxes; memory declared on a node: {least}% to {most}%", self.running.len());
     }
 }

@@ -41,7 +41,7 @@ pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
         last = why;
         sleep(Duration::from_millis(500)).await;
     };
-    aenv_control::migrate(&pool, "cluster", MIGRATIONS).await?;
+    aenv_control::Catalog::in_postgres(pool.clone()).migrate("cluster", MIGRATIONS).await?;
     let query = sqlx::query_as("SELECT secret, host(inet_client_addr()) FROM cluster_scheduler");
     let (secret, seen_from): (String, Option<String>) = query.fetch_one(&pool).await?;
     pool.close().await;
@@ -83,7 +83,8 @@ impl Session {
     }
 
     pub async fn fetch(&mut self, query: Query<'_>) -> Result<Option<sqlx::any::AnyRow>> {
-        let (url, kept) = (&self.url, self.connection.take());
+        let url = &self.url;
+        let kept = self.connection.take();
         let attempt = async {
             let mut connection = match kept {
                 Some(connection) => connection,

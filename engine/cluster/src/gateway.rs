@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use aenv_api::gateway::{Directory, Door, Unanswered};
-use aenv_model::{Principal};
+use aenv_api::gateway::{Directory, Unanswered};
+use aenv_model::Principal;
 use aenv_control::{KeyInfo, Sandbox};
-use aenv_node_api::{Connection, SandboxId};
+use aenv_node_api::{Connection, SandboxId, Traffic};
 use anyhow::Result;
 use async_trait::async_trait;
 use axum::body::Body;
@@ -21,7 +21,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::database::{self, Session};
-use crate::peer::{Line, Peer};
+use crate::peer::{Peer, PeerConnection};
 use crate::remote::Remote;
 use crate::{Config, protocol};
 
@@ -87,8 +87,8 @@ impl Gateway {
     async fn follow_scheduler(self: Arc<Self>, mut session: Session) {
         loop {
             let row = session.fetch(sqlx::query("SELECT epoch, address FROM cluster_scheduler")).await;
-            if self.has_database.swap(row.is_ok(), Ordering::Relaxed)
-                && let Err(error) = &row
+            let had_database = self.has_database.swap(row.is_ok(), Ordering::Relaxed);
+            if had_database && let Err(error) = &row
             {
                 tracing::warn!("cannot reach the database: {error}");
             }
@@ -96,7 +96,8 @@ impl Gateway {
                 self.has_scheduler.store(self.scheduler_answers().await, Ordering::Relaxed);
             }
             if let Ok(Some(row)) = row
-                && let (Ok(epoch), Ok(address)) = (row.try_get(0), row.try_get::<Option<String>, _>(1))
+                && let Ok(epoch) = row.try_get(0)
+                && let Ok(address) = row.try_get::<Option<String>, _>(1)
             {
                 self.scheduler.send_if_modified(|known| {
                     let has_changed = known.0 != epoch || known.1.is_some() != address.is_some();
@@ -112,12 +113,12 @@ impl Gateway {
 
     /// A connection on which the scheduler has just said that it leads, and its epoch. The kernel accepts connections
     /// for one that hangs, and nobody could tell what became of a call that was sent on such a one.
-    async fn reach_scheduler(&self) -> Option<(i64, Line)> {
+    async fn reach_scheduler(&self) -> Option<(i64, PeerConnection)> {
         let (epoch, peer) = self.scheduler.borrow().clone();
         let greet = async {
-            let mut line = peer?.connect().await.ok()?;
+            let mut connection = peer?.connect().await.ok()?;
             let probe = Request::get("/health").header(protocol::LEADER_ONLY, "1").body(Body::empty()).ok()?;
-            line.ask(probe).await.ok()?.is_success().then_some((epoch, line))
+            connection.ask(probe).await.ok()?.is_success().then_some((epoch, connection))
         };
         self.until_replaced(epoch, greet).await?
     }
@@ -156,11 +157,10 @@ impl Directory for Gateway {
         self.has_database() || self.has_scheduler.load(Ordering::Relaxed)
     }
 
-    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Door>)> {
+    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Traffic>)> {
         let query = sqlx::query_as(LOCATE).bind(id.as_str()).fetch_optional(&self.database);
         let (record, name, address, epoch): (String, String, String, i64) = self.read(query).await??;
-        // The record lags behind a resume, and the place does not.
-        let sandbox = Sandbox { state: aenv_node_api::State::Running, ..serde_json::from_str(&record).ok()? };
+        let sandbox = serde_json::from_str(&record).ok()?;
         let mut nodes = self.nodes.lock();
         if nodes.len() > MOST_PEERS {
             nodes.clear();
@@ -186,7 +186,7 @@ impl Directory for Gateway {
 
     async fn scheduler_answers(&self) -> bool {
         let reached = timeout(PROMPTLY, self.reach_scheduler()).await.ok().flatten();
-        reached.map(|(_, line)| line.give_back()).is_some()
+        reached.map(|(_, connection)| connection.give_back()).is_some()
     }
 
     async fn pass(&self, request: Request<Body>) -> Result<Response<Body>, Unanswered> {
@@ -199,8 +199,8 @@ impl Directory for Gateway {
             }
         };
         let absent = |_| Unanswered::NotSent("no scheduler answers: start one, or see its log".into());
-        let (epoch, line) = timeout(self.lease + TAKEOVER, reach).await.map_err(absent)?;
-        let why = match self.until_replaced(epoch, line.send(request)).await {
+        let (epoch, connection) = timeout(self.lease + TAKEOVER, reach).await.map_err(absent)?;
+        let why = match self.until_replaced(epoch, connection.send(request)).await {
             Some(Ok(response)) => return Ok(response),
             Some(Err(error)) => error.to_string(),
             None => "another has taken over".into(),
@@ -212,12 +212,12 @@ impl Directory for Gateway {
 }
 
 #[async_trait]
-impl Door for Remote {
-    async fn envd(&self, sandbox: &SandboxId, request: Request<Body>) -> aenv_model::Result<Response<Body>> {
+impl Traffic for Remote {
+    async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> aenv_model::Result<Response<Body>> {
         Ok(self.relay("envd", sandbox.as_str(), request).await?)
     }
 
-    async fn dial(&self, sandbox: &SandboxId, port: u16) -> aenv_model::Result<Connection> {
-        Ok(Remote::dial(self, sandbox, port).await?)
+    async fn dial(&self, sandbox: SandboxId, port: u16) -> aenv_model::Result<Connection> {
+        Ok(Remote::dial(self, &sandbox, port).await?)
     }
 }

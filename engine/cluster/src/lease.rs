@@ -22,7 +22,8 @@ pub fn hold(
     epoch: i64,
     mut report: impl FnMut(Renewal) + Send + 'static,
 ) -> AbortOnDropHandle<()> {
-    let (mut session, lease) = (Session::new(config), config.lease);
+    let mut session = Session::new(config);
+    let lease = config.lease;
     AbortOnDropHandle::new(tokio::spawn(async move {
         let mut was_answered = true;
         loop {

@@ -28,7 +28,7 @@ pub struct Peer {
     idle: Mutex<Vec<(Instant, SendRequest<Body>)>>,
 }
 
-pub struct Line {
+pub struct PeerConnection {
     peer: Arc<Peer>,
     sender: SendRequest<Body>,
 }
@@ -50,23 +50,23 @@ impl Peer {
         Arc::new(Self { address, idle: Mutex::default() })
     }
 
-    pub async fn connect(self: &Arc<Self>) -> io::Result<Line> {
+    pub async fn connect(self: &Arc<Self>) -> io::Result<PeerConnection> {
         let kept = {
             let mut idle = self.idle.lock();
             idle.retain(|(since, sender)| since.elapsed() < IDLE && sender.is_ready());
             idle.pop()
         };
         if let Some((_, sender)) = kept {
-            return Ok(Line { peer: self.clone(), sender });
+            return Ok(PeerConnection { peer: self.clone(), sender });
         }
         let stream = dial(&self.address).await?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
         tokio::spawn(connection.with_upgrades());
-        Ok(Line { peer: self.clone(), sender })
+        Ok(PeerConnection { peer: self.clone(), sender })
     }
 }
 
-impl Line {
+impl PeerConnection {
     /// Sends a request whose answer has no body, and keeps the connection for another.
     pub async fn ask(&mut self, request: Request<Body>) -> hyper::Result<StatusCode> {
         let status = self.sender.send_request(request).await?.status();

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use aenv_model::{Platform};
+use aenv_model::Platform;
 use aenv_node_api::SnapshotId;
 
 /// For each step of [`Locality`].
@@ -77,7 +77,8 @@ impl Placement {
     }
 
     pub fn describe(&mut self, node: NodeIndex, memory_mib: u64, parallelism: usize) {
-        (self.nodes[node].memory_mib, self.nodes[node].parallelism) = (memory_mib, parallelism as u64);
+        self.nodes[node].memory_mib = memory_mib;
+        self.nodes[node].parallelism = parallelism as u64;
     }
 
     pub fn set_platform(&mut self, node: NodeIndex, platform: Option<Platform>) {
@@ -117,7 +118,8 @@ impl Placement {
         }
         let suits = |host: &Platform| want.platform.is_none_or(|captured| host.mismatch(captured).is_none());
         let suitable: Vec<_> = self.platforms.iter().map(suits).collect();
-        let (mut best, mut least) = (None, u64::MAX);
+        let mut best = None;
+        let mut least = u64::MAX;
         for index in want.only.map_or(0..self.nodes.len(), |only| only..only + 1) {
             let node = &self.nodes[index];
             if !node.open || node.platform.is_some_and(|platform| !suitable[platform]) {
@@ -125,7 +127,8 @@ impl Placement {
             }
             let cost = FETCH * localities[index] as u64 + node.cost(want.memory_mib);
             if cost < least && !want.avoid.contains(&index) {
-                (best, least) = (Some((index, localities[index])), cost);
+                best = Some((index, localities[index]));
+                least = cost;
             }
         }
         best
@@ -237,7 +240,8 @@ mod tests {
     #[test]
     fn a_small_fork_stays_with_its_parent_and_a_large_one_spreads() {
         let snapshot = SnapshotId::random();
-        let (mut placement, mut children) = (three_nodes(&snapshot), [0; 3]);
+        let mut placement = three_nodes(&snapshot);
+        let mut children = [0; 3];
         for child in 1..=64 {
             let (node, _) = placement.choose(want(&snapshot)).unwrap();
             placement.begin_start(node, 500);

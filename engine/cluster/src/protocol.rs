@@ -2,14 +2,14 @@
 //!
 //! | Under `/v1` | Takes | Gives |
 //! |---|---|---|
-//! | `call` | a [`Call`] | its answer, as JSON |
+//! | `call` | an [`Order`] | its answer, as JSON |
 //! | `import` | a line with an `ImportImage`, then the file that its source names | a line for each [`Importing`] |
 //! | `envd/{sandbox}/…`, `volume/{volume}/…` | any request | its response |
 //! | `dial/{sandbox}/{port}` | an upgrade | the connection |
 //! | `database` | nothing | whether the node reaches the database. Other nodes ask this |
 
-use aenv_model::{Platform};
-use aenv_node::{Exported};
+use aenv_model::{Platform, Result};
+use aenv_node::Exported;
 use aenv_node_api::*;
 use serde::{Deserialize, Serialize};
 
@@ -21,54 +21,28 @@ pub const NODE_EPOCH: &str = "aenv-cluster-node-epoch";
 pub const SCHEDULER_EPOCH: &str = "aenv-cluster-scheduler-epoch";
 /// Makes a scheduler's `/health` fail unless it leads.
 pub const LEADER_ONLY: &str = "aenv-cluster-leader-only";
-/// Marks a response as the node's own [`Error`]. With the status 503, nothing was done.
+/// Marks a response as the node's own [`Error`](aenv_model::Error). With the status 503, nothing was done.
 pub const REFUSAL: &str = "aenv-cluster-refusal";
 /// Marks the refusal of a scheduler that has a successor.
 pub const REPLACED: &str = "aenv-cluster-replaced";
 
-/// A call with a `published` snapshot first loads it, if the node lacks it.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Call {
-    /// Answers with a [`Report`] once the count of deaths is not this one, or after a short while.
+#[allow(clippy::large_enum_variant)]
+pub enum Order {
+    /// Answers with an [`Answer`]. If the node lacks the call's snapshot, it first loads `published`.
+    Node {
+        call: Call,
+        published: Option<Exported>,
+    },
+    /// Answers with a [`Report`] once its count of changes is not this one, or after a short while.
     Watch {
-        deaths: Option<u64>,
+        changes: Option<u64>,
     },
-    ResolveImage(ImageSource),
-    Start {
-        request: Start,
-        published: Option<Exported>,
-    },
-    Rollback {
-        request: Start,
-        published: Option<Exported>,
-    },
-    Configure(Configure),
-    Capture(Capture),
     CapturePaused {
         request: Capture,
         paused: Exported,
     },
-    Pause {
-        sandbox: SandboxId,
-        memory: bool,
-    },
-    Resume(Resume),
-    Kill(SandboxId),
-    Sandbox(SandboxId),
-    Usage(SandboxId),
-    Snapshot(SnapshotId),
-    Snapshots,
-    Publish {
-        request: Publish,
-        published: Option<Exported>,
-    },
-    Unpublish(Publication),
-    FetchPublished {
-        publication: Publication,
-        snapshot: SnapshotId,
-    },
-    DeleteSnapshot(SnapshotId),
     ExportSnapshot(SnapshotId),
     ExportPaused(SandboxId),
     /// Answers with those of these keys in the object store that name a layer which the node has.
@@ -78,13 +52,18 @@ pub enum Call {
         sandbox: SandboxId,
         paused: Exported,
     },
-    CreateVolume(VolumeId),
-    DeleteVolume(VolumeId),
+}
+
+impl Order {
+    pub fn node(request: impl Into<Call>, published: Option<Exported>) -> Self {
+        Self::Node { call: request.into(), published }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
-    pub deaths: u64,
+    /// How often a sandbox has stopped, been evicted or ceased to be.
+    pub changes: u64,
     pub sandboxes: Vec<SandboxStatus>,
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_model::{Error};
+use aenv_model::Error;
 use aenv_node_api::{Connection, ImportImage, ImportedImage, Progress, SandboxId};
 use axum::body::{Body, Bytes};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::internal;
 use crate::peer::Peer;
-use crate::protocol::{self, Call, Importing};
+use crate::protocol::{self, Importing, Order};
 
 #[derive(Clone)]
 pub struct Remote {
@@ -56,8 +56,8 @@ impl From<Failure> for Error {
 }
 
 impl Remote {
-    pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, Failure> {
-        let body = serde_json::to_vec(call).map_err(|error| Failure::Refused(internal(error)))?;
+    pub async fn order<T: DeserializeOwned>(&self, order: &Order) -> Result<T, Failure> {
+        let body = serde_json::to_vec(order).map_err(|error| Failure::Refused(internal(error)))?;
         self.read(self.send("call", post(body.into())).await?).await
     }
 
@@ -120,10 +120,10 @@ impl Remote {
             Some(scheduler) => headers.insert(protocol::SCHEDULER_EPOCH, scheduler.epoch.into()),
             None => headers.remove(protocol::SCHEDULER_EPOCH),
         };
-        let line = self.peer.connect().await.map_err(|error| {
+        let connection = self.peer.connect().await.map_err(|error| {
             Failure::NotSent(internal(format!("cannot reach node {} at {}: {error}", self.name, self.peer.address)))
         })?;
-        let response = line.send(request).await.map_err(|error| self.cut(error))?;
+        let response = connection.send(request).await.map_err(|error| self.cut(error))?;
         if !response.headers().contains_key(protocol::REFUSAL) {
             return Ok(response);
         }

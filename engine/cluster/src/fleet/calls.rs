@@ -1,151 +1,97 @@
 //! The [`Node`] trait, over the operations in the other modules.
 
+use aenv_model::{Error, Result};
 use aenv_node_api::*;
 use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response};
-use tokio::sync::broadcast;
+use tokio::sync::mpsc;
 
-use super::{Fleet, Placed};
-use crate::internal;
+use super::Fleet;
 use crate::placement::Want;
-use crate::protocol::Call;
 
 impl Fleet {
-    async fn detach<T, F>(&self, operation: impl FnOnce(Self) -> F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        tokio::spawn(operation(self.clone())).await.map_err(internal)?
+    async fn answer(&self, call: Call) -> Result<Answer> {
+        let Self { shared, volumes, sandboxes, snapshots, launcher, .. } = self;
+        Ok(match call {
+            Call::Start(request) => Answer::Start(launcher.start(request).await?),
+            Call::Configure(request) => Answer::Configure(sandboxes.configure(request).await?),
+            Call::Capture(request) => Answer::Capture(snapshots.capture(request).await?),
+            Call::Pause(request) => Answer::Pause(sandboxes.pause(request).await?),
+            Call::Resume(request) => Answer::Resume(launcher.resume(request).await?),
+            Call::Rollback(Rollback(request)) => Answer::Rollback(launcher.rollback(request).await?),
+            Call::Kill(Kill(id)) => Answer::Kill(sandboxes.kill(&id).await?),
+            Call::GetSandbox(GetSandbox(id)) => Answer::GetSandbox(sandboxes.placed(&id)?.status),
+            Call::ListSandboxes(_) => {
+                Answer::ListSandboxes(shared.state().sandboxes.values().map(|it| it.status.clone()).collect())
+            }
+            Call::Measure(Measure(id)) => Answer::Measure(sandboxes.measure(id).await?),
+            Call::ResolveImage(request) => Answer::ResolveImage(shared.ask_any(Want::default(), request, None).await?.0),
+            Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(snapshots.stored(&id)?.info.clone()),
+            Call::ListSnapshots(_) => {
+                Answer::ListSnapshots(shared.state().snapshots.values().map(|it| it.info.clone()).collect())
+            }
+            Call::DeleteSnapshot(DeleteSnapshot(id)) => Answer::DeleteSnapshot(snapshots.delete(id).await?),
+            Call::Publish(request) => Answer::Publish(snapshots.publish(request).await?),
+            Call::Unpublish(request) => {
+                shared.ask_any(Want::default(), request, None).await?;
+                Answer::Unpublish(())
+            }
+            Call::FetchPublished(request) => Answer::FetchPublished(snapshots.fetch(request).await?),
+            Call::CreateVolume(CreateVolume(id)) => Answer::CreateVolume(volumes.create(id).await?),
+            Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(volumes.delete(id).await?),
+            // Each node looks after its own disk.
+            Call::Shortfall(_) => Answer::Shortfall(0),
+            Call::MakeRoom(_) => Answer::MakeRoom(()),
+            Call::Verify(_) => {
+                let why = "only a server on one host can be verified: a cluster's nodes check each snapshot before use";
+                return Err(Error::invalid(why));
+            }
+        })
     }
 }
 
 #[async_trait]
 impl Node for Fleet {
-    async fn info(&self) -> Result<NodeInfo> {
-        Ok(self.0.info.clone())
+    fn info(&self) -> &NodeInfo {
+        &self.shared.info
     }
 
-    async fn resolve_image(&self, source: ImageSource) -> Result<String> {
-        Ok(self.ask_any(Want::default(), &Call::ResolveImage(source)).await?.0)
+    async fn call(&self, call: Call) -> Result<Answer> {
+        let fleet = self.clone();
+        match call {
+            // It changes nothing and may take long, so it ends with its caller.
+            Call::ResolveImage(_) => fleet.answer(call).await,
+            _ => tokio::spawn(async move { fleet.answer(call).await }).await?,
+        }
+    }
+
+    fn changes(&self) -> mpsc::UnboundedReceiver<SandboxStatus> {
+        self.shared.state().listeners.add()
     }
 
     async fn import_image(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
-        self.detach(|fleet| async move { fleet.import_now(request, progress).await }).await
-    }
-
-    async fn start(&self, request: Start) -> Result<()> {
-        self.operate(request.sandbox.clone(), |fleet| async move { fleet.start_now(request).await }).await
-    }
-
-    async fn configure(&self, request: Configure) -> Result<()> {
-        let (id, home) = (request.sandbox.clone(), self.home(&request.sandbox)?);
-        if let Some(has_volumes) = request.mounts.as_ref().map(|mounts| !mounts.is_empty()) {
-            if self.volumes_node(has_volumes)?.is_some_and(|node| node != home.index) {
-                return Err(Error::new(ErrorKind::Conflict, format!("sandbox {id} is not on the volumes' node")));
-            }
-            let note = |fleet: Self| async move { fleet.record(Placed { has_volumes, ..fleet.placed(&id)? }).await };
-            self.operate(request.sandbox.clone(), note).await?;
-        }
-        // It takes no turn, so that a kill can cut an `on-fork` command short.
-        Ok(home.try_call(&Call::Configure(request)).await?)
-    }
-
-    async fn capture(&self, request: Capture) -> Result<SnapshotInfo> {
-        self.detach(|fleet| async move { fleet.capture_now(request).await }).await
-    }
-
-    async fn pause(&self, sandbox: SandboxId, memory: bool) -> Result<()> {
-        self.operate(sandbox.clone(), |fleet| async move { fleet.pause_now(&sandbox, memory).await }).await
-    }
-
-    async fn resume(&self, request: Resume) -> Result<()> {
-        self.operate(request.sandbox.clone(), |fleet| async move { fleet.resume_now(request).await }).await
-    }
-
-    async fn rollback(&self, request: Start) -> Result<()> {
-        self.operate(request.sandbox.clone(), |fleet| async move { fleet.rollback_now(request).await }).await
-    }
-
-    async fn kill(&self, sandbox: SandboxId) -> Result<()> {
-        self.operate(sandbox.clone(), |fleet| async move { fleet.kill_now(&sandbox).await }).await
-    }
-
-    async fn sandbox(&self, sandbox: SandboxId) -> Result<SandboxStatus> {
-        Ok(self.placed(&sandbox)?.status)
-    }
-
-    async fn sandboxes(&self) -> Result<Vec<SandboxStatus>> {
-        Ok(self.books().sandboxes.values().map(|placed| placed.status.clone()).collect())
-    }
-
-    async fn usage(&self, sandbox: SandboxId) -> Result<Vec<Usage>> {
-        let Some(home) = self.placed(&sandbox)?.home else { return Ok(Vec::new()) };
-        Ok(home.try_call(&Call::Usage(sandbox)).await?)
-    }
-
-    fn deaths(&self) -> broadcast::Receiver<SandboxStatus> {
-        self.0.deaths.subscribe()
-    }
-
-    async fn snapshot(&self, snapshot: SnapshotId) -> Result<SnapshotInfo> {
-        Ok(self.stored(&snapshot)?.info.clone())
-    }
-
-    async fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
-        Ok(self.books().snapshots.values().map(|stored| stored.info.clone()).collect())
-    }
-
-    async fn delete_snapshot(&self, snapshot: SnapshotId) -> Result<()> {
-        self.detach(|fleet| async move { fleet.delete_now(snapshot).await }).await
-    }
-
-    async fn publish(&self, request: Publish) -> Result<u64> {
-        let (stored, snapshot) = (self.stored(&request.snapshot)?, request.snapshot.clone());
-        let published = self.share(&stored).await?;
-        self.keep_for_good(&published).await?;
-        let call = Call::Publish { request, published: Some(published) };
-        Ok(self.ask_any(Want { snapshot: Some(&snapshot), image: &stored.image, ..Want::default() }, &call).await?.0)
-    }
-
-    async fn unpublish(&self, publication: Publication) -> Result<()> {
-        self.ask_any::<()>(Want::default(), &Call::Unpublish(publication)).await.map(drop)
-    }
-
-    async fn fetch_published(&self, publication: Publication, snapshot: SnapshotId) -> Result<Option<String>> {
-        self.detach(|fleet| async move { fleet.fetch_now(publication, snapshot).await }).await
-    }
-
-    /// Each node looks after its own disk.
-    async fn shortfall(&self) -> Result<u64> {
-        Ok(0)
-    }
-
-    async fn make_room(&self) -> Result<()> {
-        Ok(())
-    }
-
-    async fn create_volume(&self, volume: VolumeId) -> Result<()> {
-        self.detach(|fleet| async move { fleet.add_volume(volume).await }).await
-    }
-
-    async fn delete_volume(&self, volume: VolumeId) -> Result<()> {
-        self.detach(|fleet| async move { fleet.remove_volume(volume).await }).await
+        let snapshots = self.snapshots.clone();
+        tokio::spawn(async move { snapshots.import(request, progress).await }).await?
     }
 
     async fn volume_content(&self, volume: VolumeId, request: Request<Body>) -> Result<Response<Body>> {
-        let member = self.node_of(&volume)?;
-        Ok(member.until_lost(member.remote().relay("volume", volume.as_str(), request)).await?)
+        let node = self.volumes.node_of(&volume)?;
+        Ok(node.until_lost(node.remote().relay("volume", volume.as_str(), request)).await?)
     }
+}
 
+impl Health for Fleet {}
+
+#[async_trait]
+impl Traffic for Fleet {
     async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> Result<Response<Body>> {
-        let home = self.home(&sandbox)?;
-        Ok(home.until_lost(home.remote().relay("envd", sandbox.as_str(), request)).await?)
+        let node = self.sandboxes.node_of(&sandbox)?;
+        Ok(node.until_lost(node.remote().relay("envd", sandbox.as_str(), request)).await?)
     }
 
     async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection> {
-        let home = self.home(&sandbox)?;
-        Ok(home.until_lost(home.remote().dial(&sandbox, port)).await?)
+        let node = self.sandboxes.node_of(&sandbox)?;
+        Ok(node.until_lost(node.remote().dial(&sandbox, port)).await?)
     }
 }

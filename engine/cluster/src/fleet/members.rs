@@ -1,139 +1,88 @@
-//! Which nodes there are: their leases in the database, and a watch on each.
+//! Which nodes there are, by their leases in the database.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_model::{Error, ErrorKind, Result};
-use aenv_node_api::{SandboxId, State};
-use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use aenv_api::cluster::NodeRow;
+use aenv_model::Result;
+use aenv_node_api::SandboxId;
+use tokio::time::{Instant, sleep};
 
-use super::{Books, Fleet, catalog};
-use crate::internal;
-use crate::peer::Peer;
+use super::Shared;
+use super::member::Member;
+use super::record::Placed;
+use super::sandboxes::Sandboxes;
+use super::snapshots::Snapshots;
+use super::state::{FleetState, NodeEntry};
+use super::watch::Watch;
 use crate::placement::NodeIndex;
-use crate::protocol::{Call, NodeRecord, Report};
-use crate::remote::{Failure, Remote};
+use crate::protocol::NodeRecord;
 
 const TICK: Duration = Duration::from_millis(500);
-const RETRY: Duration = Duration::from_millis(250);
-/// A node answers a watch within two seconds.
-const WATCH_TIMEOUT: Duration = Duration::from_secs(6);
-/// How long a new scheduler waits for what the last one asked of a node.
-const LEFTOVER_WORK: Duration = Duration::from_secs(60);
 
-type Row = (String, String, String, i64, bool, bool, bool, bool);
-
-/// A node during one lease.
-pub struct Member {
-    pub name: String,
-    pub index: NodeIndex,
-    pub epoch: i64,
-    pub record: NodeRecord,
-    /// A node that restarts may come back at another address.
-    remote: Mutex<Remote>,
-    pub lost: CancellationToken,
-    patience: Duration,
-    pub starts: Semaphore,
-    /// Those whose records name it, in any state.
-    pub sandboxes: Mutex<HashSet<SandboxId>>,
-}
-
-/// A node's name, and its latest lease.
-pub struct Seat {
-    pub member: Arc<Member>,
-    /// Absent until it has first answered or failed to.
-    answers: Option<bool>,
-    heard_at: Instant,
-    /// Whether its lease had run out in the database, when that was last read.
-    has_expired: bool,
-    /// What it last said of itself, as it is in its row.
+struct Row {
+    name: String,
+    address: String,
     description: String,
-    is_settled: bool,
-    pub leaving: bool,
-    pub drained: bool,
-    is_compatible: bool,
-    /// False once its row has gone.
-    pub is_listed: bool,
+    epoch: i64,
+    lost: bool,
+    leaving: bool,
+    drained: bool,
+    has_expired: bool,
 }
 
-impl Member {
-    pub fn remote(&self) -> Remote {
-        self.remote.lock().clone()
-    }
+#[derive(Clone)]
+pub struct Members {
+    pub(super) shared: Arc<Shared>,
+    pub(super) sandboxes: Sandboxes,
+    pub(super) snapshots: Snapshots,
+}
 
-    pub async fn until_lost<T>(&self, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-        let lost = || Err(Failure::Lost(internal(format!("node {} was lost", self.name))));
-        self.lost.run_until_cancelled(call).await.unwrap_or_else(lost)
-    }
-
-    pub async fn try_call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, Failure> {
-        self.until_lost(self.remote().call(call)).await
-    }
-
-    /// Waits for a node that cannot be reached to come back or be lost. One that only the database hears is neither.
-    pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T, Failure> {
-        let deadline = Instant::now() + self.patience;
-        loop {
-            match self.try_call(call).await {
-                Err(Failure::NotSent(_)) if Instant::now() < deadline => sleep(RETRY).await,
-                outcome => return outcome,
+impl Members {
+    pub fn rows(&self) -> Vec<NodeRow> {
+        let state = self.shared.state();
+        let rows = state.nodes.iter().filter(|entry| entry.is_listed).map(|entry| {
+            let member = &entry.member;
+            let is_live = |id: &&SandboxId| state.sandboxes.get(id).is_some_and(Placed::is_live);
+            NodeRow {
+                name: member.name.clone(),
+                address: member.remote().peer.address.clone(),
+                state: state.state_of(entry).into(),
+                epoch: member.epoch,
+                memory_mib: member.record.memory_mib,
+                used_mib: state.placement.used_mib(member.index),
+                volumes: state.volumes.values().filter(|node| **node == member.name).count(),
+                sandboxes: member.sandboxes.lock().iter().filter(is_live).map(ToString::to_string).collect(),
             }
-        }
-    }
-}
-
-impl Seat {
-    /// Whether a new scheduler still waits for it. With `is_late`, it waits only for those that answer.
-    pub fn is_awaited(&self, is_late: bool) -> bool {
-        !self.is_settled && !self.member.lost.is_cancelled() && (!is_late || self.answers != Some(false))
-    }
-}
-
-impl Books {
-    pub(super) fn state_of(&self, seat: &Seat) -> &'static str {
-        match seat {
-            _ if seat.member.lost.is_cancelled() => "lost",
-            Seat { answers: None | Some(false), .. } => "unreachable",
-            Seat { leaving: true, .. } => "leaving",
-            Seat { drained: true, .. } => "drained",
-            Seat { is_compatible: false, .. } => "incompatible",
-            _ => self.barred.get(&seat.member.name).unwrap_or(&"ready"),
-        }
+        });
+        let mut rows: Vec<_> = rows.collect();
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
+        rows
     }
 
-    pub(super) fn change_seat(&mut self, index: NodeIndex, change: impl FnOnce(&mut Seat)) {
-        change(&mut self.seats[index]);
-        self.placement.set_open(index, self.state_of(&self.seats[index]) == "ready");
+    pub async fn set_drained(&self, name: &str, drained: bool) -> Result<()> {
+        let index = self.shared.state().member(name)?.index;
+        const SAVE: &str = "UPDATE cluster_nodes SET drained = $2 WHERE name = $1";
+        self.shared.write(|| sqlx::query(SAVE).bind(name).bind(drained)).await?;
+        self.shared.state().change_entry(index, |entry| entry.drained = drained);
+        Ok(())
     }
 
-    pub(super) fn member(&self, name: &str) -> Result<Arc<Member>> {
-        let seat = self.seats.iter().find(|seat| seat.is_listed && seat.member.name == name);
-        let unknown =
-            || Error::new(ErrorKind::NotFound, format!("there is no node {name:?}: `aenv node ls` lists them"));
-        seat.map(|seat| seat.member.clone()).ok_or_else(unknown)
-    }
-}
-
-impl Fleet {
     pub fn bar(&self, barred: HashMap<String, &'static str>) {
-        let mut books = self.books();
-        books.barred = barred;
-        (0..books.seats.len()).for_each(|index| books.change_seat(index, |_| {}));
+        let mut state = self.shared.state();
+        state.barred = barred;
+        (0..state.nodes.len()).for_each(|index| state.change_entry(index, |_| {}));
     }
 
-    pub(super) async fn keep_members(self) {
-        let lease = self.0.config.lease;
+    pub(super) async fn keep(self) {
+        let lease = self.shared.config.lease;
         // Nodes cannot renew while the database is away, so they get a whole lease from its return or from a takeover.
         let mut steady_since = Instant::now();
         loop {
             sleep(TICK).await;
             let asked = Instant::now();
-            let read = self.read_members().await;
+            let read = self.read().await;
             if read.is_err() || asked.elapsed() > lease / 4 {
                 steady_since = Instant::now();
             }
@@ -155,140 +104,94 @@ impl Fleet {
     async fn give_up_silent_members(&self) -> sqlx::Result<()> {
         const GIVE_UP: &str = "UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND expires_at < now()";
         const FORGET: &str = "DELETE FROM cluster_nodes WHERE lost AND expires_at < now() - interval '1 day'";
-        let is_silent = |seat: &&Seat| {
-            seat.has_expired && seat.heard_at.elapsed() > self.0.config.lease && !seat.member.lost.is_cancelled()
+        let is_silent = |entry: &&NodeEntry| {
+            entry.has_expired && entry.heard_at.elapsed() > self.shared.config.lease && !entry.member.lost.is_cancelled()
         };
-        let silent: Vec<_> = self.books().seats.iter().filter(is_silent).map(|seat| seat.member.epoch).collect();
+        let silent: Vec<_> = self.shared.state().nodes.iter().filter(is_silent).map(|entry| entry.member.epoch).collect();
         for epoch in silent {
-            sqlx::query(GIVE_UP).bind(epoch).execute(self.database()).await?;
+            sqlx::query(GIVE_UP).bind(epoch).execute(self.shared.database()).await?;
         }
-        sqlx::query(FORGET).execute(self.database()).await.map(drop)
+        sqlx::query(FORGET).execute(self.shared.database()).await.map(drop)
     }
 
-    /// Makes the seats match the rows, and gives the members that are new.
-    pub(super) async fn read_members(&self) -> Result<Vec<Arc<Member>>> {
+    /// Makes the entries match the rows, and gives the members that are new.
+    pub(super) async fn read(&self) -> Result<Vec<Arc<Member>>> {
         const READ: &str =
             "SELECT name, address, record, epoch, lost, leaving, drained, expires_at < now() FROM cluster_nodes";
-        let rows: Vec<Row> = sqlx::query_as(READ).fetch_all(self.database()).await.map_err(catalog)?;
-        let (config, mut books, mut joined) = (&self.0.config, self.books(), Vec::new());
-        let indexes: HashMap<_, _> = books.seats.iter().map(|it| (it.member.name.clone(), it.member.index)).collect();
-        books.seats.iter_mut().for_each(|seat| seat.is_listed = false);
+        let rows: Vec<_> = sqlx::query_as(READ).fetch_all(self.shared.database()).await?;
+        let mut state = self.shared.state();
+        let mut joined = Vec::new();
+        let known: HashMap<_, _> = state.nodes.iter().map(|it| (it.member.name.clone(), it.member.clone())).collect();
+        state.nodes.iter_mut().for_each(|entry| entry.is_listed = false);
         for (name, address, description, epoch, lost, leaving, drained, has_expired) in rows {
-            let known = indexes.get(&name).map(|index| books.seats[*index].member.clone());
-            let member = match known {
-                Some(member) if member.epoch == epoch => member,
-                known => {
-                    known.iter().for_each(|member| member.lost.cancel());
-                    let Ok(record) = serde_json::from_str::<NodeRecord>(&description) else { continue };
-                    let index = known.map_or_else(|| books.placement.add_node(), |member| member.index);
-                    books.placement.describe(index, record.memory_mib, record.info.parallelism);
-                    books.placement.remove_copies_on(index);
-                    let is_compatible =
-                        record.info.backend == self.0.info.backend && record.object_store == config.object_store;
-                    if !is_compatible && !lost {
-                        tracing::warn!("node {name} is not used: its backend or its object store is not the cluster's");
-                    }
-                    let (peer, secret) = (Peer::new(address.clone()), config.secret.clone());
-                    let remote =
-                        Remote { name: name.clone(), peer, secret, epoch, scheduler: Some(config.leadership.clone()) };
-                    let starts = Semaphore::new(record.info.parallelism.max(1));
-                    let (remote, (lost, sandboxes)) = (Mutex::new(remote), Default::default());
-                    let patience = config.patience();
-                    let member =
-                        Arc::new(Member { name, index, epoch, record, remote, lost, patience, starts, sandboxes });
-                    let (answers, is_settled, is_listed) = (None, false, true);
-                    let seat = Seat {
-                        member: member.clone(),
-                        answers,
-                        heard_at: Instant::now(),
-                        has_expired,
-                        description: String::new(),
-                        is_settled,
-                        leaving,
-                        drained,
-                        is_compatible,
-                        is_listed,
-                    };
-                    match books.seats.get_mut(index) {
-                        Some(old) => *old = seat,
-                        None => books.seats.push(seat),
-                    }
+            let row = Row { name, address, description, epoch, lost, leaving, drained, has_expired };
+            let member = match known.get(&row.name) {
+                Some(member) if member.epoch == row.epoch => member.clone(),
+                earlier => {
+                    earlier.iter().for_each(|member| member.lost.cancel());
+                    let Some(member) = self.add(&mut state, &row, earlier.map(|it| it.index)) else { continue };
                     joined.push(member.clone());
                     member
                 }
             };
-            if lost {
-                member.lost.cancel();
-            }
-            let mut remote = member.remote.lock();
-            if remote.peer.address != address {
-                remote.peer = Peer::new(address);
-            }
-            // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
-            if books.seats[member.index].description != description {
-                let record = serde_json::from_str::<NodeRecord>(&description).ok();
-                books.placement.set_platform(member.index, record.and_then(|record| record.platform));
-                books.seats[member.index].description = description;
-            }
-            books.seats[member.index].has_expired = has_expired;
-            // Only this scheduler changes `drained`, and it may have done so since the rows were read.
-            books.change_seat(member.index, |seat| (seat.leaving, seat.is_listed) = (leaving, true));
+            update(&mut state, &member, row);
         }
         Ok(joined)
     }
 
-    /// Keeps the books true to a member until it is lost, and then gives up what ran on it.
-    pub(super) fn follow(&self, member: Arc<Member>) {
-        let fleet = self.clone();
-        tokio::spawn(async move {
-            if !member.lost.is_cancelled() {
-                tracing::info!("node {} has joined", member.name);
-                member.lost.run_until_cancelled(fleet.watch(&member)).await;
-                tracing::warn!("node {} is lost, or has left", member.name);
-            }
-            let sandboxes: Vec<_> = member.sandboxes.lock().iter().cloned().collect();
-            for id in sandboxes {
-                let _turn = fleet.0.turns.lock(id.as_str()).await;
-                fleet.settle(&id).await;
-            }
-        });
+    /// `index` is that of the name's earlier lease. A row that cannot be read gives no member.
+    fn add(&self, state: &mut FleetState, row: &Row, index: Option<NodeIndex>) -> Option<Arc<Member>> {
+        let config = &self.shared.config;
+        let record: NodeRecord = serde_json::from_str(&row.description).ok()?;
+        let index = index.unwrap_or_else(|| state.placement.add_node());
+        state.placement.describe(index, record.memory_mib, record.info.parallelism);
+        state.placement.remove_copies_on(index);
+        let is_compatible =
+            record.info.backend == self.shared.info.backend && record.object_store == config.object_store;
+        if !is_compatible && !row.lost {
+            tracing::warn!("node {} is not used: its backend or its object store is not the cluster's", row.name);
+        }
+        let member = Arc::new(Member::new(config, &row.name, &row.address, index, row.epoch, record));
+        let entry = NodeEntry {
+            member: member.clone(),
+            answers: None,
+            heard_at: Instant::now(),
+            has_expired: row.has_expired,
+            description: String::new(),
+            is_settled: false,
+            leaving: row.leaving,
+            drained: row.drained,
+            is_compatible,
+            is_listed: true,
+        };
+        match state.nodes.get_mut(index) {
+            Some(old) => *old = entry,
+            None => state.nodes.push(entry),
+        }
+        Some(member)
     }
 
-    async fn watch(&self, member: &Arc<Member>) {
-        let (mut deaths, mut has_listed, mut is_settled, began) = (None, false, false, Instant::now());
-        loop {
-            let round = async {
-                if !has_listed {
-                    self.compare_snapshots(member).await?;
-                    has_listed = true;
-                }
-                member.try_call::<Report>(&Call::Watch { deaths }).await
-            };
-            let silent = || Err(Failure::Cut(internal(format!("node {} is silent", member.name))));
-            let report = timeout(WATCH_TIMEOUT, round).await.unwrap_or_else(|_| silent()).map_err(Error::from);
-            if let Ok(Report { sandboxes, .. }) = &report {
-                let repairs = self.compare_sandboxes(member, sandboxes);
-                if !is_settled {
-                    let is_busy = sandboxes.iter().any(|it| matches!(it.state, State::Pausing | State::Resuming));
-                    let _ = timeout(LEFTOVER_WORK, futures::future::join_all(repairs)).await;
-                    is_settled = !is_busy || began.elapsed() > LEFTOVER_WORK;
-                }
-            }
-            self.books().change_seat(member.index, |seat| {
-                if seat.member.epoch == member.epoch {
-                    if let Some(error) = report.as_ref().err().filter(|_| seat.answers != Some(false)) {
-                        tracing::warn!("{error}");
-                    }
-                    if report.is_ok() {
-                        seat.heard_at = Instant::now();
-                    }
-                    (seat.answers, seat.is_settled) = (Some(report.is_ok()), is_settled);
-                }
-            });
-            deaths = report.ok().filter(|_| is_settled).map(|report| report.deaths);
-            if deaths.is_none() {
-                sleep(RETRY).await;
-            }
-        }
+    pub(super) fn follow(&self, member: Arc<Member>) {
+        let Self { shared, sandboxes, snapshots } = self.clone();
+        tokio::spawn(Watch { shared, sandboxes, snapshots, member }.run());
     }
+}
+
+fn update(state: &mut FleetState, member: &Member, row: Row) {
+    if row.lost {
+        member.lost.cancel();
+    }
+    member.set_address(row.address);
+    // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
+    if state.nodes[member.index].description != row.description {
+        let record = serde_json::from_str::<NodeRecord>(&row.description).ok();
+        state.placement.set_platform(member.index, record.and_then(|record| record.platform));
+    }
+    // Only this scheduler changes `drained`, and it may have done so since the rows were read.
+    state.change_entry(member.index, |entry| {
+        entry.description = row.description;
+        entry.has_expired = row.has_expired;
+        entry.leaving = row.leaving;
+        entry.is_listed = true;
+    });
 }

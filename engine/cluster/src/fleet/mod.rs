@@ -4,31 +4,37 @@
 //! has no copy, so it is never started a second time: it is lost with its node.
 
 mod calls;
+mod choice;
 mod drain;
 mod launch;
+mod member;
 mod members;
 mod parts;
+mod record;
 mod sandboxes;
 mod snapshots;
+mod state;
 mod volumes;
+mod watch;
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node_api::{NodeInfo, SandboxId, SandboxStatus, SnapshotId, VolumeId};
+use aenv_node_api::NodeInfo;
 use http::HeaderValue;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use sqlx::AnyPool;
-use tokio::sync::broadcast;
 
-use self::members::{Member, Seat};
-use self::sandboxes::Placed;
-use self::snapshots::Stored;
+pub use self::drain::Drain;
+use self::launch::Launcher;
+pub use self::members::Members;
+use self::parts::Parts;
+use self::sandboxes::Sandboxes;
+use self::snapshots::Snapshots;
+use self::state::FleetState;
+use self::volumes::Volumes;
 use crate::database::{Query, is_outage};
-use crate::locks::Locks;
-use crate::placement::Placement;
 use crate::protocol::NodeRecord;
 use crate::remote::Leadership;
 
@@ -52,63 +58,67 @@ impl Config {
     }
 }
 
-/// A handle: clones share one state.
+/// Each part uses only those above it here. A handle: clones share one state.
+///
+/// Locks are taken in this order: a sandbox's, that of the parts, the state, and then those of a member.
 #[derive(Clone)]
-pub struct Fleet(Arc<Shared>);
-
-struct Shared {
-    config: Config,
-    info: NodeInfo,
-    books: Mutex<Books>,
-    /// Held by whatever changes where a sandbox is, or whether it runs.
-    turns: Locks,
-    /// Read from when parts in the object store are counted on until the books say so. Written to delete some.
-    parts: tokio::sync::RwLock<()>,
-    deaths: broadcast::Sender<SandboxStatus>,
+pub struct Fleet {
+    shared: Arc<Shared>,
+    pub parts: Parts,
+    volumes: Volumes,
+    sandboxes: Sandboxes,
+    snapshots: Snapshots,
+    launcher: Launcher,
+    pub members: Members,
 }
 
-#[derive(Default)]
-struct Books {
-    placement: Placement,
-    /// By [`NodeIndex`](crate::placement::NodeIndex).
-    seats: Vec<Seat>,
-    /// Why Kubernetes wants nothing new on a node, by name.
-    barred: HashMap<String, &'static str>,
-    sandboxes: HashMap<SandboxId, Placed>,
-    snapshots: HashMap<SnapshotId, Arc<Stored>>,
-    /// The name of each one's node.
-    volumes: HashMap<VolumeId, String>,
+pub struct Shared {
+    config: Config,
+    info: NodeInfo,
+    state: Mutex<FleetState>,
 }
 
 impl Fleet {
     /// Returns once every node has answered under this scheduler's epoch, or has had its time.
     pub async fn open(config: Config) -> anyhow::Result<Self> {
         let info = describe(&config).await?;
-        let (books, turns, parts) = Default::default();
-        let fleet = Self(Arc::new(Shared { config, info, books, turns, parts, deaths: broadcast::channel(4096).0 }));
-        let members = fleet.read_members().await?;
-        fleet.load_snapshots().await?;
-        fleet.load_volumes().await?;
-        fleet.load_sandboxes().await?;
-        members.into_iter().for_each(|member| fleet.follow(member));
-        tokio::spawn(fleet.clone().keep_members());
+        let shared = Arc::new(Shared { config, info, state: Mutex::default() });
+        let parts = Parts::new(shared.clone());
+        let volumes = Volumes { shared: shared.clone() };
+        let sandboxes = Sandboxes::new(shared.clone(), parts.clone());
+        let snapshots = Snapshots { shared: shared.clone(), parts: parts.clone(), sandboxes: sandboxes.clone() };
+        let launcher = Launcher {
+            shared: shared.clone(),
+            parts: parts.clone(),
+            sandboxes: sandboxes.clone(),
+            snapshots: snapshots.clone(),
+        };
+        let members = Members { shared: shared.clone(), sandboxes: sandboxes.clone(), snapshots: snapshots.clone() };
+        let joined = members.read().await?;
+        snapshots.load().await?;
+        volumes.load().await?;
+        sandboxes.load().await?;
+        joined.into_iter().for_each(|member| members.follow(member));
+        tokio::spawn(members.clone().keep());
         let began = std::time::Instant::now();
-        while fleet.books().seats.iter().any(|seat| seat.is_awaited(began.elapsed() > fleet.0.config.patience())) {
+        while shared.state().nodes.iter().any(|entry| entry.is_awaited(began.elapsed() > shared.config.patience())) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        Ok(fleet)
-    }
-
-    fn books(&self) -> parking_lot::MutexGuard<'_, Books> {
-        self.0.books.lock()
-    }
-
-    fn database(&self) -> &AnyPool {
-        &self.0.config.database
+        Ok(Self { shared, parts, volumes, sandboxes, snapshots, launcher, members })
     }
 
     pub async fn until_writable(&self) {
-        let _ = self.database().acquire().await;
+        let _ = self.shared.database().acquire().await;
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, FleetState> {
+        self.state.lock()
+    }
+
+    fn database(&self) -> &AnyPool {
+        &self.config.database
     }
 
     /// Runs a statement that may run twice, as it does if an outage cuts the first attempt short.
@@ -116,7 +126,7 @@ impl Fleet {
         loop {
             match statement().execute(self.database()).await {
                 Err(error) if is_outage(&error) => tokio::time::sleep(Duration::from_millis(250)).await,
-                outcome => return outcome.map(drop).map_err(catalog),
+                outcome => return outcome.map(drop).map_err(Into::into),
             }
         }
     }
@@ -135,13 +145,10 @@ async fn describe(config: &Config) -> anyhow::Result<NodeInfo> {
                 nodes.iter().filter(|(_, lost)| !lost).map(|(node, _)| node.info.parallelism).sum();
             return Ok(NodeInfo { parallelism: parallelism.max(LEAST_PARALLELISM), ..first.info.clone() });
         }
-        if !std::mem::replace(&mut has_said, true) {
+        if !has_said {
+            has_said = true;
             tracing::info!("waiting for the first node to join");
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
-}
-
-fn catalog(error: impl Into<aenv_model::Error>) -> aenv_model::Error {
-    crate::internal(error.into())
 }

@@ -3,16 +3,23 @@
 use std::sync::Arc;
 
 use aenv_model::{Error, ErrorKind, Platform, Result};
-use aenv_node::{Exported};
-use aenv_node_api::{Capture, ImportImage, ImportedImage, Progress, Publication, SnapshotId, SnapshotInfo};
+use aenv_node::Exported;
+use aenv_node_api::{
+    Capture, Captured, DeleteSnapshot, FetchPublished, GetSnapshot, ImportImage, ImportedImage, ListSnapshots,
+    Progress, Publish, SnapshotId, SnapshotInfo,
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use super::launch::{Tries, harmless};
-use super::{Fleet, Member, Placed, catalog};
+use super::Shared;
+use super::choice::{Tries, harmless};
+use super::member::Member;
+use super::parts::Parts;
+use super::record::Placed;
+use super::sandboxes::Sandboxes;
 use crate::internal;
 use crate::placement::Want;
-use crate::protocol::Call;
+use crate::protocol::Order;
 use crate::remote::Failure;
 
 pub struct Stored {
@@ -44,77 +51,91 @@ struct Record {
     published: Exported,
 }
 
-impl Fleet {
+#[derive(Clone)]
+pub struct Snapshots {
+    pub shared: Arc<Shared>,
+    pub parts: Parts,
+    pub sandboxes: Sandboxes,
+}
+
+impl Snapshots {
     /// Makes sure that the object store has it.
-    pub(super) async fn share(&self, stored: &Stored) -> Result<Exported> {
+    pub async fn share(&self, stored: &Stored) -> Result<Exported> {
         if let Some(published) = stored.published.get() {
             return Ok(published.clone());
         }
         let origin = stored.origin.as_ref().ok_or_else(|| internal("the snapshot is on no node"))?;
-        let _keeping = self.0.parts.read().await;
+        let _keeping = self.parts.keep().await;
         stored
             .published
-            .get_or_try_init(|| self.export(origin, Call::ExportSnapshot(stored.info.id.clone())))
+            .get_or_try_init(|| self.parts.export(origin, Order::ExportSnapshot(stored.info.id.clone())))
             .await
             .cloned()
     }
 
     /// What a node needs to start it. A fork whose children stay with their parent is never uploaded.
-    pub(super) async fn share_with(&self, stored: &Stored, member: &Member) -> Result<Option<Exported>> {
+    pub async fn share_with(&self, stored: &Stored, member: &Member) -> Result<Option<Exported>> {
         match stored.origin.as_ref().is_some_and(|origin| origin.epoch == member.epoch) {
             true => Ok(stored.published.get().cloned()),
             false => self.share(stored).await.map(Some),
         }
     }
 
-    pub(super) async fn load_snapshots(&self) -> Result<()> {
+    pub async fn load(&self) -> Result<()> {
         let query = sqlx::query_scalar("SELECT record FROM cluster_snapshots");
-        let rows: Vec<String> = query.fetch_all(self.database()).await.map_err(catalog)?;
+        let rows: Vec<String> = query.fetch_all(self.shared.database()).await?;
         for row in rows {
-            let Record { info, image, published } = serde_json::from_str(&row).map_err(catalog)?;
+            let Record { info, image, published } = serde_json::from_str(&row)?;
             let stored = Stored { info, image, origin: None, platform: None, published: published.into() };
-            self.books().snapshots.insert(stored.info.id.clone(), Arc::new(stored));
+            self.shared.state().snapshots.insert(stored.info.id.clone(), Arc::new(stored));
         }
         Ok(())
     }
 
-    pub(super) fn stored(&self, id: &SnapshotId) -> Result<Arc<Stored>> {
-        let stored = self.books().snapshots.get(id).cloned();
+    pub fn stored(&self, id: &SnapshotId) -> Result<Arc<Stored>> {
+        let stored = self.shared.state().snapshots.get(id).cloned();
         stored.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("there is no snapshot {id}")))
     }
 
-    pub(super) async fn capture_now(&self, request: Capture) -> Result<SnapshotInfo> {
-        let Placed { home, image, paused, .. } = self.placed(&request.sandbox)?;
+    pub async fn capture(&self, request: Capture) -> Result<Captured> {
+        let id = request.sandbox.clone();
+        let Placed { node, image, paused, .. } = self.sandboxes.placed(&id)?;
         let is_durable = !request.kind.is_fork();
         let platform = match &paused {
             Some(paused) => paused.platform.clone(),
-            None => home.as_ref().and_then(|home| self.books().placement.platform(home.index).cloned()),
+            None => node.as_ref().and_then(|node| self.shared.state().placement.platform(node.index).cloned()),
         };
-        let (info, node): (SnapshotInfo, _) = match paused {
+        let (info, origin): (SnapshotInfo, _) = match paused {
             // Any node can read a pause from the object store, so its own may be drained or lost.
             Some(paused) => {
-                let want = Want { paused_on: home.map(|home| home.index), image: &image, ..Want::default() };
-                self.ask_any(want, &Call::CapturePaused { request, paused: Arc::unwrap_or_clone(paused) }).await?
+                let want = Want { paused_on: node.map(|node| node.index), image: &image, ..Want::default() };
+                let order = Order::CapturePaused { request, paused: Arc::unwrap_or_clone(paused) };
+                self.shared.order_any(want, &order).await?
             }
             None => {
-                let home = self.home(&request.sandbox)?;
-                (home.call(&Call::Capture(request)).await?, home)
+                let node = self.sandboxes.node_of(&id)?;
+                let Captured { snapshot, status } = node.ask(request).await?;
+                // If the sandbox has been killed meanwhile, the snapshot must still be recorded to be deleted.
+                let _ = self.sandboxes.hear(&node, status).await;
+                (snapshot, node)
             }
         };
         let platform = platform.filter(|_| info.memory.is_some());
-        self.add_snapshot(Stored { platform, ..Stored::new(info.clone(), image, node) }, is_durable).await?;
-        Ok(info)
+        self.add(Stored { platform, ..Stored::new(info.clone(), image, origin) }, is_durable).await?;
+        Ok(Captured { snapshot: info, status: self.sandboxes.placed(&id)?.status })
     }
 
-    pub(super) async fn import_now(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
-        let (mut tries, image) = (Tries::default(), request.digest.as_deref().unwrap_or_default());
+    pub async fn import(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
+        let mut tries = Tries::default();
+        let image = request.digest.as_deref().unwrap_or_default();
         loop {
-            let claim = self.claim(Want { image, ..Want::default() }, &tries)?;
-            let (member, remote) = (claim.member.clone(), claim.member.remote());
-            match member.until_lost(remote.import(request.clone(), &progress, &self.0.config.scratch)).await {
+            let reservation = self.shared.reserve(Want { image, ..Want::default() }, &tries)?;
+            let member = reservation.member.clone();
+            let remote = reservation.member.remote();
+            match member.until_lost(remote.import(request.clone(), &progress, &self.shared.config.scratch)).await {
                 Ok(imported) => {
                     let stored = Stored::new(imported.snapshot.clone(), imported.digest.clone(), member);
-                    self.add_snapshot(stored, true).await?;
+                    self.add(stored, true).await?;
                     return Ok(imported);
                 }
                 Err(failure) => tries.pass_over(&member, harmless(failure))?,
@@ -122,57 +143,71 @@ impl Fleet {
         }
     }
 
-    pub(super) async fn fetch_now(&self, publication: Publication, id: SnapshotId) -> Result<Option<String>> {
-        let call = Call::FetchPublished { publication, snapshot: id.clone() };
-        let (Some(notes), member) = self.ask_any(Want::default(), &call).await? else { return Ok(None) };
+    pub async fn publish(&self, request: Publish) -> Result<u64> {
+        let stored = self.stored(&request.snapshot)?;
+        let published = self.share(&stored).await?;
+        self.parts.keep_for_good(&published).await?;
+        let want = Want { snapshot: Some(&stored.info.id), image: &stored.image, ..Want::default() };
+        Ok(self.shared.ask_any(want, request, Some(published)).await?.0)
+    }
+
+    pub async fn fetch(&self, request: FetchPublished) -> Result<Option<String>> {
+        let id = request.snapshot.clone();
+        let (Some(notes), member) = self.shared.ask_any(Want::default(), request, None).await? else { return Ok(None) };
+        let info = member.ask(GetSnapshot(id.clone())).await?;
         // Its image is not known, so it counts as one of its own.
-        let info = member.call(&Call::Snapshot(id.clone())).await?;
-        self.add_snapshot(Stored::new(info, id.into(), member), true).await?;
+        self.add(Stored::new(info, id.into(), member), true).await?;
         Ok(Some(notes))
     }
 
-    async fn add_snapshot(&self, stored: Stored, is_durable: bool) -> Result<()> {
-        let (id, stored) = (stored.info.id.clone(), Arc::new(stored));
+    async fn add(&self, stored: Stored, is_durable: bool) -> Result<()> {
+        let id = stored.info.id.clone();
+        let stored = Arc::new(stored);
         if let Some(origin) = &stored.origin {
-            self.books().placement.add_copy(&id, &stored.image, origin.index);
+            self.shared.state().placement.add_copy(&id, &stored.image, origin.index);
         }
-        self.books().snapshots.insert(id.clone(), stored.clone());
-        let save = async {
-            let (info, image) = (stored.info.clone(), stored.image.clone());
-            let record = serde_json::to_string(&Record { info, image, published: self.share(&stored).await? });
-            let record = record.map_err(catalog)?;
-            const SAVE: &str = "INSERT INTO cluster_snapshots VALUES ($1, $2) ON CONFLICT DO NOTHING";
-            self.write(|| sqlx::query(SAVE).bind(id.as_str()).bind(&record)).await
-        };
-        if is_durable && let Err(error) = save.await {
-            let _ = self.delete_now(id).await;
-            return Err(error);
+        self.shared.state().snapshots.insert(id.clone(), stored.clone());
+        if !is_durable {
+            return Ok(());
         }
-        Ok(())
+        let saved = self.save(&stored).await;
+        if saved.is_err() {
+            let _ = self.delete(id).await;
+        }
+        saved
+    }
+
+    async fn save(&self, stored: &Stored) -> Result<()> {
+        const SAVE: &str = "INSERT INTO cluster_snapshots VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        let published = self.share(stored).await?;
+        let record = Record { info: stored.info.clone(), image: stored.image.clone(), published };
+        let record = serde_json::to_string(&record)?;
+        self.shared.write(|| sqlx::query(SAVE).bind(stored.info.id.as_str()).bind(&record)).await
     }
 
     /// A node that misses this drops its copy when it or a scheduler next joins.
-    pub(super) async fn delete_now(&self, id: SnapshotId) -> Result<()> {
+    pub async fn delete(&self, id: SnapshotId) -> Result<()> {
         self.stored(&id)?;
-        self.write(|| sqlx::query("DELETE FROM cluster_snapshots WHERE id = $1").bind(id.as_str())).await?;
-        let mut books = self.books();
-        books.snapshots.remove(&id);
-        for node in books.placement.remove_snapshot(&id) {
-            let (member, call) = (books.seats[node].member.clone(), Call::DeleteSnapshot(id.clone()));
-            tokio::spawn(async move { member.call::<()>(&call).await });
+        self.shared.write(|| sqlx::query("DELETE FROM cluster_snapshots WHERE id = $1").bind(id.as_str())).await?;
+        let mut state = self.shared.state();
+        state.snapshots.remove(&id);
+        for node in state.placement.remove_snapshot(&id) {
+            let member = state.nodes[node].member.clone();
+            let request = DeleteSnapshot(id.clone());
+            tokio::spawn(async move { member.ask(request).await });
         }
         Ok(())
     }
 
     /// Notes the copies that a new member has, and deletes those of snapshots that are gone.
-    pub(super) async fn compare_snapshots(&self, member: &Arc<Member>) -> Result<(), Failure> {
-        for SnapshotInfo { id, .. } in member.try_call::<Vec<_>>(&Call::Snapshots).await? {
-            let mut books = self.books();
-            match books.snapshots.get(&id).cloned() {
-                Some(stored) => books.placement.add_copy(&id, &stored.image, member.index),
+    pub async fn compare(&self, member: &Arc<Member>) -> Result<(), Failure> {
+        for SnapshotInfo { id, .. } in member.try_ask(ListSnapshots()).await? {
+            let mut state = self.shared.state();
+            match state.snapshots.get(&id).cloned() {
+                Some(stored) => state.placement.add_copy(&id, &stored.image, member.index),
                 None => {
                     let member = member.clone();
-                    tokio::spawn(async move { member.call::<()>(&Call::DeleteSnapshot(id)).await });
+                    tokio::spawn(async move { member.ask(DeleteSnapshot(id)).await });
                 }
             }
         }

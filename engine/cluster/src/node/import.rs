@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use aenv_node::LocalNode;
-use aenv_model::{Result};
+use aenv_model::Result;
 use aenv_node_api::{ImageSource, ImportImage, Node};
 use axum::body::Body;
 use axum::response::Response;
@@ -39,9 +39,11 @@ pub async fn import(node: LocalNode, imports: &Path, body: Body) -> Result<Respo
 }
 
 async fn receive(imports: &Path, body: Body) -> io::Result<(ImportImage, TempDir)> {
-    let (mut body, mut head) = (StreamReader::new(body.into_data_stream().map_err(io::Error::other)), String::new());
+    let mut body = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    let mut head = String::new();
     body.read_line(&mut head).await?;
-    let (mut request, folder): (ImportImage, _) = (serde_json::from_str(&head)?, tempfile::tempdir_in(imports)?);
+    let mut request: ImportImage = serde_json::from_str(&head)?;
+    let folder = tempfile::tempdir_in(imports)?;
     let is_folder = match &request.source {
         ImageSource::ForTenant { source, .. } => matches!(**source, ImageSource::OciLayout { .. }),
         source => matches!(source, ImageSource::OciLayout { .. }),

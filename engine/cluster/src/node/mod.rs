@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_node::LocalNode;
-use aenv_node_api::{Node, State};
+use aenv_node_api::{Kill, ListSandboxes, MakeRoom, Node, Pause, SandboxId, SandboxStatus};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use sqlx::Row;
@@ -92,13 +92,17 @@ pub async fn serve(
         tokio::select! {
             outcome = role.belong(listening) => outcome,
             () = async { terminate.await; role.leave().await } => Ok(()),
-            never = keep_room(&role.node) => match never {},
+            never = keep_room(role.node()) => match never {},
         }
     };
     aenv_api::run(listener, None, move |request| service.clone().handle(request), life).await
 }
 
 impl Role {
+    fn node(&self) -> &dyn Node {
+        &self.node
+    }
+
     async fn belong(&self, listening: SocketAddr) -> Result<()> {
         let carry_on = async {
             let joined = tokio::select! {
@@ -153,7 +157,8 @@ impl Role {
     /// Returns once the lease has been ended.
     async fn renew(&self, Membership { secret, epoch, .. }: Membership) -> Result<()> {
         tracing::info!("joined as node {}, with epoch {epoch}", self.identity.name);
-        let (standing, service) = (self.standing.clone(), self.service.clone());
+        let standing = self.standing.clone();
+        let service = self.service.clone();
         let report = move |renewal| match renewal {
             Renewal::Granted { asked, row } => match membership(&secret, &row) {
                 Ok(membership) => {
@@ -176,13 +181,15 @@ impl Role {
         let greeting = self.greeting.get_or_try_init(|| database::greet(&self.config, listening)).await?;
         let Identity { name, home, object_store } = &self.identity;
         let record = NodeRecord {
-            info: self.node.info().await?,
+            info: self.node.info().clone(),
             memory_mib: nix::sys::sysinfo::sysinfo()?.ram_total() >> 20,
             object_store: object_store.clone(),
             platform: Some(self.node.platform().clone()),
         };
-        let (home, record) = (home_id(home)?, serde_json::to_string(&record)?);
-        let (mut session, seconds) = (Session::new(&self.config), self.config.lease.as_secs_f64());
+        let home = home_id(home)?;
+        let record = serde_json::to_string(&record)?;
+        let mut session = Session::new(&self.config);
+        let seconds = self.config.lease.as_secs_f64();
         loop {
             let query = sqlx::query(statement).bind(name).bind(&home).bind(&greeting.address).bind(&record);
             let asked = Instant::now();
@@ -204,18 +211,19 @@ impl Role {
     async fn stop_sandboxes(&self) {
         self.service.close();
         let kill = |id| async move {
-            if let Err(error) = self.node.kill(id).await {
+            if let Err(error) = self.node().ask(Kill(id)).await {
                 tracing::warn!(%error, "cannot stop a sandbox");
             }
         };
-        let sandboxes = self.node.sandboxes().await.unwrap_or_default();
+        let sandboxes = self.node().ask(ListSandboxes()).await.unwrap_or_default();
         stream::iter(sandboxes).for_each_concurrent(KILLS_AT_ONCE, |status| kill(status.id)).await;
     }
 
     /// Has the scheduler move the sandboxes. If there is none, they are paused here for this home's next process.
     async fn leave(&self) {
         let Some(epoch) = self.service.begin_leaving() else { return self.stop_sandboxes().await };
-        let (mut session, mut scheduler_seen) = (Session::new(&self.config), Instant::now());
+        let mut session = Session::new(&self.config);
+        let mut scheduler_seen = Instant::now();
         while scheduler_seen.elapsed() < self.config.lease / 2 {
             match session.fetch(sqlx::query(LEAVE).bind(epoch)).await {
                 Ok(None) => return self.stop_sandboxes().await,
@@ -227,14 +235,19 @@ impl Role {
         }
         tracing::warn!("no scheduler is there to move this node's sandboxes, so they are paused here");
         self.service.close();
-        let sandboxes = self.node.sandboxes().await.unwrap_or_default();
-        let running = sandboxes.into_iter().filter(|status| !matches!(status.state, State::Paused | State::Stopped));
-        let pause = |id: aenv_node_api::SandboxId| async move {
-            if self.node.pause(id.clone(), true).await.is_err() && self.node.pause(id.clone(), false).await.is_err() {
-                let _ = self.node.kill(id).await;
+        let sandboxes = self.node().ask(ListSandboxes()).await.unwrap_or_default();
+        let running = sandboxes.into_iter().filter(SandboxStatus::is_active);
+        stream::iter(running).for_each_concurrent(aenv_node::parallelism(), |it| self.pause_or_kill(it.id)).await;
+    }
+
+    async fn pause_or_kill(&self, id: SandboxId) {
+        for memory in [true, false] {
+            let paused = self.node().ask(Pause { sandbox: id.clone(), memory }).await;
+            if paused.is_ok() {
+                return;
             }
-        };
-        stream::iter(running).for_each_concurrent(aenv_node::parallelism(), |status| pause(status.id)).await;
+        }
+        let _ = self.node().ask(Kill(id)).await;
     }
 }
 
@@ -247,10 +260,10 @@ fn membership(secret: &str, row: &AnyRow) -> Result<Membership> {
     })
 }
 
-async fn keep_room(node: &LocalNode) -> std::convert::Infallible {
+async fn keep_room(node: &dyn Node) -> std::convert::Infallible {
     loop {
         sleep(Duration::from_secs(5)).await;
-        if let Err(error) = node.make_room().await {
+        if let Err(error) = node.ask(MakeRoom()).await {
             tracing::warn!(%error, "cannot make room on the disk");
         }
     }

@@ -1,5 +1,6 @@
 //! The node's side of the [protocol](crate::protocol).
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
@@ -7,7 +8,10 @@ use std::time::Duration;
 
 use aenv_node::{Exported, LocalNode};
 use aenv_model::{Error, ErrorKind, Result};
-use aenv_node_api::{Connection, Node, SandboxId, SnapshotId};
+use aenv_node_api::{
+    Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Node, Publish, Resume, Rollback, SandboxId,
+    SandboxStatus, SnapshotId, Start, State, Traffic,
+};
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
@@ -16,13 +20,12 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::net::TcpStream;
-use tokio::sync::broadcast::error::RecvError;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::standing::{Membership, Standing};
 use crate::internal;
 use crate::locks::Locks;
-use crate::protocol::{self, Call, Report};
+use crate::protocol::{self, Order, Report};
 
 const LONGEST_WATCH: Duration = Duration::from_secs(2);
 const LARGEST_CALL: usize = 64 << 20;
@@ -37,7 +40,7 @@ pub struct Service {
     /// The highest that has been seen.
     scheduler_epoch: AtomicI64,
     leaving: AtomicBool,
-    deaths: watch::Receiver<u64>,
+    changes: watch::Receiver<u64>,
     loading: Locks,
 }
 
@@ -46,19 +49,25 @@ impl Service {
     pub fn new(node: LocalNode, standing: Arc<Standing>, imports: PathBuf) -> std::io::Result<Arc<Self>> {
         let _ = std::fs::remove_dir_all(&imports);
         std::fs::create_dir_all(&imports)?;
-        let ((counter, deaths), mut dead) = (watch::channel(0), node.deaths());
-        tokio::spawn(async move {
-            while !matches!(dead.recv().await, Err(RecvError::Closed)) {
-                counter.send_modify(|count| *count += 1);
-            }
-        });
-        let (secret, epoch, scheduler_epoch, leaving, loading) = Default::default();
-        Ok(Arc::new(Self { node, standing, imports, secret, epoch, scheduler_epoch, leaving, deaths, loading }))
+        let (counter, changes) = watch::channel(0);
+        tokio::spawn(count_changes(node.clone(), node.changes(), counter));
+        Ok(Arc::new(Self {
+            node,
+            standing,
+            imports,
+            secret: Mutex::default(),
+            epoch: AtomicI64::new(NO_LEASE),
+            scheduler_epoch: AtomicI64::new(0),
+            leaving: AtomicBool::new(false),
+            changes,
+            loading: Locks::default(),
+        }))
     }
 
     pub fn open(&self, membership: &Membership) {
         // A home may have been another cluster's, whose epochs mean nothing here.
-        if self.secret.lock().replace(membership.secret.clone()).as_ref() != Some(&membership.secret) {
+        let earlier = self.secret.lock().replace(membership.secret.clone());
+        if earlier.as_ref() != Some(&membership.secret) {
             self.scheduler_epoch.store(0, SeqCst);
         }
         self.hear_of_scheduler(membership.scheduler_epoch);
@@ -119,10 +128,9 @@ impl Service {
         if own == NO_LEASE || epoch != Some(own.to_string()) {
             return Err(Denial::OtherLease);
         }
-        match scheduler.map(|epoch| epoch.parse().unwrap_or(-1)) {
-            Some(epoch) if epoch < self.scheduler_epoch.fetch_max(epoch, SeqCst) => Err(Denial::Replaced),
-            scheduler => Ok((own, scheduler.is_some())),
-        }
+        let Some(scheduler) = scheduler.map(|epoch| epoch.parse().unwrap_or(-1)) else { return Ok((own, false)) };
+        let highest = self.scheduler_epoch.fetch_max(scheduler, SeqCst);
+        if scheduler < highest { Err(Denial::Replaced) } else { Ok((own, true)) }
     }
 
     async fn route(self: Arc<Self>, epoch: i64, is_scheduler: bool, mut request: Request<Body>) -> Result<Response> {
@@ -147,84 +155,95 @@ impl Service {
             ["import"] => super::import::import(self.node.clone(), &self.imports, request.into_body()).await,
             ["call"] => {
                 let body = axum::body::to_bytes(request.into_body(), LARGEST_CALL).await.map_err(internal)?;
-                let call = serde_json::from_slice(&body).map_err(|_| unknown())?;
-                tokio::spawn(async move { self.call(epoch, call).await }).await.map_err(internal)?
+                let order = serde_json::from_slice(&body).map_err(|_| unknown())?;
+                tokio::spawn(async move { self.obey(epoch, order).await }).await.map_err(internal)?
             }
             _ => Err(unknown()),
         }
     }
 
-    async fn call(&self, epoch: i64, call: Call) -> Result<Response> {
+    async fn obey(&self, epoch: i64, order: Order) -> Result<Response> {
         fn json(answer: Result<impl Serialize>) -> Result<Response> {
             answer.map(|answer| Json(answer).into_response())
         }
         let node = &self.node;
-        match call {
-            Call::Watch { deaths: seen } => {
-                self.standing.vouch(tokio::time::Instant::now());
-                let (mut deaths, longest) = (self.deaths.clone(), LONGEST_WATCH.min(self.standing.lease() / 4));
-                let _ = tokio::time::timeout(longest, deaths.wait_for(|count| Some(*count) != seen)).await;
-                let deaths = *deaths.borrow();
-                json(Ok(Report { deaths, sandboxes: node.sandboxes().await? }))
-            }
-            Call::ResolveImage(source) => json(node.resolve_image(source).await),
-            Call::Start { request, published } => {
-                self.load(&request.snapshot, published).await?;
-                json(self.under_lease(epoch, request.sandbox.clone(), node.start(request)).await)
-            }
-            Call::Rollback { request, published } => {
-                self.load(&request.snapshot, published).await?;
-                json(self.under_lease(epoch, request.sandbox.clone(), node.rollback(request)).await)
-            }
-            Call::Resume(request) => json(self.under_lease(epoch, request.sandbox.clone(), node.resume(request)).await),
-            Call::Configure(request) => json(node.configure(request).await),
-            Call::Capture(request) => json(node.capture(request).await),
-            Call::CapturePaused { request, paused } => json(node.capture_paused(request, paused).await),
-            Call::Pause { sandbox, memory } => json(node.pause(sandbox, memory).await),
-            Call::Kill(sandbox) => json(node.kill(sandbox).await),
-            Call::Sandbox(sandbox) => json(node.sandbox(sandbox).await),
-            Call::Usage(sandbox) => json(node.usage(sandbox).await),
-            Call::Publish { request, published } => {
-                self.load(&request.snapshot, published).await?;
-                json(node.publish(request).await)
-            }
-            Call::Unpublish(publication) => json(node.unpublish(publication).await),
-            Call::FetchPublished { publication, snapshot } => json(node.fetch_published(publication, snapshot).await),
-            Call::Snapshot(snapshot) => json(node.snapshot(snapshot).await),
-            Call::Snapshots => json(node.snapshots().await),
-            Call::DeleteSnapshot(snapshot) => json(node.delete_snapshot(snapshot).await),
-            Call::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
-            Call::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),
-            Call::LayersAmong(keys) => json(Ok(node.layers_among(keys))),
-            Call::ImportPaused { sandbox, paused } => {
-                let _ = node.kill(sandbox.clone()).await;
+        match order {
+            Order::Node { call, published } => json(self.call(epoch, call, published).await),
+            Order::Watch { changes } => json(self.watch(changes).await),
+            Order::CapturePaused { request, paused } => json(node.capture_paused(request, paused).await),
+            Order::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
+            Order::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),
+            Order::LayersAmong(keys) => json(Ok(node.layers_among(keys))),
+            Order::ImportPaused { sandbox, paused } => {
+                let _ = node.call(Kill(sandbox.clone()).into()).await;
                 json(node.import_paused(sandbox, paused).await)
             }
-            Call::CreateVolume(volume) => json(node.create_volume(volume).await),
-            Call::DeleteVolume(volume) => json(node.delete_volume(volume).await),
         }
     }
 
-    async fn load(&self, snapshot: &SnapshotId, published: Option<Exported>) -> Result<()> {
-        let Some(published) = published else { return Ok(()) };
+    async fn call(&self, epoch: i64, call: Call, published: Option<Exported>) -> Result<Answer> {
+        if let Some(published) = published
+            && let Call::Start(Start { snapshot, .. })
+            | Call::Rollback(Rollback(Start { snapshot, .. }))
+            | Call::Publish(Publish { snapshot, .. }) = &call
+        {
+            self.load(snapshot, published).await?;
+        }
+        match &call {
+            Call::Start(Start { sandbox, .. })
+            | Call::Rollback(Rollback(Start { sandbox, .. }))
+            | Call::Resume(Resume { sandbox, .. }) => self.under_lease(epoch, sandbox.clone(), call).await,
+            _ => self.node.call(call).await,
+        }
+    }
+
+    async fn watch(&self, seen: Option<u64>) -> Result<Report> {
+        self.standing.vouch(tokio::time::Instant::now());
+        let mut changes = self.changes.clone();
+        let longest = LONGEST_WATCH.min(self.standing.lease() / 4);
+        let _ = tokio::time::timeout(longest, changes.wait_for(|count| Some(*count) != seen)).await;
+        let changes = *changes.borrow();
+        Ok(Report { changes, sandboxes: <dyn Node>::ask(&self.node, ListSandboxes()).await? })
+    }
+
+    async fn load(&self, snapshot: &SnapshotId, published: Exported) -> Result<()> {
         let _loading = self.loading.lock(snapshot.as_str()).await;
-        match self.node.snapshot(snapshot.clone()).await {
+        match self.node.call(GetSnapshot(snapshot.clone()).into()).await {
             Ok(_) => Ok(()),
             Err(_) => self.node.import_snapshot(snapshot.clone(), published).await,
         }
     }
 
     /// Gives a sandbox a guest, and takes it away again if the lease has ended meanwhile.
-    async fn under_lease(&self, epoch: i64, id: SandboxId, launch: impl Future<Output = Result<()>>) -> Result<()> {
+    async fn under_lease(&self, epoch: i64, id: SandboxId, launch: Call) -> Result<Answer> {
         let is_held = || self.epoch.load(SeqCst) == epoch;
         if is_held() {
-            let launched = launch.await;
+            let launched = self.node.call(launch).await;
             if is_held() {
                 return launched;
             }
-            let _ = self.node.kill(id).await;
+            let _ = self.node.call(Kill(id).into()).await;
         }
         Err(internal("the node lost its lease"))
+    }
+}
+
+/// Counts the changes that a node makes unasked, which the scheduler must hear of at once.
+async fn count_changes(
+    node: LocalNode,
+    mut statuses: mpsc::UnboundedReceiver<SandboxStatus>,
+    counter: watch::Sender<u64>,
+) {
+    let mut evicted = HashSet::new();
+    while let Some(status) = statuses.recv().await {
+        if status.is_evicted != evicted.contains(&status.id) {
+            // It is listed afresh, as a sandbox that is killed gets no last status.
+            let sandboxes = <dyn Node>::ask(&node, ListSandboxes()).await.unwrap_or_default();
+            evicted = sandboxes.into_iter().filter(|it| it.is_evicted).map(|it| it.id).collect();
+        } else if status.state() != State::Stopped {
+            continue;
+        }
+        counter.send_modify(|count| *count += 1);
     }
 }
 

@@ -24,7 +24,7 @@ impl Files {
     /// Fetches those that the home lacks.
     pub async fn restore(home: PathBuf, bucket: Bucket, database: AnyPool) -> Result<Self> {
         let files = Self { home, bucket, database };
-        // Whatever is here without a copy is left from an earlier turn, and must not pass for having one.
+        // Whatever is here without a copy is left from an earlier lease, and must not pass for having one.
         let rows = files.rows().await?;
         let known: HashSet<_> = rows.iter().map(|(path, ..)| files.home.join(path)).collect();
         remove_others(&files.home.join("graph"), &known)?;
@@ -45,7 +45,8 @@ impl Files {
             ON CONFLICT (path) DO UPDATE SET key = $2, bytes = $3
             RETURNING (SELECT key FROM cluster_files WHERE path = $1)";
         let path = file.strip_prefix(&self.home)?.to_string_lossy();
-        let (mut source, key) = (File::open(file)?, format!("files/{}", hex::encode(rand::random::<[u8; 16]>())));
+        let mut source = File::open(file)?;
+        let key = format!("files/{}", hex::encode(rand::random::<[u8; 16]>()));
         let save = sqlx::query_scalar(SAVE).bind(&*path).bind(key.clone()).bind(source.metadata()?.len() as i64);
         let bucket = self.bucket.clone();
         spawn_blocking(move || bucket.put_stream(&key, |out| io::copy(&mut source, out).map(drop))).await??;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::fleet::Fleet;
+use crate::fleet::Members;
 
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const EVERY: Duration = Duration::from_secs(2);
@@ -29,7 +29,8 @@ fn account(file: &str) -> Result<String> {
 impl Kubernetes {
     pub fn from_pod(selector: &str) -> Result<Self> {
         let variable = |name| std::env::var(name).with_context(|| format!("--node-pods works only in a pod: {name}"));
-        let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let host = variable("KUBERNETES_SERVICE_HOST")?;
+        let port = variable("KUBERNETES_SERVICE_PORT")?;
         let host = if host.contains(':') { format!("[{host}]") } else { host };
         let authorities = reqwest::Certificate::from_pem_bundle(account("ca.crt")?.as_bytes())?;
         Ok(Self {
@@ -41,18 +42,18 @@ impl Kubernetes {
     }
 
     /// Returns after the first look. While Kubernetes does not answer, its last word stands.
-    pub async fn follow(self, fleet: Fleet) {
-        let mut trouble = self.update(&fleet, None).await;
+    pub async fn follow(self, members: Members) {
+        let mut trouble = self.update(&members, None).await;
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(EVERY).await;
-                trouble = self.update(&fleet, trouble).await;
+                trouble = self.update(&members, trouble).await;
             }
         });
     }
 
-    async fn update(&self, fleet: &Fleet, last_trouble: Option<String>) -> Option<String> {
-        let trouble = self.barred().await.map(|barred| fleet.bar(barred)).err().map(|error| format!("{error:#}"));
+    async fn update(&self, members: &Members, last_trouble: Option<String>) -> Option<String> {
+        let trouble = self.barred().await.map(|barred| members.bar(barred)).err().map(|error| format!("{error:#}"));
         if let Some(trouble) = trouble.as_ref().filter(|_| trouble != last_trouble) {
             tracing::warn!("cannot follow Kubernetes: {trouble}");
         }
@@ -81,7 +82,8 @@ impl Kubernetes {
         let request = self.client.get(format!("{}/api/v1/{what}", self.server));
         let response = request.query(&[filter, ("resourceVersion", "0")]).bearer_auth(account("token")?.trim()).send();
         let response = response.await?;
-        let (status, mut body): (_, Value) = (response.status(), response.json().await?);
+        let status = response.status();
+        let mut body: Value = response.json().await?;
         ensure!(status.is_success(), "{status}: {}", body["message"].as_str().unwrap_or_default());
         let items = body.get_mut("items").and_then(Value::as_array_mut);
         Ok(items.map(std::mem::take).unwrap_or_default())

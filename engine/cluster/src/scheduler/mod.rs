@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::cluster::{Cluster, Drained, NodeRow};
-use aenv_control::{ADMIN_KEY_ID, Control};
+use aenv_control::{ADMIN_KEY_ID, Catalog, Control};
+use aenv_graph::Graph;
 use aenv_image::Bucket;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
@@ -25,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use self::files::Files;
 use self::kubernetes::Kubernetes;
 use crate::database::{self, Greeting, Session};
-use crate::fleet::{self, Fleet};
+use crate::fleet::{self, Drain, Fleet};
 use crate::remote::Leadership;
 use crate::{Config, lease, protocol};
 
@@ -57,6 +58,14 @@ struct Scheduler {
     bucket: Bucket,
 }
 
+/// What a scheduler has once it has taken over.
+struct Leader {
+    control: Control,
+    graph: Graph,
+    catalog: Catalog,
+    scheduler: Arc<Scheduler>,
+}
+
 /// Serves until `terminate` completes. Losing the lease is an error, after which the process must end.
 pub async fn serve(
     listener: TcpListener,
@@ -65,7 +74,8 @@ pub async fn serve(
     terminate: impl Future<Output = ()>,
 ) -> Result<()> {
     let kubernetes = options.node_pods.as_deref().map(Kubernetes::from_pod).transpose()?;
-    let (listener, terminating) = (listener.into_std()?, CancellationToken::new());
+    let listener = listener.into_std()?;
+    let terminating = CancellationToken::new();
     let mut terminate = pin!(async {
         terminate.await;
         terminating.cancel();
@@ -89,15 +99,14 @@ pub async fn serve(
                 () = opening => Ok(None),
             }
         };
-        let Some((control, scheduler)) = aenv_api::run(listen()?, None, stand_by, opening).await? else {
-            return Ok(());
-        };
+        let leader = aenv_api::run(listen()?, None, stand_by, opening).await?;
+        let Some(Leader { control, graph, catalog, scheduler }) = leader else { return Ok(()) };
         // Gateways check keys by their hashes, and the administrator's is not in the catalog.
-        let admin_key = serde_json::to_string(&control.keys().into_iter().find(|key| key.id == ADMIN_KEY_ID))?;
-        sqlx::query(ANNOUNCE).bind(epoch).bind(&greeting.address).bind(admin_key).execute(control.database()).await?;
+        let admin_key = serde_json::to_string(&control.keys.list().into_iter().find(|key| key.id == ADMIN_KEY_ID))?;
+        sqlx::query(ANNOUNCE).bind(epoch).bind(&greeting.address).bind(admin_key).execute(catalog.pool()).await?;
         tracing::info!("serving at {}", greeting.address);
-        let api = aenv_api::Config { cluster: Some(Arc::new(scheduler)), ..options.api.clone() };
-        aenv_api::serve(listen()?, control, api, terminate).await.map(drop)
+        let api = aenv_api::Config { cluster: Some(scheduler), ..options.api.clone() };
+        aenv_api::serve(listen()?, control, graph, api, terminate).await.map(drop)
     };
     let led = tokio::select! {
         led = lead => led,
@@ -135,7 +144,8 @@ async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<
     loop {
         let attempt = async {
             let Some(row) = session.fetch(sqlx::query(IS_FREE)).await? else { return Ok(None) };
-            let (is_released, has_expired): (bool, bool) = (row.try_get(0)?, row.try_get(1)?);
+            let is_released: bool = row.try_get(0)?;
+            let has_expired: bool = row.try_get(1)?;
             let had_its_time = last_outage.is_none_or(|outage| outage.elapsed() > config.lease);
             match is_released || has_expired && had_its_time {
                 true => session.fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64())).await,
@@ -160,7 +170,7 @@ async fn take_over(
     kubernetes: Option<Kubernetes>,
     secret: &str,
     leadership: &Leadership,
-) -> Result<(Control, Scheduler)> {
+) -> Result<Leader> {
     let home = &options.control.home;
     let url = relay::start(config, home)?;
     database::fence_out(&url).await?;
@@ -176,12 +186,14 @@ async fn take_over(
     })
     .await?;
     if let Some(kubernetes) = kubernetes {
-        kubernetes.follow(fleet.clone()).await;
+        kubernetes.follow(fleet.members.clone()).await;
     }
-    let catalog = database::fenced(&url, leadership.epoch, 1).await?;
-    let control = Control::open_with(options.control.clone(), Arc::new(fleet.clone()), catalog).await?;
-    tokio::spawn(fleet.clone().see_off_leavers(control.clone()));
-    Ok((control, Scheduler { fleet, files, bucket: options.bucket.clone() }))
+    let catalog = Catalog::in_postgres(database::fenced(&url, leadership.epoch, 1).await?);
+    let (control, requests) = Control::open(options.control.clone(), Arc::new(fleet.clone()), catalog.clone()).await?;
+    tokio::spawn(Drain::new(&fleet, &control).empty_leaving_nodes());
+    let scheduler = Arc::new(Scheduler { fleet, files, bucket: options.bucket.clone() });
+    let graph = Graph::open(control.clone(), catalog.clone(), requests, home, Some(scheduler.clone())).await?;
+    Ok(Leader { control, graph, catalog, scheduler })
 }
 
 #[async_trait]
@@ -189,12 +201,17 @@ impl aenv_graph::Mirror for Scheduler {
     async fn keep(&self, file: &Path) -> aenv_model::Result<()> {
         self.files.keep(file).await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))
     }
+
+    async fn collect(&self) -> aenv_model::Result<()> {
+        self.files.sweep().await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))?;
+        self.fleet.parts.collect(&self.bucket).await
+    }
 }
 
 #[async_trait]
 impl Cluster for Scheduler {
     fn nodes(&self) -> Vec<NodeRow> {
-        self.fleet.rows()
+        self.fleet.members.rows()
     }
 
     async fn until_writable(&self) {
@@ -202,15 +219,10 @@ impl Cluster for Scheduler {
     }
 
     async fn drain(&self, control: &Control, node: &str) -> aenv_model::Result<Drained> {
-        Ok(self.fleet.drain(control, node).await?)
-    }
-
-    async fn collect(&self) -> aenv_model::Result<()> {
-        self.files.sweep().await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))?;
-        Ok(self.fleet.collect_parts(&self.bucket).await?)
+        Drain::new(&self.fleet, control).drain(node).await
     }
 
     async fn undrain(&self, node: &str) -> aenv_model::Result<()> {
-        Ok(self.fleet.set_drained(node, false).await?)
+        self.fleet.members.set_drained(node, false).await
     }
 }
