@@ -413,6 +413,8 @@ impl FakeNode {
         let mut world = self.world.lock();
         world.open_calls = 0;
         world.untold.clear();
+        // The next server may still have a record of one whose kill was cut short.
+        world.guests.values_mut().for_each(|guest| guest.is_unwanted = false);
     }
 
     fn take_guest(&self, id: &SandboxId, state: State, change: impl FnOnce(&mut SandboxStatus)) {

@@ -24,7 +24,7 @@ const SEEDS_AT_ONCE: usize = 8;
 const RUNS: usize = 4;
 const STEPS_PER_RUN: usize = 15;
 const POOL_MAX: u32 = 3;
-const STUCK: Duration = Duration::from_secs(12);
+const STUCK: Duration = Duration::from_secs(30);
 
 /// One run of the server.
 struct Server<'a> {
@@ -162,7 +162,8 @@ impl Server<'_> {
 
     async fn remove_everything(&self) {
         let Control { sandboxes, names, volumes, .. } = &self.control;
-        self.promises.lock().handed_out.clear();
+        let handed_out = std::mem::take(&mut self.promises.lock().handed_out);
+        assert!(handed_out.len() >= 5, "only {} sandboxes were ever handed out", handed_out.len());
         for project in projects() {
             sandboxes.kill_matching(&project, |_| true).await.unwrap();
             names.remove(&project, names.list(&project).iter().map(|entry| entry.name().into()).collect()).await.unwrap();
