@@ -78,10 +78,12 @@ fn list(tar: &Path) -> io::Result<Vec<Entry>> {
             _ if names.is_empty() => continue,
             EntryType::Directory => stat.mode |= DIRECTORY,
             EntryType::Symlink => {
-                (stat.mode, stat.linkname) = (stat.mode | SYMLINK, text(&member.link_name()?.unwrap_or_default())?);
+                stat.mode |= SYMLINK;
+                stat.linkname = text(&member.link_name()?.unwrap_or_default())?;
             }
             EntryType::Regular => {
-                (stat.size, data) = (member.size() as i64, Data::InTar(file.clone(), member.raw_file_position()));
+                stat.size = member.size() as i64;
+                data = Data::InTar(file.clone(), member.raw_file_position());
             }
             _ => continue,
         }

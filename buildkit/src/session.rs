@@ -87,7 +87,8 @@ impl FileSend for Export {
     type DiffCopyStream = BoxStream<'static, Result<filesync::BytesMessage, Status>>;
 
     async fn diff_copy(&self, request: Request<Streaming<filesync::BytesMessage>>) -> Answer<Self::DiffCopyStream> {
-        let (mut pieces, mut file) = (request.into_inner(), tokio::fs::File::create(&self.0).await?);
+        let mut pieces = request.into_inner();
+        let mut file = tokio::fs::File::create(&self.0).await?;
         while let Some(piece) = pieces.message().await? {
             file.write_all(&piece.data).await?;
         }

@@ -34,7 +34,8 @@ struct Parts {
 
 impl Diagnostic {
     pub fn error(message: impl Into<String>) -> Self {
-        let (severity, message) = (Severity::Error, message.into());
+        let severity = Severity::Error;
+        let message = message.into();
         Self(Box::new(Parts { severity, message, source: None, labels: Vec::new(), help: Vec::new() }))
     }
 

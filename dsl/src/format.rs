@@ -53,7 +53,8 @@ fn format_source(source: &SourceFile) -> Result<String, Diagnostics> {
             }
         }
         out.push('\n');
-        (previous_line, after_blank_line) = (line, false);
+        previous_line = line;
+        after_blank_line = false;
     }
     Ok(out)
 }

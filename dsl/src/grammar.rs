@@ -28,7 +28,8 @@ enum Properties {
 }
 
 const fn shape(keyword: &'static str, usage: &'static str, arguments: usize) -> Shape {
-    let (arguments, properties) = ((arguments, arguments), Properties::Named(&[]));
+    let arguments = (arguments, arguments);
+    let properties = Properties::Named(&[]);
     Shape { keyword, usage, arguments, properties, required: &[], children: &[], once: false }
 }
 
@@ -238,13 +239,15 @@ fn misplaced(parent: &Shape, statement: &Statement) -> Diagnostic {
 
 /// Where entries are wrong, they are removed too, so that nothing more is said about them.
 fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diagnostic>) {
-    let (keyword, had_errors) = (shape.keyword, errors.len());
+    let keyword = shape.keyword;
+    let had_errors = errors.len();
     let usage = || format!("write it like this: {}", shape.usage);
     let mut missing: Vec<&str> =
         shape.required.iter().copied().filter(|key| statement.property(key).is_none()).collect();
     let mut seen = HashMap::new();
     for property in &statement.properties {
-        let (key, span) = (property.key.text.as_str(), property.key.span);
+        let key = property.key.text.as_str();
+        let span = property.key.span;
         if errors.len() >= limits::DIAGNOSTICS {
             break;
         }
@@ -266,7 +269,8 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
             errors.push(Diagnostic::error(format!("`{keyword}` has no property {}", code(key))).at(span).help(help));
         }
     }
-    let ((fewest, most), given) = (shape.arguments, statement.arguments.len());
+    let (fewest, most) = shape.arguments;
+    let given = statement.arguments.len();
     if given > most {
         let words: Vec<&str> = statement.arguments.iter().map(|value| value.text.as_str()).collect();
         let help = match keyword {

@@ -63,7 +63,8 @@ fn duplicate(node: &Node, first: &Node) -> Problem {
 }
 
 fn check_parent(node: &Node, parent: &Node) -> Option<Problem> {
-    let (kind, name) = (node.kind(), quote(&parent.name));
+    let kind = node.kind();
+    let name = quote(&parent.name);
     let place = node.parent()?.place;
     let refuse = |message: String, help: &str| Some(Problem::new(place, message).help(help));
     let (pick, keep) = match &node.body {

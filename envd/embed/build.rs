@@ -11,7 +11,8 @@ const PROFILE: [(&str, &str); 3] = [("OPT_LEVEL", "2"), ("PANIC", "abort"), ("ST
 
 fn main() {
     let variable = |name: &str| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
-    let (out, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
+    let out = PathBuf::from(variable("OUT_DIR"));
+    let target = variable("TARGET");
     for input in ["../agent/src", "../agent/Cargo.toml", "../wire/src", "../wire/Cargo.toml", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }

@@ -145,7 +145,7 @@ pub(crate) fn read(source: &SourceFile, fields: &BTreeSet<String>) -> Dataset {
     let cells =
         dataset.items.iter().filter_map(|item| if let Item::Csv { cells, .. } = item { Some(cells) } else { None });
     let cells: Vec<&StringRecord> = cells.collect();
-    match cells.split_last().map(|(last, above)| totals::judge(last, above.iter().copied())) {
+    match cells.split_last().map(|(last, above)| totals::classify(last, above.iter().copied())) {
         None | Some(Verdict::Item) => {}
         Some(Verdict::Total) => drop(dataset.items.pop()),
         Some(Verdict::Doubtful(label)) => {

@@ -63,7 +63,10 @@ pub(super) fn field(fields: &toml::Table, path: &str) -> Result<String, NoField>
     loop {
         let (key, deeper) = rest.split_once('.').unwrap_or((rest, ""));
         match (table.get(key), deeper) {
-            (Some(toml::Value::Table(inner)), _) => (table, rest) = (inner, deeper),
+            (Some(toml::Value::Table(inner)), _) => {
+                table = inner;
+                rest = deeper;
+            }
             (Some(toml::Value::String(text)), "") => return Ok(text.clone()),
             (Some(value), "") => return Ok(value.to_string()),
             _ => {

@@ -19,7 +19,8 @@ pub(crate) fn read(source: &SourceFile) -> Dataset {
         end += written.len();
         // Files that were joined with `cat` have a byte order mark at the start of each.
         let json = written.trim_start_matches(|c: char| c == '\u{feff}' || c.is_whitespace());
-        let (start, json) = (end - json.len(), json.trim_end());
+        let start = end - json.len();
+        let json = json.trim_end();
         if json.is_empty() {
             continue;
         }

@@ -30,10 +30,10 @@ impl Loader {
         let mut block = Block::default();
         for statement in &node.children {
             block.has_mistakes |=
-                self.count_statement(statement).and_then(|()| self.statement(statement, &mut block)).is_none();
+                self.values.context.count_statement(statement).and_then(|()| self.statement(statement, &mut block)).is_none();
         }
         if let Some((span, _)) = block.secrets {
-            self.refuse_with::<()>(span, "no `run` follows this secret", "a secret is given to the next `run` only");
+            self.values.context.refuse_with::<()>(span, "no `run` follows this secret", "a secret is given to the next `run` only");
         }
         block.build.steps.shrink_to_fit();
         block
@@ -45,17 +45,17 @@ impl Loader {
             let message = format!("`{}` cannot follow `score`, which comes last", statement.keyword());
             let help = "move it above `score`. A step for the grader alone, which the next round must not see, goes \
                         in the block of `score`";
-            return self.refuse_with(statement.name.span, message, help);
+            return self.values.context.refuse_with(statement.name.span, message, help);
         }
         let Block { machine, build, settings, .. } = block;
         match statement.keyword() {
             "from" => {}
-            "cpus" => machine.cpus = Some(self.number(first?, aenv_model::Machine::CPUS)?),
-            "memory" => machine.memory_mib = Some(self.quantity(first?, memory)?),
-            "disk" => machine.disk_mib = Some(self.quantity(first?, parse_size)?),
+            "cpus" => machine.cpus = Some(self.values.number(first?, aenv_model::Machine::CPUS)?),
+            "memory" => machine.memory_mib = Some(self.values.quantity(first?, memory)?),
+            "disk" => machine.disk_mib = Some(self.values.quantity(first?, parse_size)?),
             "isolation" => {
                 let choices = [("vm", Isolation::Vm), ("container", Isolation::Container)];
-                machine.isolation = Some(self.choice(first?, "isolation", &choices)?);
+                machine.isolation = Some(self.values.choice(first?, "isolation", &choices)?);
             }
             "start" => build.start = Some(self.command(statement)?),
             "ready" => build.ready.push(self.ready(statement)?),
@@ -63,7 +63,7 @@ impl Loader {
             "network" => settings.network = Some(self.network(statement)?),
             "timeout" => settings.timeout = self.timeout(statement)?,
             "mount" => settings.mounts.push(self.mount(statement, &settings.mounts)?),
-            "label" => settings.labels.extend(self.pairs(statement)),
+            "label" => settings.labels.extend(self.values.pairs(statement)),
             "on-fork" => settings.on_fork.push(self.command(statement)?),
             "score" => {
                 // Even a faulty `score` is one, for the nodes that pick by it.
@@ -74,29 +74,30 @@ impl Loader {
             }
             "collect" => {
                 for value in &statement.arguments {
-                    block.collect.push(Collect { path: self.sandbox_path(value)?, place: self.place(statement.head) });
+                    block.collect.push(Collect { path: self.values.sandbox_path(value)?, place: self.values.context.place(statement.head) });
                 }
             }
             "secret" => self.secrets(statement, &mut block.secrets.get_or_insert((statement.head, Vec::new())).1),
             _ => {
                 let action = self.action(statement, block)?;
-                block.build.steps.push(Step { action, place: self.place(statement.head) });
+                block.build.steps.push(Step { action, place: self.values.context.place(statement.head) });
             }
         }
         Some(())
     }
 
     fn action(&mut self, statement: &Statement, block: &mut Block) -> Option<Action> {
-        let (first, second) = (statement.arguments.first(), statement.arguments.get(1));
+        let first = statement.arguments.first();
+        let second = statement.arguments.get(1);
         Some(match statement.keyword() {
             "run" => {
                 if block.build.start.is_some() {
                     let help = "move it above `start`. To run it against the started process, put it in a `snapshot`";
-                    self.warn(statement.name.span, "this step runs before the `start` above it", help);
+                    self.values.context.warn(statement.name.span, "this step runs before the `start` above it", help);
                 }
                 let mut secrets = block.secrets.take().map(|(_, names)| names).unwrap_or_default();
                 for secret in &statement.children {
-                    self.count_statement(secret)?;
+                    self.values.context.count_statement(secret)?;
                     self.secrets(secret, &mut secrets);
                 }
                 secrets.sort();
@@ -105,21 +106,21 @@ impl Loader {
                 Action::Run { command, user, timeout_secs, secrets }
             }
             "copy" => {
-                let source = self.existing_path(first?, Expect::Either);
+                let source = self.values.existing_path(first?, Expect::Either);
                 let mut exclude = Vec::new();
                 for patterns in &statement.children {
-                    self.count_statement(patterns)?;
-                    exclude.extend(patterns.arguments.iter().filter_map(|pattern| self.text(pattern)));
+                    self.values.context.count_statement(patterns)?;
+                    exclude.extend(patterns.arguments.iter().filter_map(|pattern| self.values.text(pattern)));
                 }
-                Action::Copy { destination: self.sandbox_path(second?)?, source: source?, exclude }
+                Action::Copy { destination: self.values.sandbox_path(second?)?, source: source?, exclude }
             }
             "write" => {
-                let path = self.sandbox_path(first?);
-                Action::Write { text: self.expand(second?)?.text, path: path? }
+                let path = self.values.sandbox_path(first?);
+                Action::Write { text: self.values.expand(second?)?.text, path: path? }
             }
-            "env" => Action::Env(self.variables(statement)),
-            "workdir" => Action::Workdir(self.sandbox_path(first?)?),
-            _ => Action::User(self.user(first?)?),
+            "env" => Action::Env(self.values.variables(statement)),
+            "workdir" => Action::Workdir(self.values.sandbox_path(first?)?),
+            _ => Action::User(self.values.user(first?)?),
         })
     }
 
@@ -129,78 +130,78 @@ impl Loader {
             let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
             if is_name {
-                names.extend(self.spend(*span, text.len()).map(|()| text.clone()));
+                names.extend(self.values.context.spend(*span, text.len()).map(|()| text.clone()));
             } else {
                 let help = "write the name of one of your environment variables, without `$` or `{{…}}`";
-                self.refuse_with::<()>(*span, "this is not the name of a variable", help);
+                self.values.context.refuse_with::<()>(*span, "this is not the name of a variable", help);
             }
         }
     }
 
     fn command(&mut self, statement: &Statement) -> Option<Command> {
-        let user = statement.property("user").and_then(|user| self.user(user));
-        let timeout_secs = self.duration_at(statement, "timeout");
-        let command = self.shell_text(statement.arguments.first()?)?;
-        Some(Command { command, user, timeout_secs, place: self.place(statement.head) })
+        let user = statement.property("user").and_then(|user| self.values.user(user));
+        let timeout_secs = self.values.duration_at(statement, "timeout");
+        let command = self.values.shell_text(statement.arguments.first()?)?;
+        Some(Command { command, user, timeout_secs, place: self.values.context.place(statement.head) })
     }
 
     fn ready(&mut self, statement: &Statement) -> Option<Ready> {
-        let timeout_secs = self.duration_at(statement, "timeout");
+        let timeout_secs = self.values.duration_at(statement, "timeout");
         let port = match statement.property("port") {
-            Some(port) => Some(self.number(port, 1..=u16::MAX)?),
+            Some(port) => Some(self.values.number(port, 1..=u16::MAX)?),
             None => None,
         };
         let probe = match (statement.property("http"), statement.property("run")) {
-            (Some(url), _) => Probe::Http(self.parsed(url, |url| probe_url(url, port))?),
-            (None, Some(command)) => Probe::Run(self.shell_text(command)?),
+            (Some(url), _) => Probe::Http(self.values.parsed(url, |url| probe_url(url, port))?),
+            (None, Some(command)) => Probe::Run(self.values.shell_text(command)?),
             (None, None) => Probe::Port(port?),
         };
-        Some(Ready { probe, timeout_secs, place: self.place(statement.head) })
+        Some(Ready { probe, timeout_secs, place: self.values.context.place(statement.head) })
     }
 
     fn network(&mut self, statement: &Statement) -> Option<NetworkRules> {
         let mut network = NetworkRules::default();
         for rule in &statement.children {
-            self.count_statement(rule)?;
+            self.values.context.count_statement(rule)?;
             for value in &rule.arguments {
                 match rule.keyword() {
-                    "allow" => network.allow.extend(self.parsed(value, allowed_destination)),
-                    "deny" => network.deny.extend(self.parsed(value, destination)),
-                    _ => network.host_ports.extend(self.number(value, 1..=u16::MAX)),
+                    "allow" => network.allow.extend(self.values.parsed(value, allowed_destination)),
+                    "deny" => network.deny.extend(self.values.parsed(value, destination)),
+                    _ => network.host_ports.extend(self.values.number(value, 1..=u16::MAX)),
                 }
             }
         }
         if network.allow.len().max(network.deny.len()) > NetworkRules::MOST_ENTRIES {
             let message = format!("`allow` and `deny` each take at most {} entries", NetworkRules::MOST_ENTRIES);
-            return self.refuse_with(statement.head, message, "use wider ones");
+            return self.values.context.refuse_with(statement.head, message, "use wider ones");
         }
         Some(network)
     }
 
     fn timeout(&mut self, statement: &Statement) -> Option<Timeout> {
         let timeout = Timeout {
-            default_secs: statement.arguments.first().and_then(|value| self.quantity(value, parse_duration)),
-            max_secs: self.duration_at(statement, "max"),
-            idle_secs: self.duration_at(statement, "idle"),
+            default_secs: statement.arguments.first().and_then(|value| self.values.quantity(value, parse_duration)),
+            max_secs: self.values.duration_at(statement, "max"),
+            idle_secs: self.values.duration_at(statement, "idle"),
         };
         if timeout.max_secs.is_some() && timeout.default_secs > timeout.max_secs {
-            return self.refuse(statement.head, "this timeout is longer than its own `max`");
+            return self.values.context.refuse(statement.head, "this timeout is longer than its own `max`");
         }
         Some(timeout)
     }
 
     fn mount(&mut self, statement: &Statement, earlier: &[Mount<Reference>]) -> Option<Mount<Reference>> {
         let [volume, value] = &statement.arguments[..] else { return None };
-        let volume = self.reference(volume);
-        let Phrase::Plain(path) = self.sandbox_path(value)? else {
-            return self.refuse(value.span, "a volume is mounted before any step runs, so its path has no variables");
+        let volume = self.values.reference(volume);
+        let Phrase::Plain(path) = self.values.sandbox_path(value)? else {
+            return self.values.context.refuse(value.span, "a volume is mounted before any step runs, so its path has no variables");
         };
         let path = path.trim_end_matches('/').to_owned();
         if !path.starts_with('/') || path.split('/').any(|component| component == "..") {
-            return self.refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
+            return self.values.context.refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
         }
         if earlier.iter().any(|mount| mount.path == path) {
-            return self.refuse(value.span, format!("two volumes are mounted at {}", quote(&path)));
+            return self.values.context.refuse(value.span, format!("two volumes are mounted at {}", quote(&path)));
         }
         Some(Mount { volume: volume?, path })
     }

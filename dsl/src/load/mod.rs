@@ -1,6 +1,7 @@
 //! From files to a [`Spec`].
 
 mod block;
+mod context;
 mod expand;
 mod nodes;
 mod paths;
@@ -13,14 +14,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use self::placeholders::{Binding, Text};
-use self::report::Findings;
+use self::values::Values;
 use crate::dataset::Dataset;
 use crate::describe::describe_row;
 use crate::diagnostic::{Diagnostic, Diagnostics, Severity};
 use crate::names::{code, suggest_or_list};
 use aenv_model::{Place};
-use crate::spec::{Node, Project, Row, SPEC_VERSION, Spec};
+use crate::spec::{Node, Project, SPEC_VERSION, Spec};
 use crate::syntax::{self, Span, Statement};
 use crate::text::{SourceFile, display_path};
 use crate::{grammar, limits, references};
@@ -104,42 +104,24 @@ struct Script {
     line_ends: Vec<u32>,
 }
 
-/// Methods that give an `Option` have reported why they gave `None`.
+/// Turns statements into nodes. Methods that give an `Option` have reported why they gave `None`.
 #[derive(Default)]
 struct Loader {
     given_vars: BTreeMap<String, String>,
-    /// With where each was declared. One without a value has been reported.
-    vars: BTreeMap<String, (Place, Option<Rc<Text>>)>,
-    /// The items of the enclosing `each` statements, innermost last.
-    bindings: Vec<(String, Binding)>,
-    row: Option<u32>,
+    values: Values,
     /// The file being expanded, and those that led to it.
-    script: Rc<Script>,
     including: Vec<Rc<Script>>,
     included: HashSet<(u32, Option<u32>)>,
 
     scripts: HashMap<PathBuf, Rc<Script>>,
     /// By the place of the `each` and the dataset's path.
     datasets: HashMap<(u32, u32, PathBuf), Rc<Dataset>>,
-    /// Whether each path that was seen to exist is a folder.
-    is_folder: HashMap<PathBuf, bool>,
-
-    statements_expanded: usize,
-    bytes_expanded: usize,
-    /// A limit was passed, so nothing more is expanded.
-    stopped: bool,
     /// Some file could not be read, so its declarations are unknown.
     incomplete: bool,
 
-    files: Vec<PathBuf>,
-    file_indexes: HashMap<PathBuf, u32>,
-    sources: HashMap<u32, SourceFile>,
-    rows: Vec<Row>,
     project: Option<Project>,
     nodes: Vec<Node>,
     outputs: BTreeSet<String>,
-    watched: Watched,
-    findings: Findings,
 }
 
 impl Loader {
@@ -148,84 +130,62 @@ impl Loader {
     }
 
     fn run(mut self, path: &Path, source: Result<SourceFile, String>) -> Loaded {
-        self.watched.files.insert(path.to_owned());
+        self.values.watched.files.insert(path.to_owned());
         match source {
             Ok(_) if path.to_str().is_none() => {
-                self.report_unplaced(Diagnostic::error(format!("the path {} is not UTF-8", display_path(path))));
+                self.values.context.report_unplaced(Diagnostic::error(format!("the path {} is not UTF-8", display_path(path))));
             }
             Ok(source) => {
                 let script = self.parse(source);
                 self.expand_script(script);
                 self.check_given_vars();
-                if !self.stopped {
-                    references::check(&self.nodes).into_iter().for_each(|problem| self.report_problem(problem));
+                if !self.values.context.stopped {
+                    references::check(&self.nodes).into_iter().for_each(|problem| self.values.context.report_problem(problem));
                 }
             }
-            Err(message) => self.report_unplaced(Diagnostic::error(message)),
+            Err(message) => self.values.context.report_unplaced(Diagnostic::error(message)),
         }
-        let diagnostics = self.findings.finish(&self.files, &self.rows);
+        let diagnostics = self.values.context.findings.finish(&self.values.context.files, &self.values.context.rows);
         let project = self.project.as_ref().map(|project| project.name.clone());
         let spec = (diagnostics.count(Severity::Error) == 0).then(|| Spec {
             version: SPEC_VERSION,
             file: path.to_owned(),
-            files: self.files,
-            rows: self.rows,
+            files: self.values.context.files,
+            rows: self.values.context.rows,
             project: self.project,
             nodes: self.nodes,
             outputs: self.outputs,
         });
-        Loaded { spec, diagnostics, watched: self.watched, file: path.to_owned(), project, sources: self.sources }
+        Loaded { spec, diagnostics, watched: self.values.watched, file: path.to_owned(), project, sources: self.values.context.sources }
     }
 
     fn parse(&mut self, source: SourceFile) -> Rc<Script> {
-        let index = self.file_index(&source.path);
+        let index = self.values.context.file_index(&source.path);
         let syntax::Document { mut statements, errors, garbled, .. } = syntax::parse(&source.text);
         let line_ends = source.text.match_indices('\n').map(|(offset, _)| offset as u32).collect();
         let path = source.path.clone();
-        self.sources.insert(index, source);
+        self.values.context.sources.insert(index, source);
         self.incomplete |= !errors.is_empty();
-        errors.into_iter().for_each(|error| self.report_in(index, None, error));
-        self.findings.mute(index, garbled);
+        errors.into_iter().for_each(|error| self.values.context.report_in(index, None, error));
+        self.values.context.findings.mute(index, garbled);
         let errors = grammar::check(&mut statements);
         self.incomplete |= !errors.is_empty();
-        errors.into_iter().for_each(|error| self.report_in(index, None, error));
+        errors.into_iter().for_each(|error| self.values.context.report_in(index, None, error));
         let script = Rc::new(Script { index, path: path.clone(), statements, line_ends });
         self.scripts.insert(path, script.clone());
         script
     }
 
-    fn file_index(&mut self, path: &Path) -> u32 {
-        *self.file_indexes.entry(path.to_owned()).or_insert_with(|| {
-            self.files.push(path.to_owned());
-            self.files.len() as u32 - 1
-        })
-    }
-
-    fn place(&self, span: Span) -> Place {
-        let line = self.script.line_ends.partition_point(|end| *end < span.start) as u32 + 1;
-        Place { file: self.script.index, offset: span.start, len: span.end - span.start, line, row: self.row }
-    }
-
     fn check_given_vars(&mut self) {
-        if self.incomplete || self.stopped {
+        if self.incomplete || self.values.context.stopped {
             return;
         }
         for name in std::mem::take(&mut self.given_vars).into_keys() {
-            if !self.vars.contains_key(&name) {
-                let help = suggest_or_list(&name, self.vars.keys().map(String::as_str), "the file's variables are");
+            if !self.values.vars.contains_key(&name) {
+                let help = suggest_or_list(&name, self.values.vars.keys().map(String::as_str), "the file's variables are");
                 let message = format!("--var sets {}, which the file does not declare", code(&name));
-                self.report_unplaced(Diagnostic::error(message).help(help));
+                self.values.context.report_unplaced(Diagnostic::error(message).help(help));
             }
         }
-    }
-
-    /// Ends the expansion.
-    fn over_limit<T>(&mut self, span: Span, what: &str, limit: usize) -> Option<T> {
-        if !self.stopped {
-            let message = format!("the file expands to more than the limit of {limit} {what}");
-            self.report_unplaced(Diagnostic::error(message).at(span).in_file(&self.sources[&self.script.index]));
-            self.stopped = true;
-        }
-        None
     }
 }

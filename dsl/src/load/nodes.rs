@@ -13,17 +13,17 @@ impl Loader {
     pub(super) fn project(&mut self, statement: &Statement) -> Option<()> {
         let mut limits = Limits::default();
         for limit in &statement.children {
-            limits.sandboxes = self.number_at(limit, "sandboxes", 1..=u32::MAX).or(limits.sandboxes);
-            limits.builds = self.number_at(limit, "builds", 1..=u32::MAX).or(limits.builds);
+            limits.sandboxes = self.values.number_at(limit, "sandboxes", 1..=u32::MAX).or(limits.sandboxes);
+            limits.builds = self.values.number_at(limit, "builds", 1..=u32::MAX).or(limits.builds);
         }
-        let name = self.name(statement.arguments.first()?)?;
+        let name = self.values.name(statement.arguments.first()?)?;
         match &self.project {
-            None => self.project = Some(Project { name, limits, place: self.place(statement.head) }),
+            None => self.project = Some(Project { name, limits, place: self.values.context.place(statement.head) }),
             // An included file may say again whose it is.
             Some(first) if first.name == name && (limits == first.limits || limits == Limits::default()) => {}
             Some(first) => {
-                let help = format!("the first is at {}:{}", file_name(&self.files, first.place.file), first.place.line);
-                return self.refuse_with(statement.head, "a file and its includes have only one `project`", help);
+                let help = format!("the first is at {}:{}", file_name(&self.values.context.files, first.place.file), first.place.line);
+                return self.values.context.refuse_with(statement.head, "a file and its includes have only one `project`", help);
             }
         }
         Some(())
@@ -31,9 +31,9 @@ impl Loader {
 
     pub(super) fn node(&mut self, statement: &Statement) -> Option<()> {
         if self.nodes.len() == limits::NODES {
-            return self.over_limit(statement.head, "nodes", limits::NODES);
+            return self.values.context.over_limit(statement.head, "nodes", limits::NODES);
         }
-        let name = statement.arguments.first().and_then(|name| self.name(name));
+        let name = statement.arguments.first().and_then(|name| self.values.name(name));
         let block = self.block(statement);
         let body = match statement.keyword() {
             "template" => Body::Template(Box::new(self.template(statement, block))),
@@ -42,35 +42,35 @@ impl Loader {
             "fork" => Body::Fork(Box::new(self.fork(statement, block))),
             _ => Body::Volume,
         };
-        if self.flag_at(statement, "output") {
+        if self.values.flag_at(statement, "output") {
             self.outputs.extend(name.clone());
         }
-        self.nodes.push(Node { name: name?, place: self.place(statement.head), body });
+        self.nodes.push(Node { name: name?, place: self.values.context.place(statement.head), body });
         Some(())
     }
 
     fn parent(&mut self, statement: &Statement) -> Reference {
-        let parent = statement.property("from").and_then(|from| self.reference(from));
-        parent.unwrap_or_else(|| Reference { name: String::new(), place: self.place(statement.head) })
+        let parent = statement.property("from").and_then(|from| self.values.reference(from));
+        parent.unwrap_or_else(|| Reference { name: String::new(), place: self.values.context.place(statement.head) })
     }
 
     fn pick(&mut self, statement: &Statement) -> Option<Pick> {
         let choices = [("highest", Pick::Highest), ("lowest", Pick::Lowest)];
-        Some(self.choice(statement.property("pick")?, "pick", &choices).unwrap_or(Pick::Highest))
+        Some(self.values.choice(statement.property("pick")?, "pick", &choices).unwrap_or(Pick::Highest))
     }
 
     fn template(&mut self, statement: &Statement, block: Block) -> Template {
         let from = statement.children_named("from").next();
-        let lazy = self.flag_at(statement, "lazy");
+        let lazy = self.values.flag_at(statement, "lazy");
         let runs = statement.children_named("run").flat_map(|run| &run.children);
         if lazy && let Some(secret) = statement.children_named("secret").chain(runs).next() {
             let help = "it is built when you are not there, and secrets are never stored. Use the secret in a template \
                         that is not lazy, and start from that";
-            self.refuse_with::<()>(secret.head, "a lazy template cannot use a secret", help);
+            self.values.context.refuse_with::<()>(secret.head, "a lazy template cannot use a secret", help);
         }
         Template {
             source: from.and_then(|from| self.source(from)).unwrap_or(Source::Image { reference: String::new() }),
-            source_place: self.place(from.unwrap_or(statement).head),
+            source_place: self.values.context.place(from.unwrap_or(statement).head),
             lazy,
             machine: block.machine,
             build: block.build,
@@ -82,37 +82,37 @@ impl Loader {
         Snapshot {
             from: self.parent(statement),
             pick: self.pick(statement),
-            lazy: self.flag_at(statement, "lazy"),
+            lazy: self.values.flag_at(statement, "lazy"),
             build: block.build,
             settings: block.settings,
         }
     }
 
     fn pool(&mut self, statement: &Statement, block: Block) -> Pool {
-        let warm = self.number_at(statement, "warm", 0..=limits::CHILDREN).unwrap_or(0);
-        let max = self.number_at(statement, "max", 1..=u32::MAX);
+        let warm = self.values.number_at(statement, "warm", 0..=limits::CHILDREN).unwrap_or(0);
+        let max = self.values.number_at(statement, "max", 1..=u32::MAX);
         if let Some(max) = max.filter(|max| warm > *max) {
             let message = format!("this pool keeps {warm} sandboxes warm, but lets only {max} out at once");
-            self.warn(statement.head, message, "raise `max`, or lower `warm`");
+            self.values.context.warn(statement.head, message, "raise `max`, or lower `warm`");
         }
         Pool { from: self.parent(statement), warm, max, settings: block.settings }
     }
 
     fn fork(&mut self, statement: &Statement, block: Block) -> Fork {
-        let count = self.number_at(statement, "count", 1..=limits::CHILDREN);
-        let keep = self.number_at(statement, "keep", 1..=limits::CHILDREN).unwrap_or(1);
+        let count = self.values.number_at(statement, "count", 1..=limits::CHILDREN);
+        let keep = self.values.number_at(statement, "keep", 1..=limits::CHILDREN).unwrap_or(1);
         if count.is_some_and(|count| count.saturating_mul(keep) > limits::CHILDREN) {
             let message = format!("`count` times `keep` is more than the limit of {} children", limits::CHILDREN);
-            self.refuse::<()>(statement.head, message);
+            self.values.context.refuse::<()>(statement.head, message);
         }
         let fork = Fork {
             from: self.parent(statement),
             count: count.unwrap_or(limits::CHILDREN),
-            seed: self.number_at(statement, "seed", 0..=u64::MAX),
+            seed: self.values.number_at(statement, "seed", 0..=u64::MAX),
             pick: self.pick(statement),
             keep,
-            parallel: self.number_at(statement, "parallel", 1..=limits::CHILDREN),
-            retries: self.number_at(statement, "retries", 0..=limits::RETRIES).unwrap_or(0),
+            parallel: self.values.number_at(statement, "parallel", 1..=limits::CHILDREN),
+            retries: self.values.number_at(statement, "retries", 0..=limits::RETRIES).unwrap_or(0),
             build: block.build,
             score: block.score,
             grading: block.grading,
@@ -120,19 +120,19 @@ impl Loader {
             settings: block.settings,
         };
         if let Some(keep) = statement.property("keep").filter(|_| fork.pick.is_none()) {
-            self.refuse_with::<()>(keep.span, "`keep` needs `pick`", "add `pick=\"highest\"` or `pick=\"lowest\"`");
+            self.values.context.refuse_with::<()>(keep.span, "`keep` needs `pick`", "add `pick=\"highest\"` or `pick=\"lowest\"`");
         }
         if !fork.is_job() && !block.has_mistakes {
             if count.is_some_and(|count| count > limits::RUNNING_CHILDREN) {
                 let message = format!("a fork without steps keeps at most {} children", limits::RUNNING_CHILDREN);
-                self.refuse_with::<()>(statement.head, message, "lower `count`, or declare several forks");
+                self.values.context.refuse_with::<()>(statement.head, message, "lower `count`, or declare several forks");
             }
             let properties = ["parallel", "retries"].map(|key| Some((key, statement.property(key)?.span)));
             let children = ["start", "ready"].map(|key| Some((key, statement.children_named(key).next()?.name.span)));
             for (keyword, span) in properties.into_iter().chain(children).flatten() {
                 let help =
                     "a fork is a job once it has a step, `score` or `collect`. Without, its children just stay running";
-                self.refuse_with::<()>(span, format!("`{keyword}` is only for a fork that is a job"), help);
+                self.values.context.refuse_with::<()>(span, format!("`{keyword}` is only for a fork that is a job"), help);
             }
         }
         fork

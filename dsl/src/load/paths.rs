@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::Loader;
+use super::values::Values;
 use super::placeholders::Text;
 use crate::Phrase;
 use crate::names::{quote, suggest};
@@ -22,26 +22,27 @@ pub(super) fn canonical(path: &Path) -> PathBuf {
 }
 
 /// Whether a dataset had a hand in a `..`: in its dots, or in what sets them apart. A colon does so in `oci:..:tag`.
-fn data_climbs(path: &Text) -> bool {
+fn data_makes_parent_component(path: &Text) -> bool {
     let mut start = 0;
     !path.data.is_empty()
         && path.text.split(['/', ':']).any(|component| {
-            let (first, last) = (start, start + component.len());
+            let first = start;
+            let last = start + component.len();
             start = last + 1;
             component == ".." && path.data.iter().any(|data| data.start <= last && data.end >= first)
         })
 }
 
-impl Loader {
+impl Values {
     pub(super) fn path_text(&mut self, value: &Value) -> Option<Text> {
         let path = self.expand(value)?;
         if path.text.is_empty() || path.text.contains('\0') {
-            return self.refuse(value.span, format!("{} is not a path", quote(&path.text)));
+            return self.context.refuse(value.span, format!("{} is not a path", quote(&path.text)));
         }
-        if data_climbs(&path) {
+        if data_makes_parent_component(&path) {
             let message =
                 format!("a dataset's field may not lead out of a folder, as it does in {}", quote(&path.text));
-            return self.refuse_with(value.span, message, "only this file can put `..` in a path");
+            return self.context.refuse_with(value.span, message, "only this file can put `..` in a path");
         }
         Some(path)
     }
@@ -57,14 +58,14 @@ impl Loader {
         if path.text.starts_with('/') && path.data.first().is_some_and(|data| data.start == 0) {
             let message =
                 format!("a dataset's field may not name an absolute path, as it does in {}", quote(&path.text));
-            return self.refuse_with(value.span, message, "write the folder in this file, and the rest in the dataset");
+            return self.context.refuse_with(value.span, message, "write the folder in this file, and the rest in the dataset");
         }
         Some(self.resolve(&path.text))
     }
 
     /// Paths are relative to the file that holds them.
     pub(super) fn resolve(&self, path: &str) -> PathBuf {
-        let mut resolved = self.script.path.parent().unwrap_or(Path::new("/")).to_owned();
+        let mut resolved = self.context.script.path.parent().unwrap_or(Path::new("/")).to_owned();
         for component in Path::new(path).components() {
             match component {
                 Component::CurDir => {}
@@ -95,22 +96,22 @@ impl Loader {
                 watched.insert(path.clone());
                 if let Err(error) = found {
                     let message = format!("cannot read {}: {}", display_path(&path), describe_io_error(&error));
-                    return self.refuse_with(span, message, self.advice_for_missing(&path));
+                    return self.context.refuse_with(span, message, self.advice_for_missing(&path));
                 }
                 self.is_folder.insert(path.clone(), is_tree);
                 is_tree
             }
         };
         match (expect, is_folder) {
-            (Expect::File, true) => self.refuse(span, format!("{} is a folder, not a file", display_path(&path))),
-            (Expect::Folder, false) => self.refuse(span, format!("{} is a file, not a folder", display_path(&path))),
+            (Expect::File, true) => self.context.refuse(span, format!("{} is a folder, not a file", display_path(&path))),
+            (Expect::Folder, false) => self.context.refuse(span, format!("{} is a file, not a folder", display_path(&path))),
             _ => Some(path),
         }
     }
 
     pub(super) fn advice_for_missing(&self, path: &Path) -> String {
         // Not for the items of a dataset, where one folder would be listed for each.
-        let entries = path.parent().filter(|_| self.row.is_none()).and_then(|folder| folder.read_dir().ok());
+        let entries = path.parent().filter(|_| self.context.row.is_none()).and_then(|folder| folder.read_dir().ok());
         let entries = entries.into_iter().flatten().flatten().take(1000);
         let names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         let name = path.file_name().unwrap_or_default().to_string_lossy();

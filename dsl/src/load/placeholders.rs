@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::Loader;
+use super::values::Values;
 use crate::dataset::{Dataset, NoField};
-use crate::limits;
 use crate::names::{code, suggest};
-use crate::syntax::{Span, Statement, Value};
+use crate::syntax::{Statement, Value};
 
 /// Expanded text.
 #[derive(Clone, Default)]
@@ -89,7 +88,7 @@ pub(super) fn collect_fields(statements: &[Statement], variable: &str, fields: &
     }
 }
 
-impl Loader {
+impl Values {
     pub(super) fn is_bound(&self, name: &str) -> bool {
         self.vars.contains_key(name) || self.bindings.iter().any(|(bound, _)| bound == name)
     }
@@ -105,7 +104,7 @@ impl Loader {
                     if let Err(problem) = self.append(name, field, &mut out) {
                         is_whole = false;
                         if let Some(NoField { message, help }) = problem {
-                            self.refuse_with::<()>(self.span_within(value, written), message, help);
+                            self.context.refuse_with::<()>(self.context.span_within(value, written), message, help);
                         }
                     }
                     out.filled.push(before.0..out.text.len());
@@ -113,17 +112,9 @@ impl Loader {
             }
             // Empty pieces cost something too, or they could be multiplied for free.
             let ranges = out.data.len() + out.filled.len() - before.1;
-            self.spend(value.span, 1 + out.text.len() - before.0 + size_of::<Range<usize>>() * ranges)?;
+            self.context.spend(value.span, 1 + out.text.len() - before.0 + size_of::<Range<usize>>() * ranges)?;
         }
         is_whole.then_some(out)
-    }
-
-    pub(super) fn spend(&mut self, span: Span, bytes: usize) -> Option<()> {
-        self.bytes_expanded += bytes;
-        if self.bytes_expanded > limits::EXPANDED_BYTES {
-            return self.over_limit(span, "MiB of text", limits::EXPANDED_BYTES >> 20);
-        }
-        Some(())
     }
 
     /// An error without a problem has been reported already.
@@ -157,13 +148,6 @@ impl Loader {
         NoField { message: format!("unknown variable {}", code(name)), help }
     }
 
-    /// Where `part` is written within the value, or failing that the whole value.
-    fn span_within(&self, value: &Value, part: &str) -> Span {
-        let written = &self.sources[&self.script.index].text[value.span.range()];
-        let start = written.find(part).map(|offset| value.span.start as usize + offset);
-        start.map_or(value.span, |start| Span::new(start, start + part.len()))
-    }
-
     /// A placeholder in a command would run as braces, where its author surely expected a value.
     pub(super) fn refuse_placeholders(&mut self, command: &Value) {
         let found = pieces(&command.text).find_map(|piece| match piece {
@@ -174,11 +158,11 @@ impl Loader {
         let variable =
             if field.is_empty() { name } else { field }.to_uppercase().replace(|c: char| !c.is_alphanumeric(), "_");
         let error = crate::Diagnostic::error(format!("{} is not expanded inside a command", code(written)))
-            .at(self.span_within(command, written))
+            .at(self.context.span_within(command, written))
             .help(format!(
                 "pass it with `env {variable}=\"{written}\"`, and write `\\\"${variable}\\\"` in the command. \
                  If the braces are meant, rename the variable"
             ));
-        self.report_in(self.script.index, None, error);
+        self.context.report_in(self.context.script.index, None, error);
     }
 }

@@ -3,11 +3,9 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::{Loader, span_of};
-use crate::describe::{describe_row, file_name};
+use crate::describe::describe_row;
 use crate::diagnostic::{Diagnostic, Diagnostics, Severity};
 use crate::limits;
-use crate::references::Problem;
 use crate::spec::Row;
 use crate::syntax::Span;
 
@@ -38,7 +36,7 @@ impl Findings {
         self.muted.insert(file, spans);
     }
 
-    fn add(&mut self, file: u32, row: Option<u32>, diagnostic: Diagnostic) {
+    pub fn add(&mut self, file: u32, row: Option<u32>, diagnostic: Diagnostic) {
         let span = diagnostic.span().unwrap_or_default();
         let mut muted = self.muted.get(&file).into_iter().flatten();
         if muted.any(|muted| (muted.start..muted.end).contains(&span.start)) {
@@ -57,12 +55,13 @@ impl Findings {
         let finding = &mut self.list[index];
         if let Some(row) = row.filter(|row| finding.last_row != Some(*row)) {
             finding.first_rows.extend((finding.row_count < NAMED_ROWS).then_some(row));
-            (finding.last_row, finding.row_count) = (Some(row), finding.row_count + 1);
+            finding.last_row = Some(row);
+            finding.row_count += 1;
         }
     }
 
     /// Errors and warnings are limited apart, so that warnings cannot crowd out an error.
-    fn push(&mut self, order: (u32, u32), diagnostic: Diagnostic) -> Option<usize> {
+    pub fn push(&mut self, order: (u32, u32), diagnostic: Diagnostic) -> Option<usize> {
         let is_error = diagnostic.severity() == Severity::Error;
         if limits::DIAGNOSTICS == if is_error { self.errors } else { self.list.len() - self.errors } {
             return None;
@@ -91,60 +90,5 @@ impl Findings {
             diagnostics.push(Diagnostic::error(format!("stopped after {} errors", limits::DIAGNOSTICS)));
         }
         Diagnostics(diagnostics)
-    }
-}
-
-impl Loader {
-    /// Reports something in the file and the item that are being expanded.
-    pub(super) fn report(&mut self, diagnostic: Diagnostic) {
-        self.report_in(self.script.index, self.row, diagnostic);
-    }
-
-    pub(super) fn refuse<T>(&mut self, span: Span, message: impl Into<String>) -> Option<T> {
-        self.report(Diagnostic::error(message).at(span));
-        None
-    }
-
-    pub(super) fn refuse_with<T>(
-        &mut self,
-        span: Span,
-        message: impl Into<String>,
-        help: impl Into<String>,
-    ) -> Option<T> {
-        self.report(Diagnostic::error(message).at(span).help(help));
-        None
-    }
-
-    pub(super) fn warn(&mut self, span: Span, message: impl Into<String>, help: impl Into<String>) {
-        self.report(Diagnostic::error(message).with_severity(Severity::Warning).at(span).help(help));
-    }
-
-    pub(super) fn report_in(&mut self, file: u32, row: Option<u32>, diagnostic: Diagnostic) {
-        self.findings.add(file, row, diagnostic.in_file(&self.sources[&file]));
-    }
-
-    /// Reports what is about no KDL file, or must not be merged with anything else.
-    pub(super) fn report_unplaced(&mut self, diagnostic: Diagnostic) {
-        self.findings.push((u32::MAX, 0), diagnostic);
-    }
-
-    pub(super) fn report_problem(&mut self, problem: Problem) {
-        let Problem { severity, message, place, mut related, help } = problem;
-        let own_label = related.iter().position(|(other, _)| *other == place).map(|index| related.remove(index).1);
-        let mut diagnostic =
-            Diagnostic::error(message).with_severity(severity).label(span_of(place), own_label.unwrap_or_default());
-        help.into_iter().for_each(|help| diagnostic.add_help(help));
-        for (other, label) in related {
-            let is_drawn = other.file == place.file && other.offset != place.offset;
-            if is_drawn {
-                diagnostic = diagnostic.label(span_of(other), &label);
-            }
-            if let Some(row) = other.row {
-                diagnostic.add_help(format!("{label} for {}", describe_row(&self.files, &self.rows, row)));
-            } else if !is_drawn {
-                diagnostic.add_help(format!("{label} at {}:{}", file_name(&self.files, other.file), other.line));
-            }
-        }
-        self.report_in(place.file, place.row, diagnostic);
     }
 }

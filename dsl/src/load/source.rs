@@ -22,25 +22,25 @@ impl Loader {
                 _ => kind,
             };
             if owner != kind {
-                self.refuse::<()>(word.span, format!("`{}` is only for `from {owner}=`", word.text));
+                self.values.context.refuse::<()>(word.span, format!("`{}` is only for `from {owner}=`", word.text));
             }
         }
         match kind {
             "image" => self.image(value),
             "dockerfile" => self.dockerfile(from, value),
             "debian" => self.debian(from, value),
-            _ => self.reference(value).map(Source::Template),
+            _ => self.values.reference(value).map(Source::Template),
         }
     }
 
     fn image(&mut self, value: &Value) -> Option<Source> {
-        let text = self.text(value)?;
+        let text = self.values.text(value)?;
         let local =
             text.split_once(':').filter(|(scheme, _)| ["oci", "oci-archive", "docker-archive"].contains(scheme));
         let Some((scheme, path)) = local else { return self.registry_image(value, &text) };
-        self.path_text(value)?;
+        self.values.path_text(value)?;
         if scheme != "oci" {
-            let file = self.require(self.resolve(path), value.span, Expect::File)?;
+            let file = self.values.require(self.values.resolve(path), value.span, Expect::File)?;
             return Some(if scheme == "oci-archive" {
                 Source::OciArchive { file }
             } else {
@@ -48,10 +48,10 @@ impl Loader {
             });
         }
         let (directory, tag) = match path.split_once(':') {
-            Some((directory, tag)) if !self.resolve(path).is_dir() => (directory, Some(tag.to_owned())),
+            Some((directory, tag)) if !self.values.resolve(path).is_dir() => (directory, Some(tag.to_owned())),
             _ => (path, None),
         };
-        Some(Source::OciLayout { directory: self.require(self.resolve(directory), value.span, Expect::Folder)?, tag })
+        Some(Source::OciLayout { directory: self.values.require(self.values.resolve(directory), value.span, Expect::Folder)?, tag })
     }
 
     fn registry_image(&mut self, value: &Value, text: &str) -> Option<Source> {
@@ -61,31 +61,31 @@ impl Loader {
         };
         let help = "write one like \"python:3.12-slim\" or \"registry.example.com/team/app:v1\". An image on disk is \
                     \"oci:DIR\", \"oci-archive:FILE\" or \"docker-archive:FILE\"";
-        self.refuse_with(value.span, format!("{} is not an image reference: {why}", quote(text)), help)
+        self.values.context.refuse_with(value.span, format!("{} is not an image reference: {why}", quote(text)), help)
     }
 
     fn dockerfile(&mut self, from: &Statement, value: &Value) -> Option<Source> {
-        let dockerfile = self.existing_path(value, Expect::File);
+        let dockerfile = self.values.existing_path(value, Expect::File);
         let context = match from.property("context") {
-            Some(context) => self.existing_path(context, Expect::Folder),
+            Some(context) => self.values.existing_path(context, Expect::Folder),
             None => {
                 let folder = dockerfile.as_deref().and_then(Path::parent);
-                folder.and_then(|folder| self.require(folder.to_owned(), value.span, Expect::Folder))
+                folder.and_then(|folder| self.values.require(folder.to_owned(), value.span, Expect::Folder))
             }
         };
         let mut args = BTreeMap::new();
         for arg in from.children_named("arg") {
-            self.count_statement(arg)?;
-            args.extend(self.pairs(arg));
+            self.values.context.count_statement(arg)?;
+            args.extend(self.values.pairs(arg));
         }
-        let target = from.property("target").and_then(|target| self.word(target, "the name of a stage", "_-."));
+        let target = from.property("target").and_then(|target| self.values.word(target, "the name of a stage", "_-."));
         Some(Source::Dockerfile { dockerfile: dockerfile?, context: context?, args, target })
     }
 
     fn debian(&mut self, from: &Statement, value: &Value) -> Option<Source> {
         let mut packages = BTreeSet::new();
         for list in from.children_named("packages") {
-            self.count_statement(list)?;
+            self.values.context.count_statement(list)?;
             let what = "the name of a package: put each in quotes of its own, in lower case and without a version";
             packages.extend(list.arguments.iter().filter_map(|package| self.debian_name(package, what, "+-.")));
         }
@@ -95,7 +95,7 @@ impl Loader {
 
     /// To apt, a closing `-` means "remove".
     fn debian_name(&mut self, value: &Value, what: &str, punctuation: &str) -> Option<String> {
-        self.parsed(value, |text| {
+        self.values.parsed(value, |text| {
             let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
             let is_name = (2..=limits::NAME_LENGTH).contains(&text.len())
                 && text.starts_with(is_plain)

@@ -1,10 +1,15 @@
 //! Values of each type, expanded and checked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::rc::Rc;
 
-use super::Loader;
-use super::placeholders::Text;
+use aenv_model::Place;
+
+use super::Watched;
+use super::context::Context;
+use super::placeholders::{Binding, Text};
 use crate::names::{check_name, quote, suggest_or_list};
 use crate::spec::Reference;
 use crate::syntax::{Statement, Value};
@@ -15,7 +20,20 @@ use crate::{Phrase, limits};
 const SANDBOX_VARIABLES: [&str; 6] =
     ["AENV_SANDBOX_ID", "AENV_FORK_INDEX", "AENV_FORK_COUNT", "AENV_FORK_SEED", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID"];
 
-impl Loader {
+/// Reads values with the variables that are in scope. Methods that give an `Option` have reported why they gave `None`.
+#[derive(Default)]
+pub(super) struct Values {
+    pub context: Context,
+    /// With where each was declared. One without a value has been reported.
+    pub vars: BTreeMap<String, (Place, Option<Rc<Text>>)>,
+    /// The items of the enclosing `each` statements, innermost last.
+    pub bindings: Vec<(String, Binding)>,
+    /// Whether each path that was seen to exist is a folder.
+    pub is_folder: HashMap<PathBuf, bool>,
+    pub watched: Watched,
+}
+
+impl Values {
     /// Any text but for a NUL, which no path, command or variable can hold.
     pub(super) fn text(&mut self, value: &Value) -> Option<String> {
         Some(self.checked_text(value)?.text)
@@ -24,7 +42,7 @@ impl Loader {
     fn checked_text(&mut self, value: &Value) -> Option<Text> {
         let text = self.expand(value)?;
         if text.text.contains('\0') {
-            return self.refuse(value.span, format!("{} holds a NUL character", quote(&text.text)));
+            return self.context.refuse(value.span, format!("{} holds a NUL character", quote(&text.text)));
         }
         Some(text)
     }
@@ -34,11 +52,11 @@ impl Loader {
         let (phrase, understood) = Phrase::parse_around(&text.text, &text.filled);
         if !understood {
             let help = "write `$NAME`, `${NAME}`, `${NAME:-default}` or `${NAME:+other}`. A `\\` before a `$` keeps it";
-            return self.refuse_with(value.span, format!("cannot expand the `${{` in {}", quote(&value.text)), help);
+            return self.context.refuse_with(value.span, format!("cannot expand the `${{` in {}", quote(&value.text)), help);
         }
         if let Some(name) = phrase.variables().into_iter().find(|name| SANDBOX_VARIABLES.contains(name)) {
             let message = format!("`${name}` differs from sandbox to sandbox, and this value is the same in all");
-            return self.refuse_with(value.span, message, "read it in a command instead");
+            return self.context.refuse_with(value.span, message, "read it in a command instead");
         }
         Some(phrase)
     }
@@ -49,14 +67,14 @@ impl Loader {
         let checked = if has_doubtful_points { check_points(&text) } else { Ok(()) };
         match checked.and_then(|()| parse(&text)) {
             Ok(parsed) => Some(parsed),
-            Err(message) => self.refuse(value.span, message),
+            Err(message) => self.context.refuse(value.span, message),
         }
     }
 
     pub(super) fn parsed<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
         match parse(&self.text(value)?) {
             Ok(parsed) => Some(parsed),
-            Err(message) => self.refuse(value.span, message),
+            Err(message) => self.context.refuse(value.span, message),
         }
     }
 
@@ -76,7 +94,7 @@ impl Loader {
     /// A name, perhaps with one of the tags that the E2B API gives templates.
     pub(super) fn reference(&mut self, value: &Value) -> Option<Reference> {
         let name = self.parsed(value, |name| name.splitn(2, ':').try_for_each(check_name).map(|()| name.to_owned()))?;
-        Some(Reference { name, place: self.place(value.span) })
+        Some(Reference { name, place: self.context.place(value.span) })
     }
 
     pub(super) fn number<T>(&mut self, value: &Value, range: RangeInclusive<T>) -> Option<T>
@@ -117,7 +135,7 @@ impl Loader {
             return Some(*choice);
         }
         let help = suggest_or_list(&text, choices.iter().map(|(name, _)| *name), "the choices are");
-        self.refuse_with(value.span, format!("`{what}` cannot be {}", quote(&text)), help)
+        self.context.refuse_with(value.span, format!("`{what}` cannot be {}", quote(&text)), help)
     }
 
     pub(super) fn user(&mut self, value: &Value) -> Option<String> {
@@ -126,16 +144,16 @@ impl Loader {
 
     /// Shell text is taken as written, so that no dataset can add to it.
     pub(super) fn shell_text(&mut self, value: &Value) -> Option<String> {
-        self.spend(value.span, value.text.len())?;
+        self.context.spend(value.span, value.text.len())?;
         if value.text.trim().is_empty() {
-            return self.refuse(value.span, "this command is empty");
+            return self.context.refuse(value.span, "this command is empty");
         }
         if value.text.contains('\0') {
-            return self.refuse(value.span, "a command cannot hold a NUL character");
+            return self.context.refuse(value.span, "a command cannot hold a NUL character");
         }
         if value.text.len() > limits::ARGUMENT_BYTES {
             let help = "put it in a script with `write` or `copy`, and run that";
-            return self.refuse_with(value.span, "this command is longer than the limit of 128 KiB", help);
+            return self.context.refuse_with(value.span, "this command is longer than the limit of 128 KiB", help);
         }
         self.refuse_placeholders(value);
         Some(value.text.clone())
@@ -148,7 +166,7 @@ impl Loader {
 
     /// The properties of `env`.
     pub(super) fn variables(&mut self, statement: &Statement) -> BTreeMap<String, Phrase> {
-        self.pairs_of(statement, |loader, value, text| loader.phrase(value, &text))
+        self.pairs_of(statement, |values, value, text| values.phrase(value, &text))
     }
 
     fn pairs_of<T>(
@@ -162,7 +180,7 @@ impl Loader {
             let (Some(key), Some(value)) = (key, self.checked_text(&property.value)) else { continue };
             if key.len() + 1 + value.text.len() > limits::ARGUMENT_BYTES {
                 let message = format!("the value of `{key}` is longer than the limit of 128 KiB");
-                self.refuse_with::<()>(property.value.span, message, "put it in a file with `write`");
+                self.context.refuse_with::<()>(property.value.span, message, "put it in a file with `write`");
             }
             pairs.extend(read(self, &property.value, value).map(|value| (key, value)));
         }

@@ -107,12 +107,19 @@ impl Lexer<'_> {
     }
 
     fn block_comment(&mut self, rest: &str) -> usize {
-        let (mut depth, mut at) = (0usize, 0);
+        let mut depth = 0usize;
+        let mut at = 0;
         while let Some(pair) = rest.as_bytes().get(at..at + 2) {
             match pair {
-                b"/*" => (depth, at) = (depth + 1, at + 2),
+                b"/*" => {
+                    depth += 1;
+                    at += 2;
+                }
                 b"*/" if depth == 1 => return at + 2,
-                b"*/" => (depth, at) = (depth - 1, at + 2),
+                b"*/" => {
+                    depth -= 1;
+                    at += 2;
+                }
                 _ => at += 1,
             }
         }
@@ -146,7 +153,8 @@ impl Lexer<'_> {
             rest[first_quote + 3..].starts_with(is_newline)
         };
         let quotes = if is_block { "\"\"\"" } else { "\"" };
-        let (opening, closing) = (first_quote + quotes.len(), format!("{quotes}{hashes}"));
+        let opening = first_quote + quotes.len();
+        let closing = format!("{quotes}{hashes}");
         match rest[opening..].find(&closing) {
             Some(length) => (TokenKind::Quoted, opening + length + closing.len()),
             None => self.unclosed(rest, opening, &closing),

@@ -123,9 +123,9 @@ impl Parser<'_> {
             line.len() - line.trim_start().len()
         };
         let mut inner = self.blocks.iter().rev().take(100).filter(|(open, _)| open.start > outermost.start);
-        let culprit = inner.find(|(open, close)| indentation(open) > indentation(close));
+        let misindented = inner.find(|(open, close)| indentation(open) > indentation(close));
         Diagnostic::error("this `{` is never closed")
-            .at(culprit.map_or(outermost, |(open, _)| *open))
+            .at(misindented.map_or(outermost, |(open, _)| *open))
             .help("add the missing `}`")
     }
 
@@ -229,7 +229,8 @@ impl Parser<'_> {
             }
             let children = self.statements(Some(open.span), depth + 1)?;
             if !commented_out {
-                (statement.children, has_block) = (children, true);
+                statement.children = children;
+                has_block = true;
             }
         }
         match self.peek() {

@@ -76,7 +76,7 @@ fn comments(text: &str) -> Vec<String> {
 }
 
 /// Up to `most` of `pieces`, in any order.
-fn jumble(pieces: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
+fn any_sequence_of(pieces: &'static [&'static str], most: usize) -> impl Strategy<Value = String> {
     prop::collection::vec(prop::sample::select(pieces), 0..=most).prop_map(|pieces| pieces.concat())
 }
 
@@ -114,12 +114,12 @@ fn string() -> impl Strategy<Value = String> {
         "\\u{9",
         "}",
     ];
-    (prop::sample::select(QUOTES), jumble(PIECES, 5)).prop_map(|((open, close), body)| [open, &body, close].concat())
+    (prop::sample::select(QUOTES), any_sequence_of(PIECES, 5)).prop_map(|((open, close), body)| [open, &body, close].concat())
 }
 
 fn number() -> impl Strategy<Value = String> {
     let start = prop::sample::select(&["0", "1", "-2", "+3", "0x", "-0x", "0o", "0b"][..]);
-    (start, jumble(&["0", "1", "7", "9", "f", "_", ".", "e", "E", "-", "+"], 5))
+    (start, any_sequence_of(&["0", "1", "7", "9", "f", "_", ".", "e", "E", "-", "+"], 5))
         .prop_map(|(start, rest)| start.to_owned() + &rest)
 }
 
@@ -154,7 +154,7 @@ proptest! {
     }
 
     #[test]
-    fn structure_that_the_kdl_crate_refuses_is_refused(text in jumble(STRUCTURE, 6)) {
+    fn structure_that_the_kdl_crate_refuses_is_refused(text in any_sequence_of(STRUCTURE, 6)) {
         let text = format!("a {text}\n");
         let ours = parse(&text);
         // The crate wrongly refuses a `;` after a statement that is commented out.

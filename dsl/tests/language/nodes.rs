@@ -133,7 +133,8 @@ fn sources() {
         Body::Template(template) => template.source,
         other => panic!("{other:?}"),
     };
-    let (directory, file) = (folder.path("layout"), folder.path("a.tar"));
+    let directory = folder.path("layout");
+    let file = folder.path("a.tar");
     assert_eq!(source("image=\"localhost:5000/a:1\""), Source::Image { reference: "localhost:5000/a:1".into() });
     assert_eq!(source("image=\"oci:./layout\""), Source::OciLayout { directory: directory.clone(), tag: None });
     assert_eq!(source("image=\"oci:app/../layout:v1\""), Source::OciLayout { directory, tag: Some("v1".into()) });

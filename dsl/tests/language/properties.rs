@@ -73,7 +73,7 @@ fn damaged(text: &'static str) -> impl Strategy<Value = String> {
     })
 }
 
-fn soup() -> impl Strategy<Value = String> {
+fn arbitrary_source() -> impl Strategy<Value = String> {
     prop::collection::vec(select(FRAGMENTS), 0..12).prop_map(|fragments| fragments.concat())
 }
 
@@ -81,7 +81,7 @@ proptest! {
     #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn any_text_loads_or_is_explained(text in prop_oneof![damaged(include_str!("everything.aenv.kdl")), soup()]) {
+    fn any_text_loads_or_is_explained(text in prop_oneof![damaged(include_str!("everything.aenv.kdl")), arbitrary_source()]) {
         let folder = Folder::new().with("repo/a", "");
         let path = folder.path("main.aenv.kdl");
         let load = |text: &str| aenv_dsl::load_text(text, &path, &BTreeMap::new());

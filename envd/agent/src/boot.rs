@@ -37,7 +37,7 @@ fn steps(device: &Path, disk_mib: Option<u64>) -> Result<Modules> {
     mount_kernel_filesystems()?;
     grow(device)?;
     if let Some(mib) = disk_mib {
-        crate::ballast::leave_free(mib).doing("limit the disk")?;
+        crate::reserved_blocks::leave_free(mib).doing("limit the disk")?;
     }
     setrlimit(Resource::RLIMIT_NOFILE, 65_536, 1 << 20).doing("raise the limit on open files")?;
     network::bring_up("lo")?;
@@ -95,7 +95,8 @@ fn grow(device: &Path) -> Result<()> {
     let mut superblock = [0; 1024];
     disk.read_exact_at(&mut superblock, 1024).on("read", device)?;
     let word = |at: usize| superblock[at..at + 4].iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
-    let (blocks, block_size) = (word(0x4) | word(0x150) << 32, 1024 << word(0x18));
+    let blocks = word(0x4) | word(0x150) << 32;
+    let block_size = 1024 << word(0x18);
     let wanted = io::Seek::seek(&mut disk, io::SeekFrom::End(0)).on("measure", device)? / block_size;
     if wanted > blocks {
         let root = File::open("/").doing("open the root directory")?;

@@ -4,7 +4,7 @@
 //! never panic: the sandbox ends with it.
 
 mod agent;
-mod ballast;
+mod reserved_blocks;
 mod blocking;
 mod boot;
 mod clock;
@@ -46,7 +46,9 @@ struct Options {
 
 impl Options {
     fn parse(mut args: impl Iterator<Item = String>) -> Option<Self> {
-        let (mut listen, mut root, mut disk_mib) = (None, None, None);
+        let mut listen = None;
+        let mut root = None;
+        let mut disk_mib = None;
         while let Some(flag) = args.next() {
             match flag.as_str() {
                 "--listen" => listen = Some(Address::parse(&args.next()?)?),

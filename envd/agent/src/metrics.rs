@@ -55,7 +55,7 @@ pub fn sample(meter: &Meter) -> Result<Metrics> {
     };
     let disk = nix::sys::statvfs::statvfs("/").doing("measure the root filesystem")?;
     let disk_taken = disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size();
-    let disk_used = disk_taken.saturating_sub(crate::ballast::bytes());
+    let disk_used = disk_taken.saturating_sub(crate::reserved_blocks::bytes());
     let disk_available = disk.blocks_available() * disk.fragment_size();
     Ok(Metrics {
         ts: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64),

@@ -23,14 +23,14 @@ use crate::routes;
 pub async fn serve(agent: Rc<Agent>, listener: Listener) {
     loop {
         match listener.accept().await {
-            Ok(stream) => agent.connections.spawn(|id| converse(agent.clone(), id, stream)),
+            Ok(stream) => agent.connections.spawn(|id| serve_connection(agent.clone(), id, stream)),
             // Out of descriptors or memory. The connection waits in the backlog.
             Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
         }
     }
 }
 
-async fn converse(agent: Rc<Agent>, id: ConnectionId, stream: UnixStream) {
+async fn serve_connection(agent: Rc<Agent>, id: ConnectionId, stream: UnixStream) {
     let service = service_fn(|request| {
         let answer = Box::pin(routes::answer(agent.clone(), id, request));
         async { Ok::<_, Infallible>(answer.await) }
@@ -53,7 +53,8 @@ impl Connections {
     pub fn spawn<F: Future<Output = ()> + 'static>(&self, task: impl FnOnce(ConnectionId) -> F) {
         let id = ConnectionId(self.last.get().0 + 1);
         self.last.set(id);
-        let (task, tasks) = (task(id), self.tasks.clone());
+        let task = task(id);
+        let tasks = self.tasks.clone();
         let handle = tokio::task::spawn_local(async move {
             task.await;
             tasks.borrow_mut().remove(&id);
@@ -63,9 +64,9 @@ impl Connections {
 
     /// Returns once their descriptors are closed.
     pub async fn close_all_but(&self, spared: ConnectionId) {
-        let doomed: Vec<_> = self.tasks.borrow_mut().extract_if(.., |id, _| *id != spared).collect();
-        doomed.iter().for_each(|(_, task)| task.abort());
-        for (_, task) in doomed {
+        let to_close: Vec<_> = self.tasks.borrow_mut().extract_if(.., |id, _| *id != spared).collect();
+        to_close.iter().for_each(|(_, task)| task.abort());
+        for (_, task) in to_close {
             let _ = task.await;
         }
     }

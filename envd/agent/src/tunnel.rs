@@ -28,7 +28,8 @@ pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
     agent.connections.spawn(|_| async move {
         let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<HostStream>>()) else { return };
         let mut host = parts.io.into_inner().0;
-        let ((from_host, to_host), (from_server, mut to_server)) = (host.split(), server.split());
+        let (from_host, to_host) = host.split();
+        let (from_server, mut to_server) = server.split();
         let mut from_host = AsyncReadExt::chain(&parts.read_buf[..], from_host);
         let inwards = async {
             // A server that has stopped reading may still have something to say.

@@ -97,7 +97,8 @@ impl Frame {
     /// Takes the first frame off a buffer, if all of it is there.
     pub fn take(buffer: &mut BytesMut) -> Result<Option<Self>, Failure> {
         let Some(mut header) = buffer.get(..HEADER) else { return Ok(None) };
-        let (flags, length) = (header.get_u8(), header.get_u32() as usize);
+        let flags = header.get_u8();
+        let length = header.get_u32() as usize;
         if flags & !END_OF_STREAM != 0 {
             return Err(Failure::invalid("expected an uncompressed Connect frame"));
         }
@@ -143,7 +144,8 @@ mod tests {
     #[test]
     fn frames_arrive_whole_however_they_are_split() {
         let frames = [Frame::message(&Empty {}), Frame::end(Some(Failure::invalid("no")))];
-        let (mut buffer, mut taken) = (BytesMut::new(), Vec::new());
+        let mut buffer = BytesMut::new();
+        let mut taken = Vec::new();
         for byte in frames.iter().flat_map(|frame| frame.clone().into_bytes()) {
             buffer.extend([byte]);
             taken.extend(Frame::take(&mut buffer).unwrap());

@@ -74,7 +74,7 @@ pub struct Cgroup {
 }
 
 /// The ways in that skip a host-wide lock.
-pub enum Entrance {
+pub enum CgroupEntry {
     /// On v2 a process is born inside.
     Directory(OwnedFd),
     /// On v1 its one thread writes `0` to each of these.
@@ -222,17 +222,17 @@ impl Cgroup {
         list.trim().split(',').filter_map(range).flatten().collect()
     }
 
-    pub fn entrance(&self) -> Result<Entrance> {
+    pub fn entry(&self) -> Result<CgroupEntry> {
         if self.unified {
             let directory = self.directory("");
-            return Ok(Entrance::Directory(File::open(&directory).context(directory.display().to_string())?.into()));
+            return Ok(CgroupEntry::Directory(File::open(&directory).context(directory.display().to_string())?.into()));
         }
         let open = |directory: PathBuf| {
             let path = directory.join("tasks");
             File::options().write(true).open(&path).map(OwnedFd::from).with_context(|| path.display().to_string())
         };
         let cpuset = Some(self.directory(CPUSET)).filter(|directory| directory.exists());
-        self.directories().into_iter().chain(cpuset).map(open).collect::<Result<_>>().map(Entrance::Tasks)
+        self.directories().into_iter().chain(cpuset).map(open).collect::<Result<_>>().map(CgroupEntry::Tasks)
     }
 
     pub fn processes(&self) -> Vec<i32> {
@@ -277,7 +277,8 @@ impl Cgroup {
     pub fn usage(&self) -> CgroupUsage {
         let number = |controller, name| self.number(controller, name);
         let field = |controller, name, key| self.counters(controller, name).get(key);
-        let (cpu, refused_forks) = (self.cpu_time(), field("pids", "pids.events", "max"));
+        let cpu = self.cpu_time();
+        let refused_forks = field("pids", "pids.events", "max");
         if self.unified {
             CgroupUsage {
                 cpu,
@@ -396,7 +397,8 @@ impl Cgroup {
 
 /// Inside a container the top cgroup is not the true root, so it cannot hand its controllers down while it has processes.
 fn vacate_namespace_root() -> Result<()> {
-    let (top, leaf) = (Path::new(MOUNT), Path::new(MOUNT).join("init"));
+    let top = Path::new(MOUNT);
+    let leaf = Path::new(MOUNT).join("init");
     // The true root has no such file.
     if !top.join("cgroup.type").exists() {
         return Ok(());

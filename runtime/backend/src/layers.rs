@@ -27,7 +27,8 @@ pub async fn for_snapshot(store: &LayerStore, disk: &[LayerId], merged: &mut Opt
         Some(Merged { count, layers }) => layers.iter().chain(disk.iter().skip(*count)).cloned().collect(),
         None => disk.to_vec(),
     };
-    let (store, long) = (store.clone(), stack.clone());
+    let store = store.clone();
+    let long = stack.clone();
     match tokio::task::spawn_blocking(move || shorten(&store, &long)).await.unwrap_or_else(|error| Err(error.into())) {
         Ok(Some(layers)) => merged.insert(Merged { count: disk.len(), layers }).layers.clone(),
         Ok(None) => stack,
@@ -88,7 +89,8 @@ mod tests {
     fn a_long_stack_of_diffs_is_shortened_and_reads_the_same() {
         let home = tempfile::tempdir().unwrap();
         let store = LayerStore::new(home.path()).unwrap();
-        let (mut layers, mut expected) = (Vec::new(), vec![0; 40 * PAGE as usize]);
+        let mut layers = Vec::new();
+        let mut expected = vec![0; 40 * PAGE as usize];
         for round in 0..=MOST_PRIVATE as u64 {
             assert_eq!(shorten(&store, &layers).unwrap(), None);
             let diff = tempfile::tempfile().unwrap();

@@ -27,7 +27,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-pub use crate::cgroup::{Cgroup, CgroupMemory, CgroupUsage, Cgroups, Counters, Entrance, Limits};
+pub use crate::cgroup::{Cgroup, CgroupMemory, CgroupUsage, Cgroups, Counters, CgroupEntry, Limits};
 pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};
@@ -126,7 +126,7 @@ pub struct CaptureOptions {
     pub memory: bool,
     pub stop: bool,
     /// With `stop`: there is room for a second copy of the guest, to try whether it can be restored.
-    pub rehearse: bool,
+    pub test_restore: bool,
     /// A template's step, whose files every sandbox of the template will share.
     pub step: bool,
     /// The guest has no process but envd, which a new one could replace.

@@ -14,7 +14,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::Cgroup;
-use crate::cgroup::Entrance;
+use crate::cgroup::CgroupEntry;
 
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -65,21 +65,23 @@ impl Spawn<'_> {
 
         let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
         let (complaints, failure) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let entrance = self.cgroup.map(Cgroup::entrance).transpose()?;
+        let entry = self.cgroup.map(Cgroup::entry).transpose()?;
         let child = Child {
             arguments: pointers(&arguments),
             variables: pointers(&variables),
             stdio: self.stdio.map(|stream| stream.map_or(null.as_raw_fd(), |stream| stream.as_raw_fd())),
-            tasks: if let Some(Entrance::Tasks(files)) = &entrance { files } else { &[] },
+            tasks: if let Some(CgroupEntry::Tasks(files)) = &entry { files } else { &[] },
             merge_pages: self.merge_pages,
             namespaces,
             failure,
         };
         // SAFETY: all zeroes ask for nothing.
         let mut request: libc::clone_args = unsafe { std::mem::zeroed() };
-        (request.flags, request.exit_signal) = (libc::CLONE_VFORK as u64 | CLONE_CLEAR_SIGHAND, libc::SIGCHLD as u64);
-        if let Some(Entrance::Directory(directory)) = &entrance {
-            (request.flags, request.cgroup) = (request.flags | CLONE_INTO_CGROUP, directory.as_raw_fd() as u64);
+        request.flags = libc::CLONE_VFORK as u64 | CLONE_CLEAR_SIGHAND;
+        request.exit_signal = libc::SIGCHLD as u64;
+        if let Some(CgroupEntry::Directory(directory)) = &entry {
+            request.flags |= CLONE_INTO_CGROUP;
+            request.cgroup = directory.as_raw_fd() as u64;
         }
         let pid = clone(request, &child)?;
 

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use crate::Error;
 
 /// A guest's filesystem is damaged by a write that fails, so one waits this long for room on the host.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_secs(3600);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 pub enum Content {
@@ -103,7 +103,7 @@ impl Backing {
         loop {
             match attempt() {
                 Some(outcome) => return outcome,
-                None if since.elapsed() < PATIENCE => std::thread::sleep(LOOK_AGAIN),
+                None if since.elapsed() < LONGEST_WAIT_FOR_ROOM => std::thread::sleep(LOOK_AGAIN),
                 None => return Err(self.lost(&Errno::NOSPC.into())),
             }
         }

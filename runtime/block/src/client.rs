@@ -98,7 +98,7 @@ impl BlockClient {
     }
 
     /// Replaces a server that has died. It starts none where none ran.
-    pub async fn revive(&self) -> Result<(), Error> {
+    pub async fn restart_if_dead(&self) -> Result<(), Error> {
         if self.is_stopped() { Ok(()) } else { self.info().await.map(drop) }
     }
 

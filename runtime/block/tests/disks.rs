@@ -80,7 +80,8 @@ async fn forks_of_a_sealed_drive_are_apart(home: &Home) {
 
     let mut attaching = tokio::task::JoinSet::new();
     for number in 0..8 {
-        let (client, spec) = (home.client.clone(), spec(&format!("fork{number}"), &layers, DRIVE));
+        let client = home.client.clone();
+        let spec = spec(&format!("fork{number}"), &layers, DRIVE);
         attaching.spawn(async move { client.attach(spec).await.unwrap() });
     }
     let forks = attaching.join_all().await;
@@ -107,8 +108,10 @@ struct Counter {
 
 impl Counter {
     fn start(file: File) -> Self {
-        let (written, stop) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
-        let (count, stopped) = (written.clone(), stop.clone());
+        let written = Arc::new(AtomicU64::new(0));
+        let stop = Arc::new(AtomicBool::new(false));
+        let count = written.clone();
+        let stopped = stop.clone();
         let thread = std::thread::spawn(move || {
             for page in (0..SIZE / 4096).take_while(|_| !stopped.load(Ordering::SeqCst)) {
                 file.write_all_at(&(page + 1).to_le_bytes().repeat(512), page * 4096).unwrap();
@@ -170,7 +173,9 @@ async fn a_lost_write_fails_the_next_seal(home: &Home) {
 }
 
 async fn an_image_mounts_as_ext4(home: &Home) {
-    let (tree, raw, mounted) = (home.path("tree"), home.path("raw"), home.path("mounted"));
+    let tree = home.path("tree");
+    let raw = home.path("raw");
+    let mounted = home.path("mounted");
     let content: Vec<u8> = (1..=251).collect::<Vec<u8>>().repeat(20_000);
     [&tree, &mounted].iter().for_each(|dir| fs::create_dir(dir).unwrap());
     fs::write(tree.join("file"), &content).unwrap();
@@ -223,7 +228,8 @@ async fn memory_is_one_cached_file_that_a_jail_can_map(home: &Home) {
     assert_eq!(run(Command::new("head").args(["-c", "4"]).arg(&jailed).uid(12345).gid(12345)), "base");
 
     let file = File::open(&jailed).unwrap();
-    let (protection, len) = (libc::PROT_READ | libc::PROT_WRITE, SIZE as usize);
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
+    let len = SIZE as usize;
     // SAFETY: the mapping is new and private, is used only within its length, and is unmapped last.
     unsafe {
         let address = libc::mmap(std::ptr::null_mut(), len, protection, libc::MAP_PRIVATE, file.as_raw_fd(), 0);
@@ -255,7 +261,8 @@ async fn bad_requests_name_their_cause(home: &Home) {
         assert!(refusal(spec(name, &[], DRIVE)).await.contains("cannot name a disk"));
     }
     assert!(refusal(DiskSpec { size: 1000, ..spec("odd", &[], DRIVE) }).await.contains("multiple of 512"));
-    let (missing, damaged) = (LayerId::random(), home.layer(&[(0, "x")]));
+    let missing = LayerId::random();
+    let damaged = home.layer(&[(0, "x")]);
     fs::write(home.store.path(&damaged), [7; 20_000]).unwrap();
     for layer in [missing, damaged] {
         assert!(refusal(spec("broken", std::slice::from_ref(&layer), DRIVE)).await.contains(layer.as_str()));
@@ -281,7 +288,8 @@ async fn bad_requests_name_their_cause(home: &Home) {
 
 async fn memory_outlives_a_killed_server(home: &Home) {
     let memory = home.attach("memory", &[home.layer(&[(MIB, "kept")])], DiskKind::Memory).await;
-    let (file, mut text) = (File::open(&memory.path).unwrap(), [0; 4]);
+    let file = File::open(&memory.path).unwrap();
+    let mut text = [0; 4];
     home.kill_server().await;
     file.read_exact_at(&mut text, MIB).unwrap();
     assert_eq!(&text, b"kept");
@@ -325,7 +333,7 @@ async fn a_drive_outlives_its_keeper_too(home: &Home) {
     let counter = Counter::start(open_rw(&drive));
     counter.progress().await;
     home.kill_keeper_and_server().await;
-    home.client.revive().await.unwrap();
+    home.client.restart_if_dead().await.unwrap();
     counter.progress().await;
     let written = counter.finish();
     assert_eq!(counted_pages(home, &home.client.seal("drive").await.unwrap()).await, written);
@@ -338,7 +346,8 @@ async fn a_drive_outlives_its_keeper_too(home: &Home) {
 }
 
 async fn a_write_waits_for_room_on_the_host(home: &Home) {
-    let (uppers, filler) = (home.config.dir.join("uppers"), home.config.dir.join("uppers/filler"));
+    let uppers = home.config.dir.join("uppers");
+    let filler = home.config.dir.join("uppers/filler");
     fs::create_dir_all(&uppers).unwrap();
     mount("tmpfs", &uppers, "tmpfs", MountFlags::empty(), c"size=4m").unwrap();
     let drives = [home.attach("kept", &[], DRIVE).await, home.attach("deleted", &[], DRIVE).await];

@@ -101,7 +101,8 @@ impl Containers {
         install(config.envd, &layout.envd(&envd)).context("installing envd")?;
 
         let mut stage = Stage { scratch: layout.scratch(), parts: config.parts, criu_notes: Arc::default() };
-        let (criu, bare_stage) = (config.criu.clone(), stage.clone());
+        let criu = config.criu.clone();
+        let bare_stage = stage.clone();
         stage.criu_notes = on_own_thread(move || criu.probe_kernel(&bare_stage)).await?.into();
         let idmap = Arc::new(IdMap::new(&config.helper)?);
         let disks = Arc::new(Disks::open(layout.0.join("disks"), config.block.clone())?);

@@ -70,7 +70,9 @@ impl BareCriu {
 
     /// Leaves the guest running. Its images go when it is killed.
     pub async fn dump(&self, guest: &BareGuest) -> Result<()> {
-        let (bare, pid, images) = (self.clone(), guest.process.id().pid, guest.parts.path(&guest.upper).join("images"));
+        let bare = self.clone();
+        let pid = guest.process.id().pid;
+        let images = guest.parts.path(&guest.upper).join("images");
         on_own_thread(move || {
             fs::create_dir(&images)?;
             bare.stage.enter(|_| Ok(()))?;
@@ -85,9 +87,10 @@ impl BareCriu {
     }
 
     fn restore_here(&self) -> Result<BareGuest> {
-        let (parts, memory) = (self.stage.parts.clone(), &self.memory);
-        let (state, envd) =
-            (parts.path(&memory.state), self.layout.envd(&record::read::<Detail>(&memory.detail)?.envd));
+        let parts = self.stage.parts.clone();
+        let memory = &self.memory;
+        let state = parts.path(&memory.state);
+        let envd = self.layout.envd(&record::read::<Detail>(&memory.detail)?.envd);
         let (upper, folder) = parts.create()?;
         ["fs", "work"].iter().try_for_each(|name| fs::create_dir(folder.join(name)))?;
         files::copy_status(&fs::metadata(&self.lower[0])?, &folder.join("fs"))?;

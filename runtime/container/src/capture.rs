@@ -8,14 +8,14 @@ use aenv_model::{BackendKind};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use crate::criu::{Hook, Task, chain, culprit};
+use crate::criu::{Hook, Task, chain, failure};
 use crate::dev::GUEST_ENVD;
 use crate::disk::Disk;
 use crate::files::Copier;
 use crate::instance::Container;
 use crate::record::{Detail, FORMAT, Volume};
 use crate::stage::Staged;
-use crate::start::{external_mounts, rehearse};
+use crate::start::{external_mounts, test_restore};
 use crate::{inside, size};
 
 const SAVING_DISK: &str = "saving the sandbox's disk";
@@ -49,7 +49,8 @@ impl Container {
             memory
         };
 
-        let (origin, record) = (&self.launch.manifest, &mut self.record);
+        let origin = &self.launch.manifest;
+        let record = &mut self.record;
         let (layers, files) = {
             let made = made.lock();
             (made.layers.clone(), made.files.clone())
@@ -70,10 +71,10 @@ impl Container {
         };
 
         if let Some(Memory { earlier, state, .. }) = manifest.memory.as_ref().filter(|_| is_dumped) {
-            if options.stop && options.rehearse {
+            if options.stop && options.test_restore {
                 // The guest is about to end, and these images will be all that is left of it.
-                let rehearsed = rehearse(&self.shared, &self.launch, manifest.clone()).await;
-                rehearsed.context("the sandbox could not be resumed, so it was not paused")?;
+                let tested = test_restore(&self.shared, &self.launch, manifest.clone()).await;
+                tested.context("the sandbox could not be resumed, so it was not paused")?;
             }
             self.record.images = earlier.iter().chain([state]).cloned().collect();
         }
@@ -83,7 +84,9 @@ impl Container {
     async fn dump(&self, stop: bool, made: &Mutex<Made>) -> Result<Memory> {
         let shared = self.shared.clone();
         let (state, directory) = self.new_part(made)?;
-        let (images, chain, cgroup) = (directory.clone(), self.record.images.clone(), self.cgroup.clone());
+        let images = directory.clone();
+        let chain = self.record.images.clone();
+        let cgroup = self.cgroup.clone();
         let (stage, earlier) = on_own_thread(move || {
             let chain = if shared.criu.shares_memory() { &chain[..] } else { &[] };
             let earlier = chain::link(&shared.stage.parts, &images, chain, &cgroup.processes())?;
@@ -106,7 +109,7 @@ impl Container {
             }
         };
         let dumped = worker.run(Task::Dump { pid: self.process.id().pid, stop }, &directory, &external, hook).await;
-        dumped.map_err(|error| culprit::name_in(error, &self.cgroup.processes()))?;
+        dumped.map_err(|error| failure::name_in(error, &self.cgroup.processes()))?;
 
         self.describe(state, earlier, Some(self.shared.criu.version.clone()))
     }
@@ -125,14 +128,15 @@ impl Container {
     }
 
     async fn save_dev(&self, images: &Path) -> Result<()> {
-        let (dev, saved) = (self.dev.clone(), images.join("dev"));
+        let dev = self.dev.clone();
+        let saved = images.join("dev");
         on_own_thread(move || dev.save(&saved)).await.context("copying /dev/shm")
     }
 
     /// Only while the guest is stopped.
     async fn save_disk(&self, made: &Mutex<Made>) -> Result<()> {
         if let Some(drive) = self.disk.drive() {
-            self.on_disk(Disk::settle).await?;
+            self.on_disk(Disk::write_back).await?;
             let layers = self.shared.disks.seal(drive).await.context(SAVING_DISK)?;
             made.lock().layers = Some(layers);
         } else {

@@ -49,7 +49,8 @@ pub fn stage(run: &Path, envd: &Path, memory_mib: u64, saved: Option<&Path>) -> 
         fs::set_permissions(path, Permissions::from_mode(mode))
     };
     for (name, major, minor) in DEVICES {
-        let (path, device) = (dev.join(name), rustix::fs::makedev(major, minor));
+        let path = dev.join(name);
+        let device = rustix::fs::makedev(major, minor);
         rustix::fs::mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), device)?;
         finish(&path, 0o666)?;
     }

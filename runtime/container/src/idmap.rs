@@ -61,7 +61,8 @@ impl IdMap {
             propagation: libc::MS_PRIVATE,
             userns_fd: self.namespace.as_raw_fd() as u64,
         };
-        let (size, flags) = (size_of_val(&attributes), libc::AT_EMPTY_PATH);
+        let size = size_of_val(&attributes);
+        let flags = libc::AT_EMPTY_PATH;
         // SAFETY: the path and the attributes outlive the call, and `size` is the size of the latter.
         match unsafe {
             libc::syscall(libc::SYS_mount_setattr, mount.as_raw_fd(), c"".as_ptr(), flags, &attributes, size)

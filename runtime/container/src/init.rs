@@ -46,7 +46,9 @@ pub fn command(helper: &[OsString]) -> Result<Command> {
 ///
 /// `born` is called as soon as the guest has its namespaces, so that its network can be made while it mounts its files.
 pub fn boot(helper: &[OsString], confinement: &Confinement, born: impl FnOnce(Process)) -> Result<()> {
-    let ((stdin, input), (output, stdout), (mut errors, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    let (stdin, input) = io::pipe()?;
+    let (output, stdout) = io::pipe()?;
+    let (mut errors, stderr) = io::pipe()?;
     let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some);
     let mut command = command(helper)?;
     command.arg("boot").args(confinement.cgroup.iter().flat_map(size::mounts_to_boot).flatten());

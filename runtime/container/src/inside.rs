@@ -13,7 +13,8 @@ use crate::idmap::ROOT;
 use crate::stage::{attach, unshare};
 
 pub async fn set_hostname(guest: &Process, hostname: &str) -> Result<()> {
-    let (guest, hostname) = (guest.clone(), hostname.to_owned());
+    let guest = guest.clone();
+    let hostname = hostname.to_owned();
     on_own_thread(move || {
         move_into_thread_name_spaces(guest.as_fd(), ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME)?;
         // SAFETY: the pointer and the length describe `hostname`.

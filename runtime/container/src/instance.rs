@@ -66,16 +66,17 @@ impl Container {
         let process = Process::find(&record.process)?;
         // A capture may have come after the record was saved, and what only that one needed may be gone.
         let (disk, layers) = shared.disks.adopt(&record.disk, record.drive.as_ref()).await?;
-        (record.own.layers, record.merged) = (layers, None);
+        record.own.layers = layers;
+        record.merged = None;
         if !record.images.iter().all(|part| shared.stage.parts.path(part).exists()) {
             record.images.clear();
         }
         let container = Self::new(shared, launch, process, shared.room.protect(disk), record, Sharer::default())?;
-        container.revive().map(|()| container)
+        container.undo_capture().map(|()| container)
     }
 
     /// Undoes a capture that was not seen through.
-    fn revive(&self) -> Result<()> {
+    fn undo_capture(&self) -> Result<()> {
         self.cgroup.thaw()?;
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id().pid))?;
         if status.contains("State:\tT") {
@@ -131,7 +132,9 @@ impl Instance for Container {
     }
 
     fn exited(&self) -> BoxFuture<'static, String> {
-        let (process, cgroup, memory_mib) = (self.process.clone(), self.cgroup.clone(), self.launch.machine.memory_mib);
+        let process = self.process.clone();
+        let cgroup = self.cgroup.clone();
+        let memory_mib = self.launch.machine.memory_mib;
         Box::pin(async move {
             let how = process.exited().await;
             match cgroup.usage().oom_kills {
@@ -149,7 +152,7 @@ impl Instance for Container {
             self.record.own.layers = layers;
         }
         if taken.is_err() {
-            let _ = self.revive();
+            let _ = self.undo_capture();
             self.shared.holders.forget(&parts);
             let folder = self.shared.stage.parts.clone();
             let _ = on_own_thread(move || Ok(parts.iter().try_for_each(|part| folder.remove(part))?)).await;
@@ -166,7 +169,8 @@ impl Instance for Container {
     }
 
     async fn usage(&mut self) -> Option<Usage> {
-        let (now, usage) = (Instant::now(), self.cgroup.usage());
+        let now = Instant::now();
+        let usage = self.cgroup.usage();
         let (then, cpu_before) = std::mem::replace(&mut self.cpu_sample, (now, usage.cpu));
         let busy =
             usage.cpu.saturating_sub(cpu_before).div_duration_f64(now - then) / f64::from(self.launch.machine.cpus);

@@ -63,7 +63,7 @@ impl Ports {
             open.retain(|socket| socket.strong_count() > 0);
         }
         open.push(Arc::downgrade(&socket));
-        Box::pin(Cuttable(socket))
+        Box::pin(ClosableSocket(socket))
     }
 }
 
@@ -93,9 +93,9 @@ struct Socket {
 const READER: usize = 0;
 const WRITER: usize = 1;
 
-struct Cuttable(Arc<Mutex<Socket>>);
+struct ClosableSocket(Arc<Mutex<Socket>>);
 
-impl Cuttable {
+impl ClosableSocket {
     fn poll<T>(
         &self,
         side: usize,
@@ -115,13 +115,13 @@ impl Cuttable {
     }
 }
 
-impl AsyncRead for Cuttable {
+impl AsyncRead for ClosableSocket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.poll(READER, context, |stream, context| stream.poll_read(context, buffer))
     }
 }
 
-impl AsyncWrite for Cuttable {
+impl AsyncWrite for ClosableSocket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll(WRITER, context, |stream, context| stream.poll_write(context, bytes))
     }

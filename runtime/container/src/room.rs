@@ -38,7 +38,8 @@ impl Room {
     }
 
     pub fn protect(&self, disk: Disk) -> Arc<Disk> {
-        let (disk, mut disks) = (Arc::new(disk), self.disks.lock());
+        let disk = Arc::new(disk);
+        let mut disks = self.disks.lock();
         if disks.len() == disks.capacity() {
             disks.retain(|disk| disk.strong_count() > 0);
         }

@@ -43,32 +43,34 @@ pub async fn start(shared: &Arc<Shared>, launch: &Launch, memory: Option<&Memory
     let start = Start::new(shared, launch).await?;
     let started = start.run(memory).await;
     if started.is_err() {
-        let _ = start.clear_away().await;
+        let _ = start.destroy().await;
     }
     started
 }
 
 /// Restores a capture up to the moment at which its processes would run, and ends it there.
-pub async fn rehearse(shared: &Arc<Shared>, like: &Launch, manifest: Manifest) -> Result<()> {
-    let (sandbox, manifest) = (SandboxId::random(), Arc::new(manifest));
+pub async fn test_restore(shared: &Arc<Shared>, like: &Launch, manifest: Manifest) -> Result<()> {
+    let sandbox = SandboxId::random();
+    let manifest = Arc::new(manifest);
     let memory = manifest.memory.as_ref().context("the snapshot has no memory")?;
     let declared = NetworkRules { deny: vec![aenv_model::Rule::everything()], ..NetworkRules::default() };
     let net = Arc::new(shared.networks.acquire(&sandbox, &NetworkPolicy { declared, ..Default::default() }).await?);
     let launch = Launch { sandbox, manifest: manifest.clone(), net, ..like.clone() };
-    let rehearsed = async {
+    let tested = async {
         let start = Start::new(shared, &launch).await?;
         // The guest that was captured still has its locks on the files of volumes.
-        let restored = start.restore(memory, Task::Rehearse { locks: like.mounts.is_empty() }).await;
-        restored.and(start.clear_away().await)
+        let restored = start.restore(memory, Task::TestRestore { locks: like.mounts.is_empty() }).await;
+        restored.and(start.destroy().await)
     };
-    let rehearsed = rehearsed.await;
-    rehearsed.and(launch.net.release().await.map_err(Into::into))
+    let tested = tested.await;
+    tested.and(launch.net.release().await.map_err(Into::into))
 }
 
 impl<'a> Start<'a> {
     /// The snapshot's own disk goes on being written to. One of another size becomes a layer under an empty one.
     async fn new(shared: &'a Arc<Shared>, launch: &'a Launch) -> Result<Self> {
-        let (mut sealed, mib) = (launch.manifest.sealed.clone(), launch.machine.disk_mib);
+        let mut sealed = launch.manifest.sealed.clone();
+        let mib = launch.machine.disk_mib;
         sealed.extend(launch.manifest.own.clone().filter(|own| own.mib != mib));
         let own = launch.manifest.own.clone().filter(|own| own.mib == mib);
         let own = own.unwrap_or(Filesystem { layers: Vec::new(), mib });
@@ -101,7 +103,7 @@ impl<'a> Start<'a> {
         Ok(container)
     }
 
-    async fn clear_away(self) -> Result<()> {
+    async fn destroy(self) -> Result<()> {
         let cgroup = self.shared.cgroups.get(self.launch.sandbox.as_str());
         let end_guest = async {
             let destroyed = cgroup.destroy().await;
@@ -130,7 +132,8 @@ impl<'a> Start<'a> {
         let lower = lowers.mount(&self.launch.manifest, &self.sealed, &stage.parts).await?;
         if let (true, Some(top)) = (self.own.layers.is_empty(), lower.last()) {
             // overlayfs takes the owner and mode of `/` from the upper.
-            let (top, tree) = (top.clone(), self.disk.tree());
+            let top = top.clone();
+            let tree = self.disk.tree();
             tokio::task::spawn_blocking(move || files::copy_status(&fs::metadata(top)?, &tree)).await??;
         }
         Ok(Root { lower, upper: self.disk.as_fd().try_clone_to_owned()? })
@@ -138,7 +141,9 @@ impl<'a> Start<'a> {
 
     async fn boot(&self, idle: Option<&Memory>) -> Result<Begun> {
         let saved_dev = idle.map(|memory| self.shared.stage.parts.path(&memory.state).join("dev"));
-        let (shared, root, memory_mib) = (self.shared.clone(), self.root().await?, self.launch.machine.memory_mib);
+        let shared = self.shared.clone();
+        let root = self.root().await?;
+        let memory_mib = self.launch.machine.memory_mib;
         let confinement = Confinement { cgroup: Some(self.create_cgroup().await?), merge_pages: shared.merge_pages };
         let (born, guest) = tokio::sync::oneshot::channel();
         let booted = on_own_thread(move || {
@@ -170,8 +175,10 @@ impl<'a> Start<'a> {
         let mut external = external_mounts(stage::DEV, stage::ENVD, (0..trees.len()).map(staged));
         external.extend(size::mounts_to_restore(&cgroup));
 
-        let (envd, saved_dev) = (shared.layout.envd(&detail.envd), state.join("dev"));
-        let (root, memory_mib) = (self.root().await?, self.launch.machine.memory_mib);
+        let envd = shared.layout.envd(&detail.envd);
+        let saved_dev = state.join("dev");
+        let root = self.root().await?;
+        let memory_mib = self.launch.machine.memory_mib;
         let stage = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;

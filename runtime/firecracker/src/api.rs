@@ -95,7 +95,7 @@ impl Api<'_> {
 
 fn refusal(route: &str, answer: &Value) -> anyhow::Error {
     let fault = answer["fault_message"].as_str().unwrap_or_default();
-    let shown = crate::console::last_words(fault).unwrap_or_default();
+    let shown = crate::console::likely_cause(fault).unwrap_or_default();
     program_error(format!("Firecracker refused {route}: {shown}"), fault)
 }
 

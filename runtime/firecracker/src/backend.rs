@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use crate::copies::Copies;
 use crate::instance::MicroVm;
 use crate::paused::Paused;
-use crate::programs::Shelf;
+use crate::programs::InstalledPrograms;
 use crate::volumes::VolumeServer;
 use crate::{Kernel, Programs, cpu, initramfs, start};
 
@@ -48,7 +48,7 @@ pub struct Shared {
     pub cgroups: Cgroups,
     pub block: BlockClient,
     pub volumes: VolumeServer,
-    pub shelf: Shelf,
+    pub installed: InstalledPrograms,
     pub copies: Copies,
     pub paused: Paused,
     pub mount_point: PathBuf,
@@ -66,7 +66,8 @@ pub struct Shared {
 impl MicroVms {
     pub async fn open(config: Config) -> Result<Self> {
         let Config { directory, store, parts, cgroups, block, networks, programs, kernel, envd } = config;
-        let (mount_point, initramfs) = (directory.join("jail"), directory.join("initramfs"));
+        let mount_point = directory.join("jail");
+        let initramfs = directory.join("initramfs");
         fs::create_dir_all(&mount_point).with_context(|| mount_point.display().to_string())?;
         let archive = initramfs::build(&kernel, envd)?;
         if fs::read(&initramfs).ok().as_ref() != Some(&archive) {
@@ -75,14 +76,15 @@ impl MicroVms {
             fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
             fs::rename(draft, &initramfs)?;
         }
-        let (shelf, cpu) = (Shelf::open(directory.join("programs"))?, cpu::model()?);
+        let installed = InstalledPrograms::open(directory.join("programs"))?;
+        let cpu = cpu::model()?;
         // Firecracker is not part of it: a snapshot keeps its own.
         let runtime = format!("firecracker on {cpu}, kernel {}, initramfs {}", kernel.id(), crate::digest(&archive));
         let mut tasks = JoinSet::new();
         tasks.spawn(keep_block_server(block.clone()));
         Ok(Self(Arc::new(Shared {
             tasks: tasks.into(),
-            programs: shelf.install(&programs)?,
+            programs: installed.install(&programs)?,
             copies: Copies::open(directory.join("copies"))?,
             paused: Paused::default(),
             volumes: VolumeServer::start(&directory.join("nfs-key"), &networks).await?,
@@ -91,7 +93,7 @@ impl MicroVms {
             parts,
             cgroups,
             block,
-            shelf,
+            installed,
             mount_point,
             cpu,
             kernel,
@@ -106,7 +108,7 @@ async fn keep_block_server(block: BlockClient) {
     let mut was_well = true;
     loop {
         tokio::time::sleep(BLOCK_SERVER_CHECK_INTERVAL).await;
-        let revived = block.revive().await;
+        let revived = block.restart_if_dead().await;
         if let (Err(error), true) = (&revived, was_well) {
             tracing::warn!("microVMs' disks are waiting: {error}");
         }
@@ -137,7 +139,7 @@ impl Backend for MicroVms {
     }
 
     async fn sweep(&self, keep: &HashSet<SandboxId>) -> Result<()> {
-        let Shared { cgroups, block, shelf, .. } = &*self.0;
+        let Shared { cgroups, block, installed, .. } = &*self.0;
         for name in cgroups.list() {
             if !name.parse().is_ok_and(|id| keep.contains(&id)) {
                 cgroups.get(&name).destroy().await?;
@@ -148,7 +150,7 @@ impl Backend for MicroVms {
                 block.detach(&disk.spec.name).await?;
             }
         }
-        shelf.sweep()
+        installed.sweep()
     }
 
     async fn forget(&self, Holds { layers, .. }: &Holds) {

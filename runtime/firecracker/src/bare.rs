@@ -49,7 +49,8 @@ impl BareFirecracker {
     }
 
     pub async fn restore(&self) -> Result<BareGuest> {
-        let (folder, drive) = (tempfile::tempdir()?, start::new_drive_name(&SandboxId::random()));
+        let folder = tempfile::tempdir()?;
+        let drive = start::new_drive_name(&SandboxId::random());
         let attached = self.block.attach(DiskSpec { name: drive.clone(), ..self.disk.clone() }).await?;
         symlink(attached.path, folder.path().join(file::DRIVE))?;
         symlink(&self.memory, folder.path().join(file::MEMORY))?;

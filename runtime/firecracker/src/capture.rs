@@ -15,7 +15,7 @@ use crate::instance::MicroVm;
 use crate::jail::{OVERHEAD_BYTES, file};
 use crate::stored::{Detail, FORMAT};
 use crate::working_set::WorkingSet;
-use crate::{blocking, machine, standstill};
+use crate::{blocking, machine, signals};
 
 const SAVING_DISK: &str = "saving the sandbox's disk";
 
@@ -28,10 +28,10 @@ impl MicroVm {
         let memory = if options.memory {
             Some(self.take_memory(&drive, options.stop).await?)
         } else {
-            standstill::stop(&self.jail.process).await?;
+            signals::stop(&self.jail.process).await?;
             self.seal().await?;
             if !options.stop {
-                standstill::carry_on(&self.jail.process)?;
+                signals::resume(&self.jail.process)?;
             }
             None
         };
@@ -79,7 +79,8 @@ impl MicroVm {
 
     /// The guest stands still only while Firecracker writes its pages, and not while they are stored.
     async fn take_memory(&mut self, drive: &Attached, stop: bool) -> Result<Memory> {
-        let (shared, jail) = (self.shared.clone(), self.jail.clone());
+        let shared = self.shared.clone();
+        let jail = self.jail.clone();
         let _turn = shared.snapshot_turns.acquire().await?;
         let is_diff = self.mark_snapshot()?;
         self.discard_snapshot();
@@ -91,7 +92,8 @@ impl MicroVm {
             .inspect_err(|_| self.discard_snapshot())
             .context("cannot save the sandbox's memory")?;
         let pages = jail.take(file::NEW_MEMORY, machine::memory_bytes(self.machine));
-        let (pages, devices) = (pages?, jail.take(file::NEW_STATE, OVERHEAD_BYTES)?);
+        let pages = pages?;
+        let devices = jail.take(file::NEW_STATE, OVERHEAD_BYTES)?;
         self.seal().await?;
         let working_set = if stop {
             self.working_set(&pages).await.inspect_err(warn_of_slow_resume).ok()
@@ -101,7 +103,8 @@ impl MicroVm {
         };
 
         let (state, folder) = shared.parts.create()?;
-        let (store, programs) = (shared.store.clone(), self.programs.clone());
+        let store = shared.store.clone();
+        let programs = self.programs.clone();
         let mut stack = if is_diff { self.record.memory.clone() } else { Vec::new() };
         let stored = blocking(move || {
             save_state(devices, &folder).context("storing the sandbox's devices")?;
@@ -126,7 +129,8 @@ impl MicroVm {
 
     /// A guest that was booted has no memory file, and what it has just written out stands in for one.
     async fn working_set(&self, pages: &File) -> Result<WorkingSet> {
-        let (jail, pages) = (self.jail.clone(), pages.try_clone()?);
+        let jail = self.jail.clone();
+        let pages = pages.try_clone()?;
         let size = machine::memory_bytes(self.machine);
         blocking(move || Ok(WorkingSet::of(&jail.open(file::MEMORY).unwrap_or(pages), size)?)).await
     }

@@ -28,7 +28,8 @@ impl Copies {
 
     /// It blocks.
     pub fn get(&self, memory: &LayerId, firecracker: &Path) -> io::Result<PathBuf> {
-        let (copy, _copying) = (self.directory.join(memory.as_str()), self.copying.lock());
+        let copy = self.directory.join(memory.as_str());
+        let _copying = self.copying.lock();
         if !copy.exists() {
             let copied = fs::copy(firecracker, &copy);
             let shown = copied.and_then(|_| fs::set_permissions(&copy, fs::Permissions::from_mode(0o555)));
@@ -82,7 +83,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let run = |path| {
             // Installed by another process, since a test that forks meanwhile would hold it open for writing.
-            let (draft, program) = (folder.path().join("draft"), folder.path().join("launcher"));
+            let draft = folder.path().join("draft");
+            let program = folder.path().join("launcher");
             fs::write(&draft, launcher(path)).unwrap();
             assert!(Command::new("install").args([&draft, &program]).status().unwrap().success());
             Command::new(program).args(["-c", "echo $0 $GIVEN", "word"]).env("GIVEN", "value").output().unwrap()

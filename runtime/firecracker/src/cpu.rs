@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 /// Whether the processor offers virtualisation, or else why not. An open `/dev/kvm` proves nothing.
 pub fn check_cpu() -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "aenv runs microVMs only on x86-64");
-    judge(&cpuinfo()?, has_pvm())
+    check_cpuinfo(&cpuinfo()?, has_pvm())
 }
 
 pub fn has_pvm() -> bool {
@@ -34,7 +34,7 @@ fn model_in(cpuinfo: &str) -> String {
     format!("{vendor} family {family} model {model}")
 }
 
-fn judge(cpuinfo: &str, has_pvm: bool) -> Result<()> {
+fn check_cpuinfo(cpuinfo: &str, has_pvm: bool) -> Result<()> {
     let has = |flag| field(cpuinfo, "flags").split(' ').any(|it| it == flag);
     if has("vmx") || has("svm") {
         Ok(())
@@ -55,7 +55,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_host_is_told_what_it_lacks() {
-        let verdict = |flags: &str, pvm| judge(&format!("vmx flags\t: x\nflags\t\t: {flags}\n"), pvm);
+        let verdict = |flags: &str, pvm| check_cpuinfo(&format!("vmx flags\t: x\nflags\t\t: {flags}\n"), pvm);
         assert!(verdict("fpu vmx", false).is_ok() && verdict("svm hypervisor", true).is_ok());
         for (flags, pvm, advice) in
             [("hypervisor", true, "PVM"), ("hypervisor svm_lock", false, "nested"), ("fpu", false, "firmware")]

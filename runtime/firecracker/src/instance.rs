@@ -18,7 +18,7 @@ use crate::backend::Shared;
 use crate::jail::Jail;
 use crate::stored::{self, Record};
 use crate::vsock::Vsock;
-use crate::{Programs, standstill};
+use crate::{Programs, signals};
 
 /// A killed Firecracker ends only once its drive's cache is written out, which on a full host is never. Past this the
 /// drive goes first.
@@ -64,17 +64,17 @@ impl MicroVm {
         let jail = Arc::new(Jail::find(&record.process)?);
         // The drive may have been sealed since the record was saved.
         record.disk = shared.block.get(&record.drive).await.context("its disk is gone")?.spec.layers;
-        let programs = shared.shelf.get(&record.platform.firecracker, &record.platform.firecracker_version, None)?;
+        let programs = shared.installed.get(&record.platform.firecracker, &record.platform.firecracker_version, None)?;
         let vm = Self::new(shared, launch, jail, programs, record)?;
-        vm.revive().await.inspect_err(|_| vm.shared.volumes.revoke(&vm.sandbox))?;
+        vm.undo_capture().await.inspect_err(|_| vm.shared.volumes.revoke(&vm.sandbox))?;
         Ok(vm)
     }
 
     /// Undoes a capture that was not seen through.
-    async fn revive(&self) -> Result<()> {
+    async fn undo_capture(&self) -> Result<()> {
         // An earlier release froze the cgroup, and may have died before it thawed it.
         self.cgroup.thaw()?;
-        standstill::carry_on(&self.jail.process)?;
+        signals::resume(&self.jail.process)?;
         let api = Api(&self.jail);
         api.throttle_drive(false).await?;
         if api.is_paused().await? {
@@ -86,7 +86,7 @@ impl MicroVm {
 
 impl Shared {
     /// Ends a guest however far it had got. One failure stops no other step.
-    pub async fn clear_away(&self, sandbox: &SandboxId, jail: Option<&Jail>, drive: &str) -> Result<()> {
+    pub async fn destroy(&self, sandbox: &SandboxId, jail: Option<&Jail>, drive: &str) -> Result<()> {
         self.volumes.revoke(sandbox);
         let cgroup = self.cgroups.get(sandbox.as_str());
         let kill = async || match jail {
@@ -131,7 +131,8 @@ impl Instance for MicroVm {
     }
 
     fn exited(&self) -> BoxFuture<'static, String> {
-        let (jail, cgroup) = (self.jail.clone(), self.cgroup.clone());
+        let jail = self.jail.clone();
+        let cgroup = self.cgroup.clone();
         Box::pin(async move {
             let cause = jail.ended().await;
             if cgroup.usage().oom_kills > 0 { "the host ran out of memory for it".into() } else { cause }
@@ -141,7 +142,7 @@ impl Instance for MicroVm {
     async fn capture(&mut self, options: CaptureOptions) -> Result<Manifest> {
         let taken = self.take(options).await;
         if taken.is_err() {
-            let _ = self.revive().await;
+            let _ = self.undo_capture().await;
         }
         taken
     }
@@ -160,6 +161,6 @@ impl Instance for MicroVm {
     }
 
     async fn kill(self: Box<Self>) -> Result<()> {
-        self.shared.clear_away(&self.sandbox, Some(&self.jail), &self.record.drive).await
+        self.shared.destroy(&self.sandbox, Some(&self.jail), &self.record.drive).await
     }
 }

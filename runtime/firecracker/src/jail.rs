@@ -114,7 +114,7 @@ impl Jail {
     /// Waits for the end, and gives the cause.
     pub async fn ended(&self) -> String {
         let how = self.process.exited().await;
-        match console::last_words(&self.printed()) {
+        match console::likely_cause(&self.printed()) {
             Some(words) => format!("Firecracker {how} after printing: {words}"),
             None => format!("Firecracker {how}"),
         }

@@ -52,7 +52,8 @@ fn notes(file: &File) -> io::Result<Vec<u8>> {
     };
     let is_elf_for_x86_64 = number(0, 5)?.to_le_bytes().starts_with(b"\x7fELF\x02") && number(0x12, 2)? == 62;
     if is_elf_for_x86_64 {
-        let (table, entry_len) = (number(0x20, 4)?, number(0x36, 2)?);
+        let table = number(0x20, 4)?;
+        let entry_len = number(0x36, 2)?;
         for entry in (0..number(0x38, 2)?).map(|index| table + index * entry_len) {
             if number(entry, 4)? == u64::from(NOTE_SEGMENT) {
                 let mut notes = vec![0; number(entry + 0x20, 8)?.min(MOST_NOTE_BYTES) as usize];

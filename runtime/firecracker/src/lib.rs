@@ -18,7 +18,7 @@ mod machine;
 mod paused;
 mod probe;
 mod programs;
-mod standstill;
+mod signals;
 mod start;
 mod stored;
 mod volumes;

@@ -116,7 +116,8 @@ mod tests {
 
     #[test]
     fn a_drive_grows_for_a_large_disk_and_never_shrinks() {
-        let (usual, large) = (Machine::default(), Machine { disk_mib: 100 << 10, ..Machine::default() });
+        let usual = Machine::default();
+        let large = Machine { disk_mib: 100 << 10, ..Machine::default() };
         assert_eq!(drive_bytes(usual, FILESYSTEM_BYTES), FILESYSTEM_BYTES);
         let grown = drive_bytes(large, FILESYSTEM_BYTES);
         assert!(grown > FILESYSTEM_BYTES + (100 << 30));

@@ -54,8 +54,8 @@ impl Shared {
     pub async fn prepare_resume(self: &Arc<Self>, memory: &Memory, programs: &Programs, set: WorkingSet) -> Result<()> {
         let reading = CancellationToken::new();
         self.add_ready(Ready { top: start::top_of(memory)?.clone(), _reading: reading.clone().drop_guard() }).await?;
-        let (path, turn) =
-            (start::shared_files(self, memory, programs).await?.memory, self.paused.reading_turn.clone());
+        let path = start::shared_files(self, memory, programs).await?.memory;
+        let turn = self.paused.reading_turn.clone();
         tokio::spawn(async move {
             let Some(_turn) = reading.run_until_cancelled(turn.acquire()).await else { return };
             let read = blocking(move || Ok(set.read_from(&File::open(path)?, || !reading.is_cancelled())?));

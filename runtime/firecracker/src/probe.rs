@@ -34,7 +34,7 @@ pub async fn boot_a_guest(programs: &Programs, kernel: &Kernel, envd: &[u8]) -> 
     let ended = tokio::time::timeout(DEADLINE, jail.process.exited()).await;
     jail.process.kill().await?;
     let printed = jail.printed();
-    match (ended, console::last_words(&printed)) {
+    match (ended, console::likely_cause(&printed)) {
         _ if printed.contains(SIGN_OF_LIFE) => Ok(()),
         (Err(_), _) => bail!("a guest did not boot within {} s", DEADLINE.as_secs()),
         (Ok(_), Some(words)) => bail!("a guest did not boot: {words}"),

@@ -60,7 +60,8 @@ impl Programs {
     }
 
     fn in_folder(folder: &Path, id: &str, version: &str) -> Self {
-        let (firecracker, jailer) = (folder.join(FIRECRACKER), folder.join(JAILER));
+        let firecracker = folder.join(FIRECRACKER);
+        let jailer = folder.join(JAILER);
         Self { libraries: libraries(&firecracker), firecracker, jailer, version: version.into(), id: id.into() }
     }
 }
@@ -89,12 +90,12 @@ pub fn libraries(program: &Path) -> Vec<PathBuf> {
 }
 
 /// The home's copies, a folder for each id.
-pub struct Shelf {
+pub struct InstalledPrograms {
     directory: PathBuf,
     in_use: Mutex<HashMap<String, Arc<Programs>>>,
 }
 
-impl Shelf {
+impl InstalledPrograms {
     pub fn open(directory: PathBuf) -> Result<Self> {
         fs::create_dir_all(&directory).with_context(|| directory.display().to_string())?;
         Ok(Self { directory, in_use: Mutex::default() })
@@ -111,7 +112,7 @@ impl Shelf {
         })
     }
 
-    /// Those that a snapshot was made with, from its folder if the shelf no longer has them.
+    /// Those that a snapshot was made with, from its folder if they are no longer installed.
     pub fn get(&self, id: &str, version: &str, snapshot: Option<&Path>) -> Result<Arc<Programs>> {
         self.get_or_fill(id, version, |folder| {
             let snapshot = snapshot.with_context(|| format!("the home's copy of Firecracker {version} is gone"))?;
@@ -162,17 +163,18 @@ mod tests {
     }
 
     #[test]
-    fn a_snapshot_keeps_its_programs_after_the_shelf_has_dropped_them() {
-        let (home, snapshot) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    fn a_snapshot_keeps_its_programs_after_the_home_has_dropped_them() {
+        let home = tempfile::tempdir().unwrap();
+        let snapshot = tempfile::tempdir().unwrap();
         [FIRECRACKER, JAILER].iter().for_each(|name| fs::write(home.path().join(name), name).unwrap());
-        let shelf = || Shelf::open(home.path().join("shelf")).unwrap();
-        let installed = shelf().install(&Programs::in_folder(home.path(), "old", "1")).unwrap();
+        let open = || InstalledPrograms::open(home.path().join("programs")).unwrap();
+        let installed = open().install(&Programs::in_folder(home.path(), "old", "1")).unwrap();
         installed.link_into(snapshot.path()).unwrap();
         fs::write(home.path().join(FIRECRACKER), "upgraded").unwrap();
 
-        shelf().sweep().unwrap();
-        assert!(shelf().get("old", "1", None).is_err());
-        let kept = shelf().get("old", "1", Some(snapshot.path())).unwrap();
+        open().sweep().unwrap();
+        assert!(open().get("old", "1", None).is_err());
+        let kept = open().get("old", "1", Some(snapshot.path())).unwrap();
         assert_eq!(fs::read_to_string(&kept.firecracker).unwrap(), FIRECRACKER);
     }
 }

@@ -32,7 +32,8 @@ struct Start<'a> {
 
 pub async fn boot(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
     machine::check(launch.machine)?;
-    let (store, disk) = (shared.store.clone(), launch.manifest.disk.clone());
+    let store = shared.store.clone();
+    let disk = launch.manifest.disk.clone();
     let measure = move || Ok((layers::virtual_size(&store, &disk)?, layers::data_bytes(&store, &disk)?));
     let (filesystem_bytes, data_bytes) = blocking(measure).await?;
     let drive_bytes = machine::drive_bytes(launch.machine, filesystem_bytes);
@@ -52,7 +53,8 @@ pub async fn restore(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
     let Detail { platform, .. } = stored::read(&memory.detail)?;
     let remedy = "start it from its files alone, or build it again";
     if platform.cpu != shared.cpu {
-        let (theirs, ours) = (&platform.cpu, &shared.cpu);
+        let theirs = &platform.cpu;
+        let ours = &shared.cpu;
         return Err(invalid(format!("its memory was captured on {theirs}, and this host has {ours}: {remedy}")));
     }
     if launch.machine != memory.machine {
@@ -61,7 +63,7 @@ pub async fn restore(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
         return Err(invalid(format!("its memory was captured with {captured}: ask for those, or {remedy}")));
     }
     let state = shared.parts.path(&memory.state);
-    let programs = shared.shelf.get(&platform.firecracker, &platform.firecracker_version, Some(&state))?;
+    let programs = shared.installed.get(&platform.firecracker, &platform.firecracker_version, Some(&state))?;
     Start { shared, launch, origin: Origin::Snapshot(memory), platform, programs }.run().await
 }
 
@@ -76,7 +78,8 @@ pub fn owner_of_drive(name: &str) -> Option<SandboxId> {
 
 /// A layer of memory is the top of only one stack. So all guests of a snapshot get one file, and one page cache.
 pub fn memory_file(memory: &Memory) -> Result<DiskSpec> {
-    let (top, size) = (top_of(memory)?, machine::memory_bytes(memory.machine));
+    let top = top_of(memory)?;
+    let size = machine::memory_bytes(memory.machine);
     Ok(DiskSpec { name: memory_name(top), layers: memory.layers.clone(), size, kind: DiskKind::Memory })
 }
 
@@ -96,31 +99,36 @@ pub struct SharedFiles {
 
 pub async fn shared_files(shared: &Arc<Shared>, memory: &Memory, programs: &Programs) -> Result<SharedFiles> {
     let shown = shared.block.attach(memory_file(memory)?).await.context("cannot read its memory")?;
-    let (keeper, top, original) = (shared.clone(), top_of(memory)?.clone(), programs.firecracker.clone());
-    let firecracker = blocking(move || keeper.copies.get(&top, &original).context("copying Firecracker")).await?;
+    let owner = shared.clone();
+    let top = top_of(memory)?.clone();
+    let original = programs.firecracker.clone();
+    let firecracker = blocking(move || owner.copies.get(&top, &original).context("copying Firecracker")).await?;
     Ok(SharedFiles { memory: shown.path, firecracker })
 }
 
 impl Start<'_> {
     async fn run(self) -> Result<MicroVm> {
-        let (shared, sandbox) = (self.shared, &self.launch.sandbox);
+        let shared = self.shared;
+        let sandbox = &self.launch.sandbox;
         let drive = new_drive_name(sandbox);
         let mut jail = None;
         let started = self.try_run(&drive, &mut jail).await;
         if started.is_err() {
-            let _ = shared.clear_away(sandbox, jail.as_deref(), &drive).await;
+            let _ = shared.destroy(sandbox, jail.as_deref(), &drive).await;
         }
         started
     }
 
     async fn try_run(self, drive: &str, started: &mut Option<Arc<Jail>>) -> Result<MicroVm> {
         let Self { shared, launch, origin, platform, programs } = self;
-        let (user, disk) = (jail::new_user(), launch.manifest.disk.clone());
+        let user = jail::new_user();
+        let disk = launch.manifest.disk.clone();
         let kind = DiskKind::Drive { quota: platform.drive_quota };
         let spec = DiskSpec { name: drive.into(), layers: disk.clone(), size: platform.drive_bytes, kind };
         // Neither is dropped half done, so that what it made can be cleared away.
         let (attached, tap) = tokio::join!(shared.block.attach(spec), launch.net.attach_vm(user, user));
-        let (attached, tap) = (attached.context("cannot make the sandbox's disk")?, tap?);
+        let attached = attached.context("cannot make the sandbox's disk")?;
+        let tap = tap?;
 
         let (mut files, memory): (_, Vec<LayerId>) = match origin {
             Origin::Kernel => {
@@ -152,7 +160,8 @@ impl Start<'_> {
         };
         let jail = started.insert(Arc::new(Jail::start(plan).await?)).clone();
 
-        let (process, drive) = (jail.process.id().clone(), drive.to_owned());
+        let process = jail.process.id().clone();
+        let drive = drive.to_owned();
         let record = Record { version: FORMAT, process, platform, drive, disk, merged: None, memory, snapshots: 0 };
         // Before it runs, since a restored guest may be using its volumes.
         let vm = MicroVm::new(shared.clone(), launch, jail.clone(), programs, record)?;

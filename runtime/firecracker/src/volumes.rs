@@ -18,7 +18,8 @@ pub struct VolumeServer {
 
 impl VolumeServer {
     pub async fn start(key_file: &Path, networks: &Networks) -> Result<Self> {
-        let (nfs, listener) = (Nfs::open(key_file)?, networks.listen(NFS_PORT).await?);
+        let nfs = Nfs::open(key_file)?;
+        let listener = networks.listen(NFS_PORT).await?;
         let stop = CancellationToken::new();
         tokio::spawn(stop.clone().run_until_cancelled_owned(accept(listener, nfs.clone(), stop.clone())));
         Ok(Self { nfs, _serving: stop.drop_guard() })

@@ -27,7 +27,8 @@ impl Dial for Vsock {
 pub async fn reach_envd(mut stream: UnixStream) -> io::Result<Connection> {
     stream.write_all(format!("CONNECT {ENVD_PORT}\n").as_bytes()).await?;
     // envd never speaks first, so nothing follows this line.
-    let (mut line, mut length) = ([0; 32], 0);
+    let mut line = [0; 32];
+    let mut length = 0;
     while !line[..length].ends_with(b"\n") {
         match stream.read(&mut line[length..]).await? {
             0 => return Err(io::Error::new(io::ErrorKind::ConnectionRefused, "envd is not listening")),

@@ -67,7 +67,8 @@ fn residency(file: &File, start: u64, length: usize) -> io::Result<Vec<u8>> {
     let mut flags = vec![0; length.div_ceil(PAGE as usize)];
     // SAFETY: the mapping is new, is never read and is gone by the end, and `flags` has a byte for each of its pages.
     unsafe {
-        let (anywhere, offset) = (std::ptr::null_mut(), start as libc::off_t);
+        let anywhere = std::ptr::null_mut();
+        let offset = start as libc::off_t;
         let mapping = libc::mmap(anywhere, length, libc::PROT_NONE, libc::MAP_PRIVATE, file.as_raw_fd(), offset);
         if mapping == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());

@@ -60,7 +60,8 @@ impl Converter {
             tokio::time::timeout(DEADLINE, async { tokio::join!(serving, helper.wait_with_output()) })
                 .await
                 .map_err(|_| internal("converting it took over an hour"))?;
-        let (answer, finished) = (answer?, finished.context("cannot wait for the converter")?);
+        let answer = answer?;
+        let finished = finished.context("cannot wait for the converter")?;
 
         if !finished.status.success() {
             let kind = match finished.status.code().map(|code| code as u8) {

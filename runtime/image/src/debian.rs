@@ -148,13 +148,15 @@ impl Recipe {
         clear(work.clone()).await?;
         fs::create_dir(&work).context(&unwritable)?;
         let made = async {
-            let (tar, converted) = (work.join("root.tar"), work.join("layer"));
+            let tar = work.join("root.tar");
+            let converted = work.join("layer");
             let bootstrap = timeout(DEADLINE, self.bootstrap(&work, &tar, progress));
             bootstrap.await.map_err(|_| internal("mmdebstrap took over an hour"))??;
             let _ = progress.send("converting the bootstrap to a layer".into());
             let tarball = Tarball { file: File::open(&tar).context(tar.display())?, length: u64::MAX };
             let layer = layer_id(&converter.convert(tarball, Stack::default(), &converted).await?);
-            let (draft, file) = (converted.clone(), entry.join(layer.as_str()));
+            let draft = converted.clone();
+            let file = entry.join(layer.as_str());
             blocking(move || crate::cache_checksum::note(&draft, &file).context(file.display())).await?;
             fs::rename(&converted, entry.join(layer.as_str())).context(&unwritable)?;
             Ok(layer)
@@ -234,7 +236,8 @@ fn cached(entry: &Path) -> Option<LayerId> {
 }
 
 async fn lock(entry: File, progress: &Progress) -> Result<File> {
-    let (deadline, mut announced) = (Instant::now() + 2 * DEADLINE, false);
+    let deadline = Instant::now() + 2 * DEADLINE;
+    let mut announced = false;
     while Instant::now() < deadline {
         match entry.try_lock() {
             Ok(()) => return Ok(entry),
@@ -265,7 +268,8 @@ pub struct Bootstrap {
 
 impl Bootstrap {
     pub async fn link_into(self, store: &LayerStore) -> Result<()> {
-        let (Self { entry, layer }, store) = (self, store.clone());
+        let Self { entry, layer } = self;
+        let store = store.clone();
         blocking(move || take_from_cache(&entry, &layer, &store).context("cannot take a layer from the cache")).await
     }
 }

@@ -36,9 +36,12 @@ pub async fn build(build: Build, config: &ImagesConfig, store: &LayerStore, prog
 
 /// Docker's stored credentials. A broken helper must not stand in the way of a public image, so it is only reported.
 pub fn logins(config: &RegistryConfig, progress: &Progress) -> Logins {
-    let (file, deadline, progress) = (config.docker_config.clone(), config.timeout, progress.clone());
+    let file = config.docker_config.clone();
+    let deadline = config.timeout;
+    let progress = progress.clone();
     Arc::new(move |host| {
-        let (file, progress) = (file.clone(), progress.clone());
+        let file = file.clone();
+        let progress = progress.clone();
         Box::pin(async move {
             let registry = if host == "registry-1.docker.io" { "docker.io" } else { &host };
             let found = stored_credential(file?, registry, deadline).await;

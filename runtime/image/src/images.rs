@@ -72,7 +72,8 @@ impl Images {
     /// Reads an image's manifest, or builds it, and leaves the store's layers alone. `digest` is what
     /// [`Images::resolve`] answered earlier.
     pub async fn find(&self, source: &ImageSource, digest: Option<&str>, progress: &Progress) -> Result<Found> {
-        let (pinned, subject) = (digest.map(str::parse).transpose()?, describe(source));
+        let pinned = digest.map(str::parse).transpose()?;
+        let subject = describe(source);
         let (image, form) = self.examine(source, pinned, progress).await.context(&subject)?;
         Ok(Found { image, subject, form })
     }

@@ -47,7 +47,8 @@ impl NativeImage {
         if blobs.iter().any(|blob| !is_native(blob) || INDEX_ONLY.iter().any(|key| blob.annotation(key).is_some())) {
             return Err(invalid("only part of it is in overlaybd's form: use the image that it was converted from"));
         }
-        let (repository, registry) = (repositories[0].clone(), repositories[0].registry());
+        let repository = repositories[0].clone();
+        let registry = repositories[0].registry();
         if !trusted.iter().any(|name| name == registry) {
             return Err(invalid(format!(
                 "it is in overlaybd's form, a whole filesystem that a kernel must trust: add {registry} to the server's \
@@ -87,7 +88,8 @@ impl NativeImage {
         let (reference, credentials) = self.repository.address();
         let origin = Origin::Registry { reference, digest: blob.digest.clone(), credentials };
         let stub = Stub::new(origin, place(&head, blob.size)?).encode().and_then(|json| Stub::decode(&json));
-        let (store, layer) = (store.clone(), layer.clone());
+        let store = store.clone();
+        let layer = layer.clone();
         let link = move || {
             let stub = stub?;
             Layer::open(store.remote()?.open(&layer, stub.clone(), Reader::Server)?)?;
@@ -104,9 +106,12 @@ impl NativeImage {
         progress: &Progress,
     ) -> Result<()> {
         let mut file = self.repository.download(blob, store.staging_file()?.into_file(), progress).await?;
-        let (store, layer, size) = (store.clone(), layer.clone(), blob.size);
+        let store = store.clone();
+        let layer = layer.clone();
+        let size = blob.size;
         blocking(move || {
-            let (mut head, mut bare) = (Vec::new(), store.staging_file()?);
+            let mut head = Vec::new();
+            let mut bare = store.staging_file()?;
             (&file).take(HEAD_BYTES).read_to_end(&mut head).context("cannot read it")?;
             let place = place(&head, size)?;
             file.seek(SeekFrom::Start(place.start)).context("cannot read it")?;
@@ -135,9 +140,11 @@ fn place(head: &[u8], size: u64) -> Result<Range<u64>> {
 }
 
 fn check_filesystem(store: &LayerStore, layers: &[LayerId]) -> Result<()> {
-    let (disk, mut magic) = (store.stack(layers).context("cannot read it")?, [0; 2]);
+    let disk = store.stack(layers).context("cannot read it")?;
+    let mut magic = [0; 2];
     if disk.len() > FILESYSTEM_BYTES {
-        let (theirs, most) = (disk.len().div_ceil(1 << 30), FILESYSTEM_BYTES >> 30);
+        let theirs = disk.len().div_ceil(1 << 30);
+        let most = FILESYSTEM_BYTES >> 30;
         return Err(invalid(format!("its disk has {theirs} GiB: convert it again for one of at most {most} GiB")));
     }
     disk.with_size(FILESYSTEM_BYTES).read_exact_at(&mut magic, EXT4_MAGIC_AT).context("cannot read it")?;

@@ -251,7 +251,8 @@ mod tests {
 
     #[test]
     fn only_the_two_forms_are_ids() {
-        let (private, shared) = (LayerId::random(), LayerId::shared([7; 32]));
+        let private = LayerId::random();
+        let shared = LayerId::shared([7; 32]);
         assert!(shared.is_shared() && !private.is_shared());
         for layer in [private, shared] {
             assert_eq!(serde_json::from_value::<LayerId>(layer.as_str().into()).unwrap(), layer);
@@ -265,7 +266,8 @@ mod tests {
     fn an_adopted_file_is_a_layer_until_it_is_removed() {
         let home = tempfile::tempdir().unwrap();
         let store = LayerStore::new(home.path().join("layers")).unwrap();
-        let (staged, abandoned) = (store.staging_path(), store.staging_path());
+        let staged = store.staging_path();
+        let abandoned = store.staging_path();
         fs::write(&staged, "sealed").unwrap();
         fs::write(&abandoned, "torn").unwrap();
         assert_eq!(store.list().unwrap(), []);

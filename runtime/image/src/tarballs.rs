@@ -31,12 +31,15 @@ impl Tarballs {
     pub async fn fetch(self, images: &Images, progress: &Progress) -> Result<()> {
         let ids = self.layers();
         let subject = |height: usize| format!("layer {} of {}", height + 1, ids.len());
-        let (mut missing, mut blobs) = (Vec::new(), Vec::new());
+        let mut missing = Vec::new();
+        let mut blobs = Vec::new();
         // Everybody locks from the bottom up, and an id belongs to one height, so nobody waits in a circle.
         for (height, (diff_id, blob)) in self.0.into_iter().enumerate() {
             let lock = images.locks.lock(&ids[height]).await;
-            let (store, bucket, id, subject) =
-                (images.store.clone(), images.bucket.clone(), ids[height].clone(), subject(height));
+            let store = images.store.clone();
+            let bucket = images.bucket.clone();
+            let id = ids[height].clone();
+            let subject = subject(height);
             if !blocking(move || find_converted(&store, bucket.as_ref(), &id).context(subject)).await? {
                 missing.push((height, diff_id, lock));
                 blobs.push(blob);
@@ -44,15 +47,18 @@ impl Tarballs {
         }
         let _ = progress.send(format!("{} of {} layers are converted already", ids.len() - missing.len(), ids.len()));
 
-        let (store, reporter) = (images.store.clone(), progress.clone());
+        let store = images.store.clone();
+        let reporter = progress.clone();
         let fetch = move |blob: Blob| AbortOnDropHandle::new(tokio::spawn(blob.fetch(store.clone(), reporter.clone())));
         let mut tarballs = stream::iter(blobs).map(fetch).buffered(PARALLEL_DOWNLOADS).boxed();
         for (height, diff_id, _lock) in missing {
-            let (subject, id) = (subject(height), ids[height].clone());
+            let subject = subject(height);
+            let id = ids[height].clone();
             let fetched = tarballs.next().await.expect("there is one for each missing layer");
             let tarball = fetched.map_err(|error| internal(error.to_string()))?.context(&subject)?;
             let _ = progress.send(format!("converting {subject}"));
-            let (store, below) = (images.store.clone(), ids[..height].to_vec());
+            let store = images.store.clone();
+            let below = ids[..height].to_vec();
             let lower = blocking(move || store.stack(&below).context("cannot read the layers below")).await;
             let output = images.store.staging_file()?.into_temp_path();
             if images.converter.convert(tarball, lower.context(&subject)?, &output).await.context(&subject)? != diff_id

@@ -72,7 +72,8 @@ impl Confinement {
         if self.0.mirrors.iter().any(|mirror| mirror.origin() == url.origin()) {
             return Ok(());
         }
-        let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        let host = url.host_str().unwrap_or_default();
+        let port = url.port_or_known_default().unwrap_or_default();
         let literal = if host == "localhost" { "127.0.0.1" } else { host.trim_matches(['[', ']']) };
         if let Ok(address) = literal.parse() {
             return self.check_address(address, port);

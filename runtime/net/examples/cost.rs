@@ -49,7 +49,9 @@ async fn measure(count: usize) -> Result<()> {
 /// Runs `step` in series, and prints its median time and this process's mean CPU time.
 async fn phase<T>(name: &str, count: usize, mut step: impl AsyncFnMut(usize) -> Result<T>) -> Result<Vec<T>> {
     let cpu = || clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map(Duration::from);
-    let (cpu_before, mut times, mut results) = (cpu()?, Vec::new(), Vec::new());
+    let cpu_before = cpu()?;
+    let mut times = Vec::new();
+    let mut results = Vec::new();
     for number in 0..count {
         let start = Instant::now();
         results.push(step(number).await?);

@@ -107,7 +107,7 @@ impl Uplink {
     ///
     /// Linux drops any packet from a multicast address, so nothing gets in while that table is missing. Like a slot's
     /// address, it leaves every checksum right.
-    pub fn disguise(self) -> Ipv4Addr {
+    pub fn masked_address(self) -> Ipv4Addr {
         with_checksum_of(self.router_address(), 0xef00)
     }
 }
@@ -129,10 +129,10 @@ mod tests {
     }
 
     #[test]
-    fn every_disguise_is_multicast_with_the_routers_checksum() {
+    fn every_masked_address_is_multicast_with_the_routers_checksum() {
         for uplink in Uplink::all() {
-            assert!(uplink.disguise().is_multicast());
-            assert_eq!(uplink.disguise().to_bits() % 0xffff, uplink.router_address().to_bits() % 0xffff);
+            assert!(uplink.masked_address().is_multicast());
+            assert_eq!(uplink.masked_address().to_bits() % 0xffff, uplink.router_address().to_bits() % 0xffff);
         }
     }
 

@@ -16,12 +16,12 @@ use crate::{blocking, namespace};
 pub async fn check() -> Result<()> {
     blocking(|| {
         let dir = tempfile::tempdir().context("cannot make a temporary folder")?;
-        namespace::on_own_thread(|| rehearse(dir.path()))
+        namespace::on_own_thread(|| try_network(dir.path()))
     })
     .await
 }
 
-fn rehearse(dir: &Path) -> anyhow::Result<()> {
+fn try_network(dir: &Path) -> anyhow::Result<()> {
     namespace::enter_new()?;
     unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;

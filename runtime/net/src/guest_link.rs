@@ -34,7 +34,8 @@ impl GuestLink<'_> {
             sysctl("ipv4/ping_group_range", "0 2147483647")?;
             Ok(Socket::routing()?)
         })?;
-        let (name, index) = (self.slot.link_name(), self.slot.link_index());
+        let name = self.slot.link_name();
+        let index = self.slot.link_index();
         let end = VethEnd { name: &name, index, mac: GATEWAY_MAC_BYTES };
         let eth0 = VethEnd { name: "eth0", index: ETH0_INDEX, mac: GUEST_MAC_BYTES };
         self.call([rtnetlink::add_veth(end, eth0, container, self.router.mtu)])?;
@@ -85,7 +86,8 @@ fn create_tap(slot: Slot, uid: u32, gid: u32) -> Result<()> {
     let name = slot.link_name();
     request[..name.len()].copy_from_slice(name.as_bytes());
     request[libc::IFNAMSIZ..][..2].copy_from_slice(&(flags as u16).to_ne_bytes());
-    let (fd, index) = (tun.as_raw_fd(), slot.link_index());
+    let fd = tun.as_raw_fd();
+    let index = slot.link_index();
     // SAFETY: the first two calls get pointers to a live integer and to a buffer the size of `ifreq`, as they expect.
     // The others take their argument by value.
     unsafe {

@@ -1,6 +1,6 @@
 //! The rules in the host's own namespace: a table for each uplink, and a way through firewalls that drop by default.
 //!
-//! Anyone may flush these rules. That cuts sandboxes off and opens nothing: see [`Uplink::disguise`].
+//! Anyone may flush these rules. That cuts sandboxes off and opens nothing: see [`Uplink::masked_address`].
 
 use std::process::Command;
 
@@ -52,8 +52,10 @@ pub fn remove(uplink: Uplink) -> Result<()> {
 
 /// The router has applied each sandbox's policy, and sends to the host's end of the uplink only what `host_ports` opens.
 fn table(uplink: Uplink) -> String {
-    let (name, host, router) = (uplink.name(), uplink.host_address(), uplink.router_address());
-    let disguise = uplink.disguise();
+    let name = uplink.name();
+    let host = uplink.host_address();
+    let router = uplink.router_address();
+    let masked_address = uplink.masked_address();
     format!(
         r#"
 table ip {name}
@@ -62,7 +64,7 @@ table ip {name} {{
     # Before fragments are joined and connections tracked.
     chain arrive {{
         type filter hook prerouting priority -450
-        iifname "{name}" ip saddr {disguise} ip saddr set {router} comment "{name}"
+        iifname "{name}" ip saddr {masked_address} ip saddr set {router} comment "{name}"
     }}
     # Before any DNAT, so that ports which Docker publishes on the host's addresses are closed too.
     chain guard {{

@@ -94,7 +94,8 @@ impl Socket {
     pub fn call(&mut self, requests: impl IntoIterator<Item = Message>) -> io::Result<Vec<Vec<u8>>> {
         let requests: Vec<_> = requests.into_iter().map(Message::finish).collect();
         send(self.fd.as_raw_fd(), &requests.concat(), MsgFlags::empty())?;
-        let (mut replies, mut failure) = (Vec::new(), None);
+        let mut replies = Vec::new();
+        let mut failure = None;
         loop {
             let mut rest = match recv(self.fd.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT) {
                 Ok(length) => &self.buffer[..length],

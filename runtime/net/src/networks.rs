@@ -91,7 +91,8 @@ pub(crate) struct Home {
 impl Home {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
         let router = Router::open(&config.dir, config.mtu)?;
-        let (slots, chains) = (Slots::load(&router)?, PolicyChains::load(&router)?);
+        let slots = Slots::load(&router)?;
+        let chains = PolicyChains::load(&router)?;
         let open_ranges = config.open_ranges.clone();
         let home = Self { router, slots, chains, open_ranges, links_released: Notify::new(), is_open: true.into() };
         home.install(&NetworkPolicy::default())?;
@@ -197,14 +198,16 @@ impl Networks {
     }
 
     pub async fn acquire(&self, sandbox: &SandboxId, policy: &NetworkPolicy) -> Result<Net> {
-        let (id, policy) = (sandbox.clone(), policy.clone());
+        let id = sandbox.clone();
+        let policy = policy.clone();
         let sandbox = self.home.change(move |home| home.acquire(id, &policy)).await?;
         Ok(Net { home: self.home.clone(), sandbox })
     }
 
     /// Takes over the network of a running sandbox after a restart. `NotFound` if its link is gone.
     pub async fn adopt(&self, record: &NetRecord, policy: &NetworkPolicy) -> Result<Net> {
-        let (record, policy) = (record.clone(), policy.clone());
+        let record = record.clone();
+        let policy = policy.clone();
         let sandbox = self.home.change(move |home| home.adopt(record, &policy)).await?;
         Ok(Net { home: self.home.clone(), sandbox })
     }
@@ -249,13 +252,15 @@ impl Net {
 
     /// It applies to open connections too. After an error the old policy stands.
     pub async fn set_policy(&self, policy: &NetworkPolicy) -> Result<()> {
-        let (sandbox, policy) = (self.sandbox.clone(), policy.clone());
+        let sandbox = self.sandbox.clone();
+        let policy = policy.clone();
         self.home.change(move |home| sandbox.set_policy(&home.router, home.install(&policy)?)).await
     }
 
     /// Gives an empty network namespace its loopback, `eth0` and default route. It replaces any earlier link.
     pub async fn attach_container(&self, netns: BorrowedFd<'_>) -> Result<()> {
-        let (sandbox, netns) = (self.sandbox.clone(), netns.try_clone_to_owned());
+        let sandbox = self.sandbox.clone();
+        let netns = netns.try_clone_to_owned();
         self.home
             .change(move |home| {
                 let netns = netns.context("cannot hold the container's network namespace")?;

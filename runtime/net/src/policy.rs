@@ -42,7 +42,8 @@ struct Layer {
 
 impl Policy {
     pub fn new(policy: &NetworkPolicy, open_ranges: &[Ipv4Net]) -> Result<Self> {
-        let (declared, requested) = (Rules::parse(&policy.declared)?, Rules::parse(&policy.requested)?);
+        let declared = Rules::parse(&policy.declared)?;
+        let requested = Rules::parse(&policy.requested)?;
         // Allowing 0.0.0.0/0 means the internet, not the metadata service too.
         let opened = merge(declared.allow.blocks.iter().chain(open_ranges).filter(|block| is_private(block)));
         let mut host_ports = declared.host_ports.clone();

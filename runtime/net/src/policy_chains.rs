@@ -135,7 +135,8 @@ impl Chain {
     }
 
     fn creation(&self, policy: &Policy) -> String {
-        let (name, group) = (self.name(), self.group);
+        let name = self.name();
+        let group = self.group;
         let mut script = format!("add chain ip {TABLE} {name}\n");
         for set in NAME_SETS {
             // Unused sets are made too, so that removal need not know the policy.
@@ -148,7 +149,8 @@ impl Chain {
     }
 
     fn removal(&self) -> String {
-        let (name, group) = (self.name(), self.group);
+        let name = self.name();
+        let group = self.group;
         let sets = NAME_SETS.map(|set| format!("delete set ip {TABLE} {name}_{set}\n")).concat();
         format!("delete element ip {TABLE} policies {{ {group} }}\ndelete chain ip {TABLE} {name}\n{sets}")
     }

@@ -66,7 +66,9 @@ impl Router {
             Some((uplink, _)) => uplink,
             None => create_uplink(&mut host, &mut routing, &namespace, mtu)?,
         };
-        let (routing, deleting, netfilter) = (routing.into(), deleting.into(), netfilter.into());
+        let routing = routing.into();
+        let deleting = deleting.into();
+        let netfilter = netfilter.into();
         let router = Self { path, uplink, mtu, routing, netfilter, deleting, namespace };
         // The host's rules first: they also take the packets of a router that an earlier version left.
         host_firewall::install(uplink)?;
@@ -99,7 +101,8 @@ impl Router {
     }
 
     fn connect(&self, host: &mut Socket) -> Result<()> {
-        let (name, uplink) = (self.uplink.name(), self.uplink);
+        let name = self.uplink.name();
+        let uplink = self.uplink;
         namespace::disable_ipv6(&name)?;
         // Writing it resets other settings, so only when it must change.
         if fs::read_to_string("/proc/sys/net/ipv4/ip_forward")?.trim() == "0" {

@@ -33,7 +33,7 @@ pub fn open_service(port: u16) -> Result<()> {
 
 fn script(uplink: Uplink) -> String {
     let host = uplink.host_address();
-    let disguise = uplink.disguise();
+    let masked_address = uplink.masked_address();
     let router = uplink.router_address();
     let guest_bits = GUEST_ADDRESS.to_bits();
     let slots = nft::elements(Slot::all().map(|slot| format!("\"{}\" : {}", slot.link_name(), slot.address())));
@@ -52,12 +52,12 @@ fn script(uplink: Uplink) -> String {
             ),
         ),
         // And back again, also as the source of the packet that an ICMP error quotes. All that goes to the host
-        // is disguised, so that only a host with our rules in place takes it.
+        // is masked, so that only a host with our rules in place takes it.
         (
             "depart",
             "type filter hook postrouting priority 300",
             format!(
-                "oifname \"{UPLINK}\" ip saddr {router} ip saddr set {disguise} accept
+                "oifname \"{UPLINK}\" ip saddr {router} ip saddr set {masked_address} accept
                  oifname \"{UPLINK}\" drop
                  ip daddr != {SLOT_RANGE} accept
                  oifgroup {RELEASED_GROUP} drop

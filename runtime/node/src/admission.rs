@@ -14,7 +14,7 @@ use rustix::process::{Resource, getrlimit};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::memory::{Gauge, Space};
+use crate::memory::{MemoryReader, Space};
 
 /// A guest's process, disk and connections to envd, and a few of its clients' connections.
 const DESCRIPTORS_EACH: u64 = 16;
@@ -54,7 +54,7 @@ fn usual_floor_mib(memory: Space) -> u64 {
 }
 
 pub struct Admission {
-    pub gauge: Gauge,
+    pub memory_reader: MemoryReader,
     capacity: Capacity,
     home: PathBuf,
     /// The least of the bounds on the count, and what sets it.
@@ -113,7 +113,7 @@ impl Drop for Reservation {
 }
 
 impl Admission {
-    pub fn new(capacity: Capacity, home: &Path, gauge: Gauge) -> Self {
+    pub fn new(capacity: Capacity, home: &Path, memory_reader: MemoryReader) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let bounds = [
             (capacity.max_sandboxes.unwrap_or(u64::MAX), "its `max-sandboxes` setting allows"),
@@ -124,7 +124,7 @@ impl Admission {
             (aenv_net::MAX_SANDBOXES.into(), "it has network devices for"),
         ];
         Self {
-            gauge,
+            memory_reader,
             capacity,
             home: home.to_owned(),
             most: bounds.into_iter().fold(bounds[0], Ord::min),
@@ -149,7 +149,7 @@ impl Admission {
         let disk = self.disk()?;
         // Memory is read under the lock, or a start that ended meanwhile would be in neither figure.
         let mut taken = self.reservations.taken.lock();
-        if self.judge(demand, *taken, self.gauge.read()?, disk)? == Verdict::Undecided {
+        if self.decide(demand, *taken, self.memory_reader.read()?, disk)? == Verdict::Undecided {
             return Ok(None);
         }
         taken.guests += 1;
@@ -158,8 +158,9 @@ impl Admission {
     }
 
     /// What no eviction can mend comes first, so that no spare is ended in vain.
-    fn judge(&self, demand: Demand, taken: Taken, memory: Space, disk: Space) -> Result<Verdict, Error> {
-        let (declared_mib, reserve_disk_mib) = (demand.declared_mib, self.capacity.reserve_disk_mib);
+    fn decide(&self, demand: Demand, taken: Taken, memory: Space, disk: Space) -> Result<Verdict, Error> {
+        let declared_mib = demand.declared_mib;
+        let reserve_disk_mib = self.capacity.reserve_disk_mib;
         let Space { total_mib, available_mib } = memory;
         if declared_mib > total_mib {
             let message =
@@ -211,14 +212,15 @@ impl Admission {
     }
 
     pub fn has_memory_for(&self, demand: Demand) -> Result<bool> {
-        let (taken, memory) = (*self.reservations.taken.lock(), self.gauge.read()?);
-        let (wanted_mib, reserve_mib) = self.needs(demand, taken, memory);
+        let taken = self.reservations.taken.lock();
+        let memory = self.memory_reader.read()?;
+        let (wanted_mib, reserve_mib) = self.needs(demand, *taken, memory);
         Ok(memory.available_mib >= wanted_mib.saturating_add(reserve_mib))
     }
 
     /// How much guests can still take before some are evicted.
     pub fn headroom_mib(&self) -> u64 {
-        let Ok(memory) = self.gauge.read() else { return u64::MAX };
+        let Ok(memory) = self.memory_reader.read() else { return u64::MAX };
         memory.available_mib.saturating_sub(self.capacity.reserve_mib(memory).min(usual_floor_mib(memory)))
     }
 
@@ -256,14 +258,16 @@ mod tests {
     const ROOMY: Space = Space { total_mib: HOST_MIB, available_mib: HOST_MIB - 1024 };
 
     fn admission(capacity: Capacity) -> Admission {
-        let gauge = Gauge::new(&aenv_backend::Cgroups::named("unused"));
-        Admission { most: (2000, "the test allows"), ..Admission::new(capacity, Path::new("/"), gauge) }
+        let memory_reader = MemoryReader::new(&aenv_backend::Cgroups::named("unused"));
+        Admission { most: (2000, "the test allows"), ..Admission::new(capacity, Path::new("/"), memory_reader) }
     }
 
     /// How many children are admitted, if each goes on using what its start cost.
     fn fill(demand: Demand) -> (u64, Space) {
-        let (admission, mut taken, mut memory) = (admission(Capacity::default()), Taken::default(), ROOMY);
-        while admission.judge(demand, taken, memory, ROOMY).is_ok() {
+        let admission = admission(Capacity::default());
+        let mut taken = Taken::default();
+        let mut memory = ROOMY;
+        while admission.decide(demand, taken, memory, ROOMY).is_ok() {
             taken.guests += 1;
             memory.available_mib -= demand.cost_mib;
         }
@@ -280,18 +284,18 @@ mod tests {
 
     #[test]
     fn reservations_delay_a_start_and_never_refuse_it() {
-        let (admission, demand) =
-            (admission(Capacity::default()), Demand { declared_mib: 8192, cost_mib: 6000, was_evicted: false });
-        let judge = |guests| admission.judge(demand, Taken { guests, reserved_mib: guests * 6000 }, ROOMY, ROOMY);
-        assert_eq!([2, 3, 9].map(judge), [Ok(Verdict::Granted), Ok(Verdict::Undecided), Ok(Verdict::Undecided)]);
+        let admission = admission(Capacity::default());
+        let demand = Demand { declared_mib: 8192, cost_mib: 6000, was_evicted: false };
+        let decide = |guests| admission.decide(demand, Taken { guests, reserved_mib: guests * 6000 }, ROOMY, ROOMY);
+        assert_eq!([2, 3, 9].map(decide), [Ok(Verdict::Granted), Ok(Verdict::Undecided), Ok(Verdict::Undecided)]);
     }
 
     #[test]
     fn a_refusal_says_what_could_help() {
-        let (short, demand) =
-            (Space { available_mib: 100, ..ROOMY }, Demand { declared_mib: 512, cost_mib: 5, was_evicted: false });
+        let short = Space { available_mib: 100, ..ROOMY };
+        let demand = Demand { declared_mib: 512, cost_mib: 5, was_evicted: false };
         let remedy = |capacity, guests, memory, disk| {
-            admission(capacity).judge(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
+            admission(capacity).decide(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
         };
         let usual = Capacity::default();
         assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Free { memory_mib: 512 + 1024 - 100 }));

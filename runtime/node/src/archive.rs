@@ -52,7 +52,8 @@ pub fn pack(root: &Path, out: &mut dyn Write) -> io::Result<()> {
     let mut inodes = HashMap::new();
     for (number, found) in WalkDir::new(root).into_iter().enumerate() {
         let found = found?;
-        let (path, status) = (found.path(), found.metadata()?);
+        let path = found.path();
+        let status = found.metadata()?;
         let first = if status.nlink() > 1 { *inodes.entry(status.ino()).or_insert(number) } else { number };
         let file = (status.is_file() && first == number).then(|| File::open(path)).transpose()?;
         let kind = match &file {
@@ -89,7 +90,8 @@ fn describe(found: &walkdir::DirEntry, status: &Metadata, kind: Kind) -> io::Res
 }
 
 fn pieces(file: &File) -> io::Result<Vec<(u64, u64)>> {
-    let (mut pieces, mut end) = (Vec::new(), 0);
+    let mut pieces = Vec::new();
+    let mut end = 0;
     loop {
         let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
             Err(rustix::io::Errno::NXIO) => return Ok(pieces),
@@ -110,7 +112,8 @@ pub fn unpack(mut input: impl BufRead, root: &Path) -> io::Result<()> {
         return Err(malformed("is of an unknown version: upgrade aenv"));
     }
     // A directory gets its attributes once it is full.
-    let (mut open, mut paths) = (Vec::<(PathBuf, Entry)>::new(), Vec::<PathBuf>::new());
+    let mut open = Vec::<(PathBuf, Entry)>::new();
+    let mut paths = Vec::<PathBuf>::new();
     loop {
         line.clear();
         input.read_until(b'\n', &mut line)?;
@@ -177,7 +180,8 @@ mod tests {
     #[test]
     fn a_stream_that_is_cut_or_leads_outside_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let (source, mut stream) = (folder.path().join("source"), Vec::new());
+        let source = folder.path().join("source");
+        let mut stream = Vec::new();
         fs::create_dir(&source).unwrap();
         fs::write(source.join("abcd"), "data").unwrap();
         pack(&source, &mut stream).unwrap();

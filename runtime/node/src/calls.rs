@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 
 use crate::error::for_caller;
-use crate::{LocalNode, Shared, patrol, published, verify};
+use crate::{LocalNode, Shared, sampling, published, verify};
 
 impl LocalNode {
     /// Runs an operation to its end whether or not the caller waits, and then removes what it left unheld.
@@ -60,7 +60,7 @@ impl Shared {
             Call::ListSandboxes(_) => {
                 Answer::ListSandboxes(guests.table.all().iter().map(|sandbox| sandbox.status()).collect())
             }
-            Call::Measure(Measure(id)) => Answer::Measure(patrol::measure(guests, &id).await?),
+            Call::Measure(Measure(id)) => Answer::Measure(sampling::measure(guests, &id).await?),
             Call::ResolveImage(ResolveImage(source)) => Answer::ResolveImage(snapshots.images.resolve(&source).await?),
             Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(snapshots.find(&id)?.info(id)),
             Call::ListSnapshots(_) => {

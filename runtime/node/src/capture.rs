@@ -9,7 +9,7 @@ use aenv_node_api::{Capture, CaptureKind, Captured, Pause, SandboxStatus, State}
 use anyhow::Result;
 
 use crate::guests::Guests;
-use crate::error::{blame_memory, refuse};
+use crate::error::{suggest_without_memory, refuse};
 use crate::journal::SANDBOXES;
 use crate::launch::wake;
 use crate::sandbox::{Phase, StoredSandbox, LockedSandbox};
@@ -23,11 +23,11 @@ impl Guests {
         if kind == CaptureKind::Step {
             self.wake_if_evicted(&mut locked).await?;
         }
-        let taken = match &locked.life.phase {
+        let taken = match &locked.state.phase {
             Phase::Paused { snapshot, .. } => Ok(self.snapshots.keep(as_captured(&snapshot.manifest, kind))),
             _ => self.capture_running(&mut locked, kind).await,
         };
-        let status = locked.settle();
+        let status = locked.publish_status();
         drop(locked);
         Ok(Captured { snapshot: self.snapshots.add_captured(id, taken?, kind).await?, status })
     }
@@ -37,11 +37,12 @@ impl Guests {
         self.admission.admit_capture()?;
         locked.begin(if kind.is_fork() { State::Forking } else { State::Snapshotting });
         // Any snapshot but that of a fork with memory may be booted from its files alone.
-        let (step, sync) = (kind == CaptureKind::Step, kind != CaptureKind::Fork);
+        let step = kind == CaptureKind::Step;
+        let sync = kind != CaptureKind::Fork;
         let idle = locked.sandbox.link.quiesce(Quiesce { kill_processes: step, sync }).await?.idle;
-        let options = CaptureOptions { memory: kind.has_memory(), stop: false, rehearse: false, step, idle };
+        let options = CaptureOptions { memory: kind.has_memory(), stop: false, test_restore: false, step, idle };
         let taken = self.take(locked, options).await;
-        self.carry_on(locked).await;
+        self.reopen_link(locked).await;
         taken
     }
 
@@ -49,35 +50,35 @@ impl Guests {
         let mut locked = self.table.lock(&id).await?;
         if locked.sandbox.is_evicted() {
             locked.sandbox.detach(Detach::Paused);
-            return Ok(locked.settle());
+            return Ok(locked.publish_status());
         }
-        if let Phase::Paused { .. } = locked.life.phase {
+        if let Phase::Paused { .. } = locked.state.phase {
             return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is already paused")));
         }
         let headroom_mib = self.admission.headroom_mib();
-        let has_room_for_a_copy = headroom_mib >= locked.life.setup.machine.memory_mib
-            || headroom_mib >= self.admission.gauge.size_mib(&self.host.cgroups.get(id.as_str()));
+        let has_room_for_a_copy = headroom_mib >= locked.state.setup.machine.memory_mib
+            || headroom_mib >= self.admission.memory_reader.size_mib(&self.host.cgroups.get(id.as_str()));
         let paused = self.save_and_stop(&mut locked, memory, has_room_for_a_copy).await?;
         // It is paused once that is recorded, whatever becomes of the guest. The next start-up sweeps what is left.
         if let Err(error) = locked.leave(paused).await {
             tracing::warn!(sandbox = %id, "cannot clear away a paused guest: {error:#}");
         }
-        Ok(locked.settle())
+        Ok(locked.publish_status())
     }
 
     /// Records a pause, and gives the phase that the caller is to enter. After an error the guest runs on.
-    pub async fn save_and_stop(&self, locked: &mut LockedSandbox, memory: bool, rehearse: bool) -> Result<Phase> {
+    pub async fn save_and_stop(&self, locked: &mut LockedSandbox, memory: bool, test_restore: bool) -> Result<Phase> {
         locked.guest()?;
         self.admission.admit_capture()?;
         locked.begin(State::Pausing);
         locked.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
         let paused =
-            match self.take(locked, CaptureOptions { memory, stop: true, rehearse, step: false, idle: false }).await {
+            match self.take(locked, CaptureOptions { memory, stop: true, test_restore, step: false, idle: false }).await {
                 Ok(snapshot) => self.record_pause(locked, snapshot).await,
                 Err(error) => Err(error),
             };
         if paused.is_err() {
-            self.carry_on(locked).await;
+            self.reopen_link(locked).await;
         }
         paused
     }
@@ -89,13 +90,13 @@ impl Guests {
             self.snapshots.keep(manifest)
         });
         guest.stored = self.snapshots.storage.hold(guest.instance.holds());
-        if options.memory { taken.map_err(blame_memory) } else { taken }
+        if options.memory { taken.map_err(suggest_without_memory) } else { taken }
     }
 
     /// If the pause cannot be made durable, the stopped guest is set running again.
     async fn record_pause(&self, locked: &mut LockedSandbox, snapshot: Arc<Snapshot>) -> Result<Phase> {
         let paused = Phase::Paused { snapshot: snapshot.clone(), own: true };
-        let record = StoredSandbox { setup: locked.life.setup.clone(), phase: paused.stored() };
+        let record = StoredSandbox { setup: locked.state.setup.clone(), phase: paused.stored() };
         let recorded = async {
             self.snapshots.storage.sync(&snapshot.stored).await?;
             self.journal.save(SANDBOXES, locked.sandbox.id.as_str(), &record).await?;
@@ -109,7 +110,7 @@ impl Guests {
     }
 
     /// Lets requests reach a guest that runs on after a capture.
-    async fn carry_on(&self, locked: &mut LockedSandbox) {
+    async fn reopen_link(&self, locked: &mut LockedSandbox) {
         let link = locked.sandbox.link.clone();
         let Ok(guest) = locked.guest() else { return };
         if let Err(error) = link.attach(guest.instance.dialer(), &wake(&*guest.instance)).await {

@@ -21,7 +21,7 @@ pub fn has_kind(error: &anyhow::Error, kind: ErrorKind) -> bool {
 }
 
 /// Marks a failure to save or restore processes, unless it was for lack of room or the sandbox has gone.
-pub fn blame_memory(error: anyhow::Error) -> anyhow::Error {
+pub fn suggest_without_memory(error: anyhow::Error) -> anyhow::Error {
     let error = for_caller(error);
     match error.kind {
         ErrorKind::Exhausted | ErrorKind::NotRunning => error.into(),

@@ -119,7 +119,7 @@ impl Guests {
         let mut running = self.table.active();
         running.retain(|sandbox| sandbox.state() == State::Running);
         let measure = |sandbox: Arc<Sandbox>| {
-            let size_mib = self.admission.gauge.size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
+            let size_mib = self.admission.memory_reader.size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
             (sandbox, size_mib)
         };
         let mut sized: Vec<_> = running.into_iter().map(measure).collect();
@@ -171,7 +171,7 @@ impl Guests {
         let is_slowed = self.backend.kind() == BackendKind::Container && cgroup.slow_down().is_ok();
         let paused = self.save_and_stop(&mut locked, true, false).await;
         if is_slowed {
-            let _ = cgroup.speed_up(locked.life.setup.machine.cpus);
+            let _ = cgroup.speed_up(locked.state.setup.machine.cpus);
         }
         let paused = paused?;
         *sandbox.evicted_at.lock() = Some(Instant::now());
@@ -191,8 +191,9 @@ impl Guests {
         let Some(waited) = locked.sandbox.evicted_for() else { return Ok(()) };
         let _waking = self.evictions.waking.lock().await;
         let is_overdue = waited > PATIENCE && locked.sandbox.requests.is_open();
-        let (frozen, mut tried) = (FrozenGuests::default(), HashSet::new());
-        let wanted_mib = match &locked.life.phase {
+        let frozen = FrozenGuests::default();
+        let mut tried = HashSet::new();
+        let wanted_mib = match &locked.state.phase {
             Phase::Paused { snapshot, .. } => self.snapshots.memory_parts_mib(snapshot).await?,
             _ => 0,
         };
@@ -214,15 +215,15 @@ impl Guests {
     }
 
     async fn has_memory_to_wake(&self, locked: &LockedSandbox) -> Result<bool> {
-        let Phase::Paused { snapshot, .. } = &locked.life.phase else { return Ok(true) };
-        self.has_memory_for(snapshot, locked.life.setup.machine).await
+        let Phase::Paused { snapshot, .. } = &locked.state.phase else { return Ok(true) };
+        self.has_memory_for(snapshot, locked.state.setup.machine).await
     }
 
     async fn wake_evicted(self: &Arc<Self>, locked: &mut LockedSandbox) -> Result<()> {
         let sandbox = locked.sandbox.clone();
         self.resume_paused(locked, Resume { sandbox: sandbox.id.clone(), boot: false, machine: None }).await?;
         sandbox.requests.touch();
-        locked.settle();
+        locked.publish_status();
         Ok(())
     }
 

@@ -102,7 +102,7 @@ impl<'a> Exports<'a> {
         };
         let holds = manifest.holds();
         let _claimed = storage.claim(holds.clone()).await;
-        storage.integrity.mend(&holds, self.transfer(holds.clone(), download)).await?;
+        storage.integrity.repair_with(&holds, self.transfer(holds.clone(), download)).await?;
         Ok(self.snapshots.keep(manifest))
     }
 

@@ -31,7 +31,7 @@ pub struct Guests {
 
 impl Guests {
     pub async fn save(&self, locked: &LockedSandbox) -> Result<()> {
-        let record = StoredSandbox { setup: locked.life.setup.clone(), phase: locked.life.phase.stored() };
+        let record = StoredSandbox { setup: locked.state.setup.clone(), phase: locked.state.phase.stored() };
         self.journal.save(SANDBOXES, locked.sandbox.id.as_str(), &record).await
     }
 

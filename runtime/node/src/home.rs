@@ -44,7 +44,8 @@ impl Layout {
     }
 
     pub(crate) fn note_backend(&self, backend: BackendKind) {
-        let (path, note) = (self.backend_note(), format!("{backend}\n"));
+        let path = self.backend_note();
+        let note = format!("{backend}\n");
         if !fs::read_to_string(&path).is_ok_and(|noted| noted == note)
             && let Err(error) = fs::write(&path, note)
         {

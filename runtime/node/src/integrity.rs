@@ -151,7 +151,7 @@ impl Integrity {
     }
 
     /// Runs `fetch`, which brings what is missing of `holds`, with whatever is damaged out of its way.
-    pub async fn mend<T>(&self, holds: &Holds, fetch: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn repair_with<T>(&self, holds: &Holds, fetch: impl Future<Output = Result<T>>) -> Result<T> {
         if self.check(holds).await?.is_empty() {
             return fetch.await;
         }
@@ -165,12 +165,13 @@ impl Integrity {
         for (fault, aside) in damaged.iter().filter(|(fault, _)| !fault.path.exists()) {
             fs::rename(aside, &fault.path)?;
         }
-        let (fetched, left) = (fetched?, self.check(holds).await?);
+        let fetched = fetched?;
+        let left = self.check(holds).await?;
         if let Some(fault) = left.first() {
             bail!("{fault}, even after it was fetched again: remove any file of that name in the `cache-dir`");
         }
         let store = self.store.clone();
-        spawn_blocking(move || damaged.iter().try_for_each(|(fault, aside)| retire(&store, fault, aside))).await??;
+        spawn_blocking(move || damaged.iter().try_for_each(|(fault, aside)| remove_damaged_copy(&store, fault, aside))).await??;
         Ok(fetched)
     }
 
@@ -182,7 +183,8 @@ impl Integrity {
     async fn read(&self, entry: Arc<Entry>, reading: Reading) -> Result<()> {
         let _reading = entry.reading.lock().await;
         let before = entry.record.lock().clone();
-        let (store, examined) = (self.store.clone(), entry.clone());
+        let store = self.store.clone();
+        let examined = entry.clone();
         spawn_blocking(move || examined.examine(&store, reading)).await??;
         let after = entry.record.lock().clone();
         if after == before || !self.is_current(&entry) {
@@ -282,7 +284,7 @@ fn faults(entries: &[Arc<Entry>]) -> Vec<Fault> {
 }
 
 /// Removes a damaged copy. The block server may have a layer's open, so that is first given the right bytes.
-fn retire(store: &LayerStore, fault: &Fault, aside: &Path) -> io::Result<()> {
+fn remove_damaged_copy(store: &LayerStore, fault: &Fault, aside: &Path) -> io::Result<()> {
     match &fault.item {
         _ if !aside.exists() => Ok(()),
         Item::Part(_) => fs::remove_dir_all(aside),

@@ -9,7 +9,7 @@ use aenv_node_api::{Configure, Resume, SandboxStatus, Start, State, VolumeId};
 use aenv_wire::init::{Init, Wake};
 use anyhow::Result;
 
-use crate::error::{blame_memory, has_kind};
+use crate::error::{suggest_without_memory, has_kind};
 use crate::guests::Guests;
 use crate::journal::SANDBOXES;
 use crate::sandbox::{Guest, LockedSandbox, Phase, Setup, StoredSandbox};
@@ -44,7 +44,7 @@ impl Guests {
         if launched.is_err() {
             self.table.remove(&mut locked);
         }
-        launched.map(|()| locked.settle())
+        launched.map(|()| locked.publish_status())
     }
 
     pub async fn resume(self: &Arc<Self>, request: Resume) -> Result<SandboxStatus> {
@@ -57,11 +57,11 @@ impl Guests {
             }
             self.resume_paused(&mut locked, request).await?;
         }
-        Ok(locked.settle())
+        Ok(locked.publish_status())
     }
 
     pub async fn resume_paused(self: &Arc<Self>, locked: &mut LockedSandbox, request: Resume) -> Result<()> {
-        let Phase::Paused { snapshot, own } = &locked.life.phase else { return locked.guest().map(drop) };
+        let Phase::Paused { snapshot, own } = &locked.state.phase else { return locked.guest().map(drop) };
         let snapshot = snapshot.clone();
         let own = *own;
         let subject = format!("the snapshot of sandbox {}", request.sandbox);
@@ -73,14 +73,14 @@ impl Guests {
             locked.sandbox.detach(Detach::Paused);
             return Err(error);
         }
-        let Setup { machine, identity, defaults, .. } = locked.life.setup.clone();
+        let Setup { machine, identity, defaults, .. } = locked.state.setup.clone();
         let remembers = own && !request.boot && snapshot.manifest.memory.is_some();
         let init = if remembers { Init::default() } else { Init { identity, defaults, ..Init::default() } };
-        locked.life.setup.machine = request.machine.unwrap_or(machine);
+        locked.state.setup.machine = request.machine.unwrap_or(machine);
         let failed = Phase::Paused { snapshot: snapshot.clone(), own };
         let launched = self.launch(locked, &snapshot, request.boot, init, failed).await;
         if launched.is_err() {
-            locked.life.setup.machine = machine;
+            locked.state.setup.machine = machine;
         }
         launched
     }
@@ -93,10 +93,10 @@ impl Guests {
         let paused = || Phase::Paused { snapshot: snapshot.clone(), own: false };
         let record = StoredSandbox { setup: setup(&request), phase: paused().stored() };
         self.journal.save(SANDBOXES, request.sandbox.as_str(), &record).await?;
-        locked.life.setup = record.setup;
+        locked.state.setup = record.setup;
         locked.leave(paused()).await?;
         self.launch(&mut locked, &snapshot, request.boot, request.init, paused()).await?;
-        Ok(locked.settle())
+        Ok(locked.publish_status())
     }
 
     pub async fn configure(self: &Arc<Self>, request: Configure) -> Result<SandboxStatus> {
@@ -106,14 +106,14 @@ impl Guests {
         let changed = self.change(&mut locked, request).await;
         // Whatever was done before a failure stands.
         let saved = self.save(&locked).await;
-        changed.and(saved).map(|()| locked.settle())
+        changed.and(saved).map(|()| locked.publish_status())
     }
 
     async fn change(&self, locked: &mut LockedSandbox, request: Configure) -> Result<()> {
         let mut init = request.init;
         if let Some(network) = request.network {
             locked.guest()?.launch.net.set_policy(&network).await?;
-            locked.life.setup.network = network;
+            locked.state.setup.network = network;
         }
         if let Some(mounts) = request.mounts {
             let guest = locked.guest()?;
@@ -121,7 +121,7 @@ impl Guests {
             guest.instance.set_mounts(volumes.clone()).await?;
             guest.launch.mounts = volumes;
             init.get_or_insert_default().wake = wake(&*guest.instance).wake;
-            locked.life.setup.mounts = mounts;
+            locked.state.setup.mounts = mounts;
         }
         let Some(init) = init else { return Ok(()) };
         if let Some(identity) = &init.identity {
@@ -136,7 +136,7 @@ impl Guests {
             }
             return Err(error.into());
         }
-        let setup = &mut locked.life.setup;
+        let setup = &mut locked.state.setup;
         setup.identity = init.identity.or(setup.identity.take());
         setup.defaults = init.defaults.or(setup.defaults.take());
         Ok(())
@@ -168,16 +168,16 @@ impl Guests {
         let boot = boot || snapshot.manifest.memory.is_none();
         // With commands to run, the fault may as well be theirs.
         let is_only_restored = !boot && init.run.is_empty();
-        let blame = |error| if is_only_restored { blame_memory(error) } else { error };
+        let blame = |error| if is_only_restored { suggest_without_memory(error) } else { error };
         let launched = async {
-            locked.life.phase = Phase::Running(self.start_guest(locked, snapshot, boot).await?);
-            match introduce(locked, init.clone()).await {
+            locked.state.phase = Phase::Running(self.start_guest(locked, snapshot, boot).await?);
+            match initialize_guest(locked, init.clone()).await {
                 // A guest that never answered has done nothing, and its snapshot is unchanged.
                 Err(error) if has_kind(&error, ErrorKind::NeverAnswered) => {
                     tracing::warn!(sandbox = %locked.sandbox.id, "starting a guest once more: {error:#}");
                     locked.leave(Phase::Stopped(error.to_string())).await?;
-                    locked.life.phase = Phase::Running(self.start_guest(locked, snapshot, boot).await?);
-                    introduce(locked, init).await.map_err(blame)?;
+                    locked.state.phase = Phase::Running(self.start_guest(locked, snapshot, boot).await?);
+                    initialize_guest(locked, init).await.map_err(blame)?;
                 }
                 introduced => introduced.map_err(blame)?,
             }
@@ -205,7 +205,7 @@ impl Guests {
 
     async fn start_guest(&self, locked: &LockedSandbox, snapshot: &Snapshot, boot: bool) -> Result<Guest> {
         let id = &locked.sandbox.id;
-        let setup = &locked.life.setup;
+        let setup = &locked.state.setup;
         let mounts = self.volume_mounts(&setup.mounts)?;
         let reservation = self.reserve(snapshot, setup.machine, boot, locked.sandbox.is_evicted()).await?;
         // A resume that is refused is tried again and again, and the sandbox is paused until one is not.
@@ -217,7 +217,7 @@ impl Guests {
             Launch { sandbox: id.clone(), manifest: snapshot.manifest.clone(), machine: setup.machine, net, mounts };
         let started = match boot {
             true => self.backend.boot(launch.clone()).await,
-            false => self.backend.restore(launch.clone()).await.map_err(blame_memory),
+            false => self.backend.restore(launch.clone()).await.map_err(suggest_without_memory),
         };
         match started {
             Ok(instance) => {
@@ -232,7 +232,7 @@ impl Guests {
     }
 }
 
-async fn introduce(locked: &mut LockedSandbox, mut init: Init) -> Result<()> {
+async fn initialize_guest(locked: &mut LockedSandbox, mut init: Init) -> Result<()> {
     let link = locked.sandbox.link.clone();
     let instance = &*locked.guest()?.instance;
     if let Some(identity) = &init.identity {

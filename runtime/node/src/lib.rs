@@ -23,7 +23,7 @@ mod journal;
 mod launch;
 mod memory;
 mod moves;
-mod patrol;
+mod sampling;
 mod pressure;
 mod published;
 mod recovery;
@@ -55,7 +55,7 @@ use crate::guests::Guests;
 pub use crate::host::{Host, Layout};
 use crate::journal::Journal;
 pub use crate::journal::read_manifests;
-use crate::memory::Gauge;
+use crate::memory::MemoryReader;
 pub use crate::moves::Exported;
 use crate::snapshots::Snapshots;
 use crate::table::Table;
@@ -108,7 +108,7 @@ impl LocalNode {
         let images = Images::new(host.store.clone(), config.images)?;
         let snapshots = Arc::new(Snapshots::new(host.clone(), backend.clone(), platform, images, journal.clone()));
         let guests = Arc::new(Guests {
-            admission: Admission::new(config.capacity, &host.home, Gauge::new(&host.cgroups)),
+            admission: Admission::new(config.capacity, &host.home, MemoryReader::new(&host.cgroups)),
             evictions: Evictions::default(),
             snapshots: snapshots.clone(),
             volumes: Volumes::open(layout.volumes(), config.volume_size)?,
@@ -129,7 +129,7 @@ impl LocalNode {
             });
         }
         let stopping = CancellationToken::new();
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(patrol::patrol(guests.clone(), config.hang_timeout)));
+        tokio::spawn(stopping.clone().run_until_cancelled_owned(sampling::sample_forever(guests.clone(), config.hang_timeout)));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(pressure::watch_memory(guests.clone())));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(guests.clone().watch_evicted()));
         Ok(Self(Arc::new(Shared { info, guests, snapshots, min_free_bytes: config.min_free_bytes, stopping })))

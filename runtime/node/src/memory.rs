@@ -33,7 +33,7 @@ const V2: Names = Names {
     reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
 };
 
-pub struct Gauge {
+pub struct MemoryReader {
     names: &'static Names,
     /// The parent of the home's guests.
     guests: PathBuf,
@@ -41,7 +41,7 @@ pub struct Gauge {
     server: Vec<PathBuf>,
 }
 
-impl Gauge {
+impl MemoryReader {
     pub fn new(cgroups: &Cgroups) -> Self {
         let is_unified = Cgroups::host_is_unified();
         let guests = cgroups.get("").directory("memory");

@@ -69,11 +69,11 @@ impl LocalNode {
     pub async fn export_paused(&self, id: SandboxId) -> aenv_model::Result<Exported> {
         self.run(|node| async move {
             let locked = node.guests.table.lock(&id).await?;
-            let Phase::Paused { snapshot, own } = &locked.life.phase else {
+            let Phase::Paused { snapshot, own } = &locked.state.phase else {
                 return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is not paused")));
             };
             let snapshot = snapshot.clone();
-            let paused = Some((locked.life.setup.clone(), *own));
+            let paused = Some((locked.state.setup.clone(), *own));
             // It may be resumed elsewhere from now on, so it must not wake here.
             locked.sandbox.detach(Detach::Paused);
             drop(locked);

@@ -53,13 +53,13 @@ impl FrozenGuests {
         loop {
             for sandbox in guests.table.active().into_iter().filter(|sandbox| sandbox.state() == State::Running) {
                 let cgroup = guests.host.cgroups.get(sandbox.id.as_str());
-                let charged_mib = guests.admission.gauge.charged_mib(&cgroup);
+                let charged_mib = guests.admission.memory_reader.charged_mib(&cgroup);
                 let before_mib = *first_seen_mib.entry(sandbox.id.clone()).or_insert(charged_mib);
                 if charged_mib < before_mib + GROWTH_MIB {
                     continue;
                 }
                 let Some(locked) = sandbox.try_lock() else { continue };
-                let Phase::Running(_) = locked.life.phase else { continue };
+                let Phase::Running(_) = locked.state.phase else { continue };
                 let Ok(()) = cgroup.begin_freezing() else { continue };
                 self.0.lock().insert(sandbox.id.clone(), Frozen { _thaw: Thaw(cgroup), locked });
             }
@@ -76,7 +76,7 @@ pub async fn watch_memory(guests: Arc<Guests>) {
             let is_relieved = tokio::select! {
                 biased;
                 never = frozen.freeze_those_that_grow(&guests) => match never {},
-                is_relieved = relieve(&guests, &frozen) => is_relieved,
+                is_relieved = free_memory(&guests, &frozen) => is_relieved,
             };
             drop(frozen);
             if !is_relieved {
@@ -94,7 +94,7 @@ fn is_short_of_memory(guests: &Guests) -> bool {
     guests.admission.guests() > 1 && guests.admission.headroom_mib() == 0
 }
 
-async fn relieve(guests: &Arc<Guests>, frozen: &FrozenGuests) -> bool {
+async fn free_memory(guests: &Arc<Guests>, frozen: &FrozenGuests) -> bool {
     let mut tried = HashSet::new();
     loop {
         guests.backend.release_caches();

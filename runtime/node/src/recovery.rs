@@ -66,7 +66,7 @@ async fn adopt(
     network: NetRecord,
     record: serde_json::Value,
 ) -> Result<Guest> {
-    let setup = &locked.life.setup;
+    let setup = &locked.state.setup;
     // A volume may have been deleted since it was mounted.
     let mounts = setup.mounts.chunks(1).flat_map(|mount| guests.volume_mounts(mount)).flatten().collect();
     let net = Arc::new(guests.host.networks.adopt(&network, &setup.network).await?);
@@ -92,9 +92,10 @@ async fn adopt(
 
 /// In the background, so that one slow guest holds up no other: its own requests wait for the link.
 fn reconnect(guests: &Arc<Guests>, mut locked: LockedSandbox, guest: Guest) {
-    let (dialer, init) = (guest.instance.dialer(), wake(&*guest.instance));
-    locked.life.phase = Phase::Running(guest);
-    locked.settle();
+    let dialer = guest.instance.dialer();
+    let init = wake(&*guest.instance);
+    locked.state.phase = Phase::Running(guest);
+    locked.publish_status();
     guests.watch(&mut locked);
     let operations = guests.operations.clone();
     let guests = guests.clone();

@@ -17,7 +17,8 @@ impl Shared {
     }
 
     pub(crate) async fn make_room(&self) -> Result<()> {
-        let (store, lacking) = (self.guests.host.store.clone(), self.shortfall()?);
+        let store = self.guests.host.store.clone();
+        let lacking = self.shortfall()?;
         if lacking > 0 {
             spawn_blocking(move || store.shrink_cache(lacking, CACHE_FLOOR)).await??;
         }

@@ -35,7 +35,7 @@ pub struct Sandbox {
     shown: Mutex<Shown>,
     changes: Arc<Mutex<Changes>>,
     /// A fair lock, so operations happen in the order that they were asked for.
-    life: Arc<tokio::sync::Mutex<Life>>,
+    state: Arc<tokio::sync::Mutex<SandboxState>>,
 }
 
 struct Shown {
@@ -43,7 +43,7 @@ struct Shown {
     state_since: Instant,
 }
 
-pub struct Life {
+pub struct SandboxState {
     pub setup: Setup,
     pub phase: Phase,
     /// It has left the table, and its id may be another's.
@@ -112,7 +112,7 @@ impl Phase {
 /// The right to change a sandbox. When it is dropped, the sandbox's status shows how it was left.
 pub struct LockedSandbox {
     pub sandbox: Arc<Sandbox>,
-    pub life: OwnedMutexGuard<Life>,
+    pub state: OwnedMutexGuard<SandboxState>,
 }
 
 impl Sandbox {
@@ -132,7 +132,7 @@ impl Sandbox {
         changes.lock().publish(&mut status);
         let owner = setup.owner.clone();
         let phase = Phase::Stopped("it never started".into());
-        let life = Arc::new(tokio::sync::Mutex::new(Life { setup, phase, is_removed: false }));
+        let state = Arc::new(tokio::sync::Mutex::new(SandboxState { setup, phase, is_removed: false }));
         let sandbox = Arc::new(Self {
             id,
             owner,
@@ -143,17 +143,17 @@ impl Sandbox {
             limits_hit: Mutex::default(),
             shown: Mutex::new(Shown { status, state_since: Instant::now() }),
             changes,
-            life: life.clone(),
+            state: state.clone(),
         });
-        LockedSandbox { sandbox, life: life.try_lock_owned().expect("nobody else has it yet") }
+        LockedSandbox { sandbox, state: state.try_lock_owned().expect("nobody else has it yet") }
     }
 
     pub async fn lock(self: &Arc<Self>) -> LockedSandbox {
-        LockedSandbox { life: self.life.clone().lock_owned().await, sandbox: self.clone() }
+        LockedSandbox { state: self.state.clone().lock_owned().await, sandbox: self.clone() }
     }
 
     pub fn try_lock(self: &Arc<Self>) -> Option<LockedSandbox> {
-        Some(LockedSandbox { life: self.life.clone().try_lock_owned().ok()?, sandbox: self.clone() })
+        Some(LockedSandbox { state: self.state.clone().try_lock_owned().ok()?, sandbox: self.clone() })
     }
 
     pub fn status(&self) -> SandboxStatus {
@@ -162,7 +162,7 @@ impl Sandbox {
 
     /// As [`Self::status`], with the limits that have been noted since it was published.
     pub fn current_status(self: &Arc<Self>) -> SandboxStatus {
-        self.try_lock().map_or_else(|| self.status(), |locked| locked.settle())
+        self.try_lock().map_or_else(|| self.status(), |locked| locked.publish_status())
     }
 
     pub fn state(&self) -> State {
@@ -204,20 +204,20 @@ impl LockedSandbox {
     }
 
     /// Shows what the sandbox is now, and gives that.
-    pub fn settle(&self) -> SandboxStatus {
+    pub fn publish_status(&self) -> SandboxStatus {
         self.show(|status| {
-            status.machine = self.life.setup.machine;
-            status.reported_state = match &self.life.phase {
+            status.machine = self.state.setup.machine;
+            status.reported_state = match &self.state.phase {
                 Phase::Running(_) => State::Running,
                 Phase::Paused { .. } => State::Paused,
                 Phase::Stopped(_) => State::Stopped,
             };
-            status.has_memory = match &self.life.phase {
+            status.has_memory = match &self.state.phase {
                 Phase::Running(_) => true,
                 Phase::Paused { snapshot, .. } => snapshot.manifest.memory.is_some(),
                 Phase::Stopped(_) => false,
             };
-            status.cause = match &self.life.phase {
+            status.cause = match &self.state.phase {
                 Phase::Stopped(cause) => Some(cause.clone()),
                 _ => None,
             };
@@ -230,7 +230,7 @@ impl LockedSandbox {
         change(&mut status);
         status.is_evicted = self.sandbox.is_evicted();
         status.limits_hit = self.sandbox.limits_hit();
-        if status == shown.status || self.life.is_removed {
+        if status == shown.status || self.state.is_removed {
             return status;
         }
         status.passed = None;
@@ -246,7 +246,7 @@ impl LockedSandbox {
 
     pub fn guest(&mut self) -> Result<&mut Guest> {
         let id = &self.sandbox.id;
-        match &mut self.life.phase {
+        match &mut self.state.phase {
             Phase::Running(guest) => Ok(guest),
             Phase::Paused { .. } => Err(refuse(ErrorKind::NotRunning, format!("sandbox {id} is paused"))),
             Phase::Stopped(cause) => Err(refuse(ErrorKind::NotRunning, format!("sandbox {id} has stopped: {cause}"))),
@@ -261,7 +261,7 @@ impl LockedSandbox {
 
     /// As [`Self::leave`], but requests and streams go on waiting.
     pub async fn end_guest(&mut self, next: Phase) -> Result<()> {
-        let Phase::Running(guest) = std::mem::replace(&mut self.life.phase, next) else { return Ok(()) };
+        let Phase::Running(guest) = std::mem::replace(&mut self.state.phase, next) else { return Ok(()) };
         drop(guest.watcher);
         let killed = guest.instance.kill().await;
         if killed.is_err() {
@@ -275,6 +275,6 @@ impl LockedSandbox {
 
 impl Drop for LockedSandbox {
     fn drop(&mut self) {
-        self.settle();
+        self.publish_status();
     }
 }

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use walkdir::WalkDir;
 
-use crate::error::{blame_memory, refuse};
+use crate::error::{suggest_without_memory, refuse};
 use crate::host::Host;
 use crate::journal::{Journal, SNAPSHOTS};
 use crate::storage::{Storage, StorageRef};
@@ -109,7 +109,7 @@ impl Snapshots {
             let holds = Holds { layers: found.image.layers.clone(), parts: Vec::new() };
             let claimed = self.storage.claim(holds.clone()).await;
             let fetch = async { anyhow::Ok(self.images.fetch(found, &progress).await?) };
-            self.storage.integrity.mend(&holds, fetch).await.map(|image| (image, claimed))
+            self.storage.integrity.repair_with(&holds, fetch).await.map(|image| (image, claimed))
         };
         let cut_short = || refuse(ErrorKind::Internal, "the server is stopping");
         let (image, _claimed) = stopping.run_until_cancelled(import).await.ok_or_else(cut_short)??;
@@ -141,7 +141,7 @@ impl Snapshots {
         let captured = snapshot.manifest.memory.as_ref().filter(|_| !boot).and_then(|memory| memory.platform.as_ref());
         let Some(why) = captured.and_then(|captured| self.platform.mismatch(captured)) else { return Ok(()) };
         let message = format!("its memory cannot be restored, as this host {why}: use another, or build it again");
-        Err(blame_memory(refuse(ErrorKind::Invalid, message)))
+        Err(suggest_without_memory(refuse(ErrorKind::Invalid, message)))
     }
 
     /// With `boot`, only its files matter. `subject` names it in the error.

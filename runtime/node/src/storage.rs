@@ -103,7 +103,8 @@ impl Storage {
 
     /// Makes what is held safe against a power cut, and gives what is new of it a checksum meanwhile.
     pub async fn sync(&self, held: &StorageRef) -> Result<()> {
-        let (mut layers, mut trees) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut trees = Vec::new();
         let unsynced: Vec<_> = items(&held.holds).filter(|item| !self.counts.lock().synced.contains(item)).collect();
         for item in &unsynced {
             match item {
@@ -128,7 +129,8 @@ impl Storage {
             return;
         }
         let _removing = self.removals.read().await;
-        let (mut layers, mut parts) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut parts = Vec::new();
         for item in self.counts.lock().unheld.drain() {
             match item {
                 Item::Layer(layer) => layers.push(layer),
@@ -138,7 +140,8 @@ impl Storage {
         let unheld = Holds { layers, parts };
         tokio::join!(self.backend.forget(&unheld), self.integrity.forget(&unheld));
         let Holds { layers, parts } = unheld;
-        let (store, folder) = (self.store.clone(), self.parts.clone());
+        let store = self.store.clone();
+        let folder = self.parts.clone();
         let remove = move || {
             let outcomes = layers.iter().map(|layer| store.remove(layer));
             for error in outcomes.chain(parts.iter().map(|part| folder.remove(part))).filter_map(Result::err) {

@@ -74,7 +74,7 @@ impl Table {
 
     pub fn remove(&self, locked: &mut LockedSandbox) {
         let id = &locked.sandbox.id;
-        locked.life.is_removed = true;
+        locked.state.is_removed = true;
         let mut by_id = self.by_id.write();
         by_id.remove(id);
         let mut changes = self.changes.lock();
@@ -88,7 +88,7 @@ impl Table {
 
     pub async fn lock(&self, id: &SandboxId) -> Result<LockedSandbox> {
         let locked = self.find(id)?.lock().await;
-        if locked.life.is_removed { Err(not_found(id)) } else { Ok(locked) }
+        if locked.state.is_removed { Err(not_found(id)) } else { Ok(locked) }
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {

@@ -20,7 +20,7 @@ pub async fn verify(guests: &Guests) -> Result<Verified> {
     let snapshots: Vec<_> = guests.snapshots.all().into_iter().map(|(id, it)| (id, set(it.manifest.holds()))).collect();
     let mut sandboxes = Vec::new();
     for sandbox in guests.table.all() {
-        let holds = match &sandbox.lock().await.life.phase {
+        let holds = match &sandbox.lock().await.state.phase {
             Phase::Running(guest) => guest.instance.holds(),
             Phase::Paused { snapshot, .. } => snapshot.manifest.holds(),
             Phase::Stopped(_) => continue,

@@ -113,7 +113,8 @@ impl Layers {
         if whole == data.len() {
             return self.upper.write(data, offset);
         }
-        let (mut sectors, start) = (vec![0; whole], offset - lead as u64);
+        let mut sectors = vec![0; whole];
+        let start = offset - lead as u64;
         for edge in [0, whole - SECTOR as usize] {
             self.read(&mut sectors[edge..][..SECTOR as usize], start + edge as u64)?;
         }

@@ -30,7 +30,8 @@ impl Layer {
             return Err(corrupt(format!("{} bytes are too few for an overlaybd layer", source.len())));
         }
         let trailer_at = source.len() - HEADER_LEN;
-        let (header, trailer) = (read_header(&source, 0)?, read_header(&source, trailer_at)?);
+        let header = read_header(&source, 0)?;
+        let trailer = read_header(&source, trailer_at)?;
         if !header.is_leading() || !trailer.is_sealed_trailer() {
             return Err(corrupt("the layer was never sealed"));
         }

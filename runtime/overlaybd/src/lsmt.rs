@@ -117,8 +117,10 @@ pub(crate) fn encode_entries(extent: Extent, out: &mut Vec<u8>) {
 
 /// Gives nothing for padding. Data must lie between the header and `data_end`.
 pub(crate) fn decode_entry(entry: &[u8; ENTRY_LEN], data_end: u64) -> io::Result<Option<Extent>> {
-    let (low, high) = (u64::from_le_bytes(field(entry, 0)), u64::from_le_bytes(field(entry, 8)));
-    let (sector, len) = (low & PADDING, (low >> 50) * SECTOR);
+    let low = u64::from_le_bytes(field(entry, 0));
+    let high = u64::from_le_bytes(field(entry, 8));
+    let sector = low & PADDING;
+    let len = (low >> 50) * SECTOR;
     if sector == PADDING || len == 0 {
         return Ok(None);
     }

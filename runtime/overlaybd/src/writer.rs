@@ -47,7 +47,8 @@ impl<W: Write> LayerWriter<W> {
                 self.written += extent.len();
             }
             push_joined(&mut self.extents, extent);
-            (offset, data) = (extent.end, rest);
+            offset = extent.end;
+            data = rest;
         }
         Ok(())
     }
@@ -101,7 +102,8 @@ impl<W: Write> LayerWriter<W> {
 /// included, hides them. That is what a Firecracker Diff snapshot means. It moves the file's cursor.
 pub fn layer_from_sparse_file<W: Write>(file: &File, out: W) -> io::Result<W> {
     let mut writer = LayerWriter::new(out, LayerInfo::new(file.metadata()?.len()))?;
-    let (mut end, mut buf) = (0, Vec::new());
+    let mut end = 0;
+    let mut buf = Vec::new();
     loop {
         let start = match seek(file, SeekFrom::Data(end)) {
             Err(Errno::NXIO) => return writer.finish(),

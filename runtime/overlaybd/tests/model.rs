@@ -35,7 +35,8 @@ fn compressed(rng: &mut StdRng, bytes: &[u8], checksums: bool) -> Vec<u8> {
 fn some_layer(rng: &mut StdRng, model: &mut [u8]) -> Vec<u8> {
     let mut writer = LayerWriter::new(Vec::new(), LayerInfo::new(SIZE as u64 / 2)).unwrap();
     for slot in (0..SIZE / 2).step_by(8192) {
-        let (start, len) = (slot + 512 * rng.random_range(0..4), 512 * rng.random_range(0..13));
+        let start = slot + 512 * rng.random_range(0..4);
+        let len = 512 * rng.random_range(0..13);
         let bytes = some_bytes(rng, len);
         writer.write(start as u64, &bytes).unwrap();
         model[start..start + len].copy_from_slice(&bytes);

@@ -41,7 +41,8 @@ pub async fn sync(database: &Path, generation: Option<Generation>) -> io::Result
 /// Comes before anything opens the database, and makes it for a new home. `is_needed` says that the home holds things
 /// which only the database can account for.
 pub async fn check(database: &Path, is_needed: bool) -> Result<()> {
-    let (path, note_path) = (database.display(), note_path(database));
+    let path = database.display();
+    let note_path = note_path(database);
     let noted = noted(database);
     let found = inspect(database).await.map_err(|error| {
         anyhow!("{path} cannot be read ({error:#}). Nothing was deleted: put the file back from a backup")

@@ -32,7 +32,8 @@ pub struct Image {
 
 /// Makes an empty filesystem at `file`, durably. `scratch` is a folder to work in.
 pub fn format(file: &Path, mib: u64, scratch: &Path) -> io::Result<()> {
-    let (draft, tree) = (scratch.join("image"), scratch.join("tree"));
+    let draft = scratch.join("image");
+    let tree = scratch.join("tree");
     for (name, mode) in [(FILES, 0o777), (STAGING, 0o700)] {
         fs::create_dir_all(tree.join(name))?;
         fs::set_permissions(tree.join(name), fs::Permissions::from_mode(mode))?;
@@ -133,7 +134,8 @@ impl Image {
     /// Has ext4 hold back all its free blocks and write out what it has accepted, or hold back only its usual few.
     pub fn refuse_new_data(&self, refuse: bool) -> io::Result<()> {
         let top = File::open(&self.inside)?;
-        let (device, blocks) = (rustix::fs::fstat(&top)?.st_dev, rustix::fs::fstatvfs(&top)?.f_blocks);
+        let device = rustix::fs::fstat(&top)?.st_dev;
+        let blocks = rustix::fs::fstatvfs(&top)?.f_blocks;
         let number = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
         let name = fs::read_link(Path::new("/sys/dev/block").join(number))?;
         let setting = Path::new("/sys/fs/ext4").join(name.file_name().unwrap_or_default()).join("reserved_clusters");

@@ -90,7 +90,8 @@ impl Volumes {
 
     /// Makes an empty volume in which any user may write. One that exists is left as it is.
     pub async fn create(&self, volume: &VolumeId) -> Result<()> {
-        let (volumes, id) = (self.clone(), volume.clone());
+        let volumes = self.clone();
+        let id = volume.clone();
         let create = move || {
             let Image { file, shown, .. } = volumes.image(&id);
             if file.exists() || shown.exists() {
@@ -112,7 +113,8 @@ impl Volumes {
 
     /// Deletes a volume and its files. One that is already gone is no error.
     pub async fn delete(&self, volume: &VolumeId) -> Result<()> {
-        let (volumes, id) = (self.clone(), volume.clone());
+        let volumes = self.clone();
+        let id = volume.clone();
         let deleted = blocking(move || volumes.remove(&id)).await;
         deleted.map_err(|error| failure(&format!("deleting volume {volume}"), &error))
     }
@@ -132,7 +134,8 @@ impl Volumes {
     ///
     /// Only a volume that cannot be opened is an `Err`. Any other failure is a response, in E2B's form.
     pub async fn content(&self, volume: &VolumeId, request: Request<Body>) -> Result<Response<Body>> {
-        let (path, image) = (self.path(volume)?, self.mounted.lock().get(volume).cloned());
+        let path = self.path(volume)?;
+        let image = self.mounted.lock().get(volume).cloned();
         let open = || match &image {
             // An upload is renamed into place, which works only within one mount.
             Some(image) => Ok((File::open(image.files())?, Arc::new(File::open(image.staging())?))),

@@ -22,7 +22,8 @@ struct Fixture {
 impl Fixture {
     async fn new() -> Self {
         assert!(rustix::process::geteuid().is_root(), "giving files to a guest's users needs root");
-        let (home, id) = (tempfile::tempdir().unwrap(), VolumeId::random());
+        let home = tempfile::tempdir().unwrap();
+        let id = VolumeId::random();
         let volumes = Volumes::open(home.path().join("volumes"), VolumeSize::Unlimited).unwrap();
         volumes.create(&id).await.unwrap();
         Self { root: volumes.path(&id).unwrap(), home, volumes, id }

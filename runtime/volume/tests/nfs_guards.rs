@@ -69,7 +69,9 @@ impl Fixture {
     async fn connect(&self, sandbox: &SandboxId) -> Guest {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let (nfs, served, id) = (self.nfs.clone(), listener.accept().await.unwrap().0, sandbox.clone());
+        let nfs = self.nfs.clone();
+        let served = listener.accept().await.unwrap().0;
+        let id = sandbox.clone();
         tokio::spawn(async move { nfs.serve(served, id).await });
         Guest { stream, sandbox: sandbox.clone() }
     }
@@ -121,8 +123,10 @@ impl Guest {
 #[ignore = "needs root and a temporary folder that gives file handles"]
 async fn a_handle_works_only_for_a_sandbox_that_has_its_volume() {
     let server = Fixture::new();
-    let (mut both, mut first) = (server.guest(&server.volumes).await, server.guest(&server.volumes[..1]).await);
-    let (one, two) = (both.mount("/one").await.unwrap(), both.mount("/two").await.unwrap());
+    let mut both = server.guest(&server.volumes).await;
+    let mut first = server.guest(&server.volumes[..1]).await;
+    let one = both.mount("/one").await.unwrap();
+    let two = both.mount("/two").await.unwrap();
     assert_eq!((first.status(GETATTR, &[&one]).await, first.status(GETATTR, &[&two]).await), (0, STALE));
     for path in ["/two", "/", "/one/..", "/one/../two"] {
         assert_eq!(first.mount(path).await, Err(ACCES), "{path}");
@@ -133,7 +137,8 @@ async fn a_handle_works_only_for_a_sandbox_that_has_its_volume() {
         assert_eq!(first.status(GETATTR, &[&altered]).await, STALE, "byte {byte}");
     }
 
-    let (file, name) = (both.look_up(&one, "file").await.unwrap(), opaque("moved"));
+    let file = both.look_up(&one, "file").await.unwrap();
+    let name = opaque("moved");
     assert_eq!(both.status(RENAME, &[&one, &opaque("file"), &two, &name]).await, XDEV);
     assert_eq!(both.status(LINK, &[&file, &two, &name]).await, XDEV);
 
@@ -147,7 +152,8 @@ async fn a_handle_works_only_for_a_sandbox_that_has_its_volume() {
 #[ignore = "needs root and a temporary folder that gives file handles"]
 async fn no_name_or_link_leads_out_of_a_volume() {
     let server = Fixture::new();
-    let (outside, dir) = (server.home.path().join("outside"), &server.volumes[0].1);
+    let outside = server.home.path().join("outside");
+    let dir = &server.volumes[0].1;
     let before = outside.metadata().unwrap();
     symlink(&outside, dir.join("link")).unwrap();
     symlink("..", dir.join("up")).unwrap();
@@ -158,7 +164,8 @@ async fn no_name_or_link_leads_out_of_a_volume() {
         assert_eq!(guest.look_up(&root, name).await, Err(ACCES), "{name}");
         assert_eq!(guest.status(REMOVE, &[&root, &opaque(name)]).await, ACCES, "{name}");
     }
-    let (link, up) = (guest.look_up(&root, "link").await.unwrap(), guest.look_up(&root, "up").await.unwrap());
+    let link = guest.look_up(&root, "link").await.unwrap();
+    let up = guest.look_up(&root, "up").await.unwrap();
     assert!(guest.look_up(&up, "outside").await.is_err());
     assert_ne!(guest.status(READ, &[&link, &words(&[0, 0, 99])]).await, 0);
     let truncate = words(&[0, 0, 0, 1, 0, 0, 0, 0]);
@@ -176,7 +183,8 @@ async fn no_name_or_link_leads_out_of_a_volume() {
 #[ignore = "needs root and a temporary folder that gives file handles"]
 async fn of_two_forks_that_create_a_file_exclusively_only_one_wins() {
     let server = Fixture::new();
-    let (mut first, mut second) = (server.guest(&server.volumes).await, server.guest(&server.volumes).await);
+    let mut first = server.guest(&server.volumes).await;
+    let mut second = server.guest(&server.volumes).await;
     let create = [first.mount("/one").await.unwrap(), opaque("lock"), words(&[2, 1234, 56])].concat();
     assert_eq!(first.status(CREATE, &[&create]).await, 0);
     assert_eq!(second.status(CREATE, &[&create]).await, EXIST);

@@ -46,7 +46,8 @@ pub async fn make_dir(request: PathRequest, user: User) -> Result<Response> {
 
 pub async fn rename(request: MoveRequest, user: User) -> Result<Response> {
     answer(move || {
-        let (source, destination) = (user.resolve(&request.source), user.resolve(&request.destination));
+        let source = user.resolve(&request.source);
+        let destination = user.resolve(&request.destination);
         source.symlink_metadata().on("find", &source)?;
         make_parents(&destination, &user)?;
         match fs::rename(&source, &destination) {
@@ -66,7 +67,8 @@ pub async fn list_dir(request: ListDirRequest, user: User) -> Result<Response> {
         if !fs::metadata(&root).on("find", &root)?.is_dir() {
             return Err(not_a_directory(&root));
         }
-        let (accounts, mut entries) = (Accounts::read(), Vec::new());
+        let accounts = Accounts::read();
+        let mut entries = Vec::new();
         let mut levels = vec![children(&root).on("list", &root)?.into_iter()];
         while let Some(level) = levels.last_mut() {
             let Some(path) = level.next() else {

@@ -54,7 +54,8 @@ pub async fn download(head: &Head, user: User) -> Result<Response> {
             http::respond(status, CONTENT_TYPE, http::whole(bytes))
         }
         Content::Sized(mut file) => {
-            let (start, length) = (range.start, range.end - range.start);
+            let start = range.start;
+            let length = range.end - range.start;
             let body = blocking::produce(move |body| {
                 file.seek(SeekFrom::Start(start))?;
                 let copied = copy(file.take(length), body)?;

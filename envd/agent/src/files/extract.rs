@@ -158,7 +158,8 @@ impl Unpacker {
 
     /// `earlier` is where this entry has already gone, if two sources select it.
     fn place(&self, entry: &mut Entry<impl Read>, target: &Path, earlier: Option<&Path>) -> Result<()> {
-        let (uid, gid) = (Some(self.owner.uid), Some(self.owner.gid));
+        let uid = Some(self.owner.uid);
+        let gid = Some(self.owner.gid);
         let permissions = Permissions::from_mode(self.mode.map_or_else(|| entry.header().mode(), Ok).doing(READING)?);
         let kind = entry.header().entry_type();
         if kind.is_dir() {

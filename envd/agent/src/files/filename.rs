@@ -60,7 +60,9 @@ mod tests {
 
     #[test]
     fn each_client_has_only_its_own_escapes_undone() {
-        let (undici, httpx, go) = ("----formdata-undici-012345678901", "0a".repeat(16), "0a".repeat(30));
+        let undici = "----formdata-undici-012345678901";
+        let httpx = "0a".repeat(16);
+        let go = "0a".repeat(30);
         for (boundary, sent, meant) in [
             (undici, r"é%22%0A%09%20\\b\", "é\"\n%09%20\\\\b\\"),
             (&httpx, r"é%22%0A%09%20%0a%00%1B%\\", "é\"\n\t%20%0a%00%1B%\\"),

@@ -64,21 +64,21 @@ impl Upload {
         let boundary = multer::parse_boundary(content_type).map_err(malformed)?;
         let escaping = Escaping::of_boundary(&boundary);
         // multer buffers for as long as its input is ready, so it gets a chunk only once it has asked for one.
-        let hungry = AtomicBool::new(false);
+        let wants_chunk = AtomicBool::new(false);
         let chunks = futures_util::stream::poll_fn(|_| {
-            if !hungry.load(Ordering::Relaxed) {
+            if !wants_chunk.load(Ordering::Relaxed) {
                 return Poll::Pending;
             }
-            hungry.store(false, Ordering::Relaxed);
+            wants_chunk.store(false, Ordering::Relaxed);
             let mut chunk = Vec::with_capacity(CHUNK);
             let read = body.by_ref().take(CHUNK as u64).read_to_end(&mut chunk);
             Poll::Ready(read.map(|length| (length > 0).then_some(chunk)).transpose())
         });
         let mut parts = multer::Multipart::new(chunks, boundary);
         let mut files = Vec::new();
-        while let Some(mut part) = drive(parts.next_field(), &hungry)? {
+        while let Some(mut part) = drive(parts.next_field(), &wants_chunk)? {
             if part.name() != Some("file") {
-                while drive(part.chunk(), &hungry)?.is_some() {}
+                while drive(part.chunk(), &wants_chunk)?.is_some() {}
                 continue;
             }
             if self.path.is_some() && !files.is_empty() {
@@ -88,7 +88,7 @@ impl Upload {
             let quoted = disposition.and_then(|value| escaping.filename(str::from_utf8(value).ok()?));
             let named = quoted.or_else(|| part.file_name().map(str::to_owned));
             let (mut file, path) = self.create(self.path.as_deref().or(named.as_deref()))?;
-            while let Some(chunk) = drive(part.chunk(), &hungry)? {
+            while let Some(chunk) = drive(part.chunk(), &wants_chunk)? {
                 file.write_all(&chunk).on("write", &path)?;
             }
             files.push(self.describe(&path));
@@ -128,18 +128,19 @@ impl Upload {
     }
 
     fn describe(&self, path: &Path) -> Uploaded {
-        let (name, path) = (entry::name(path), path.to_string_lossy().into_owned());
+        let name = entry::name(path);
+        let path = path.to_string_lossy().into_owned();
         Uploaded { name, kind: "file".into(), path, metadata: self.metadata.clone() }
     }
 }
 
 /// Runs one of multer's futures on this thread, allowing it one more chunk each time that it stalls.
-fn drive<T>(future: impl Future<Output = multer::Result<T>>, hungry: &AtomicBool) -> Result<T> {
+fn drive<T>(future: impl Future<Output = multer::Result<T>>, wants_chunk: &AtomicBool) -> Result<T> {
     let mut future = pin!(future);
     for _ in 0..=MAX_PART_HEADER / CHUNK {
         match future.as_mut().poll(&mut task::Context::from_waker(Waker::noop())) {
             Poll::Ready(result) => return result.map_err(malformed),
-            Poll::Pending => hungry.store(true, Ordering::Relaxed),
+            Poll::Pending => wants_chunk.store(true, Ordering::Relaxed),
         }
     }
     Err(malformed("a boundary is missing"))

@@ -284,7 +284,9 @@ impl Follower {
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        let (watchers, watcher, number) = (self.watchers.clone(), self.watcher.clone(), self.number);
+        let watchers = self.watchers.clone();
+        let watcher = self.watcher.clone();
+        let number = self.number;
         let watcher_id = std::mem::take(&mut self.id);
         spawn_local(async move {
             watchers.clock.sleep_until(Some(watchers.clock.now() + GRACE)).await;

@@ -89,7 +89,7 @@ fn names_localhost(line: &str, address: &str) -> bool {
 /// Leaves a plain file that every user can read, whatever the image had there.
 fn write(path: &str, text: &str) -> Result<()> {
     let path = Path::new(path);
-    clear_the_way(path).on("replace", path)?;
+    remove_unless_plain_file(path).on("replace", path)?;
     // In place, which needs no new block on a full disk and makes ext4 flush nothing.
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let mut file = OpenOptions::new().write(true).create(true).custom_flags(flags).open(path).on("open", path)?;
@@ -98,7 +98,7 @@ fn write(path: &str, text: &str) -> Result<()> {
 }
 
 /// Images often have a link to a file that systemd would make, and some have one empty file under several names.
-fn clear_the_way(path: &Path) -> io::Result<()> {
+fn remove_unless_plain_file(path: &Path) -> io::Result<()> {
     let is_plain = |found: &Metadata| found.is_file() && found.nlink() == 1;
     match path.symlink_metadata() {
         Ok(found) if is_plain(&found) => Ok(()),

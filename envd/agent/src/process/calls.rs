@@ -29,7 +29,8 @@ pub fn start(agent: &Rc<Agent>, head: &Head, request: StartRequest) -> Result<Re
 pub fn connect(agent: &Agent, head: &Head, request: ConnectRequest) -> Result<Response> {
     agent.processes.apply(&request.marks);
     let command = agent.processes.running_or_ended(&request.process)?;
-    let (offset, end) = (request.offset.or(http::number(head, header::OFFSET)?), command.log.borrow().end());
+    let offset = request.offset.or(http::number(head, header::OFFSET)?);
+    let end = command.log.borrow().end();
     if let Some(offset) = offset.filter(|offset| *offset > end) {
         return Err(Failure::invalid(format!("offset {offset} is past the {end} bytes that the command has written")));
     }
@@ -85,10 +86,10 @@ pub async fn send_signal(agent: &Agent, request: SendSignalRequest) -> Result<Re
         number.ok_or_else(|| Failure::invalid("unknown signal: use SIGNAL_SIGTERM, SIGNAL_SIGKILL or a number"))?;
     match number {
         // Callers expect the processes to be gone at their next command.
-        libc::SIGKILL => command.lineage.kill().await,
-        libc::SIGTERM => command.lineage.signal(number),
+        libc::SIGKILL => command.tree.kill().await,
+        libc::SIGTERM => command.tree.signal(number),
         // As from a terminal, whose Ctrl-C and hang-up spare what was detached from it.
-        _ => command.lineage.signal_group(number),
+        _ => command.tree.signal_group(number),
     }
     Ok(http::json(&Empty {}))
 }

@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, mpsc};
 
-use super::lineage::Lineage;
+use super::tree::ProcessTree;
 use super::log::Log;
 use crate::clock::Clock;
 
@@ -38,7 +38,7 @@ pub struct Live {
 pub struct Command {
     /// Also its session's and its process group's id.
     pub pid: u32,
-    pub lineage: Lineage,
+    pub tree: ProcessTree,
     pub tag: Option<String>,
     pub has_terminal: bool,
     pub clock: Rc<Clock>,

@@ -18,7 +18,7 @@ use nix::unistd::{self, Gid, Uid};
 use tokio::io::Interest;
 
 use super::command::Descriptor;
-use super::lineage::Label;
+use super::tree::Label;
 use super::log::Channel;
 use crate::agent::Agent;
 use crate::error::{Context, Failure, Result};
@@ -163,7 +163,8 @@ fn connect_pipes(command: &mut std::process::Command, stdin: bool, user: &User) 
         fchown(&read, Some(user.uid), None)?;
         io::Result::Ok((read, write))
     };
-    let ((stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?);
+    let (stdout, their_stdout) = pipe()?;
+    let (stderr, their_stderr) = pipe()?;
     command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
     let mut input = None;
     if stdin {
@@ -206,7 +207,8 @@ fn child_setup(
     taken: Vec<u32>,
     label: Option<Label>,
 ) -> impl FnMut() -> io::Result<()> + Send + Sync + 'static {
-    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let uid = Uid::from_raw(user.uid);
+    let gid = Gid::from_raw(user.gid);
     let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
     move || {
         if taken.contains(&std::process::id()) {
@@ -215,7 +217,7 @@ fn child_setup(
         SigSet::empty().thread_set_mask()?;
         unistd::setsid()?;
         if let Some(label) = &label {
-            label.take_on();
+            label.label_self();
         }
         if has_terminal {
             // SAFETY: the call takes an integer, and descriptor 0 is the terminal.

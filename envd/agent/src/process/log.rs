@@ -30,11 +30,11 @@ pub enum Channel {
 
 /// One attachment of a reader. It lapses when the reader attaches again or is marked as gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lease(u64);
+pub struct AttachmentId(u64);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Presence {
-    Attached(Lease),
+    Attached(AttachmentId),
     Left { at: Duration, grace: Duration },
 }
 
@@ -84,7 +84,7 @@ pub struct Log {
     runs: VecDeque<(Channel, u64)>,
     /// Absent readers are in the order that they left.
     cursors: Vec<Cursor>,
-    leases: u64,
+    attachments: u64,
 }
 
 impl Log {
@@ -159,19 +159,19 @@ impl Log {
     }
 
     /// With no offset, takes over from the last reader to leave, or else joins the foremost one.
-    pub fn attach(&mut self, reader: Option<u64>, offset: Option<u64>) -> (Lease, u64) {
+    pub fn attach(&mut self, reader: Option<u64>, offset: Option<u64>) -> (AttachmentId, u64) {
         let same = self.cursors.iter().position(|cursor| reader.is_some() && cursor.reader == reader);
         let successor = |cursor: &Cursor| cursor.is_absent() && offset.is_none_or(|offset| offset <= cursor.offset);
         let replaced = same.or_else(|| self.cursors.iter().rposition(successor)).map(|at| self.cursors.remove(at));
         let foremost = self.cursors.iter().map(|cursor| cursor.offset).max();
         let offset = offset.or(replaced.map(|cursor| cursor.offset)).or(foremost).unwrap_or(0).min(self.end());
-        self.leases += 1;
-        self.cursors.push(Cursor { reader, offset, presence: Presence::Attached(Lease(self.leases)) });
-        (Lease(self.leases), offset)
+        self.attachments += 1;
+        self.cursors.push(Cursor { reader, offset, presence: Presence::Attached(AttachmentId(self.attachments)) });
+        (AttachmentId(self.attachments), offset)
     }
 
-    pub fn detach(&mut self, lease: Lease, now: Duration) {
-        if let Some(at) = self.cursors.iter().position(|cursor| cursor.presence == Presence::Attached(lease)) {
+    pub fn detach(&mut self, attachment: AttachmentId, now: Duration) {
+        if let Some(at) = self.cursors.iter().position(|cursor| cursor.presence == Presence::Attached(attachment)) {
             self.leave(at, now, self.grace);
         }
     }
@@ -197,8 +197,8 @@ impl Log {
     }
 
     /// The next piece for a reader. Its offset is the one that follows it.
-    pub fn read(&mut self, lease: Lease) -> Piece {
-        let Some(cursor) = self.cursors.iter_mut().find(|cursor| cursor.presence == Presence::Attached(lease)) else {
+    pub fn read(&mut self, attachment: AttachmentId) -> Piece {
+        let Some(cursor) = self.cursors.iter_mut().find(|cursor| cursor.presence == Presence::Attached(attachment)) else {
             return Piece::Lapsed;
         };
         let from = cursor.offset;
@@ -230,48 +230,48 @@ mod tests {
     #[test]
     fn channels_keep_their_order() {
         let mut log = Log::new(Keep::All, GRACE);
-        let (lease, _) = log.attach(None, None);
+        let (attachment, _) = log.attach(None, None);
         for (channel, text) in [(Channel::Stdout, "a"), (Channel::Stdout, "b"), (Channel::Stderr, "c")] {
             log.append(channel, text.as_bytes(), NOW);
         }
-        assert_eq!(log.read(lease), Piece::Output { channel: Channel::Stdout, bytes: b"ab".into(), offset: 2 });
-        assert_eq!(log.read(lease), Piece::Output { channel: Channel::Stderr, bytes: b"c".into(), offset: 3 });
-        assert_eq!(log.read(lease), Piece::CaughtUp { offset: 3 });
+        assert_eq!(log.read(attachment), Piece::Output { channel: Channel::Stdout, bytes: b"ab".into(), offset: 2 });
+        assert_eq!(log.read(attachment), Piece::Output { channel: Channel::Stderr, bytes: b"c".into(), offset: 3 });
+        assert_eq!(log.read(attachment), Piece::CaughtUp { offset: 3 });
     }
 
     #[test]
     fn an_absent_reader_holds_the_command_only_for_a_while() {
         let mut log = Log::new(Keep::All, GRACE);
-        let (lease, _) = log.attach(Some(1), None);
+        let (attachment, _) = log.attach(Some(1), None);
         assert_eq!(log.room(GRACE * 9), WINDOW);
-        log.detach(lease, NOW);
+        log.detach(attachment, NOW);
         fill(&mut log, CAPACITY, NOW);
         assert_eq!((log.room(NOW), log.next_expiry(NOW)), (0, Some(GRACE)));
         assert!(log.room(GRACE) > CAPACITY);
 
         fill(&mut log, 2048, GRACE);
-        let (lease, offset) = log.attach(Some(2), None);
+        let (attachment, offset) = log.attach(Some(2), None);
         assert_eq!((offset, log.size()), (0, CAPACITY));
-        assert_eq!(log.read(lease), Piece::Cut { bytes: 2048, offset: 2048 });
+        assert_eq!(log.read(attachment), Piece::Cut { bytes: 2048, offset: 2048 });
     }
 
     #[test]
     fn what_a_resuming_reader_lost_on_the_way_is_kept_for_it() {
         let mut log = Log::new(Keep::All, RESUMING_GRACE);
-        let (lease, _) = log.attach(Some(1), None);
+        let (attachment, _) = log.attach(Some(1), None);
         while log.end() < 2 * CAPACITY {
             fill(&mut log, MAX_PIECE, NOW);
-            log.read(lease);
+            log.read(attachment);
         }
-        log.detach(lease, NOW);
+        log.detach(attachment, NOW);
         let later = 6 * GRACE;
         assert_eq!(log.room(later), WINDOW);
         fill(&mut log, WINDOW, later);
-        let (lease, _) = log.attach(Some(2), Some(CAPACITY + WINDOW));
-        assert!(matches!(log.read(lease), Piece::Output { .. }));
+        let (attachment, _) = log.attach(Some(2), Some(CAPACITY + WINDOW));
+        assert!(matches!(log.read(attachment), Piece::Output { .. }));
 
         // A fork's copy does not wait as long.
-        log.detach(lease, later);
+        log.detach(attachment, later);
         log.mark(2, log.end(), later);
         assert_eq!(log.next_expiry(later), Some(later + GRACE));
     }

@@ -3,7 +3,7 @@
 mod calls;
 mod command;
 mod launch;
-mod lineage;
+mod tree;
 mod log;
 mod reader;
 mod supervise;

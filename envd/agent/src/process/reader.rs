@@ -7,16 +7,16 @@ use aenv_wire::process::{Data, ProcessEvent, ProcessMessage};
 use futures_util::{StreamExt, stream};
 
 use super::command::{Command, Outcome, describe};
-use super::log::{Channel, Lease, Piece};
+use super::log::{Channel, AttachmentId, Piece};
 use crate::error::{Code, Failure};
 use crate::http::{self, Response};
 
 pub fn follow(command: Rc<Command>, reader: Option<u64>, offset: Option<u64>) -> Response {
-    let (lease, offset) = command.log.borrow_mut().attach(reader, offset);
+    let (attachment, offset) = command.log.borrow_mut().attach(reader, offset);
     command.is_unheard.set(true);
     command.changed.notify_waiters();
     let start = message(ProcessEvent::Start { pid: command.pid }, offset, 0);
-    let rest = stream::unfold(Reader { command, lease, stage: Stage::Output }, |mut reader| async {
+    let rest = stream::unfold(Reader { command, attachment, stage: Stage::Output }, |mut reader| async {
         reader.next().await.map(|frame| (frame, reader))
     });
     http::frames(stream::iter([start]).chain(rest))
@@ -34,7 +34,7 @@ enum Stage {
 
 struct Reader {
     command: Rc<Command>,
-    lease: Lease,
+    attachment: AttachmentId,
     stage: Stage,
 }
 
@@ -47,7 +47,7 @@ impl Reader {
         }
         let command = &self.command;
         let (data, offset, cut) = loop {
-            let piece = command.log.borrow_mut().read(self.lease);
+            let piece = command.log.borrow_mut().read(self.attachment);
             match (piece, command.outcome.get()) {
                 (Piece::Output { channel: Channel::Stdout, bytes, offset }, _) => {
                     break (Data::Stdout(bytes), offset, 0);
@@ -86,7 +86,7 @@ fn notice(dropped: u64, on_terminal: bool) -> Data {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.command.log.borrow_mut().detach(self.lease, self.command.clock.now());
+        self.command.log.borrow_mut().detach(self.attachment, self.command.clock.now());
         self.command.changed.notify_waiters();
     }
 }

@@ -14,7 +14,7 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::command::{Command, Descriptor, Live, Outcome};
 use super::launch::launch;
-use super::lineage::Lineage;
+use super::tree::ProcessTree;
 use super::log::{Channel, GRACE, Log, RESUMING_GRACE};
 use crate::agent::Agent;
 use crate::error::Result;
@@ -37,7 +37,7 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
     let (input, feeder) = launched.input.map(start_feeding).unzip();
     let command = Rc::new(Command {
         pid: launched.pid,
-        lineage: Lineage { leader: launched.pid, label },
+        tree: ProcessTree { leader: launched.pid, label },
         tag: request.tag,
         has_terminal: request.pty.is_some(),
         clock: agent.clock.clone(),
@@ -52,7 +52,9 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
     agent.processes.insert(command.clone());
 
     let deadline = timeout.map(|timeout| agent.clock.now().saturating_add(timeout));
-    let (agent, started, mut outputs) = (agent.clone(), command.clone(), launched.outputs);
+    let agent = agent.clone();
+    let started = command.clone();
+    let mut outputs = launched.outputs;
     spawn_local(async move {
         let outcome = collect(&command, &mut outputs, deadline).await;
         feeder.inspect(|feeder| feeder.abort());
@@ -60,7 +62,7 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
         command.log.borrow_mut().shrink();
         command.outcome.set(Some(outcome));
         command.changed.notify_waiters();
-        agent.processes.retire(&command);
+        agent.processes.mark_ended(&command);
         // Closing a terminal hangs up on what is left. Closing a pipe would kill a daemon at its next line.
         for (_, pipe) in outputs.into_iter().filter(|(channel, _)| *channel != Channel::Terminal) {
             spawn_local(read_on(pipe, Rc::downgrade(&command)));
@@ -71,7 +73,9 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
 
 /// Moves output into the log until the command has ended. Outputs that are still open then stay in the list.
 async fn collect(command: &Command, outputs: &mut Vec<(Channel, Descriptor)>, deadline: Option<Duration>) -> Outcome {
-    let (mut timed_out, mut linger_until, mut last_offset) = (false, None, None);
+    let mut timed_out = false;
+    let mut linger_until = None;
+    let mut last_offset = None;
     loop {
         let now = command.clock.now();
         let status = command.status.get();
@@ -79,13 +83,14 @@ async fn collect(command: &Command, outputs: &mut Vec<(Channel, Descriptor)>, de
             linger_until.get_or_insert(now + LINGER);
         } else if !timed_out && deadline.is_some_and(|deadline| deadline <= now) {
             timed_out = true;
-            command.lineage.kill().await;
+            command.tree.kill().await;
             continue;
         }
 
         let before = command.log.borrow().end();
         outputs.retain(|(channel, source)| read_once(command, *channel, source, now));
-        let (end, room) = (command.log.borrow().end(), command.log.borrow().room(now));
+        let end = command.log.borrow().end();
+        let room = command.log.borrow().room(now);
         let overdue = linger_until.is_some_and(|until| until <= now);
         let drained =
             overdue && (end == before && room > 0 || end >= *last_offset.get_or_insert(end + MAX_LEFT_IN_PIPES));

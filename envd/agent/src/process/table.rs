@@ -14,7 +14,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::io::Interest;
 
 use super::command::{Command, describe};
-use super::lineage::Labels;
+use super::tree::Labels;
 use crate::agent::Agent;
 use crate::error::{Code, Failure, Result};
 
@@ -45,8 +45,9 @@ impl Processes {
         self.running.borrow_mut().insert(command.pid, command);
     }
 
-    pub(super) fn retire(&self, command: &Rc<Command>) {
-        if self.running.borrow_mut().extract_if(.., |_, other| Rc::ptr_eq(other, command)).next().is_none() {
+    pub(super) fn mark_ended(&self, command: &Rc<Command>) {
+        let removed = self.running.borrow_mut().extract_if(.., |_, other| Rc::ptr_eq(other, command)).next();
+        if removed.is_none() {
             return;
         }
         let mut ended = self.ended.borrow_mut();
@@ -97,7 +98,8 @@ impl Processes {
 
     /// Of the commands that printed something, those that run and then the latest to end.
     pub fn logs(&self) -> Vec<CommandLog> {
-        let (running, ended) = (self.running.borrow(), self.ended.borrow());
+        let running = self.running.borrow();
+        let ended = self.ended.borrow();
         let commands = running.values().chain(ended.iter().rev()).filter(|command| command.has_output());
         let log = |command: &Rc<Command>| CommandLog {
             pid: command.pid,
@@ -127,7 +129,7 @@ impl Processes {
     pub async fn kill_all(&self) -> Result<()> {
         let started = Instant::now();
         loop {
-            self.running.borrow().values().for_each(|command| command.lineage.signal_group(libc::SIGKILL));
+            self.running.borrow().values().for_each(|command| command.tree.signal_group(libc::SIGKILL));
             // Anywhere but at the root of a pid namespace, "every process" would reach far beyond the sandbox.
             if crate::is_init() {
                 // SAFETY: kill has no memory effects.

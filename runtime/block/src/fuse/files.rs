@@ -161,7 +161,8 @@ impl Filesystem for DiskFiles {
         match self.0.write().files.get_mut(&ino) {
             Some(DiskFile { attr, .. }) if size.is_none_or(|size| size == attr.size) => {
                 attr.perm = mode.map_or(attr.perm, |mode| mode as u16 & 0o666);
-                (attr.uid, attr.gid) = (uid.unwrap_or(attr.uid), gid.unwrap_or(attr.gid));
+                attr.uid = uid.unwrap_or(attr.uid);
+                attr.gid = gid.unwrap_or(attr.gid);
                 reply.attr(&TTL, attr);
             }
             _ => reply.error(Errno::EPERM),

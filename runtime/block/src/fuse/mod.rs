@@ -45,7 +45,7 @@ impl FuseMount {
             .context(format_args!("mounting FUSE at {}", path.display()))?;
 
         let files = DiskFiles::default();
-        let session = device.try_clone().and_then(|device| greet(&files, device)).and_then(Session::spawn);
+        let session = device.try_clone().and_then(|device| start_session(&files, device)).and_then(Session::spawn);
         let session = session.inspect_err(|_| Self::clear(&path))?;
         Ok(Self { path, files, next_inode: first_inode()?.into(), device, session })
     }
@@ -56,7 +56,7 @@ impl FuseMount {
         // The kernel greets only once, and fuser insists on it. So it is greeted on a socket, which is then swapped.
         let (kernel, stand_in) = UnixDatagram::pair()?;
         kernel.send(&as_bytes(&GREETING))?;
-        let session = greet(&files, stand_in.into())?;
+        let session = start_session(&files, stand_in.into())?;
         // SAFETY: both descriptors are open, and the session goes on owning the same number.
         if unsafe { libc::dup3(device.as_raw_fd(), session.as_fd().as_raw_fd(), libc::O_CLOEXEC) } < 0 {
             return Err(io::Error::last_os_error());
@@ -99,7 +99,7 @@ impl FuseMount {
     }
 }
 
-fn greet(files: &DiskFiles, device: OwnedFd) -> io::Result<Session<DiskFiles>> {
+fn start_session(files: &DiskFiles, device: OwnedFd) -> io::Result<Session<DiskFiles>> {
     let mut config = fuser::Config::default();
     config.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
     Session::from_fd(files.clone(), device, SessionACL::All, config)

@@ -45,9 +45,10 @@ impl Keeper {
         }
     }
 
-    /// Keeps it open until the keeper ends, or [`Self::let_go`].
+    /// Keeps it open until the keeper ends, or [`Self::release`].
     pub fn hold(&self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
-        let (descriptors, mut space) = ([descriptor], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let descriptors = [descriptor];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
         sendmsg(&self.inlet, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT)?;
@@ -59,7 +60,7 @@ impl Keeper {
         self.receive(RecvFlags::PEEK)
     }
 
-    pub fn let_go(&self) {
+    pub fn release(&self) {
         self.receive(RecvFlags::empty());
     }
 

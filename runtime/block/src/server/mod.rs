@@ -70,7 +70,8 @@ fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<(
     }
 
     // Renamed into place, since a missing socket tells clients that there is nothing to clear away.
-    let (socket, draft) = (dir.join(SOCKET), address.path().with_extension("new"));
+    let socket = dir.join(SOCKET);
+    let draft = address.path().with_extension("new");
     let _ = fs::remove_file(&draft);
     let listener = UnixListener::bind(&draft).context(socket.display())?;
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o600))?;

@@ -92,7 +92,8 @@ impl Queue {
     /// Gives the number of bytes moved.
     fn answer(&mut self, tag: u16) -> Result<usize, Errno> {
         let request = self.descriptors.get(tag);
-        let (offset, len) = (request.start_sector * SECTOR, u64::from(request.sectors) * SECTOR);
+        let offset = request.start_sector * SECTOR;
+        let len = u64::from(request.sectors) * SECTOR;
         match request.op_and_flags as u8 {
             abi::OP_READ => {
                 let data = self.buffer.get_mut(..len as usize).ok_or(Errno::INVAL)?;

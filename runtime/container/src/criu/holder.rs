@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use aenv_backend::{Cgroup, Entrance, Process};
+use aenv_backend::{Cgroup, CgroupEntry, Process};
 use anyhow::{Context, Result, ensure};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use tokio::io::Interest;
@@ -52,9 +52,9 @@ impl Holder {
 
     /// A worker in that mount namespace and cgroup, and the socket for CRIU's RPC.
     pub async fn work(&self, namespace: BorrowedFd<'_>, cgroup: Option<&Cgroup>) -> Result<(Process, UnixDatagram)> {
-        let (kind, ways_in) = match cgroup.map(Cgroup::entrance).transpose()? {
-            Some(Entrance::Directory(directory)) => (b'W', vec![directory]),
-            Some(Entrance::Tasks(files)) => (b'w', files),
+        let (kind, ways_in) = match cgroup.map(Cgroup::entry).transpose()? {
+            Some(CgroupEntry::Directory(directory)) => (b'W', vec![directory]),
+            Some(CgroupEntry::Tasks(files)) => (b'w', files),
             None => (b'w', Vec::new()),
         };
         let given: Vec<_> = [namespace].into_iter().chain(ways_in.iter().map(AsFd::as_fd)).collect();

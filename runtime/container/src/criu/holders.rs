@@ -129,7 +129,8 @@ impl Holders {
 
     /// What a holder keeps is charged to no guest, so it keeps no more than one may use.
     async fn load(&self, memory: &Memory) -> Result<Arc<Holder>> {
-        let (images, most_mib) = (self.parts.path(&memory.state), memory.machine.memory_mib);
+        let images = self.parts.path(&memory.state);
+        let most_mib = memory.machine.memory_mib;
         if let Some(nearest) = self.first_held(memory.earlier.iter().rev())
             && let Ok(holder) = nearest.derive(&images, most_mib).await
         {

@@ -1,7 +1,7 @@
 //! Running CRIU as a worker that calls back at each phase, so that its hooks need no scripts.
 
 pub mod chain;
-pub mod culprit;
+pub mod failure;
 mod holder;
 mod holders;
 mod program;
@@ -18,7 +18,7 @@ use prost::Message;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UnixDatagram;
 
-use self::culprit::Failure;
+use self::failure::Failure;
 pub use self::holders::{Holders, Sharer};
 pub use self::program::{CRIU_CHANGES, Criu, PINNED_CRIU};
 use crate::stage::{self, Confinement, Staged};
@@ -43,7 +43,7 @@ pub enum Task {
     },
     Restore,
     /// A restore that is called off just before the processes would run.
-    Rehearse {
+    TestRestore {
         locks: bool,
     },
 }
@@ -92,7 +92,7 @@ impl Worker {
         external: &[External],
         hook: impl FnMut(Hook) -> F,
     ) -> Result<()> {
-        let outcome = self.converse(&task, images, external, hook).await;
+        let outcome = self.exchange(&task, images, external, hook).await;
         let ended = tokio::spawn(async move {
             drop(self.socket);
             if tokio::time::timeout(Duration::from_secs(30), self.process.exited()).await.is_err() {
@@ -107,7 +107,7 @@ impl Worker {
         outcome
     }
 
-    async fn converse<F: Future<Output = Result<()>>>(
+    async fn exchange<F: Future<Output = Result<()>>>(
         &self,
         task: &Task,
         images: &Path,
@@ -116,7 +116,8 @@ impl Worker {
     ) -> Result<()> {
         let images = File::open(images)?;
         let mut request = request(task, external, images.as_raw_fd(), self.work.as_raw_fd());
-        let (mut hook_failure, mut is_called_off) = (None, false);
+        let mut hook_failure = None;
+        let mut is_called_off = false;
         let mut buffer = [0; 4096];
         loop {
             self.socket.send(&request.encode_to_vec()).await.context("CRIU ended early")?;
@@ -137,7 +138,7 @@ impl Worker {
                 "setup-namespaces" => hook(Hook::Namespaces { pid: notify.pid }).await.err(),
                 _ => hook_failure,
             };
-            is_called_off |= notify.script == "post-restore" && matches!(task, Task::Rehearse { .. });
+            is_called_off |= notify.script == "post-restore" && matches!(task, Task::TestRestore { .. });
             let notify_success = hook_failure.is_none() && !is_called_off;
             request = rpc::Request { kind: rpc::NOTIFY, options: None, notify_success };
         }
@@ -168,7 +169,7 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
         empty_namespaces: libc::CLONE_NEWNET as u32,
         network_lock: rpc::SKIP_NETWORK_LOCK,
         tcp_established: true,
-        file_locks: !matches!(task, Task::Rehearse { locks: false }),
+        file_locks: !matches!(task, Task::TestRestore { locks: false }),
         ..rpc::Options::default()
     };
     let (kind, options) = match *task {
@@ -188,7 +189,7 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
                 ..common
             },
         ),
-        Task::Restore | Task::Rehearse { .. } => (
+        Task::Restore | Task::TestRestore { .. } => (
             rpc::RESTORE,
             rpc::Options {
                 root: stage::ROOT.to_owned(),

@@ -95,7 +95,8 @@ impl Blanks {
 }
 
 fn blocks_in_use(file: &File) -> Result<Blank> {
-    let (mut blank, mut end) = (Blank::new(), 0);
+    let mut blank = Blank::new();
+    let mut end = 0;
     loop {
         let start = match rustix::fs::seek(file, SeekFrom::Data(end)) {
             Err(rustix::io::Errno::NXIO) => return Ok(blank),

@@ -46,10 +46,13 @@ impl Disks {
     /// A writable copy of that filesystem, or an empty one if it has no layers. Give it back to [`Self::destroy`].
     pub async fn create(&self, content: &Filesystem) -> Result<Disk> {
         let name = format!("{DRIVE_PREFIX}{:016x}", rand::random::<u64>());
-        let (size, kind) = (device_bytes(content.mib), DiskKind::Drive { quota: None });
+        let size = device_bytes(content.mib);
+        let kind = DiskKind::Drive { quota: None };
         let spec = DiskSpec { name: name.clone(), layers: content.layers.clone(), size, kind };
         let made = async {
-            let (drive, blanks, mib) = (self.block.attach(spec).await?, self.blanks.clone(), content.mib);
+            let drive = self.block.attach(spec).await?;
+            let blanks = self.blanks.clone();
+            let mib = content.mib;
             spawn_blocking(move || mount(drive, &blanks, mib)).await?
         };
         let made = made.await;
@@ -71,7 +74,7 @@ impl Disks {
         Ok((disk, layers))
     }
 
-    /// Only after [`Disk::settle`]. Gives all the disk's layers.
+    /// Only after [`Disk::write_back`]. Gives all the disk's layers.
     pub async fn seal(&self, drive: &str) -> Result<Vec<LayerId>> {
         Ok(self.block.seal(drive).await?)
     }

@@ -108,7 +108,7 @@ impl Disk {
     /// With the guest stopped: makes the device's blocks a whole filesystem, with nothing in the journal.
     ///
     /// Freezing would do that too, but a server that died then would leave the disk frozen.
-    pub fn settle(&self) -> Result<()> {
+    pub fn write_back(&self) -> Result<()> {
         self.write_out()?;
         self.control(EXT4_IOC_CHECKPOINT, AND_DISCARD).context("emptying the journal")
     }

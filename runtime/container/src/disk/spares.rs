@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use super::{Disk, Disks};
 
 /// Starts that are closer together than this are one burst.
-const LULL: Duration = Duration::from_millis(250);
+const QUIET_TIME: Duration = Duration::from_millis(250);
 /// Spares that nobody has asked for in this time are given up.
 const KEPT_FOR: Duration = Duration::from_secs(120);
 const DESTROYED_AT_ONCE: usize = 8;
@@ -26,11 +26,11 @@ pub struct Spares {
     disks: Arc<Disks>,
     most: usize,
     /// Absent once closed.
-    shelves: Mutex<Option<HashMap<Filesystem, Shelf>>>,
+    sets: Mutex<Option<HashMap<Filesystem, SpareSet>>>,
     changed: Notify,
 }
 
-struct Shelf {
+struct SpareSet {
     ready: Vec<Disk>,
     wanted: usize,
     burst: usize,
@@ -39,7 +39,7 @@ struct Shelf {
     last_asked: Instant,
 }
 
-enum Chore {
+enum NextStep {
     Wait(Duration),
     Add(Filesystem),
 }
@@ -47,23 +47,26 @@ enum Chore {
 impl Spares {
     /// Keeps at most `most` in all, until it is closed.
     pub fn keep(disks: Arc<Disks>, most: usize) -> Arc<Self> {
-        let spares = Arc::new(Self { disks, most, shelves: Some(HashMap::new()).into(), changed: Notify::new() });
-        tokio::spawn(spares.clone().restock());
+        let spares = Arc::new(Self { disks, most, sets: Some(HashMap::new()).into(), changed: Notify::new() });
+        tokio::spawn(spares.clone().refill());
         spares
     }
 
     /// Makes one if none is ready.
     pub async fn take(&self, content: &Filesystem) -> Result<Disk> {
-        let spare = self.shelves.lock().as_mut().and_then(|shelves| {
-            let (now, is_asked_again) = (Instant::now(), content.layers.is_empty());
-            let empty = Shelf { ready: Vec::new(), wanted: 0, burst: 0, is_asked_again, last_asked: now };
-            let shelf = shelves.entry(content.clone()).or_insert(empty);
-            if now - shelf.last_asked > LULL {
-                (shelf.burst, shelf.is_asked_again) = (0, true);
+        let spare = self.sets.lock().as_mut().and_then(|sets| {
+            let now = Instant::now();
+            let is_asked_again = content.layers.is_empty();
+            let empty = SpareSet { ready: Vec::new(), wanted: 0, burst: 0, is_asked_again, last_asked: now };
+            let set = sets.entry(content.clone()).or_insert(empty);
+            if now - set.last_asked > QUIET_TIME {
+                set.burst = 0;
+                set.is_asked_again = true;
             }
-            shelf.burst += 1;
-            (shelf.wanted, shelf.last_asked) = (shelf.wanted.max(shelf.burst), now);
-            shelf.ready.pop()
+            set.burst += 1;
+            set.wanted = set.wanted.max(set.burst);
+            set.last_asked = now;
+            set.ready.pop()
         });
         self.changed.notify_one();
         match spare {
@@ -77,15 +80,15 @@ impl Spares {
     }
 
     pub async fn close(&self) {
-        let shelves = self.shelves.lock().take();
+        let sets = self.sets.lock().take();
         self.changed.notify_one();
-        self.destroy(shelves.into_iter().flatten().flat_map(|(_, shelf)| shelf.ready).collect()).await;
+        self.destroy(sets.into_iter().flatten().flat_map(|(_, set)| set.ready).collect()).await;
     }
 
-    async fn give_up(&self, is_chosen: impl Fn(&Filesystem, &Shelf) -> bool) {
+    async fn give_up(&self, is_chosen: impl Fn(&Filesystem, &SpareSet) -> bool) {
         let mut disks = Vec::new();
-        if let Some(shelves) = self.shelves.lock().as_mut() {
-            disks.extend(shelves.extract_if(|content, shelf| is_chosen(content, shelf)).flat_map(|(_, it)| it.ready));
+        if let Some(sets) = self.sets.lock().as_mut() {
+            disks.extend(sets.extract_if(|content, set| is_chosen(content, set)).flat_map(|(_, it)| it.ready));
         }
         self.destroy(disks).await;
     }
@@ -95,26 +98,26 @@ impl Spares {
         stream::iter(disks).for_each_concurrent(DESTROYED_AT_ONCE, destroy).await;
     }
 
-    async fn restock(self: Arc<Self>) {
-        while let Some(chore) = self.next_chore() {
+    async fn refill(self: Arc<Self>) {
+        while let Some(chore) = self.next_step() {
             match chore {
-                Chore::Add(content) => self.add(&content).await,
-                Chore::Wait(time) => drop(tokio::time::timeout(time, self.changed.notified()).await),
+                NextStep::Add(content) => self.add(&content).await,
+                NextStep::Wait(time) => drop(tokio::time::timeout(time, self.changed.notified()).await),
             }
-            self.give_up(|_, shelf| shelf.last_asked.elapsed() > KEPT_FOR).await;
+            self.give_up(|_, set| set.last_asked.elapsed() > KEPT_FOR).await;
         }
     }
 
-    fn next_chore(&self) -> Option<Chore> {
-        let shelves = self.shelves.lock();
-        let shelves = shelves.as_ref()?;
-        if let Some(quiet) = shelves.values().map(|shelf| shelf.last_asked.elapsed()).min().filter(|it| *it < LULL) {
-            return Some(Chore::Wait(LULL - quiet));
+    fn next_step(&self) -> Option<NextStep> {
+        let sets = self.sets.lock();
+        let sets = sets.as_ref()?;
+        if let Some(quiet) = sets.values().map(|set| set.last_asked.elapsed()).min().filter(|it| *it < QUIET_TIME) {
+            return Some(NextStep::Wait(QUIET_TIME - quiet));
         }
-        let has_room = shelves.values().map(|shelf| shelf.ready.len()).sum::<usize>() < self.most;
-        let lacking = shelves.iter().filter(|(_, it)| has_room && it.is_asked_again && it.ready.len() < it.wanted);
-        let latest = lacking.max_by_key(|(_, shelf)| shelf.last_asked);
-        Some(latest.map_or(Chore::Wait(KEPT_FOR), |(content, _)| Chore::Add(content.clone())))
+        let has_room = sets.values().map(|set| set.ready.len()).sum::<usize>() < self.most;
+        let lacking = sets.iter().filter(|(_, it)| has_room && it.is_asked_again && it.ready.len() < it.wanted);
+        let latest = lacking.max_by_key(|(_, set)| set.last_asked);
+        Some(latest.map_or(NextStep::Wait(KEPT_FOR), |(content, _)| NextStep::Add(content.clone())))
     }
 
     async fn add(&self, content: &Filesystem) {
@@ -122,11 +125,11 @@ impl Spares {
         if let Ok(disk) = self.disks.create(content).await {
             made = spawn_blocking(move || (disk.warm_up(), disk).1).await.ok();
         }
-        if let Some(shelf) = self.shelves.lock().as_mut().and_then(|shelves| shelves.get_mut(content)) {
+        if let Some(set) = self.sets.lock().as_mut().and_then(|sets| sets.get_mut(content)) {
             match made.take() {
-                Some(disk) => shelf.ready.push(disk),
+                Some(disk) => set.ready.push(disk),
                 // The start that needs it will meet the same error, and report it.
-                None => shelf.wanted = shelf.ready.len(),
+                None => set.wanted = set.ready.len(),
             }
         }
         self.destroy(made.into_iter().collect()).await;

@@ -165,7 +165,8 @@ fn cpuinfo(host: &str, processors: &[usize]) -> String {
 /// The cgroup's time is spread evenly, since v2 does not keep it by processor.
 fn stat(cgroup: &Cgroup, processors: &[usize], uptime: Duration) -> String {
     let count = processors.len() as u32;
-    let (busy, system) = (cgroup.cpu_time(), cgroup.system_time());
+    let busy = cgroup.cpu_time();
+    let system = cgroup.system_time();
     let times = [busy.saturating_sub(system), system, (uptime * count).saturating_sub(busy)];
     let row = |label: &str, parts: u32| {
         let [user, system, idle] = times.map(|time| (time / parts).as_millis() / TICK_MILLIS);

@@ -164,7 +164,8 @@ fn open_device() -> Result<File> {
 pub fn serve(cgroups: &str) -> Result<()> {
     // Leaves the server's session, so that its terminal's Ctrl-C does not reach here.
     let _ = rustix::process::setsid();
-    let (cgroups, device) = (Cgroups::named(cgroups), io::stdin());
+    let cgroups = Cgroups::named(cgroups);
+    let device = io::stdin();
     let mut config = fuser::Config::default();
     config.n_threads = Some(THREADS);
     let files = Files::new(cgroups.clone(), Host::read()?);
@@ -186,7 +187,8 @@ pub fn serve(cgroups: &str) -> Result<()> {
 
 fn work(session: Session<Files>, cgroups: Cgroups) -> Result<()> {
     // Requests that were read from a clone fail when it closes. Otherwise a killed worker's would wait for ever.
-    let (clone, original) = (open_device()?, session.as_fd().as_raw_fd());
+    let clone = open_device()?;
+    let original = session.as_fd().as_raw_fd();
     // SAFETY: the call reads one number, both descriptors are open, and the session goes on owning the same number.
     let swapped = unsafe {
         libc::ioctl(clone.as_raw_fd(), FUSE_DEV_IOC_CLONE, &original) == 0

@@ -38,9 +38,11 @@ impl Meter {
             let (number, ticks) = line.strip_prefix("cpu")?.split_once(' ')?;
             let number = number.parse().ok()?;
             let ticks: Vec<u64> = ticks.split(' ').take(8).filter_map(|word| word.parse().ok()).collect();
-            let (idle, total) = (ticks.get(3..5)?.iter().sum(), ticks.iter().sum());
+            let idle = ticks.get(3..5)?.iter().sum();
+            let total = ticks.iter().sum();
             let (was_idle, was_total) = std::mem::replace(self.ticks.get_mut(&number)?, (idle, total));
-            let (idle, total) = (idle.saturating_sub(was_idle), total.saturating_sub(was_total));
+            let idle = idle.saturating_sub(was_idle);
+            let total = total.saturating_sub(was_total);
             Some((number, total.saturating_sub(idle) as f64 / total.max(1) as f64))
         };
         stat.lines().filter_map(row).collect()
@@ -64,16 +66,17 @@ impl Placer {
     /// All that there are, if that is fewer.
     pub fn choose(&mut self, count: usize) -> Vec<usize> {
         if self.sampled.elapsed() > SAMPLE {
-            (self.load, self.sampled) = (self.meter.sample(), Instant::now());
+            self.load = self.meter.sample();
+            self.sampled = Instant::now();
         }
-        let chosen = deal(&self.load, self.next, count);
+        let chosen = assign_processors(&self.load, self.next, count);
         self.next = chosen.last().map_or(0, |last| last + 1);
         chosen
     }
 }
 
 /// Passes over full processors, unless they are most: a burst of starts would then swamp the few others.
-fn deal(load: &Load, next: usize, count: usize) -> Vec<usize> {
+fn assign_processors(load: &Load, next: usize, count: usize) -> Vec<usize> {
     let mut turns: Vec<usize> = load.range(next..).chain(load.range(..next)).map(|(number, _)| *number).collect();
     let is_full = |number: &usize| load[number] > FULL;
     if 2 * turns.iter().filter(|number| is_full(number)).count() <= turns.len() {
@@ -90,9 +93,9 @@ mod tests {
     #[test]
     fn processors_are_dealt_in_turn_and_a_few_full_ones_last() {
         let load = Load::from([(1, 0.0), (2, 1.0), (3, 0.3), (6, 0.0)]);
-        assert_eq!(deal(&load, 2, 1), [3]);
-        assert_eq!(deal(&load, 4, 2), [6, 1]);
-        assert_eq!(deal(&load, 7, 9), [1, 3, 6, 2]);
-        assert_eq!(deal(&Load::from([(0, 1.0), (1, 1.0), (2, 0.0)]), 0, 2), [0, 1]);
+        assert_eq!(assign_processors(&load, 2, 1), [3]);
+        assert_eq!(assign_processors(&load, 4, 2), [6, 1]);
+        assert_eq!(assign_processors(&load, 7, 9), [1, 3, 6, 2]);
+        assert_eq!(assign_processors(&Load::from([(0, 1.0), (1, 1.0), (2, 0.0)]), 0, 2), [0, 1]);
     }
 }

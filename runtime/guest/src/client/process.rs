@@ -187,7 +187,8 @@ impl Process {
     }
 
     pub(super) async fn output(mut self) -> Result<Output> {
-        let (mut stdout, mut stderr) = (VecDeque::new(), VecDeque::new());
+        let mut stdout = VecDeque::new();
+        let mut stderr = VecDeque::new();
         loop {
             let (kept, bytes) = match self.next().await? {
                 Event::Stdout(bytes) => (&mut stdout, bytes),

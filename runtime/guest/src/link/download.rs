@@ -11,22 +11,23 @@ use futures::{StreamExt, stream};
 use http::request::Parts as Head;
 use http::{Request, Response, StatusCode};
 
-use super::gate::Life;
+use super::gate::Epoch;
 use super::session::Session;
 use super::{CALL_TIMEOUT, Link, forward, within};
 use crate::message::{self, internal};
 
 pub async fn download(link: &Link, mut head: Head) -> Result<Response<Body>> {
-    let pass = link.gate.enter(None).await?;
+    let permit = link.gate.enter(None).await?;
     let response =
-        within(CALL_TIMEOUT, link.send_with(&pass, Request::from_parts(head.clone(), Body::empty()))).await?;
+        within(CALL_TIMEOUT, link.send_with(&permit, Request::from_parts(head.clone(), Body::empty()))).await?;
     let (Some(id), Some(rest)) = (response.headers().get(header::FILE_ID), range(&response)) else {
-        return forward::hold(pass, response).await;
+        return forward::hold(permit, response).await;
     };
     head.headers.insert(header::FILE_ID, id.clone());
     Ok(response.map(|body| {
-        let (link, chunks) = (link.clone(), body.into_data_stream());
-        let download = Download { link, head, life: pass.life, session: pass.session.clone(), chunks, rest };
+        let link = link.clone();
+        let chunks = body.into_data_stream();
+        let download = Download { link, head, epoch: permit.epoch, session: permit.session.clone(), chunks, rest };
         Body::from_stream(stream::try_unfold(download, Download::next))
     }))
 }
@@ -44,7 +45,7 @@ fn range(response: &Response<Body>) -> Option<Range<u64>> {
 struct Download {
     link: Link,
     head: Head,
-    life: Life,
+    epoch: Epoch,
     session: Arc<Session>,
     chunks: BodyDataStream,
     rest: Range<u64>,
@@ -59,24 +60,25 @@ impl Download {
                     return Ok(Some((chunk, self)));
                 }
                 _ if self.session.ended.is_cancelled() => self.resume().await?,
-                _ => return Err(self.link.gate.explain(self.life, "the file could not be read to its end").await),
+                _ => return Err(self.link.gate.explain(self.epoch, "the file could not be read to its end").await),
             }
         }
         Ok(None)
     }
 
     async fn resume(&mut self) -> Result<()> {
-        let pass = self.link.gate.enter(Some(self.life)).await?;
+        let permit = self.link.gate.enter(Some(self.epoch)).await?;
         let mut request = Request::from_parts(self.head.clone(), Body::empty());
         let wanted = format!("bytes={}-{}", self.rest.start, self.rest.end - 1);
         request.headers_mut().insert("range", wanted.try_into().map_err(internal)?);
-        let response = within(CALL_TIMEOUT, self.link.send_with(&pass, request)).await?;
+        let response = within(CALL_TIMEOUT, self.link.send_with(&permit, request)).await?;
         let fits = response.status() == StatusCode::PARTIAL_CONTENT && range(&response).as_ref() == Some(&self.rest);
         let body = message::check(response).await?;
         if !fits {
             return Err(internal("the file shrank during its download"));
         }
-        (self.chunks, self.session) = (body.into_data_stream(), pass.session.clone());
+        self.chunks = body.into_data_stream();
+        self.session = permit.session.clone();
         Ok(())
     }
 }

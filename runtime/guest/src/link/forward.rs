@@ -12,7 +12,7 @@ use http::request::Parts as Head;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use hyper::body::Body as _;
 
-use super::gate::Pass;
+use super::gate::Permit;
 use super::{CALL_TIMEOUT, Link, download, input, relay, within};
 use crate::message::{self, internal};
 
@@ -89,30 +89,30 @@ pub async fn buffer(response: Response<Body>) -> Result<Response<Body>> {
 
 pub async fn unary(link: &Link, head: &Head, body: Bytes) -> Result<Response<Body>> {
     loop {
-        let pass = link.gate.enter(None).await?;
+        let permit = link.gate.enter(None).await?;
         let request = Request::from_parts(head.clone(), body.clone().into());
-        let response = buffer(within(CALL_TIMEOUT, link.send_with(&pass, request)).await?).await?;
+        let response = buffer(within(CALL_TIMEOUT, link.send_with(&permit, request)).await?).await?;
         if !response.headers().contains_key(header::RETRY) {
             return Ok(response);
         }
-        drop(pass);
+        drop(permit);
         tokio::time::sleep(std::time::Duration::from_millis(5)).await;
     }
 }
 
 async fn upload(link: &Link, head: Head, body: Body) -> Result<Response<Body>> {
-    let pass = link.gate.enter(None).await?;
-    buffer(link.send_with(&pass, Request::from_parts(head, body)).await?).await
+    let permit = link.gate.enter(None).await?;
+    buffer(link.send_with(&permit, Request::from_parts(head, body)).await?).await
 }
 
 /// For a body that cannot be resumed: a capture waits for it as long as it may, and then breaks it.
-pub async fn hold(pass: Pass, response: Response<Body>) -> Result<Response<Body>> {
+pub async fn hold(permit: Permit, response: Response<Body>) -> Result<Response<Body>> {
     if response.body().size_hint().exact().is_some() {
         return buffer(response).await;
     }
     let verdict = stream::once(async move {
-        let pass = pass;
-        pass.session
+        let permit = permit;
+        permit.session
             .ended
             .is_cancelled()
             .then(|| Err(axum::Error::new(io::Error::other(internal("a capture cut the download")))))

@@ -17,9 +17,9 @@ const MAX_WAIT: Duration = Duration::from_secs(600);
 /// How long after a connection breaks the node may take to say that the sandbox died.
 const DEATH_NOTICE: Duration = Duration::from_secs(1);
 
-/// Counts detaches. A stream belongs to one life, and ends with it.
+/// Counts detaches. A stream belongs to one epoch, and ends with it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Life(u64);
+pub struct Epoch(u64);
 
 #[derive(Default)]
 struct State {
@@ -27,14 +27,14 @@ struct State {
     session: Option<Arc<Session>>,
     open: bool,
     detached: bool,
-    life: Life,
+    epoch: Epoch,
     last_detach: Option<Detach>,
 }
 
-/// Leave to use the link. A capture waits for it to be dropped.
-pub struct Pass {
+/// Permission to use the link. A capture waits for it to be dropped.
+pub struct Permit {
     pub session: Arc<Session>,
-    pub life: Life,
+    pub epoch: Epoch,
     _in_flight: TaskTrackerToken,
 }
 
@@ -42,8 +42,8 @@ pub struct Pass {
 pub struct Gate(watch::Sender<State>);
 
 impl Gate {
-    pub fn life(&self) -> Life {
-        self.0.borrow().life
+    pub fn epoch(&self) -> Epoch {
+        self.0.borrow().epoch
     }
 
     pub fn last_detach(&self) -> Option<Detach> {
@@ -55,26 +55,26 @@ impl Gate {
         Error::new(ErrorKind::NotRunning, format!("the sandbox is {state}"))
     }
 
-    /// Waits out a capture. Given a life, it fails if that has ended, even if another has begun.
-    pub async fn enter(&self, life: Option<Life>) -> Result<Pass> {
+    /// Waits out a capture. Given an epoch, it fails if that has ended, even if another has begun.
+    pub async fn enter(&self, epoch: Option<Epoch>) -> Result<Permit> {
         let mut changes = self.0.subscribe();
-        let life = life.unwrap_or_else(|| self.life());
-        let over = |state: &State| state.detached || state.life != life;
-        let pass = {
+        let epoch = epoch.unwrap_or_else(|| self.epoch());
+        let over = |state: &State| state.detached || state.epoch != epoch;
+        let permit = {
             let state = timeout(MAX_WAIT, changes.wait_for(|state| state.open || over(state))).await;
             let state =
                 state.map_err(|_| internal("the sandbox did not come back from a snapshot"))?.map_err(internal)?;
             // Taken under the lock, so that `close` cannot come between.
             let session = state.session.clone().filter(|_| !over(&state));
-            session.map(|session| Pass { _in_flight: session.requests.token(), session, life })
+            session.map(|session| Permit { _in_flight: session.requests.token(), session, epoch })
         };
-        pass.ok_or_else(|| self.not_running())
+        permit.ok_or_else(|| self.not_running())
     }
 
     /// The error for a connection that broke.
-    pub async fn explain(&self, life: Life, cause: impl std::fmt::Display) -> Error {
+    pub async fn explain(&self, epoch: Epoch, cause: impl std::fmt::Display) -> Error {
         let mut changes = self.0.subscribe();
-        let died = timeout(DEATH_NOTICE, changes.wait_for(|state| state.life != life)).await.is_ok();
+        let died = timeout(DEATH_NOTICE, changes.wait_for(|state| state.epoch != epoch)).await.is_ok();
         if died { self.not_running() } else { internal(format!("lost the connection to the sandbox: {cause}")) }
     }
 
@@ -88,7 +88,8 @@ impl Gate {
         let session = Session::new(dial.clone());
         self.0.send_modify(|state| {
             state.session.replace(session.clone()).inspect(|old| old.ended.cancel());
-            (state.dial, state.open) = (Some(dial), false);
+            state.dial = Some(dial);
+            state.open = false;
         });
         session
     }
@@ -98,7 +99,8 @@ impl Gate {
         let opened = self.0.send_if_modified(|state| {
             let alive = !session.ended.is_cancelled();
             if alive {
-                (state.open, state.detached) = (true, false);
+                state.open = true;
+                state.detached = false;
             }
             alive
         });
@@ -113,7 +115,7 @@ impl Gate {
     pub fn detach(&self, why: Detach) {
         self.0.send_modify(|state| {
             state.session.take().inspect(|session| session.ended.cancel());
-            *state = State { detached: true, life: Life(state.life.0 + 1), last_detach: Some(why), ..State::default() };
+            *state = State { detached: true, epoch: Epoch(state.epoch.0 + 1), last_detach: Some(why), ..State::default() };
         });
     }
 }

@@ -103,15 +103,15 @@ impl Link {
     /// an envd that could not be reached at all is [`ErrorKind::NeverAnswered`].
     pub async fn attach(&self, dial: Arc<dyn Dial>, init: &Init) -> Result<()> {
         let session = self.gate.prepare(dial);
-        let greeting = within(CALL_TIMEOUT + hooks_timeout(init), greet(&session, init));
+        let greeting = within(CALL_TIMEOUT + hooks_timeout(init), send_init(&session, init));
         session.ended.run_until_cancelled(greeting).await.unwrap_or_else(|| Err(self.gate.not_running()))?;
         self.gate.open(&session)
     }
 
     pub async fn init(&self, init: &Init) -> Result<()> {
         let made = Instant::now();
-        let pass = self.gate.enter(None).await?;
-        let call = async { check_ready(self.send_with(&pass, init_request(init, made)?).await?).await };
+        let permit = self.gate.enter(None).await?;
+        let call = async { check_ready(self.send_with(&permit, init_request(init, made)?).await?).await };
         within(CALL_TIMEOUT + hooks_timeout(init), call).await
     }
 
@@ -131,7 +131,7 @@ impl Link {
         let outcome = within(CALL_TIMEOUT, call).await;
         if outcome.is_err() {
             let session = self.gate.prepare(dial);
-            let _ = timeout(Duration::from_secs(2), greet(&session, &Init::default())).await;
+            let _ = timeout(Duration::from_secs(2), send_init(&session, &Init::default())).await;
             let _ = self.gate.open(&session);
         }
         outcome
@@ -150,17 +150,17 @@ impl Link {
 
     /// A TCP connection to a port of the guest, on its loopback or its own address. A capture cuts it.
     pub async fn dial_port(&self, port: u16) -> Result<Connection> {
-        let pass = self.gate.enter(None).await?;
+        let permit = self.gate.enter(None).await?;
         let closed = || Error::new(ErrorKind::PortClosed, format!("port {port} is not open"));
         let request = Request::get(format!("{}?port={port}", route::TUNNEL));
         let request = request.header("connection", "upgrade").header("upgrade", "tcp").body(Body::empty());
         within(PROBE_TIMEOUT, async {
-            match pass.session.dial.dial_port(port).await {
+            match permit.session.dial.dial_port(port).await {
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Err(closed()),
                 direct => return direct.map_err(internal),
             }
-            let response = self.send_with(&pass, request.map_err(internal)?).await?;
+            let response = self.send_with(&permit, request.map_err(internal)?).await?;
             match response.status() {
                 StatusCode::SWITCHING_PROTOCOLS => {
                     Ok(tunnel::unframe(TokioIo::new(hyper::upgrade::on(response).await.map_err(internal)?)))
@@ -174,9 +174,9 @@ impl Link {
 
     /// From the guest's `/proc` and its root filesystem. In a container only the disk figures are the sandbox's own.
     pub async fn usage(&self) -> Result<Usage> {
-        let pass = self.gate.enter(None).await?;
+        let permit = self.gate.enter(None).await?;
         let request = Request::get(route::METRICS).body(Body::empty()).map_err(internal)?;
-        let call = async { message::json(self.send_with(&pass, request).await?).await };
+        let call = async { message::json(self.send_with(&permit, request).await?).await };
         let metrics: Metrics = within(PROBE_TIMEOUT, call).await?;
         Ok(Usage {
             unix_seconds: std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64),
@@ -196,15 +196,15 @@ impl Link {
         })
     }
 
-    async fn send_with(&self, pass: &gate::Pass, request: Request<Body>) -> Result<Response<Body>> {
-        match pass.session.send(request).await {
+    async fn send_with(&self, permit: &gate::Permit, request: Request<Body>) -> Result<Response<Body>> {
+        match permit.session.send(request).await {
             Ok(response) => Ok(response),
-            Err(error) => Err(self.gate.explain(pass.life, error).await),
+            Err(error) => Err(self.gate.explain(permit.epoch, error).await),
         }
     }
 }
 
-async fn greet(session: &Arc<Session>, init: &Init) -> Result<()> {
+async fn send_init(session: &Arc<Session>, init: &Init) -> Result<()> {
     let started = Instant::now();
     loop {
         let error = match session.connect_within(1).await.map(|sender| (sender, Instant::now())) {

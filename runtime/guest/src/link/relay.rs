@@ -21,7 +21,7 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::gate::{Life, Pass};
+use super::gate::{Epoch, Permit};
 use super::session::Session;
 use super::{CALL_TIMEOUT, Detach, Link, forward, within};
 use crate::message::{self, Frames, internal, malformed};
@@ -51,7 +51,7 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
     let reader = rand::random::<u64>();
     head.headers.insert(header::READER, reader.into());
 
-    let pass = link.gate.enter(None).await?;
+    let permit = link.gate.enter(None).await?;
     let mut watch = None;
     let rewritten = match head.uri.path() {
         route::CONNECT => Frame::only(&body).map(|request| {
@@ -63,7 +63,7 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
     if let Err(failure) = rewritten {
         return Ok(only(Frame::end(Some(failure))));
     }
-    let (first, frames) = begin(link, &pass, Request::from_parts(head.clone(), body.into())).await?;
+    let (first, frames) = begin(link, &permit, Request::from_parts(head.clone(), body.into())).await?;
     if first.is_end() {
         return Ok(only(first));
     }
@@ -83,16 +83,16 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
 
     let (sender, receiver) = mpsc::channel(2);
     let _ = sender.try_send(Ok((first, Some(offset))));
-    let session = pass.session.clone();
-    let follower = Follower { link: link.clone(), life: pass.life, session, frames, head, subject, reader, offset };
+    let session = permit.session.clone();
+    let follower = Follower { link: link.clone(), epoch: permit.epoch, session, frames, head, subject, reader, offset };
     tokio::spawn(async move {
         tokio::select! {
             () = sender.closed() => {}
             () = follower.run(&sender) => {}
         }
     });
-    let outlet = Outlet { link: link.clone(), receiver, reader, received: Some(offset), idle, keepalive, deadline };
-    Ok(forward::respond(STREAM_TYPE, Body::from_stream(stream::unfold(Some(outlet), Outlet::next))))
+    let outlet = CallerStream { link: link.clone(), receiver, reader, received: Some(offset), idle, keepalive, deadline };
+    Ok(forward::respond(STREAM_TYPE, Body::from_stream(stream::unfold(Some(outlet), CallerStream::next))))
 }
 
 fn only(frame: Frame) -> Response<Body> {
@@ -100,12 +100,12 @@ fn only(frame: Frame) -> Response<Body> {
 }
 
 /// Sends a request for a stream and reads its first frame, which a capture must not cut off: it has the pid.
-async fn begin(link: &Link, pass: &Pass, request: Request<Body>) -> Result<(Frame, Frames)> {
+async fn begin(link: &Link, permit: &Permit, request: Request<Body>) -> Result<(Frame, Frames)> {
     within(CALL_TIMEOUT, async {
-        let mut frames = Frames::new(message::check(link.send_with(pass, request).await?).await?);
+        let mut frames = Frames::new(message::check(link.send_with(permit, request).await?).await?);
         match frames.expect().await {
             Ok(first) => Ok((first, frames)),
-            Err(error) => Err(link.gate.explain(pass.life, error).await),
+            Err(error) => Err(link.gate.explain(permit.epoch, error).await),
         }
     })
     .await
@@ -116,7 +116,7 @@ type Item = Result<(Frame, Option<u64>)>;
 
 struct Follower {
     link: Link,
-    life: Life,
+    epoch: Epoch,
     session: Arc<Session>,
     frames: Frames,
     head: Head,
@@ -127,7 +127,7 @@ struct Follower {
 
 impl Follower {
     async fn run(mut self, sender: &mpsc::Sender<Item>) {
-        let last = self.follow(sender).await.map(|frame| (frame, None)).or_else(|error| self.last_words(error));
+        let last = self.follow(sender).await.map(|frame| (frame, None)).or_else(|error| self.final_item(error));
         let _ = sender.send(last).await;
     }
 
@@ -183,8 +183,9 @@ impl Follower {
 
     /// Returns envd's refusal, if it no longer has the subject.
     async fn resume(&mut self) -> Result<Option<Frame>> {
-        let pass = self.link.gate.enter(Some(self.life)).await?;
-        let (offset, mut head) = (Some(self.offset), self.head.clone());
+        let permit = self.link.gate.enter(Some(self.epoch)).await?;
+        let offset = Some(self.offset);
+        let mut head = self.head.clone();
         let message = match &self.subject {
             Subject::Watch(request) => Frame::message(&WatchRequest { offset, ..request.clone() }),
             Subject::Process(pid) => {
@@ -192,15 +193,16 @@ impl Follower {
                 Frame::message(&ConnectRequest { process: Selector::Pid(*pid), offset, marks: Vec::new() })
             }
         };
-        let (first, frames) = begin(&self.link, &pass, Request::from_parts(head, message.into_bytes().into())).await?;
-        (self.frames, self.session) = (frames, pass.session.clone());
+        let (first, frames) = begin(&self.link, &permit, Request::from_parts(head, message.into_bytes().into())).await?;
+        self.frames = frames;
+        self.session = permit.session.clone();
         Ok(first.is_end().then_some(first))
     }
 
     /// The sandbox's end closes the stream in good order. Breaking it could lose frames that the marks count as
     /// delivered, and over HTTP/1.1 would not tell every SDK why.
-    fn last_words(&self, error: Error) -> Item {
-        let why = match self.link.gate.last_detach().filter(|_| self.link.gate.life() != self.life) {
+    fn final_item(&self, error: Error) -> Item {
+        let why = match self.link.gate.last_detach().filter(|_| self.link.gate.epoch() != self.epoch) {
             Some(Detach::Paused) => "it has been paused",
             Some(Detach::Gone) => "the sandbox was killed or reached its end of life",
             None => return Err(error),
@@ -212,7 +214,7 @@ impl Follower {
 }
 
 /// The caller's end of a stream.
-struct Outlet {
+struct CallerStream {
     link: Link,
     receiver: mpsc::Receiver<Item>,
     reader: u64,
@@ -223,7 +225,7 @@ struct Outlet {
     deadline: Option<Instant>,
 }
 
-impl Outlet {
+impl CallerStream {
     async fn next(outlet: Option<Self>) -> Option<(Result<Bytes>, Option<Self>)> {
         let mut outlet = outlet?;
         let frame = tokio::select! {
@@ -244,7 +246,7 @@ impl Outlet {
     }
 }
 
-impl Drop for Outlet {
+impl Drop for CallerStream {
     fn drop(&mut self) {
         self.link.marks.depart(self.reader, self.received);
     }

@@ -36,9 +36,9 @@ fn interrupted() -> io::Error {
     io::Error::other("the request took too long while a snapshot or a pause was waiting")
 }
 
-async fn dial(dial: &dyn Dial, attempts: usize) -> io::Result<TokioIo<Connection>> {
+async fn dial(dial: &dyn Dial, attempts: usize, each: Duration) -> io::Result<TokioIo<Connection>> {
     for _ in 0..attempts {
-        if let Ok(dialled) = tokio::time::timeout(DIAL_TIMEOUT, dial.dial()).await {
+        if let Ok(dialled) = tokio::time::timeout(each, dial.dial()).await {
             return dialled.map(TokioIo::new);
         }
     }
@@ -47,7 +47,8 @@ async fn dial(dial: &dyn Dial, attempts: usize) -> io::Result<TokioIo<Connection
 
 impl Session {
     pub fn new(dial: Arc<dyn Dial>) -> Arc<Self> {
-        let (requests, connections) = (TaskTracker::new(), TaskTracker::new());
+        let requests = TaskTracker::new();
+        let connections = TaskTracker::new();
         Arc::new(Self { dial, idle: Mutex::default(), requests, connections, ended: CancellationToken::new() })
     }
 
@@ -61,7 +62,7 @@ impl Session {
             return Ok(sender);
         }
         let _dialling = self.connections.token();
-        let io = self.ended.run_until_cancelled(dial(&*self.dial, dials)).await.ok_or_else(interrupted)??;
+        let io = self.ended.run_until_cancelled(dial(&*self.dial, dials, DIAL_TIMEOUT)).await.ok_or_else(interrupted)??;
         let (sender, connection) = http1::handshake(io).await.map_err(io::Error::other)?;
         self.connections.spawn(self.ended.clone().run_until_cancelled_owned(connection.with_upgrades()));
         Ok(sender)
@@ -106,7 +107,7 @@ impl Session {
 ///
 /// envd accepts in order, so by then it has also seen every connection that was dialled before.
 pub async fn last_request(dialer: &dyn Dial, request: Request<Body>) -> io::Result<Response<Body>> {
-    let (mut sender, connection) = http1::handshake(dial(dialer, MOST_DIALS).await?).await.map_err(io::Error::other)?;
+    let (mut sender, connection) = http1::handshake(dial(dialer, MOST_DIALS, DIAL_TIMEOUT).await?).await.map_err(io::Error::other)?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
         let body = crate::message::read(Body::new(body)).await.map_err(io::Error::other)?;
@@ -142,10 +143,10 @@ mod tests {
         }
     }
 
-    #[tokio::test(start_paused = true)]
+    #[tokio::test]
     async fn a_guest_that_is_slow_to_accept_is_waited_for() {
-        let session = Session::new(Arc::new(Busy::default()));
-        assert_eq!(session.connect_within(1).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
-        session.connect().await.unwrap();
+        let each = Duration::from_millis(1);
+        assert_eq!(dial(&Busy::default(), 2, each).await.err().unwrap().kind(), io::ErrorKind::TimedOut);
+        assert!(dial(&Busy::default(), 3, each).await.is_ok());
     }
 }

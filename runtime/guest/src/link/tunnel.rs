@@ -27,7 +27,8 @@ mod tests {
     #[tokio::test]
     async fn an_empty_piece_ends_the_output_and_leaves_the_input_open() {
         let (ours, mut envd) = tokio::io::duplex(64);
-        let (mut tunnel, mut text) = (unframe(ours), String::new());
+        let mut tunnel = unframe(ours);
+        let mut text = String::new();
         envd.write_all(b"\0\x03one\0\x04 two\0\0").await.unwrap();
         tunnel.read_to_string(&mut text).await.unwrap();
         tunnel.write_u8(7).await.unwrap();

@@ -34,7 +34,8 @@ impl Disk {
             } else {
                 self.lower.read_exact_at(part, offset)?;
             }
-            (offset, buffer) = (offset + part.len() as u64, rest);
+            offset += part.len() as u64;
+            buffer = rest;
         }
         Ok(())
     }
@@ -42,7 +43,8 @@ impl Disk {
     /// Writes any range. libext2fs rewrites every bitmap and descriptor, and those that stay the same are left out.
     pub fn write_metadata(&mut self, mut offset: u64, mut data: &[u8]) -> io::Result<()> {
         while !data.is_empty() {
-            let (block, within) = (offset / BLOCK as u64, offset as usize % BLOCK);
+            let block = offset / BLOCK as u64;
+            let within = offset as usize % BLOCK;
             let (part, rest) = data.split_at(data.len().min(BLOCK - within));
             if self.is_changed(block) {
                 self.scratch.write_all_at(part, offset)?;
@@ -54,7 +56,8 @@ impl Disk {
                     self.write_data(block, &whole)?;
                 }
             }
-            (offset, data) = (offset + part.len() as u64, rest);
+            offset += part.len() as u64;
+            data = rest;
         }
         Ok(())
     }
@@ -77,7 +80,8 @@ impl Disk {
             while bits != 0 {
                 let first = bits.trailing_zeros();
                 let count = (bits >> first).trailing_ones();
-                let (offset, run) = ((word * 64 + first as usize) * BLOCK, &mut buffer[..count as usize * BLOCK]);
+                let offset = (word * 64 + first as usize) * BLOCK;
+                let run = &mut buffer[..count as usize * BLOCK];
                 self.scratch.read_exact_at(run, offset as u64)?;
                 layer.write(offset as u64, run)?;
                 bits &= u64::MAX.unbounded_shl(first + count);

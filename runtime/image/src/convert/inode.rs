@@ -17,7 +17,9 @@ const WINDOW: usize = 256 * BLOCK;
 /// An inode with one link and no contents. A directory gets its blocks and its count of links when the layer ends.
 pub fn blank(format: u32, attributes: &Attributes) -> Inode {
     let mut inode = Inode::default();
-    (inode.mode, inode.links, inode.extra_size) = (format as u16, 1, 32);
+    inode.mode = format as u16;
+    inode.links = 1;
+    inode.extra_size = 32;
     describe(&mut inode, attributes);
     inode
 }
@@ -100,11 +102,14 @@ fn write_target(fs: &mut Filesystem, ino: Ino, inode: &mut Inode, target: &[u8])
 
 fn describe(inode: &mut Inode, attributes: &Attributes) {
     inode.mode |= attributes.mode;
-    (inode.uid, inode.uid_high) = (attributes.uid as u16, (attributes.uid >> 16) as u16);
-    (inode.gid, inode.gid_high) = (attributes.gid as u16, (attributes.gid >> 16) as u16);
+    inode.uid = attributes.uid as u16;
+    inode.uid_high = (attributes.uid >> 16) as u16;
+    inode.gid = attributes.gid as u16;
+    inode.gid_high = (attributes.gid >> 16) as u16;
     (inode.atime, inode.atime_extra) = encode_time(attributes.accessed);
     (inode.mtime, inode.mtime_extra) = encode_time(attributes.modified);
-    (inode.ctime, inode.ctime_extra) = (inode.mtime, inode.mtime_extra);
+    inode.ctime = inode.mtime;
+    inode.ctime_extra = inode.mtime_extra;
 }
 
 /// Signed seconds, then nanoseconds above two bits that count wraps. It spans 1901 to 2446, and clamps as Linux does.
@@ -152,7 +157,8 @@ fn store_pieces(
 ) -> io::Result<Vec<Extent>> {
     let mut extents = Vec::new();
     let mut window = vec![0; size.min(WINDOW as u64).next_multiple_of(BLOCK as u64) as usize];
-    let (mut start, mut filled) = (0, 0);
+    let mut start = 0;
+    let mut filled = 0;
     for &(mut offset, length) in pieces {
         let end = offset + length;
         while offset < end {

@@ -38,7 +38,9 @@ impl Parent {
 
 /// The parent's end. Gives the helper's answer, which is empty if it ended early.
 pub fn serve(disk: &dyn RangeRead, mut helper: UnixStream) -> io::Result<String> {
-    let (mut request, mut buffer, mut answer) = ([[0; 8]; 2], vec![0; LONGEST_READ], String::new());
+    let mut request = [[0; 8]; 2];
+    let mut buffer = vec![0; LONGEST_READ];
+    let mut answer = String::new();
     while helper.read_exact(request.as_flattened_mut()).is_ok() {
         let [offset, length] = request.map(u64::from_le_bytes);
         if length == 0 {

@@ -151,7 +151,8 @@ impl<R: Read> TarReader<R> {
             EntryType::Block => device().map(|(a, b)| Kind::BlockDevice(a.unwrap_or(0), b.unwrap_or(0)))?,
             EntryType::Fifo => Kind::Fifo,
             other => {
-                let (path, letter) = (path.escape_ascii(), other.as_byte().escape_ascii());
+                let path = path.escape_ascii();
+                let letter = other.as_byte().escape_ascii();
                 return Err(invalid(format!("{path} has the unknown tar type '{letter}'")));
             }
         };
@@ -219,7 +220,8 @@ impl<R: Read> TarReader<R> {
 
     /// Version 1 of PAX's sparse format starts the contents with a count of pieces and then the pieces, a number a line.
     fn read_leading_map(&mut self) -> io::Result<Vec<u64>> {
-        let (mut numbers, mut line) = (Vec::new(), Vec::new());
+        let mut numbers = Vec::new();
+        let mut line = Vec::new();
         let is_whole = |numbers: &[u64]| numbers.first().is_some_and(|count| numbers.len() as u64 > count * 2);
         while !is_whole(&numbers) {
             let mut record = [0; RECORD as usize];
@@ -258,7 +260,8 @@ fn parse_pax(mut records: &[u8], mut earlier: Overrides) -> io::Result<Overrides
         let (record, rest) = records.split_at_checked(number(&records[..space])? as usize).ok_or_else(malformed)?;
         let pair = record.get(space + 1..).and_then(|pair| pair.strip_suffix(b"\n")).ok_or_else(malformed)?;
         let equals = pair.iter().position(|byte| *byte == b'=').ok_or_else(malformed)?;
-        let (key, value) = (&pair[..equals], &pair[equals + 1..]);
+        let key = &pair[..equals];
+        let value = &pair[equals + 1..];
         // The oldest sparse format repeats these two keys, where the next has one list.
         if key == b"GNU.sparse.offset" || key == b"GNU.sparse.numbytes" {
             let map = earlier.entry(b"GNU.sparse.map".into()).or_default();

@@ -111,7 +111,8 @@ impl Tree {
     /// missing directories are made.
     fn find_directory(&mut self, path: &[&[u8]], create: bool) -> io::Result<Option<Ino>> {
         let mut remaining: Vec<Vec<u8>> = path.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut current, mut symlinks) = (ROOT, 0);
+        let mut current = ROOT;
+        let mut symlinks = 0;
         while let Some(name) = remaining.pop() {
             match (&name[..], self.child(current, &name)) {
                 (b"" | b".", _) => {}
@@ -225,13 +226,13 @@ impl Tree {
     /// Removes a name, if it is there, with everything under it.
     fn remove(&mut self, parent: Ino, name: &[u8]) -> io::Result<()> {
         let directory = self.loaded(parent);
-        let mut doomed = Vec::from_iter(directory.children.remove(name));
+        let mut to_remove = Vec::from_iter(directory.children.remove(name));
         directory.changed = true;
-        while let Some(Child { ino, file_type, .. }) = doomed.pop() {
+        while let Some(Child { ino, file_type, .. }) = to_remove.pop() {
             let mut inode = self.fs.read_inode(ino)?;
             if file_type == FileType::Directory {
                 self.load(ino, parent)?;
-                doomed.extend(self.directories.remove(&ino).into_iter().flat_map(|gone| gone.children.into_values()));
+                to_remove.extend(self.directories.remove(&ino).into_iter().flat_map(|gone| gone.children.into_values()));
             } else if inode.links > 1 {
                 inode.links -= 1;
                 self.fs.write_inode(ino, &inode)?;

@@ -85,7 +85,8 @@ pub fn open_regular(path: &Path) -> Result<File> {
 }
 
 fn index(file: File) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
-    let (mut members, mut links) = (HashMap::new(), Vec::new());
+    let mut members = HashMap::new();
+    let mut links = Vec::new();
     for entry in tar::Archive::new(file).entries_with_seek()? {
         let entry = entry?;
         let name = normal(&entry.path()?);

@@ -159,7 +159,8 @@ async fn read_checked(files: &Arc<Files>, digest: &Digest) -> Result<Vec<u8>> {
 }
 
 pub async fn open_archive(path: &Path, store: &LayerStore) -> Result<Arc<Files>> {
-    let (path, store) = (path.to_owned(), store.clone());
+    let path = path.to_owned();
+    let store = store.clone();
     blocking(move || Files::archive(&path, &store).map(Arc::new)).await
 }
 

@@ -35,7 +35,8 @@ impl<'a> Download<'a> {
         if self.received == self.blob.size {
             self.restart().await?;
         }
-        let (path, offset) = (format!("blobs/{}", self.blob.digest), self.received);
+        let path = format!("blobs/{}", self.blob.digest);
+        let offset = self.received;
         let ranged = |request: reqwest::RequestBuilder| match offset {
             0 => request,
             _ => request.header(RANGE, format!("bytes={offset}-")),
@@ -58,7 +59,8 @@ impl<'a> Download<'a> {
             self.file.write_all(&chunk).await.context(UNWRITABLE)?;
             if reported.elapsed() > REPORT_EVERY {
                 reported = Instant::now();
-                let (name, share) = (self.blob.digest.short(), self.received * 100 / self.blob.size.max(1));
+                let name = self.blob.digest.short();
+                let share = self.received * 100 / self.blob.size.max(1);
                 let _ = self.progress.send(format!("{name}: {share}% of {}", megabytes(self.blob.size)));
             }
         }
@@ -79,7 +81,8 @@ impl<'a> Download<'a> {
     }
 
     async fn restart(&mut self) -> Result<()> {
-        (self.hash, self.received) = (Sha256::new(), 0);
+        self.hash = Sha256::new();
+        self.received = 0;
         self.file.seek(SeekFrom::Start(0)).await.map(drop).context(UNWRITABLE)
     }
 

@@ -49,7 +49,8 @@ impl From<reqwest::Error> for Failure {
             return Self::passing("the registry stopped answering");
         }
         let cause = std::iter::successors(error.source(), |cause| (*cause).source()).last().map(ToString::to_string);
-        let (is_connect, cause) = (error.is_connect(), cause.unwrap_or_else(|| error.without_url().to_string()));
+        let is_connect = error.is_connect();
+        let cause = cause.unwrap_or_else(|| error.without_url().to_string());
         if cause.contains("certificate") {
             return invalid(format!(
                 "{cause}: if the registry has an authority of its own, name its file in the setting registry-ca"
@@ -88,7 +89,8 @@ impl Endpoint {
         repository: &str,
         credentials: Option<Credentials>,
     ) -> Self {
-        let (name, repository) = (name.into(), repository.into());
+        let name = name.into();
+        let repository = repository.into();
         Self {
             client,
             config,
@@ -122,7 +124,8 @@ impl Endpoint {
         };
         let (mut response, mut asked) = self.send(path, &prepare).await?;
         let home = asked.clone();
-        let (mut logged_in, mut unusable_credentials) = (Vec::new(), None);
+        let mut logged_in = Vec::new();
+        let mut unusable_credentials = None;
         for _ in 0..2 * MOST_LOGINS {
             let url = response.url().clone();
             if response.status() != StatusCode::UNAUTHORIZED || !is_safe(&url, &home) {

@@ -48,7 +48,8 @@ impl Registries {
         let malformed =
             |why: String| invalid(format!("it is not an image reference, such as python:3.12-slim ({why})"));
         let reference: Reference = reference.parse().map_err(|error| malformed(format!("{error}")))?;
-        let (name, path) = (reference.registry(), reference.repository());
+        let name = reference.registry();
+        let path = reference.repository();
         let mut endpoints = Vec::new();
         for mirror in self.config.mirrors.get(name).into_iter().flatten() {
             let url = Url::parse(mirror).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
@@ -59,7 +60,8 @@ impl Registries {
         }
 
         let host = if name == "docker.io" { "registry-1.docker.io" } else { name };
-        let (secure, plain) = (format!("https://{host}"), format!("http://{host}"));
+        let secure = format!("https://{host}");
+        let plain = format!("http://{host}");
         let url = Url::parse(&secure).map_err(|error| malformed(error.to_string()))?;
         let bases = match self.config.plain_http.iter().any(|listed| listed == name) {
             true => vec![plain],
@@ -163,7 +165,8 @@ impl Repository {
         let name = blob.digest.short();
         let _ = progress.send(format!("{name}: downloading {}", megabytes(blob.size)));
         let mut download = Download::new(blob, file, progress);
-        let (mut retries, mut furthest) = (Retries::new(self), 0);
+        let mut retries = Retries::new(self);
+        let mut furthest = 0;
         let deadline = tokio::time::Instant::now() + DOWNLOAD_DEADLINE;
         loop {
             let attempt = tokio::time::timeout_at(deadline, download.attempt(retries.endpoint())).await;
@@ -172,7 +175,8 @@ impl Repository {
             };
             // A poor link may cut a large layer many times. Attempts that get further are not held against it.
             if download.received > furthest {
-                (furthest, retries.failures) = (download.received, 0);
+                furthest = download.received;
+                retries.failures = 0;
             }
             let cause = retries.after(failure).await?;
             let _ = progress.send(format!("{name}: {cause}; trying again"));

@@ -106,7 +106,9 @@ impl Cache {
 
     /// Measures the cache, and removes the oldest chunks until it takes what `goal` says. Gives what it takes then.
     fn evict(&self, goal: impl FnOnce(u64) -> u64) -> io::Result<u64> {
-        let (mut chunks, mut layers, mut used) = (Vec::new(), Vec::new(), 0);
+        let mut chunks = Vec::new();
+        let mut layers = Vec::new();
+        let mut used = 0;
         for layer in fs::read_dir(self.root())? {
             let layer = layer?;
             if !layer.file_type()?.is_dir() {

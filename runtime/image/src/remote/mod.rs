@@ -108,7 +108,8 @@ impl Remote {
                 let repository = self.registries.repository(&reference, credentials.as_ref());
                 let repository = Arc::new(repository.map_err(io::Error::other)?);
                 Box::new(move |range: Range<u64>| {
-                    let (repository, digest) = (repository.clone(), digest.clone());
+                    let repository = repository.clone();
+                    let digest = digest.clone();
                     let fetched = spawn(async move { repository.range(&digest, range).await }).wait()?;
                     fetched.map_err(|error| io::Error::other(format!("{reference}: {error}")))
                 })

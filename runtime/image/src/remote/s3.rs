@@ -103,7 +103,9 @@ impl S3 {
         T: Send + 'static,
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let (client, path, url) = (self.client.clone(), self.path(key), self.url.clone());
+        let client = self.client.clone();
+        let path = self.path(key);
+        let url = self.url.clone();
         spawn(async move {
             let first = call.clone();
             let outcome = match first(client.current(), path.clone()).await {

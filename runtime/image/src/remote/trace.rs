@@ -33,7 +33,8 @@ pub struct Trace {
 impl Trace {
     /// Replays the layer's trace in the background, or records one if there is none.
     pub fn follow(self, chunks: &Arc<Chunks>) {
-        let (reads, chunks) = (chunks.first_reads.clone(), Arc::downgrade(chunks));
+        let reads = chunks.first_reads.clone();
+        let chunks = Arc::downgrade(chunks);
         let _ = thread::Builder::new().spawn(move || match self.load() {
             Some(stored) => self.replay(&stored.chunks, &chunks),
             None => self.record(&reads),

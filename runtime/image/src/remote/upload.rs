@@ -91,7 +91,8 @@ impl Blob<'_> {
     }
 
     fn finish(&mut self) -> io::Result<()> {
-        let (s3, key) = (self.s3, self.key);
+        let s3 = self.s3;
+        let key = self.key;
         if self.multipart.is_none() {
             return s3.put(key, self.take_part());
         }

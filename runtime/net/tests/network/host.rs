@@ -16,7 +16,8 @@ fn homes_run_side_by_side_and_each_removes_only_its_own() {
     let first = world.open();
     let with_first = host_state();
     let second = world.must(Networks::open(world.config("another home")));
-    let (stays, goes) = (world.guest(&first, &open_policy()), world.guest(&second, &open_policy()));
+    let stays = world.guest(&first, &open_policy());
+    let goes = world.guest(&second, &open_policy());
     assert!(stays.reaches(ALPHA) && goes.reaches(goes.resolve("alpha.test").unwrap()));
     world.must(second.shutdown());
     assert_eq!(host_state(), with_first);

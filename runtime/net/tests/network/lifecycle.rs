@@ -63,12 +63,16 @@ fn a_full_home_says_so_and_a_reused_slot_inherits_no_connection() {
 #[ignore = "needs root, ip and nft"]
 fn a_restarted_server_adopts_what_it_recorded_and_sweeps_the_rest() {
     let world = World::new();
-    let (networks, by_name) = (world.open(), policy("-0.0.0.0/0 +alpha.test", ""));
-    let (kept, orphan) = (world.guest(&networks, &by_name), world.guest(&networks, &open_policy()));
+    let networks = world.open();
+    let by_name = policy("-0.0.0.0/0 +alpha.test", "");
+    let kept = world.guest(&networks, &by_name);
+    let orphan = world.guest(&networks, &open_policy());
     let mut stream = kept.connect(kept.resolve("alpha.test").unwrap(), ECHO).unwrap();
     let stored = serde_json::to_string(&kept.net.record()).unwrap();
     assert_eq!(stored, format!(r#"{{"version":1,"sandbox":"{}","slot":0}}"#, kept.id));
-    let (kept_id, kept, orphan) = (kept.id, kept.namespace, orphan.namespace);
+    let kept_id = kept.id;
+    let kept = kept.namespace;
+    let orphan = orphan.namespace;
     world.crash(networks);
     assert!(echoes(&mut stream) && kept.reaches(ALPHA) && !kept.reaches(BETA) && orphan.reaches(BETA));
 

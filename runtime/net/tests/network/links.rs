@@ -128,7 +128,8 @@ fn a_tap_serves_its_owner_and_no_other_user() {
 
     // A second tap, and threads that copy frames as a VMM does, make a namespace into a microVM.
     let guest = Namespace::new();
-    let (outer, inner) = (open_as(5000).unwrap(), guest.run(|| attach_tap(open_tun(), "eth0").unwrap()));
+    let outer = open_as(5000).unwrap();
+    let inner = guest.run(|| attach_tap(open_tun(), "eth0").unwrap());
     for (mut from, mut to) in [(outer.try_clone().unwrap(), inner.try_clone().unwrap()), (inner, outer)] {
         thread::spawn(move || {
             let mut frame = [0; 2048];

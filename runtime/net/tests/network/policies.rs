@@ -52,7 +52,8 @@ fn the_table_holds_for_new_sandboxes_and_after_a_live_change() {
     let world = World::new();
     let networks = world.open();
     for (declared, requested, resolved, reached) in TABLE {
-        let (policy, expected) = (policy(declared, requested), (resolved.to_owned(), reached.to_owned()));
+        let policy = policy(declared, requested);
+        let expected = (resolved.to_owned(), reached.to_owned());
         assert_eq!(survey(&world.guest(&networks, &policy)), expected, "new: {policy:?}");
         let changed = world.guest(&networks, &open_policy());
         world.must(changed.net.set_policy(&policy));
@@ -66,10 +67,13 @@ fn a_live_change_cuts_the_open_connections_that_it_denies_and_no_others() {
     let world = World::new();
     let networks = world.open();
     for rules in ["-203.0.113.10", "-alpha.test", "-0.0.0.0/0 +gamma.test"] {
-        let (guest, sibling) = (world.guest(&networks, &open_policy()), world.guest(&networks, &open_policy()));
+        let guest = world.guest(&networks, &open_policy());
+        let sibling = world.guest(&networks, &open_policy());
         let connect = |guest: &Guest, name| guest.connect(guest.resolve(name).unwrap(), ECHO).unwrap();
-        let (mut cut, mut kept) = (connect(&guest, "alpha.test"), connect(&guest, "gamma.test"));
-        let (mut siblings, datagrams) = (connect(&sibling, "alpha.test"), guest.udp(ALPHA, ECHO));
+        let mut cut = connect(&guest, "alpha.test");
+        let mut kept = connect(&guest, "gamma.test");
+        let mut siblings = connect(&sibling, "alpha.test");
+        let datagrams = guest.udp(ALPHA, ECHO);
         assert!(echoes(&mut cut) && echoes_datagram(&datagrams, b"before"));
         world.must(guest.net.set_policy(&policy("", rules)));
         assert!(!echoes(&mut cut) && !echoes_datagram(&datagrams, b"after"), "{rules}");
@@ -84,7 +88,8 @@ fn a_live_change_cuts_the_open_connections_that_it_denies_and_no_others() {
 fn a_live_change_stops_what_flows_in() {
     let world = World::new();
     let guest = world.guest(&world.open(), &open_policy());
-    let (server, client) = (world.internet.run(|| UdpSocket::bind((ALPHA, 9000)).unwrap()), guest.udp(ALPHA, 9000));
+    let server = world.internet.run(|| UdpSocket::bind((ALPHA, 9000)).unwrap());
+    let client = guest.udp(ALPHA, 9000);
     client.send(b"subscribe").unwrap();
     server.set_read_timeout(Some(PATIENCE)).unwrap();
     let (_, peer) = server.recv_from(&mut [0; 64]).unwrap();
@@ -99,7 +104,8 @@ fn a_live_change_stops_what_flows_in() {
 #[ignore = "needs root, ip and nft"]
 fn a_fork_can_use_an_address_that_its_parent_looked_up() {
     let world = World::new();
-    let (networks, by_name) = (world.open(), policy("-0.0.0.0/0 +alpha.test", ""));
+    let networks = world.open();
+    let by_name = policy("-0.0.0.0/0 +alpha.test", "");
     let parent = world.guest(&networks, &by_name);
     assert!(!parent.reaches(ALPHA));
     assert_eq!(parent.resolve("alpha.test"), Some(ALPHA));

@@ -14,14 +14,16 @@ pub struct Resolver(Arc<Mutex<Vec<String>>>);
 impl Resolver {
     pub fn start(address: &str) -> Self {
         let asked = Arc::new(Mutex::new(Vec::new()));
-        let (udp, log) = (UdpSocket::bind(address).unwrap(), asked.clone());
+        let udp = UdpSocket::bind(address).unwrap();
+        let log = asked.clone();
         thread::spawn(move || {
             let mut buffer = [0; 512];
             while let Ok((length, peer)) = udp.recv_from(&mut buffer) {
                 udp.send_to(&answer(&buffer[..length], 512, &log), peer).unwrap();
             }
         });
-        let (tcp, log) = (TcpListener::bind(address).unwrap(), asked.clone());
+        let tcp = TcpListener::bind(address).unwrap();
+        let log = asked.clone();
         thread::spawn(move || {
             for mut stream in tcp.incoming().flatten() {
                 let response = answer(&read_framed(&mut stream), usize::MAX, &log);
@@ -37,7 +39,8 @@ impl Resolver {
 }
 
 fn answer(query: &[u8], limit: usize, log: &Mutex<Vec<String>>) -> Vec<u8> {
-    let (mut labels, mut at) = (Vec::new(), 12);
+    let mut labels = Vec::new();
+    let mut at = 12;
     while query[at] != 0 {
         labels.push(String::from_utf8_lossy(&query[at + 1..][..query[at].into()]));
         at += 1 + usize::from(query[at]);
@@ -54,7 +57,8 @@ fn answer(query: &[u8], limit: usize, log: &Mutex<Vec<String>>) -> Vec<u8> {
         "large.test" => vec![record(1, &GAMMA.octets()); 100],
         _ => Vec::new(),
     };
-    let (code, truncated) = (if records.is_empty() { 3 } else { 0 }, records.concat().len() > limit);
+    let code = if records.is_empty() { 3 } else { 0 };
+    let truncated = records.concat().len() > limit;
     let records = if truncated { Vec::new() } else { records };
     let header = [0x81 | u8::from(truncated) << 1, 0x80 | code, 0, 1, 0, records.len() as u8, 0, 0, 0, 0];
     [&query[..2], &header, &query[12..at + 5], &records.concat()].concat()
@@ -80,7 +84,8 @@ impl Namespace {
     /// The name's last address. Like the C library, it asks again over TCP if the answer is cut short.
     pub fn resolve(&self, name: &str) -> Option<Ipv4Addr> {
         let query = [&[7, 7, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0][..], &encode(name), &[0, 1, 0, 1]].concat();
-        let (socket, mut response) = (self.udp(NAMESERVER, 53), vec![0; 512]);
+        let socket = self.udp(NAMESERVER, 53);
+        let mut response = vec![0; 512];
         socket.send(&query).unwrap();
         let length = socket.recv(&mut response).unwrap();
         response.truncate(length);

@@ -144,7 +144,8 @@ impl World {
     }
 
     pub fn guest(&self, networks: &Networks, policy: &NetworkPolicy) -> Guest {
-        let (id, namespace) = (SandboxId::random(), Namespace::new());
+        let id = SandboxId::random();
+        let namespace = Namespace::new();
         let net = self.must(networks.acquire(&id, policy));
         self.must(net.attach_container(namespace.0.as_fd()));
         Guest { id, net, namespace }
@@ -182,7 +183,8 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub fn serve_echo(address: SocketAddr) {
-    let (tcp, udp) = (TcpListener::bind(address).unwrap(), UdpSocket::bind(address).unwrap());
+    let tcp = TcpListener::bind(address).unwrap();
+    let udp = UdpSocket::bind(address).unwrap();
     thread::spawn(move || {
         for stream in tcp.incoming().flatten() {
             thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
@@ -198,7 +200,8 @@ pub fn serve_echo(address: SocketAddr) {
 
 /// False if the connection is reset.
 pub fn echoes(stream: &mut TcpStream) -> bool {
-    let (sent, mut received) = (rand::random::<u64>().to_be_bytes(), [0; 8]);
+    let sent = rand::random::<u64>().to_be_bytes();
+    let mut received = [0; 8];
     match stream.write_all(&sent).and_then(|()| stream.read_exact(&mut received)) {
         Ok(()) => assert_eq!(received, sent),
         Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => return false,

@@ -36,7 +36,8 @@ pub struct Upper {
 impl Upper {
     /// Makes an empty upper for a disk of `virtual_size` bytes. Nothing may be at `path` yet.
     pub fn create(path: impl Into<PathBuf>, virtual_size: u64) -> io::Result<Self> {
-        let (path, info) = (path.into(), LayerInfo::new(virtual_size));
+        let path = path.into();
+        let info = LayerInfo::new(virtual_size);
         let header = Header::leading(info)?.encode();
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
         let journal = file.write_all_at(&header, 0).and_then(|()| Journal::create(Journal::path_for(&path), []));

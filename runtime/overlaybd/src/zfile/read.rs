@@ -84,7 +84,8 @@ impl RangeRead for ZFile {
         if buf.is_empty() {
             return Ok(());
         }
-        let (block_size, end) = (u64::from(self.options.block_size), offset + buf.len() as u64);
+        let block_size = u64::from(self.options.block_size);
+        let end = offset + buf.len() as u64;
         let blocks = (offset / block_size) as usize..end.div_ceil(block_size) as usize;
         // One read for all the blocks: the source may be far away.
         let origin = self.starts[blocks.start];

@@ -22,7 +22,8 @@ fn reference() -> Arc<dyn RangeRead> {
 }
 
 fn sha256(source: &dyn RangeRead, len: u64) -> String {
-    let (mut hash, mut buf) = (Sha256::new(), vec![0; MIB as usize]);
+    let mut hash = Sha256::new();
+    let mut buf = vec![0; MIB as usize];
     for offset in (0..len).step_by(MIB as usize) {
         let chunk = &mut buf[..(len - offset).min(MIB) as usize];
         source.read_exact_at(chunk, offset).unwrap();

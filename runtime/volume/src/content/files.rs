@@ -147,7 +147,8 @@ impl Target {
     /// Sorted by path. Links to directories are listed but not entered.
     pub fn list(&self, depth: u32) -> io::Result<Vec<Entry>> {
         let top = open_in_root(&self.root, &self.path, OFlags::DIRECTORY)?;
-        let (mut entries, mut pending) = (Vec::new(), vec![(PathBuf::new(), depth)]);
+        let mut entries = Vec::new();
+        let mut pending = vec![(PathBuf::new(), depth)];
         while let Some((below, depth)) = pending.pop() {
             let Some(dir) = unless_gone(open_below(&top, Path::new(".").join(&below), OFlags::DIRECTORY))? else {
                 continue;

@@ -26,7 +26,9 @@ impl Caller {
     /// From `AUTH_SYS` credentials.
     pub fn decode(mut body: Reader) -> Result<Self> {
         let _stamp_and_host = (body.u32()?, body.bytes()?);
-        let (uid, gid, count) = (read_id(&mut body)?, read_id(&mut body)?, body.u32()?);
+        let uid = read_id(&mut body)?;
+        let gid = read_id(&mut body)?;
+        let count = body.u32()?;
         if count > MAX_GROUPS {
             return Err(Failure::Garbage);
         }
@@ -37,7 +39,8 @@ impl Caller {
     /// Runs `work` with this thread's file access set to the caller's, so that the kernel decides what is allowed
     /// and who owns what is made.
     pub fn act<T, E: Into<Failure>>(&self, work: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
-        let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let uid = rustix::process::geteuid().as_raw();
+        let gid = rustix::process::getegid().as_raw();
         if (uid, gid) == (self.uid, self.gid) {
             return work().map_err(Into::into);
         }

@@ -96,7 +96,8 @@ impl Export {
 
     fn handle_of(&self, fd: impl AsFd) -> io::Result<Vec<u8>> {
         let mut host = HostHandle { len: MAX_HOST_HANDLE_LEN as u32, kind: 0, bytes: [0; MAX_HOST_HANDLE_LEN] };
-        let (fd, mut mount_id) = (fd.as_fd().as_raw_fd(), 0i32);
+        let fd = fd.as_fd().as_raw_fd();
+        let mut mount_id = 0i32;
         // SAFETY: `host` has room for the `len` bytes that it declares, and the other pointers are valid too.
         let result = unsafe {
             libc::syscall(

@@ -15,7 +15,8 @@ const TAIL_BYTES: usize = 8;
 /// Cookies are the host filesystem's own positions, which stay valid while names come and go.
 pub fn list(call: &mut Call, with_details: bool) -> Result<()> {
     let dir = call.node()?;
-    let (cookie, _verifier) = (call.args.u64()?, call.args.u64()?);
+    let cookie = call.args.u64()?;
+    let _verifier = call.args.u64()?;
     if with_details {
         let _bytes_of_names = call.args.u32()?;
     }
@@ -28,7 +29,8 @@ pub fn list(call: &mut Call, with_details: bool) -> Result<()> {
     let first_entry = call.out.attributes_after(&dir).u64(0).0.len();
     let is_whole = call.caller.act(|| {
         while let Some(entry) = entries.next().transpose()? {
-            let (start, name) = (call.out.0.len(), entry.file_name().to_bytes());
+            let start = call.out.0.len();
+            let name = entry.file_name().to_bytes();
             call.out.bool(true).u64(entry.ino()).bytes(name).u64(entry.next_entry_cookie());
             if with_details {
                 match Name::new(name).and_then(|name| dir.child(name)).and_then(|child| Ok((child.handle()?, child))) {

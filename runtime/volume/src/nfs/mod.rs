@@ -92,7 +92,7 @@ impl Nfs {
         let Some(connection) = self.admit(&sandbox) else { return };
         let _ended = connection.drop_guard_ref();
         // However a connection ends, a guest that still needs one makes another.
-        let _ = connection.run_until_cancelled(self.converse(stream, sandbox)).await;
+        let _ = connection.run_until_cancelled(self.serve_connection(stream, sandbox)).await;
     }
 
     fn admit(&self, sandbox: &SandboxId) -> Option<CancellationToken> {
@@ -107,7 +107,7 @@ impl Nfs {
     }
 
     /// One call at a time, which bounds the threads and memory that a guest can occupy.
-    async fn converse(&self, stream: TcpStream, sandbox: SandboxId) -> io::Result<()> {
+    async fn serve_connection(&self, stream: TcpStream, sandbox: SandboxId) -> io::Result<()> {
         stream.set_nodelay(true)?;
         let mut stream = BufReader::new(stream);
         loop {

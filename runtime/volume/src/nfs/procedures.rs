@@ -95,7 +95,8 @@ fn get_attributes(call: &mut Call) -> Result<()> {
 }
 
 fn set_attributes(call: &mut Call) -> Result<()> {
-    let (node, changes) = (call.node()?, Changes::decode(&mut call.args)?);
+    let node = call.node()?;
+    let changes = Changes::decode(&mut call.args)?;
     let unless_changed_since = call.args.optional(|args| Ok([args.u32()?, args.u32()?]))?;
     if unless_changed_since.is_some_and(|time| time != times_of(&node.stat)[2]) {
         return Err(NOT_SYNC);
@@ -122,7 +123,8 @@ fn access(call: &mut Call) -> Result<()> {
     const MODIFY_AND_EXTEND: u32 = 0x0c;
     const DELETE: u32 = 0x10;
     const EXECUTE: u32 = 0x20;
-    let (node, asked) = (call.node()?, call.args.u32()?);
+    let node = call.node()?;
+    let asked = call.args.u32()?;
     let rights = match type_of(&node.stat) {
         FileType::Directory => [READ, MODIFY_AND_EXTEND | DELETE, LOOKUP],
         _ => [READ, MODIFY_AND_EXTEND, EXECUTE],
@@ -142,7 +144,9 @@ fn read_link(call: &mut Call) -> Result<()> {
 }
 
 fn read(call: &mut Call) -> Result<()> {
-    let (node, offset, count) = (call.node()?, call.args.u64()?, call.args.u32()?);
+    let node = call.node()?;
+    let offset = call.args.u64()?;
+    let count = call.args.u32()?;
     let mut data = vec![0; count.min(MAX_IO_BYTES) as usize];
     let len = reopen_file(&node.fd, OFlags::RDONLY)?.read_at(&mut data, offset)?;
     let is_end = len < data.len() || offset + len as u64 >= node.stat.st_size as u64;
@@ -153,8 +157,11 @@ fn read(call: &mut Call) -> Result<()> {
 fn write(call: &mut Call) -> Result<()> {
     const UNSTABLE: u32 = 0;
     const FILE_SYNC: u32 = 2;
-    let (node, offset, _count) = (call.node()?, call.args.u64()?, call.args.u32()?);
-    let (stability, data) = (call.args.u32()?.min(FILE_SYNC), call.args.bytes()?);
+    let node = call.node()?;
+    let offset = call.args.u64()?;
+    let _count = call.args.u32()?;
+    let stability = call.args.u32()?.min(FILE_SYNC);
+    let data = call.args.bytes()?;
     let file = reopen_file(&node.fd, OFlags::WRONLY)?;
     // As the caller, so that the write clears a setuid bit.
     call.caller.act(|| file.write_all_at(data, offset))?;
@@ -175,7 +182,8 @@ fn commit(call: &mut Call) -> Result<()> {
 fn create(call: &mut Call) -> Result<()> {
     const UNCHECKED: u32 = 0;
     const EXCLUSIVE: u32 = 2;
-    let ((dir, name), how) = (call.place()?, call.args.u32()?);
+    let (dir, name) = call.place()?;
+    let how = call.args.u32()?;
     let changes = if how == EXCLUSIVE { mark_of_creator(call)? } else { Changes::decode(&mut call.args)? };
     let created = call.caller.act(|| fs::mknodat(&dir.fd, name.bytes(), FileType::RegularFile, private_mode(), 0));
     if created != Err(Errno::EXIST.into()) {
@@ -209,14 +217,17 @@ fn private_mode() -> Mode {
 }
 
 fn make_directory(call: &mut Call) -> Result<()> {
-    let ((dir, name), changes) = (call.place()?, Changes::decode(&mut call.args)?);
+    let (dir, name) = call.place()?;
+    let changes = Changes::decode(&mut call.args)?;
     call.caller
         .act(|| fs::mkdirat(&dir.fd, name.bytes(), Mode::from_raw_mode(changes.mode.unwrap_or(0o700) & 0o1777)))?;
     call.made(&dir, name, changes)
 }
 
 fn make_symlink(call: &mut Call) -> Result<()> {
-    let ((dir, name), changes, target) = (call.place()?, Changes::decode(&mut call.args)?, call.args.bytes()?);
+    let (dir, name) = call.place()?;
+    let changes = Changes::decode(&mut call.args)?;
+    let target = call.args.bytes()?;
     call.caller.act(|| fs::symlinkat(target, &dir.fd, name.bytes()))?;
     call.made(&dir, name, changes)
 }
@@ -247,7 +258,8 @@ fn check_same_volume(one: &Node, other: &Node) -> Result<()> {
 }
 
 fn rename(call: &mut Call) -> Result<()> {
-    let ((from, old_name), (to, new_name)) = (call.place()?, call.place()?);
+    let (from, old_name) = call.place()?;
+    let (to, new_name) = call.place()?;
     check_same_volume(&from, &to)?;
     call.caller.act(|| fs::renameat(&from.fd, old_name.bytes(), &to.fd, new_name.bytes()))?;
     call.out.change(&from).change(&to);
@@ -255,7 +267,8 @@ fn rename(call: &mut Call) -> Result<()> {
 }
 
 fn link(call: &mut Call) -> Result<()> {
-    let (node, (dir, name)) = (call.node()?, call.place()?);
+    let node = call.node()?;
+    let (dir, name) = call.place()?;
     check_same_volume(&node, &dir)?;
     // This follows the link in /proc and no further, even if the file is itself a link.
     call.caller.act(|| fs::linkat(CWD, path_of(&node.fd), &dir.fd, name.bytes(), AtFlags::SYMLINK_FOLLOW))?;
@@ -279,15 +292,20 @@ fn filesystem_limits(call: &mut Call) -> Result<()> {
     let node = call.node()?;
     let most_best_and_unit = [MAX_IO_BYTES, MAX_IO_BYTES, 4096];
     call.out.bool(true).attributes(&node).words(&most_best_and_unit).words(&most_best_and_unit).u32(LISTING_BYTES);
-    let (largest_file, finest_time) = (i64::MAX as u64, [0, 1]);
+    let largest_file = i64::MAX as u64;
+    let finest_time = [0, 1];
     call.out.u64(largest_file).words(&finest_time).u32(PROPERTIES);
     Ok(())
 }
 
 fn path_limits(call: &mut Call) -> Result<()> {
     let node = call.node()?;
-    let (most_links, longest_name) = (65_000, 255);
-    let (refuses_long_names, only_root_chowns, ignores_case, keeps_case) = (true, true, false, true);
+    let most_links = 65_000;
+    let longest_name = 255;
+    let refuses_long_names = true;
+    let only_root_chowns = true;
+    let ignores_case = false;
+    let keeps_case = true;
     call.out.bool(true).attributes(&node).words(&[most_links, longest_name]);
     call.out.bool(refuses_long_names).bool(only_root_chowns).bool(ignores_case).bool(keeps_case);
     Ok(())

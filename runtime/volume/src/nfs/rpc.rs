@@ -48,7 +48,8 @@ pub async fn read_record(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Ve
 pub fn answer(session: &Session, record: &[u8]) -> Option<Vec<u8>> {
     let mut args = Reader(record);
     let id = args.u32().ok()?;
-    let (is_call, rpc_version) = (args.u32().ok()? == 0, args.u32().ok()?);
+    let is_call = args.u32().ok()? == 0;
+    let rpc_version = args.u32().ok()?;
     if !is_call || rpc_version != 2 {
         return None;
     }
@@ -66,8 +67,11 @@ pub fn answer(session: &Session, record: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn dispatch(session: &Session, mut args: Reader, out: &mut Writer) -> Result<()> {
-    let (program, version, number) = (args.u32()?, args.u32()?, args.u32()?);
-    let (flavor, credentials) = (args.u32()?, args.bytes()?);
+    let program = args.u32()?;
+    let version = args.u32()?;
+    let number = args.u32()?;
+    let flavor = args.u32()?;
+    let credentials = args.bytes()?;
     let caller = if flavor == AUTH_SYS { Caller::decode(Reader(credentials))? } else { Caller::nobody() };
     let _verifier = (args.u32()?, args.bytes()?);
 

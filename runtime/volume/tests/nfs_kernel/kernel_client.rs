@@ -32,7 +32,8 @@ impl Fixture {
         assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
 
         let home = tempfile::tempdir().unwrap();
-        let (host, guest) = (home.path().join("host"), home.path().join("guest"));
+        let host = home.path().join("host");
+        let guest = home.path().join("guest");
         for (dir, mode) in [(&*host, 0o777), (&guest, 0o755), (home.path(), 0o711)] {
             fs::create_dir_all(dir).unwrap();
             fs::set_permissions(dir, fs::Permissions::from_mode(mode)).unwrap();
@@ -46,13 +47,15 @@ impl Fixture {
     /// A new server, to which the caller is a new sandbox, as it is after a fork.
     fn start_server(&mut self) {
         self.server = None;
-        let (nfs, sandbox) = (Nfs::open(&self.home.path().join("key")).unwrap(), SandboxId::random());
+        let nfs = Nfs::open(&self.home.path().join("key")).unwrap();
+        let sandbox = SandboxId::random();
         nfs.export(&sandbox, &[(self.volume.clone(), self.host.clone())]).unwrap();
         let server = Runtime::new().unwrap();
         let listener = server.block_on(tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, NFS_PORT))).unwrap();
         server.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                let (nfs, sandbox) = (nfs.clone(), sandbox.clone());
+                let nfs = nfs.clone();
+                let sandbox = sandbox.clone();
                 tokio::spawn(async move { nfs.serve(stream, sandbox).await });
             }
         });

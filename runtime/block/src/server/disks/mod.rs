@@ -127,7 +127,7 @@ impl Disks {
         let backing = backing_for(&spec, &stack, created);
         let device = self.expose(&spec, &backing).inspect_err(|_| self.remove_upper(upper.as_ref()))?;
         let entry = Entry { spec, upper, backing, device, _stack: stack };
-        self.save(&entry, None).inspect_err(|_| self.dismantle(entry.clone()))?;
+        self.save(&entry, None).inspect_err(|_| self.destroy(entry.clone()))?;
         Ok(self.publish(entry))
     }
 
@@ -159,7 +159,7 @@ impl Disks {
     pub fn detach(&self, name: &str) {
         let _claim = self.claim(name);
         let entry = self.entries.lock().remove(name);
-        entry.into_iter().for_each(|entry| self.dismantle(entry));
+        entry.into_iter().for_each(|entry| self.destroy(entry));
     }
 
     pub fn shutdown(&self) -> io::Result<()> {
@@ -219,12 +219,13 @@ impl Disks {
             }
         }
         let fuse = self.fuse()?;
-        let (inode, path) = (fuse.add(&spec.name, spec.kind, backing.clone()), fuse.path_of(&spec.name));
+        let inode = fuse.add(&spec.name, spec.kind, backing.clone());
+        let path = fuse.path_of(&spec.name);
         let over = (spec.kind == DiskKind::Image).then(|| LoopDevice::over(&path).map(Arc::new)).transpose();
         Ok(Device::File { inode, path, over: over.inspect_err(|_| fuse.remove(&spec.name))? })
     }
 
-    fn dismantle(&self, entry: Entry) {
+    fn destroy(&self, entry: Entry) {
         let name = &entry.spec.name;
         entry.backing.abandon();
         // The record goes first, as another device may soon have this id.

@@ -52,7 +52,7 @@ impl Disks {
         let (mount, entries) = match resumed {
             Ok(resumed) => resumed,
             Err(error) => {
-                self.keeper.let_go();
+                self.keeper.release();
                 FuseMount::clear(&self.mount_dir);
                 let cause = || Err(io::Error::new(error.kind(), error.to_string()));
                 return records.iter().try_for_each(|record| self.publish_or_forget(record, cause()));
@@ -88,7 +88,8 @@ impl Disks {
 
     /// Finishes a seal that was under way, and opens the disk's bytes.
     fn reopen(&self, Record { spec, place, uppers, .. }: &Record) -> io::Result<Entry> {
-        let (mut spec, mut in_use) = (spec.clone(), None);
+        let mut spec = spec.clone();
+        let mut in_use = None;
         for (position, id) in uppers.iter().enumerate() {
             match Upper::open(self.upper_path(id)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound && position + 1 < uppers.len() => {

@@ -70,8 +70,12 @@ impl Filesystem {
 
             (*fs.raw).now = NOW.into();
             let superblock = &mut *(*fs.raw).superblock;
-            (superblock.made_at, superblock.last_check, superblock.max_mount_count) = (NOW, NOW, -1);
-            (superblock.uuid, superblock.hash_seed, superblock.hash_version) = (UUID, HASH_SEED, HASH_HALF_MD4);
+            superblock.made_at = NOW;
+            superblock.last_check = NOW;
+            superblock.max_mount_count = -1;
+            superblock.uuid = UUID;
+            superblock.hash_seed = HASH_SEED;
+            superblock.hash_version = HASH_HALF_MD4;
             superblock.flags = UNSIGNED_HASHES;
             superblock.errors = ERRORS_REMOUNT_READ_ONLY;
             superblock.default_mount_options = MOUNT_WITH_XATTRS_AND_ACLS;
@@ -164,7 +168,8 @@ impl Filesystem {
     pub fn store(&mut self, mut logical: u64, mut blocks: &[u8], extents: &mut Vec<Extent>) -> io::Result<()> {
         while !blocks.is_empty() {
             let wanted = LONGEST_EXTENT.min((blocks.len() / BLOCK) as u64);
-            let (mut physical, mut length) = (0, 0);
+            let mut physical = 0;
+            let mut length = 0;
             // SAFETY: the handle is open, and a null map means the filesystem's own.
             unsafe {
                 let goal = self.next_block;
@@ -184,14 +189,16 @@ impl Filesystem {
                 }
                 _ => extents.push(Extent { physical, logical, length: length as u32, flags: 0 }),
             }
-            (logical, blocks) = (logical + length, later);
+            logical += length;
+            blocks = later;
         }
         Ok(())
     }
 
     /// Gives an inode that has no blocks these extents, which are in order, and this size. It also writes the inode.
     pub fn set_contents(&mut self, ino: Ino, inode: &mut Inode, size: u64, extents: &[Extent]) -> io::Result<()> {
-        (inode.size, inode.size_high) = (size as u32, (size >> 32) as u32);
+        inode.size = size as u32;
+        inode.size_high = (size >> 32) as u32;
         inode.sectors += extents.iter().map(|extent| extent.length).sum::<u32>() * (BLOCK / 512) as u32;
         let mut handle = null_mut();
         // SAFETY: the filesystem is open, and `inode`, which the handle points into, outlives the handle.
@@ -301,7 +308,8 @@ impl Drop for Filesystem {
 
 /// The hash by which a directory's index finds a name.
 fn name_hash(name: &[u8]) -> u32 {
-    let (mut hash, mut minor) = (0, 0);
+    let mut hash = 0;
+    let mut minor = 0;
     let seed = HASH_SEED;
     // SAFETY: the length is the name's, and the call fails only for an unknown version.
     unsafe {

@@ -31,18 +31,18 @@ pub struct Chunks {
 struct State {
     /// Whether this process has checked the chunk, so that part of its file can be read without the rest.
     checked: Vec<bool>,
-    flights: HashMap<usize, Arc<Flight>>,
+    requests: HashMap<usize, Arc<SharedFetch>>,
 }
 
 /// One request, which everybody who misses any of its chunks shares.
-struct Flight {
+struct SharedFetch {
     chunks: Range<usize>,
     outcome: OnceLock<Result<Vec<u8>, String>>,
 }
 
 impl Chunks {
     pub fn new(layer: LayerId, stub: Stub, fetch: Fetch, cache: Cache) -> Self {
-        let state = Mutex::new(State { checked: vec![false; stub.chunks()], flights: HashMap::new() });
+        let state = Mutex::new(State { checked: vec![false; stub.chunks()], requests: HashMap::new() });
         Self { layer, stub, fetch, cache, state, first_reads: Arc::default() }
     }
 
@@ -51,9 +51,9 @@ impl Chunks {
         for chunk in chunks.start..chunks.end.min(self.stub.chunks()) {
             let mut state = self.state.lock();
             if !self.is_coming(&state, chunk) {
-                let flight = self.plan(&mut state, chunk, chunks.end - chunk);
+                let request = self.plan(&mut state, chunk, chunks.end - chunk);
                 drop(state);
-                self.join(&flight)?;
+                self.join(&request)?;
             }
         }
         Ok(())
@@ -73,9 +73,9 @@ impl Chunks {
             return Ok(());
         }
         let mut state = self.state.lock();
-        let flight = match state.flights.get(&chunk) {
-            Some(flight) => flight.clone(),
-            // A flight may have landed since the miss.
+        let request = match state.requests.get(&chunk) {
+            Some(request) => request.clone(),
+            // A request may have finished since the miss.
             None if state.checked[chunk] && self.cache.read(&self.layer, chunk, buf, offset as u64).is_ok() => {
                 return Ok(());
             }
@@ -87,8 +87,8 @@ impl Chunks {
             }
         };
         drop(state);
-        let start = (chunk - flight.chunks.start) * CHUNK as usize + offset;
-        buf.copy_from_slice(&self.join(&flight)?[start..start + buf.len()]);
+        let start = (chunk - request.chunks.start) * CHUNK as usize + offset;
+        buf.copy_from_slice(&self.join(&request)?[start..start + buf.len()]);
         Ok(())
     }
 
@@ -107,29 +107,29 @@ impl Chunks {
     }
 
     fn is_coming(&self, state: &State, chunk: usize) -> bool {
-        state.flights.contains_key(&chunk) || self.cache.contains(&self.layer, chunk)
+        state.requests.contains_key(&chunk) || self.cache.contains(&self.layer, chunk)
     }
 
-    /// A flight for `first` and the missing chunks after it, up to `run` in all. A small cache keeps it short.
-    fn plan(&self, state: &mut State, first: usize, run: usize) -> Arc<Flight> {
+    /// A request for `first` and the missing chunks after it, up to `run` in all. A small cache keeps it short.
+    fn plan(&self, state: &mut State, first: usize, run: usize) -> Arc<SharedFetch> {
         let run = run.min(LONGEST_RUN).min((self.cache.limit / CHUNK / 16) as usize).max(1);
         let most = self.stub.chunks().min(first + run);
         let end = (first + 1..most).find(|chunk| self.is_coming(state, *chunk)).unwrap_or(most);
-        let flight = Arc::new(Flight { chunks: first..end, outcome: OnceLock::new() });
-        state.flights.extend((first..end).map(|chunk| (chunk, flight.clone())));
-        flight
+        let request = Arc::new(SharedFetch { chunks: first..end, outcome: OnceLock::new() });
+        state.requests.extend((first..end).map(|chunk| (chunk, request.clone())));
+        request
     }
 
-    fn join<'a>(&self, flight: &'a Flight) -> io::Result<&'a [u8]> {
-        let outcome = flight.outcome.get_or_init(|| {
-            let fetched = fetch_checked(&self.stub, flight.chunks.clone(), &self.fetch);
-            let pieces = fetched.iter().flat_map(|bytes| bytes.chunks(CHUNK as usize)).zip(flight.chunks.clone());
+    fn join<'a>(&self, request: &'a SharedFetch) -> io::Result<&'a [u8]> {
+        let outcome = request.outcome.get_or_init(|| {
+            let fetched = fetch_checked(&self.stub, request.chunks.clone(), &self.fetch);
+            let pieces = fetched.iter().flat_map(|bytes| bytes.chunks(CHUNK as usize)).zip(request.chunks.clone());
             // On a full disk the reads go on without the cache.
             let kept: Vec<_> =
                 pieces.map(|(bytes, chunk)| self.cache.write(&self.layer, chunk, bytes).is_ok()).collect();
             let mut state = self.state.lock();
-            state.checked[flight.chunks.start..][..kept.len()].copy_from_slice(&kept);
-            state.flights.retain(|chunk, _| !flight.chunks.contains(chunk));
+            state.checked[request.chunks.start..][..kept.len()].copy_from_slice(&kept);
+            state.requests.retain(|chunk, _| !request.chunks.contains(chunk));
             fetched.map_err(|error| error.to_string())
         });
         outcome.as_deref().map_err(|message| io::Error::other(message.clone()))
@@ -166,7 +166,8 @@ impl RangeRead for Chunks {
             let within = (offset % CHUNK) as usize;
             let (part, rest) = buf.split_at_mut(buf.len().min(CHUNK as usize - within));
             self.read((offset / CHUNK) as usize, part, within)?;
-            (offset, buf) = (offset + part.len() as u64, rest);
+            offset += part.len() as u64;
+            buf = rest;
         }
         Ok(())
     }

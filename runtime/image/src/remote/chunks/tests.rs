@@ -22,7 +22,8 @@ struct World {
 impl World {
     fn new(chunks: usize) -> Self {
         let home = tempfile::tempdir().unwrap();
-        let (store, layer) = (LayerStore::new(home.path()).unwrap(), LayerId::random());
+        let store = LayerStore::new(home.path()).unwrap();
+        let layer = LayerId::random();
         fs::write(store.path(&layer), "").unwrap();
         // No two chunks are alike, since the period is prime.
         let mut object = (0..251).collect::<Vec<u8>>().repeat(chunks * CHUNK as usize / 251 + 1);
@@ -34,7 +35,8 @@ impl World {
     fn open(&self, limit: u64, tamper: impl Fn(usize, &mut Vec<u8>) + Send + Sync + 'static) -> Chunks {
         let chunks = self.object.chunks(CHUNK as usize).map(Digest::of).collect();
         let origin = Origin::Bucket { key: String::new(), content: Digest::of([]), chunks };
-        let (object, requests) = (self.object.clone(), self.requests.clone());
+        let object = self.object.clone();
+        let requests = self.requests.clone();
         let fetch = Box::new(move |range: Range<u64>| {
             let mut bytes = object[range.start as usize..range.end as usize].to_vec();
             tamper(requests.fetch_add(1, Ordering::SeqCst), &mut bytes);
@@ -69,7 +71,8 @@ fn concurrent_misses_share_one_fetch() {
     let chunks = world.open(1 << 30, |_, _| thread::sleep(Duration::from_millis(50)));
     thread::scope(|scope| {
         for reader in 0..16 {
-            let (world, chunks) = (&world, &chunks);
+            let world = &world;
+            let chunks = &chunks;
             scope.spawn(move || world.read(chunks, CHUNK + reader..CHUNK + 4096).unwrap());
         }
     });
@@ -89,7 +92,8 @@ fn two_processes_read_rightly_within_one_limit_despite_wrong_answers() {
     let world = World::new(80);
     thread::scope(|scope| {
         for seed in 0..2 {
-            let (world, answers) = (&world, AtomicUsize::new(0));
+            let world = &world;
+            let answers = AtomicUsize::new(0);
             let chunks = world.open(LIMIT, move |_, bytes| match answers.fetch_add(1, Ordering::SeqCst) % 7 {
                 0 => bytes[9] ^= 1,
                 1 => bytes.truncate(100),

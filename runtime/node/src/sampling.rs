@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::guests::Guests;
 use crate::sandbox::Sandbox;
 
-const PATROLS_TO_A_HANG: u32 = 10;
+const SAMPLES_TO_A_HANG: u32 = 10;
 const SAMPLES_KEPT: usize = 720;
 
-pub async fn patrol(guests: Arc<Guests>, hang_timeout: Duration) {
-    let interval = hang_timeout / PATROLS_TO_A_HANG;
+pub async fn sample_forever(guests: Arc<Guests>, hang_timeout: Duration) {
+    let interval = hang_timeout / SAMPLES_TO_A_HANG;
     let mut silent_since: HashMap<SandboxId, Instant> = HashMap::new();
     loop {
         sleep(interval).await;

@@ -26,7 +26,7 @@ pub async fn stop(process: &Process) -> Result<()> {
 }
 
 /// One that runs is left as it is.
-pub fn carry_on(process: &Process) -> Result<()> {
+pub fn resume(process: &Process) -> Result<()> {
     pidfd_send_signal(process, Signal::CONT).context("letting Firecracker run on")
 }
 
@@ -65,7 +65,7 @@ mod tests {
             let before = written();
             sleep(Duration::from_millis(20)).await;
             growth.push(written() - before);
-            carry_on(&process).unwrap();
+            resume(&process).unwrap();
             while written() == before {
                 sleep(Duration::from_millis(1)).await;
             }

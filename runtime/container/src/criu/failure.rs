@@ -32,7 +32,8 @@ impl Program {
         let status = fs::read(format!("/proc/{on_host}/status")).ok()?;
         let status = String::from_utf8_lossy(&status);
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.rsplit('\t').next());
-        let (inside, tracer) = (field("NSpid:")?.parse().ok()?, field("TracerPid:")?.parse().ok()?);
+        let inside = field("NSpid:")?.parse().ok()?;
+        let tracer = field("TracerPid:")?.parse().ok()?;
         Some(Self { on_host, name: field("Name:")?.to_owned(), inside, tracer })
     }
 }

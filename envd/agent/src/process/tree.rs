@@ -59,7 +59,7 @@ fn new_cgroup(number: u64) -> Option<Label> {
 
 impl Label {
     /// Labels the calling process, without allocating. If that fails, its session and its children still lead to it.
-    pub fn take_on(&self) {
+    pub fn label_self(&self) {
         let _ = match self {
             Self::Cgroup { procs_file, .. } => open(procs_file.as_c_str(), OFlag::O_WRONLY, Mode::empty())
                 .and_then(|file| nix::unistd::write(file, b"0").map(drop)),
@@ -84,13 +84,13 @@ impl Label {
 }
 
 /// A command's own process, and all that it started.
-pub struct Lineage {
+pub struct ProcessTree {
     /// Also the id of its session.
     pub leader: u32,
     pub label: Option<Label>,
 }
 
-impl Lineage {
+impl ProcessTree {
     /// Signals each process once.
     pub fn signal(&self, signal: i32) {
         self.members().into_iter().for_each(|pid| send(pid, signal));
