@@ -4,8 +4,8 @@ kind: DaemonSet
 metadata:
   name: node
 spec:
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: 1}
+  # Roles of different releases do not talk to each other, so a new image must not roll through running nodes.
+  updateStrategy: {type: OnDelete}
   selector:
     matchLabels: {app.kubernetes.io/component: node}
   template:
