@@ -37,7 +37,7 @@ fn what_people_type_gets_the_right_spelling() {
         ("packages \"git\"", "block of `from`"),
         ("env \"A=1\"", "env NAME=\"value\""),
         ("network { allow \"a.com\", \"b.com\" }", "remove the comma"),
-        ("network { allow \"https://a.com\" }", "leave out any scheme"),
+        ("network { allow \"https://a.com\" }", "give only the domain, such as example.com, not a URL"),
         ("network { deny \"10.0.0.0/33\" }", "not an address"),
         ("ready prot=80", "did you mean `port`?"),
         ("ready port=99999", "from 1 to 65535"),
