@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::path::PathBuf;
 
+use aenv_model::Place;
+
 use crate::names::quote;
-use aenv_model::{Place};
 use crate::spec::{Action, Kind, Row, Spec};
 
 impl Spec {

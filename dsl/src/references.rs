@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use aenv_model::Place;
+
 use crate::diagnostic::Severity;
 use crate::limits;
 use crate::names::{BUILT_IN_TEMPLATES, check_name, quote, suggest};
-use aenv_model::{Place};
 use crate::spec::{Action, Body, Kind, Node, Reference, SPEC_VERSION, Spec, Step};
 
 /// Comparing a name with all the others is slow, so it is done for only this many.

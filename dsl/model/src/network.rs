@@ -69,7 +69,9 @@ impl NetworkRules {
         for (verb, count) in [("allow", self.allow.len()), ("deny", self.deny.len())] {
             let most = Self::MOST_ENTRIES;
             if count > most {
-                return Err(Error::invalid(format!("`{verb}` has {count} entries and the limit is {most}: use wider ones")));
+                return Err(Error::invalid(format!(
+                    "`{verb}` has {count} entries and the limit is {most}: use wider ones"
+                )));
             }
         }
         Ok(())
@@ -182,4 +184,3 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
 pub fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_')
 }
-

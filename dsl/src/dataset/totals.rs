@@ -33,7 +33,10 @@ pub(super) enum Verdict {
     Doubtful(String),
 }
 
-pub(super) fn classify<'a>(row: &StringRecord, above: impl ExactSizeIterator<Item = &'a StringRecord> + Clone) -> Verdict {
+pub(super) fn classify<'a>(
+    row: &StringRecord,
+    above: impl ExactSizeIterator<Item = &'a StringRecord> + Clone,
+) -> Verdict {
     let mut filled = row.iter().enumerate().filter(|(_, cell)| !cell.trim().is_empty());
     let Some((_, label)) = filled.next().filter(|_| above.len() > 0) else { return Verdict::Item };
     let is_label = LABELS.contains(&fold(label).as_str());

@@ -1,6 +1,5 @@
 //! The statements inside a node. The grammar has already removed those that its kind does not take.
 
-
 use aenv_model::{Destination, Mount, NetworkRules, Rule};
 
 use super::Loader;
@@ -29,11 +28,19 @@ impl Loader {
     pub(super) fn block(&mut self, node: &Statement) -> Block {
         let mut block = Block::default();
         for statement in &node.children {
-            block.has_mistakes |=
-                self.values.context.count_statement(statement).and_then(|()| self.statement(statement, &mut block)).is_none();
+            block.has_mistakes |= self
+                .values
+                .context
+                .count_statement(statement)
+                .and_then(|()| self.statement(statement, &mut block))
+                .is_none();
         }
         if let Some((span, _)) = block.secrets {
-            self.values.context.refuse_with::<()>(span, "no `run` follows this secret", "a secret is given to the next `run` only");
+            self.values.context.refuse_with::<()>(
+                span,
+                "no `run` follows this secret",
+                "a secret is given to the next `run` only",
+            );
         }
         block.build.steps.shrink_to_fit();
         block
@@ -74,7 +81,10 @@ impl Loader {
             }
             "collect" => {
                 for value in &statement.arguments {
-                    block.collect.push(Collect { path: self.values.sandbox_path(value)?, place: self.values.context.place(statement.head) });
+                    block.collect.push(Collect {
+                        path: self.values.sandbox_path(value)?,
+                        place: self.values.context.place(statement.head),
+                    });
                 }
             }
             "secret" => self.secrets(statement, &mut block.secrets.get_or_insert((statement.head, Vec::new())).1),
@@ -194,11 +204,17 @@ impl Loader {
         let [volume, value] = &statement.arguments[..] else { return None };
         let volume = self.values.reference(volume);
         let Phrase::Plain(path) = self.values.sandbox_path(value)? else {
-            return self.values.context.refuse(value.span, "a volume is mounted before any step runs, so its path has no variables");
+            return self
+                .values
+                .context
+                .refuse(value.span, "a volume is mounted before any step runs, so its path has no variables");
         };
         let path = path.trim_end_matches('/').to_owned();
         if !path.starts_with('/') || path.split('/').any(|component| component == "..") {
-            return self.values.context.refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
+            return self
+                .values
+                .context
+                .refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
         }
         if earlier.iter().any(|mount| mount.path == path) {
             return self.values.context.refuse(value.span, format!("two volumes are mounted at {}", quote(&path)));

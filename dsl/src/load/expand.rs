@@ -47,7 +47,11 @@ impl Loader {
         let name = statement.arguments.first()?;
         if !is_variable_name(&name.text) {
             let help = "it starts with a letter, and has only letters, digits, `_` and `-`";
-            return self.values.context.refuse_with(name.span, format!("{} cannot name a variable", quote(&name.text)), help);
+            return self.values.context.refuse_with(
+                name.span,
+                format!("{} cannot name a variable", quote(&name.text)),
+                help,
+            );
         }
         Some(name.text.clone())
     }
@@ -59,7 +63,9 @@ impl Loader {
             // An included file may declare what it needs; the first declaration stands.
             if first.file == place.file && first.offset != place.offset {
                 let error = Diagnostic::error(format!("the variable {} is declared twice", code(&name)));
-                self.values.context.report(error.label(statement.head, "again here").label(super::span_of(*first), "first here"));
+                self.values
+                    .context
+                    .report(error.label(statement.head, "again here").label(super::span_of(*first), "first here"));
             }
             return None;
         }
@@ -68,7 +74,11 @@ impl Loader {
             (None, Some(default)) => self.values.expand(default),
             (None, None) => {
                 let help = format!("pass `--var {name}=…`, or add `default=\"…\"`");
-                self.values.context.refuse_with(statement.head, format!("the variable {} has no value", code(&name)), help)
+                self.values.context.refuse_with(
+                    statement.head,
+                    format!("the variable {} has no value", code(&name)),
+                    help,
+                )
             }
         };
         self.values.vars.insert(name, (place, value.map(Rc::new)));
@@ -83,7 +93,9 @@ impl Loader {
         if let Some(start) = self.including.iter().position(|script| script.path == path) {
             let cycle = self.including[start..].iter().chain([&self.including[start]]);
             let names: Vec<String> = cycle.map(|script| file_name(&self.values.context.files, script.index)).collect();
-            return self.values.context
+            return self
+                .values
+                .context
                 .refuse(value.span, format!("these files include each other in a cycle: {}", names.join(" → ")));
         }
         if self.including.len() > limits::INCLUDE_DEPTH {
@@ -123,17 +135,28 @@ impl Loader {
         let variable = self.variable_name(statement)?;
         if self.values.is_bound(&variable) {
             let message = format!("{} already names a variable", code(&variable));
-            return self.values.context.refuse_with(statement.arguments[0].span, message, "choose another name for the item");
+            return self.values.context.refuse_with(
+                statement.arguments[0].span,
+                message,
+                "choose another name for the item",
+            );
         }
         if self.values.bindings.len() == limits::NESTING {
-            return self.values.context
+            return self
+                .values
+                .context
                 .refuse(statement.head, format!("`each` is nested deeper than the limit of {}", limits::NESTING));
         }
         let mut formats = ["jsonl", "csv", "dirs"].into_iter();
         let Some((format, value)) = formats.find_map(|format| Some((format, statement.property(format)?))) else {
             for value in statement.children_named("values").flat_map(|values| &values.arguments) {
                 let Some(text) = self.values.expand(value) else { continue };
-                let row = Row { file: self.values.context.script.index, line: 0, name: Some(text.text.clone()), parent: self.values.context.row };
+                let row = Row {
+                    file: self.values.context.script.index,
+                    line: 0,
+                    name: Some(text.text.clone()),
+                    parent: self.values.context.row,
+                };
                 self.expand_item(statement, &variable, Binding::Value(Rc::new(text)), row)?;
             }
             return Some(());
@@ -184,10 +207,18 @@ impl Loader {
         };
         self.values.watched.files.extend(std::mem::take(&mut dataset.other_files));
         if dataset.items.is_empty() && dataset.errors.is_empty() {
-            self.values.context.warn(value.span, format!("{} has no items", display_path(path)), "this `each` declares nothing");
+            self.values.context.warn(
+                value.span,
+                format!("{} has no items", display_path(path)),
+                "this `each` declares nothing",
+            );
         }
         for error in std::mem::take(&mut dataset.errors) {
-            if error.path().is_some() { self.values.context.report_unplaced(error) } else { self.values.context.report(error.at(value.span)) }
+            if error.path().is_some() {
+                self.values.context.report_unplaced(error)
+            } else {
+                self.values.context.report(error.at(value.span))
+            }
         }
         Some(dataset)
     }

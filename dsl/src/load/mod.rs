@@ -14,12 +14,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use aenv_model::Place;
+
 use self::values::Values;
 use crate::dataset::Dataset;
 use crate::describe::describe_row;
 use crate::diagnostic::{Diagnostic, Diagnostics, Severity};
 use crate::names::{code, suggest_or_list};
-use aenv_model::{Place};
 use crate::spec::{Node, Project, SPEC_VERSION, Spec};
 use crate::syntax::{self, Span, Statement};
 use crate::text::{SourceFile, display_path};
@@ -133,14 +134,18 @@ impl Loader {
         self.values.watched.files.insert(path.to_owned());
         match source {
             Ok(_) if path.to_str().is_none() => {
-                self.values.context.report_unplaced(Diagnostic::error(format!("the path {} is not UTF-8", display_path(path))));
+                self.values
+                    .context
+                    .report_unplaced(Diagnostic::error(format!("the path {} is not UTF-8", display_path(path))));
             }
             Ok(source) => {
                 let script = self.parse(source);
                 self.expand_script(script);
                 self.check_given_vars();
                 if !self.values.context.stopped {
-                    references::check(&self.nodes).into_iter().for_each(|problem| self.values.context.report_problem(problem));
+                    references::check(&self.nodes)
+                        .into_iter()
+                        .for_each(|problem| self.values.context.report_problem(problem));
                 }
             }
             Err(message) => self.values.context.report_unplaced(Diagnostic::error(message)),
@@ -156,7 +161,14 @@ impl Loader {
             nodes: self.nodes,
             outputs: self.outputs,
         });
-        Loaded { spec, diagnostics, watched: self.values.watched, file: path.to_owned(), project, sources: self.values.context.sources }
+        Loaded {
+            spec,
+            diagnostics,
+            watched: self.values.watched,
+            file: path.to_owned(),
+            project,
+            sources: self.values.context.sources,
+        }
     }
 
     fn parse(&mut self, source: SourceFile) -> Rc<Script> {
@@ -182,7 +194,8 @@ impl Loader {
         }
         for name in std::mem::take(&mut self.given_vars).into_keys() {
             if !self.values.vars.contains_key(&name) {
-                let help = suggest_or_list(&name, self.values.vars.keys().map(String::as_str), "the file's variables are");
+                let help =
+                    suggest_or_list(&name, self.values.vars.keys().map(String::as_str), "the file's variables are");
                 let message = format!("--var sets {}, which the file does not declare", code(&name));
                 self.values.context.report_unplaced(Diagnostic::error(message).help(help));
             }

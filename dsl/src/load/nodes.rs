@@ -22,8 +22,16 @@ impl Loader {
             // An included file may say again whose it is.
             Some(first) if first.name == name && (limits == first.limits || limits == Limits::default()) => {}
             Some(first) => {
-                let help = format!("the first is at {}:{}", file_name(&self.values.context.files, first.place.file), first.place.line);
-                return self.values.context.refuse_with(statement.head, "a file and its includes have only one `project`", help);
+                let help = format!(
+                    "the first is at {}:{}",
+                    file_name(&self.values.context.files, first.place.file),
+                    first.place.line
+                );
+                return self.values.context.refuse_with(
+                    statement.head,
+                    "a file and its includes have only one `project`",
+                    help,
+                );
             }
         }
         Some(())
@@ -120,19 +128,31 @@ impl Loader {
             settings: block.settings,
         };
         if let Some(keep) = statement.property("keep").filter(|_| fork.pick.is_none()) {
-            self.values.context.refuse_with::<()>(keep.span, "`keep` needs `pick`", "add `pick=\"highest\"` or `pick=\"lowest\"`");
+            self.values.context.refuse_with::<()>(
+                keep.span,
+                "`keep` needs `pick`",
+                "add `pick=\"highest\"` or `pick=\"lowest\"`",
+            );
         }
         if !fork.is_job() && !block.has_mistakes {
             if count.is_some_and(|count| count > limits::RUNNING_CHILDREN) {
                 let message = format!("a fork without steps keeps at most {} children", limits::RUNNING_CHILDREN);
-                self.values.context.refuse_with::<()>(statement.head, message, "lower `count`, or declare several forks");
+                self.values.context.refuse_with::<()>(
+                    statement.head,
+                    message,
+                    "lower `count`, or declare several forks",
+                );
             }
             let properties = ["parallel", "retries"].map(|key| Some((key, statement.property(key)?.span)));
             let children = ["start", "ready"].map(|key| Some((key, statement.children_named(key).next()?.name.span)));
             for (keyword, span) in properties.into_iter().chain(children).flatten() {
                 let help =
                     "a fork is a job once it has a step, `score` or `collect`. Without, its children just stay running";
-                self.values.context.refuse_with::<()>(span, format!("`{keyword}` is only for a fork that is a job"), help);
+                self.values.context.refuse_with::<()>(
+                    span,
+                    format!("`{keyword}` is only for a fork that is a job"),
+                    help,
+                );
             }
         }
         fork

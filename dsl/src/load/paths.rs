@@ -2,8 +2,8 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::values::Values;
 use super::placeholders::Text;
+use super::values::Values;
 use crate::Phrase;
 use crate::names::{quote, suggest};
 use crate::syntax::{Span, Value};
@@ -58,7 +58,11 @@ impl Values {
         if path.text.starts_with('/') && path.data.first().is_some_and(|data| data.start == 0) {
             let message =
                 format!("a dataset's field may not name an absolute path, as it does in {}", quote(&path.text));
-            return self.context.refuse_with(value.span, message, "write the folder in this file, and the rest in the dataset");
+            return self.context.refuse_with(
+                value.span,
+                message,
+                "write the folder in this file, and the rest in the dataset",
+            );
         }
         Some(self.resolve(&path.text))
     }
@@ -103,8 +107,12 @@ impl Values {
             }
         };
         match (expect, is_folder) {
-            (Expect::File, true) => self.context.refuse(span, format!("{} is a folder, not a file", display_path(&path))),
-            (Expect::Folder, false) => self.context.refuse(span, format!("{} is a file, not a folder", display_path(&path))),
+            (Expect::File, true) => {
+                self.context.refuse(span, format!("{} is a folder, not a file", display_path(&path)))
+            }
+            (Expect::Folder, false) => {
+                self.context.refuse(span, format!("{} is a file, not a folder", display_path(&path)))
+            }
             _ => Some(path),
         }
     }

@@ -51,7 +51,10 @@ impl Loader {
             Some((directory, tag)) if !self.values.resolve(path).is_dir() => (directory, Some(tag.to_owned())),
             _ => (path, None),
         };
-        Some(Source::OciLayout { directory: self.values.require(self.values.resolve(directory), value.span, Expect::Folder)?, tag })
+        Some(Source::OciLayout {
+            directory: self.values.require(self.values.resolve(directory), value.span, Expect::Folder)?,
+            tag,
+        })
     }
 
     fn registry_image(&mut self, value: &Value, text: &str) -> Option<Source> {

@@ -52,7 +52,11 @@ impl Values {
         let (phrase, understood) = Phrase::parse_around(&text.text, &text.filled);
         if !understood {
             let help = "write `$NAME`, `${NAME}`, `${NAME:-default}` or `${NAME:+other}`. A `\\` before a `$` keeps it";
-            return self.context.refuse_with(value.span, format!("cannot expand the `${{` in {}", quote(&value.text)), help);
+            return self.context.refuse_with(
+                value.span,
+                format!("cannot expand the `${{` in {}", quote(&value.text)),
+                help,
+            );
         }
         if let Some(name) = phrase.variables().into_iter().find(|name| SANDBOX_VARIABLES.contains(name)) {
             let message = format!("`${name}` differs from sandbox to sandbox, and this value is the same in all");

@@ -114,7 +114,8 @@ fn string() -> impl Strategy<Value = String> {
         "\\u{9",
         "}",
     ];
-    (prop::sample::select(QUOTES), any_sequence_of(PIECES, 5)).prop_map(|((open, close), body)| [open, &body, close].concat())
+    (prop::sample::select(QUOTES), any_sequence_of(PIECES, 5))
+        .prop_map(|((open, close), body)| [open, &body, close].concat())
 }
 
 fn number() -> impl Strategy<Value = String> {

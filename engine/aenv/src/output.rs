@@ -22,7 +22,8 @@ macro_rules! note {
     };
 }
 
-pub(crate) use {note, out};
+pub(crate) use note;
+pub(crate) use out;
 
 pub fn write(bytes: &[u8]) {
     let mut stdout = std::io::stdout().lock();

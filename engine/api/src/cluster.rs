@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_model::Result;
 use aenv_control::Control;
+use aenv_model::Result;
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};

@@ -1,8 +1,9 @@
 //! The routes of the API, and the OpenAPI document that is generated from them.
 
+use axum::Router;
 use axum::extract::{Extension, State};
+use axum::http::Uri;
 use axum::response::IntoResponse;
-use axum::{Router, http::Uri};
 use http::{Method, StatusCode, header};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme};

@@ -39,7 +39,8 @@ pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
     stop: impl Future<Output = T>,
 ) -> T {
     let tls = tls.map(Tls::acceptor);
-    let (connections, closing) = (TaskTracker::new(), CancellationToken::new());
+    let connections = TaskTracker::new();
+    let closing = CancellationToken::new();
     let accept = async {
         loop {
             let stream = match listener.accept().await {
@@ -52,7 +53,9 @@ pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
             };
             // It fails only if the peer has gone, which the first read reports.
             let _ = stream.set_nodelay(true);
-            let (tls, handle, closing) = (tls.clone(), handle.clone(), closing.child_token());
+            let tls = tls.clone();
+            let handle = handle.clone();
+            let closing = closing.child_token();
             connections.spawn(async move {
                 let Some(tls) = tls else { return converse(stream, handle, closing).await };
                 if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
@@ -126,7 +129,8 @@ impl http_body::Body for Lingering {
 
 impl Drop for Lingering {
     fn drop(&mut self) {
-        if let Some(mut body) = self.0.take().filter(|body| !body.is_end_stream())
+        let unread = self.0.take().filter(|body| !body.is_end_stream());
+        if let Some(mut body) = unread
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime

@@ -15,8 +15,8 @@ use anyhow::{Result, bail};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::timing::{COMMAND, Sample, run, time, time_call};
 use crate::Setup;
+use crate::timing::{COMMAND, Sample, run, time, time_call};
 
 pub enum Bare {
     Criu(Box<BareCriu>),

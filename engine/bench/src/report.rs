@@ -25,7 +25,8 @@ impl Row {
 
     pub(crate) fn new(name: &str, ours: &[Sample], baseline: &str, theirs: &[Sample]) -> Self {
         let total = |sample: &Sample| sample.start + sample.command;
-        let (median_ms, baseline_ms) = (percentile(ours, total, 50), percentile(theirs, total, 50));
+        let median_ms = percentile(ours, total, 50);
+        let baseline_ms = percentile(theirs, total, 50);
         Self {
             name: name.into(),
             samples: ours.len(),

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use serde_json::json;
 
+use crate::Server;
 use crate::templates::Template;
 use crate::timing::{COMMAND, Sample, run, settle, time, time_call};
-use crate::Server;
 
 const REFILL_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -141,7 +141,8 @@ impl Subject<'_> {
 
     /// Gives as many running sandboxes, for the claim's baseline.
     pub async fn add_pool(&self, warm: u32) -> Result<Vec<Started>> {
-        let (name, declaration) = (Template::SMALL.name(), Template::SMALL.declaration());
+        let name = Template::SMALL.name();
+        let declaration = Template::SMALL.declaration();
         self.apply(&name, &format!("{declaration}pool \"warm\" from=\"{name}\" warm={warm}\n")).await?;
         let running = self.start_children("warm", warm).await?;
         self.refilled().await.map(|()| running)

@@ -89,7 +89,9 @@ impl Run<'_> {
     }
 
     async fn floor(&self, bare: &Bare) -> Result<Vec<Row>> {
-        let (subject, singles, Options { rounds, forks, .. }) = (&self.subject, self.singles, self.options);
+        let subject = &self.subject;
+        let singles = self.singles;
+        let Options { rounds, forks, .. } = self.options;
         let bare_idle = self.add(Template::Idle).await?;
         let one = (bare.name(), async || bare.restore(1).await);
         let one_idle = (bare.name(), async || bare_idle.restore(1).await);
@@ -103,7 +105,8 @@ impl Run<'_> {
     }
 
     async fn claims(&self) -> Result<Vec<Row>> {
-        let (subject, Options { rounds, forks, .. }) = (&self.subject, self.options);
+        let subject = &self.subject;
+        let Options { rounds, forks, .. } = self.options;
         let running = subject.add_pool(*forks).await?;
         let one = ("a command and a call", async || subject.call_and_commands(&running[..1]).await);
         let many = (&*format!("{forks} commands and a call"), async || subject.call_and_commands(&running).await);
@@ -114,8 +117,11 @@ impl Run<'_> {
     }
 
     async fn heaps(&self) -> Result<Vec<Row>> {
-        let (subject, singles, Options { rounds, forks, .. }) = (&self.subject, self.singles, self.options);
-        let (bare_medium, bare_large) = (self.add(MEDIUM).await?, self.add(LARGE).await?);
+        let subject = &self.subject;
+        let singles = self.singles;
+        let Options { rounds, forks, .. } = self.options;
+        let bare_medium = self.add(MEDIUM).await?;
+        let bare_large = self.add(LARGE).await?;
         let fork_large = (&*format!("fork-{forks}-1GiB"), async || subject.fork(LARGE, *forks).await);
         let fork_medium = (&*format!("fork-{forks}-256MiB"), async || subject.fork(MEDIUM, *forks).await);
         let fork_small = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
@@ -126,7 +132,8 @@ impl Run<'_> {
             compare(start_large, (bare_large.name(), async || bare_large.restore(1).await), *rounds).await?,
         ];
 
-        let (large, small) = (subject.start_one(LARGE).await?, subject.start_one(SMALL).await?);
+        let large = subject.start_one(LARGE).await?;
+        let small = subject.start_one(SMALL).await?;
         run(&large.client, WRITE_LARGE_FILE).await?;
         let changes = &[CHANGE_HEAP, CHANGE_LARGE_FILE];
         let snapshot_large = ("snapshot-1GiB", async || subject.snapshot(&large, changes).await);
@@ -142,7 +149,8 @@ impl Run<'_> {
     }
 
     async fn peers(&self) -> Result<Vec<Row>> {
-        let (subject, Options { rounds, forks, .. }) = (&self.subject, self.options);
+        let subject = &self.subject;
+        let Options { rounds, forks, .. } = self.options;
         let files = Files::export(subject, &self.setup.home).await?;
         let start = ("start", async || subject.fork(SMALL, 1).await);
         let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
@@ -159,7 +167,9 @@ impl Run<'_> {
     }
 
     async fn scale(&self) -> Result<Vec<Row>> {
-        let (subject, singles, Options { rounds, forks, crowd, .. }) = (&self.subject, self.singles, self.options);
+        let subject = &self.subject;
+        let singles = self.singles;
+        let Options { rounds, forks, crowd, .. } = self.options;
         let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
         let wider = (&*format!("fork-{}", 4 * forks), async || subject.fork(SMALL, 4 * forks).await);
         let widths = compare(wider, fork, *rounds).await?;
@@ -177,7 +187,9 @@ impl Run<'_> {
     async fn snapshots(&self) -> Result<Vec<Row>> {
         let subject = &self.subject;
         let sandboxes = subject.start_children(&SMALL.name(), 3).await?;
-        let (plain, with_data, with_files) = (&sandboxes[0], &sandboxes[1], &sandboxes[2]);
+        let plain = &sandboxes[0];
+        let with_data = &sandboxes[1];
+        let with_files = &sandboxes[2];
         run(&with_data.client, WRITE_LARGE_FILE).await?;
         run(&with_files.client, WRITE_MANY_FILES).await?;
         let after_data = ("snapshot-after-1GiB", async || subject.snapshot(with_data, &[]).await);

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 
-use crate::report::Row;
 use crate::note;
+use crate::report::Row;
 
 /// Longer than the server waits before it makes things ahead of time.
 const QUIET_SPELL: Duration = Duration::from_millis(300);
@@ -47,7 +47,8 @@ pub async fn compare(
     samples: u32,
 ) -> Result<Row> {
     note(&format!("Timing {name} beside {baseline}"));
-    let (mut our_samples, mut their_samples) = (Vec::new(), Vec::new());
+    let mut our_samples = Vec::new();
+    let mut their_samples = Vec::new();
     for _ in 0..=samples {
         our_samples.extend(repeat(&ours, 1).await.with_context(|| format!("timing {name}"))?);
         their_samples.extend(repeat(&theirs, 1).await.with_context(|| format!("timing {baseline}"))?);

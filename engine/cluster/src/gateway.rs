@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use aenv_api::gateway::{Directory, Unanswered};
-use aenv_model::Principal;
 use aenv_control::{KeyInfo, Sandbox};
+use aenv_model::Principal;
 use aenv_node_api::{Connection, SandboxId, Traffic};
 use anyhow::Result;
 use async_trait::async_trait;
@@ -88,8 +88,7 @@ impl Gateway {
         loop {
             let row = session.fetch(sqlx::query("SELECT epoch, address FROM cluster_scheduler")).await;
             let had_database = self.has_database.swap(row.is_ok(), Ordering::Relaxed);
-            if had_database && let Err(error) = &row
-            {
+            if had_database && let Err(error) = &row {
                 tracing::warn!("cannot reach the database: {error}");
             }
             if row.is_err() {

@@ -156,7 +156,8 @@ impl Placement {
     /// The node has the snapshot, or is fetching it.
     pub fn add_copy(&mut self, snapshot: &SnapshotId, image: &str, node: NodeIndex) {
         let new = || Copies { image: image.to_owned(), nodes: BTreeSet::new() };
-        if self.snapshots.entry(snapshot.clone()).or_insert_with(new).nodes.insert(node) {
+        let is_new = self.snapshots.entry(snapshot.clone()).or_insert_with(new).nodes.insert(node);
+        if is_new {
             *self.images.entry(image.to_owned()).or_default().entry(node).or_default() += 1;
         }
     }

@@ -62,7 +62,8 @@ impl Admission {
         if is_crowded() {
             tasks.room_changed();
             let deadline = Instant::now() + DISPLACE_WITHIN;
-            let stuck = |_| Error::new(ErrorKind::Exhausted, "the project is at its limit, and its warm sandboxes do not end");
+            let stuck =
+                |_| Error::new(ErrorKind::Exhausted, "the project is at its limit, and its warm sandboxes do not end");
             while is_crowded() {
                 let _ = tasks.unless_stopping(timeout_at(deadline, changed.changed())).await?.map_err(stuck)?;
             }

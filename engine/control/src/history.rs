@@ -90,7 +90,8 @@ impl Sandbox {
     /// The first event always stays.
     fn note(&mut self, event: Event) {
         let last = self.events.last();
-        if self.role != Role::Listed || last.is_some_and(|last| last.state == event.state && last.cause == event.cause) {
+        if self.role != Role::Listed || last.is_some_and(|last| last.state == event.state && last.cause == event.cause)
+        {
             return;
         }
         if let Some(phase) = last.and_then(|last| Phase::between(last, &event)) {

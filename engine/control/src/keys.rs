@@ -68,7 +68,13 @@ impl Keys {
         }
         let others = catalog.load("SELECT id, record FROM api_keys").await?;
         let known = std::iter::once(admin).chain(others.into_iter().map(|(_, key)| key)).collect();
-        Ok(Arc::new(Self { home: config.home.clone(), catalog, tasks, known: RwLock::new(known), writing: Default::default() }))
+        Ok(Arc::new(Self {
+            home: config.home.clone(),
+            catalog,
+            tasks,
+            known: RwLock::new(known),
+            writing: Default::default(),
+        }))
     }
 
     pub fn authenticate(&self, key: &str) -> Option<Principal> {

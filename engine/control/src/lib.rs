@@ -115,8 +115,20 @@ impl Control {
         found.begin_deleting(names.clone());
         pools.start(listeners.changes);
         let starts = Starts::new(sandboxes.clone());
-        let control =
-            Self { info, traffic: node, keys, projects, snapshots, volumes, names, pools, sandboxes, starts, queues, tasks };
+        let control = Self {
+            info,
+            traffic: node,
+            keys,
+            projects,
+            snapshots,
+            volumes,
+            names,
+            pools,
+            sandboxes,
+            starts,
+            queues,
+            tasks,
+        };
         Ok((control, listeners.builds))
     }
 

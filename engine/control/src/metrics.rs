@@ -56,7 +56,9 @@ impl Control {
         }
         for project in self.names.projects() {
             for pool in self.pools.statuses(&project) {
-                spares.get_or_create(&vec![("project", project.to_string()), ("pool", pool.name)]).set(pool.ready as i64);
+                spares
+                    .get_or_create(&vec![("project", project.to_string()), ("pool", pool.name)])
+                    .set(pool.ready as i64);
             }
         }
         let waiting = Gauge::<i64>::default();

@@ -189,7 +189,11 @@ impl Sandbox {
     pub fn cause(&self) -> Option<&str> {
         let of_node = self.status.as_ref().and_then(|status| status.cause.as_deref());
         let of_node = of_node.filter(|_| self.stage != Stage::Starting);
-        if self.stage == Stage::Ending { self.problem.as_deref().or(of_node) } else { of_node.or(self.problem.as_deref()) }
+        if self.stage == Stage::Ending {
+            self.problem.as_deref().or(of_node)
+        } else {
+            of_node.or(self.problem.as_deref())
+        }
     }
 
     /// Changes whenever connections into it may have been lost.

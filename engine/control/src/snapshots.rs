@@ -53,10 +53,21 @@ pub enum Holder {
     BuiltIn(String),
     /// A template's files as they were before its `start`, by the template's snapshot.
     Files(SnapshotId),
-    Image { project: Project, key: String },
-    Step { project: Project, key: String },
+    Image {
+        project: Project,
+        key: String,
+    },
+    Step {
+        project: Project,
+        key: String,
+    },
     /// A child of one run of a job, which may be picked.
-    Child { project: Project, job: String, run: String, index: u32 },
+    Child {
+        project: Project,
+        job: String,
+        run: String,
+        index: u32,
+    },
 }
 
 impl std::fmt::Display for Holder {

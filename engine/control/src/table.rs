@@ -269,7 +269,8 @@ impl Rows {
         if sandbox.role != Role::Listed || sandbox.state() == State::Stopped {
             return;
         }
-        if sandbox.is_live() { &mut rows.running } else { &mut rows.paused }.insert(sandbox.cursor());
+        let cursors = if sandbox.is_live() { &mut rows.running } else { &mut rows.paused };
+        cursors.insert(sandbox.cursor());
         if let Some(idempotency) = &sandbox.idempotency {
             rows.by_idempotency_key.insert(idempotency.key.clone(), sandbox.id.clone());
         }
@@ -290,7 +291,8 @@ impl Rows {
         if sandbox.role != Role::Listed || sandbox.state() == State::Stopped {
             return;
         }
-        if sandbox.is_live() { &mut rows.running } else { &mut rows.paused }.remove(&sandbox.cursor());
+        let cursors = if sandbox.is_live() { &mut rows.running } else { &mut rows.paused };
+        cursors.remove(&sandbox.cursor());
         if let Some(idempotency) = &sandbox.idempotency {
             rows.by_idempotency_key.remove(&idempotency.key);
         }

@@ -22,7 +22,10 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     /// Runs an operation to its end, whether or not the caller waits for it.
-    pub async fn finish<T: Send + 'static>(&self, operation: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    pub async fn finish<T: Send + 'static>(
+        &self,
+        operation: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
         // Taken before the check, so that a stop either waits for the operation or refuses it.
         let _counted = self.operations.token();
         if self.stopping.is_cancelled() {

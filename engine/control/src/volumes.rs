@@ -46,7 +46,12 @@ struct Used {
 }
 
 impl Volumes {
-    pub(crate) async fn load(node: Arc<dyn Node>, table: Arc<Table>, catalog: Catalog, tasks: Tasks) -> Result<Arc<Self>> {
+    pub(crate) async fn load(
+        node: Arc<dyn Node>,
+        table: Arc<Table>,
+        catalog: Catalog,
+        tasks: Tasks,
+    ) -> Result<Arc<Self>> {
         let by_id = catalog.load("SELECT id, record FROM volumes").await?.into_iter().collect();
         Ok(Arc::new(Self {
             node,
@@ -128,7 +133,13 @@ impl Volumes {
     }
 
     /// Makes the volume if it is missing, and records that the file owns it.
-    pub async fn declare(self: &Arc<Self>, project: &Project, name: &str, file: &str, adopt: bool) -> Result<Arc<Volume>> {
+    pub async fn declare(
+        self: &Arc<Self>,
+        project: &Project,
+        name: &str,
+        file: &str,
+        adopt: bool,
+    ) -> Result<Arc<Volume>> {
         let this = self.clone();
         let project = project.clone();
         let name = name.to_owned();

@@ -4,10 +4,9 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_model::Authority;
-use aenv_model::Project;
 use aenv_control::{Definition, Limits, Target};
 use aenv_dsl::Kind;
+use aenv_model::{Authority, Project};
 use futures::Stream;
 use petgraph::Direction::Incoming;
 use petgraph::graph::NodeIndex;
@@ -130,7 +129,9 @@ impl Apply {
         let states = dag.node_indices().map(|node| State::Waiting(dag.neighbors_directed(node, Incoming).count()));
         let ready = dag.externals(Incoming).collect();
         let mut progress = Progress { states: states.collect(), ready, summary: Summary::default() };
-        let (mut queued, mut running, mut tasks) = (VecDeque::new(), JoinSet::new(), HashMap::new());
+        let mut queued = VecDeque::new();
+        let mut running = JoinSet::new();
+        let mut tasks = HashMap::new();
 
         loop {
             let stopping =
@@ -159,7 +160,8 @@ impl Apply {
                 Some(Err(error)) => (error.id(), Err(error.into())),
                 None => break,
             };
-            if let Some(node) = tasks.remove(&task).filter(|_| result.is_ok() || !self.cancel.is_cancelled()) {
+            let node = tasks.remove(&task);
+            if let Some(node) = node.filter(|_| result.is_ok() || !self.cancel.is_cancelled()) {
                 self.settle(&mut progress, node, result);
             }
         }
@@ -252,7 +254,8 @@ impl Apply {
 
     async fn node(&self, node: NodeIndex) -> Result<()> {
         let planned = &self.intent.plan.dag[node];
-        let (kind, name) = (planned.recipe.kind, &planned.recipe.name);
+        let kind = planned.recipe.kind;
+        let name = &planned.recipe.name;
         let began = Instant::now();
         (self.report)(Event::Started { kind, name: name.clone() });
         let work = Work {

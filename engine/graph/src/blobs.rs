@@ -138,7 +138,8 @@ mod tests {
         assert!(store.put(b, Body::from("other"), Some(digest)).await.unwrap_err().message.contains("not match"));
         assert!(store.contains(a, digest) && !store.contains(b, digest));
 
-        let (in_use, nothing) = (InUse::default(), HashSet::new());
+        let in_use = InUse::default();
+        let nothing = HashSet::new();
         store.retain(a, &nothing, &in_use).await.unwrap();
         let marks = in_use.marks();
         marks.mark(mark(a, digest));

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_model::Project;
 use aenv_control::{Definition, Entry};
 use aenv_dsl::Kind;
+use aenv_model::Project;
 
 use crate::declaration::Declaration;
 use crate::graph::Intent;
@@ -143,7 +143,8 @@ impl Graph {
 
     /// Its pins have been saved already. The names go last, so that a move that is cut short is made again.
     pub(crate) async fn move_file(&self, project: &Project, intent: &Intent) -> Result<()> {
-        let (control, checkouts) = (self.control(), self.records(project, Space::Checkout));
+        let control = self.control();
+        let checkouts = self.records(project, Space::Checkout);
         let Some(file) = &intent.file else { return Ok(()) };
         if let Some(checkout) = &intent.checkout
             && checkouts.get::<Checkout>(file).await?.as_ref() != Some(checkout)

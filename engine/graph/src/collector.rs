@@ -5,8 +5,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
-use aenv_model::Project;
 use aenv_control::{Collected, Holder};
+use aenv_model::Project;
 use aenv_node_api::SnapshotId;
 use tokio::time::{Instant, sleep};
 
@@ -87,7 +87,9 @@ impl Collector {
         unneeded.retain(|holder| !is_in_use(holder));
 
         let lineages = graph.records(project, Space::Lineage);
-        let (mut holders, mut blobs, mut dead) = (HashSet::new(), HashSet::<Digest>::new(), Vec::new());
+        let mut holders = HashSet::new();
+        let mut blobs = HashSet::<Digest>::new();
+        let mut dead = Vec::new();
         for (snapshot, lineage) in lineages.list::<Lineage>("").await? {
             if control.snapshots.reference(&snapshot.parse()?).is_some() {
                 holders.extend(lineage.holders);
@@ -97,7 +99,8 @@ impl Collector {
             }
         }
         unneeded.retain(|holder| !holders.contains(holder) && !is_in_use(holder));
-        let images: Vec<_> = unneeded.iter().filter(|holder| matches!(holder, Holder::Image { .. })).map(Holder::to_string).collect();
+        let images: Vec<_> =
+            unneeded.iter().filter(|holder| matches!(holder, Holder::Image { .. })).map(Holder::to_string).collect();
         for snapshot in &dead {
             unneeded.push(Holder::Files(snapshot.parse()?));
         }

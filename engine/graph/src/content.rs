@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use aenv_model::Place;
 use aenv_dsl::{Action, Body, Node, Source};
+use aenv_model::Place;
 
 use crate::digest::json;
 

@@ -1,9 +1,7 @@
 //! What of a recipe rests on its project's grants. Nothing does if the administrator's key declared it.
 
-use aenv_model::Authority;
-use aenv_model::Project;
-use aenv_model::{Grants, NetworkRules};
 use aenv_control::Profile;
+use aenv_model::{Authority, Grants, NetworkRules, Project};
 
 use crate::recipe::{Image, Origin, Recipe};
 use crate::{Graph, Result};

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_model::Authority;
-use aenv_model::Project;
 use aenv_control::{BuildRequests, Catalog, Control};
 use aenv_dsl::Spec;
+use aenv_model::{Authority, Project};
 use axum::body::Body;
 use chrono::{DateTime, Utc};
 use tokio::sync::broadcast;
@@ -136,7 +135,8 @@ impl Graph {
     /// Those of `digests` that have to be uploaded before an apply.
     pub async fn missing_blobs(&self, project: &Project, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
         self.check_blobs(project, digests.clone()).await?;
-        let (graph, project) = (self.clone(), project.to_owned());
+        let graph = self.clone();
+        let project = project.to_owned();
         let is_missing = move |digest: &Digest| {
             let blobs = &graph.0.blobs;
             if blobs.contains(&project, *digest) {
@@ -168,9 +168,16 @@ impl Graph {
         lock.map_err(|_| Error::conflict(format!("{file} is being applied by someone else: try again once that ends")))
     }
 
-    pub(crate) async fn intent(&self, project: &Project, authority: Authority, request: Request, to_apply: bool) -> Result<Intent> {
+    pub(crate) async fn intent(
+        &self,
+        project: &Project,
+        authority: Authority,
+        request: Request,
+        to_apply: bool,
+    ) -> Result<Intent> {
         let Request { mut spec, contents, options, secrets, checkout } = request;
-        let (graph, in_project) = (self.clone(), project.to_owned());
+        let graph = self.clone();
+        let in_project = project.to_owned();
         let (spec, recipes) = tokio::task::spawn_blocking(move || {
             spec.validate().map_err(Error::invalid)?;
             let nodes = std::mem::take(&mut spec.nodes).into_iter();
@@ -233,7 +240,12 @@ impl Graph {
         Observed {
             runtime: control.info.runtime.clone(),
             names: control.names.list(project).into_iter().map(|entry| (entry.name().to_owned(), entry)).collect(),
-            volumes: control.volumes.list(project).iter().map(|volume| (volume.name.clone(), volume.file.clone())).collect(),
+            volumes: control
+                .volumes
+                .list(project)
+                .iter()
+                .map(|volume| (volume.name.clone(), volume.file.clone()))
+                .collect(),
             damaged: self.damaged_names(project),
             moved: HashMap::new(),
             builtins: self.0.builtins.iter().map(|(name, builtin)| (name.clone(), builtin.keys)).collect(),

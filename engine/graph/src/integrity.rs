@@ -7,8 +7,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use aenv_model::Project;
 use aenv_control::{Entry, Kind};
+use aenv_model::Project;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -136,7 +136,8 @@ impl Run<'_> {
     }
 
     pub async fn seal_archive(self, index: u32) -> Result<()> {
-        let (graph, archive) = (self.graph.clone(), self.archive(index));
+        let graph = self.graph.clone();
+        let archive = self.archive(index);
         Ok(spawn_blocking(move || graph.0.checks.seal(&archive)).await??)
     }
 
@@ -146,7 +147,8 @@ impl Run<'_> {
         let archives: Vec<_> = self.results().await?.into_iter().filter_map(with_files).collect();
         let graph = self.graph.clone();
         let check = move || {
-            let (count, mut damaged) = (archives.len(), Vec::new());
+            let count = archives.len();
+            let mut damaged = Vec::new();
             for archive in archives {
                 damaged.extend(graph.0.checks.problem_of(&archive)?.map(|problem| (archive, problem)));
             }
@@ -157,7 +159,8 @@ impl Run<'_> {
 
     pub async fn check_archives(self) -> Result<()> {
         let Some((archive, problem)) = self.damaged_archives().await?.1.pop() else { return Ok(()) };
-        let (name, archive) = (self.name, archive.display());
+        let name = self.name;
+        let archive = archive.display();
         let advice = "`aenv apply` runs that child again";
         Err(Error::internal(format!("what {name:?} collected is damaged: {archive} {problem}. {advice}")))
     }
@@ -184,7 +187,8 @@ impl Graph {
 
     /// Removes those of these inputs that are damaged.
     pub(crate) async fn check_blobs(&self, project: &Project, digests: Vec<Digest>) -> Result<()> {
-        let (graph, project) = (self.clone(), project.to_owned());
+        let graph = self.clone();
+        let project = project.to_owned();
         let check = move || {
             for blob in digests.into_iter().filter_map(|digest| graph.0.blobs.path(&project, digest).ok()) {
                 graph.0.checks.discard_if_damaged(&blob);
@@ -222,7 +226,8 @@ impl Graph {
                 let (count, damaged) = run.damaged_archives().await?;
                 verified.checked += count;
                 for (archive, problem) in damaged {
-                    let (path, names) = (archive.display().to_string(), vec![format!("{project}/{}", entry.name())]);
+                    let path = archive.display().to_string();
+                    let names = vec![format!("{project}/{}", entry.name())];
                     verified.damaged.push(Damaged { path, problem: problem.into(), names, sandboxes: Vec::new() });
                 }
             }

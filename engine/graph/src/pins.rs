@@ -85,7 +85,8 @@ impl Pins<'_> {
             let Some((reference, old)) = recipe.registry_reference().and_then(|name| pinned.get_key_value(name)) else {
                 continue;
             };
-            if seen.insert(reference) {
+            let is_first = seen.insert(reference);
+            if is_first {
                 lookups.push(async move {
                     let digest =
                         self.resolve(recipe, reference, None).await.map_err(|error| error.at(recipe.origin_place))?;

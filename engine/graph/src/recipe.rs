@@ -4,8 +4,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_model::{NetworkRules, Place};
 use aenv_dsl::{Action, Body, Build, Collect, Command, Kind, Machine, Node, Phrase, Pick, Ready, Settings, Source};
+use aenv_model::{NetworkRules, Place};
 use serde::{Deserialize, Serialize};
 
 use crate::content::Content;
@@ -230,15 +230,19 @@ impl Recipe {
                 let place = template.source_place;
                 recipe.origin = contents.origin(template.source).map_err(|error| error.at(place))?;
                 recipe.origin_place = place;
-                (recipe.lazy, recipe.machine, recipe.settings) = (template.lazy, template.machine, template.settings);
+                recipe.lazy = template.lazy;
+                recipe.machine = template.machine;
+                recipe.settings = template.settings;
                 (None, None, template.build)
             }
             Body::Snapshot(snapshot) => {
-                (recipe.lazy, recipe.settings) = (snapshot.lazy, snapshot.settings);
+                recipe.lazy = snapshot.lazy;
+                recipe.settings = snapshot.settings;
                 (Some(snapshot.from), snapshot.pick.map(|pick| (pick, 1)), snapshot.build)
             }
             Body::Pool(pool) => {
-                (recipe.pool, recipe.settings) = (Some(Pool { warm: pool.warm, max: pool.max }), pool.settings);
+                recipe.pool = Some(Pool { warm: pool.warm, max: pool.max });
+                recipe.settings = pool.settings;
                 (Some(pool.from), None, Build::default())
             }
             Body::Fork(fork) => {
@@ -271,7 +275,9 @@ impl Recipe {
             };
         }
         recipe.steps = build.steps.into_iter().map(|step| contents.step(step)).collect::<Result<_>>()?;
-        (recipe.start, recipe.ready, recipe.build_network) = (build.start, build.ready, build.network);
+        recipe.start = build.start;
+        recipe.ready = build.ready;
+        recipe.build_network = build.network;
         recipe.check()?;
         Ok(recipe)
     }

@@ -64,7 +64,8 @@ pub(crate) struct Records<'a> {
 
 /// Every project that has a record.
 pub(crate) async fn projects(database: &AnyPool) -> Result<Vec<Project>> {
-    let names: Vec<String> = sqlx::query_scalar("SELECT DISTINCT project FROM graph_records").fetch_all(database).await?;
+    let names: Vec<String> =
+        sqlx::query_scalar("SELECT DISTINCT project FROM graph_records").fetch_all(database).await?;
     Ok(names.iter().map(|name| Project::stored(name)).collect())
 }
 

@@ -1,7 +1,7 @@
 //! Taking names away. Their sandboxes and descendants are left alone, but a fork's children go with it.
 
-use aenv_model::Project;
 use aenv_dsl::Kind;
+use aenv_model::Project;
 
 use crate::checkouts::Applicant;
 use crate::plan::{children_owner, owned};
@@ -11,7 +11,8 @@ use crate::{Digest, Graph, Result};
 impl Graph {
     /// Finishes even if its caller hangs up.
     pub async fn destroy(&self, project: &Project, request: Destroy) -> Result<Vec<Change>> {
-        let (graph, project) = (self.clone(), project.to_owned());
+        let graph = self.clone();
+        let project = project.to_owned();
         let destroy = async move {
             let _lock = graph.lock_file(&project, &request.file).await?;
             let applicant =
@@ -41,7 +42,9 @@ impl Graph {
         let removals = changes.iter().filter(|change| change.action == Action::Remove);
         let (mut volumes, mut names): (Vec<_>, Vec<_>) = removals.partition(|change| change.kind == Kind::Volume);
         let ours = |owner: &Option<String>| owner.as_deref() == Some(file);
-        names.retain(|change| control.names.get(project, &change.name).is_some_and(|entry| ours(&entry.definition.file)));
+        names.retain(|change| {
+            control.names.get(project, &change.name).is_some_and(|entry| ours(&entry.definition.file))
+        });
         volumes.retain(|change| control.volumes.get(project, &change.name).is_some_and(|volume| ours(&volume.file)));
 
         control.names.remove(project, names.iter().map(|change| change.name.clone()).collect()).await?;

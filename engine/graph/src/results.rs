@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use aenv_model::Project;
 use aenv_control::{Holder, SnapshotRef};
 use aenv_dsl::Pick;
+use aenv_model::Project;
 use axum::body::Body;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};

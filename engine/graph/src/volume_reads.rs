@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use aenv_model::Project;
 use aenv_control::{Entry, Profile};
 use aenv_dsl::Kind;
+use aenv_model::Project;
 use chrono::{DateTime, Utc};
 use petgraph::Direction::Incoming;
 use petgraph::graph::NodeIndex;
@@ -113,7 +113,8 @@ impl VolumeReads<'_> {
 
     /// Before an apply. What was built without a record is taken to have read its volumes as they are now.
     pub(crate) async fn open(self, intent: &Intent) -> Result<OpenReads> {
-        let (dag, outputs) = (&intent.plan.dag, &intent.spec.outputs);
+        let dag = &intent.plan.dag;
+        let outputs = &intent.spec.outputs;
         let since = Utc::now();
         let open = to_open(&intent.plan, outputs);
         let records = self.graph.records(self.project, Space::Read);
@@ -184,7 +185,8 @@ impl VolumeReads<'_> {
     /// After a build on first use.
     pub(crate) async fn note(self, entry: &Entry, profile: &Profile, began: DateTime<Utc>) -> Result<()> {
         let Some(head) = Head::read(entry)?.filter(|_| !profile.mounts.is_empty()) else { return Ok(()) };
-        let (mut changes, mut reads) = (Changes::new(self.graph, self.project), Reads::new());
+        let mut changes = Changes::new(self.graph, self.project);
+        let mut reads = Reads::new();
         for mount in &profile.mounts {
             let mut seen = changes.latest(&mount.volume).await?;
             if self.was_open_to_others(&mount.volume, began) {

@@ -4,7 +4,6 @@
 //! never panic: the sandbox ends with it.
 
 mod agent;
-mod reserved_blocks;
 mod blocking;
 mod boot;
 mod clock;
@@ -18,6 +17,7 @@ mod modules;
 mod process;
 mod quiesce;
 mod readiness;
+mod reserved_blocks;
 mod routes;
 mod server;
 mod tunnel;

@@ -19,15 +19,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use aenv_guest::Dial;
-use aenv_net::Net;
 use aenv_model::{BackendKind, Machine};
+use aenv_net::Net;
 use aenv_node_api::{SandboxId, Usage, VolumeId};
 use aenv_wire::init::Wake;
 use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-pub use crate::cgroup::{Cgroup, CgroupMemory, CgroupUsage, Cgroups, Counters, CgroupEntry, Limits};
+pub use crate::cgroup::{Cgroup, CgroupEntry, CgroupMemory, CgroupUsage, Cgroups, Counters, Limits};
 pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};

@@ -1,8 +1,7 @@
 //! Directories that belong to snapshots. Once a manifest names one, it never changes.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use aenv_node_api::SnapshotId;
 use serde::{Deserialize, Serialize};

@@ -28,7 +28,8 @@ pub struct LostWrite {
 impl From<&io::Error> for LostWrite {
     fn from(error: &io::Error) -> Self {
         // A drive's own quota gives `QuotaExceeded` too, but with no errno.
-        let is_host_full = error.kind() == io::ErrorKind::StorageFull || Errno::from_io_error(error) == Some(Errno::DQUOT);
+        let is_host_full =
+            error.kind() == io::ErrorKind::StorageFull || Errno::from_io_error(error) == Some(Errno::DQUOT);
         Self { cause: error.to_string(), is_host_full }
     }
 }
@@ -51,7 +52,13 @@ pub struct Backing {
 
 impl Backing {
     pub fn new(name: &str, content: Content) -> Self {
-        Self { name: name.into(), content, write_error: Mutex::default(), has_logged: false.into(), is_abandoned: false.into() }
+        Self {
+            name: name.into(),
+            content,
+            write_error: Mutex::default(),
+            has_logged: false.into(),
+            is_abandoned: false.into(),
+        }
     }
 
     pub fn size(&self) -> u64 {

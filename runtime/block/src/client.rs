@@ -131,7 +131,9 @@ impl BlockClient {
         };
         let log = || self.config.dir.join(LOG);
         within_deadline(exchange).await.map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::Full(format!("the block server: {error}")),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                Error::Full(format!("the block server: {error}"))
+            }
             _ => Error::Unavailable(format!("{error} (see {})", log().display())),
         })?
     }

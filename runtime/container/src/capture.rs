@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use aenv_backend::{CaptureOptions, Filesystem, Manifest, Memory, PartId, layers, on_own_thread};
 use aenv_image::LayerId;
-use aenv_model::{BackendKind};
+use aenv_model::BackendKind;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 

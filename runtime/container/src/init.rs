@@ -60,7 +60,10 @@ pub fn boot(helper: &[OsString], confinement: &Confinement, born: impl FnOnce(Pr
     let mut complaint = String::new();
     errors.read_to_string(&mut complaint)?;
     if released?.is_none() || !complaint.is_empty() {
-        return Err(aenv_backend::program_error(format!("the container did not start: {}", complaint.trim()), &complaint));
+        return Err(aenv_backend::program_error(
+            format!("the container did not start: {}", complaint.trim()),
+            &complaint,
+        ));
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use aenv_backend::{Cgroup, Filesystem, Launch, Limits, Manifest, Memory, PartId, Process, on_own_thread};
 use aenv_model::{NetworkPolicy, NetworkRules};
-use aenv_node_api::{SandboxId};
+use aenv_node_api::SandboxId;
 use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use aenv_backend::{CaptureOptions, Manifest, Memory, layers};
 use aenv_block::Attached;
-use aenv_model::{BackendKind};
+use aenv_model::BackendKind;
 use anyhow::{Context, Result};
 
 use crate::api::Api;

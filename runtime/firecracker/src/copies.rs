@@ -3,10 +3,9 @@
 //! The jailer gives each jail a copy of its own, so that no two share a page. Guests of one snapshot already share its
 //! memory, so for them that buys nothing, and it costs each a few MiB and the time to fill them.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use aenv_image::LayerId;
 use anyhow::{Context, Result};

@@ -1,7 +1,6 @@
 //! The archive that a guest boots from: envd, and the kernel's modules.
 
-use std::fs;
-use std::io;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use aenv_backend::{CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, VolumeMount};
 use aenv_guest::Dial;
-use aenv_model::{Machine};
+use aenv_model::Machine;
 use aenv_node_api::{SandboxId, Usage};
 use aenv_wire::init::{Interface, NfsMount, Wake};
 use anyhow::{Context, Result};
@@ -64,7 +64,8 @@ impl MicroVm {
         let jail = Arc::new(Jail::find(&record.process)?);
         // The drive may have been sealed since the record was saved.
         record.disk = shared.block.get(&record.drive).await.context("its disk is gone")?.spec.layers;
-        let programs = shared.installed.get(&record.platform.firecracker, &record.platform.firecracker_version, None)?;
+        let programs =
+            shared.installed.get(&record.platform.firecracker, &record.platform.firecracker_version, None)?;
         let vm = Self::new(shared, launch, jail, programs, record)?;
         vm.undo_capture().await.inspect_err(|_| vm.shared.volumes.revoke(&vm.sandbox))?;
         Ok(vm)

@@ -3,8 +3,8 @@
 use aenv_backend::Limits;
 use aenv_guest::ENVD_PORT;
 use aenv_image::FILESYSTEM_BYTES;
+use aenv_model::Machine;
 use aenv_net::GUEST_MAC;
-use aenv_model::{Machine};
 use anyhow::Result;
 use serde_json::{Value, json};
 

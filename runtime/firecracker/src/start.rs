@@ -6,8 +6,8 @@ use std::sync::Arc;
 use aenv_backend::{Launch, Memory, layers};
 use aenv_block::{DiskKind, DiskSpec};
 use aenv_image::LayerId;
-use aenv_model::{Machine};
-use aenv_node_api::{SandboxId};
+use aenv_model::Machine;
+use aenv_node_api::SandboxId;
 use anyhow::{Context, Result};
 
 use crate::api::Api;

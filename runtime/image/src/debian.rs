@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use aenv_model::{Result};
+use aenv_model::Result;
 use aenv_node_api::{ImageConfig, Progress};
 use aenv_overlaybd::Stack;
 use tokio::io::{AsyncBufReadExt, BufReader};

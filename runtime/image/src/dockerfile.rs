@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use aenv_buildkit::{Archive, Build, Daemon, Error, Logins};
-use aenv_model::{Result};
-use aenv_node_api::{Progress};
+use aenv_model::Result;
+use aenv_node_api::Progress;
 use docker_credential::DockerCredential;
 
 use crate::error::{Context, blocking, internal, invalid};

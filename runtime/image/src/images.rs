@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use aenv_buildkit::Build;
-use aenv_model::{Result};
+use aenv_model::Result;
 use aenv_node_api::{ImageConfig, ImageSource, Progress, Tenant};
 
 use crate::converter::Converter;

@@ -4,8 +4,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
-use aenv_model::{Result};
-use aenv_node_api::{Progress};
+use aenv_model::Result;
+use aenv_node_api::Progress;
 use aenv_overlaybd::{Layer, RangeRead};
 use sha2::{Digest as _, Sha256};
 

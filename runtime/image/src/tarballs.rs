@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Weak};
 
-use aenv_model::{Result};
-use aenv_node_api::{Progress};
+use aenv_model::Result;
+use aenv_node_api::Progress;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;

@@ -6,9 +6,9 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use aenv_model::NetworkPolicy;
 use aenv_net::{Config, Networks};
-use aenv_model::{NetworkPolicy};
-use aenv_node_api::{SandboxId};
+use aenv_node_api::SandboxId;
 use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use aenv_model::{NetworkPolicy, Result};
-use aenv_node_api::{SandboxId};
+use aenv_node_api::SandboxId;
 use anyhow::Context;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_model::{is_private, Error, ErrorKind, NetworkPolicy, Result};
-use aenv_node_api::{SandboxId};
+use aenv_model::{Error, ErrorKind, NetworkPolicy, Result, is_private};
+use aenv_node_api::SandboxId;
 use aenv_wire::init::Interface;
 use anyhow::Context;
 use ipnet::Ipv4Net;

@@ -139,7 +139,7 @@ fn outside(blocks: &[Ipv4Net]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use aenv_model::{NetworkRules};
+    use aenv_model::NetworkRules;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

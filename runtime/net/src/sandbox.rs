@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use aenv_model::{Error, ErrorKind};
-use aenv_node_api::{SandboxId};
+use aenv_node_api::SandboxId;
 use anyhow::{Context, Result};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Semaphore;

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 
 use crate::error::for_caller;
-use crate::{LocalNode, Shared, sampling, published, verify};
+use crate::{LocalNode, Shared, published, sampling, verify};
 
 impl LocalNode {
     /// Runs an operation to its end whether or not the caller waits, and then removes what it left unheld.

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use aenv_backend::CaptureOptions;
 use aenv_guest::{Detach, Quiesce};
-use aenv_model::{ErrorKind};
+use aenv_model::ErrorKind;
 use aenv_node_api::{Capture, CaptureKind, Captured, Pause, SandboxStatus, State};
 use anyhow::Result;
 
+use crate::error::{refuse, suggest_without_memory};
 use crate::guests::Guests;
-use crate::error::{suggest_without_memory, refuse};
 use crate::journal::SANDBOXES;
 use crate::launch::wake;
-use crate::sandbox::{Phase, StoredSandbox, LockedSandbox};
+use crate::sandbox::{LockedSandbox, Phase, StoredSandbox};
 use crate::snapshots::{Snapshot, as_captured};
 
 impl Guests {
@@ -72,11 +72,13 @@ impl Guests {
         self.admission.admit_capture()?;
         locked.begin(State::Pausing);
         locked.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
-        let paused =
-            match self.take(locked, CaptureOptions { memory, stop: true, test_restore, step: false, idle: false }).await {
-                Ok(snapshot) => self.record_pause(locked, snapshot).await,
-                Err(error) => Err(error),
-            };
+        let paused = match self
+            .take(locked, CaptureOptions { memory, stop: true, test_restore, step: false, idle: false })
+            .await
+        {
+            Ok(snapshot) => self.record_pause(locked, snapshot).await,
+            Err(error) => Err(error),
+        };
         if paused.is_err() {
             self.reopen_link(locked).await;
         }

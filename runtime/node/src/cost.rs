@@ -1,10 +1,10 @@
 //! How much of the host's memory a start will take.
 
-use aenv_model::{Machine};
+use aenv_model::Machine;
 use anyhow::Result;
 
-use crate::guests::Guests;
 use crate::admission::{Demand, Reservation};
+use crate::guests::Guests;
 use crate::snapshots::Snapshot;
 
 /// A kernel or a set of namespaces, envd, and the programs that start them.

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::guests::Guests;
 use crate::pressure::FrozenGuests;
-use crate::sandbox::{Phase, Sandbox, LockedSandbox};
+use crate::sandbox::{LockedSandbox, Phase, Sandbox};
 
 /// A guest counts as used for this long after its last request.
 const IDLE_AFTER: Duration = Duration::from_secs(2);

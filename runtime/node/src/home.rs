@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use aenv_image::LayerId;
-use aenv_model::{BackendKind};
+use aenv_model::BackendKind;
 use anyhow::Result;
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{Connection, SqliteConnection};

@@ -85,7 +85,9 @@ impl Integrity {
         let mut records: HashMap<_, _> = self.journal.load::<StoredChecksum>(CHECKSUMS).await?.into_iter().collect();
         for item in held {
             let record = records.remove(&item.key());
-            let Some(mut record) = record.or_else(|| durable.contains(&item).then(StoredChecksum::default)) else { continue };
+            let Some(mut record) = record.or_else(|| durable.contains(&item).then(StoredChecksum::default)) else {
+                continue;
+            };
             if !self.path(&item).exists() {
                 record.problem = Some(MISSING.into());
             }
@@ -171,7 +173,8 @@ impl Integrity {
             bail!("{fault}, even after it was fetched again: remove any file of that name in the `cache-dir`");
         }
         let store = self.store.clone();
-        spawn_blocking(move || damaged.iter().try_for_each(|(fault, aside)| remove_damaged_copy(&store, fault, aside))).await??;
+        spawn_blocking(move || damaged.iter().try_for_each(|(fault, aside)| remove_damaged_copy(&store, fault, aside)))
+            .await??;
         Ok(fetched)
     }
 

@@ -67,7 +67,13 @@ impl Journal {
 
     pub async fn erase(&self, Table(table): Table, id: &str) -> Result<()> {
         let query = AssertSqlSafe(format!("DELETE FROM {table} WHERE id = $1"));
-        sqlx::query(query).bind(id).execute(&self.pool).await.map(drop).map_err(Error::from).context("cannot write the journal")
+        sqlx::query(query)
+            .bind(id)
+            .execute(&self.pool)
+            .await
+            .map(drop)
+            .map_err(Error::from)
+            .context("cannot write the journal")
     }
 
     pub async fn erase_all(&self, Table(table): Table, ids: &[String]) -> Result<()> {

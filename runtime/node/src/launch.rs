@@ -9,7 +9,7 @@ use aenv_node_api::{Configure, Resume, SandboxStatus, Start, State, VolumeId};
 use aenv_wire::init::{Init, Wake};
 use anyhow::Result;
 
-use crate::error::{suggest_without_memory, has_kind};
+use crate::error::{has_kind, suggest_without_memory};
 use crate::guests::Guests;
 use crate::journal::SANDBOXES;
 use crate::sandbox::{Guest, LockedSandbox, Phase, Setup, StoredSandbox};

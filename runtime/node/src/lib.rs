@@ -23,11 +23,11 @@ mod journal;
 mod launch;
 mod memory;
 mod moves;
-mod sampling;
 mod pressure;
 mod published;
 mod recovery;
 mod room;
+mod sampling;
 mod sandbox;
 mod snapshots;
 mod storage;
@@ -129,7 +129,9 @@ impl LocalNode {
             });
         }
         let stopping = CancellationToken::new();
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(sampling::sample_forever(guests.clone(), config.hang_timeout)));
+        tokio::spawn(
+            stopping.clone().run_until_cancelled_owned(sampling::sample_forever(guests.clone(), config.hang_timeout)),
+        );
         tokio::spawn(stopping.clone().run_until_cancelled_owned(pressure::watch_memory(guests.clone())));
         tokio::spawn(stopping.clone().run_until_cancelled_owned(guests.clone().watch_evicted()));
         Ok(Self(Arc::new(Shared { info, guests, snapshots, min_free_bytes: config.min_free_bytes, stopping })))

@@ -12,8 +12,8 @@ use aenv_node_api::{SandboxId, State};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use crate::guests::Guests;
 use crate::eviction::Candidates;
+use crate::guests::Guests;
 use crate::sandbox::{LockedSandbox, Phase};
 
 /// The watch assumes that one processor fills memory no faster.

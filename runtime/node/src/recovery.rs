@@ -11,7 +11,7 @@ use futures::{StreamExt, stream};
 use crate::guests::Guests;
 use crate::journal::{SANDBOXES, SNAPSHOTS};
 use crate::launch::wake;
-use crate::sandbox::{Guest, Phase, StoredSandbox, StoredPhase, LockedSandbox};
+use crate::sandbox::{Guest, LockedSandbox, Phase, StoredPhase, StoredSandbox};
 use crate::storage::items;
 
 const ADOPTIONS_AT_ONCE: usize = 16;

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use walkdir::WalkDir;
 
-use crate::error::{suggest_without_memory, refuse};
+use crate::error::{refuse, suggest_without_memory};
 use crate::host::Host;
 use crate::journal::{Journal, SNAPSHOTS};
 use crate::storage::{Storage, StorageRef};
@@ -92,7 +92,12 @@ impl Snapshots {
         info
     }
 
-    pub async fn add_captured(&self, id: SnapshotId, snapshot: Arc<Snapshot>, kind: CaptureKind) -> Result<SnapshotInfo> {
+    pub async fn add_captured(
+        &self,
+        id: SnapshotId,
+        snapshot: Arc<Snapshot>,
+        kind: CaptureKind,
+    ) -> Result<SnapshotInfo> {
         // A fork's children hold what they need of it, and none of them would outlive the host.
         if kind.is_fork() { Ok(self.add(id, snapshot)) } else { self.add_durably(id, snapshot).await }
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_model::{Error, ErrorKind, Result};
-use aenv_node_api::{VolumeId};
+use aenv_node_api::VolumeId;
 use axum::body::Body;
 use axum::http::{Request, Response};
 use parking_lot::Mutex;

@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
 
-use aenv_model::{ErrorKind};
-use aenv_node_api::{VolumeId};
+use aenv_model::ErrorKind;
+use aenv_node_api::VolumeId;
 use aenv_volume::{VolumeSize, Volumes};
 use axum::body::{Body, Bytes, to_bytes};
 use axum::http::Request;

@@ -116,7 +116,8 @@ async fn upload(api: &Api, prepared: &Prepared, progress: &Progress<'_>) -> Resu
     let bar = progress.uploading(uploads.len(), uploads.iter().map(|(_, upload)| upload.size).sum());
     let mut sends = Vec::new();
     for (digest, upload) in uploads {
-        let (bar, project) = (bar.clone(), wanted.project.as_ref().map(|project| [("project", project)]));
+        let bar = bar.clone();
+        let project = wanted.project.as_ref().map(|project| [("project", project)]);
         sends.push(async move {
             let body = upload.stream().inspect_ok(move |chunk| bar.inc(chunk.len() as u64));
             let request = api.request(Method::PUT, "/aenv/v1/blobs/{}", &[&digest.to_string()]).query(&project);

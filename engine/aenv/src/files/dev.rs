@@ -92,7 +92,8 @@ impl Dev {
         loop {
             // Watching starts before reading, or a save between the two would be missed.
             changes.watch(&watched)?;
-            let (file, vars) = (path.to_owned(), self.file.vars.to_map());
+            let file = path.to_owned();
+            let vars = self.file.vars.to_map();
             let loaded = tokio::task::spawn_blocking(move || aenv_dsl::load(&file, &vars)).await?;
             if loaded.watched != watched {
                 watched = loaded.watched;
@@ -192,8 +193,10 @@ impl Session {
             }
         }
         let Spec { version, file, files, project, outputs, .. } = spec;
-        let (file, files, project, nodes) =
-            (file.clone(), files.clone(), project.clone(), pools.into_values().collect());
+        let file = file.clone();
+        let files = files.clone();
+        let project = project.clone();
+        let nodes = pools.into_values().collect();
         self.emptied_pools = Some((
             api.clone(),
             Spec { version: *version, file, files, rows: Vec::new(), project, nodes, outputs: outputs.clone() },

@@ -93,7 +93,10 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
         let parent = from.map(|name| find(false, name));
         let mounted = volumes.iter().map(|name| find(true, name)).collect();
         let vertex = &mut vertices[at];
-        (vertex.from, vertex.volumes, vertex.parent, vertex.mounted) = (from, volumes, parent, mounted);
+        vertex.from = from;
+        vertex.volumes = volumes;
+        vertex.parent = parent;
+        vertex.mounted = mounted;
     }
     vertices
 }

@@ -170,7 +170,8 @@ impl<'a> Progress<'a> {
             text.extend(failure.output.lines().map(|line| format!("  | {}\n", plain(line))));
         }
         if let Some(outcome) = self.ended(kind, name, "failed") {
-            (outcome.error, outcome.exit_code) = (Some(failure.message), failure.exit_code);
+            outcome.error = Some(failure.message);
+            outcome.exit_code = failure.exit_code;
         }
         self.always_say(text);
     }

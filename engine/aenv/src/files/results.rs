@@ -51,8 +51,9 @@ impl Results {
             output::write(&to_csv(&children)?);
         } else {
             let row = |child: &ChildResult| {
-                let (index, status, time) =
-                    (child.index.to_string(), child.status.to_string(), output::duration(child.millis));
+                let index = child.index.to_string();
+                let status = child.status.to_string();
+                let time = output::duration(child.millis);
                 [index, status, or_empty(child.score), or_empty(child.parent), time, or_empty(child.error.as_ref())]
             };
             output::table(["INDEX", "STATUS", "SCORE", "PARENT", "TIME", "ERROR"], children.iter().map(row));

@@ -52,7 +52,8 @@ impl Changes {
         let folders = parents.chain(watched.listings.iter().map(PathBuf::as_path));
         let folders: BTreeSet<&Path> = folders.filter(|folder| !within_tree(folder)).collect();
 
-        let (sender, filter) = (self.sender.clone(), watched.clone());
+        let sender = self.sender.clone();
+        let filter = watched.clone();
         let mut watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
             // After an error or an overflow, anything may have changed.
             let change = match event {

@@ -1,8 +1,8 @@
 //! Which backend a home is served with. It keeps the one that it has had until the settings name another.
 
 use aenv_dsl::Isolation;
-use aenv_node::{Host, Layout};
 use aenv_model::BackendKind;
+use aenv_node::{Host, Layout};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{container, firecracker};

@@ -82,7 +82,8 @@ impl Cluster {
             }
             Role::Node => {
                 require_root("serve --role node")?;
-                let (name, object_store) = (self.name()?, object_store(settings)?);
+                let name = self.name()?;
+                let object_store = object_store(settings)?;
                 let (home, _lock) = own_home(settings).await?;
                 let local = open_node(settings, &home).await?;
                 let identity = node::Identity { name, home, object_store };

@@ -96,7 +96,8 @@ fn write_image(path: &Path) -> Result<()> {
 }
 
 fn layer_of_programs() -> Result<Vec<u8>> {
-    let (mut layer, mut libraries) = (tar::Builder::new(Vec::new()), BTreeSet::new());
+    let mut layer = tar::Builder::new(Vec::new());
+    let mut libraries = BTreeSet::new();
     for name in PROGRAMS {
         let program = find_program(name).with_context(|| format!("{name} is not on PATH"))?;
         append(&mut layer, &Path::new("bin").join(name), &fs::read(&program)?)?;

@@ -103,7 +103,8 @@ async fn upload(sandbox: &Client, source: &Path, destination: &str, owner: Optio
         _ => (destination, PathBuf::new()),
     };
     let (reader, writer) = tokio::io::duplex(CHUNK);
-    let (writer, from) = (SyncIoBridge::new(writer), source.to_owned());
+    let writer = SyncIoBridge::new(writer);
+    let from = source.to_owned();
     let packing = tokio::task::spawn_blocking(move || pack(&from, &name, writer));
     let extract = Extract { destination: folder.to_owned(), owner, ..Extract::default() };
     let sent = sandbox.put_archive(&extract, Body::from_stream(ReaderStream::with_capacity(reader, CHUNK))).await;

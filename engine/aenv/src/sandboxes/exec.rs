@@ -174,9 +174,7 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
         match control.send(&buffer[..length]).await {
             Ok(()) => {}
             // Carrying on would leave a gap in the input.
-            Err(error)
-                if matches!(error.kind, aenv_model::ErrorKind::Internal | aenv_model::ErrorKind::NotRunning) =>
-            {
+            Err(error) if matches!(error.kind, aenv_model::ErrorKind::Internal | aenv_model::ErrorKind::NotRunning) => {
                 return Err(anyhow::Error::new(error).context("cannot pass on the input"));
             }
             // The command has ended, or has closed its input.
@@ -198,7 +196,8 @@ async fn relay_signals(control: &Control, mut interrupts: Interrupts, on_termina
         return Ok(second);
     }
     // Here Ctrl-C is a byte of input, so a signal means that the terminal is going away.
-    let (mut resizes, mut hangups) = (signal(SignalKind::window_change())?, signal(SignalKind::hangup())?);
+    let mut resizes = signal(SignalKind::window_change())?;
+    let mut hangups = signal(SignalKind::hangup())?;
     let signal = loop {
         let _ = tokio::time::timeout(SIGNAL_TIMEOUT, control.resize(terminal::size())).await;
         tokio::select! {

@@ -132,7 +132,8 @@ impl Fork {
         if !self.command.is_empty() {
             tokio::spawn(cancel_on_signal(Interrupts::new()?, cancel.clone()));
         }
-        let (count, memory) = (Some(self.count), self.no_memory.then_some(false));
+        let count = Some(self.count);
+        let memory = self.no_memory.then_some(false);
         let request = native::Fork { count, memory, seed: self.seed, ..self.sandbox.request(&self.source) };
         let children: Vec<Child> = api.post("/aenv/v1/fork", &[], &request).await?;
 
@@ -177,7 +178,8 @@ impl Fork {
 }
 
 async fn gather(mut process: Process) -> Result<Ran> {
-    let (mut stdout, mut stderr) = (Spool::new(), Spool::new());
+    let mut stdout = Spool::new();
+    let mut stderr = Spool::new();
     loop {
         match process.next().await? {
             Event::Stdout(bytes) => stdout.push(&bytes)?,
@@ -198,7 +200,8 @@ async fn cancel_on_signal(mut interrupts: Interrupts, cancel: CancellationToken)
 
 impl Report {
     fn print(&self) -> Result<()> {
-        let (index, id) = (self.index, self.id.as_deref().unwrap_or_default());
+        let index = self.index;
+        let id = self.id.as_deref().unwrap_or_default();
         match (&self.error, &self.ran) {
             (Some(error), _) => note!("error: child {}: {}", format!("{index} {id}").trim_end(), output::plain(error)),
             (None, None) => out!("{id}"),

@@ -95,7 +95,8 @@ pub fn private_ranges(text: &str) -> Parsed<Vec<Ipv4Net>> {
 }
 
 pub fn resolvers(text: &str) -> Parsed<Vec<SocketAddr>> {
-    let resolver = |item: &str| item.parse().or_else(|_| item.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, DNS_PORT)));
+    let resolver =
+        |item: &str| item.parse().or_else(|_| item.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, DNS_PORT)));
     let resolvers: Result<_, _> = items(text).map(resolver).collect();
     resolvers.map_err(|_| expected("addresses, such as 10.0.0.2", text))
 }

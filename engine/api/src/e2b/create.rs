@@ -110,7 +110,8 @@ async fn create(
         ApiResult::Ok(Idempotency { key: key.to_owned(), fingerprint })
     });
     let template = body.template_id.clone();
-    let sandbox = app.control.starts.create(&caller.project, &template, body.into_request(idempotency.transpose()?)?).await?;
+    let sandbox =
+        app.control.starts.create(&caller.project, &template, body.into_request(idempotency.transpose()?)?).await?;
     Ok((StatusCode::CREATED, Json(Sandbox::new(&sandbox, &domain))))
 }
 

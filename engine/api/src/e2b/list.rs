@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_model::Project;
 use aenv_control::{Labels, PageQuery, Sandbox, split_reference};
+use aenv_model::Project;
 use axum::extract::State;
 use chrono::{DateTime, Utc};
 use percent_encoding::percent_decode_str;

@@ -224,7 +224,8 @@ async fn set_network(
     Json(body): Json<SandboxNetworkUpdate>,
 ) -> ApiResult<StatusCode> {
     refuse(&body.others)?;
-    let (allow, deny) = (body.allow_out.unwrap_or_default(), body.deny_out.unwrap_or_default());
+    let allow = body.allow_out.unwrap_or_default();
+    let deny = body.deny_out.unwrap_or_default();
     let egress = Egress { rules: NetworkRules::parse(&allow, &deny)?, internet_access: body.allow_internet_access };
     app.control.sandboxes.set_egress(&caller.project, &id, egress).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -1,7 +1,7 @@
 //! Taking and listing snapshots. They are deleted as templates are.
 
-use aenv_model::Project;
 use aenv_control::{DEFAULT_TAG, Entry, Kind, split_reference};
+use aenv_model::Project;
 use axum::extract::State;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};

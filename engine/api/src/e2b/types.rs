@@ -68,7 +68,8 @@ pub(super) struct SandboxNetwork {
 impl SandboxNetwork {
     /// Absent if the request says nothing about outbound traffic.
     pub(super) fn egress(&self, internet_access: Option<bool>) -> ApiResult<Option<Egress>> {
-        let (allow, deny) = (self.allow_out.clone().unwrap_or_default(), self.deny_out.clone().unwrap_or_default());
+        let allow = self.allow_out.clone().unwrap_or_default();
+        let deny = self.deny_out.clone().unwrap_or_default();
         // Older SDKs say `true` on every create, which must not undo what a snapshot inherited.
         let says_something = self.allow_out.is_some() || self.deny_out.is_some() || internet_access == Some(false);
         Ok(says_something.then_some(Egress { rules: NetworkRules::parse(&allow, &deny)?, internet_access }))
@@ -204,7 +205,8 @@ pub(super) struct SandboxInfo {
 
 impl SandboxInfo {
     pub(super) fn new(sandbox: &aenv_control::Sandbox, state: SandboxState, domain: &str) -> Self {
-        let (rules, ingress) = (&sandbox.profile.network.requested, &sandbox.ingress);
+        let rules = &sandbox.profile.network.requested;
+        let ingress = &sandbox.ingress;
         let listed = |rules: &[Rule]| (!rules.is_empty()).then(|| rules.iter().map(Rule::to_string).collect());
         let network = (*rules != Default::default() || *ingress != Ingress::default()).then(|| SandboxNetwork {
             allow_out: listed(&rules.allow),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Version, BuildStatus, Entry};
+use aenv_control::{BuildStatus, Entry, Version};
 use aenv_graph::Graph;
 use aenv_graph::sdk::{BuildRequest, LogEntry};
 use aenv_model::Machine;
@@ -55,7 +55,8 @@ struct NewBuild {
 impl NewBuild {
     fn machine(&self) -> ApiResult<Machine> {
         let default = Machine::default();
-        let (cpus, memory_mib) = (self.cpu_count.unwrap_or(default.cpus), self.memory_mb.unwrap_or(default.memory_mib));
+        let cpus = self.cpu_count.unwrap_or(default.cpus);
+        let memory_mib = self.memory_mb.unwrap_or(default.memory_mib);
         let free_mib = self.min_free_disk_mb.unwrap_or(0);
         let refusal = if !CPUS.contains(&cpus) {
             format!("cpuCount must be from {} to {}", CPUS.start(), CPUS.end())

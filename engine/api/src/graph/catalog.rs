@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_control::{Version, BuildStatus, DEFAULT_TAG, Entry, Kind, split_reference};
+use aenv_control::{BuildStatus, DEFAULT_TAG, Entry, Kind, Version, split_reference};
 use aenv_graph::Graph;
 use aenv_wire::ENVD_VERSION;
 use axum::extract::State;

@@ -2,9 +2,9 @@
 
 use std::convert::Infallible;
 
-use aenv_model::Project;
 use aenv_graph::wire::{Blobs, Change, ChildResult, Destroy, Request};
 use aenv_graph::{Digest, Graph};
+use aenv_model::Project;
 use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
@@ -50,7 +50,8 @@ fn project_of(caller: &Caller, request: &Request) -> ApiResult<Project> {
 
 /// The usual error, with the place in the file if there is one.
 fn refusal(error: aenv_model::Error) -> Response {
-    let (place, message) = (error.place, error.message.clone());
+    let place = error.place;
+    let message = error.message.clone();
     let plain = ApiError::from(error).into_response();
     let (status, Some(place)) = (plain.status(), place) else { return plain };
     (status, Json(json!({ "code": status.as_u16(), "message": message, "place": place }))).into_response()

@@ -1,7 +1,7 @@
 //! The administrator's routes: keys, metrics and shutdown.
 
-use aenv_model::Project;
 use aenv_control::KeyInfo;
+use aenv_model::Project;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use http::{StatusCode, header};

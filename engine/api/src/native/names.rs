@@ -29,7 +29,8 @@ async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<
         let aenv_control::PoolStatus { name, ready, claimed, warm, max, error } = pool;
         PoolStatus { name, ready, claimed, warm, max, error }
     });
-    let spares = control.pools.spares(&project).into_iter().map(|spare| SpareStatus { name: spare.name, ready: spare.ready });
+    let spares =
+        control.pools.spares(&project).into_iter().map(|spare| SpareStatus { name: spare.name, ready: spare.ready });
     Json(Status {
         pid: std::process::id(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -88,7 +89,8 @@ async fn warm(
 ) -> ApiResult<(StatusCode, Json<Vec<Warmed>>)> {
     let Warm { names, count, ttl, detach } = body;
     let warm_one = move |name: String| {
-        let (app, project) = (app.clone(), caller.project.clone());
+        let app = app.clone();
+        let project = caller.project.clone();
         async move {
             match app.control.pools.warm(&project, &name, count, ttl.unwrap_or(DEFAULT_TTL)).await {
                 Ok(ready) => Warmed { name, ready, error: None },

@@ -104,7 +104,8 @@ async fn fork(
     Json(body): Json<Fork>,
 ) -> ApiResult<(StatusCode, Json<Vec<Child>>)> {
     let Fork { source, count, timeout, seed, env, labels, cpus, memory_mib, memory } = body;
-    let (fallback_timeout, boot) = (Some(DEFAULT_TIMEOUT), memory == Some(false));
+    let fallback_timeout = Some(DEFAULT_TIMEOUT);
+    let boot = memory == Some(false);
     let request =
         Request { timeout, fallback_timeout, seed, env, labels, boot, cpus, memory_mib, ..Request::default() };
     if let Ok(parent) = source.parse() {
@@ -112,7 +113,9 @@ async fn fork(
     }
     let children = app.control.starts.fork(&caller.project, &source, count.unwrap_or(1), request).await?;
     let children = (0..).zip(children).map(|(index, child)| match child {
-        Ok(child) => Child { index, id: Some(child.id.to_string()), access_token: Some(child.access_token.clone()), error: None },
+        Ok(child) => {
+            Child { index, id: Some(child.id.to_string()), access_token: Some(child.access_token.clone()), error: None }
+        }
         Err(error) => Child { index, id: None, access_token: None, error: Some(error.message) },
     });
     Ok((StatusCode::CREATED, Json(children.collect())))
@@ -158,6 +161,7 @@ async fn delete(caller: Caller, State(app): State<App>, Json(body): Json<DeleteS
     if body.labels.is_empty() && !body.all {
         return Err(ApiError::bad_request("give labels, or set `all` to delete every sandbox of the project"));
     }
-    let deleted = app.control.sandboxes.kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels)).await?;
+    let deleted =
+        app.control.sandboxes.kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels)).await?;
     Ok(Json(Deleted { deleted: deleted.into_iter().map(String::from).collect() }))
 }

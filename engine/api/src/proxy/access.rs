@@ -1,7 +1,7 @@
 //! Who may reach what in a sandbox.
 
-use aenv_model::Principal;
 use aenv_control::{Sandbox, same_secret};
+use aenv_model::Principal;
 use aenv_wire::ENVD_PORT;
 use axum::body::Body;
 use http::{Request, StatusCode};

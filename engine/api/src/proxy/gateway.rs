@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use aenv_model::{Error, Principal};
 use aenv_control::Sandbox;
+use aenv_model::{Error, Principal};
 use aenv_node_api::{SandboxId, Traffic};
 use aenv_wire::ENVD_PORT;
 use async_trait::async_trait;
@@ -62,7 +62,8 @@ struct Gateway {
 impl Gateway {
     async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
         // Routing rewrites these, and the scheduler routes for itself.
-        let (uri, headers) = (request.uri().clone(), request.headers().clone());
+        let uri = request.uri().clone();
+        let headers = request.headers().clone();
         let site = Site::of(self.config.domain.as_deref(), &request);
         let route = route(self.config.domain.as_deref(), &mut request);
         let is_traffic = route.is_some();
@@ -76,7 +77,8 @@ impl Gateway {
             }
             _ => {}
         }
-        (*request.uri_mut(), *request.headers_mut()) = (uri, headers);
+        *request.uri_mut() = uri;
+        *request.headers_mut() = headers;
         self.pass(request, is_traffic).await.into_response()
     }
 

@@ -11,8 +11,8 @@ mod upstream;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use aenv_model::ErrorKind;
 use aenv_control::Sandbox;
+use aenv_model::ErrorKind;
 use aenv_node_api::{SandboxId, State};
 use aenv_wire::ENVD_PORT;
 use axum::body::{Body, Bytes};
@@ -171,9 +171,9 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
 fn set_forwarded(scheme: &'static str, sandbox: &Sandbox, port: u16, headers: &mut HeaderMap) {
     headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(scheme));
     let mask = sandbox.ingress.host_mask.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()));
-    if let Some(mask) = mask.and_then(|mask| HeaderValue::try_from(mask).ok())
-        && let Some(host) = headers.insert(header::HOST, mask)
-    {
+    let mask = mask.and_then(|mask| HeaderValue::try_from(mask).ok());
+    let masked_host = mask.and_then(|mask| headers.insert(header::HOST, mask));
+    if let Some(host) = masked_host {
         headers.insert("x-forwarded-host", host);
     }
     headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));

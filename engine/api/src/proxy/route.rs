@@ -24,7 +24,8 @@ pub(crate) enum Route {
 
 /// Absent for a request to the API. Otherwise the request's URI becomes the one that the sandbox is to see.
 pub(crate) fn route(domain: Option<&str>, request: &mut Request<Body>) -> Option<ApiResult<Route>> {
-    let (headers, path) = (request.headers(), request.uri().path());
+    let headers = request.headers();
+    let path = request.uri().path();
     let proxied = path.strip_prefix("/proxy").filter(|rest| rest.is_empty() || rest.starts_with('/'));
     let host = text(headers, header::HOST.as_str()).and_then(|host| by_host(host, domain));
     let (route, rest) = if let Some(route) = host {

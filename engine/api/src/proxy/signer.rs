@@ -28,7 +28,8 @@ pub(crate) struct Signers {
 impl Signers {
     /// The sandbox whose token reproduces a URL's signature.
     pub(super) async fn find(&self, control: &Control, signature: Signature) -> ApiResult<Arc<Sandbox>> {
-        let (turn, control) = (self.turn.clone().lock_owned().await, control.clone());
+        let turn = self.turn.clone().lock_owned().await;
+        let control = control.clone();
         let search = move || {
             let began = Instant::now();
             let signer = control.sandboxes.all().into_iter().find(|sandbox| signature.is_by(sandbox));

@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_model::{Error, Result};
 use aenv_control::{Control, Sandbox};
+use aenv_model::{Error, Result};
 use aenv_node_api::SandboxId;
 use axum::body::Body;
 use http::{Request, Response};
@@ -65,7 +65,8 @@ impl Upstreams {
         };
         let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
 
-        if let Some(mut sender) = self.take(sandbox, port) {
+        let kept = self.take(sandbox, port);
+        if let Some(mut sender) = kept {
             // The server may be closing this connection, so a request that is safe to repeat is kept for a new one.
             let again = (request.method().is_safe() && request.body().is_end_stream()).then(|| without_body(&request));
             match sender.try_send_request(request).await {
@@ -106,7 +107,8 @@ impl Upstreams {
 
 fn without_body(request: &Request<Body>) -> Request<Body> {
     let mut copy = Request::new(Body::empty());
-    (*copy.method_mut(), *copy.uri_mut()) = (request.method().clone(), request.uri().clone());
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
     *copy.headers_mut() = request.headers().clone();
     copy
 }

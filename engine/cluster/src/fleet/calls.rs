@@ -26,7 +26,9 @@ impl Fleet {
                 Answer::ListSandboxes(shared.state().sandboxes.values().map(|it| it.status.clone()).collect())
             }
             Call::Measure(Measure(id)) => Answer::Measure(sandboxes.measure(id).await?),
-            Call::ResolveImage(request) => Answer::ResolveImage(shared.ask_any(Want::default(), request, None).await?.0),
+            Call::ResolveImage(request) => {
+                Answer::ResolveImage(shared.ask_any(Want::default(), request, None).await?.0)
+            }
             Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(snapshots.stored(&id)?.info.clone()),
             Call::ListSnapshots(_) => {
                 Answer::ListSnapshots(shared.state().snapshots.values().map(|it| it.info.clone()).collect())

@@ -92,7 +92,11 @@ impl Member {
     }
 
     /// `published` is the request's snapshot, which the node may lack.
-    pub async fn try_ask_with<R: Request>(&self, request: R, published: Option<Exported>) -> Result<R::Answer, Failure> {
+    pub async fn try_ask_with<R: Request>(
+        &self,
+        request: R,
+        published: Option<Exported>,
+    ) -> Result<R::Answer, Failure> {
         R::read(self.try_order(&Order::node(request, published)).await?).map_err(Failure::Cut)
     }
 

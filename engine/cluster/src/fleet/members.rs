@@ -105,9 +105,12 @@ impl Members {
         const GIVE_UP: &str = "UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND expires_at < now()";
         const FORGET: &str = "DELETE FROM cluster_nodes WHERE lost AND expires_at < now() - interval '1 day'";
         let is_silent = |entry: &&NodeEntry| {
-            entry.has_expired && entry.heard_at.elapsed() > self.shared.config.lease && !entry.member.lost.is_cancelled()
+            entry.has_expired
+                && entry.heard_at.elapsed() > self.shared.config.lease
+                && !entry.member.lost.is_cancelled()
         };
-        let silent: Vec<_> = self.shared.state().nodes.iter().filter(is_silent).map(|entry| entry.member.epoch).collect();
+        let silent: Vec<_> =
+            self.shared.state().nodes.iter().filter(is_silent).map(|entry| entry.member.epoch).collect();
         for epoch in silent {
             sqlx::query(GIVE_UP).bind(epoch).execute(self.shared.database()).await?;
         }

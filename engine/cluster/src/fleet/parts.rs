@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_image::Bucket;
-use aenv_node::Exported;
 use aenv_model::Result;
+use aenv_node::Exported;
 use futures::future::try_join_all;
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::time::timeout;

@@ -20,7 +20,8 @@ impl Volumes {
     pub async fn load(&self) -> Result<()> {
         let query = sqlx::query_as("SELECT id, node FROM cluster_volumes");
         let rows: Vec<(String, String)> = query.fetch_all(self.shared.database()).await?;
-        self.shared.state().volumes = rows.into_iter().map(|(id, node)| Ok((id.parse()?, node))).collect::<Result<_>>()?;
+        self.shared.state().volumes =
+            rows.into_iter().map(|(id, node)| Ok((id.parse()?, node))).collect::<Result<_>>()?;
         Ok(())
     }
 

@@ -3,8 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use aenv_node::LocalNode;
 use aenv_model::Result;
+use aenv_node::LocalNode;
 use aenv_node_api::{ImageSource, ImportImage, Node};
 use axum::body::Body;
 use axum::response::Response;

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
-use aenv_node::{Exported, LocalNode};
 use aenv_model::{Error, ErrorKind, Result};
+use aenv_node::{Exported, LocalNode};
 use aenv_node_api::{
     Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Node, Publish, Resume, Rollback, SandboxId,
     SandboxStatus, SnapshotId, Start, State, Traffic,

@@ -162,7 +162,8 @@ impl Names {
 
     /// The node knows a snapshot only by its id. If that is damaged, this adds its names, and what mends it.
     pub(crate) fn explain_damage(&self, project: &Project, snapshot: &SnapshotId, mut error: Error) -> Error {
-        let entries = if self.snapshots.is_damaged(snapshot) { self.of_snapshot(project, snapshot) } else { Vec::new() };
+        let entries =
+            if self.snapshots.is_damaged(snapshot) { self.of_snapshot(project, snapshot) } else { Vec::new() };
         if !entries.is_empty() {
             let advice = match entries.iter().any(|entry| entry.definition.file.is_some()) {
                 true => "`aenv apply` builds it again",
@@ -220,7 +221,12 @@ impl Names {
     }
 
     /// Callers go through [`Pools::define`](crate::Pools::define), which keeps pools full across the change.
-    pub(crate) async fn define(&self, project: &Project, definitions: Vec<(Definition, Option<Target>)>, adopt: bool) -> Result<()> {
+    pub(crate) async fn define(
+        &self,
+        project: &Project,
+        definitions: Vec<(Definition, Option<Target>)>,
+        adopt: bool,
+    ) -> Result<()> {
         let _writing = self.writing.lock().await;
         self.check_definitions(project, &definitions, adopt)?;
         let redefine = |(definition, target): (Definition, Option<Target>)| {
@@ -236,20 +242,27 @@ impl Names {
 
     /// Writes to the catalog, then to memory. The caller holds `writing`.
     async fn commit(&self, project: &Project, entries: Vec<Entry>, removed: Vec<String>) -> Result<()> {
-        const SAVE: &str = "INSERT INTO names VALUES {} ON CONFLICT (project, name) DO UPDATE SET record = excluded.record";
+        const SAVE: &str =
+            "INSERT INTO names VALUES {} ON CONFLICT (project, name) DO UPDATE SET record = excluded.record";
         const DELETE: &str = "DELETE FROM names WHERE (project, name) IN (VALUES {})";
         let mut added = BTreeMap::new();
         for entry in entries {
-            let references = entry.snapshots().map(|snapshot| self.snapshots.reference(snapshot)).collect::<Option<_>>();
+            let references =
+                entry.snapshots().map(|snapshot| self.snapshots.reference(snapshot)).collect::<Option<_>>();
             let gone = || Error::conflict(format!("the snapshot of {:?} is gone", entry.name()));
-            added.insert(entry.name().to_owned(), Named { references: references.ok_or_else(gone)?, entry: Arc::new(entry) });
+            added.insert(
+                entry.name().to_owned(),
+                Named { references: references.ok_or_else(gone)?, entry: Arc::new(entry) },
+            );
         }
         let changed = added.keys().chain(&removed).cloned().collect();
         let added: Vec<_> = added.into_values().collect();
 
         let mut transaction = self.catalog.pool().begin().await?;
         for batch in added.chunks(catalog::BATCH) {
-            let row = |named: &Named| Ok([project.to_string(), named.entry.name().into(), serde_json::to_string(&named.entry)?]);
+            let row = |named: &Named| {
+                Ok([project.to_string(), named.entry.name().into(), serde_json::to_string(&named.entry)?])
+            };
             let rows: Vec<_> = batch.iter().map(row).collect::<Result<_>>()?;
             catalog::with_rows(SAVE, rows).execute(&mut *transaction).await?;
         }

@@ -134,7 +134,8 @@ impl Names {
             return Ok(held);
         }
         let (built, until_built) = oneshot::channel();
-        let _ = self.builds.send(BuildRequest { project: project.clone(), name: name.into(), entry: entry.clone(), built });
+        let _ =
+            self.builds.send(BuildRequest { project: project.clone(), name: name.into(), entry: entry.clone(), built });
         let held = until_built.await.map_err(|_| Error::internal("the build was cut short"))??;
         let Some(asked) = entry else {
             self.built_in.lock().insert(name.to_owned(), Some(held.clone()));

@@ -11,7 +11,8 @@ pub(super) fn read(record: &str) -> Result<Entry> {
 
 /// It kept a declared target in the definition, and only the other versions in `builds`.
 fn read_first_form(mut record: Value) -> Result<Entry> {
-    let target: Option<Target> = serde_json::from_value(record.pointer("/definition/target").cloned().unwrap_or_default())?;
+    let target: Option<Target> =
+        serde_json::from_value(record.pointer("/definition/target").cloned().unwrap_or_default())?;
     if let Some(fields) = record.as_object_mut() {
         let builds = fields.remove("builds").unwrap_or_default();
         fields.insert("versions".into(), builds);

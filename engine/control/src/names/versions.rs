@@ -9,7 +9,7 @@ use chrono::{TimeDelta, Utc};
 
 use super::resolve::no_template;
 use super::{Names, check_owner, new_entry, new_template_id, split_reference};
-use crate::{Version, BuildStatus, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Result, Target};
+use crate::{BuildStatus, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Result, Target, Version};
 
 /// A build that its client never started stops blocking others after this long.
 const START_WITHIN: TimeDelta = TimeDelta::minutes(10);
@@ -175,7 +175,12 @@ impl Names {
     }
 
     /// Moves tags to the build that `reference` stands for.
-    pub async fn assign_tags(self: &Arc<Self>, project: &Project, reference: &str, tags: Vec<String>) -> Result<Version> {
+    pub async fn assign_tags(
+        self: &Arc<Self>,
+        project: &Project,
+        reference: &str,
+        tags: Vec<String>,
+    ) -> Result<Version> {
         if tags.is_empty() {
             return Err(Error::invalid("name at least one tag"));
         }
@@ -218,30 +223,31 @@ impl Names {
         let this = self.clone();
         let project = project.clone();
         let reference = reference.to_owned();
-        self.tasks.finish(async move {
-            let _writing = this.writing.lock().await;
-            let (name, tag) = split_reference(&project, &reference);
-            let entry = this.get(&project, name).ok_or_else(|| no_template(&project, &reference))?;
-            entry.check_unowned()?;
-            if let Some(tag) = tag {
-                if entry.target(tag).is_none() && !entry.tags().contains_key(tag) {
-                    return Err(no_template(&project, &reference));
+        self.tasks
+            .finish(async move {
+                let _writing = this.writing.lock().await;
+                let (name, tag) = split_reference(&project, &reference);
+                let entry = this.get(&project, name).ok_or_else(|| no_template(&project, &reference))?;
+                entry.check_unowned()?;
+                if let Some(tag) = tag {
+                    if entry.target(tag).is_none() && !entry.tags().contains_key(tag) {
+                        return Err(no_template(&project, &reference));
+                    }
+                    let mut rest = Entry::clone(&entry);
+                    if tag == DEFAULT_TAG {
+                        rest.definition.declaration = None;
+                    }
+                    rest.versions.retain(|it| it.id != tag && !it.tags.iter().eq([tag]));
+                    for version in &mut rest.versions {
+                        version.tags.remove(tag);
+                    }
+                    if !rest.tags().is_empty() {
+                        return this.commit(&project, vec![rest], Vec::new()).await;
+                    }
                 }
-                let mut rest = Entry::clone(&entry);
-                if tag == DEFAULT_TAG {
-                    rest.definition.declaration = None;
-                }
-                rest.versions.retain(|it| it.id != tag && !it.tags.iter().eq([tag]));
-                for version in &mut rest.versions {
-                    version.tags.remove(tag);
-                }
-                if !rest.tags().is_empty() {
-                    return this.commit(&project, vec![rest], Vec::new()).await;
-                }
-            }
-            this.commit(&project, Vec::new(), vec![entry.name().to_owned()]).await
-        })
-        .await
+                this.commit(&project, Vec::new(), vec![entry.name().to_owned()]).await
+            })
+            .await
     }
 
     /// Whether a snapshot could be recorded under this name, asked before the work of taking it.
@@ -315,13 +321,7 @@ impl Names {
             (None, None) => return Err(no_template(project, name)),
             (None, Some(kind)) => {
                 check_catalog_name(&kind.to_string(), name)?;
-                new_entry(Definition {
-                    name: name.into(),
-                    kind,
-                    file: None,
-                    declaration: None,
-                    pool: None,
-                })
+                new_entry(Definition { name: name.into(), kind, file: None, declaration: None, pool: None })
             }
         };
         let output = change(&mut entry)?;

@@ -90,7 +90,11 @@ impl Pools {
         if no_refill_before.is_none() {
             self.refill(&mut rows, &mut sets);
         }
-        sets.next_timer().map(|(time, _)| time).into_iter().chain(no_refill_before).fold(now + LONGEST_SLEEP, Instant::min)
+        sets.next_timer()
+            .map(|(time, _)| time)
+            .into_iter()
+            .chain(no_refill_before)
+            .fold(now + LONGEST_SLEEP, Instant::min)
     }
 
     /// Ends the spares that their project's limit no longer has room for.

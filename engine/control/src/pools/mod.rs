@@ -60,7 +60,12 @@ pub struct Pools {
 }
 
 impl Pools {
-    pub(crate) fn new(launcher: Arc<Launcher>, names: Arc<Names>, snapshots: Arc<Snapshots>, queues: Queues) -> Arc<Self> {
+    pub(crate) fn new(
+        launcher: Arc<Launcher>,
+        names: Arc<Names>,
+        snapshots: Arc<Snapshots>,
+        queues: Queues,
+    ) -> Arc<Self> {
         let no_refill_before = Mutex::new(Instant::now());
         Arc::new(Self { launcher, names, snapshots, queues, sets: Mutex::default(), no_refill_before })
     }
@@ -88,7 +93,8 @@ impl Pools {
     pub fn spares(&self, project: &Project) -> Vec<SpareStatus> {
         let sets = self.sets.lock();
         let warm = sets.all().filter(|set| set.is_warm() && set.project == *project && set.wanted > 0);
-        let mut spares: Vec<_> = warm.map(|set| SpareStatus { name: set.name.clone(), ready: set.ready().len() }).collect();
+        let mut spares: Vec<_> =
+            warm.map(|set| SpareStatus { name: set.name.clone(), ready: set.ready().len() }).collect();
         spares.sort_by(|a, b| a.name.cmp(&b.name));
         spares
     }
@@ -154,7 +160,8 @@ impl Pools {
             let id = {
                 let mut rows = self.launcher.table.lock();
                 let mut sets = self.sets.lock();
-                let own = sets.named(project, &resolved.name).into_iter().find(|(_, it)| it.is_warm() && it.suits(&target));
+                let own =
+                    sets.named(project, &resolved.name).into_iter().find(|(_, it)| it.is_warm() && it.suits(&target));
                 let id = own.map(|(id, _)| id).unwrap_or_else(|| sets.add(project, &resolved.name, purpose));
                 let others = sets.suiting(project, &target).filter(|(other, _)| *other != id);
                 let elsewhere: usize = others.map(|(_, set)| set.ready().len()).sum();
@@ -176,7 +183,13 @@ impl Pools {
     }
 
     /// Takes a spare of the target: one that would expire if there is one, then the named pool's, then any.
-    pub(crate) fn claim(&self, rows: &Rows, project: &Project, target: &Target, pool: Option<&str>) -> Option<Arc<Row>> {
+    pub(crate) fn claim(
+        &self,
+        rows: &Rows,
+        project: &Project,
+        target: &Target,
+        pool: Option<&str>,
+    ) -> Option<Arc<Row>> {
         let mut sets = self.sets.lock();
         let first = sets.suiting(project, target).next()?;
         let named = pool.and_then(|pool| sets.pool(project, pool));
@@ -199,7 +212,9 @@ impl Pools {
         let in_order = |owner: &Project| {
             let mut spares = Vec::new();
             for set in sets.fullest(owner) {
-                spares.extend(set.ready().iter().enumerate().map(|(depth, spare)| ((set.project.is_dev(), depth), spare)));
+                spares.extend(
+                    set.ready().iter().enumerate().map(|(depth, spare)| ((set.project.is_dev(), depth), spare)),
+                );
             }
             spares.sort_by_key(|(rank, _)| Reverse(*rank));
             spares.into_iter().map(|(_, spare)| spare.clone()).collect()
@@ -269,7 +284,8 @@ impl Pools {
                 }
             }
             let stalled = |_| Error::internal("no warm sandbox has started for ten minutes: the host is too busy");
-            let _ = tasks.unless_stopping(tokio::time::timeout_at(deadline, changed.changed())).await?.map_err(stalled)?;
+            let _ =
+                tasks.unless_stopping(tokio::time::timeout_at(deadline, changed.changed())).await?.map_err(stalled)?;
         }
     }
 
@@ -283,7 +299,11 @@ impl Pools {
     }
 
     /// For each pool whose target is about to change. Gives the sets, each with as many spares as the old one has.
-    fn add_next_versions(&self, project: &Project, definitions: &[(Definition, Option<Target>)]) -> Vec<(SetId, usize)> {
+    fn add_next_versions(
+        &self,
+        project: &Project,
+        definitions: &[(Definition, Option<Target>)],
+    ) -> Vec<(SetId, usize)> {
         let mut added = Vec::new();
         for (definition, target) in definitions {
             let (Some(spec), Some(target)) = (&definition.pool, target) else { continue };
@@ -312,7 +332,8 @@ impl Pools {
         let mut stale = Vec::new();
         for (id, set) in sets.named(project, name) {
             let is_same = held.as_ref().map_or(set.held.is_none(), |held| set.suits(&held.target));
-            let is_version = |held: &Held| entry.iter().flat_map(|it| it.snapshots()).any(|it| it == held.reference.id());
+            let is_version =
+                |held: &Held| entry.iter().flat_map(|it| it.snapshots()).any(|it| it == held.reference.id());
             match set.purpose {
                 Purpose::Warm { .. } if set.held.as_ref().is_some_and(is_version) => {}
                 Purpose::Warm { .. } if entry.is_none() && self.names.is_built_in(name) => {}

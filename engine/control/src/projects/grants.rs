@@ -38,7 +38,12 @@ impl Projects {
     }
 
     /// A source as the node is to fetch it: with the project's login, and within its grants if its key named it.
-    pub fn image_source(&self, project: &Project, authority: Authority, mut source: ImageSource) -> Result<ImageSource> {
+    pub fn image_source(
+        &self,
+        project: &Project,
+        authority: Authority,
+        mut source: ImageSource,
+    ) -> Result<ImageSource> {
         let owner = project.owner();
         if let ImageSource::Registry { reference, credentials: credentials @ None } = &mut source {
             *credentials = self.login_for(&owner, reference);
@@ -63,7 +68,11 @@ impl Projects {
         self.grants(project).with(&Grants { private_ranges, ..Grants::default() })
     }
 
-    pub(crate) async fn change_grants(&self, owner: &Project, change: impl FnOnce(Grants) -> Result<Grants>) -> Result<()> {
+    pub(crate) async fn change_grants(
+        &self,
+        owner: &Project,
+        change: impl FnOnce(Grants) -> Result<Grants>,
+    ) -> Result<()> {
         const SAVE: &str = "INSERT INTO grants VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2";
         check_is_owner(owner, "grants")?;
         let _writing = self.writing.lock().await;

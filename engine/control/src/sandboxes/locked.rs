@@ -97,7 +97,9 @@ impl LockedSandbox {
                 departed.add(&self.get());
                 launcher.table.lock().remove(&self.row);
             }
-            Err(error) => self.update(|sandbox| sandbox.retry_after_failure(format!("it could not be deleted: {error}"))),
+            Err(error) => {
+                self.update(|sandbox| sandbox.retry_after_failure(format!("it could not be deleted: {error}")))
+            }
         }
         launcher.tasks.room_changed();
         if let Err(error) = erased {
@@ -196,7 +198,11 @@ impl LockedSandbox {
     }
 
     /// Makes a call after which the sandbox is running. The clock restarts if its user had paused it.
-    async fn set_running(&self, request: impl Request<Answer = SandboxStatus> + Clone, timeout: Option<u64>) -> Result<()> {
+    async fn set_running(
+        &self,
+        request: impl Request<Answer = SandboxStatus> + Clone,
+        timeout: Option<u64>,
+    ) -> Result<()> {
         let Sandboxes { launcher, admission, .. } = &*self.sandboxes;
         let before = self.get();
         {

@@ -104,7 +104,9 @@ impl Sandboxes {
 
     /// Oldest first. The sandbox may have been deleted a short while ago.
     pub fn events(&self, project: &Project, id: &SandboxId) -> Result<Vec<Event>> {
-        self.get(project, id).map(|sandbox| sandbox.events.clone()).or_else(|error| self.departed.events(project, id).ok_or(error))
+        self.get(project, id)
+            .map(|sandbox| sandbox.events.clone())
+            .or_else(|error| self.departed.events(project, id).ok_or(error))
     }
 
     /// The latest of a project's sandboxes, oldest first.
@@ -127,7 +129,12 @@ impl Sandboxes {
     }
 
     /// Resumes the sandbox if it is paused, and says whether it was.
-    pub async fn connect(self: &Arc<Self>, project: &Project, id: &SandboxId, options: Connect) -> Result<(Arc<Sandbox>, bool)> {
+    pub async fn connect(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        options: Connect,
+    ) -> Result<(Arc<Sandbox>, bool)> {
         self.operate(project, id, move |locked| async move {
             let sandbox = locked.get();
             let was_paused = sandbox.state() == State::Paused;
@@ -165,7 +172,12 @@ impl Sandboxes {
     }
 
     /// Sets how many seconds the sandbox may stay paused.
-    pub async fn set_retention(self: &Arc<Self>, project: &Project, id: &SandboxId, seconds: Option<u64>) -> Result<()> {
+    pub async fn set_retention(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        seconds: Option<u64>,
+    ) -> Result<()> {
         self.operate(project, id, move |locked| async move {
             locked.update(|sandbox| sandbox.lifecycle.retention = seconds);
             locked.save().await
@@ -242,7 +254,11 @@ impl Sandboxes {
     }
 
     /// Kills every matching sandbox, those still starting included. One failure stops no other.
-    pub async fn kill_matching(self: &Arc<Self>, project: &Project, matches: impl Fn(&Sandbox) -> bool) -> Result<Vec<SandboxId>> {
+    pub async fn kill_matching(
+        self: &Arc<Self>,
+        project: &Project,
+        matches: impl Fn(&Sandbox) -> bool,
+    ) -> Result<Vec<SandboxId>> {
         let mut rows = self.launcher.table.lock().of_project(project);
         rows.retain(|row| row.get().role == Role::Listed && matches(&row.get()));
         let kills: Vec<_> = rows.into_iter().map(|row| self.clone().kill_row(row)).collect();

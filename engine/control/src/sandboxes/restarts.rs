@@ -100,13 +100,16 @@ async fn kill_unlisted(sandboxes: &Sandboxes, statuses: Vec<SandboxStatus>) {
         let id = status.id.clone();
         let mut rows = launcher.table.lock();
         // Nothing says whose a stray was, so it counts against no user's project.
-        let stray = || Sandbox { id, ..Sandbox::new(Role::Work, &Project::built_in(), "", Profile::default(), None, None) };
+        let stray =
+            || Sandbox { id, ..Sandbox::new(Role::Work, &Project::built_in(), "", Profile::default(), None, None) };
         let row = rows.hear(status).unwrap_or_else(|| rows.insert(stray()));
         if row.get().role != Role::Listed {
             unlisted.push(row);
         }
     }
-    stream::iter(unlisted).for_each_concurrent(KILLS_AT_ONCE, |row| async move { drop(launcher.discard(&row).await) }).await;
+    stream::iter(unlisted)
+        .for_each_concurrent(KILLS_AT_ONCE, |row| async move { drop(launcher.discard(&row).await) })
+        .await;
 }
 
 async fn put_away(locked: impl Future<Output = LockedSandbox>) -> ShutDown {

@@ -51,7 +51,12 @@ impl Starts {
     }
 
     /// Starts one sandbox from a name.
-    pub async fn create(self: &Arc<Self>, project: &Project, reference: &str, request: Request) -> Result<Arc<Sandbox>> {
+    pub async fn create(
+        self: &Arc<Self>,
+        project: &Project,
+        reference: &str,
+        request: Request,
+    ) -> Result<Arc<Sandbox>> {
         check_request(1, &request)?;
         let resolved = self.sandboxes.admission.names.resolve_named(project, reference).await?;
         let child = self.start_from(project, resolved, 1, request).await?.pop();
@@ -59,7 +64,13 @@ impl Starts {
     }
 
     /// Starts children of a name or of a sandbox. An error means that none was tried.
-    pub async fn fork(self: &Arc<Self>, project: &Project, source: &str, count: u32, request: Request) -> Result<Children> {
+    pub async fn fork(
+        self: &Arc<Self>,
+        project: &Project,
+        source: &str,
+        count: u32,
+        request: Request,
+    ) -> Result<Children> {
         if let Ok(id) = source.parse::<SandboxId>()
             && self.sandboxes.get(project, &id).is_ok()
         {
@@ -89,7 +100,13 @@ impl Starts {
     }
 
     /// The parent stays running or paused, with its id and its timeout.
-    pub async fn fork_sandbox(self: &Arc<Self>, project: &Project, id: &SandboxId, count: u32, request: Request) -> Result<Children> {
+    pub async fn fork_sandbox(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        count: u32,
+        request: Request,
+    ) -> Result<Children> {
         check_request(count, &request)?;
         let this = self.clone();
         let fork = move |locked: LockedSandbox| async move {
@@ -105,14 +122,27 @@ impl Starts {
         self.sandboxes.operate(project, id, fork).await
     }
 
-    async fn start_from(self: &Arc<Self>, project: &Project, resolved: Resolved, count: u32, request: Request) -> Result<Children> {
+    async fn start_from(
+        self: &Arc<Self>,
+        project: &Project,
+        resolved: Resolved,
+        count: u32,
+        request: Request,
+    ) -> Result<Children> {
         let this = self.clone();
         let project = project.clone();
-        let start = async move { this.start_children(&project, Source { resolved, parent: None }, count, request).await };
+        let start =
+            async move { this.start_children(&project, Source { resolved, parent: None }, count, request).await };
         self.sandboxes.launcher.tasks.finish(start).await
     }
 
-    async fn start_children(&self, project: &Project, source: Source, count: u32, request: Request) -> Result<Children> {
+    async fn start_children(
+        &self,
+        project: &Project,
+        source: Source,
+        count: u32,
+        request: Request,
+    ) -> Result<Children> {
         let target = self.requested_target(project, &source.resolved.held.target, &request).await?;
         let children = loop {
             match self.enter(project, &source, &target, count, &request)? {
@@ -139,7 +169,8 @@ impl Starts {
         profile.machine = profile.machine.resized(request.cpus, request.memory_mib)?;
         if request.boot {
             profile.drop_processes();
-        } else if profile.machine != source.profile.machine && launcher.node.info().backend == BackendKind::Firecracker {
+        } else if profile.machine != source.profile.machine && launcher.node.info().backend == BackendKind::Firecracker
+        {
             let snapshot = launcher.node.ask(GetSnapshot(source.snapshot.clone())).await?;
             if let Some(captured) = snapshot.memory {
                 return Err(Error::invalid(format!(
@@ -162,7 +193,14 @@ impl Starts {
     }
 
     /// Checks the limits, takes warm spares and enters the children in the table, all in one step.
-    fn enter(&self, project: &Project, source: &Source, target: &Target, count: u32, request: &Request) -> Result<Entered> {
+    fn enter(
+        &self,
+        project: &Project,
+        source: &Source,
+        target: &Target,
+        count: u32,
+        request: &Request,
+    ) -> Result<Entered> {
         let Sandboxes { launcher, admission, .. } = &*self.sandboxes;
         let indexes = request.indexes.clone().unwrap_or_else(|| (0..count).collect());
         let mut rows = launcher.table.lock();
@@ -182,11 +220,13 @@ impl Starts {
         let mut children = Vec::new();
         for index in indexes {
             let position = seed.map(|seed| Position { index, count, seed: child_seed(seed, index) });
-            let spare = if request.boot { None } else { admission.pools.claim(&rows, project, target, pool.as_deref()) };
+            let spare =
+                if request.boot { None } else { admission.pools.claim(&rows, project, target, pool.as_deref()) };
             let spare = spare.map(|row| row.get());
             metrics::looked_up("pool", spare.is_some());
             let template_id = &source.resolved.template_id;
-            let blank = Sandbox::new(Role::Listed, project, template_id, target.profile.clone(), position, spare.as_deref());
+            let blank =
+                Sandbox::new(Role::Listed, project, template_id, target.profile.clone(), position, spare.as_deref());
             let row = rows.insert(Sandbox { pool: pool.clone(), created_at, ..as_requested(blank, source, request) });
             children.push(Child { locked: LockedSandbox::of_new(self.sandboxes.clone(), row), spare });
         }
@@ -247,7 +287,8 @@ impl Starts {
                 outcome => return outcome,
             }
         }
-        let started = admission.admit(&wanted.project, Start { boot, ..launcher.start_request(wanted, snapshot)? }).await;
+        let started =
+            admission.admit(&wanted.project, Start { boot, ..launcher.start_request(wanted, snapshot)? }).await;
         started.map_err(|error| admission.names.explain_damage(&wanted.project, snapshot, error))?;
         // Hooks run after the start has left its queue, so that a slow one holds up nobody else's.
         launcher.configure(wanted, wanted, hooks).await

@@ -76,7 +76,12 @@ impl Drop for WorkSandbox {
 
 impl Starts {
     /// At the project's limit it waits for other builds and jobs, and is refused if there are none.
-    pub async fn start_work(self: &Arc<Self>, project: &Project, target: &Target, options: WorkOptions) -> Result<WorkSandbox> {
+    pub async fn start_work(
+        self: &Arc<Self>,
+        project: &Project,
+        target: &Target,
+        options: WorkOptions,
+    ) -> Result<WorkSandbox> {
         let launcher = &self.sandboxes.launcher;
         let snapshots = self.sandboxes.snapshots.clone();
         let reference = snapshots.reference(&target.snapshot);
@@ -88,7 +93,8 @@ impl Starts {
             }
         };
         // From here on, dropping it gives its room back.
-        let sandbox = WorkSandbox { launcher: launcher.clone(), snapshots, id: row.get().id.clone(), row: Some(row.clone()) };
+        let sandbox =
+            WorkSandbox { launcher: launcher.clone(), snapshots, id: row.get().id.clone(), row: Some(row.clone()) };
         let this = self.clone();
         let snapshot = target.snapshot.clone();
         let start = async move {

@@ -21,7 +21,8 @@ async fn a_wide_fork_does_not_hold_up_another_project() {
         eventually("both lines", || is_waiting(43 - fake::PARALLELISM)).await;
         drop(gate);
     };
-    let (wide, narrow, ()) = tokio::join!(rig.control.starts.fork(&PROJECT, "wide", 40, Request::default()), later, open);
+    let (wide, narrow, ()) =
+        tokio::join!(rig.control.starts.fork(&PROJECT, "wide", 40, Request::default()), later, open);
     assert!(wide.unwrap().iter().chain(&narrow.unwrap()).all(Result::is_ok));
     let world = rig.node.world.lock();
     let last = world.starts.iter().rposition(|snapshot| *snapshot == small).unwrap();

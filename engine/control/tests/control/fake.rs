@@ -97,7 +97,8 @@ struct Mishap {
 impl Mishap {
     fn draw(chance: &mut StdRng, call: &Call) -> Self {
         let needs_room = matches!(call, Call::Start(_) | Call::Resume(_) | Call::Rollback(_));
-        let remedies = [None, Some(Remedy::Wait), Some(Remedy::Evict), Some(Remedy::Free { memory_mib: 2 * GUEST_MIB })];
+        let remedies =
+            [None, Some(Remedy::Wait), Some(Remedy::Evict), Some(Remedy::Free { memory_mib: 2 * GUEST_MIB })];
         let mut mishap = Self::default();
         match chance.random_range(0..100) {
             0..5 => mishap.refusal = Some(Error::internal("the node failed")),
@@ -180,8 +181,14 @@ impl World {
         let before = guest.status.state();
         let passed = (before.is_passing() && before != state).then_some((before, Duration::ZERO));
         let old = guest.status.clone();
-        guest.status =
-            SandboxStatus { version: self.last_version, reported_state: state, passed, is_evicted: false, cause: None, ..old };
+        guest.status = SandboxStatus {
+            version: self.last_version,
+            reported_state: state,
+            passed,
+            is_evicted: false,
+            cause: None,
+            ..old
+        };
         change(&mut guest.status);
         let status = guest.status.clone();
         let owner = guest.owner.clone();
@@ -318,7 +325,9 @@ impl World {
                 Answer::Measure(Measured { samples, status: self.status(&id)? })
             }
             Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(self.snapshot(&id)?),
-            Call::ListSnapshots(_) => Answer::ListSnapshots(self.snapshots.keys().flat_map(|id| self.snapshot(id)).collect()),
+            Call::ListSnapshots(_) => {
+                Answer::ListSnapshots(self.snapshots.keys().flat_map(|id| self.snapshot(id)).collect())
+            }
             Call::DeleteSnapshot(DeleteSnapshot(id)) => {
                 Answer::DeleteSnapshot(self.snapshots.remove(&id).map(drop).ok_or_else(not_found)?)
             }
@@ -326,7 +335,9 @@ impl World {
                 self.volumes.insert(id);
                 Answer::CreateVolume(())
             }
-            Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(self.volumes.take(&id).map(drop).ok_or_else(not_found)?),
+            Call::DeleteVolume(DeleteVolume(id)) => {
+                Answer::DeleteVolume(self.volumes.take(&id).map(drop).ok_or_else(not_found)?)
+            }
             Call::FetchPublished(_) => Answer::FetchPublished(None),
             _ => return no_guest(),
         })

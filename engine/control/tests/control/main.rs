@@ -115,7 +115,8 @@ async fn collect(control: &Control) -> Result<Collected> {
 
 fn template(name: &str, held: Option<&Held>) -> (Definition, Option<Target>) {
     let file = Some("envs.aenv.kdl".into());
-    let definition = Definition { name: name.into(), kind: Kind::Template, file, declaration: Some("steps".into()), pool: None };
+    let definition =
+        Definition { name: name.into(), kind: Kind::Template, file, declaration: Some("steps".into()), pool: None };
     (definition, held.map(|held| held.target.clone()))
 }
 

@@ -58,7 +58,8 @@ async fn a_name_belongs_to_its_file() {
     let rig = Rig::new().await;
     rig.template("py", Profile::default()).await;
     let id = rig.control.names.get(&PROJECT, "py").unwrap().id.clone();
-    let other = || vec![template("new", None), (Definition { file: Some("other.kdl".into()), ..template("py", None).0 }, None)];
+    let other =
+        || vec![template("new", None), (Definition { file: Some("other.kdl".into()), ..template("py", None).0 }, None)];
     assert!(rig.control.pools.define(&PROJECT, other(), false).await.unwrap_err().message.contains("--adopt"));
     assert!(rig.control.names.get(&PROJECT, "new").is_none());
     assert_eq!(rig.control.names.delete_template(&PROJECT, "py").await.unwrap_err().kind, ErrorKind::Conflict);

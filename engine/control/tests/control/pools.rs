@@ -158,7 +158,10 @@ async fn a_dead_spare_is_replaced_and_a_removed_pool_leaves_nothing() {
     rig.node.crash(&dead, "out of memory");
     eventually("a replacement", || !rig.node.ids().contains(&dead) && rig.status().ready == 1).await;
 
-    assert_eq!(rig.control.names.remove(&PROJECT, vec!["pool".into(), "snap".into(), "other".into()]).await.unwrap(), 2);
+    assert_eq!(
+        rig.control.names.remove(&PROJECT, vec!["pool".into(), "snap".into(), "other".into()]).await.unwrap(),
+        2
+    );
     assert!(rig.node.ids().is_empty());
     eventually("the snapshot going", || !rig.node.has_snapshot(&snapshot)).await;
 }

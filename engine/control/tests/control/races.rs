@@ -75,8 +75,13 @@ async fn one_sandbox_only_ever_makes_legal_moves() {
         for pair in events[1..].windows(2) {
             assert!(is_legal(pair[0].state, pair[1].state), "seed {seed}: {events:#?}");
         }
-        let ours: BTreeSet<_> =
-            rig.control.sandboxes.list(&PROJECT).into_iter().map(|it| (it.id.clone(), it.state().to_string())).collect();
+        let ours: BTreeSet<_> = rig
+            .control
+            .sandboxes
+            .list(&PROJECT)
+            .into_iter()
+            .map(|it| (it.id.clone(), it.state().to_string()))
+            .collect();
         let nodes = rig.node.ids().into_iter().map(|id| (id.clone(), rig.node.guest(&id).status.state().to_string()));
         assert_eq!(ours, nodes.collect(), "seed {seed}");
         rig.control.sandboxes.kill_matching(&PROJECT, |_| true).await.unwrap();
@@ -100,7 +105,9 @@ async fn one_pool_hands_no_sandbox_out_twice_and_never_passes_its_max() {
                         let children = control.starts.fork(&PROJECT, "snap", 3, Request::default()).await?;
                         children.into_iter().map(|child| child.unwrap().id.clone()).collect()
                     }
-                    65..85 => control.sandboxes.kill_matching(&PROJECT, |it| it.seed % 2 == 0).await.map(|_| Vec::new())?,
+                    65..85 => {
+                        control.sandboxes.kill_matching(&PROJECT, |it| it.seed % 2 == 0).await.map(|_| Vec::new())?
+                    }
                     85..95 => control.pools.warm(&PROJECT, "snap", 4, 1).await.map(|_| Vec::new())?,
                     _ => {
                         rig.pool(Profile::default(), choice - 94, Some(MAX)).await;

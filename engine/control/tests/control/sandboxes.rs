@@ -18,7 +18,12 @@ async fn children_differ_in_everything_that_the_contract_names() {
         assert_eq!((&guest.env["AENV_FORK_INDEX"], &*guest.env["AENV_FORK_COUNT"]), (&index.to_string(), "16"));
         assert_eq!([&guest.env["AENV_SANDBOX_ID"], &guest.env["E2B_SANDBOX_ID"]], [child.id.as_str(); 2]);
         assert_eq!((&*guest.env["A"], child.source.clone()), ("1", parent.id.to_string()));
-        seen.extend([guest.hostname, guest.machine_id, child.access_token.clone(), guest.env["AENV_FORK_SEED"].clone()]);
+        seen.extend([
+            guest.hostname,
+            guest.machine_id,
+            child.access_token.clone(),
+            guest.env["AENV_FORK_SEED"].clone(),
+        ]);
     }
     assert_eq!(seen.len(), 4 * 16);
     assert_eq!(rig.state(&parent.id), Some(State::Running));
@@ -83,7 +88,8 @@ async fn traffic_wakes_an_auto_resuming_sandbox_but_never_one_without_memory() {
     let lifecycle = Lifecycle { on_timeout: OnTimeout::Pause, auto_resume: true, ..Lifecycle::default() };
     let sandbox = rig.create_with("snap", on_timeout(0, lifecycle)).await;
     eventually("the pause", || rig.state(&sandbox.id) == Some(State::Paused)).await;
-    let (first, second) = tokio::join!(rig.control.sandboxes.visit(&sandbox.id), rig.control.sandboxes.visit(&sandbox.id));
+    let (first, second) =
+        tokio::join!(rig.control.sandboxes.visit(&sandbox.id), rig.control.sandboxes.visit(&sandbox.id));
     assert_eq!(first.unwrap().sandbox().access_token, sandbox.access_token);
     assert_eq!(second.unwrap().sandbox().state(), State::Running);
 
@@ -125,7 +131,10 @@ async fn a_projects_limit_counts_running_sandboxes_and_others_cannot_touch_them(
     let rig = Rig::new().await;
     rig.template("snap", Profile::default()).await;
     rig.control.projects.set_limits(&PROJECT, Limits { sandboxes: Some(1), builds: None }).await.unwrap();
-    assert_eq!(rig.control.starts.fork(&PROJECT, "snap", 2, Request::default()).await.unwrap_err().kind, ErrorKind::Exhausted);
+    assert_eq!(
+        rig.control.starts.fork(&PROJECT, "snap", 2, Request::default()).await.unwrap_err().kind,
+        ErrorKind::Exhausted
+    );
     let first = rig.create("snap").await;
     assert_eq!(rig.control.sandboxes.kill(&OTHER, &first.id).await.unwrap_err().kind, ErrorKind::NotFound);
     rig.control.sandboxes.pause(&PROJECT, &first.id, true).await.unwrap();
@@ -225,7 +234,10 @@ async fn deleting_by_label_takes_only_those_with_the_label() {
     let other = rig.create("snap").await;
     let parent = rig.create_with("snap", Request { labels: labels.clone(), ..Request::default() }).await;
     rig.control.starts.fork(&PROJECT, parent.id.as_str(), 2, Request::default()).await.unwrap();
-    assert_eq!(rig.control.sandboxes.kill_matching(&PROJECT, |sandbox| sandbox.has_labels(&labels)).await.unwrap().len(), 3);
+    assert_eq!(
+        rig.control.sandboxes.kill_matching(&PROJECT, |sandbox| sandbox.has_labels(&labels)).await.unwrap().len(),
+        3
+    );
     assert_eq!(rig.node.ids(), [other.id.clone()].into());
 }
 
@@ -233,11 +245,11 @@ async fn deleting_by_label_takes_only_those_with_the_label() {
 async fn a_mounted_volume_is_not_deleted() {
     let rig = Rig::new().await;
     rig.template("snap", Profile::default()).await;
-    let at = |path: &str| Request {
-        mounts: vec![Mount { volume: "data".into(), path: path.into() }],
-        ..Request::default()
-    };
-    assert!(rig.control.starts.create(&PROJECT, "snap", at("/data")).await.unwrap_err().message.contains("does not exist"));
+    let at =
+        |path: &str| Request { mounts: vec![Mount { volume: "data".into(), path: path.into() }], ..Request::default() };
+    assert!(
+        rig.control.starts.create(&PROJECT, "snap", at("/data")).await.unwrap_err().message.contains("does not exist")
+    );
     rig.control.volumes.create(&PROJECT, "data").await.unwrap();
     for path in ["/", "data", "/a/../b"] {
         assert_eq!(rig.control.starts.create(&PROJECT, "snap", at(path)).await.unwrap_err().kind, ErrorKind::Invalid);

@@ -96,7 +96,8 @@ async fn no_spare_ends_for_memory_that_they_all_could_not_free_and_pools_refill_
 async fn a_volume_stays_while_a_job_has_no_child_running() {
     let rig = Rig::new().await;
     rig.control.volumes.create(&PROJECT, "data").await.unwrap();
-    let job = rig.control.volumes.keep_for_work(&PROJECT, &[Mount { volume: "data".into(), path: "/data".into() }]).unwrap();
+    let job =
+        rig.control.volumes.keep_for_work(&PROJECT, &[Mount { volume: "data".into(), path: "/data".into() }]).unwrap();
     assert_eq!(rig.control.volumes.delete(&PROJECT, "data").await.unwrap_err().kind, ErrorKind::Conflict);
     drop(job);
     rig.control.volumes.delete(&PROJECT, "data").await.unwrap();
@@ -114,7 +115,8 @@ async fn work_that_is_starting_when_its_grant_is_revoked_does_not_run() {
         rig.control.sandboxes.revoke(&PROJECT, needs).await.unwrap();
         drop(gate);
     };
-    let (work, ()) = tokio::join!(rig.control.starts.start_work(&PROJECT, &held.target, WorkOptions::default()), revoke);
+    let (work, ()) =
+        tokio::join!(rig.control.starts.start_work(&PROJECT, &held.target, WorkOptions::default()), revoke);
     assert_eq!(work.err().unwrap().kind, ErrorKind::Forbidden);
     eventually("its end", || rig.node.ids().is_empty()).await;
 }

@@ -5,8 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_model::Project;
 use aenv_dsl::Spec;
+use aenv_model::Project;
 use axum::body::Body;
 
 use crate::blobs::BlobStore;
@@ -70,7 +70,9 @@ pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Re
     for embedded in FILES {
         let folder = tempfile::tempdir_in(scratch)?;
         let prepared = prepare(embedded.spec(folder.path())?, Options::default())?;
-        for digest in prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(&Project::built_in(), *digest)) {
+        for digest in
+            prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(&Project::built_in(), *digest))
+        {
             if let Some(upload) = prepared.upload(&digest) {
                 blobs.put(&Project::built_in(), Body::from_stream(upload.stream()), Some(digest)).await?;
             }
@@ -117,7 +119,12 @@ mod tests {
             let builtins = load(&blobs, home.path(), "runtime").await.unwrap();
             assert!(builtins.keys().eq([BASE, "code-interpreter-v1"]));
             assert!(builtins.keys().eq(&built_in_names()));
-            assert!(builtins.values().flat_map(|one| one.recipe.blobs()).all(|blob| blobs.contains(&Project::built_in(), blob)));
+            assert!(
+                builtins
+                    .values()
+                    .flat_map(|one| one.recipe.blobs())
+                    .all(|blob| blobs.contains(&Project::built_in(), blob))
+            );
             keys.push(builtins.into_values().map(|builtin| builtin.keys).collect::<Vec<_>>());
         }
         assert_eq!(keys[0], keys[1]);

@@ -6,8 +6,8 @@ mod upload;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
-use aenv_model::{Place};
 use aenv_dsl::{Body, Machine, Node, SPEC_VERSION, Source, Spec, Template};
+use aenv_model::Place;
 
 use self::upload::Packing;
 pub use self::upload::Upload;

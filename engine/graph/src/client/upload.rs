@@ -155,7 +155,8 @@ impl<W: Write> Packer<'_, W> {
         let mut names: Vec<_> = names.map_err(naming(&directory))?;
         names.sort();
         for name in names {
-            let (path, relative) = (directory.join(&name), folder.join(&name));
+            let path = directory.join(&name);
+            let relative = folder.join(&name);
             let verdict = self.ignore.judge(&relative, verdict);
             let excluded = self.ignore.excludes(verdict);
             if excluded && !self.ignore.may_include_below(verdict) {
@@ -238,7 +239,8 @@ mod tests {
 
     #[test]
     fn the_digest_follows_content_and_permissions_but_not_times_or_location() {
-        let (one, two) = (tree(&[("a", "1"), ("d/b", "2")]), tree(&[("d/b", "2"), ("a", "1")]));
+        let one = tree(&[("a", "1"), ("d/b", "2")]);
+        let two = tree(&[("d/b", "2"), ("a", "1")]);
         let digest = |root: &tempfile::TempDir| copy(root.path(), &[]).measure().unwrap().0;
         let file = two.path().join("a");
         File::open(&file).unwrap().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(5)).unwrap();

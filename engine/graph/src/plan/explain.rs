@@ -6,9 +6,11 @@ use crate::recipe::{Image, Op, Origin, Recipe};
 const MOST_REASONS: usize = 3;
 
 pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> String {
-    let (before, after) = (inputs(old.0, old.1), inputs(new.0, new.1));
+    let before = inputs(old.0, old.1);
+    let after = inputs(new.0, new.1);
     let changed_volume = new.1.changed_volumes.first();
-    let (old, new) = (old.0, new.0);
+    let old = old.0;
+    let new = new.0;
     let mut parts: Vec<Part> = Vec::new();
     let differing = after.iter().filter(|input| !before.contains(input));
     for Input { part, .. } in differing.chain(before.iter().filter(|input| !after.contains(input))) {
@@ -95,7 +97,8 @@ fn step(old: &Recipe, new: &Recipe, index: usize) -> String {
         (Some(old), Some(new)) => old.op == new.op,
         _ => false,
     };
-    let (shorter, longer) = (new.steps.len() < old.steps.len(), new.steps.len() > old.steps.len());
+    let shorter = new.steps.len() < old.steps.len();
+    let longer = new.steps.len() > old.steps.len();
     match (old.steps.get(index), new.steps.get(index)) {
         (Some(gone), None) => format!("step {number} was removed: {gone}"),
         (Some(gone), Some(_)) if shorter && same(index + 1, index) => format!("step {number} was removed: {gone}"),

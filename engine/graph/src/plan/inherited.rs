@@ -37,7 +37,9 @@ impl Inherited {
 
     /// Of a name that the file does not declare. It is the same before and after a lazy one is built.
     pub fn of_existing(observed: &Observed, reference: &str) -> Result<Self> {
-        let (mut unbuilt, mut next, mut found) = (Vec::new(), Some(reference.to_owned()), Self::default());
+        let mut unbuilt = Vec::new();
+        let mut next = Some(reference.to_owned());
+        let mut found = Self::default();
         while let Some(reference) = next.take().filter(|_| unbuilt.len() < LONGEST_CHAIN) {
             let (name, tag) = reference.split_once(':').unwrap_or((reference.as_str(), DEFAULT_TAG));
             let Some(entry) = observed.names.get(name) else { break };

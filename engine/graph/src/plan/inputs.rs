@@ -1,7 +1,7 @@
 //! The one walk over a node's inputs. Its keys and the explanation of a change both come from it, so they agree.
 
-use aenv_model::{NetworkRules, NetworkPolicy};
 use aenv_dsl::{Command, Kind};
+use aenv_model::{NetworkPolicy, NetworkRules};
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;

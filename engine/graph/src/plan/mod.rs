@@ -145,9 +145,11 @@ struct Parent {
 
 impl<'a> Planner<'a> {
     fn new(recipes: &'a [Arc<Recipe>], file: Option<&'a str>, options: &'a Options, observed: &'a Observed) -> Self {
-        let (mut names, mut volumes) = (HashMap::with_capacity(recipes.len()), HashMap::new());
+        let mut names = HashMap::with_capacity(recipes.len());
+        let mut volumes = HashMap::new();
         for (index, recipe) in recipes.iter().enumerate() {
-            if recipe.kind == Kind::Volume { &mut volumes } else { &mut names }.insert(recipe.name.as_str(), index);
+            let of_its_kind = if recipe.kind == Kind::Volume { &mut volumes } else { &mut names };
+            of_its_kind.insert(recipe.name.as_str(), index);
         }
         let rerun = options.rerun.iter().map(String::as_str).collect();
         Self { recipes, file, options, observed, names, volumes, rerun, planned: vec![None; recipes.len()] }
@@ -215,7 +217,8 @@ impl<'a> Planner<'a> {
 
     /// The reason to update a name that is changing hands.
     fn adoption(&self, recipe: &Recipe, owner: Option<&str>) -> Result<Option<String>> {
-        let (name, from) = (&recipe.name, owner.unwrap_or("the API"));
+        let name = &recipe.name;
+        let from = owner.unwrap_or("the API");
         let refusal = match owner {
             _ if owner == self.file => return Ok(None),
             _ if self.options.adopt => return Ok(Some(format!("adopted from {from}"))),
@@ -234,7 +237,8 @@ impl<'a> Planner<'a> {
                 None => (Action::Keep, "unchanged".to_owned()),
             },
         };
-        let (context, keys) = (Context::default(), Keys::opaque(&recipe.name));
+        let context = Context::default();
+        let keys = Keys::opaque(&recipe.name);
         Ok(Planned {
             recipe: recipe.clone(),
             context,
@@ -275,7 +279,8 @@ impl<'a> Planner<'a> {
         let unbuilt = recipe.kind != Kind::Fork && entry.is_none_or(|entry| entry.declared_target().is_none());
         let is_damaged = self.observed.damaged.contains(&recipe.name);
         let rebuild = unbuilt || is_damaged || head.is_none_or(|head| head.keys.build != keys.build);
-        let (action, reason) = (Action::Create, "new".to_owned());
+        let action = Action::Create;
+        let reason = "new".to_owned();
         let inherited = source.under(recipe);
         let mut planned = Planned { recipe: recipe.clone(), context, keys, action, reason, rebuild, forced, inherited };
 
@@ -318,7 +323,8 @@ impl<'a> Planner<'a> {
             return Ok(Some("its run was interrupted; finished children are kept".to_owned()));
         }
         if recipe.kind == Kind::Fork && !recipe.is_job() {
-            let running = self.observed.children.get(&children_owner(&recipe.name, planned.keys.build)).copied().unwrap_or(0);
+            let running =
+                self.observed.children.get(&children_owner(&recipe.name, planned.keys.build)).copied().unwrap_or(0);
             let wanted = head.children;
             return Ok((running < wanted).then(|| format!("{} of its {wanted} children are gone", wanted - running)));
         }

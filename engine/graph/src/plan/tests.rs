@@ -42,7 +42,8 @@ impl Observed {
         let plan = plan(&recipes(text), Some(file), options, self).unwrap();
         let order = petgraph::algo::toposort(&plan.dag, None).unwrap();
         for node in order.into_iter().map(|index| &plan.dag[index]).filter(|node| node.action != Action::Keep) {
-            let (recipe, name) = (&node.recipe, node.recipe.name.clone());
+            let recipe = &node.recipe;
+            let name = node.recipe.name.clone();
             if recipe.kind == Kind::Volume {
                 self.volumes.insert(name, Some(file.into()));
                 continue;
@@ -176,7 +177,8 @@ fn a_rerun_reaches_descendants_and_is_then_up_to_date() {
 #[test]
 fn a_target_takes_its_ancestors_and_leaves_the_rest_for_later() {
     let mut observed = Observed::after(CHAIN);
-    let (edited, target) = (CHAIN.replace("one", "1"), Options { targets: vec!["snap".into()], ..Options::default() });
+    let edited = CHAIN.replace("one", "1");
+    let target = Options { targets: vec!["snap".into()], ..Options::default() };
     assert_eq!(observed.changes(&edited, &target).len(), 2);
     observed.apply(&edited, FILE, &target);
     assert_eq!(observed.changes(&edited, &Options::default()), [r#"update warm: its parent "snap" changed"#]);

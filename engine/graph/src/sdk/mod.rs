@@ -7,9 +7,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_model::Authority;
-use aenv_model::Project;
 use aenv_control::{Entry, Version};
+use aenv_model::{Authority, Project};
 use axum::body::Body;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -86,7 +85,10 @@ impl SdkBuilds {
         build: &Version,
         request: BuildRequest,
     ) -> Result<()> {
-        let (graph, project, name, build) = (self.0.clone(), project.to_owned(), entry.name().to_owned(), build.clone());
+        let graph = self.0.clone();
+        let project = project.to_owned();
+        let name = entry.name().to_owned();
+        let build = build.clone();
         let starting = async move {
             let control = graph.control();
             control.names.start_build(&project, &name, &build.id).await?;
@@ -118,8 +120,10 @@ impl SdkBuilds {
                 uploads.insert(hash.clone(), digest);
             }
         }
-        let (forced, credentials) = (request.force, request.credentials()?);
-        let recipe = Arc::new(self.0.authorise(project, authority, request.into_recipe(name, build.machine, &uploads)?)?);
+        let forced = request.force;
+        let credentials = request.credentials()?;
+        let recipe =
+            Arc::new(self.0.authorise(project, authority, request.into_recipe(name, build.machine, &uploads)?)?);
         let log = running.clone();
         let report: Reporter = Arc::new(move |event| match event {
             Event::Step { text, cached: true, .. } => log.log.lock().add(Level::Info, format!("{text} (cached)")),
@@ -134,14 +138,7 @@ impl SdkBuilds {
         Ok(Work { forced, refresh: forced, credentials, ..work })
     }
 
-    async fn finish(
-        self,
-        project: Project,
-        name: String,
-        id: String,
-        work: Result<Work>,
-        running: Arc<Running>,
-    ) {
+    async fn finish(self, project: Project, name: String, id: String, work: Result<Work>, running: Arc<Running>) {
         // A task of its own, so that not even a panic leaves the build unfinished.
         let built = tokio::spawn(async move { work?.build().await }).await.unwrap_or_else(|error| Err(error.into()));
         // The log is complete before the status says so.
@@ -194,7 +191,8 @@ impl SdkBuilds {
 
     /// Forgets the logs of builds, and the hashes of uploads, that are gone.
     pub(crate) async fn trim(&self, project: &Project) -> Result<()> {
-        let (logs, uploads) = (self.0.records(project, Space::Log), self.0.records(project, Space::Upload));
+        let logs = self.0.records(project, Space::Log);
+        let uploads = self.0.records(project, Space::Upload);
         let mut ids = logs.keys("").await?;
         let entries = self.0.control().names.list(project);
         let builds: std::collections::HashSet<_> =

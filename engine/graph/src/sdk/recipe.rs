@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_model::Place;
 use aenv_dsl::{Command, Kind, Machine, Phrase, Probe, Ready};
+use aenv_model::Place;
 use aenv_node_api::Credentials;
 use serde::Deserialize;
 
@@ -117,8 +117,9 @@ impl BuildRequest {
             if let Op::User(Phrase::Plain(user)) = &step.op
                 && user.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && !user.contains([':', '$'])
-                && accounts.insert(user.clone())
+                && !accounts.contains(user)
             {
+                accounts.insert(user.clone());
                 recipe.steps.push(Step { op: Op::Account(user.clone()), ..step.clone() });
             }
             recipe.steps.push(step);
@@ -159,7 +160,9 @@ impl Instruction {
                     bits.ok_or_else(|| Error::invalid(format!("{mode:?} is not an octal mode, such as 0755")))
                 });
                 source_name.clone_from(source);
-                let (pattern, destination, owner) = (source.clone(), Phrase::parse(destination), given(rest.first()));
+                let pattern = source.clone();
+                let destination = Phrase::parse(destination);
+                let owner = given(rest.first());
                 let owner = owner.as_deref().map(Phrase::parse);
                 Op::Copy { blob, pattern, destination, owner, mode: mode.transpose()? }
             }

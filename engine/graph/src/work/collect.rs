@@ -38,7 +38,8 @@ impl Guest<'_> {
             let downloading = self.download(path, defaults, &mut download, &mut room);
             let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
             if outcome.is_ok() {
-                let (download, root) = (download.into_std().await, Path::new(&index.to_string()).join(&name));
+                let download = download.into_std().await;
+                let root = Path::new(&index.to_string()).join(&name);
                 let appending = tokio::task::spawn_blocking(move || {
                     let appended = append(archive.as_file_mut(), download, &root);
                     (archive, appended)

@@ -18,7 +18,8 @@ pub(crate) fn living_owner(sandbox: &Sandbox) -> Option<String> {
 impl Work {
     /// Starts the children that are missing, and ends any beyond the count. Returns how many there are.
     pub async fn keep_running(&self, key: Digest) -> Result<u32> {
-        let (control, recipe) = (self.graph.control(), &self.recipe);
+        let control = self.graph.control();
+        let recipe = &self.recipe;
         let fork = recipe.fork.as_deref().ok_or_else(|| Error::internal("a fork has no count"))?;
         let owner = Some(children_owner(&recipe.name, key));
         let surplus = |child: &Sandbox| child.index >= fork.count || child.state() == State::Stopped;
@@ -55,7 +56,8 @@ impl Work {
                 ..Request::default()
             };
             let children = control.starts.fork_target(&self.project, &recipe.name, held, fork.count, request).await?;
-            let (tried, mut failures) = (children.len(), Vec::new());
+            let tried = children.len();
+            let mut failures = Vec::new();
             for child in children {
                 match child {
                     Ok(child) => self.line(child.id.to_string()),

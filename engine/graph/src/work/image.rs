@@ -49,13 +49,15 @@ impl Work {
 
         let (mut source, unpacked) = self.source(image).await?;
         if let ImageSource::Dockerfile { dockerfile: text, args, .. } = &mut source
-            && let Some(bases) = digest.take()
+            && let Some(bases) = &digest
         {
-            *text = dockerfile::with_bases(text, args, &bases);
+            *text = dockerfile::with_bases(text, args, bases);
+            digest = None;
         }
         let source = self.graph.control().projects.image_source(&self.project, self.recipe.authority(), source)?;
         let (progress, mut lines) = mpsc::unbounded_channel();
-        let (graph, project) = (self.graph.clone(), self.project.clone());
+        let graph = self.graph.clone();
+        let project = self.project.clone();
         // The node finishes an import whatever becomes of its caller, so the result is kept for the next one.
         let mut importing = tokio::spawn(async move {
             let _until_done = (lock, unpacked);
@@ -91,7 +93,8 @@ impl Work {
                 ImageSource::Dockerfile { dockerfile, context: path(context)?, args, target, no_cache: self.forced }
             }
             Image::OciLayout { blob, tag } => {
-                let (tar, folder) = (path(blob)?, tempfile::tempdir_in(&self.graph.0.scratch)?);
+                let tar = path(blob)?;
+                let folder = tempfile::tempdir_in(&self.graph.0.scratch)?;
                 let directory = folder.path().to_owned();
                 let unpacking = tokio::task::spawn_blocking(move || unpack_files(&tar, folder.path()).map(|()| folder));
                 let folder = unpacking.await?.map_err(|error| Error::from(error).during("unpacking the OCI layout"))?;

@@ -6,9 +6,9 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use aenv_control::{WorkOptions, WorkSandbox, SnapshotRef, Position, Profile, child_seed};
+use aenv_control::{Position, Profile, SnapshotRef, WorkOptions, WorkSandbox, child_seed};
 use aenv_model::{ErrorKind, Fault};
-use aenv_node_api::{CaptureKind};
+use aenv_node_api::CaptureKind;
 use futures::StreamExt;
 
 use super::guest::{Guest, command};
@@ -86,7 +86,8 @@ impl Work {
         let total = fork.count.saturating_mul(parents.len() as u32);
         // The name tells rounds apart. Without a `seed`, the key does, and it stays the same when a run resumes.
         let seed = fork.seed.map_or(key, |seed| Digest::of(&(seed, &recipe.name))).to_u64();
-        let (after, finished) = (self.after_steps(before.clone()), AtomicU32::new(done.len() as u32));
+        let after = self.after_steps(before.clone());
+        let finished = AtomicU32::new(done.len() as u32);
         let job =
             Job { work: self, fork, run, before, after, seed, total, finished, has_failed: AtomicBool::new(false) };
 
@@ -118,7 +119,8 @@ impl Job<'_> {
     }
 
     async fn child(&self, index: u32, parents: &[Parent]) -> Result<()> {
-        let (work, count) = (self.work, self.fork.count);
+        let work = self.work;
+        let count = self.fork.count;
         let parent = &parents[(index / count) as usize];
         let position = Position { index: index % count, count, seed: child_seed(self.seed, index) };
         let blank = ChildResult::new(index, parent.child.as_ref().map(|child| child.index), position.seed);
@@ -132,7 +134,8 @@ impl Job<'_> {
                 break ending;
             }
         };
-        (result.attempts, result.millis) = (child.attempts, began.elapsed().as_millis() as u64);
+        result.attempts = child.attempts;
+        result.millis = began.elapsed().as_millis() as u64;
         let mut pauses = PAUSES_MS.iter();
         while let Err(error) = self.run.record(&result, snapshot.as_ref().filter(|_| result.score.is_some())).await {
             self.wait_for_host(index, error, pauses.next()).await?;
@@ -148,7 +151,8 @@ impl Job<'_> {
 
     /// One of the child's tries, begun anew from its parent as often as the host spoils it.
     async fn undisturbed_attempt(&self, child: &Child<'_>) -> Result<Ending> {
-        let (mut pauses, mut wrecked) = (PAUSES_MS.iter(), 0);
+        let mut pauses = PAUSES_MS.iter();
+        let mut wrecked = 0;
         loop {
             let outcome = self.attempt(child).await;
             if self.work.cancel.is_cancelled() {

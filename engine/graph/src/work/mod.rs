@@ -14,9 +14,9 @@ mod template;
 
 use std::sync::Arc;
 
-use aenv_model::Project;
-use aenv_control::{BuildPermit, Held, WorkOptions, WorkSandbox, SnapshotRef, Profile, Target};
+use aenv_control::{BuildPermit, Held, Profile, SnapshotRef, Target, WorkOptions, WorkSandbox};
 use aenv_dsl::Kind;
+use aenv_model::Project;
 use aenv_node_api::{CaptureKind, Credentials};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
@@ -56,7 +56,13 @@ struct Parent {
 }
 
 impl Work {
-    pub fn new(graph: &Graph, project: &Project, recipe: Arc<Recipe>, report: Reporter, cancel: CancellationToken) -> Self {
+    pub fn new(
+        graph: &Graph,
+        project: &Project,
+        recipe: Arc<Recipe>,
+        report: Reporter,
+        cancel: CancellationToken,
+    ) -> Self {
         Self {
             graph: graph.clone(),
             project: project.to_owned(),
@@ -83,7 +89,9 @@ impl Work {
 
     /// The snapshot that was built before, with today's settings.
     pub async fn resettle(&self, old: &Target) -> Result<Held> {
-        let Some(reference) = self.graph.control().snapshots.reference(&old.snapshot) else { return self.build().await };
+        let Some(reference) = self.graph.control().snapshots.reference(&old.snapshot) else {
+            return self.build().await;
+        };
         let parent = self.parents().await?.into_iter().next();
         let profile = Profile { defaults: old.profile.defaults.clone(), ..self.profile(parent.as_ref())? };
         Ok(Held { target: Target { snapshot: old.snapshot.clone(), profile }, reference })

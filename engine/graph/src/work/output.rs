@@ -45,7 +45,8 @@ impl Lines {
             return bytes.to_vec();
         }
         let input = [&self.undecided, bytes].concat();
-        let (mut rest, mut masked) = (&input[..], Vec::new());
+        let mut rest = &input[..];
+        let mut masked = Vec::new();
         while let Some(first) = rest.first() {
             if !at_end && self.secrets.iter().any(|secret| secret.len() > rest.len() && secret.starts_with(rest)) {
                 break;

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use aenv_control::Profile;
-use aenv_model::{Mount, NetworkPolicy};
 use aenv_dsl::{Isolation, Phrase};
+use aenv_model::{Mount, NetworkPolicy};
 use aenv_wire::init::{Defaults, Hook};
 
 use crate::recipe::{Op, Recipe, Step};
@@ -14,7 +14,8 @@ const ON_FORK_TIMEOUT_SECS: u64 = 60;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
-    let (machine, settings) = (&recipe.machine, &recipe.settings);
+    let machine = &recipe.machine;
+    let settings = &recipe.settings;
     profile.machine.cpus = machine.cpus.unwrap_or(profile.machine.cpus);
     profile.machine.memory_mib = machine.memory_mib.unwrap_or(profile.machine.memory_mib);
     profile.machine.disk_mib = machine.disk_mib.unwrap_or(profile.machine.disk_mib);
@@ -76,7 +77,8 @@ pub(super) fn advance<'a>(defaults: &mut Defaults, step: &'a Step) -> Cow<'a, Op
             return Cow::Owned(Op::Workdir(path.into()));
         }
         Op::Copy { blob, pattern, destination, owner, mode } => {
-            let (destination, owner) = (text(destination).into(), owner.as_ref().map(|owner| text(owner).into()));
+            let destination = text(destination).into();
+            let owner = owner.as_ref().map(|owner| text(owner).into());
             return Cow::Owned(Op::Copy { blob: *blob, pattern: pattern.clone(), destination, owner, mode: *mode });
         }
         Op::Write { path: path @ Phrase::Parts(_), text: content } => {

@@ -77,7 +77,8 @@ impl Guest<'_> {
 
     async fn until_ready(&self, ready: &Ready, defaults: &Defaults) -> Result<()> {
         let seconds = ready.timeout_secs.unwrap_or(READY_TIMEOUT_SECS);
-        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+        let began = Instant::now();
+        let mut pause = FIRST_PAUSE;
         loop {
             let left = seconds.saturating_sub(began.elapsed().as_secs()).max(1);
             let Err(error) = self.probe(&ready.probe, defaults, left).await else { return Ok(()) };

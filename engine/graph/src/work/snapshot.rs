@@ -1,6 +1,6 @@
 //! Steps on top of live processes: a snapshot's, and those of a job's children.
 
-use aenv_control::{Held, WorkOptions, Profile, Target};
+use aenv_control::{Held, Profile, Target, WorkOptions};
 use aenv_node_api::CaptureKind;
 use aenv_wire::init::Defaults;
 
@@ -20,7 +20,8 @@ impl Work {
         if recipe.serves() || recipe.steps.iter().any(|step| step.op.needs_sandbox()) {
             let _permits = self.build_permits().await?;
             let network = profile::build_network(recipe, Some(&parent.held.target.profile));
-            let sandbox = self.launch(&reference, Profile { network, ..before.clone() }, WorkOptions::default()).await?;
+            let sandbox =
+                self.launch(&reference, Profile { network, ..before.clone() }, WorkOptions::default()).await?;
             let captured = async {
                 Guest::new(self, &sandbox).live_steps(before.defaults.clone()).await?;
                 self.step("capturing".to_owned(), false);

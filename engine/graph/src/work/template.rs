@@ -2,11 +2,10 @@
 //!
 //! A step's key is the key before it and whatever the step can see. The machine, the kernel and envd are left out.
 
-use aenv_model::Project;
-use aenv_control::{Held, Holder, WorkOptions, WorkSandbox, SnapshotRef, Profile, Target};
+use aenv_control::{Held, Holder, Profile, SnapshotRef, Target, WorkOptions, WorkSandbox};
 use aenv_dsl::{Command, Ready};
-use aenv_model::{BackendKind, NetworkPolicy};
-use aenv_node_api::{CaptureKind};
+use aenv_model::{BackendKind, NetworkPolicy, Project};
+use aenv_node_api::CaptureKind;
 use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 
@@ -93,7 +92,9 @@ impl Work {
     async fn inherit(&self, parent: &Parent, lineage: &mut Lineage) -> Result<SnapshotRef> {
         let snapshot = &parent.held.target.snapshot;
         for project in [&self.project, &Project::built_in()] {
-            if let Some(Lineage { service, .. }) = self.graph.records(project, Space::Lineage).get(snapshot.as_str()).await? {
+            if let Some(Lineage { service, .. }) =
+                self.graph.records(project, Space::Lineage).get(snapshot.as_str()).await?
+            {
                 lineage.service = service;
             }
         }
@@ -103,7 +104,12 @@ impl Work {
         places.chain(service.ready.iter_mut().map(|ready| &mut ready.place)).for_each(|place| {
             *place = self.recipe.origin_place;
         });
-        Ok(self.graph.control().snapshots.held_by(&Holder::Files(snapshot.clone())).unwrap_or_else(|| parent.held.reference.clone()))
+        Ok(self
+            .graph
+            .control()
+            .snapshots
+            .held_by(&Holder::Files(snapshot.clone()))
+            .unwrap_or_else(|| parent.held.reference.clone()))
     }
 }
 
@@ -126,7 +132,8 @@ impl Builder<'_> {
     }
 
     async fn step(&mut self, op: &Op, title: &str, forced: bool, lock: &mut Option<Lock>) -> Result<()> {
-        let (work, defaults) = (self.work, self.profile.defaults.clone());
+        let work = self.work;
+        let defaults = self.profile.defaults.clone();
         let control = work.graph.control();
         self.key = match op {
             // A longer timeout makes the same files.
@@ -174,7 +181,8 @@ impl Builder<'_> {
             profile.mounts.clear();
         }
         self.saw_secret = false;
-        let sandbox = self.work.launch(&self.files, profile, WorkOptions { boot: true, ..WorkOptions::default() }).await?;
+        let sandbox =
+            self.work.launch(&self.files, profile, WorkOptions { boot: true, ..WorkOptions::default() }).await?;
         let defaults = &self.profile.defaults;
         if let Some(workdir) = self.first_workdir.clone().filter(|_| self.first_workdir == defaults.workdir) {
             Guest::new(self.work, &sandbox).perform(&Op::Workdir(workdir.into()), defaults).await?;
@@ -183,7 +191,8 @@ impl Builder<'_> {
     }
 
     async fn finish(&mut self) -> Result<Held> {
-        let (work, recipe) = (self.work, &self.work.recipe);
+        let work = self.work;
+        let recipe = &self.work.recipe;
         // Containers share the page cache only of files that were there when they booted.
         let is_container = work.graph.control().info.backend == BackendKind::Container;
         let sandbox = match self.sandbox.take() {
@@ -196,9 +205,11 @@ impl Builder<'_> {
         };
         let sandbox = self.sandbox.insert(sandbox);
 
-        let (service, defaults) = (&mut self.lineage.service, &self.profile.defaults);
+        let service = &mut self.lineage.service;
+        let defaults = &self.profile.defaults;
         if recipe.start.is_some() || service.start.is_none() {
-            (service.user, service.workdir) = (defaults.user.clone(), defaults.workdir.clone());
+            service.user = defaults.user.clone();
+            service.workdir = defaults.workdir.clone();
         }
         if recipe.serves() {
             service.start = recipe.start.clone().or(service.start.take());

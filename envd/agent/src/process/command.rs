@@ -12,8 +12,8 @@ use nix::sys::signal::Signal;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, mpsc};
 
-use super::tree::ProcessTree;
 use super::log::Log;
+use super::tree::ProcessTree;
 use crate::clock::Clock;
 
 /// How much of a command's output `logs` gives.

@@ -18,8 +18,8 @@ use nix::unistd::{self, Gid, Uid};
 use tokio::io::Interest;
 
 use super::command::Descriptor;
-use super::tree::Label;
 use super::log::Channel;
+use super::tree::Label;
 use crate::agent::Agent;
 use crate::error::{Context, Failure, Result};
 use crate::files::make_directories;

@@ -198,7 +198,8 @@ impl Log {
 
     /// The next piece for a reader. Its offset is the one that follows it.
     pub fn read(&mut self, attachment: AttachmentId) -> Piece {
-        let Some(cursor) = self.cursors.iter_mut().find(|cursor| cursor.presence == Presence::Attached(attachment)) else {
+        let Some(cursor) = self.cursors.iter_mut().find(|cursor| cursor.presence == Presence::Attached(attachment))
+        else {
             return Piece::Lapsed;
         };
         let from = cursor.offset;

@@ -3,11 +3,11 @@
 mod calls;
 mod command;
 mod launch;
-mod tree;
 mod log;
 mod reader;
 mod supervise;
 mod table;
+mod tree;
 
 pub use self::calls::{close_stdin, connect, run_hook, send_input, send_signal, start, update};
 pub use self::table::{Processes, reap_children};

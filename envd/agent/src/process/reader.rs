@@ -7,7 +7,7 @@ use aenv_wire::process::{Data, ProcessEvent, ProcessMessage};
 use futures_util::{StreamExt, stream};
 
 use super::command::{Command, Outcome, describe};
-use super::log::{Channel, AttachmentId, Piece};
+use super::log::{AttachmentId, Channel, Piece};
 use crate::error::{Code, Failure};
 use crate::http::{self, Response};
 

@@ -14,8 +14,8 @@ use tokio::task::{spawn_local, yield_now};
 
 use super::command::{Command, Descriptor, Live, Outcome};
 use super::launch::launch;
-use super::tree::ProcessTree;
 use super::log::{Channel, GRACE, Log, RESUMING_GRACE};
+use super::tree::ProcessTree;
 use crate::agent::Agent;
 use crate::error::Result;
 use crate::users::User;

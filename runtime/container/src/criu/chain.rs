@@ -1,8 +1,7 @@
 //! A dump stores only the pages that differ from its parent images. This keeps the chain of parents worth having.
 
-use std::fs;
-use std::io;
 use std::path::Path;
+use std::{fs, io};
 
 use aenv_backend::{PartId, Parts};
 

@@ -10,7 +10,7 @@ mod process;
 use std::sync::Arc;
 
 use aenv_model::{ErrorKind, Result};
-use aenv_node_api::{Traffic, SandboxId};
+use aenv_node_api::{SandboxId, Traffic};
 use aenv_wire::archive::{Extract, Pack};
 use aenv_wire::filesystem::{Entry, EntryResponse, PathRequest};
 use aenv_wire::process::CommandLog;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use aenv_model::{Result};
+use aenv_model::Result;
 use aenv_wire::route::header;
 use axum::body::{Body, BodyDataStream};
 use bytes::Bytes;

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use aenv_model::{Result};
+use aenv_model::Result;
 use aenv_wire::connect::{self, Code, Failure, MAX_MESSAGE, UNARY_TYPE};
 use aenv_wire::route::{self, header};
 use axum::body::Body;
@@ -112,7 +112,8 @@ pub async fn hold(permit: Permit, response: Response<Body>) -> Result<Response<B
     }
     let verdict = stream::once(async move {
         let permit = permit;
-        permit.session
+        permit
+            .session
             .ended
             .is_cancelled()
             .then(|| Err(axum::Error::new(io::Error::other(internal("a capture cut the download")))))

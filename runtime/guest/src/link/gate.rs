@@ -115,7 +115,8 @@ impl Gate {
     pub fn detach(&self, why: Detach) {
         self.0.send_modify(|state| {
             state.session.take().inspect(|session| session.ended.cancel());
-            *state = State { detached: true, epoch: Epoch(state.epoch.0 + 1), last_detach: Some(why), ..State::default() };
+            *state =
+                State { detached: true, epoch: Epoch(state.epoch.0 + 1), last_detach: Some(why), ..State::default() };
         });
     }
 }

@@ -91,7 +91,8 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
             () = follower.run(&sender) => {}
         }
     });
-    let outlet = CallerStream { link: link.clone(), receiver, reader, received: Some(offset), idle, keepalive, deadline };
+    let outlet =
+        CallerStream { link: link.clone(), receiver, reader, received: Some(offset), idle, keepalive, deadline };
     Ok(forward::respond(STREAM_TYPE, Body::from_stream(stream::unfold(Some(outlet), CallerStream::next))))
 }
 
@@ -193,7 +194,8 @@ impl Follower {
                 Frame::message(&ConnectRequest { process: Selector::Pid(*pid), offset, marks: Vec::new() })
             }
         };
-        let (first, frames) = begin(&self.link, &permit, Request::from_parts(head, message.into_bytes().into())).await?;
+        let (first, frames) =
+            begin(&self.link, &permit, Request::from_parts(head, message.into_bytes().into())).await?;
         self.frames = frames;
         self.session = permit.session.clone();
         Ok(first.is_end().then_some(first))

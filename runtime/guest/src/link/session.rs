@@ -62,7 +62,8 @@ impl Session {
             return Ok(sender);
         }
         let _dialling = self.connections.token();
-        let io = self.ended.run_until_cancelled(dial(&*self.dial, dials, DIAL_TIMEOUT)).await.ok_or_else(interrupted)??;
+        let io =
+            self.ended.run_until_cancelled(dial(&*self.dial, dials, DIAL_TIMEOUT)).await.ok_or_else(interrupted)??;
         let (sender, connection) = http1::handshake(io).await.map_err(io::Error::other)?;
         self.connections.spawn(self.ended.clone().run_until_cancelled_owned(connection.with_upgrades()));
         Ok(sender)
@@ -107,7 +108,8 @@ impl Session {
 ///
 /// envd accepts in order, so by then it has also seen every connection that was dialled before.
 pub async fn last_request(dialer: &dyn Dial, request: Request<Body>) -> io::Result<Response<Body>> {
-    let (mut sender, connection) = http1::handshake(dial(dialer, MOST_DIALS, DIAL_TIMEOUT).await?).await.map_err(io::Error::other)?;
+    let (mut sender, connection) =
+        http1::handshake(dial(dialer, MOST_DIALS, DIAL_TIMEOUT).await?).await.map_err(io::Error::other)?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
         let body = crate::message::read(Body::new(body)).await.map_err(io::Error::other)?;

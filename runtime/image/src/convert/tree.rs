@@ -232,7 +232,8 @@ impl Tree {
             let mut inode = self.fs.read_inode(ino)?;
             if file_type == FileType::Directory {
                 self.load(ino, parent)?;
-                to_remove.extend(self.directories.remove(&ino).into_iter().flat_map(|gone| gone.children.into_values()));
+                to_remove
+                    .extend(self.directories.remove(&ino).into_iter().flat_map(|gone| gone.children.into_values()));
             } else if inode.links > 1 {
                 inode.links -= 1;
                 self.fs.write_inode(ino, &inode)?;

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_model::{Result};
-use aenv_node_api::{ImageConfig};
+use aenv_model::Result;
+use aenv_node_api::ImageConfig;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
-use aenv_model::{Result};
+use aenv_model::Result;
 use tempfile::TempPath;
 
 use super::documents::LARGEST_DOCUMENT;

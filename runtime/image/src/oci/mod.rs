@@ -8,7 +8,7 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use aenv_model::{Result};
+use aenv_model::Result;
 use aenv_node_api::{ImageConfig, Progress};
 use serde::Deserialize;
 

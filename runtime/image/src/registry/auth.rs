@@ -6,7 +6,7 @@ use std::io::BufReader;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use aenv_model::{Result};
+use aenv_model::Result;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 
 use crate::error::{blocking, invalid};

@@ -3,8 +3,8 @@
 use std::io::SeekFrom;
 use std::time::{Duration, Instant};
 
-use aenv_model::{Result};
-use aenv_node_api::{Progress};
+use aenv_model::Result;
+use aenv_node_api::Progress;
 use reqwest::StatusCode;
 use reqwest::header::{CONTENT_RANGE, RANGE};
 use sha2::{Digest as _, Sha256};

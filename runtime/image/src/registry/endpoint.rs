@@ -5,8 +5,8 @@ use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_model::{Error};
-use aenv_node_api::{Credentials};
+use aenv_model::Error;
+use aenv_node_api::Credentials;
 use docker_credential::DockerCredential;
 use parking_lot::Mutex;
 use reqwest::header::{RETRY_AFTER, WWW_AUTHENTICATE};

@@ -55,9 +55,7 @@ impl Trace {
             let chunks: Vec<_> = reads.lock().iter().map(|chunk| *chunk as u32).collect();
             let has_grown = chunks.len() > saved;
             saved = chunks.len();
-            if has_grown
-                && let Ok(json) = serde_json::to_vec(&Stored { version: FORMAT, chunks })
-            {
+            if has_grown && let Ok(json) = serde_json::to_vec(&Stored { version: FORMAT, chunks }) {
                 let _ = self.s3.as_ref().map(|s3| s3.put(&self.key(), json.clone()));
                 let _ = self.cache.set_trace(&self.layer, &json);
             }

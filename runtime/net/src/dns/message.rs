@@ -7,7 +7,6 @@ use hickory_proto::op::{Edns, Header, Message, MessageType, OpCode, Query as Que
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable};
 
-
 /// The largest UDP answer that we ask for: one that needs no fragments on any path.
 pub const MAX_UDP_LEN: u16 = 1232;
 

@@ -3,9 +3,9 @@
 use std::net::UdpSocket;
 use std::os::fd::AsFd;
 
+use aenv_model::ErrorKind;
 use aenv_net::{GUEST_ADDRESS, MAX_SANDBOXES, NetRecord};
-use aenv_model::{ErrorKind};
-use aenv_node_api::{SandboxId};
+use aenv_node_api::SandboxId;
 
 use crate::world::*;
 

@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, UdpSocket};
 
+use aenv_model::ErrorKind;
 use aenv_net::{GATEWAY, GUEST_ADDRESS, Networks};
-use aenv_model::{ErrorKind};
 
 use crate::world::*;
 

@@ -8,9 +8,9 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use aenv_net::{Config, Net, Networks};
 use aenv_model::{NetworkPolicy, NetworkRules};
-use aenv_node_api::{SandboxId};
+use aenv_net::{Config, Net, Networks};
+use aenv_node_api::SandboxId;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use tempfile::TempDir;

@@ -27,7 +27,8 @@ pub fn quicken() {
 
 fn mounts_if_slow() -> Option<String> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (release, mounts) = (read("/proc/sys/kernel/osrelease"), read("/proc/self/mounts"));
+    let release = read("/proc/sys/kernel/osrelease");
+    let mounts = read("/proc/self/mounts");
     is_slow(&release, &read("/sys/module/kvm/parameters/nx_huge_pages"), &mounts).then_some(mounts)
 }
 

@@ -34,7 +34,8 @@ pub fn install(settings: &Settings) -> Result<()> {
     let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
     apt.run("apt-get", &["download", package.with_context(|| format!("{PACKAGE} names no kernel"))?])?;
 
-    let (tree, draft) = (work.path().join("tree"), work.path().join("kernel"));
+    let tree = work.path().join("tree");
+    let draft = work.path().join("kernel");
     let archive = files_in(work.path()).find(|file| file.extension().is_some_and(|it| it == "deb"));
     run(Command::new("dpkg-deb").arg("-x").arg(archive.context("apt downloaded nothing")?).arg(&tree))?;
     let files: Vec<_> = files_in(&tree).collect();

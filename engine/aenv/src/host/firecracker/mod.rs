@@ -54,12 +54,14 @@ pub async fn check(settings: &Settings) -> Result<String> {
     if !(aenv_firecracker::has_pvm() && settings.kernel.is_some() && settings.firecracker.is_some()) {
         check_cpu()?;
     }
-    let (programs, kernel) = (find_programs(settings)?, find_kernel(settings)?);
+    let programs = find_programs(settings)?;
+    let kernel = find_kernel(settings)?;
     ensure!(Path::new("/dev/kvm").exists(), "/dev/kvm is missing: run `modprobe kvm_intel` or `modprobe kvm_amd`");
 
     // A success holds until the host restarts, so that a server's start need not wait for a guest's.
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let (note, tried) = (downloads(settings).join("booted"), format!("{} {} {boot}", programs.id(), kernel.id()));
+    let note = downloads(settings).join("booted");
+    let tried = format!("{} {} {boot}", programs.id(), kernel.id());
     if !fs::read_to_string(&note).is_ok_and(|noted| noted == tried) {
         boot_a_guest(&programs, &kernel, ENVD).await?;
         let _ = fs::create_dir_all(downloads(settings)).and_then(|()| fs::write(note, tried));

@@ -26,7 +26,8 @@ pub fn installed(settings: &Settings) -> PathBuf {
 pub async fn install(settings: &Settings) -> Result<()> {
     let suffix = format!("{VERSION}-{}", std::env::consts::ARCH);
     let releases = settings.firecracker_mirror.as_deref().unwrap_or(RELEASES).trim_end_matches('/');
-    let (name, folder) = (format!("firecracker-{suffix}.tgz"), format!("{releases}/{VERSION}"));
+    let name = format!("firecracker-{suffix}.tgz");
+    let folder = format!("{releases}/{VERSION}");
     note!("Downloading Firecracker {VERSION}");
     let published = fetch(&folder, &format!("{name}.sha256.txt")).await?;
     let archive = fetch(&folder, &name).await?;

@@ -59,7 +59,8 @@ pub fn build(settings: &Settings) -> Result<()> {
     }
 
     let jobs = std::thread::available_parallelism().map_or(1, usize::from);
-    let (jobs, id) = (format!("-j{jobs}"), format!("GITID={}", Criu::build_id(is_pinned)));
+    let jobs = format!("-j{jobs}");
+    let id = format!("GITID={}", Criu::build_id(is_pinned));
     run(Command::new("make").args([&jobs, &id, "WERROR=0", "NO_GNUTLS=1", "criu"]).current_dir(&source))?;
     let built = source.join("criu/criu");
     run(Command::new("strip").arg(&built))?;

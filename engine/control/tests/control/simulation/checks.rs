@@ -37,7 +37,11 @@ impl Bounds {
 
     pub fn check_peaks(&self, server: &Server<'_>, what: &str) {
         for (owner, peak) in &server.node.world.lock().peaks {
-            assert!(*peak <= self.by_owner[owner], "in {what}: {owner} had {peak} guests, over {}", self.by_owner[owner]);
+            assert!(
+                *peak <= self.by_owner[owner],
+                "in {what}: {owner} had {peak} guests, over {}",
+                self.by_owner[owner]
+            );
         }
     }
 }
@@ -54,7 +58,8 @@ impl Server<'_> {
         let world = self.node.world.lock();
         same("open calls", 0, world.open_calls)?;
 
-        let listed: BTreeMap<_, _> = sandboxes.all().iter().map(|sandbox| (sandbox.id.clone(), sandbox.state())).collect();
+        let listed: BTreeMap<_, _> =
+            sandboxes.all().iter().map(|sandbox| (sandbox.id.clone(), sandbox.state())).collect();
         for (id, state) in &listed {
             same(&format!("the state of {id}"), Some(*state), world.guests.get(id).map(|guest| guest.status.state()))?;
         }
@@ -67,18 +72,22 @@ impl Server<'_> {
         let mut volume_ids = BTreeSet::new();
         for project in projects() {
             let statuses = pools.statuses(&project);
-            let ready = statuses.iter().map(|pool| pool.ready).chain(pools.spares(&project).into_iter().map(|it| it.ready));
+            let ready =
+                statuses.iter().map(|pool| pool.ready).chain(pools.spares(&project).into_iter().map(|it| it.ready));
             *spares.entry(project.owner()).or_default() += ready.sum::<usize>();
             for pool in statuses {
                 same(&format!("claims of {project}"), pool.claimed, claims(&world, &sandboxes.list(&project)))?;
             }
             for entry in names.list(&project) {
-                named.extend(entry.versions.iter().filter_map(|version| Some(version.target.as_ref()?.snapshot.clone())));
+                named.extend(
+                    entry.versions.iter().filter_map(|version| Some(version.target.as_ref()?.snapshot.clone())),
+                );
             }
             volume_ids.extend(volumes.list(&project).iter().map(|volume| volume.id.clone()));
         }
         for (owner, ready) in spares {
-            let unlisted = world.guests.values().filter(|guest| guest.owner == owner && !listed.contains_key(&guest.status.id));
+            let unlisted =
+                world.guests.values().filter(|guest| guest.owner == owner && !listed.contains_key(&guest.status.id));
             let is_usable: Vec<_> = unlisted.map(|guest| guest.status.is_active() && !guest.is_unwanted).collect();
             same(&format!("spares of {owner}"), vec![true; ready], is_usable)?;
         }
@@ -90,7 +99,8 @@ impl Server<'_> {
 }
 
 fn claims(world: &fake::World, sandboxes: &[Arc<Sandbox>]) -> usize {
-    let guests = sandboxes.iter().filter(|sandbox| sandbox.pool.is_some()).filter_map(|sandbox| world.guests.get(&sandbox.id));
+    let guests =
+        sandboxes.iter().filter(|sandbox| sandbox.pool.is_some()).filter_map(|sandbox| world.guests.get(&sandbox.id));
     guests.filter(|guest| guest.status.is_active() && !guest.is_unwanted).count()
 }
 

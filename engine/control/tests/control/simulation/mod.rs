@@ -52,10 +52,16 @@ fn control_and_a_failing_node_agree_and_nothing_leaks() {
     let first = setting("AENV_TEST_SEED", 0);
     let seeds: Vec<_> = (first..first + setting("AENV_TEST_SEEDS", SEEDS_AT_ONCE as u64)).collect();
     for batch in seeds.chunks(SEEDS_AT_ONCE) {
-        let spawn = |&seed| (seed, std::thread::Builder::new().name(format!("seed {seed}")).spawn(move || simulate(seed)));
+        let spawn =
+            |&seed| (seed, std::thread::Builder::new().name(format!("seed {seed}")).spawn(move || simulate(seed)));
         let threads: Vec<_> = batch.iter().map(spawn).collect();
-        let failed: Vec<_> = threads.into_iter().filter_map(|(seed, thread)| thread.unwrap().join().err().map(|_| seed)).collect();
-        assert!(failed.is_empty(), "seeds {failed:?} failed: repeat one with AENV_TEST_SEED={} AENV_TEST_SEEDS=1", failed[0]);
+        let failed: Vec<_> =
+            threads.into_iter().filter_map(|(seed, thread)| thread.unwrap().join().err().map(|_| seed)).collect();
+        assert!(
+            failed.is_empty(),
+            "seeds {failed:?} failed: repeat one with AENV_TEST_SEED={} AENV_TEST_SEEDS=1",
+            failed[0]
+        );
     }
 }
 
@@ -166,7 +172,10 @@ impl Server<'_> {
         assert!(handed_out.len() >= 5, "only {} sandboxes were ever handed out", handed_out.len());
         for project in projects() {
             sandboxes.kill_matching(&project, |_| true).await.unwrap();
-            names.remove(&project, names.list(&project).iter().map(|entry| entry.name().into()).collect()).await.unwrap();
+            names
+                .remove(&project, names.list(&project).iter().map(|entry| entry.name().into()).collect())
+                .await
+                .unwrap();
             for volume in volumes.list(&project) {
                 volumes.delete(&project, &volume.name).await.unwrap();
             }
@@ -174,7 +183,11 @@ impl Server<'_> {
         self.settle("removing everything").await;
         collect(&self.control).await.unwrap();
         let world = self.node.world.lock();
-        assert_eq!([world.guests.len(), world.snapshots.len(), world.volumes.len()], [0; 3], "guests, snapshots, volumes");
+        assert_eq!(
+            [world.guests.len(), world.snapshots.len(), world.volumes.len()],
+            [0; 3],
+            "guests, snapshots, volumes"
+        );
     }
 }
 

@@ -38,10 +38,31 @@ pub enum Verb {
 const VERBS: [(Verb, u32); 25] = {
     use Verb::*;
     [
-        (Create, 6), (Claim, 10), (ForkName, 3), (Fork, 4), (Pause, 7), (Connect, 7), (Visit, 3), (Snapshot, 4),
-        (Rollback, 4), (Expire, 2), (Kill, 8), (Work, 4), (Warm, 2), (DefineTemplate, 2), (DefinePool, 4),
-        (RemoveName, 2), (RemovePool, 1), (Limit, 4), (CreateVolume, 3), (DeleteVolume, 2), (Collect, 1), (Die, 3),
-        (Evict, 3), (WakeEvicted, 1), (RunShortOfMemory, 1),
+        (Create, 6),
+        (Claim, 10),
+        (ForkName, 3),
+        (Fork, 4),
+        (Pause, 7),
+        (Connect, 7),
+        (Visit, 3),
+        (Snapshot, 4),
+        (Rollback, 4),
+        (Expire, 2),
+        (Kill, 8),
+        (Work, 4),
+        (Warm, 2),
+        (DefineTemplate, 2),
+        (DefinePool, 4),
+        (RemoveName, 2),
+        (RemovePool, 1),
+        (Limit, 4),
+        (CreateVolume, 3),
+        (DeleteVolume, 2),
+        (Collect, 1),
+        (Die, 3),
+        (Evict, 3),
+        (WakeEvicted, 1),
+        (RunShortOfMemory, 1),
     ]
 };
 
@@ -61,7 +82,12 @@ pub struct Operation {
 impl Operation {
     pub fn first_definitions() -> Vec<Self> {
         let define = |project: Project| {
-            [Verb::DefinePool, Verb::DefineTemplate].map(|verb| Self { verb, project: project.clone(), number: 2, flag: false })
+            [Verb::DefinePool, Verb::DefineTemplate].map(|verb| Self {
+                verb,
+                project: project.clone(),
+                number: 2,
+                flag: false,
+            })
         };
         projects().into_iter().flat_map(define).collect()
     }
@@ -102,7 +128,9 @@ impl Server<'_> {
     pub async fn perform(&self, operation: &Operation) {
         let Err(error) = self.try_to(operation).await else { return };
         // Control has no failure of its own: one that is no refusal is the node's.
-        let is_the_nodes = ["the node failed", "the answer was lost", "a warm sandbox stopped"].iter().any(|text| error.message.contains(text));
+        let is_the_nodes = ["the node failed", "the answer was lost", "a warm sandbox stopped"]
+            .iter()
+            .any(|text| error.message.contains(text));
         assert!(error.kind != ErrorKind::Internal || is_the_nodes, "{operation:?}: {error}");
     }
 
@@ -117,7 +145,9 @@ impl Server<'_> {
             Verb::Create => self.promise([starts.create(project, name, operation.request()).await])?,
             Verb::Claim => self.promise([starts.create(project, "pool", operation.request()).await])?,
             Verb::ForkName => self.promise(starts.fork(project, name, 2 + number % 2, operation.request()).await?)?,
-            Verb::Fork => self.promise(starts.fork_sandbox(project, &id, 2, Request { boot: flag, ..Request::default() }).await?)?,
+            Verb::Fork => {
+                self.promise(starts.fork_sandbox(project, &id, 2, Request { boot: flag, ..Request::default() }).await?)?
+            }
             Verb::Pause => sandboxes.pause(project, &id, !flag).await?,
             Verb::Connect => drop(sandboxes.connect(project, &id, Connect { boot: flag, ..Connect::default() }).await?),
             Verb::Visit => drop(sandboxes.visit(&id).await?),
@@ -134,7 +164,9 @@ impl Server<'_> {
             }
             Verb::Work => {
                 let held = names.resolve(project, name).await?;
-                let work = starts.start_work(project, &held.target, WorkOptions { on_fork: !flag, ..WorkOptions::default() }).await?;
+                let work = starts
+                    .start_work(project, &held.target, WorkOptions { on_fork: !flag, ..WorkOptions::default() })
+                    .await?;
                 work.capture(CaptureKind::Step).await?;
                 // Otherwise it is dropped.
                 if number < 30 {
@@ -153,7 +185,9 @@ impl Server<'_> {
             }
             Verb::RemoveName => drop(names.remove(project, vec![name.into()]).await?),
             Verb::RemovePool => drop(names.remove(project, vec!["pool".into()]).await?),
-            Verb::Limit => projects.set_limits(&project.owner(), Limits { sandboxes: operation.limit(), builds: None }).await?,
+            Verb::Limit => {
+                projects.set_limits(&project.owner(), Limits { sandboxes: operation.limit(), builds: None }).await?
+            }
             Verb::CreateVolume => drop(volumes.create(project, "data").await?),
             Verb::DeleteVolume => {
                 // After a failure the files may be gone already, so its user asks again.
