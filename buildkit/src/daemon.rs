@@ -32,8 +32,12 @@ impl Address {
     fn parse(text: &str) -> Result<Self> {
         match text.split_once("://") {
             Some(("unix", path)) if !path.is_empty() => Ok(Self::Unix(path.into())),
-            Some(("tcp", address)) if address.contains(':') => Ok(Self::Tcp(address.trim_end_matches('/').into())),
-            _ => Err(Error::Daemon(format!("cannot reach BuildKit at {text:?}: use unix://PATH or tcp://HOST:PORT"))),
+            Some(("tcp", address)) if address.contains(':') => {
+                Ok(Self::Tcp(address.trim_end_matches('/').into()))
+            }
+            _ => Err(Error::Daemon(format!(
+                "cannot reach BuildKit at {text:?}: use unix://PATH or tcp://HOST:PORT"
+            ))),
         }
     }
 
@@ -65,14 +69,27 @@ impl Daemon {
     /// The first of these that is given, or else the first of the two usual sockets that exists.
     pub fn find(buildkit_host: Option<&str>, docker_host: Option<&str>) -> Result<Self> {
         let usual = |path: &str, is_docker| {
-            PathBuf::from(path).exists().then(|| Self { address: Address::Unix(path.into()), is_docker })
+            PathBuf::from(path).exists().then(|| Self {
+                address: Address::Unix(path.into()),
+                is_docker,
+            })
         };
         match (buildkit_host, docker_host) {
-            (Some(host), _) => Ok(Self { address: Address::parse(host)?, is_docker: false }),
-            (None, Some(host)) => Ok(Self { address: Address::parse(host)?, is_docker: true }),
+            (Some(host), _) => Ok(Self {
+                address: Address::parse(host)?,
+                is_docker: false,
+            }),
+            (None, Some(host)) => Ok(Self {
+                address: Address::parse(host)?,
+                is_docker: true,
+            }),
             (None, None) => usual(BUILDKIT_SOCKET, false)
                 .or_else(|| usual(DOCKER_SOCKET, true))
-                .ok_or_else(|| Error::Daemon(format!("building it needs BuildKit, and none was found: {ADVICE}"))),
+                .ok_or_else(|| {
+                    Error::Daemon(format!(
+                        "building it needs BuildKit, and none was found: {ADVICE}"
+                    ))
+                }),
         }
     }
 
@@ -86,20 +103,36 @@ impl Daemon {
             let this = this.clone();
             async move {
                 let stream = this.address.connect().await?;
-                io::Result::Ok(TokioIo::new(if this.is_docker { docker::upgrade(stream).await? } else { stream }))
+                io::Result::Ok(TokioIo::new(if this.is_docker {
+                    docker::upgrade(stream).await?
+                } else {
+                    stream
+                }))
             }
         });
         // A Go server hangs up on a client that pings more often than every five minutes.
-        let endpoint = Endpoint::from_static("http://buildkit").http2_keep_alive_interval(PING_EVERY);
-        let cause = match tokio::time::timeout(CONNECT_DEADLINE, endpoint.connect_with_connector(connector)).await {
+        let endpoint =
+            Endpoint::from_static("http://buildkit").http2_keep_alive_interval(PING_EVERY);
+        let cause = match tokio::time::timeout(
+            CONNECT_DEADLINE,
+            endpoint.connect_with_connector(connector),
+        )
+        .await
+        {
             Ok(Ok(channel)) => return Ok(channel),
             Ok(Err(error)) => root_cause(&error),
             Err(_) => "it does not answer".into(),
         };
-        Err(Error::Daemon(format!("cannot reach BuildKit at {} ({cause}): {ADVICE}", self.address)))
+        Err(Error::Daemon(format!(
+            "cannot reach BuildKit at {} ({cause}): {ADVICE}",
+            self.address
+        )))
     }
 }
 
 pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |cause| (*cause).source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |cause| (*cause).source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }

@@ -8,7 +8,12 @@ use crate::source_map::Lines;
 
 const MOST_LINES_QUOTED: usize = 10;
 
-pub fn explain(status: &Status, dockerfile: &str, lines: Option<Lines>, output: &[String]) -> Error {
+pub fn explain(
+    status: &Status,
+    dockerfile: &str,
+    lines: Option<Lines>,
+    output: &[String],
+) -> Error {
     // A status that came over the wire has no source.
     if std::error::Error::source(status).is_some() {
         return Error::Daemon(format!("BuildKit broke off: {}", root_cause(status)));
@@ -16,8 +21,14 @@ pub fn explain(status: &Status, dockerfile: &str, lines: Option<Lines>, output: 
     let mut text = without_wrapping(status.message()).to_owned();
     if let Some(lines) = lines {
         text = format!("line {}: {text}", lines.start());
-        let quoted = (1..).zip(dockerfile.lines()).filter(|(number, _)| lines.contains(number));
-        text.extend(quoted.take(MOST_LINES_QUOTED).map(|(number, line)| format!("\n{number:>5} | {line}")));
+        let quoted = (1..)
+            .zip(dockerfile.lines())
+            .filter(|(number, _)| lines.contains(number));
+        text.extend(
+            quoted
+                .take(MOST_LINES_QUOTED)
+                .map(|(number, line)| format!("\n{number:>5} | {line}")),
+        );
     }
     if !output.is_empty() {
         text += "\nIts output ended with:";
@@ -36,7 +47,10 @@ fn without_wrapping(mut message: &str) -> &str {
         "failed to load LLB: ",
         "rpc error: code = Unknown desc = ",
     ];
-    while let Some(rest) = WRAPPING.iter().find_map(|prefix| message.strip_prefix(prefix)) {
+    while let Some(rest) = WRAPPING
+        .iter()
+        .find_map(|prefix| message.strip_prefix(prefix))
+    {
         message = rest;
     }
     message

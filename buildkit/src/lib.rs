@@ -72,19 +72,36 @@ pub enum Archive {
 
 impl Build {
     /// Writes the image to `output`, and the log to `lines`. Dropping the future cancels the build.
-    pub async fn run(self, daemon: &Daemon, output: &Path, lines: mpsc::UnboundedSender<String>) -> Result<Archive> {
+    pub async fn run(
+        self,
+        daemon: &Daemon,
+        output: &Path,
+        lines: mpsc::UnboundedSender<String>,
+    ) -> Result<Archive> {
         let channel = daemon.connect().await?;
-        let mut control = ControlClient::new(channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
+        let mut control =
+            ControlClient::new(channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
         let id = format!("{:032x}", rand::random::<u128>());
         let files = Files::open(self.context.clone(), self.dockerfile.clone()).await?;
-        let session = Session { id: id.clone(), files, output: output.to_owned(), logins: self.logins.clone() };
+        let session = Session {
+            id: id.clone(),
+            files,
+            output: output.to_owned(),
+            logins: self.logins.clone(),
+        };
         let _session = session.open(control.clone());
 
         // Docker's BuildKit exports only into the engine, so the image passes through there under a name of its own.
         let tag = format!("aenv-build:{id}");
         let exporter = match daemon.docker() {
-            Some(_) => Exporter { r#type: "moby".into(), attrs: [("name".into(), tag.clone())].into() },
-            None => Exporter { r#type: "oci".into(), attrs: HashMap::new() },
+            Some(_) => Exporter {
+                r#type: "moby".into(),
+                attrs: [("name".into(), tag.clone())].into(),
+            },
+            None => Exporter {
+                r#type: "oci".into(),
+                attrs: HashMap::new(),
+            },
         };
         let request = SolveRequest {
             r#ref: id.clone(),
@@ -103,7 +120,9 @@ impl Build {
         let solved = {
             let mut watcher = control.clone();
             let follow = async {
-                let Ok(updates) = watcher.status(StatusRequest { r#ref: id.clone() }).await else { return };
+                let Ok(updates) = watcher.status(StatusRequest { r#ref: id.clone() }).await else {
+                    return;
+                };
                 let mut updates = updates.into_inner();
                 while let Ok(Some(update)) = updates.message().await {
                     log.add(update);
@@ -126,16 +145,26 @@ impl Build {
                 let asking = source_map::ask(channel, &id, self.options(), &step);
                 lines = timeout(SOURCE_MAP_PATIENCE, asking).await.ok().flatten();
             }
-            return Err(failure::explain(&status, &self.dockerfile, lines, &last_lines.unwrap_or_default()));
+            return Err(failure::explain(
+                &status,
+                &self.dockerfile,
+                lines,
+                &last_lines.unwrap_or_default(),
+            ));
         }
         match daemon.docker() {
-            Some(address) => docker::take_image(address, &tag, output).await.map(|()| Archive::Docker),
+            Some(address) => docker::take_image(address, &tag, output)
+                .await
+                .map(|()| Archive::Docker),
             None => Ok(Archive::Oci),
         }
     }
 
     fn options(&self) -> HashMap<String, String> {
-        let args = self.args.iter().map(|(name, value)| (format!("build-arg:{name}"), value.clone()));
+        let args = self
+            .args
+            .iter()
+            .map(|(name, value)| (format!("build-arg:{name}"), value.clone()));
         let target = self.target.clone().map(|target| ("target".into(), target));
         let no_cache = self.no_cache.then(|| ("no-cache".into(), String::new()));
         args.chain(target).chain(no_cache).collect()

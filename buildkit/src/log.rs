@@ -24,7 +24,10 @@ struct Step {
 
 impl Log {
     pub fn new(out: UnboundedSender<String>) -> Self {
-        Self { out, steps: HashMap::new() }
+        Self {
+            out,
+            steps: HashMap::new(),
+        }
     }
 
     pub fn add(&mut self, update: StatusResponse) {
@@ -59,16 +62,27 @@ impl Log {
 
     /// Ends the log, and gives the digest and the last lines of the step that failed.
     pub fn finish(mut self) -> Option<(String, Vec<String>)> {
-        for step in self.steps.values_mut().filter(|step| !step.partial.is_empty()) {
+        for step in self
+            .steps
+            .values_mut()
+            .filter(|step| !step.partial.is_empty())
+        {
             step.end_line(&self.out);
         }
-        let failed = self.steps.into_iter().filter(|(_, step)| step.failed).min_by_key(|(_, step)| step.number);
+        let failed = self
+            .steps
+            .into_iter()
+            .filter(|(_, step)| step.failed)
+            .min_by_key(|(_, step)| step.number);
         failed.map(|(digest, step)| (digest, step.last_lines.into()))
     }
 
     fn step(&mut self, digest: String) -> &mut Step {
         let number = self.steps.len() + 1;
-        self.steps.entry(digest).or_insert_with(|| Step { number, ..Step::default() })
+        self.steps.entry(digest).or_insert_with(|| Step {
+            number,
+            ..Step::default()
+        })
     }
 }
 
@@ -76,7 +90,12 @@ impl Step {
     /// Of a line that redraws itself, as a progress bar does, only the last state is kept.
     fn end_line(&mut self, out: &UnboundedSender<String>) {
         let bytes = std::mem::take(&mut self.partial);
-        let line = String::from_utf8_lossy(&bytes).trim_end().rsplit('\r').next().unwrap_or_default().to_owned();
+        let line = String::from_utf8_lossy(&bytes)
+            .trim_end()
+            .rsplit('\r')
+            .next()
+            .unwrap_or_default()
+            .to_owned();
         let _ = out.send(format!("#{} {line}", self.number));
         if self.last_lines.len() == LINES_KEPT {
             self.last_lines.pop_front();

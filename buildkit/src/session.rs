@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use buildkit_proto::health::health_check_response::ServingStatus;
 use buildkit_proto::health::health_server::{Health, HealthServer};
-use buildkit_proto::health::{HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse};
+use buildkit_proto::health::{
+    HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse,
+};
 use buildkit_proto::moby::buildkit::v1::BytesMessage;
 use buildkit_proto::moby::buildkit::v1::control_client::ControlClient;
 use buildkit_proto::moby::filesync::v1 as filesync;
@@ -50,28 +52,45 @@ impl Session {
         let server = Server::builder()
             .add_service(HealthServer::new(Alive))
             .add_service(AuthServer::new(Registries(self.logins)))
-            .add_service(FileSendServer::new(Export(self.output)).max_decoding_message_size(LARGEST_MESSAGE))
+            .add_service(
+                FileSendServer::new(Export(self.output)).max_decoding_message_size(LARGEST_MESSAGE),
+            )
             .add_service(FileSyncServer::new(self.files))
             .serve_with_incoming(stream::iter([io::Result::Ok(ours)]).chain(stream::pending()));
         let tunnel = tunnel(self.id, control, theirs).boxed();
-        AbortOnDropHandle::new(tokio::spawn(futures::future::select(server.boxed(), tunnel).map(drop)))
+        AbortOnDropHandle::new(tokio::spawn(
+            futures::future::select(server.boxed(), tunnel).map(drop),
+        ))
     }
 }
 
-async fn tunnel(id: String, mut control: ControlClient<Channel>, pipe: DuplexStream) -> Result<(), Status> {
+async fn tunnel(
+    id: String,
+    mut control: ControlClient<Channel>,
+    pipe: DuplexStream,
+) -> Result<(), Status> {
     let (reader, mut writer) = tokio::io::split(pipe);
     let outgoing = ReaderStream::with_capacity(reader, PIPE_BYTES);
-    let outgoing =
-        outgoing.filter_map(|bytes| std::future::ready(bytes.ok().map(|it| BytesMessage { data: it.into() })));
+    let outgoing = outgoing.filter_map(|bytes| {
+        std::future::ready(bytes.ok().map(|it| BytesMessage { data: it.into() }))
+    });
     let mut request = Request::new(outgoing);
-    let id: MetadataValue<_> = id.parse().map_err(|_| Status::internal("a session's id is ASCII"))?;
+    let id: MetadataValue<_> = id
+        .parse()
+        .map_err(|_| Status::internal("a session's id is ASCII"))?;
     let metadata = request.metadata_mut();
     // Under a key that it has seen, BuildKit would take a file of the same size and time for unchanged.
     metadata.insert("x-docker-expose-session-sharedkey", id.clone());
     metadata.insert("x-docker-expose-session-uuid", id);
-    metadata.insert("x-docker-expose-session-name", MetadataValue::from_static("aenv"));
+    metadata.insert(
+        "x-docker-expose-session-name",
+        MetadataValue::from_static("aenv"),
+    );
     for method in METHODS {
-        metadata.append("x-docker-expose-session-grpc-method", MetadataValue::from_static(method));
+        metadata.append(
+            "x-docker-expose-session-grpc-method",
+            MetadataValue::from_static(method),
+        );
     }
     let mut incoming = control.session(request).await?.into_inner();
     while let Some(message) = incoming.message().await? {
@@ -86,7 +105,10 @@ struct Export(PathBuf);
 impl FileSend for Export {
     type DiffCopyStream = BoxStream<'static, Result<filesync::BytesMessage, Status>>;
 
-    async fn diff_copy(&self, request: Request<Streaming<filesync::BytesMessage>>) -> Answer<Self::DiffCopyStream> {
+    async fn diff_copy(
+        &self,
+        request: Request<Streaming<filesync::BytesMessage>>,
+    ) -> Answer<Self::DiffCopyStream> {
         let mut pieces = request.into_inner();
         let mut file = tokio::fs::File::create(&self.0).await?;
         while let Some(piece) = pieces.message().await? {
@@ -106,11 +128,19 @@ impl Auth for Registries {
         &self,
         request: Request<filesync::CredentialsRequest>,
     ) -> Answer<filesync::CredentialsResponse> {
-        let (username, secret) = (self.0)(request.into_inner().host).await.unwrap_or_default();
-        Ok(Response::new(filesync::CredentialsResponse { username, secret }))
+        let (username, secret) = (self.0)(request.into_inner().host)
+            .await
+            .unwrap_or_default();
+        Ok(Response::new(filesync::CredentialsResponse {
+            username,
+            secret,
+        }))
     }
 
-    async fn fetch_token(&self, _: Request<filesync::FetchTokenRequest>) -> Answer<filesync::FetchTokenResponse> {
+    async fn fetch_token(
+        &self,
+        _: Request<filesync::FetchTokenRequest>,
+    ) -> Answer<filesync::FetchTokenResponse> {
         Err(Status::unimplemented("use Credentials"))
     }
 
@@ -136,7 +166,9 @@ impl Health for Alive {
     type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
 
     async fn check(&self, _: Request<HealthCheckRequest>) -> Answer<HealthCheckResponse> {
-        Ok(Response::new(HealthCheckResponse { status: ServingStatus::Serving.into() }))
+        Ok(Response::new(HealthCheckResponse {
+            status: ServingStatus::Serving.into(),
+        }))
     }
 
     async fn list(&self, _: Request<HealthListRequest>) -> Answer<HealthListResponse> {

@@ -19,7 +19,9 @@ pub type Lines = RangeInclusive<u64>;
 
 pub fn from_status(status: &Status) -> Option<Lines> {
     let details = rpc::Status::decode(status.details()).ok()?.details;
-    let source = details.iter().find(|detail| detail.type_url.ends_with("errdefs.Source+json"))?;
+    let source = details
+        .iter()
+        .find(|detail| detail.type_url.ends_with("errdefs.Source+json"))?;
     let source: serde_json::Value = serde_json::from_slice(&source.value).ok()?;
     let line = |place: &serde_json::Value| place["line"].as_u64().or(place["Line"].as_u64());
     let ranges = source["ranges"].as_array()?;
@@ -28,11 +30,21 @@ pub fn from_status(status: &Status) -> Option<Lines> {
 
 /// Docker 20.10 sends errors without their details. So a second build in the same session only translates the
 /// Dockerfile, which gives the same steps with their places, and is then called off.
-pub async fn ask(channel: Channel, session: &str, options: HashMap<String, String>, step: &str) -> Option<Lines> {
+pub async fn ask(
+    channel: Channel,
+    session: &str,
+    options: HashMap<String, String>,
+    step: &str,
+) -> Option<Lines> {
     let id = format!("{session}-places");
     let mut control = ControlClient::new(channel.clone());
     let cache = Some(Default::default());
-    let build = control.solve(SolveRequest { r#ref: id.clone(), session: session.into(), cache, ..Default::default() });
+    let build = control.solve(SolveRequest {
+        r#ref: id.clone(),
+        session: session.into(),
+        cache,
+        ..Default::default()
+    });
     let translate = async {
         let mut bridge = LlbBridgeClient::new(channel).max_decoding_message_size(LARGEST_MESSAGE);
         let request = frontend::SolveRequest {
@@ -43,11 +55,25 @@ pub async fn ask(channel: Channel, session: &str, options: HashMap<String, Strin
             ..Default::default()
         };
         let translated = bridge.solve(within(&id, request)?).await;
-        let error = rpc::Status { code: tonic::Code::Cancelled.into(), message: "called off".into(), details: vec![] };
-        let _ = bridge.r#return(within(&id, ReturnRequest { result: None, error: Some(error) })?).await;
+        let error = rpc::Status {
+            code: tonic::Code::Cancelled.into(),
+            message: "called off".into(),
+            details: vec![],
+        };
+        let _ = bridge
+            .r#return(within(
+                &id,
+                ReturnRequest {
+                    result: None,
+                    error: Some(error),
+                },
+            )?)
+            .await;
         translated.ok()?.into_inner().result?.result
     };
-    let frontend::result::Result::Ref(result) = tokio::join!(build, translate).1? else { return None };
+    let frontend::result::Result::Ref(result) = tokio::join!(build, translate).1? else {
+        return None;
+    };
     let source = result.def?.source?;
     let ranges = &source.locations.get(step)?.locations.first()?.ranges;
     Some(ranges.first()?.start?.line.try_into().ok()?..=ranges.last()?.end?.line.try_into().ok()?)
@@ -55,6 +81,8 @@ pub async fn ask(channel: Channel, session: &str, options: HashMap<String, Strin
 
 fn within<T>(build: &str, message: T) -> Option<Request<T>> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert("buildkit-controlapi-buildid", build.parse().ok()?);
+    request
+        .metadata_mut()
+        .insert("buildkit-controlapi-buildid", build.parse().ok()?);
     Some(request)
 }

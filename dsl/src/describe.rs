@@ -14,7 +14,10 @@ impl Spec {
     pub fn describe(&self, place: Place) -> String {
         let position = format!("{}:{}", file_name(&self.files, place.file), place.line);
         match place.row {
-            Some(row) => format!("{position}, for {}", describe_row(&self.files, &self.rows, row)),
+            Some(row) => format!(
+                "{position}, for {}",
+                describe_row(&self.files, &self.rows, row)
+            ),
             None => position,
         }
     }
@@ -31,22 +34,39 @@ impl Spec {
 
     /// The names that nodes use but this file does not declare, built-in templates aside.
     pub fn undeclared(&self) -> BTreeSet<&str> {
-        let declared: HashSet<(bool, &str)> =
-            self.nodes.iter().map(|node| (node.kind() == Kind::Volume, node.name.as_str())).collect();
+        let declared: HashSet<(bool, &str)> = self
+            .nodes
+            .iter()
+            .map(|node| (node.kind() == Kind::Volume, node.name.as_str()))
+            .collect();
         let uses = self.nodes.iter().flat_map(|node| {
-            let parent = node.parent().filter(|parent| !crate::BUILT_IN_TEMPLATES.contains(&parent.name.as_str()));
-            let volumes = node.mounts().iter().map(|mount| (true, mount.volume.name.as_str()));
+            let parent = node
+                .parent()
+                .filter(|parent| !crate::BUILT_IN_TEMPLATES.contains(&parent.name.as_str()));
+            let volumes = node
+                .mounts()
+                .iter()
+                .map(|mount| (true, mount.volume.name.as_str()));
             volumes.chain(parent.map(|parent| (false, parent.name.as_str())))
         });
-        uses.filter(|used| !declared.contains(used)).map(|(_, name)| name).collect()
+        uses.filter(|used| !declared.contains(used))
+            .map(|(_, name)| name)
+            .collect()
     }
 }
 
 pub(crate) fn file_name(files: &[PathBuf], index: u32) -> String {
-    let Some(path) = files.get(index as usize) else { return "an unknown file".to_owned() };
-    let short = files[0].parent().and_then(|folder| path.strip_prefix(folder).ok());
+    let Some(path) = files.get(index as usize) else {
+        return "an unknown file".to_owned();
+    };
+    let short = files[0]
+        .parent()
+        .and_then(|folder| path.strip_prefix(folder).ok());
     let short = short.filter(|short| !short.as_os_str().is_empty());
-    short.unwrap_or(path).to_string_lossy().replace(char::is_control, "�")
+    short
+        .unwrap_or(path)
+        .to_string_lossy()
+        .replace(char::is_control, "�")
 }
 
 /// The item, and those of every enclosing `each`.
@@ -71,13 +91,33 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Run { command, .. } => write!(f, "run {}", quote(command)),
-            Self::Copy { source, destination, .. } => {
-                let source = source.file_name().unwrap_or(source.as_os_str()).to_string_lossy();
-                write!(f, "copy {} {}", quote(&source), quote(&destination.to_string()))
+            Self::Copy {
+                source,
+                destination,
+                ..
+            } => {
+                let source = source
+                    .file_name()
+                    .unwrap_or(source.as_os_str())
+                    .to_string_lossy();
+                write!(
+                    f,
+                    "copy {} {}",
+                    quote(&source),
+                    quote(&destination.to_string())
+                )
             }
             Self::Write { path, .. } => write!(f, "write {}", quote(&path.to_string())),
             Self::Env(variables) => {
-                write!(f, "env {}", variables.keys().map(String::as_str).collect::<Vec<_>>().join(" "))
+                write!(
+                    f,
+                    "env {}",
+                    variables
+                        .keys()
+                        .map(String::as_str)
+                        .collect::<Vec<_>>()
+                        .join(" ")
+                )
             }
             Self::Workdir(path) => write!(f, "workdir {}", quote(&path.to_string())),
             Self::User(user) => write!(f, "user {}", quote(user)),

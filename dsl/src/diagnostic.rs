@@ -36,7 +36,13 @@ impl Diagnostic {
     pub fn error(message: impl Into<String>) -> Self {
         let severity = Severity::Error;
         let message = message.into();
-        Self(Box::new(Parts { severity, message, source: None, labels: Vec::new(), help: Vec::new() }))
+        Self(Box::new(Parts {
+            severity,
+            message,
+            source: None,
+            labels: Vec::new(),
+            help: Vec::new(),
+        }))
     }
 
     pub fn with_severity(mut self, severity: Severity) -> Self {
@@ -91,39 +97,72 @@ impl Diagnostic {
 
     /// The line and the column, each from 1.
     pub fn position(&self) -> Option<(usize, usize)> {
-        let before = self.0.source.as_ref()?.text.get(..self.span()?.start as usize)?;
-        let column = before.rsplit('\n').next().map_or(0, |line| line.chars().count());
+        let before = self
+            .0
+            .source
+            .as_ref()?
+            .text
+            .get(..self.span()?.start as usize)?;
+        let column = before
+            .rsplit('\n')
+            .next()
+            .map_or(0, |line| line.chars().count());
         Some((before.matches('\n').count() + 1, column + 1))
     }
 
     /// The message, the text that it is about, and the advice.
     pub fn render(&self, colour: bool) -> String {
-        let theme = if colour { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
+        let theme = if colour {
+            GraphicalTheme::unicode()
+        } else {
+            GraphicalTheme::unicode_nocolor()
+        };
         let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
-        let drawn = self.0.source.as_ref().filter(|source| self.fits_a_screen(&source.text));
+        let drawn = self
+            .0
+            .source
+            .as_ref()
+            .filter(|source| self.fits_a_screen(&source.text));
         let message = match (drawn, self.path(), self.position()) {
             (None, Some(path), Some((line, column))) => {
                 format!("{}:{line}:{column}: {}", display_path(path), self.message())
             }
             _ => self.message().to_owned(),
         };
-        let source = drawn.map(|source| NamedSource::new(display_path(&source.path), source.text.clone()));
+        let source =
+            drawn.map(|source| NamedSource::new(display_path(&source.path), source.text.clone()));
         let mut text = String::new();
-        match handler.render_report(&mut text, &Report { parts: &self.0, message, source }) {
+        match handler.render_report(
+            &mut text,
+            &Report {
+                parts: &self.0,
+                message,
+                source,
+            },
+        ) {
             // Datasets come from strangers, and their lines must not steer the terminal.
-            Ok(()) => text.replace(|c: char| c.is_control() && c != '\n' && !(colour && c == '\x1b'), "�"),
+            Ok(()) => text.replace(
+                |c: char| c.is_control() && c != '\n' && !(colour && c == '\x1b'),
+                "�",
+            ),
             Err(_) => format!("{}\n", self.message()),
         }
     }
 
     fn fits_a_screen(&self, text: &str) -> bool {
         self.0.labels.iter().all(|(span, _)| {
-            let (Some(before), Some(within), Some(after)) =
-                (text.get(..span.start as usize), text.get(span.range()), text.get(span.end as usize..))
-            else {
+            let (Some(before), Some(within), Some(after)) = (
+                text.get(..span.start as usize),
+                text.get(span.range()),
+                text.get(span.end as usize..),
+            ) else {
                 return false;
             };
-            let mut lines = before.rsplit('\n').take(2).chain(within.split('\n')).chain(after.split('\n').take(3));
+            let mut lines = before
+                .rsplit('\n')
+                .take(2)
+                .chain(within.split('\n'))
+                .chain(after.split('\n').take(3));
             lines.all(|line| line.len() <= LONGEST_DRAWN_LINE && !line.contains('\x1b'))
         })
     }
@@ -139,7 +178,11 @@ struct Report<'a> {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = if self.parts.severity == Severity::Error { "error" } else { "warning" };
+        let kind = if self.parts.severity == Severity::Error {
+            "error"
+        } else {
+            "warning"
+        };
         write!(f, "{kind}: {}", self.message)
     }
 }
@@ -148,7 +191,11 @@ impl std::error::Error for Report<'_> {}
 
 impl miette::Diagnostic for Report<'_> {
     fn severity(&self) -> Option<miette::Severity> {
-        Some(if self.parts.severity == Severity::Error { miette::Severity::Error } else { miette::Severity::Warning })
+        Some(if self.parts.severity == Severity::Error {
+            miette::Severity::Error
+        } else {
+            miette::Severity::Warning
+        })
     }
 
     fn help<'a>(&'a self) -> Option<Box<dyn fmt::Display + 'a>> {
@@ -160,13 +207,15 @@ impl miette::Diagnostic for Report<'_> {
     }
 
     fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
-        Some(Box::new(self.parts.labels.iter().enumerate().map(|(index, (span, label))| {
-            let label = (!label.is_empty()).then(|| label.clone());
-            match index {
-                0 => LabeledSpan::new_primary_with_span(label, span.range()),
-                _ => LabeledSpan::new_with_span(label, span.range()),
-            }
-        })))
+        Some(Box::new(self.parts.labels.iter().enumerate().map(
+            |(index, (span, label))| {
+                let label = (!label.is_empty()).then(|| label.clone());
+                match index {
+                    0 => LabeledSpan::new_primary_with_span(label, span.range()),
+                    _ => LabeledSpan::new_with_span(label, span.range()),
+                }
+            },
+        )))
     }
 }
 
@@ -176,11 +225,18 @@ pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Diagnostics {
     pub fn count(&self, severity: Severity) -> usize {
-        self.0.iter().filter(|diagnostic| diagnostic.severity() == severity).count()
+        self.0
+            .iter()
+            .filter(|diagnostic| diagnostic.severity() == severity)
+            .count()
     }
 
     pub fn render(&self, colour: bool) -> String {
-        self.0.iter().map(|diagnostic| diagnostic.render(colour)).collect::<Vec<_>>().join("\n")
+        self.0
+            .iter()
+            .map(|diagnostic| diagnostic.render(colour))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }
 

@@ -22,13 +22,22 @@ pub fn format_text(text: &str, path: &Path) -> Result<String, Diagnostics> {
 fn format_source(source: &SourceFile) -> Result<String, Diagnostics> {
     let document = syntax::parse(&source.text);
     if !document.errors.is_empty() {
-        return Err(Diagnostics(document.errors.into_iter().map(|error| error.in_file(source)).collect()));
+        return Err(Diagnostics(
+            document
+                .errors
+                .into_iter()
+                .map(|error| error.in_file(source))
+                .collect(),
+        ));
     }
     let mut out = String::with_capacity(source.text.len());
     let mut depth = 0usize;
     let mut previous_line: &[Token] = &[];
     let mut after_blank_line = false;
-    for line in document.tokens.split(|token| token.kind == TokenKind::Newline) {
+    for line in document
+        .tokens
+        .split(|token| token.kind == TokenKind::Newline)
+    {
         let Some(first) = line.first() else {
             after_blank_line = !previous_line.is_empty();
             continue;
@@ -37,10 +46,14 @@ fn format_source(source: &SourceFile) -> Result<String, Diagnostics> {
         let follows_backslash = last_kind(previous_line) == Some(TokenKind::Continuation);
         let is_continued = follows_backslash && !after_blank_line;
         // After a `\`, the empty line is what ends the statement.
-        if after_blank_line && (follows_backslash || (!closes && last_kind(previous_line) != Some(TokenKind::Open))) {
+        if after_blank_line
+            && (follows_backslash || (!closes && last_kind(previous_line) != Some(TokenKind::Open)))
+        {
             out.push('\n');
         }
-        out.push_str(&INDENT.repeat((depth + usize::from(is_continued)).saturating_sub(usize::from(closes))));
+        out.push_str(
+            &INDENT.repeat((depth + usize::from(is_continued)).saturating_sub(usize::from(closes))),
+        );
         for (index, token) in line.iter().enumerate() {
             if index > 0 && needs_space(line[index - 1].kind, token.kind) {
                 out.push(' ');

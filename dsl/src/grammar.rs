@@ -30,24 +30,44 @@ enum Properties {
 const fn shape(keyword: &'static str, usage: &'static str, arguments: usize) -> Shape {
     let arguments = (arguments, arguments);
     let properties = Properties::Named(&[]);
-    Shape { keyword, usage, arguments, properties, required: &[], children: &[], once: false }
+    Shape {
+        keyword,
+        usage,
+        arguments,
+        properties,
+        required: &[],
+        children: &[],
+        once: false,
+    }
 }
 
 impl Shape {
     const fn arguments(self, fewest: usize, most: usize) -> Self {
-        Self { arguments: (fewest, most), ..self }
+        Self {
+            arguments: (fewest, most),
+            ..self
+        }
     }
 
     const fn or_more(self) -> Self {
-        Self { arguments: (self.arguments.0, usize::MAX), ..self }
+        Self {
+            arguments: (self.arguments.0, usize::MAX),
+            ..self
+        }
     }
 
     const fn properties(self, keys: &'static [&'static str]) -> Self {
-        Self { properties: Properties::Named(keys), ..self }
+        Self {
+            properties: Properties::Named(keys),
+            ..self
+        }
     }
 
     const fn pairs(self) -> Self {
-        Self { properties: Properties::Pairs, ..self }
+        Self {
+            properties: Properties::Pairs,
+            ..self
+        }
     }
 
     const fn requires(self, required: &'static [&'static str]) -> Self {
@@ -71,7 +91,9 @@ impl Shape {
     }
 }
 
-const NODES: &[&str] = &["template", "snapshot", "pool", "fork", "volume", "each", "include"];
+const NODES: &[&str] = &[
+    "template", "snapshot", "pool", "fork", "volume", "each", "include",
+];
 pub(crate) const STEPS: &[&str] = &["run", "copy", "write", "env", "workdir", "user"];
 pub(crate) const SERVICE: &[&str] = &["start", "ready"];
 const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation"];
@@ -81,7 +103,12 @@ const RULES: &[&str] = &["allow", "deny", "host-port"];
 const FILE: Shape = shape("", "", 0).children(&[NODES, &["project", "var"]]);
 
 const SHAPES: &[Shape] = &[
-    shape("project", r#"project "name" { limit sandboxes=100 builds=4 }"#, 1).children(&[&["limit"]]),
+    shape(
+        "project",
+        r#"project "name" { limit sandboxes=100 builds=4 }"#,
+        1,
+    )
+    .children(&[&["limit"]]),
     shape("limit", "limit sandboxes=100 builds=4", 0).properties(&["sandboxes", "builds"]),
     shape("var", r#"var "name" default="text""#, 1).properties(&["default"]),
     shape("include", r#"include "other.aenv.kdl""#, 1),
@@ -90,7 +117,13 @@ const SHAPES: &[Shape] = &[
         .children(&[NODES, &["values"]]),
     shape("values", r#"values "a" "b""#, 1).or_more(),
     shape("volume", r#"volume "name""#, 1).properties(&["output"]),
-    shape("template", r#"template "name" { from image="python:3.12-slim" }"#, 1).properties(&["lazy"]).children(&[
+    shape(
+        "template",
+        r#"template "name" { from image="python:3.12-slim" }"#,
+        1,
+    )
+    .properties(&["lazy"])
+    .children(&[
         &["from"],
         STEPS,
         SERVICE,
@@ -107,16 +140,27 @@ const SHAPES: &[Shape] = &[
         .requires(&["from", "warm"])
         .children(&[SETTINGS]),
     shape("fork", r#"fork "name" from="snapshot" count=8 { … }"#, 1)
-        .properties(&["from", "count", "seed", "pick", "keep", "parallel", "retries"])
+        .properties(&[
+            "from", "count", "seed", "pick", "keep", "parallel", "retries",
+        ])
         .requires(&["from", "count"])
         .children(&[STEPS, SERVICE, &["score", "collect"], SETTINGS]),
     shape("from", r#"from image="python:3.12-slim""#, 0)
-        .properties(&["image", "dockerfile", "debian", "template", "context", "target"])
+        .properties(&[
+            "image",
+            "dockerfile",
+            "debian",
+            "template",
+            "context",
+            "target",
+        ])
         .children(&[&["packages", "arg"]])
         .once(),
     shape("packages", r#"packages "git" "python3""#, 1).or_more(),
     shape("arg", r#"arg NAME="value""#, 0).pairs(),
-    shape("run", r#"run "command""#, 1).properties(&["user", "timeout"]).children(&[&["secret"]]),
+    shape("run", r#"run "command""#, 1)
+        .properties(&["user", "timeout"])
+        .children(&[&["secret"]]),
     shape("secret", r#"secret "NAME""#, 1).or_more(),
     shape("copy", r#"copy "./source" "/destination""#, 2).children(&[&["exclude"]]),
     shape("exclude", r#"exclude ".git""#, 1).or_more(),
@@ -124,23 +168,39 @@ const SHAPES: &[Shape] = &[
     shape("env", r#"env NAME="value""#, 0).pairs(),
     shape("workdir", r#"workdir "/path""#, 1),
     shape("user", r#"user "name""#, 1),
-    shape("start", r#"start "command""#, 1).properties(&["user"]).once(),
+    shape("start", r#"start "command""#, 1)
+        .properties(&["user"])
+        .once(),
     shape("ready", "ready port=8080", 0).properties(&["port", "http", "run", "timeout"]),
     shape("cpus", "cpus 2", 1).once(),
     shape("memory", r#"memory "512MiB""#, 1).once(),
     shape("disk", r#"disk "20GiB""#, 1).once(),
     shape("isolation", r#"isolation "vm""#, 1).once(),
-    shape("network", r#"network { allow "*.example.com"; deny "0.0.0.0/0" }"#, 0).children(&[RULES]).once(),
-    shape("build-network", r#"build-network { deny "0.0.0.0/0" }"#, 0).children(&[RULES]).once(),
+    shape(
+        "network",
+        r#"network { allow "*.example.com"; deny "0.0.0.0/0" }"#,
+        0,
+    )
+    .children(&[RULES])
+    .once(),
+    shape("build-network", r#"build-network { deny "0.0.0.0/0" }"#, 0)
+        .children(&[RULES])
+        .once(),
     shape("allow", r#"allow "*.example.com""#, 1).or_more(),
     shape("deny", r#"deny "0.0.0.0/0""#, 1).or_more(),
     shape("host-port", "host-port 8001", 1).or_more(),
-    shape("timeout", r#"timeout "30m" max="2h" idle="10m""#, 0).arguments(0, 1).properties(&["max", "idle"]).once(),
+    shape("timeout", r#"timeout "30m" max="2h" idle="10m""#, 0)
+        .arguments(0, 1)
+        .properties(&["max", "idle"])
+        .once(),
     shape("mount", r#"mount "volume" "/path""#, 2),
     shape("label", r#"label key="value""#, 0).pairs(),
     shape("on-fork", r#"on-fork "command""#, 1).properties(&["user", "timeout"]),
     shape("collect", r#"collect "/path""#, 1).or_more(),
-    shape("score", r#"score "command""#, 1).properties(&["user", "timeout"]).children(&[STEPS]).once(),
+    shape("score", r#"score "command""#, 1)
+        .properties(&["user", "timeout"])
+        .children(&[STEPS])
+        .once(),
 ];
 
 /// Words that other tools use for the same thing.
@@ -217,24 +277,44 @@ fn misplaced(parent: &Shape, statement: &Statement) -> Diagnostic {
         "" => "at the top of a file".to_owned(),
         block => format!("in `{block}`"),
     };
-    let homes: Vec<&str> = SHAPES.iter().filter(|shape| shape.allows(keyword)).map(|shape| shape.keyword).collect();
+    let homes: Vec<&str> = SHAPES
+        .iter()
+        .filter(|shape| shape.allows(keyword))
+        .map(|shape| shape.keyword)
+        .collect();
     if homes.is_empty() && !FILE.allows(keyword) {
-        let synonym = SYNONYMS.iter().find(|(word, ours)| word.eq_ignore_ascii_case(keyword) && parent.allows(ours));
+        let synonym = SYNONYMS
+            .iter()
+            .find(|(word, ours)| word.eq_ignore_ascii_case(keyword) && parent.allows(ours));
         let help = match synonym {
             Some((_, ours)) => format!("did you mean `{ours}`?"),
             None if parent.children.is_empty() => format!("`{}` has no block", parent.keyword),
-            None => suggest_or_list(keyword, parent.child_keywords(), &format!("the statements {here} are")),
+            None => suggest_or_list(
+                keyword,
+                parent.child_keywords(),
+                &format!("the statements {here} are"),
+            ),
         };
-        return Diagnostic::error(format!("unknown statement {}", code(keyword))).at(statement.name.span).help(help);
+        return Diagnostic::error(format!("unknown statement {}", code(keyword)))
+            .at(statement.name.span)
+            .help(help);
     }
     let help = match keyword {
         _ if FILE.allows(keyword) => "it goes at the top of the file".to_owned(),
-        "secret" => "a secret is only for a template's `run`: here, captured memory would keep it".to_owned(),
-        "from" if parent.required.contains(&"from") => format!("write it on the first line: {}", parent.usage),
+        "secret" => "a secret is only for a template's `run`: here, captured memory would keep it"
+            .to_owned(),
+        "from" if parent.required.contains(&"from") => {
+            format!("write it on the first line: {}", parent.usage)
+        }
         _ if MACHINE.contains(&keyword) => "the machine is the template's: set it there".to_owned(),
-        _ => format!("it goes in the block of {}", list(homes).replace(" and ", " or ")),
+        _ => format!(
+            "it goes in the block of {}",
+            list(homes).replace(" and ", " or ")
+        ),
     };
-    Diagnostic::error(format!("`{keyword}` is not allowed {here}")).at(statement.name.span).help(help)
+    Diagnostic::error(format!("`{keyword}` is not allowed {here}"))
+        .at(statement.name.span)
+        .help(help)
 }
 
 /// Where entries are wrong, they are removed too, so that nothing more is said about them.
@@ -242,8 +322,12 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
     let keyword = shape.keyword;
     let had_errors = errors.len();
     let usage = || format!("write it like this: {}", shape.usage);
-    let mut missing: Vec<&str> =
-        shape.required.iter().copied().filter(|key| statement.property(key).is_none()).collect();
+    let mut missing: Vec<&str> = shape
+        .required
+        .iter()
+        .copied()
+        .filter(|key| statement.property(key).is_none())
+        .collect();
     let mut seen = HashMap::new();
     for property in &statement.properties {
         let key = property.key.text.as_str();
@@ -254,7 +338,11 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
         let earlier = seen.insert(key, span);
         if let Some(first) = earlier {
             let message = format!("{} is given twice", code(key));
-            errors.push(Diagnostic::error(message).label(span, "again here").label(first, "first here"));
+            errors.push(
+                Diagnostic::error(message)
+                    .label(span, "again here")
+                    .label(first, "first here"),
+            );
         } else if let Properties::Named(keys) = shape.properties
             && !keys.contains(&key)
         {
@@ -262,19 +350,31 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
             missing.retain(|key| Some(*key) != meant);
             let help = match meant {
                 Some(meant) => format!("did you mean `{meant}`?"),
-                None if shape.allows(key) => format!("`{key}` is a statement: it goes in the block"),
+                None if shape.allows(key) => {
+                    format!("`{key}` is a statement: it goes in the block")
+                }
                 None if keys.is_empty() => usage(),
                 None => format!("its properties are {}", list(keys.iter().copied())),
             };
-            errors.push(Diagnostic::error(format!("`{keyword}` has no property {}", code(key))).at(span).help(help));
+            errors.push(
+                Diagnostic::error(format!("`{keyword}` has no property {}", code(key)))
+                    .at(span)
+                    .help(help),
+            );
         }
     }
     let (fewest, most) = shape.arguments;
     let given = statement.arguments.len();
     if given > most {
-        let words: Vec<&str> = statement.arguments.iter().map(|value| value.text.as_str()).collect();
+        let words: Vec<&str> = statement
+            .arguments
+            .iter()
+            .map(|value| value.text.as_str())
+            .collect();
         let help = match keyword {
-            "memory" | "disk" | "timeout" => format!("write it in quotes: {keyword} {}", quote(&words.concat())),
+            "memory" | "disk" | "timeout" => {
+                format!("write it in quotes: {keyword} {}", quote(&words.concat()))
+            }
             "run" | "start" | "score" | "on-fork" => {
                 format!("write it in quotes: {keyword} {}", quote(&words.join(" ")))
             }
@@ -284,7 +384,9 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
             0 => format!("`{keyword}` takes no value without a `key=`"),
             _ => format!("`{keyword}` takes {}, not {given}", values(most)),
         };
-        let extra = statement.arguments[most].span.to(statement.arguments[given - 1].span);
+        let extra = statement.arguments[most]
+            .span
+            .to(statement.arguments[given - 1].span);
         errors.push(Diagnostic::error(message).at(extra).help(help));
         if !FILE.allows(keyword) {
             statement.arguments.clear();
@@ -294,15 +396,25 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
         errors.push(Diagnostic::error(message).at(statement.head).help(usage()));
     }
     for key in missing {
-        errors.push(Diagnostic::error(format!("`{keyword}` needs `{key}=`")).at(statement.head).help(usage()));
+        errors.push(
+            Diagnostic::error(format!("`{keyword}` needs `{key}=`"))
+                .at(statement.head)
+                .help(usage()),
+        );
     }
     if errors.len() > had_errors {
         return;
     }
-    let is_empty = statement.arguments.is_empty() && statement.properties.is_empty() && statement.children.is_empty();
+    let is_empty = statement.arguments.is_empty()
+        && statement.properties.is_empty()
+        && statement.children.is_empty();
     let has = |key: &&str| statement.property(key).is_some();
     let one_of = |keys: &[&str], others: usize| {
-        let choices = keys.iter().map(|key| format!("`{key}=`")).collect::<Vec<_>>().join(", ");
+        let choices = keys
+            .iter()
+            .map(|key| format!("`{key}=`"))
+            .collect::<Vec<_>>()
+            .join(", ");
         (keys.iter().copied().filter(has).count() + others != 1)
             .then(|| format!("`{keyword}` needs exactly one of {choices}"))
     };
@@ -310,14 +422,22 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
         "from" => one_of(&["image", "dockerfile", "debian", "template"], 0),
         "ready" if has(&"http") => one_of(&["http", "run"], 0),
         "ready" => one_of(&["port", "http", "run"], 0),
-        "each" => one_of(&["jsonl", "csv", "dirs"], statement.children_named("values").take(1).count())
-            .map(|message| message + " or a child `values`"),
+        "each" => one_of(
+            &["jsonl", "csv", "dirs"],
+            statement.children_named("values").take(1).count(),
+        )
+        .map(|message| message + " or a child `values`"),
         "network" | "build-network" => None,
         _ => is_empty.then(|| format!("this `{keyword}` sets nothing")),
     };
-    errors.extend(problem.map(|message| Diagnostic::error(message).at(statement.head).help(usage())));
+    errors
+        .extend(problem.map(|message| Diagnostic::error(message).at(statement.head).help(usage())));
 }
 
 fn values(count: usize) -> String {
-    if count == 1 { "one value".to_owned() } else { format!("{count} values") }
+    if count == 1 {
+        "one value".to_owned()
+    } else {
+        format!("{count} values")
+    }
 }

@@ -9,12 +9,19 @@ pub const BUILT_IN_TEMPLATES: [&str; 2] = ["base", "code-interpreter-v1"];
 pub fn check_name(name: &str) -> Result<(), String> {
     let problem = if name.is_empty() {
         "it is empty".to_owned()
-    } else if let Some(odd) = name.chars().find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_' | '.')) {
+    } else if let Some(odd) = name
+        .chars()
+        .find(|c| !c.is_ascii_alphanumeric() && !matches!(c, '-' | '_' | '.'))
+    {
         format!("it holds {odd:?}, and a name has only letters, digits, `-`, `_` and `.`")
     } else if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         "a name starts with a letter or a digit".to_owned()
     } else if name.len() > limits::NAME_LENGTH {
-        format!("it has {} characters, and the limit is {}", name.len(), limits::NAME_LENGTH)
+        format!(
+            "it has {} characters, and the limit is {}",
+            name.len(),
+            limits::NAME_LENGTH
+        )
     } else {
         return Ok(());
     };
@@ -27,8 +34,15 @@ pub fn suggest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let allowed = (word.len() / 3).clamp(1, 3);
     candidates
         .into_iter()
-        .filter(|candidate| candidate.len().abs_diff(word.len()) <= allowed && word.len() <= limits::NAME_LENGTH)
-        .map(|candidate| (strsim::osa_distance(&word, &candidate.to_lowercase()), candidate))
+        .filter(|candidate| {
+            candidate.len().abs_diff(word.len()) <= allowed && word.len() <= limits::NAME_LENGTH
+        })
+        .map(|candidate| {
+            (
+                strsim::osa_distance(&word, &candidate.to_lowercase()),
+                candidate,
+            )
+        })
         .filter(|(distance, _)| *distance <= allowed && *distance < word.len())
         .min()
         .map(|(_, candidate)| candidate)
@@ -44,7 +58,11 @@ pub(crate) fn quote(text: &str) -> String {
 
 /// As [`quote`], for a word of the language.
 pub(crate) fn code(text: &str) -> String {
-    let shown: String = text.chars().take(80).map(|c| if c.is_control() { '�' } else { c }).collect();
+    let shown: String = text
+        .chars()
+        .take(80)
+        .map(|c| if c.is_control() { '�' } else { c })
+        .collect();
     format!("`{shown}`")
 }
 

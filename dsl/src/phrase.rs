@@ -52,9 +52,16 @@ impl Phrase {
                 symbols.extend(range.is_empty().then_some(Symbol::Gap));
             }
             let is_verbatim = ranges.peek().is_some_and(|range| range.contains(&offset));
-            symbols.push(if is_verbatim { Symbol::Verbatim(character) } else { Symbol::Written(character) });
+            symbols.push(if is_verbatim {
+                Symbol::Verbatim(character)
+            } else {
+                Symbol::Written(character)
+            });
         }
-        let mut parser = Parser { symbols: symbols.into_iter().peekable(), understood: true };
+        let mut parser = Parser {
+            symbols: symbols.into_iter().peekable(),
+            understood: true,
+        };
         let (phrase, _) = parser.phrase(0);
         (phrase, parser.understood)
     }
@@ -73,9 +80,18 @@ impl Phrase {
             expanded += &match part {
                 PhrasePart::Text(text) => text.clone(),
                 PhrasePart::Variable(name) => lookup(name).unwrap_or_default(),
-                PhrasePart::Choice { name, if_set, colon, word } => {
+                PhrasePart::Choice {
+                    name,
+                    if_set,
+                    colon,
+                    word,
+                } => {
                     let value = lookup(name).filter(|value| !(*colon && value.is_empty()));
-                    if value.is_some() == *if_set { word.expand(lookup) } else { value.unwrap_or_default() }
+                    if value.is_some() == *if_set {
+                        word.expand(lookup)
+                    } else {
+                        value.unwrap_or_default()
+                    }
                 }
             };
         }
@@ -84,7 +100,9 @@ impl Phrase {
 
     pub(crate) fn variables(&self) -> Vec<&str> {
         let mut names = Vec::new();
-        let Self::Parts(parts) = self else { return names };
+        let Self::Parts(parts) = self else {
+            return names;
+        };
         for part in parts {
             match part {
                 PhrasePart::Text(_) => {}
@@ -129,8 +147,18 @@ impl fmt::Display for Phrase {
         parts.iter().try_for_each(|part| match part {
             PhrasePart::Text(text) => f.write_str(text),
             PhrasePart::Variable(name) => write!(f, "${{{name}}}"),
-            PhrasePart::Choice { name, if_set, colon, word } => {
-                write!(f, "${{{name}{}{}{word}}}", if *colon { ":" } else { "" }, if *if_set { '+' } else { '-' })
+            PhrasePart::Choice {
+                name,
+                if_set,
+                colon,
+                word,
+            } => {
+                write!(
+                    f,
+                    "${{{name}{}{}{word}}}",
+                    if *colon { ":" } else { "" },
+                    if *if_set { '+' } else { '-' }
+                )
             }
         })
     }
@@ -154,7 +182,9 @@ impl Parser {
     }
 
     fn take(&mut self, character: char) -> bool {
-        self.symbols.next_if_eq(&Symbol::Written(character)).is_some()
+        self.symbols
+            .next_if_eq(&Symbol::Written(character))
+            .is_some()
     }
 
     /// To the end, or within braces to the closing one. Says whether it found that.
@@ -169,7 +199,9 @@ impl Parser {
                     PhrasePart::Text(if escapes_dollar { "$" } else { "\\" }.into())
                 }
                 Symbol::Written('$') => self.after_dollar(depth),
-                Symbol::Written(character) | Symbol::Verbatim(character) => PhrasePart::Text(character.into()),
+                Symbol::Written(character) | Symbol::Verbatim(character) => {
+                    PhrasePart::Text(character.into())
+                }
             };
             match (parts.last_mut(), part) {
                 (Some(PhrasePart::Text(text)), PhrasePart::Text(more)) => text.push_str(&more),
@@ -200,7 +232,14 @@ impl Parser {
         {
             self.symbols.next();
             match self.phrase(depth + 1) {
-                (word, true) => return PhrasePart::Choice { name, if_set: sign == '+', colon, word },
+                (word, true) => {
+                    return PhrasePart::Choice {
+                        name,
+                        if_set: sign == '+',
+                        colon,
+                        word,
+                    };
+                }
                 (unclosed, false) => read += &format!("{sign}{unclosed}"),
             }
         }
@@ -211,7 +250,9 @@ impl Parser {
     fn name(&mut self) -> String {
         let mut name = String::new();
         while let Some(&Symbol::Written(next)) = self.symbols.peek()
-            && (next.is_ascii_alphabetic() || next == '_' || (next.is_ascii_digit() && !name.is_empty()))
+            && (next.is_ascii_alphabetic()
+                || next == '_'
+                || (next.is_ascii_digit() && !name.is_empty()))
         {
             name.push(next);
             self.symbols.next();

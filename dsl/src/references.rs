@@ -24,11 +24,20 @@ pub(crate) struct Problem {
 
 impl Problem {
     fn new(place: Place, message: String) -> Self {
-        Self { severity: Severity::Error, message, place, related: Vec::new(), help: None }
+        Self {
+            severity: Severity::Error,
+            message,
+            place,
+            related: Vec::new(),
+            help: None,
+        }
     }
 
     fn help(self, help: impl Into<String>) -> Self {
-        Self { help: Some(help.into()), ..self }
+        Self {
+            help: Some(help.into()),
+            ..self
+        }
     }
 }
 
@@ -39,13 +48,17 @@ pub(crate) fn check(nodes: &[Node]) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut index = Index::with_capacity(nodes.len());
     for (position, node) in nodes.iter().enumerate() {
-        let first = *index.entry((node.kind() == Kind::Volume, &node.name)).or_insert(position);
+        let first = *index
+            .entry((node.kind() == Kind::Volume, &node.name))
+            .or_insert(position);
         if first != position {
             problems.push(duplicate(node, &nodes[first]));
         }
     }
-    let parents: Vec<Option<usize>> =
-        nodes.iter().map(|node| index.get(&(false, node.parent()?.name.as_str())).copied()).collect();
+    let parents: Vec<Option<usize>> = nodes
+        .iter()
+        .map(|node| index.get(&(false, node.parent()?.name.as_str())).copied())
+        .collect();
     for (node, parent) in nodes.iter().zip(&parents) {
         problems.extend(parent.and_then(|parent| check_parent(node, &nodes[parent])));
     }
@@ -55,10 +68,16 @@ pub(crate) fn check(nodes: &[Node]) -> Vec<Problem> {
 }
 
 fn duplicate(node: &Node, first: &Node) -> Problem {
-    let mut problem = Problem::new(node.place, format!("the name {} is declared twice", quote(&node.name)));
-    problem.related.push((first.place, "first declared".to_owned()));
+    let mut problem = Problem::new(
+        node.place,
+        format!("the name {} is declared twice", quote(&node.name)),
+    );
+    problem
+        .related
+        .push((first.place, "first declared".to_owned()));
     if (node.place.file, node.place.offset) == (first.place.file, first.place.offset) {
-        return problem.help("every item needs a name of its own: put a field in it that no two items share");
+        return problem
+            .help("every item needs a name of its own: put a field in it that no two items share");
     }
     problem.help("templates, snapshots, pools and forks share one set of names")
 }
@@ -76,13 +95,17 @@ fn check_parent(node: &Node, parent: &Node) -> Option<Problem> {
     let wrong_kind = || format!("a {kind} cannot start from the {} {name}", parent.kind());
     match (kind, &parent.body) {
         (Kind::Template, Body::Template(_)) => None,
-        (Kind::Template, _) => {
-            refuse(wrong_kind(), "a template starts from a template; a `snapshot` adds steps to the rest")
+        (Kind::Template, _) => refuse(
+            wrong_kind(),
+            "a template starts from a template; a `snapshot` adds steps to the rest",
+        ),
+        (Kind::Pool | Kind::Snapshot, Body::Pool(_)) => {
+            refuse(wrong_kind(), "name what that pool starts from")
         }
-        (Kind::Pool | Kind::Snapshot, Body::Pool(_)) => refuse(wrong_kind(), "name what that pool starts from"),
-        (Kind::Pool, Body::Fork(_)) => {
-            refuse(wrong_kind(), "choose a child with `snapshot \"best\" from=… pick=\"highest\"`, and name that")
-        }
+        (Kind::Pool, Body::Fork(_)) => refuse(
+            wrong_kind(),
+            "choose a child with `snapshot \"best\" from=… pick=\"highest\"`, and name that",
+        ),
         (_, Body::Fork(fork)) if fork.score.is_none() => refuse(
             format!("the fork {name} has no `score`, so no child can be picked"),
             "add `score \"command\"` to it",
@@ -93,11 +116,18 @@ fn check_parent(node: &Node, parent: &Node) -> Option<Problem> {
         ),
         (_, Body::Fork(fork)) => {
             let children = fork.count.saturating_mul(fork.keep);
-            (keep > children)
-                .then(|| Problem::new(place, format!("`keep` is {keep}, but {name} has only {children} children")))
+            (keep > children).then(|| {
+                Problem::new(
+                    place,
+                    format!("`keep` is {keep}, but {name} has only {children} children"),
+                )
+            })
         }
         _ if pick.is_some() => refuse(
-            format!("`pick` chooses among a fork's children, and {name} is a {}", parent.kind()),
+            format!(
+                "`pick` chooses among a fork's children, and {name} is a {}",
+                parent.kind()
+            ),
             "remove `pick`",
         ),
         _ => None,
@@ -113,44 +143,92 @@ fn find_cycles(nodes: &[Node], parents: &[Option<usize>], problems: &mut Vec<Pro
             reached_from[node] = Some(start);
             at = parents[node];
         }
-        let Some(first) = at.filter(|node| reached_from[*node] == Some(start)) else { continue };
-        let members = std::iter::successors(Some(first), |node| parents[*node].filter(|parent| *parent != first));
+        let Some(first) = at.filter(|node| reached_from[*node] == Some(start)) else {
+            continue;
+        };
+        let members = std::iter::successors(Some(first), |node| {
+            parents[*node].filter(|parent| *parent != first)
+        });
         let members: Vec<&Node> = members.map(|node| &nodes[node]).collect();
-        let mut names: Vec<&str> = members.iter().take(SHOWN_LINKS).map(|node| node.name.as_str()).collect();
+        let mut names: Vec<&str> = members
+            .iter()
+            .take(SHOWN_LINKS)
+            .map(|node| node.name.as_str())
+            .collect();
         names.extend((members.len() > SHOWN_LINKS).then_some("…"));
         names.push(&nodes[first].name);
         let links = members.iter().take(SHOWN_LINKS).filter_map(|node| {
             let parent = node.parent()?;
-            Some((parent.place, format!("{} starts from {}", quote(&node.name), quote(&parent.name))))
+            Some((
+                parent.place,
+                format!("{} starts from {}", quote(&node.name), quote(&parent.name)),
+            ))
         });
         let related: Vec<_> = links.collect();
-        let problem = Problem::new(related[0].0, format!("these nodes form a cycle: {}", names.join(" → ")));
-        problems.push(Problem { related, ..problem }.help("one of them must start from something else"));
+        let problem = Problem::new(
+            related[0].0,
+            format!("these nodes form a cycle: {}", names.join(" → ")),
+        );
+        problems.push(
+            Problem { related, ..problem }.help("one of them must start from something else"),
+        );
     }
 }
 
 fn find_typos(nodes: &[Node], index: &Index, problems: &mut Vec<Problem>) {
     let uses = nodes.iter().flat_map(|node| {
-        let volumes = node.mounts().iter().map(move |mount| (node, true, &mount.volume));
-        node.parent().map(|parent| (node, false, parent)).into_iter().chain(volumes)
+        let volumes = node
+            .mounts()
+            .iter()
+            .map(move |mount| (node, true, &mount.volume));
+        node.parent()
+            .map(|parent| (node, false, parent))
+            .into_iter()
+            .chain(volumes)
     });
     let mut examined = HashSet::new();
     for (node, is_volume, Reference { name, place }) in uses {
-        let built_in = if is_volume { &[][..] } else { &BUILT_IN_TEMPLATES[..] };
-        let is_known = index.contains_key(&(is_volume, name.as_str())) || built_in.contains(&name.as_str());
-        if is_known || examined.len() == SUGGESTIONS || examined.contains(&(place.file, place.offset)) {
+        let built_in = if is_volume {
+            &[][..]
+        } else {
+            &BUILT_IN_TEMPLATES[..]
+        };
+        let is_known =
+            index.contains_key(&(is_volume, name.as_str())) || built_in.contains(&name.as_str());
+        if is_known
+            || examined.len() == SUGGESTIONS
+            || examined.contains(&(place.file, place.offset))
+        {
             continue;
         }
         examined.insert((place.file, place.offset));
         // `py311` beside `py312` is a sibling, not a slip.
-        let letters = |name: &'_ str| name.chars().filter(|c| !c.is_ascii_digit()).collect::<String>();
-        let declared = index.keys().filter(|key| key.0 == is_volume && key.1 != node.name).map(|key| key.1);
+        let letters = |name: &'_ str| {
+            name.chars()
+                .filter(|c| !c.is_ascii_digit())
+                .collect::<String>()
+        };
+        let declared = index
+            .keys()
+            .filter(|key| key.0 == is_volume && key.1 != node.name)
+            .map(|key| key.1);
         let meant = suggest(name, declared.chain(built_in.iter().copied()));
-        let Some(meant) = meant.filter(|meant| meant.len() != name.len() || letters(meant) != letters(name)) else {
+        let Some(meant) =
+            meant.filter(|meant| meant.len() != name.len() || letters(meant) != letters(name))
+        else {
             continue;
         };
-        let problem = Problem::new(*place, format!("{} is not declared in this file", quote(name)));
-        problems.push(Problem { severity: Severity::LikelyTypo, ..problem }.help(format!("did you mean `{meant}`?")));
+        let problem = Problem::new(
+            *place,
+            format!("{} is not declared in this file", quote(name)),
+        );
+        problems.push(
+            Problem {
+                severity: Severity::LikelyTypo,
+                ..problem
+            }
+            .help(format!("did you mean `{meant}`?")),
+        );
     }
 }
 
@@ -166,16 +244,28 @@ impl Spec {
             ));
         }
         if self.nodes.len() > limits::NODES {
-            return Err(format!("there are more nodes than the limit of {}", limits::NODES));
+            return Err(format!(
+                "there are more nodes than the limit of {}",
+                limits::NODES
+            ));
         }
-        self.project.iter().try_for_each(|project| check_name(&project.name))?;
+        self.project
+            .iter()
+            .try_for_each(|project| check_name(&project.name))?;
         for node in &self.nodes {
             check_name(&node.name)
                 .and_then(|()| check_node(node))
                 .map_err(|why| format!("{}: {why}", self.describe(node.place)))?;
         }
-        match check(&self.nodes).into_iter().find(|problem| problem.severity == Severity::Error) {
-            Some(problem) => Err(format!("{}: {}", self.describe(problem.place), problem.message)),
+        match check(&self.nodes)
+            .into_iter()
+            .find(|problem| problem.severity == Severity::Error)
+        {
+            Some(problem) => Err(format!(
+                "{}: {}",
+                self.describe(problem.place),
+                problem.message
+            )),
             None => Ok(()),
         }
     }
@@ -191,9 +281,18 @@ fn check_node(node: &Node) -> Result<(), String> {
         }
         _ => true,
     };
-    let has_secrets = |step: &Step| matches!(&step.action, Action::Run { secrets, .. } if !secrets.is_empty());
+    let has_secrets =
+        |step: &Step| matches!(&step.action, Action::Run { secrets, .. } if !secrets.is_empty());
     if node.kind() != Kind::Template && node.all_steps().any(has_secrets) {
         return Err("a secret is only for a template's steps".to_owned());
     }
-    if in_range { Ok(()) } else { Err(format!("a count of the {} {} is out of range", node.kind(), quote(&node.name))) }
+    if in_range {
+        Ok(())
+    } else {
+        Err(format!(
+            "a count of the {} {} is out of range",
+            node.kind(),
+            quote(&node.name)
+        ))
+    }
 }

@@ -18,18 +18,30 @@ pub fn load_settings(
     let document = syntax::parse(&source.text);
     let mut errors = document.errors;
     let mut settings = BTreeMap::new();
-    for statement in document.statements.iter().filter(|statement| !document.garbled.contains(&statement.head)) {
+    for statement in document
+        .statements
+        .iter()
+        .filter(|statement| !document.garbled.contains(&statement.head))
+    {
         let name = statement.keyword();
         let problem = match &statement.arguments[..] {
             _ if !known.contains(&name) => Some(
                 Diagnostic::error(format!("{} is not a setting", code(name)))
                     .at(statement.name.span)
-                    .help(suggest_or_list(name, known.iter().copied(), "the settings are")),
+                    .help(suggest_or_list(
+                        name,
+                        known.iter().copied(),
+                        "the settings are",
+                    )),
             ),
             [value] if statement.properties.is_empty() && statement.children.is_empty() => {
                 match settings.insert(name.to_owned(), value.text.clone()) {
-                    Some(_) => Some(Diagnostic::error(format!("`{name}` is set twice")).at(statement.head)),
-                    None => check(name, &value.text).err().map(|why| Diagnostic::error(why).at(value.span)),
+                    Some(_) => {
+                        Some(Diagnostic::error(format!("`{name}` is set twice")).at(statement.head))
+                    }
+                    None => check(name, &value.text)
+                        .err()
+                        .map(|why| Diagnostic::error(why).at(value.span)),
                 }
             }
             _ => Some(Diagnostic::error(format!("`{name}` takes one value")).at(statement.head)),
@@ -39,5 +51,10 @@ pub fn load_settings(
     if errors.is_empty() {
         return Ok(settings);
     }
-    Err(Diagnostics(errors.into_iter().map(|error| error.in_file(&source)).collect()))
+    Err(Diagnostics(
+        errors
+            .into_iter()
+            .map(|error| error.in_file(&source))
+            .collect(),
+    ))
 }

@@ -422,7 +422,11 @@ impl Node {
 
     /// With those in the block of `score`.
     pub fn all_steps(&self) -> impl Iterator<Item = &Step> {
-        let grading = if let Body::Fork(fork) = &self.body { &fork.grading[..] } else { &[] };
+        let grading = if let Body::Fork(fork) = &self.body {
+            &fork.grading[..]
+        } else {
+            &[]
+        };
         self.steps().iter().chain(grading)
     }
 

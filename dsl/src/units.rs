@@ -17,20 +17,31 @@ fn leading_number(text: &str) -> Option<(f64, &str)> {
             end = text.len() - rest.len();
         }
     }
-    Some((text[..end].replace(',', ".").parse().ok()?, text[end..].trim_start()))
+    Some((
+        text[..end].replace(',', ".").parse().ok()?,
+        text[end..].trim_start(),
+    ))
 }
 
 fn digits_and_marks(text: &str) -> &str {
-    text.split(|c: char| !c.is_ascii_digit() && c != '.' && c != ',').next().unwrap_or_default()
+    text.split(|c: char| !c.is_ascii_digit() && c != '.' && c != ',')
+        .next()
+        .unwrap_or_default()
 }
 
 /// Refuses a number in which `mark` could set thousands apart as well as begin a fraction.
 fn check_mark(text: &str, mark: char) -> Result<(), String> {
     for number in text.split(|c: char| !c.is_ascii_digit() && c != '.' && c != ',') {
-        let Some((whole, rest)) = number.split_once(mark) else { continue };
+        let Some((whole, rest)) = number.split_once(mark) else {
+            continue;
+        };
         let group = rest.split(['.', ',']).next().unwrap_or_default();
         let has_exponent = text.to_ascii_uppercase().contains(&format!("{number}E"));
-        if (1..=3).contains(&whole.len()) && !whole.starts_with('0') && group.len() == 3 && !has_exponent {
+        if (1..=3).contains(&whole.len())
+            && !whole.starts_with('0')
+            && group.len() == 3
+            && !has_exponent
+        {
             return Err(format!(
                 "the `{mark}` in {} may set thousands apart or begin a fraction: write {whole}{group}, or give the \
                  fraction another number of digits",
@@ -51,9 +62,15 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     let refuse = |why: &str| Err(format!("{} is not a size: {why}", quote(text)));
     let usage = "write a number and a unit, such as \"512MiB\" or \"2GiB\"";
     check_mark(text, ',')?;
-    let Some((number, unit)) = leading_number(text.trim()) else { return refuse(usage) };
+    let Some((number, unit)) = leading_number(text.trim()) else {
+        return refuse(usage);
+    };
     let scale = match unit.to_ascii_lowercase().as_str() {
-        "" => return refuse(&format!("it needs a unit, as in \"{number}MiB\" or \"{number}GiB\"")),
+        "" => {
+            return refuse(&format!(
+                "it needs a unit, as in \"{number}MiB\" or \"{number}GiB\""
+            ));
+        }
         "b" => 1.0 / (1024.0 * 1024.0),
         "k" | "kb" | "ki" | "kib" => 1.0 / 1024.0,
         "m" | "mb" | "mi" | "mib" => 1.0,
@@ -76,8 +93,14 @@ pub fn parse_duration(text: &str) -> Result<u64, String> {
     let mut rest = text.trim();
     let mut seconds = 0.0;
     loop {
-        let Some((number, after)) = leading_number(rest) else { return refuse(usage) };
-        let (unit, after) = after.split_at(after.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(after.len()));
+        let Some((number, after)) = leading_number(rest) else {
+            return refuse(usage);
+        };
+        let (unit, after) = after.split_at(
+            after
+                .find(|c: char| !c.is_ascii_alphabetic())
+                .unwrap_or(after.len()),
+        );
         seconds += number
             * match unit.to_ascii_lowercase().as_str() {
                 "" if after.is_empty() && rest == text.trim() => 1.0,
@@ -106,12 +129,18 @@ pub(crate) fn parse_whole(text: &str) -> Result<Option<u64>, String> {
     check_mark(text, ',')?;
     let text = text.trim();
     if text.contains(['e', 'E']) {
-        let number = leading_number(text).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number);
-        let whole = number.filter(|number| number.fract() == 0.0 && *number <= LARGEST_WITH_EXPONENT);
+        let number = leading_number(text)
+            .filter(|(_, rest)| rest.is_empty())
+            .map(|(number, _)| number);
+        let whole =
+            number.filter(|number| number.fract() == 0.0 && *number <= LARGEST_WITH_EXPONENT);
         return Ok(whole.map(|number| number as u64));
     }
     let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
-    Ok(whole.parse().ok().filter(|_| fraction.bytes().all(|digit| digit == b'0')))
+    Ok(whole
+        .parse()
+        .ok()
+        .filter(|_| fraction.bytes().all(|digit| digit == b'0')))
 }
 
 #[cfg(test)]
@@ -120,17 +149,31 @@ mod tests {
 
     #[test]
     fn sizes() {
-        for (text, mib) in [("512MiB", 512), ("512 MB", 512), ("2g", 2048), ("1.5Gi", 1536), (" 2048kb ", 2)] {
+        for (text, mib) in [
+            ("512MiB", 512),
+            ("512 MB", 512),
+            ("2g", 2048),
+            ("1.5Gi", 1536),
+            (" 2048kb ", 2),
+        ] {
             assert_eq!(parse_size(text), Ok(mib), "{text}");
         }
-        for text in ["", "512", "-1g", "1,500g", "0MiB", "1e9g", "lots", "99999TiB"] {
+        for text in [
+            "", "512", "-1g", "1,500g", "0MiB", "1e9g", "lots", "99999TiB",
+        ] {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }
 
     #[test]
     fn durations() {
-        for (text, seconds) in [("90", 90), ("10 min", 600), ("1.1h", 3960), ("1h 30m", 5400), ("500ms", 1)] {
+        for (text, seconds) in [
+            ("90", 90),
+            ("10 min", 600),
+            ("1.1h", 3960),
+            ("1h 30m", 5400),
+            ("500ms", 1),
+        ] {
             assert_eq!(parse_duration(text), Ok(seconds), "{text}");
         }
         for text in ["", "0s", "1h30", "-5m", "10 parsecs", "400d", "1:30"] {

@@ -41,7 +41,10 @@ impl From<ErrorKind> for Fault {
     /// Never the guest's: only whoever ran its program can know that.
     fn from(kind: ErrorKind) -> Self {
         match kind {
-            ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict | ErrorKind::Forbidden => Self::Caller,
+            ErrorKind::Invalid
+            | ErrorKind::NotFound
+            | ErrorKind::Conflict
+            | ErrorKind::Forbidden => Self::Caller,
             ErrorKind::NotRunning
             | ErrorKind::Exhausted
             | ErrorKind::PortClosed
@@ -120,7 +123,10 @@ impl Error {
 
     /// A program in the sandbox failed by itself.
     pub fn guest(message: impl Into<String>) -> Self {
-        Self { fault: Fault::Guest, ..Self::invalid(message) }
+        Self {
+            fault: Fault::Guest,
+            ..Self::invalid(message)
+        }
     }
 
     pub fn stopping() -> Self {
@@ -133,14 +139,19 @@ impl Error {
     }
 
     pub fn with_remedy(self, remedy: impl Into<Option<Remedy>>) -> Self {
-        Self { remedy: remedy.into(), ..self }
+        Self {
+            remedy: remedy.into(),
+            ..self
+        }
     }
 
     /// If processes could not be saved or restored, says how `verb` does without them.
     pub fn with_way_out(mut self, verb: &str) -> Self {
         if self.remedy == Some(Remedy::WithoutMemory) {
             let cause = self.message.trim_end().trim_end_matches('.');
-            self.message = format!("{cause}. `aenv {verb} --no-memory` keeps the files, without the processes");
+            self.message = format!(
+                "{cause}. `aenv {verb} --no-memory` keeps the files, without the processes"
+            );
         }
         self
     }
@@ -189,7 +200,11 @@ impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         const SQLITE_FULL: &str = "13";
         const POSTGRES_DISK_FULL: &str = "53100";
-        match error.as_database_error().and_then(|error| error.code()).as_deref() {
+        match error
+            .as_database_error()
+            .and_then(|error| error.code())
+            .as_deref()
+        {
             Some(SQLITE_FULL | POSTGRES_DISK_FULL) => Self::full_disk(&error),
             _ => Self::internal(format!("the database failed: {error}")),
         }

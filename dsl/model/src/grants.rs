@@ -23,7 +23,12 @@ impl Grants {
     pub fn for_network(rules: &NetworkRules) -> Self {
         Self {
             host_ports: rules.host_ports.iter().copied().collect(),
-            private_ranges: rules.allow.iter().filter_map(Rule::block).filter(is_private).collect(),
+            private_ranges: rules
+                .allow
+                .iter()
+                .filter_map(Rule::block)
+                .filter(is_private)
+                .collect(),
             ..Self::default()
         }
     }
@@ -31,7 +36,9 @@ impl Grants {
     /// An address or a CIDR block.
     pub fn parse_range(text: &str) -> Result<Ipv4Net> {
         let block = text.parse::<Rule>().ok().and_then(|rule| rule.block());
-        block.ok_or_else(|| Error::invalid(format!("{text:.100} is not a range, such as 10.9.0.0/16")))
+        block.ok_or_else(|| {
+            Error::invalid(format!("{text:.100} is not a range, such as 10.9.0.0/16"))
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -52,7 +59,12 @@ impl Grants {
         let is_beyond = |range: &Ipv4Net| !ranges.iter().any(|held| held.contains(range));
         Self {
             host_ports: &self.host_ports - &held.host_ports,
-            private_ranges: self.private_ranges.iter().copied().filter(is_beyond).collect(),
+            private_ranges: self
+                .private_ranges
+                .iter()
+                .copied()
+                .filter(is_beyond)
+                .collect(),
             server_logins: self.server_logins && !held.server_logins,
             dockerfiles: self.dockerfiles && !held.dockerfiles,
         }
@@ -62,8 +74,14 @@ impl Grants {
     pub fn without(self, less: &Self) -> Result<Self> {
         let rest = self.beyond(less);
         for range in &less.private_ranges {
-            if let Some(wider) = rest.private_ranges.iter().find(|wider| wider.contains(range)) {
-                let message = format!("{range} is part of the grant {wider}: revoke that, and grant what is to stay");
+            if let Some(wider) = rest
+                .private_ranges
+                .iter()
+                .find(|wider| wider.contains(range))
+            {
+                let message = format!(
+                    "{range} is part of the grant {wider}: revoke that, and grant what is to stay"
+                );
                 return Err(Error::invalid(message));
             }
         }
@@ -72,8 +90,13 @@ impl Grants {
 
     /// Takes out of `rules` whatever rests on one of these.
     pub fn close_in(&self, rules: &mut NetworkRules) {
-        rules.host_ports.retain(|port| !self.host_ports.contains(port));
-        rules.allow.retain(|rule| rule.block().is_none_or(|block| !self.private_ranges.contains(&block)));
+        rules
+            .host_ports
+            .retain(|port| !self.host_ports.contains(port));
+        rules.allow.retain(|rule| {
+            rule.block()
+                .is_none_or(|block| !self.private_ranges.contains(&block))
+        });
     }
 
     pub fn check(&self) -> Result<()> {
@@ -81,7 +104,9 @@ impl Grants {
             return Err(Error::invalid("0 is not a host port: ports are 1 to 65535"));
         }
         match self.private_ranges.iter().find(|range| !is_private(range)) {
-            Some(range) => Err(Error::invalid(format!("{range} is not inside a private range, such as 10.0.0.0/8"))),
+            Some(range) => Err(Error::invalid(format!(
+                "{range} is not inside a private range, such as 10.0.0.0/8"
+            ))),
             None => Ok(()),
         }
     }
@@ -90,8 +115,16 @@ impl Grants {
 /// As the flags of `aenv project grant`.
 impl std::fmt::Display for Grants {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut flags: Vec<_> = self.host_ports.iter().map(|port| format!("--host-port {port}")).collect();
-        flags.extend(self.private_ranges.iter().map(|range| format!("--private-range {range}")));
+        let mut flags: Vec<_> = self
+            .host_ports
+            .iter()
+            .map(|port| format!("--host-port {port}"))
+            .collect();
+        flags.extend(
+            self.private_ranges
+                .iter()
+                .map(|range| format!("--private-range {range}")),
+        );
         flags.extend(self.server_logins.then(|| "--server-logins".to_owned()));
         flags.extend(self.dockerfiles.then(|| "--dockerfiles".to_owned()));
         f.write_str(&flags.join(" "))
@@ -110,15 +143,32 @@ mod tests {
     #[test]
     fn only_what_opens_a_closed_range_needs_a_grant() {
         let needs = ranges("0.0.0.0/0,203.0.113.7,*.example.com, 10.9.1.2/16 ,192.168.7.7");
-        assert_eq!(needs.to_string(), "--private-range 10.9.0.0/16 --private-range 192.168.7.7/32");
-        assert_eq!(needs.beyond(&ranges("10.9.0.0/17,10.9.128.0/17")), ranges("192.168.7.7"));
-        assert_eq!(needs.beyond(&ranges("10.9.0.0/17,192.168.0.0/16")), ranges("10.9.0.0/16"));
+        assert_eq!(
+            needs.to_string(),
+            "--private-range 10.9.0.0/16 --private-range 192.168.7.7/32"
+        );
+        assert_eq!(
+            needs.beyond(&ranges("10.9.0.0/17,10.9.128.0/17")),
+            ranges("192.168.7.7")
+        );
+        assert_eq!(
+            needs.beyond(&ranges("10.9.0.0/17,192.168.0.0/16")),
+            ranges("10.9.0.0/16")
+        );
     }
 
     #[test]
     fn a_revocation_leaves_nothing_of_its_range() {
         let held = ranges("10.1.0.0/16,10.2.0.0/16,192.168.0.0/24");
-        assert_eq!(held.clone().without(&ranges("10.0.0.0/8")), Ok(ranges("192.168.0.0/24")));
-        assert!(held.without(&ranges("10.1.2.3")).unwrap_err().message.contains("10.1.0.0/16"));
+        assert_eq!(
+            held.clone().without(&ranges("10.0.0.0/8")),
+            Ok(ranges("192.168.0.0/24"))
+        );
+        assert!(
+            held.without(&ranges("10.1.2.3"))
+                .unwrap_err()
+                .message
+                .contains("10.1.0.0/16")
+        );
     }
 }

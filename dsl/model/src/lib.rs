@@ -15,7 +15,9 @@ pub use crate::error::{Error, ErrorKind, Fault, Remedy, Result};
 pub use crate::grants::Grants;
 pub use crate::machine::{BackendKind, Machine};
 pub use crate::mount::Mount;
-pub use crate::network::{Destination, NetworkPolicy, NetworkRules, PRIVATE_RANGES, Rule, is_name_byte, is_private};
+pub use crate::network::{
+    Destination, NetworkPolicy, NetworkRules, PRIVATE_RANGES, Rule, is_name_byte, is_private,
+};
 pub use crate::place::Place;
 pub use crate::platform::Platform;
 pub use crate::project::{Authority, Principal, Project, check_catalog_name};

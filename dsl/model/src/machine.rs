@@ -13,7 +13,11 @@ pub struct Machine {
 
 impl Default for Machine {
     fn default() -> Self {
-        Self { cpus: 2, memory_mib: 512, disk_mib: 20 * 1024 }
+        Self {
+            cpus: 2,
+            memory_mib: 512,
+            disk_mib: 20 * 1024,
+        }
     }
 }
 
@@ -24,12 +28,20 @@ impl Machine {
     /// What is absent stays as it is.
     pub fn resized(self, cpus: Option<u32>, memory_mib: Option<u64>) -> Result<Self> {
         if let Some(cpus) = cpus.filter(|cpus| !Self::CPUS.contains(cpus)) {
-            return Err(Error::invalid(format!("a sandbox has 1 to 1024 CPUs, not {cpus}")));
+            return Err(Error::invalid(format!(
+                "a sandbox has 1 to 1024 CPUs, not {cpus}"
+            )));
         }
         if let Some(mib) = memory_mib.filter(|mib| !Self::MEMORY_MIB.contains(mib)) {
-            return Err(Error::invalid(format!("a sandbox has 32 MiB to 16 TiB of memory, not {mib} MiB")));
+            return Err(Error::invalid(format!(
+                "a sandbox has 32 MiB to 16 TiB of memory, not {mib} MiB"
+            )));
         }
-        Ok(Self { cpus: cpus.unwrap_or(self.cpus), memory_mib: memory_mib.unwrap_or(self.memory_mib), ..self })
+        Ok(Self {
+            cpus: cpus.unwrap_or(self.cpus),
+            memory_mib: memory_mib.unwrap_or(self.memory_mib),
+            ..self
+        })
     }
 }
 

@@ -54,7 +54,11 @@ impl NetworkRules {
 
     /// The error names the entry and the fix.
     pub fn parse(allow: &[impl AsRef<str>], deny: &[impl AsRef<str>]) -> Result<Self> {
-        let rules = Self { allow: parse_all("allow", allow)?, deny: parse_all("deny", deny)?, host_ports: Vec::new() };
+        let rules = Self {
+            allow: parse_all("allow", allow)?,
+            deny: parse_all("deny", deny)?,
+            host_ports: Vec::new(),
+        };
         rules.check().map(|()| rules)
     }
 
@@ -63,8 +67,16 @@ impl NetworkRules {
         if self.host_ports.contains(&0) {
             return Err(Error::invalid("0 is not a host port: ports are 1 to 65535"));
         }
-        if let Some(rule) = self.allow.iter().find(|rule| rule.destination == Destination::Ipv6) {
-            return Err(refusal("allow", &rule.text, "sandboxes have no IPv6; give an IPv4 address or a domain"));
+        if let Some(rule) = self
+            .allow
+            .iter()
+            .find(|rule| rule.destination == Destination::Ipv6)
+        {
+            return Err(refusal(
+                "allow",
+                &rule.text,
+                "sandboxes have no IPv6; give an IPv4 address or a domain",
+            ));
         }
         for (verb, count) in [("allow", self.allow.len()), ("deny", self.deny.len())] {
             let most = Self::MOST_ENTRIES;
@@ -84,7 +96,10 @@ fn parse_all(verb: &str, entries: &[impl AsRef<str>]) -> Result<Vec<Rule>> {
 }
 
 fn refusal(verb: &str, entry: &str, advice: &str) -> Error {
-    Error::invalid(format!("cannot {verb} {:?}: {advice}", &entry[..entry.floor_char_boundary(300)]))
+    Error::invalid(format!(
+        "cannot {verb} {:?}: {advice}",
+        &entry[..entry.floor_char_boundary(300)]
+    ))
 }
 
 /// An entry of `allow` or `deny`. It is stored and shown as it was written.
@@ -107,7 +122,10 @@ pub enum Destination {
 
 impl Rule {
     pub fn everything() -> Self {
-        Self { text: "0.0.0.0/0".into(), destination: Destination::Block(Ipv4Net::default()) }
+        Self {
+            text: "0.0.0.0/0".into(),
+            destination: Destination::Block(Ipv4Net::default()),
+        }
     }
 
     pub fn destination(&self) -> &Destination {
@@ -128,12 +146,18 @@ impl std::str::FromStr for Rule {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let trimmed = text.trim();
-        let destination = match trimmed.parse::<IpNet>().or_else(|_| trimmed.parse::<IpAddr>().map(IpNet::from)) {
+        let destination = match trimmed
+            .parse::<IpNet>()
+            .or_else(|_| trimmed.parse::<IpAddr>().map(IpNet::from))
+        {
             Ok(IpNet::V4(block)) => Destination::Block(block.trunc()),
             Ok(IpNet::V6(_)) => Destination::Ipv6,
             Err(_) => Destination::Name(parse_name(trimmed)?),
         };
-        Ok(Self { text: text.to_owned(), destination })
+        Ok(Self {
+            text: text.to_owned(),
+            destination,
+        })
     }
 }
 
@@ -160,8 +184,13 @@ impl std::fmt::Display for Rule {
 fn parse_name(text: &str) -> Result<String, &'static str> {
     let pattern = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let name = pattern.strip_prefix("*.").unwrap_or(&pattern);
-    let is_label = |label: &str| (1..=MAX_LABEL_LEN).contains(&label.len()) && label.bytes().all(is_name_byte);
-    let last_label = name.split('/').next().and_then(|host| host.rsplit('.').next()).unwrap_or_default();
+    let is_label =
+        |label: &str| (1..=MAX_LABEL_LEN).contains(&label.len()) && label.bytes().all(is_name_byte);
+    let last_label = name
+        .split('/')
+        .next()
+        .and_then(|host| host.rsplit('.').next())
+        .unwrap_or_default();
     if pattern == "*" {
         Ok(pattern)
     } else if name.contains("://") {
@@ -171,7 +200,9 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
     } else if !last_label.is_empty() && last_label.bytes().all(|byte| byte.is_ascii_digit()) {
         Err("an address looks like 203.0.113.7, and a CIDR block like 203.0.113.0/24")
     } else if name.contains('*') {
-        Err("a wildcard stands only for the first labels, as in *.example.com; for addresses use a CIDR block")
+        Err(
+            "a wildcard stands only for the first labels, as in *.example.com; for addresses use a CIDR block",
+        )
     } else if !name.is_ascii() {
         Err("write an international domain in its xn-- form")
     } else if name.len() > MAX_NAME_LEN || !name.split('.').all(is_label) {

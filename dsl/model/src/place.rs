@@ -19,7 +19,13 @@ type PlaceFields = (u32, u32, u32, u32, Option<u32>);
 
 impl From<PlaceFields> for Place {
     fn from((file, offset, len, line, row): PlaceFields) -> Self {
-        Self { file, offset, len, line, row }
+        Self {
+            file,
+            offset,
+            len,
+            line,
+            row,
+        }
     }
 }
 

@@ -35,18 +35,30 @@ impl Platform {
     pub fn read(cpuinfo: &str, page_bytes: usize, backend: BackendKind) -> Self {
         let field = |name: &str| {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-            fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
+            fields
+                .find(|(key, _)| key.trim() == name)
+                .map_or("", |(_, value)| value.trim())
         };
         let is_microvm = backend == BackendKind::Firecracker;
         let matters = |flag: &&str| {
             let is_in = |list: &str| list.split(' ').any(|listed| listed == *flag);
             is_in(INSTRUCTIONS)
-                || INSTRUCTION_FAMILIES.iter().any(|family| flag.starts_with(family))
+                || INSTRUCTION_FAMILIES
+                    .iter()
+                    .any(|family| flag.starts_with(family))
                 || is_microvm && is_in(FOR_KERNELS)
         };
         // Arm lists only what programs can use.
-        let features = field("flags").split_whitespace().filter(matters).chain(field("Features").split_whitespace());
-        let model = format!("{} family {} model {}", field("vendor_id"), field("cpu family"), field("model"));
+        let features = field("flags")
+            .split_whitespace()
+            .filter(matters)
+            .chain(field("Features").split_whitespace());
+        let model = format!(
+            "{} family {} model {}",
+            field("vendor_id"),
+            field("cpu family"),
+            field("model")
+        );
         Self {
             architecture: std::env::consts::ARCH.into(),
             page_bytes,
@@ -58,24 +70,48 @@ impl Platform {
     /// Why this host cannot restore memory that was captured on another, as the end of a sentence about this one.
     pub fn mismatch(&self, captured: &Self) -> Option<String> {
         if self.architecture != captured.architecture {
-            return Some(format!("is {}, and the memory is for {}", self.architecture, captured.architecture));
+            return Some(format!(
+                "is {}, and the memory is for {}",
+                self.architecture, captured.architecture
+            ));
         }
         if self.page_bytes != captured.page_bytes {
-            return Some(format!("has pages of {} bytes, and the memory of {}", self.page_bytes, captured.page_bytes));
+            return Some(format!(
+                "has pages of {} bytes, and the memory of {}",
+                self.page_bytes, captured.page_bytes
+            ));
         }
         if let (Some(ours), Some(theirs)) = (&self.model, &captured.model)
             && ours != theirs
         {
-            return Some(format!("has the processor {ours}, and the memory was captured on {theirs}"));
+            return Some(format!(
+                "has the processor {ours}, and the memory was captured on {theirs}"
+            ));
         }
-        let missing: Vec<_> = captured.features.difference(&self.features).map(String::as_str).collect();
+        let missing: Vec<_> = captured
+            .features
+            .difference(&self.features)
+            .map(String::as_str)
+            .collect();
         if !missing.is_empty() {
-            return Some(format!("lacks the processor features {}", missing.join(", ")));
+            return Some(format!(
+                "lacks the processor features {}",
+                missing.join(", ")
+            ));
         }
-        let added = self.features.difference(&captured.features).map(String::as_str);
-        let registers: Vec<_> = added.filter(|it| self.model.is_none() && REGISTER_SETS.contains(it)).collect();
-        (!registers.is_empty())
-            .then(|| format!("has registers ({}) that its programs have kept no room for", registers.join(", ")))
+        let added = self
+            .features
+            .difference(&captured.features)
+            .map(String::as_str);
+        let registers: Vec<_> = added
+            .filter(|it| self.model.is_none() && REGISTER_SETS.contains(it))
+            .collect();
+        (!registers.is_empty()).then(|| {
+            format!(
+                "has registers ({}) that its programs have kept no room for",
+                registers.join(", ")
+            )
+        })
     }
 
     /// Short, and different for each platform.
@@ -94,7 +130,9 @@ mod tests {
 
     fn mismatch(backend: BackendKind, host: (u32, &str), captured: (u32, &str)) -> Option<String> {
         let read = |(model, flags)| {
-            let cpuinfo = format!("cpu family\t: 6\nmodel name\t: Xeon\nmodel\t\t: {model}\nflags\t\t: {flags}\n");
+            let cpuinfo = format!(
+                "cpu family\t: 6\nmodel name\t: Xeon\nmodel\t\t: {model}\nflags\t\t: {flags}\n"
+            );
             Platform::read(&cpuinfo, 4096, backend)
         };
         read(host).mismatch(&read(captured))
@@ -102,20 +140,38 @@ mod tests {
 
     #[test]
     fn one_model_with_fewer_features_is_another_platform() {
-        for (backend, missing) in
-            [(BackendKind::Container, "avx512_vnni"), (BackendKind::Firecracker, "avx512_vnni, ibrs_enhanced")]
-        {
+        for (backend, missing) in [
+            (BackendKind::Container, "avx512_vnni"),
+            (BackendKind::Firecracker, "avx512_vnni, ibrs_enhanced"),
+        ] {
             let refusal = mismatch(backend, (85, SKYLAKE), (85, CASCADE_LAKE));
-            assert_eq!(refusal, Some(format!("lacks the processor features {missing}")));
+            assert_eq!(
+                refusal,
+                Some(format!("lacks the processor features {missing}"))
+            );
             assert_eq!(mismatch(backend, (85, CASCADE_LAKE), (85, SKYLAKE)), None);
         }
     }
 
     #[test]
     fn only_microvms_mind_the_model_and_only_containers_more_registers() {
-        assert_eq!(mismatch(BackendKind::Container, (106, SKYLAKE), (85, SKYLAKE)), None);
-        assert!(mismatch(BackendKind::Firecracker, (106, SKYLAKE), (85, SKYLAKE)).unwrap().contains("model 106"));
-        assert!(mismatch(BackendKind::Container, (85, SKYLAKE), (85, "sse2 avx")).unwrap().contains("(avx512f)"));
-        assert_eq!(mismatch(BackendKind::Firecracker, (85, SKYLAKE), (85, "sse2 avx")), None);
+        assert_eq!(
+            mismatch(BackendKind::Container, (106, SKYLAKE), (85, SKYLAKE)),
+            None
+        );
+        assert!(
+            mismatch(BackendKind::Firecracker, (106, SKYLAKE), (85, SKYLAKE))
+                .unwrap()
+                .contains("model 106")
+        );
+        assert!(
+            mismatch(BackendKind::Container, (85, SKYLAKE), (85, "sse2 avx"))
+                .unwrap()
+                .contains("(avx512f)")
+        );
+        assert_eq!(
+            mismatch(BackendKind::Firecracker, (85, SKYLAKE), (85, "sse2 avx")),
+            None
+        );
     }
 }

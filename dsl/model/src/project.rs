@@ -36,7 +36,11 @@ impl Project {
 
     /// `P`, for `P` and for `P.dev`.
     pub fn owner(&self) -> Self {
-        if self.is_dev() { Self::stored(self.0.trim_end_matches(DEV_SUFFIX)) } else { self.clone() }
+        if self.is_dev() {
+            Self::stored(self.0.trim_end_matches(DEV_SUFFIX))
+        } else {
+            self.clone()
+        }
     }
 
     pub fn is_dev(&self) -> bool {

@@ -25,7 +25,10 @@ pub(crate) fn read(source: &SourceFile) -> Dataset {
             continue;
         }
         if dataset.items.len() == limits::ROWS {
-            return Dataset { errors: vec![too_many_rows()], ..Dataset::default() };
+            return Dataset {
+                errors: vec![too_many_rows()],
+                ..Dataset::default()
+            };
         }
         let error = match serde_json::from_str(json) {
             Ok(fields) => {
@@ -36,16 +39,29 @@ pub(crate) fn read(source: &SourceFile) -> Dataset {
         };
         let at = json.floor_char_boundary(error.column().saturating_sub(1).min(json.len() - 1));
         let reason = error.to_string();
-        let reason = if error.is_data() { "" } else { reason.split(" at line ").next().unwrap_or_default() };
+        let reason = if error.is_data() {
+            ""
+        } else {
+            reason.split(" at line ").next().unwrap_or_default()
+        };
         let diagnostic = Diagnostic::error(format!("line {line} is not a JSON object"))
-            .label(Span::new(start + at, start + json.ceil_char_boundary(at + 1)), reason)
+            .label(
+                Span::new(start + at, start + json.ceil_char_boundary(at + 1)),
+                reason,
+            )
             .in_file(source);
         let is_whole_document = dataset.items.is_empty() && (json.starts_with('[') || json == "{");
-        dataset.errors.push(diagnostic.help(match json.chars().next() {
-            Some('[') => "JSON Lines has one object a line, not an array: `jq -c '.[]'` converts it",
-            _ if is_whole_document => "JSON Lines has each object on one line: `jq -c .` converts it",
-            _ => "JSON Lines has one object a line, such as {\"id\": \"a\"}",
-        }));
+        dataset
+            .errors
+            .push(diagnostic.help(match json.chars().next() {
+                Some('[') => {
+                    "JSON Lines has one object a line, not an array: `jq -c '.[]'` converts it"
+                }
+                _ if is_whole_document => {
+                    "JSON Lines has each object on one line: `jq -c .` converts it"
+                }
+                _ => "JSON Lines has one object a line, such as {\"id\": \"a\"}",
+            }));
         if is_whole_document || dataset.errors.len() == REPORTED_LINES {
             break;
         }
@@ -61,7 +77,11 @@ pub(super) fn field(fields: &JsonFields, path: &str) -> Result<String, NoField> 
     let (key, rest) = path.split_once('.').ok_or_else(|| missing(path))?;
     let value = lookup(fields, key).ok_or_else(|| missing(key))?.get();
     let inner = match serde_json::from_str::<Vec<Box<RawValue>>>(value) {
-        Ok(elements) => Ok(elements.into_iter().enumerate().map(|(index, it)| (index.to_string(), it)).collect()),
+        Ok(elements) => Ok(elements
+            .into_iter()
+            .enumerate()
+            .map(|(index, it)| (index.to_string(), it))
+            .collect()),
         Err(_) => serde_json::from_str(value),
     };
     let inner = inner.map_err(|_| NoField {
@@ -75,19 +95,33 @@ pub(super) fn field(fields: &JsonFields, path: &str) -> Result<String, NoField> 
 fn lookup<'a>(fields: &'a JsonFields, key: &str) -> Option<&'a RawValue> {
     let similar = || {
         let folded = fold(key);
-        let mut similar = fields.iter().filter(|(other, _)| fold(other) == folded && !key.contains('.'));
-        similar.next().filter(|_| similar.next().is_none() && !folded.is_empty()).map(|(_, value)| value)
+        let mut similar = fields
+            .iter()
+            .filter(|(other, _)| fold(other) == folded && !key.contains('.'));
+        similar
+            .next()
+            .filter(|_| similar.next().is_none() && !folded.is_empty())
+            .map(|(_, value)| value)
     };
     fields.get(key).or_else(similar).map(|value| &**value)
 }
 
 fn text(value: &RawValue, path: &str) -> Result<String, NoField> {
-    let refuse =
-        |what: &str, help: &str| NoField { message: format!("the field {} {what}", code(path)), help: help.into() };
+    let refuse = |what: &str, help: &str| NoField {
+        message: format!("the field {} {what}", code(path)),
+        help: help.into(),
+    };
     match value.get() {
-        "null" => Err(refuse("is null", "give it a value in the dataset: \"\" is an empty one")),
-        json if json.starts_with('"') => serde_json::from_str(json)
-            .map_err(|_| refuse("is not valid Unicode", "it holds half of a surrogate pair, such as \\ud800")),
+        "null" => Err(refuse(
+            "is null",
+            "give it a value in the dataset: \"\" is an empty one",
+        )),
+        json if json.starts_with('"') => serde_json::from_str(json).map_err(|_| {
+            refuse(
+                "is not valid Unicode",
+                "it holds half of a surrogate pair, such as \\ud800",
+            )
+        }),
         json => Ok(json.to_owned()),
     }
 }

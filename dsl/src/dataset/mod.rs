@@ -29,9 +29,20 @@ pub(crate) struct Dataset {
 }
 
 pub(crate) enum Item {
-    Json { line: u32, fields: JsonFields },
-    Csv { line: u32, header: Rc<self::csv::Header>, cells: ::csv::StringRecord },
-    Folder { name: String, path: String, fields: toml::Table },
+    Json {
+        line: u32,
+        fields: JsonFields,
+    },
+    Csv {
+        line: u32,
+        header: Rc<self::csv::Header>,
+        cells: ::csv::StringRecord,
+    },
+    Folder {
+        name: String,
+        path: String,
+        fields: toml::Table,
+    },
 }
 
 /// Values stay as they were written until they are used, so `3.10` and an id of 30 digits keep their spelling.
@@ -55,7 +66,10 @@ impl NoField {
             "" => "this item has fields: say which one".to_owned(),
             _ => format!("this item has no field {}", code(field)),
         };
-        Self { message, help: suggest_or_list(field, present, "its fields are") }
+        Self {
+            message,
+            help: suggest_or_list(field, present, "its fields are"),
+        }
     }
 }
 
@@ -63,21 +77,35 @@ impl Item {
     /// `field` may go deeper with dots. An empty one means the item itself.
     pub fn field(&self, field: &str) -> Result<Field<'_>, NoField> {
         let text = match self {
-            Self::Folder { path, .. } if field == "path" => return Ok(Field { text: path.into(), trusted: true }),
+            Self::Folder { path, .. } if field == "path" => {
+                return Ok(Field {
+                    text: path.into(),
+                    trusted: true,
+                });
+            }
             Self::Folder { name, .. } if field == "name" || field.is_empty() => name.into(),
             Self::Folder { fields, .. } => dirs::field(fields, field)?.into(),
             Self::Json { fields, .. } => jsonl::field(fields, field)?.into(),
             Self::Csv { header, cells, .. } => header.cell(cells, field)?.into(),
         };
-        Ok(Field { text, trusted: false })
+        Ok(Field {
+            text,
+            trusted: false,
+        })
     }
 }
 
 /// One spelling for `Task ID`, `task-id`, `taskId` and `task_id`.
 fn fold(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    name.chars()
+        .filter(|c| c.is_alphanumeric())
+        .flat_map(char::to_lowercase)
+        .collect()
 }
 
 fn too_many_rows() -> Diagnostic {
-    Diagnostic::error(format!("there are more items than the limit of {}", crate::limits::ROWS))
+    Diagnostic::error(format!(
+        "there are more items than the limit of {}",
+        crate::limits::ROWS
+    ))
 }

@@ -6,7 +6,9 @@ use super::Loader;
 use super::paths::Expect;
 use crate::grammar::{SERVICE, STEPS};
 use crate::names::quote;
-use crate::spec::{Action, Build, Collect, Command, Isolation, Machine, Probe, Ready, Settings, Step, Timeout};
+use crate::spec::{
+    Action, Build, Collect, Command, Isolation, Machine, Probe, Ready, Settings, Step, Timeout,
+};
 use crate::syntax::{Span, Statement, Value};
 use crate::units::{parse_duration, parse_size};
 use crate::{Phrase, Reference};
@@ -48,13 +50,28 @@ impl Loader {
 
     fn statement(&mut self, statement: &Statement, block: &mut Block) -> Option<()> {
         let first = statement.arguments.first();
-        if block.score.is_some() && [STEPS, SERVICE].iter().any(|group| group.contains(&statement.keyword())) {
-            let message = format!("`{}` cannot follow `score`, which comes last", statement.keyword());
+        if block.score.is_some()
+            && [STEPS, SERVICE]
+                .iter()
+                .any(|group| group.contains(&statement.keyword()))
+        {
+            let message = format!(
+                "`{}` cannot follow `score`, which comes last",
+                statement.keyword()
+            );
             let help = "move it above `score`. A step for the grader alone, which the next round must not see, goes \
                         in the block of `score`";
-            return self.values.context.refuse_with(statement.name.span, message, help);
+            return self
+                .values
+                .context
+                .refuse_with(statement.name.span, message, help);
         }
-        let Block { machine, build, settings, .. } = block;
+        let Block {
+            machine,
+            build,
+            settings,
+            ..
+        } = block;
         match statement.keyword() {
             "from" => {}
             "cpus" => machine.cpus = Some(self.values.number(first?, aenv_model::Machine::CPUS)?),
@@ -69,13 +86,19 @@ impl Loader {
             "build-network" => build.network = Some(self.network(statement)?),
             "network" => settings.network = Some(self.network(statement)?),
             "timeout" => settings.timeout = self.timeout(statement)?,
-            "mount" => settings.mounts.push(self.mount(statement, &settings.mounts)?),
+            "mount" => settings
+                .mounts
+                .push(self.mount(statement, &settings.mounts)?),
             "label" => settings.labels.extend(self.values.pairs(statement)),
             "on-fork" => settings.on_fork.push(self.command(statement)?),
             "score" => {
                 // Even a faulty `score` is one, for the nodes that pick by it.
-                let faulty =
-                    Command { command: String::new(), user: None, timeout_secs: None, place: Default::default() };
+                let faulty = Command {
+                    command: String::new(),
+                    user: None,
+                    timeout_secs: None,
+                    place: Default::default(),
+                };
                 block.score = Some(self.command(statement).unwrap_or(faulty));
                 block.grading = self.block(statement).build.steps;
             }
@@ -87,10 +110,16 @@ impl Loader {
                     });
                 }
             }
-            "secret" => self.secrets(statement, &mut block.secrets.get_or_insert((statement.head, Vec::new())).1),
+            "secret" => self.secrets(
+                statement,
+                &mut block.secrets.get_or_insert((statement.head, Vec::new())).1,
+            ),
             _ => {
                 let action = self.action(statement, block)?;
-                block.build.steps.push(Step { action, place: self.values.context.place(statement.head) });
+                block.build.steps.push(Step {
+                    action,
+                    place: self.values.context.place(statement.head),
+                });
             }
         }
         Some(())
@@ -103,30 +132,60 @@ impl Loader {
             "run" => {
                 if block.build.start.is_some() {
                     let help = "move it above `start`. To run it against the started process, put it in a `snapshot`";
-                    self.values.context.warn(statement.name.span, "this step runs before the `start` above it", help);
+                    self.values.context.warn(
+                        statement.name.span,
+                        "this step runs before the `start` above it",
+                        help,
+                    );
                 }
-                let mut secrets = block.secrets.take().map(|(_, names)| names).unwrap_or_default();
+                let mut secrets = block
+                    .secrets
+                    .take()
+                    .map(|(_, names)| names)
+                    .unwrap_or_default();
                 for secret in &statement.children {
                     self.values.context.count_statement(secret)?;
                     self.secrets(secret, &mut secrets);
                 }
                 secrets.sort();
                 secrets.dedup();
-                let Command { command, user, timeout_secs, .. } = self.command(statement)?;
-                Action::Run { command, user, timeout_secs, secrets }
+                let Command {
+                    command,
+                    user,
+                    timeout_secs,
+                    ..
+                } = self.command(statement)?;
+                Action::Run {
+                    command,
+                    user,
+                    timeout_secs,
+                    secrets,
+                }
             }
             "copy" => {
                 let source = self.values.existing_path(first?, Expect::Either);
                 let mut exclude = Vec::new();
                 for patterns in &statement.children {
                     self.values.context.count_statement(patterns)?;
-                    exclude.extend(patterns.arguments.iter().filter_map(|pattern| self.values.text(pattern)));
+                    exclude.extend(
+                        patterns
+                            .arguments
+                            .iter()
+                            .filter_map(|pattern| self.values.text(pattern)),
+                    );
                 }
-                Action::Copy { destination: self.values.sandbox_path(second?)?, source: source?, exclude }
+                Action::Copy {
+                    destination: self.values.sandbox_path(second?)?,
+                    source: source?,
+                    exclude,
+                }
             }
             "write" => {
                 let path = self.values.sandbox_path(first?);
-                Action::Write { text: self.values.expand(second?)?.text, path: path? }
+                Action::Write {
+                    text: self.values.expand(second?)?.text,
+                    path: path?,
+                }
             }
             "env" => Action::Env(self.values.variables(statement)),
             "workdir" => Action::Workdir(self.values.sandbox_path(first?)?),
@@ -140,19 +199,36 @@ impl Loader {
             let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
             if is_name {
-                names.extend(self.values.context.spend(*span, text.len()).map(|()| text.clone()));
+                names.extend(
+                    self.values
+                        .context
+                        .spend(*span, text.len())
+                        .map(|()| text.clone()),
+                );
             } else {
-                let help = "write the name of one of your environment variables, without `$` or `{{…}}`";
-                self.values.context.refuse_with::<()>(*span, "this is not the name of a variable", help);
+                let help =
+                    "write the name of one of your environment variables, without `$` or `{{…}}`";
+                self.values.context.refuse_with::<()>(
+                    *span,
+                    "this is not the name of a variable",
+                    help,
+                );
             }
         }
     }
 
     fn command(&mut self, statement: &Statement) -> Option<Command> {
-        let user = statement.property("user").and_then(|user| self.values.user(user));
+        let user = statement
+            .property("user")
+            .and_then(|user| self.values.user(user));
         let timeout_secs = self.values.duration_at(statement, "timeout");
         let command = self.values.shell_text(statement.arguments.first()?)?;
-        Some(Command { command, user, timeout_secs, place: self.values.context.place(statement.head) })
+        Some(Command {
+            command,
+            user,
+            timeout_secs,
+            place: self.values.context.place(statement.head),
+        })
     }
 
     fn ready(&mut self, statement: &Statement) -> Option<Ready> {
@@ -166,7 +242,11 @@ impl Loader {
             (None, Some(command)) => Probe::Run(self.values.shell_text(command)?),
             (None, None) => Probe::Port(port?),
         };
-        Some(Ready { probe, timeout_secs, place: self.values.context.place(statement.head) })
+        Some(Ready {
+            probe,
+            timeout_secs,
+            place: self.values.context.place(statement.head),
+        })
     }
 
     fn network(&mut self, statement: &Statement) -> Option<NetworkRules> {
@@ -175,68 +255,109 @@ impl Loader {
             self.values.context.count_statement(rule)?;
             for value in &rule.arguments {
                 match rule.keyword() {
-                    "allow" => network.allow.extend(self.values.parsed(value, allowed_destination)),
+                    "allow" => network
+                        .allow
+                        .extend(self.values.parsed(value, allowed_destination)),
                     "deny" => network.deny.extend(self.values.parsed(value, destination)),
-                    _ => network.host_ports.extend(self.values.number(value, 1..=u16::MAX)),
+                    _ => network
+                        .host_ports
+                        .extend(self.values.number(value, 1..=u16::MAX)),
                 }
             }
         }
         if network.allow.len().max(network.deny.len()) > NetworkRules::MOST_ENTRIES {
-            let message = format!("`allow` and `deny` each take at most {} entries", NetworkRules::MOST_ENTRIES);
-            return self.values.context.refuse_with(statement.head, message, "use wider ones");
+            let message = format!(
+                "`allow` and `deny` each take at most {} entries",
+                NetworkRules::MOST_ENTRIES
+            );
+            return self
+                .values
+                .context
+                .refuse_with(statement.head, message, "use wider ones");
         }
         Some(network)
     }
 
     fn timeout(&mut self, statement: &Statement) -> Option<Timeout> {
         let timeout = Timeout {
-            default_secs: statement.arguments.first().and_then(|value| self.values.quantity(value, parse_duration)),
+            default_secs: statement
+                .arguments
+                .first()
+                .and_then(|value| self.values.quantity(value, parse_duration)),
             max_secs: self.values.duration_at(statement, "max"),
             idle_secs: self.values.duration_at(statement, "idle"),
         };
         if timeout.max_secs.is_some() && timeout.default_secs > timeout.max_secs {
-            return self.values.context.refuse(statement.head, "this timeout is longer than its own `max`");
+            return self
+                .values
+                .context
+                .refuse(statement.head, "this timeout is longer than its own `max`");
         }
         Some(timeout)
     }
 
-    fn mount(&mut self, statement: &Statement, earlier: &[Mount<Reference>]) -> Option<Mount<Reference>> {
-        let [volume, value] = &statement.arguments[..] else { return None };
+    fn mount(
+        &mut self,
+        statement: &Statement,
+        earlier: &[Mount<Reference>],
+    ) -> Option<Mount<Reference>> {
+        let [volume, value] = &statement.arguments[..] else {
+            return None;
+        };
         let volume = self.values.reference(volume);
         let Phrase::Plain(path) = self.values.sandbox_path(value)? else {
-            return self
-                .values
-                .context
-                .refuse(value.span, "a volume is mounted before any step runs, so its path has no variables");
+            return self.values.context.refuse(
+                value.span,
+                "a volume is mounted before any step runs, so its path has no variables",
+            );
         };
         let path = path.trim_end_matches('/').to_owned();
         if !path.starts_with('/') || path.split('/').any(|component| component == "..") {
-            return self
-                .values
-                .context
-                .refuse(value.span, "a volume is mounted at an absolute path below `/`, such as \"/data\"");
+            return self.values.context.refuse(
+                value.span,
+                "a volume is mounted at an absolute path below `/`, such as \"/data\"",
+            );
         }
         if earlier.iter().any(|mount| mount.path == path) {
-            return self.values.context.refuse(value.span, format!("two volumes are mounted at {}", quote(&path)));
+            return self.values.context.refuse(
+                value.span,
+                format!("two volumes are mounted at {}", quote(&path)),
+            );
         }
-        Some(Mount { volume: volume?, path })
+        Some(Mount {
+            volume: volume?,
+            path,
+        })
     }
 }
 
 fn memory(text: &str) -> Result<u64, String> {
-    let in_range = Some(parse_size(text)?).filter(|mib| aenv_model::Machine::MEMORY_MIB.contains(mib));
-    in_range.ok_or_else(|| format!("a sandbox has 32MiB to 16TiB of memory, not {}", quote(text)))
+    let in_range =
+        Some(parse_size(text)?).filter(|mib| aenv_model::Machine::MEMORY_MIB.contains(mib));
+    in_range.ok_or_else(|| {
+        format!(
+            "a sandbox has 32MiB to 16TiB of memory, not {}",
+            quote(text)
+        )
+    })
 }
 
 fn probe_url(url: &str, port: Option<u16>) -> Result<String, String> {
-    let is_plain = url.chars().all(|c| c.is_ascii_graphic() && !"\"'`\\<>".contains(c));
+    let is_plain = url
+        .chars()
+        .all(|c| c.is_ascii_graphic() && !"\"'`\\<>".contains(c));
     let has_host = |rest: &str| {
         let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-        let port = authority.rsplit_once(':').map(|(_, port)| port).filter(|port| !port.ends_with(']'));
+        let port = authority
+            .rsplit_once(':')
+            .map(|(_, port)| port)
+            .filter(|port| !port.ends_with(']'));
         !authority.is_empty() && port.is_none_or(|port| port.parse::<u16>().is_ok())
     };
     match port {
-        Some(port) if is_plain && url.starts_with('/') => Ok(format!("http://127.0.0.1:{port}{url}")),
+        Some(port) if is_plain && url.starts_with('/') => {
+            Ok(format!("http://127.0.0.1:{port}{url}"))
+        }
         None if is_plain && url.strip_prefix("http://").is_some_and(has_host) => Ok(url.to_owned()),
         _ => Err(format!(
             "cannot probe {}: write `http=\"http://localhost:8080/health\"`, or `http=\"/health\" port=8080`",
@@ -248,13 +369,25 @@ fn probe_url(url: &str, port: Option<u16>) -> Result<String, String> {
 fn allowed_destination(text: &str) -> Result<Rule, String> {
     let rule = destination(text)?;
     if *rule.destination() == Destination::Ipv6 {
-        return Err(format!("cannot allow {}: sandboxes have no IPv6", quote(text)));
+        return Err(format!(
+            "cannot allow {}: sandboxes have no IPv6",
+            quote(text)
+        ));
     }
     Ok(rule)
 }
 
 fn destination(text: &str) -> Result<Rule, String> {
     // Among names, `*` would leave every address as it is.
-    let rule = if text == "*" { Err("everything is \"0.0.0.0/0\"") } else { text.to_ascii_lowercase().parse() };
-    rule.map_err(|advice| format!("{} is not an address, a CIDR block or a domain: {advice}", quote(text)))
+    let rule = if text == "*" {
+        Err("everything is \"0.0.0.0/0\"")
+    } else {
+        text.to_ascii_lowercase().parse()
+    };
+    rule.map_err(|advice| {
+        format!(
+            "{} is not an address, a CIDR block or a domain: {advice}",
+            quote(text)
+        )
+    })
 }

@@ -43,14 +43,26 @@ impl Context {
     }
 
     pub(super) fn place(&self, span: Span) -> Place {
-        let line = self.script.line_ends.partition_point(|end| *end < span.start) as u32 + 1;
-        Place { file: self.script.index, offset: span.start, len: span.end - span.start, line, row: self.row }
+        let line = self
+            .script
+            .line_ends
+            .partition_point(|end| *end < span.start) as u32
+            + 1;
+        Place {
+            file: self.script.index,
+            offset: span.start,
+            len: span.end - span.start,
+            line,
+            row: self.row,
+        }
     }
 
     /// Where `part` is written within the value, or failing that the whole value.
     pub(super) fn span_within(&self, value: &Value, part: &str) -> Span {
         let written = &self.sources[&self.script.index].text[value.span.range()];
-        let start = written.find(part).map(|offset| value.span.start as usize + offset);
+        let start = written
+            .find(part)
+            .map(|offset| value.span.start as usize + offset);
         start.map_or(value.span, |start| Span::new(start, start + part.len()))
     }
 
@@ -76,7 +88,11 @@ impl Context {
     pub(super) fn over_limit<T>(&mut self, span: Span, what: &str, limit: usize) -> Option<T> {
         if !self.stopped {
             let message = format!("the file expands to more than the limit of {limit} {what}");
-            self.report_unplaced(Diagnostic::error(message).at(span).in_file(&self.sources[&self.script.index]));
+            self.report_unplaced(
+                Diagnostic::error(message)
+                    .at(span)
+                    .in_file(&self.sources[&self.script.index]),
+            );
             self.stopped = true;
         }
         None
@@ -103,11 +119,17 @@ impl Context {
     }
 
     pub(super) fn warn(&mut self, span: Span, message: impl Into<String>, help: impl Into<String>) {
-        self.report(Diagnostic::error(message).with_severity(Severity::Warning).at(span).help(help));
+        self.report(
+            Diagnostic::error(message)
+                .with_severity(Severity::Warning)
+                .at(span)
+                .help(help),
+        );
     }
 
     pub(super) fn report_in(&mut self, file: u32, row: Option<u32>, diagnostic: Diagnostic) {
-        self.findings.add(file, row, diagnostic.in_file(&self.sources[&file]));
+        self.findings
+            .add(file, row, diagnostic.in_file(&self.sources[&file]));
     }
 
     /// Reports what is about no KDL file, or must not be merged with anything else.
@@ -116,10 +138,20 @@ impl Context {
     }
 
     pub(super) fn report_problem(&mut self, problem: Problem) {
-        let Problem { severity, message, place, mut related, help } = problem;
-        let own_label = related.iter().position(|(other, _)| *other == place).map(|index| related.remove(index).1);
-        let mut diagnostic =
-            Diagnostic::error(message).with_severity(severity).label(span_of(place), own_label.unwrap_or_default());
+        let Problem {
+            severity,
+            message,
+            place,
+            mut related,
+            help,
+        } = problem;
+        let own_label = related
+            .iter()
+            .position(|(other, _)| *other == place)
+            .map(|index| related.remove(index).1);
+        let mut diagnostic = Diagnostic::error(message)
+            .with_severity(severity)
+            .label(span_of(place), own_label.unwrap_or_default());
         help.into_iter().for_each(|help| diagnostic.add_help(help));
         for (other, label) in related {
             let is_drawn = other.file == place.file && other.offset != place.offset;
@@ -127,9 +159,16 @@ impl Context {
                 diagnostic = diagnostic.label(span_of(other), &label);
             }
             if let Some(row) = other.row {
-                diagnostic.add_help(format!("{label} for {}", describe_row(&self.files, &self.rows, row)));
+                diagnostic.add_help(format!(
+                    "{label} for {}",
+                    describe_row(&self.files, &self.rows, row)
+                ));
             } else if !is_drawn {
-                diagnostic.add_help(format!("{label} at {}:{}", file_name(&self.files, other.file), other.line));
+                diagnostic.add_help(format!(
+                    "{label} at {}:{}",
+                    file_name(&self.files, other.file),
+                    other.line
+                ));
             }
         }
         self.report_in(place.file, place.row, diagnostic);

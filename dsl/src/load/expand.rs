@@ -20,7 +20,11 @@ impl Loader {
         let outer = std::mem::replace(&mut self.values.context.script, script.clone());
         self.including.push(script.clone());
         // A variable may be used above the line that declares it.
-        for statement in script.statements.iter().filter(|statement| statement.keyword() == "var") {
+        for statement in script
+            .statements
+            .iter()
+            .filter(|statement| statement.keyword() == "var")
+        {
             self.var(statement);
         }
         self.expand_statements(&script.statements);
@@ -62,15 +66,21 @@ impl Loader {
         if let Some((first, _)) = self.values.vars.get(&name) {
             // An included file may declare what it needs; the first declaration stands.
             if first.file == place.file && first.offset != place.offset {
-                let error = Diagnostic::error(format!("the variable {} is declared twice", code(&name)));
-                self.values
-                    .context
-                    .report(error.label(statement.head, "again here").label(super::span_of(*first), "first here"));
+                let error =
+                    Diagnostic::error(format!("the variable {} is declared twice", code(&name)));
+                self.values.context.report(
+                    error
+                        .label(statement.head, "again here")
+                        .label(super::span_of(*first), "first here"),
+                );
             }
             return None;
         }
         let value = match (self.given_vars.get(&name), statement.property("default")) {
-            (Some(given), _) => Some(Text { text: given.clone(), ..Text::default() }),
+            (Some(given), _) => Some(Text {
+                text: given.clone(),
+                ..Text::default()
+            }),
             (None, Some(default)) => self.values.expand(default),
             (None, None) => {
                 let help = format!("pass `--var {name}=…`, or add `default=\"…\"`");
@@ -91,15 +101,25 @@ impl Loader {
         let path = paths::canonical(&written);
         self.values.watched.files.extend([written, path.clone()]);
         if let Some(start) = self.including.iter().position(|script| script.path == path) {
-            let cycle = self.including[start..].iter().chain([&self.including[start]]);
-            let names: Vec<String> = cycle.map(|script| file_name(&self.values.context.files, script.index)).collect();
-            return self
-                .values
-                .context
-                .refuse(value.span, format!("these files include each other in a cycle: {}", names.join(" → ")));
+            let cycle = self.including[start..]
+                .iter()
+                .chain([&self.including[start]]);
+            let names: Vec<String> = cycle
+                .map(|script| file_name(&self.values.context.files, script.index))
+                .collect();
+            return self.values.context.refuse(
+                value.span,
+                format!(
+                    "these files include each other in a cycle: {}",
+                    names.join(" → ")
+                ),
+            );
         }
         if self.including.len() > limits::INCLUDE_DEPTH {
-            let message = format!("includes are nested deeper than the limit of {}", limits::INCLUDE_DEPTH);
+            let message = format!(
+                "includes are nested deeper than the limit of {}",
+                limits::INCLUDE_DEPTH
+            );
             return self.values.context.refuse(value.span, message);
         }
         let script = match self.scripts.get(&path) {
@@ -111,7 +131,9 @@ impl Loader {
             }
         };
         // Two files may both include a third.
-        let is_new = self.included.insert((script.index, self.values.context.row));
+        let is_new = self
+            .included
+            .insert((script.index, self.values.context.row));
         if is_new {
             self.expand_script(script);
         }
@@ -127,7 +149,9 @@ impl Loader {
         if path.exists() {
             self.values.context.refuse(span, message)
         } else {
-            self.values.context.refuse_with(span, message, self.values.advice_for_missing(path))
+            self.values
+                .context
+                .refuse_with(span, message, self.values.advice_for_missing(path))
         }
     }
 
@@ -142,15 +166,25 @@ impl Loader {
             );
         }
         if self.values.bindings.len() == limits::NESTING {
-            return self
-                .values
-                .context
-                .refuse(statement.head, format!("`each` is nested deeper than the limit of {}", limits::NESTING));
+            return self.values.context.refuse(
+                statement.head,
+                format!(
+                    "`each` is nested deeper than the limit of {}",
+                    limits::NESTING
+                ),
+            );
         }
         let mut formats = ["jsonl", "csv", "dirs"].into_iter();
-        let Some((format, value)) = formats.find_map(|format| Some((format, statement.property(format)?))) else {
-            for value in statement.children_named("values").flat_map(|values| &values.arguments) {
-                let Some(text) = self.values.expand(value) else { continue };
+        let Some((format, value)) =
+            formats.find_map(|format| Some((format, statement.property(format)?)))
+        else {
+            for value in statement
+                .children_named("values")
+                .flat_map(|values| &values.arguments)
+            {
+                let Some(text) = self.values.expand(value) else {
+                    continue;
+                };
                 let row = Row {
                     file: self.values.context.script.index,
                     line: 0,
@@ -162,11 +196,18 @@ impl Loader {
             return Some(());
         };
         let path = self.values.host_path(value)?;
-        let key = (self.values.context.script.index, statement.head.start, path.clone());
+        let key = (
+            self.values.context.script.index,
+            statement.head.start,
+            path.clone(),
+        );
         let dataset = match self.datasets.get(&key) {
             Some(dataset) => dataset.clone(),
             None => {
-                let dataset = Rc::new(self.dataset(statement, &variable, format, value, &path).unwrap_or_default());
+                let dataset = Rc::new(
+                    self.dataset(statement, &variable, format, value, &path)
+                        .unwrap_or_default(),
+                );
                 self.datasets.insert(key, dataset.clone());
                 dataset
             }
@@ -177,8 +218,18 @@ impl Loader {
                 Item::Json { line, .. } | Item::Csv { line, .. } => (*line, None),
                 Item::Folder { name, .. } => (0, Some(name.clone())),
             };
-            let row = Row { file, line, name, parent: self.values.context.row };
-            self.expand_item(statement, &variable, Binding::Item(dataset.clone(), index), row)?;
+            let row = Row {
+                file,
+                line,
+                name,
+                parent: self.values.context.row,
+            };
+            self.expand_item(
+                statement,
+                &variable,
+                Binding::Item(dataset.clone(), index),
+                row,
+            )?;
         }
         Some(())
     }
@@ -205,7 +256,10 @@ impl Loader {
                 dataset::read_jsonl(&source)
             }
         };
-        self.values.watched.files.extend(std::mem::take(&mut dataset.other_files));
+        self.values
+            .watched
+            .files
+            .extend(std::mem::take(&mut dataset.other_files));
         if dataset.items.is_empty() && dataset.errors.is_empty() {
             self.values.context.warn(
                 value.span,
@@ -223,12 +277,25 @@ impl Loader {
         Some(dataset)
     }
 
-    fn expand_item(&mut self, each: &Statement, variable: &str, binding: Binding, row: Row) -> Option<()> {
+    fn expand_item(
+        &mut self,
+        each: &Statement,
+        variable: &str,
+        binding: Binding,
+        row: Row,
+    ) -> Option<()> {
         if self.values.context.rows.len() == limits::ROWS {
-            return self.values.context.over_limit(each.head, "items", limits::ROWS);
+            return self
+                .values
+                .context
+                .over_limit(each.head, "items", limits::ROWS);
         }
         self.values.context.rows.push(row);
-        let outer = self.values.context.row.replace(self.values.context.rows.len() as u32 - 1);
+        let outer = self
+            .values
+            .context
+            .row
+            .replace(self.values.context.rows.len() as u32 - 1);
         self.values.bindings.push((variable.to_owned(), binding));
         self.expand_statements(&each.children);
         self.values.bindings.pop();

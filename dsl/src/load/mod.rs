@@ -58,24 +58,35 @@ impl Loaded {
 
     /// Whether errors may have kept a `project` from being read.
     pub fn may_hide_project(&self) -> bool {
-        let mentions_one = self.sources.values().any(|source| source.text.contains("project"));
+        let mentions_one = self
+            .sources
+            .values()
+            .any(|source| source.text.contains("project"));
         self.spec.is_none() && self.project.is_none() && mentions_one
     }
 
     /// An error that points at `place`, in the text as it was when loaded.
     pub fn error_at(&self, place: Place, message: impl Into<String>, label: &str) -> Diagnostic {
         let error = Diagnostic::error(message);
-        let (Some(spec), Some(source)) = (&self.spec, self.sources.get(&place.file)) else { return error };
+        let (Some(spec), Some(source)) = (&self.spec, self.sources.get(&place.file)) else {
+            return error;
+        };
         let error = error.label(span_of(place), label).in_file(source);
         match place.row {
-            Some(row) => error.help(format!("for {}", describe_row(&spec.files, &spec.rows, row))),
+            Some(row) => error.help(format!(
+                "for {}",
+                describe_row(&spec.files, &spec.rows, row)
+            )),
             None => error,
         }
     }
 }
 
 fn span_of(place: Place) -> Span {
-    Span { start: place.offset, end: place.offset.saturating_add(place.len) }
+    Span {
+        start: place.offset,
+        end: place.offset.saturating_add(place.len),
+    }
 }
 
 /// Loads a file with its includes and datasets. `vars` are the values of `--var`.
@@ -89,7 +100,10 @@ pub fn load_text(text: &str, path: &Path, vars: &BTreeMap<String, String>) -> Lo
     let path = paths::canonical(path);
     let source = match text.len() as u64 {
         0..=limits::FILE_BYTES => Ok(SourceFile::new(&path, text)),
-        _ => Err(format!("the text is larger than the limit of {} MiB", limits::FILE_BYTES >> 20)),
+        _ => Err(format!(
+            "the text is larger than the limit of {} MiB",
+            limits::FILE_BYTES >> 20
+        )),
     };
     Loader::new(vars).run(&path, source)
 }
@@ -127,7 +141,10 @@ struct Loader {
 
 impl Loader {
     fn new(vars: &BTreeMap<String, String>) -> Self {
-        Self { given_vars: vars.clone(), ..Self::default() }
+        Self {
+            given_vars: vars.clone(),
+            ..Self::default()
+        }
     }
 
     fn run(mut self, path: &Path, source: Result<SourceFile, String>) -> Loaded {
@@ -136,7 +153,10 @@ impl Loader {
             Ok(_) if path.to_str().is_none() => {
                 self.values
                     .context
-                    .report_unplaced(Diagnostic::error(format!("the path {} is not UTF-8", display_path(path))));
+                    .report_unplaced(Diagnostic::error(format!(
+                        "the path {} is not UTF-8",
+                        display_path(path)
+                    )));
             }
             Ok(source) => {
                 let script = self.parse(source);
@@ -148,9 +168,16 @@ impl Loader {
                         .for_each(|problem| self.values.context.report_problem(problem));
                 }
             }
-            Err(message) => self.values.context.report_unplaced(Diagnostic::error(message)),
+            Err(message) => self
+                .values
+                .context
+                .report_unplaced(Diagnostic::error(message)),
         }
-        let diagnostics = self.values.context.findings.finish(&self.values.context.files, &self.values.context.rows);
+        let diagnostics = self
+            .values
+            .context
+            .findings
+            .finish(&self.values.context.files, &self.values.context.rows);
         let project = self.project.as_ref().map(|project| project.name.clone());
         let spec = (diagnostics.count(Severity::Error) == 0).then(|| Spec {
             version: SPEC_VERSION,
@@ -173,17 +200,35 @@ impl Loader {
 
     fn parse(&mut self, source: SourceFile) -> Rc<Script> {
         let index = self.values.context.file_index(&source.path);
-        let syntax::Document { mut statements, errors, garbled, .. } = syntax::parse(&source.text);
-        let line_ends = source.text.match_indices('\n').map(|(offset, _)| offset as u32).collect();
+        let syntax::Document {
+            mut statements,
+            errors,
+            garbled,
+            ..
+        } = syntax::parse(&source.text);
+        let line_ends = source
+            .text
+            .match_indices('\n')
+            .map(|(offset, _)| offset as u32)
+            .collect();
         let path = source.path.clone();
         self.values.context.sources.insert(index, source);
         self.incomplete |= !errors.is_empty();
-        errors.into_iter().for_each(|error| self.values.context.report_in(index, None, error));
+        errors
+            .into_iter()
+            .for_each(|error| self.values.context.report_in(index, None, error));
         self.values.context.findings.mute(index, garbled);
         let errors = grammar::check(&mut statements);
         self.incomplete |= !errors.is_empty();
-        errors.into_iter().for_each(|error| self.values.context.report_in(index, None, error));
-        let script = Rc::new(Script { index, path: path.clone(), statements, line_ends });
+        errors
+            .into_iter()
+            .for_each(|error| self.values.context.report_in(index, None, error));
+        let script = Rc::new(Script {
+            index,
+            path: path.clone(),
+            statements,
+            line_ends,
+        });
         self.scripts.insert(path, script.clone());
         script
     }
@@ -194,10 +239,18 @@ impl Loader {
         }
         for name in std::mem::take(&mut self.given_vars).into_keys() {
             if !self.values.vars.contains_key(&name) {
-                let help =
-                    suggest_or_list(&name, self.values.vars.keys().map(String::as_str), "the file's variables are");
-                let message = format!("--var sets {}, which the file does not declare", code(&name));
-                self.values.context.report_unplaced(Diagnostic::error(message).help(help));
+                let help = suggest_or_list(
+                    &name,
+                    self.values.vars.keys().map(String::as_str),
+                    "the file's variables are",
+                );
+                let message = format!(
+                    "--var sets {}, which the file does not declare",
+                    code(&name)
+                );
+                self.values
+                    .context
+                    .report_unplaced(Diagnostic::error(message).help(help));
             }
         }
     }

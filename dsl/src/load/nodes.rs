@@ -6,21 +6,37 @@ use super::Loader;
 use super::block::Block;
 use crate::describe::file_name;
 use crate::limits;
-use crate::spec::{Body, Fork, Limits, Node, Pick, Pool, Project, Reference, Snapshot, Source, Template};
+use crate::spec::{
+    Body, Fork, Limits, Node, Pick, Pool, Project, Reference, Snapshot, Source, Template,
+};
 use crate::syntax::Statement;
 
 impl Loader {
     pub(super) fn project(&mut self, statement: &Statement) -> Option<()> {
         let mut limits = Limits::default();
         for limit in &statement.children {
-            limits.sandboxes = self.values.number_at(limit, "sandboxes", 1..=u32::MAX).or(limits.sandboxes);
-            limits.builds = self.values.number_at(limit, "builds", 1..=u32::MAX).or(limits.builds);
+            limits.sandboxes = self
+                .values
+                .number_at(limit, "sandboxes", 1..=u32::MAX)
+                .or(limits.sandboxes);
+            limits.builds = self
+                .values
+                .number_at(limit, "builds", 1..=u32::MAX)
+                .or(limits.builds);
         }
         let name = self.values.name(statement.arguments.first()?)?;
         match &self.project {
-            None => self.project = Some(Project { name, limits, place: self.values.context.place(statement.head) }),
+            None => {
+                self.project = Some(Project {
+                    name,
+                    limits,
+                    place: self.values.context.place(statement.head),
+                })
+            }
             // An included file may say again whose it is.
-            Some(first) if first.name == name && (limits == first.limits || limits == Limits::default()) => {}
+            Some(first)
+                if first.name == name
+                    && (limits == first.limits || limits == Limits::default()) => {}
             Some(first) => {
                 let help = format!(
                     "the first is at {}:{}",
@@ -39,9 +55,15 @@ impl Loader {
 
     pub(super) fn node(&mut self, statement: &Statement) -> Option<()> {
         if self.nodes.len() == limits::NODES {
-            return self.values.context.over_limit(statement.head, "nodes", limits::NODES);
+            return self
+                .values
+                .context
+                .over_limit(statement.head, "nodes", limits::NODES);
         }
-        let name = statement.arguments.first().and_then(|name| self.values.name(name));
+        let name = statement
+            .arguments
+            .first()
+            .and_then(|name| self.values.name(name));
         let block = self.block(statement);
         let body = match statement.keyword() {
             "template" => Body::Template(Box::new(self.template(statement, block))),
@@ -53,31 +75,54 @@ impl Loader {
         if self.values.flag_at(statement, "output") {
             self.outputs.extend(name.clone());
         }
-        self.nodes.push(Node { name: name?, place: self.values.context.place(statement.head), body });
+        self.nodes.push(Node {
+            name: name?,
+            place: self.values.context.place(statement.head),
+            body,
+        });
         Some(())
     }
 
     fn parent(&mut self, statement: &Statement) -> Reference {
-        let parent = statement.property("from").and_then(|from| self.values.reference(from));
-        parent.unwrap_or_else(|| Reference { name: String::new(), place: self.values.context.place(statement.head) })
+        let parent = statement
+            .property("from")
+            .and_then(|from| self.values.reference(from));
+        parent.unwrap_or_else(|| Reference {
+            name: String::new(),
+            place: self.values.context.place(statement.head),
+        })
     }
 
     fn pick(&mut self, statement: &Statement) -> Option<Pick> {
         let choices = [("highest", Pick::Highest), ("lowest", Pick::Lowest)];
-        Some(self.values.choice(statement.property("pick")?, "pick", &choices).unwrap_or(Pick::Highest))
+        Some(
+            self.values
+                .choice(statement.property("pick")?, "pick", &choices)
+                .unwrap_or(Pick::Highest),
+        )
     }
 
     fn template(&mut self, statement: &Statement, block: Block) -> Template {
         let from = statement.children_named("from").next();
         let lazy = self.values.flag_at(statement, "lazy");
-        let runs = statement.children_named("run").flat_map(|run| &run.children);
+        let runs = statement
+            .children_named("run")
+            .flat_map(|run| &run.children);
         if lazy && let Some(secret) = statement.children_named("secret").chain(runs).next() {
             let help = "it is built when you are not there, and secrets are never stored. Use the secret in a template \
                         that is not lazy, and start from that";
-            self.values.context.refuse_with::<()>(secret.head, "a lazy template cannot use a secret", help);
+            self.values.context.refuse_with::<()>(
+                secret.head,
+                "a lazy template cannot use a secret",
+                help,
+            );
         }
         Template {
-            source: from.and_then(|from| self.source(from)).unwrap_or(Source::Image { reference: String::new() }),
+            source: from
+                .and_then(|from| self.source(from))
+                .unwrap_or(Source::Image {
+                    reference: String::new(),
+                }),
             source_place: self.values.context.place(from.unwrap_or(statement).head),
             lazy,
             machine: block.machine,
@@ -97,20 +142,39 @@ impl Loader {
     }
 
     fn pool(&mut self, statement: &Statement, block: Block) -> Pool {
-        let warm = self.values.number_at(statement, "warm", 0..=limits::CHILDREN).unwrap_or(0);
+        let warm = self
+            .values
+            .number_at(statement, "warm", 0..=limits::CHILDREN)
+            .unwrap_or(0);
         let max = self.values.number_at(statement, "max", 1..=u32::MAX);
         if let Some(max) = max.filter(|max| warm > *max) {
-            let message = format!("this pool keeps {warm} sandboxes warm, but lets only {max} out at once");
-            self.values.context.warn(statement.head, message, "raise `max`, or lower `warm`");
+            let message =
+                format!("this pool keeps {warm} sandboxes warm, but lets only {max} out at once");
+            self.values
+                .context
+                .warn(statement.head, message, "raise `max`, or lower `warm`");
         }
-        Pool { from: self.parent(statement), warm, max, settings: block.settings }
+        Pool {
+            from: self.parent(statement),
+            warm,
+            max,
+            settings: block.settings,
+        }
     }
 
     fn fork(&mut self, statement: &Statement, block: Block) -> Fork {
-        let count = self.values.number_at(statement, "count", 1..=limits::CHILDREN);
-        let keep = self.values.number_at(statement, "keep", 1..=limits::CHILDREN).unwrap_or(1);
+        let count = self
+            .values
+            .number_at(statement, "count", 1..=limits::CHILDREN);
+        let keep = self
+            .values
+            .number_at(statement, "keep", 1..=limits::CHILDREN)
+            .unwrap_or(1);
         if count.is_some_and(|count| count.saturating_mul(keep) > limits::CHILDREN) {
-            let message = format!("`count` times `keep` is more than the limit of {} children", limits::CHILDREN);
+            let message = format!(
+                "`count` times `keep` is more than the limit of {} children",
+                limits::CHILDREN
+            );
             self.values.context.refuse::<()>(statement.head, message);
         }
         let fork = Fork {
@@ -119,8 +183,13 @@ impl Loader {
             seed: self.values.number_at(statement, "seed", 0..=u64::MAX),
             pick: self.pick(statement),
             keep,
-            parallel: self.values.number_at(statement, "parallel", 1..=limits::CHILDREN),
-            retries: self.values.number_at(statement, "retries", 0..=limits::RETRIES).unwrap_or(0),
+            parallel: self
+                .values
+                .number_at(statement, "parallel", 1..=limits::CHILDREN),
+            retries: self
+                .values
+                .number_at(statement, "retries", 0..=limits::RETRIES)
+                .unwrap_or(0),
             build: block.build,
             score: block.score,
             grading: block.grading,
@@ -136,18 +205,22 @@ impl Loader {
         }
         if !fork.is_job() && !block.has_mistakes {
             if count.is_some_and(|count| count > limits::RUNNING_CHILDREN) {
-                let message = format!("a fork without steps keeps at most {} children", limits::RUNNING_CHILDREN);
+                let message = format!(
+                    "a fork without steps keeps at most {} children",
+                    limits::RUNNING_CHILDREN
+                );
                 self.values.context.refuse_with::<()>(
                     statement.head,
                     message,
                     "lower `count`, or declare several forks",
                 );
             }
-            let properties = ["parallel", "retries"].map(|key| Some((key, statement.property(key)?.span)));
-            let children = ["start", "ready"].map(|key| Some((key, statement.children_named(key).next()?.name.span)));
+            let properties =
+                ["parallel", "retries"].map(|key| Some((key, statement.property(key)?.span)));
+            let children = ["start", "ready"]
+                .map(|key| Some((key, statement.children_named(key).next()?.name.span)));
             for (keyword, span) in properties.into_iter().chain(children).flatten() {
-                let help =
-                    "a fork is a job once it has a step, `score` or `collect`. Without, its children just stay running";
+                let help = "a fork is a job once it has a step, `score` or `collect`. Without, its children just stay running";
                 self.values.context.refuse_with::<()>(
                     span,
                     format!("`{keyword}` is only for a fork that is a job"),

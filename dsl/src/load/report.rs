@@ -43,18 +43,31 @@ impl Findings {
             return;
         }
         let is_error = diagnostic.severity() == Severity::Error;
-        let key = (file, span, is_error, if row.is_some() { String::new() } else { diagnostic.message().to_owned() });
+        let key = (
+            file,
+            span,
+            is_error,
+            if row.is_some() {
+                String::new()
+            } else {
+                diagnostic.message().to_owned()
+            },
+        );
         let index = match self.seen.get(&key) {
             Some(index) => *index,
             None => {
-                let Some(index) = self.push((file, span.start), diagnostic) else { return };
+                let Some(index) = self.push((file, span.start), diagnostic) else {
+                    return;
+                };
                 self.seen.insert(key, index);
                 index
             }
         };
         let finding = &mut self.list[index];
         if let Some(row) = row.filter(|row| finding.last_row != Some(*row)) {
-            finding.first_rows.extend((finding.row_count < NAMED_ROWS).then_some(row));
+            finding
+                .first_rows
+                .extend((finding.row_count < NAMED_ROWS).then_some(row));
             finding.last_row = Some(row);
             finding.row_count += 1;
         }
@@ -63,31 +76,58 @@ impl Findings {
     /// Errors and warnings are limited apart, so that warnings cannot crowd out an error.
     pub fn push(&mut self, order: (u32, u32), diagnostic: Diagnostic) -> Option<usize> {
         let is_error = diagnostic.severity() == Severity::Error;
-        if limits::DIAGNOSTICS == if is_error { self.errors } else { self.list.len() - self.errors } {
+        if limits::DIAGNOSTICS
+            == if is_error {
+                self.errors
+            } else {
+                self.list.len() - self.errors
+            }
+        {
             return None;
         }
         self.errors += usize::from(is_error);
-        self.list.push(Finding { diagnostic, order, first_rows: Vec::new(), last_row: None, row_count: 0 });
+        self.list.push(Finding {
+            diagnostic,
+            order,
+            first_rows: Vec::new(),
+            last_row: None,
+            row_count: 0,
+        });
         Some(self.list.len() - 1)
     }
 
     pub fn finish(mut self, files: &[PathBuf], rows: &[Row]) -> Diagnostics {
         self.list.sort_by_key(|finding| finding.order);
         let mut diagnostics = Vec::new();
-        for Finding { mut diagnostic, first_rows, row_count, .. } in self.list {
-            let named: Vec<String> = first_rows.iter().map(|row| describe_row(files, rows, *row)).collect();
+        for Finding {
+            mut diagnostic,
+            first_rows,
+            row_count,
+            ..
+        } in self.list
+        {
+            let named: Vec<String> = first_rows
+                .iter()
+                .map(|row| describe_row(files, rows, *row))
+                .collect();
             if let Some((first, others)) = named.split_first() {
                 diagnostic.add_help(format!("for {first}"));
                 match row_count - named.len() {
                     _ if others.is_empty() => {}
                     0 => diagnostic.add_help(format!("likewise for {}", others.join("; "))),
-                    more => diagnostic.add_help(format!("likewise for {}; and {more} more", others.join("; "))),
+                    more => diagnostic.add_help(format!(
+                        "likewise for {}; and {more} more",
+                        others.join("; ")
+                    )),
                 }
             }
             diagnostics.push(diagnostic);
         }
         if self.errors == limits::DIAGNOSTICS {
-            diagnostics.push(Diagnostic::error(format!("stopped after {} errors", limits::DIAGNOSTICS)));
+            diagnostics.push(Diagnostic::error(format!(
+                "stopped after {} errors",
+                limits::DIAGNOSTICS
+            )));
         }
         Diagnostics(diagnostics)
     }

@@ -14,7 +14,11 @@ impl Loader {
     pub(super) fn source(&mut self, from: &Statement) -> Option<Source> {
         let mut kinds = ["image", "dockerfile", "debian", "template"].into_iter();
         let (kind, value) = kinds.find_map(|kind| Some((kind, from.property(kind)?)))?;
-        for word in from.properties.iter().map(|property| &property.key).chain(from.children.iter().map(|it| &it.name))
+        for word in from
+            .properties
+            .iter()
+            .map(|property| &property.key)
+            .chain(from.children.iter().map(|it| &it.name))
         {
             let owner = match word.text.as_str() {
                 "context" | "target" | "arg" => "dockerfile",
@@ -22,7 +26,10 @@ impl Loader {
                 _ => kind,
             };
             if owner != kind {
-                self.values.context.refuse::<()>(word.span, format!("`{}` is only for `from {owner}=`", word.text));
+                self.values.context.refuse::<()>(
+                    word.span,
+                    format!("`{}` is only for `from {owner}=`", word.text),
+                );
             }
         }
         match kind {
@@ -35,12 +42,17 @@ impl Loader {
 
     fn image(&mut self, value: &Value) -> Option<Source> {
         let text = self.values.text(value)?;
-        let local =
-            text.split_once(':').filter(|(scheme, _)| ["oci", "oci-archive", "docker-archive"].contains(scheme));
-        let Some((scheme, path)) = local else { return self.registry_image(value, &text) };
+        let local = text
+            .split_once(':')
+            .filter(|(scheme, _)| ["oci", "oci-archive", "docker-archive"].contains(scheme));
+        let Some((scheme, path)) = local else {
+            return self.registry_image(value, &text);
+        };
         self.values.path_text(value)?;
         if scheme != "oci" {
-            let file = self.values.require(self.values.resolve(path), value.span, Expect::File)?;
+            let file = self
+                .values
+                .require(self.values.resolve(path), value.span, Expect::File)?;
             return Some(if scheme == "oci-archive" {
                 Source::OciArchive { file }
             } else {
@@ -48,11 +60,17 @@ impl Loader {
             });
         }
         let (directory, tag) = match path.split_once(':') {
-            Some((directory, tag)) if !self.values.resolve(path).is_dir() => (directory, Some(tag.to_owned())),
+            Some((directory, tag)) if !self.values.resolve(path).is_dir() => {
+                (directory, Some(tag.to_owned()))
+            }
             _ => (path, None),
         };
         Some(Source::OciLayout {
-            directory: self.values.require(self.values.resolve(directory), value.span, Expect::Folder)?,
+            directory: self.values.require(
+                self.values.resolve(directory),
+                value.span,
+                Expect::Folder,
+            )?,
             tag,
         })
     }
@@ -60,11 +78,17 @@ impl Loader {
     fn registry_image(&mut self, value: &Value, text: &str) -> Option<Source> {
         let reference = text.strip_prefix("docker://").unwrap_or(text);
         let Err(why) = crate::image_reference::check(reference) else {
-            return Some(Source::Image { reference: reference.to_owned() });
+            return Some(Source::Image {
+                reference: reference.to_owned(),
+            });
         };
         let help = "write one like \"python:3.12-slim\" or \"registry.example.com/team/app:v1\". An image on disk is \
                     \"oci:DIR\", \"oci-archive:FILE\" or \"docker-archive:FILE\"";
-        self.values.context.refuse_with(value.span, format!("{} is not an image reference: {why}", quote(text)), help)
+        self.values.context.refuse_with(
+            value.span,
+            format!("{} is not an image reference: {why}", quote(text)),
+            help,
+        )
     }
 
     fn dockerfile(&mut self, from: &Statement, value: &Value) -> Option<Source> {
@@ -73,7 +97,10 @@ impl Loader {
             Some(context) => self.values.existing_path(context, Expect::Folder),
             None => {
                 let folder = dockerfile.as_deref().and_then(Path::parent);
-                folder.and_then(|folder| self.values.require(folder.to_owned(), value.span, Expect::Folder))
+                folder.and_then(|folder| {
+                    self.values
+                        .require(folder.to_owned(), value.span, Expect::Folder)
+                })
             }
         };
         let mut args = BTreeMap::new();
@@ -81,8 +108,15 @@ impl Loader {
             self.values.context.count_statement(arg)?;
             args.extend(self.values.pairs(arg));
         }
-        let target = from.property("target").and_then(|target| self.values.word(target, "the name of a stage", "_-."));
-        Some(Source::Dockerfile { dockerfile: dockerfile?, context: context?, args, target })
+        let target = from
+            .property("target")
+            .and_then(|target| self.values.word(target, "the name of a stage", "_-."));
+        Some(Source::Dockerfile {
+            dockerfile: dockerfile?,
+            context: context?,
+            args,
+            target,
+        })
     }
 
     fn debian(&mut self, from: &Statement, value: &Value) -> Option<Source> {
@@ -90,10 +124,17 @@ impl Loader {
         for list in from.children_named("packages") {
             self.values.context.count_statement(list)?;
             let what = "the name of a package: put each in quotes of its own, in lower case and without a version";
-            packages.extend(list.arguments.iter().filter_map(|package| self.debian_name(package, what, "+-.")));
+            packages.extend(
+                list.arguments
+                    .iter()
+                    .filter_map(|package| self.debian_name(package, what, "+-.")),
+            );
         }
         let suite = self.debian_name(value, "a Debian release, such as \"bookworm\"", "-")?;
-        Some(Source::Debian { suite, packages: packages.into_iter().collect() })
+        Some(Source::Debian {
+            suite,
+            packages: packages.into_iter().collect(),
+        })
     }
 
     /// To apt, a closing `-` means "remove".
@@ -104,7 +145,11 @@ impl Loader {
                 && text.starts_with(is_plain)
                 && !text.ends_with('-')
                 && text.chars().all(|c| is_plain(c) || punctuation.contains(c));
-            if is_name { Ok(text.to_owned()) } else { Err(format!("{} is not {what}", quote(text))) }
+            if is_name {
+                Ok(text.to_owned())
+            } else {
+                Err(format!("{} is not {what}", quote(text)))
+            }
         })
     }
 }

@@ -17,8 +17,14 @@ use crate::units::{check_points, parse_duration, parse_whole};
 use crate::{Phrase, limits};
 
 /// Set in each sandbox as it starts, and so unknown when a node's values and paths are fixed.
-const SANDBOX_VARIABLES: [&str; 6] =
-    ["AENV_SANDBOX_ID", "AENV_FORK_INDEX", "AENV_FORK_COUNT", "AENV_FORK_SEED", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID"];
+const SANDBOX_VARIABLES: [&str; 6] = [
+    "AENV_SANDBOX_ID",
+    "AENV_FORK_INDEX",
+    "AENV_FORK_COUNT",
+    "AENV_FORK_SEED",
+    "E2B_SANDBOX_ID",
+    "E2B_TEMPLATE_ID",
+];
 
 /// Reads values with the variables that are in scope. Methods that give an `Option` have reported why they gave `None`.
 #[derive(Default)]
@@ -42,7 +48,10 @@ impl Values {
     fn checked_text(&mut self, value: &Value) -> Option<Text> {
         let text = self.expand(value)?;
         if text.text.contains('\0') {
-            return self.context.refuse(value.span, format!("{} holds a NUL character", quote(&text.text)));
+            return self.context.refuse(
+                value.span,
+                format!("{} holds a NUL character", quote(&text.text)),
+            );
         }
         Some(text)
     }
@@ -58,24 +67,48 @@ impl Values {
                 help,
             );
         }
-        if let Some(name) = phrase.variables().into_iter().find(|name| SANDBOX_VARIABLES.contains(name)) {
-            let message = format!("`${name}` differs from sandbox to sandbox, and this value is the same in all");
-            return self.context.refuse_with(value.span, message, "read it in a command instead");
+        if let Some(name) = phrase
+            .variables()
+            .into_iter()
+            .find(|name| SANDBOX_VARIABLES.contains(name))
+        {
+            let message = format!(
+                "`${name}` differs from sandbox to sandbox, and this value is the same in all"
+            );
+            return self
+                .context
+                .refuse_with(value.span, message, "read it in a command instead");
         }
         Some(phrase)
     }
 
     /// A number, a size or a duration.
-    pub(super) fn quantity<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
-        let Text { text, has_doubtful_points, .. } = self.checked_text(value)?;
-        let checked = if has_doubtful_points { check_points(&text) } else { Ok(()) };
+    pub(super) fn quantity<T>(
+        &mut self,
+        value: &Value,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        let Text {
+            text,
+            has_doubtful_points,
+            ..
+        } = self.checked_text(value)?;
+        let checked = if has_doubtful_points {
+            check_points(&text)
+        } else {
+            Ok(())
+        };
         match checked.and_then(|()| parse(&text)) {
             Ok(parsed) => Some(parsed),
             Err(message) => self.context.refuse(value.span, message),
         }
     }
 
-    pub(super) fn parsed<T>(&mut self, value: &Value, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+    pub(super) fn parsed<T>(
+        &mut self,
+        value: &Value,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Option<T> {
         match parse(&self.text(value)?) {
             Ok(parsed) => Some(parsed),
             Err(message) => self.context.refuse(value.span, message),
@@ -86,8 +119,14 @@ impl Values {
     pub(super) fn word(&mut self, value: &Value, what: &str, punctuation: &str) -> Option<String> {
         self.parsed(value, |text| {
             let is_word = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-                && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c));
-            if is_word { Ok(text.to_owned()) } else { Err(format!("{} is not {what}", quote(text))) }
+                && text
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c));
+            if is_word {
+                Ok(text.to_owned())
+            } else {
+                Err(format!("{} is not {what}", quote(text)))
+            }
         })
     }
 
@@ -97,8 +136,15 @@ impl Values {
 
     /// A name, perhaps with one of the tags that the E2B API gives templates.
     pub(super) fn reference(&mut self, value: &Value) -> Option<Reference> {
-        let name = self.parsed(value, |name| name.splitn(2, ':').try_for_each(check_name).map(|()| name.to_owned()))?;
-        Some(Reference { name, place: self.context.place(value.span) })
+        let name = self.parsed(value, |name| {
+            name.splitn(2, ':')
+                .try_for_each(check_name)
+                .map(|()| name.to_owned())
+        })?;
+        Some(Reference {
+            name,
+            place: self.context.place(value.span),
+        })
     }
 
     pub(super) fn number<T>(&mut self, value: &Value, range: RangeInclusive<T>) -> Option<T>
@@ -107,13 +153,25 @@ impl Values {
     {
         self.quantity(value, |text| {
             let number = parse_whole(text)?.and_then(|number| T::try_from(number).ok());
-            number.filter(|number| range.contains(number)).ok_or_else(|| {
-                format!("expected a whole number from {} to {}, not {}", range.start(), range.end(), quote(text))
-            })
+            number
+                .filter(|number| range.contains(number))
+                .ok_or_else(|| {
+                    format!(
+                        "expected a whole number from {} to {}, not {}",
+                        range.start(),
+                        range.end(),
+                        quote(text)
+                    )
+                })
         })
     }
 
-    pub(super) fn number_at<T>(&mut self, statement: &Statement, key: &str, range: RangeInclusive<T>) -> Option<T>
+    pub(super) fn number_at<T>(
+        &mut self,
+        statement: &Statement,
+        key: &str,
+        range: RangeInclusive<T>,
+    ) -> Option<T>
     where
         T: TryFrom<u64> + PartialOrd + std::fmt::Display,
     {
@@ -127,19 +185,34 @@ impl Values {
     pub(super) fn flag_at(&mut self, statement: &Statement, key: &str) -> bool {
         let flag = statement.property(key).and_then(|value| {
             self.parsed(value, |text| {
-                text.to_lowercase().parse().map_err(|_| format!("expected `#true` or `#false`, not {}", quote(text)))
+                text.to_lowercase()
+                    .parse()
+                    .map_err(|_| format!("expected `#true` or `#false`, not {}", quote(text)))
             })
         });
         flag.unwrap_or(false)
     }
 
-    pub(super) fn choice<T: Copy>(&mut self, value: &Value, what: &str, choices: &[(&str, T)]) -> Option<T> {
+    pub(super) fn choice<T: Copy>(
+        &mut self,
+        value: &Value,
+        what: &str,
+        choices: &[(&str, T)],
+    ) -> Option<T> {
         let text = self.text(value)?;
         if let Some((_, choice)) = choices.iter().find(|(name, _)| *name == text) {
             return Some(*choice);
         }
-        let help = suggest_or_list(&text, choices.iter().map(|(name, _)| *name), "the choices are");
-        self.context.refuse_with(value.span, format!("`{what}` cannot be {}", quote(&text)), help)
+        let help = suggest_or_list(
+            &text,
+            choices.iter().map(|(name, _)| *name),
+            "the choices are",
+        );
+        self.context.refuse_with(
+            value.span,
+            format!("`{what}` cannot be {}", quote(&text)),
+            help,
+        )
     }
 
     pub(super) fn user(&mut self, value: &Value) -> Option<String> {
@@ -153,11 +226,17 @@ impl Values {
             return self.context.refuse(value.span, "this command is empty");
         }
         if value.text.contains('\0') {
-            return self.context.refuse(value.span, "a command cannot hold a NUL character");
+            return self
+                .context
+                .refuse(value.span, "a command cannot hold a NUL character");
         }
         if value.text.len() > limits::ARGUMENT_BYTES {
             let help = "put it in a script with `write` or `copy`, and run that";
-            return self.context.refuse_with(value.span, "this command is longer than the limit of 128 KiB", help);
+            return self.context.refuse_with(
+                value.span,
+                "this command is longer than the limit of 128 KiB",
+                help,
+            );
         }
         self.refuse_placeholders(value);
         Some(value.text.clone())
@@ -180,11 +259,21 @@ impl Values {
     ) -> BTreeMap<String, T> {
         let mut pairs = BTreeMap::new();
         for property in &statement.properties {
-            let key = self.word(&property.key, "a valid key: use letters, digits and `_`", "_-./:");
-            let (Some(key), Some(value)) = (key, self.checked_text(&property.value)) else { continue };
+            let key = self.word(
+                &property.key,
+                "a valid key: use letters, digits and `_`",
+                "_-./:",
+            );
+            let (Some(key), Some(value)) = (key, self.checked_text(&property.value)) else {
+                continue;
+            };
             if key.len() + 1 + value.text.len() > limits::ARGUMENT_BYTES {
                 let message = format!("the value of `{key}` is longer than the limit of 128 KiB");
-                self.context.refuse_with::<()>(property.value.span, message, "put it in a file with `write`");
+                self.context.refuse_with::<()>(
+                    property.value.span,
+                    message,
+                    "put it in a file with `write`",
+                );
             }
             pairs.extend(read(self, &property.value, value).map(|value| (key, value)));
         }

@@ -39,7 +39,10 @@ pub(super) struct Tokens {
 }
 
 pub(super) fn is_newline(c: char) -> bool {
-    matches!(c, '\n' | '\r' | '\u{b}' | '\u{c}' | '\u{85}' | '\u{2028}' | '\u{2029}')
+    matches!(
+        c,
+        '\n' | '\r' | '\u{b}' | '\u{c}' | '\u{85}' | '\u{2028}' | '\u{2029}'
+    )
 }
 
 fn line_length(rest: &str) -> usize {
@@ -47,12 +50,27 @@ fn line_length(rest: &str) -> usize {
 }
 
 pub(super) fn tokenize(text: &str) -> Tokens {
-    let mut lexer = Lexer { text, at: 0, out: Tokens { tokens: Vec::new(), errors: Vec::new(), complete: true } };
+    let mut lexer = Lexer {
+        text,
+        at: 0,
+        out: Tokens {
+            tokens: Vec::new(),
+            errors: Vec::new(),
+            complete: true,
+        },
+    };
     if let Some(at) = text.find('\0') {
         // Text in the wrong encoding has one in every word, and one error says enough.
         lexer.at = at;
-        lexer.report(1, "the invisible character U+0000 is not allowed here", "delete it, or save the file as UTF-8");
-        return Tokens { complete: false, ..lexer.out };
+        lexer.report(
+            1,
+            "the invisible character U+0000 is not allowed here",
+            "delete it, or save the file as UTF-8",
+        );
+        return Tokens {
+            complete: false,
+            ..lexer.out
+        };
     }
     while let Some(first) = text[lexer.at..].chars().next() {
         if lexer.out.errors.len() >= limits::DIAGNOSTICS {
@@ -64,7 +82,10 @@ pub(super) fn tokenize(text: &str) -> Tokens {
             continue;
         }
         let (kind, length) = lexer.token(first);
-        lexer.out.tokens.push(Token { kind, span: Span::new(lexer.at, lexer.at + length) });
+        lexer.out.tokens.push(Token {
+            kind,
+            span: Span::new(lexer.at, lexer.at + length),
+        });
         lexer.at += length;
     }
     lexer.out
@@ -78,7 +99,11 @@ struct Lexer<'a> {
 
 impl Lexer<'_> {
     fn report(&mut self, length: usize, message: &str, help: impl Into<String>) {
-        self.out.errors.push(Diagnostic::error(message).at(Span::new(self.at, self.at + length)).help(help));
+        self.out.errors.push(
+            Diagnostic::error(message)
+                .at(Span::new(self.at, self.at + length))
+                .help(help),
+        );
     }
 
     /// The kind and the length of the token that starts with `first`.
@@ -95,7 +120,9 @@ impl Lexer<'_> {
             '/' if rest.starts_with("//") => (TokenKind::LineComment, line_length(rest)),
             '/' if rest.starts_with("/*") => (TokenKind::BlockComment, self.block_comment(rest)),
             '/' if rest.starts_with("/-") => (TokenKind::Slashdash, 2),
-            '#' | 'r' if rest[1..].trim_start_matches('#').starts_with('"') => self.raw_string(rest),
+            '#' | 'r' if rest[1..].trim_start_matches('#').starts_with('"') => {
+                self.raw_string(rest)
+            }
             '#' if !is_keyword(rest) => {
                 self.report(1, "`#` does not start a comment", "write `//` in its place");
                 (TokenKind::LineComment, line_length(rest))
@@ -129,7 +156,11 @@ impl Lexer<'_> {
     }
 
     fn string(&mut self, rest: &str) -> (TokenKind, usize) {
-        let quotes = if rest.starts_with("\"\"\"") { "\"\"\"" } else { "\"" };
+        let quotes = if rest.starts_with("\"\"\"") {
+            "\"\"\""
+        } else {
+            "\""
+        };
         let bytes = rest.as_bytes();
         let mut at = quotes.len();
         while at < bytes.len() && !bytes[at..].starts_with(quotes.as_bytes()) {
@@ -138,7 +169,10 @@ impl Lexer<'_> {
         if at < bytes.len() {
             let (string, after) = rest.split_at(at + quotes.len());
             // KDL 1 lets a string span lines. If a word follows at once, though, that quote opened another string.
-            let ends_here = after.chars().next().is_none_or(|c| c.is_whitespace() || ";}=\\".contains(c));
+            let ends_here = after
+                .chars()
+                .next()
+                .is_none_or(|c| c.is_whitespace() || ";}=\\".contains(c));
             if quotes.len() == 3 || ends_here || after.starts_with("//") || !string.contains('\n') {
                 return (TokenKind::Quoted, string.len());
             }
@@ -162,7 +196,11 @@ impl Lexer<'_> {
     }
 
     fn unclosed(&mut self, rest: &str, opening: usize, closing: &str) -> (TokenKind, usize) {
-        self.report(opening, "this string is never closed", format!("end it with {}", crate::names::code(closing)));
+        self.report(
+            opening,
+            "this string is never closed",
+            format!("end it with {}", crate::names::code(closing)),
+        );
         let line = &rest[..line_length(rest)];
         if closing.starts_with("\"\"\"") || line.trim_end().ends_with(['{', '}']) {
             self.out.complete = false;
@@ -180,7 +218,10 @@ impl Lexer<'_> {
             _ => &['”', '“', '"'],
         };
         let inner = &rest[opening.len_utf8()..];
-        match inner.char_indices().find(|(_, c)| closings.contains(c) || is_newline(*c)) {
+        match inner
+            .char_indices()
+            .find(|(_, c)| closings.contains(c) || is_newline(*c))
+        {
             Some((length, closing)) if !is_newline(closing) => {
                 let total = opening.len_utf8() + length + closing.len_utf8();
                 let help = format!("write {}", crate::names::quote(&inner[..length]));
@@ -194,7 +235,9 @@ impl Lexer<'_> {
 
 fn is_keyword(rest: &str) -> bool {
     let word = &rest[1..word_length(rest)];
-    ["true", "false", "null", "inf", "-inf", "nan"].iter().any(|keyword| keyword.eq_ignore_ascii_case(word))
+    ["true", "false", "null", "inf", "-inf", "nan"]
+        .iter()
+        .any(|keyword| keyword.eq_ignore_ascii_case(word))
 }
 
 /// The length of the `{{name}}` that `rest` starts with.

@@ -11,11 +11,19 @@ fn is_invisible(c: char) -> bool {
 }
 
 fn refuse_invisible(literal: &str, span: Span) -> Result<(), Diagnostic> {
-    let Some((at, c)) = literal.char_indices().find(|(_, c)| is_invisible(*c)) else { return Ok(()) };
+    let Some((at, c)) = literal.char_indices().find(|(_, c)| is_invisible(*c)) else {
+        return Ok(());
+    };
     let start = span.start as usize + at;
-    Err(Diagnostic::error(format!("the invisible character U+{:04X} is not allowed here", c as u32))
-        .at(Span::new(start, start + c.len_utf8()))
-        .help(format!("delete it, or write it in a string as `\\u{{{:x}}}`", c as u32)))
+    Err(Diagnostic::error(format!(
+        "the invisible character U+{:04X} is not allowed here",
+        c as u32
+    ))
+    .at(Span::new(start, start + c.len_utf8()))
+    .help(format!(
+        "delete it, or write it in a string as `\\u{{{:x}}}`",
+        c as u32
+    )))
 }
 
 /// A word as the name of a statement or the key of a property, where KDL takes only a string.
@@ -36,12 +44,17 @@ pub(super) fn value(written: &str, span: Span) -> Result<String, Diagnostic> {
 }
 
 fn needs_quotes(word: &str, span: Span, why: &str) -> Diagnostic {
-    Diagnostic::error(format!("{} {why}", code(word))).at(span).help(format!("write it in quotes: {}", quote(word)))
+    Diagnostic::error(format!("{} {why}", code(word)))
+        .at(span)
+        .help(format!("write it in quotes: {}", quote(word)))
 }
 
 fn is_numeric(word: &str) -> bool {
     let unsigned = without_sign(word);
-    unsigned.strip_prefix('.').unwrap_or(unsigned).starts_with(|c: char| c.is_ascii_digit())
+    unsigned
+        .strip_prefix('.')
+        .unwrap_or(unsigned)
+        .starts_with(|c: char| c.is_ascii_digit())
 }
 
 fn without_sign(word: &str) -> &str {
@@ -50,24 +63,30 @@ fn without_sign(word: &str) -> &str {
 
 fn word(word: &str, span: Span) -> Result<String, Diagnostic> {
     refuse_invisible(word, span)?;
-    let refuse = |message: String, help: String| Err(Diagnostic::error(message).at(span).help(help));
+    let refuse =
+        |message: String, help: String| Err(Diagnostic::error(message).at(span).help(help));
     match word {
         "#true" | "#false" => Ok(word[1..].to_owned()),
-        "null" | "#null" | "#inf" | "#-inf" | "#nan" => {
-            refuse(format!("{} has no meaning in this language", code(word)), "leave it out".to_owned())
-        }
-        _ if word.starts_with('#') => {
-            refuse(format!("{} is not a keyword", code(word)), format!("write {}", code(&word.to_lowercase())))
-        }
-        _ if word.ends_with(',') => {
-            refuse("values are separated by spaces, not commas".to_owned(), "remove the comma".to_owned())
-        }
-        _ if word.starts_with('[') || word == "]" => {
-            refuse("KDL has no lists in brackets".to_owned(), "write the values in a row: \"a\" \"b\"".to_owned())
-        }
-        _ if word.starts_with('(') => {
-            refuse("type annotations have no meaning in this language".to_owned(), "leave it out".to_owned())
-        }
+        "null" | "#null" | "#inf" | "#-inf" | "#nan" => refuse(
+            format!("{} has no meaning in this language", code(word)),
+            "leave it out".to_owned(),
+        ),
+        _ if word.starts_with('#') => refuse(
+            format!("{} is not a keyword", code(word)),
+            format!("write {}", code(&word.to_lowercase())),
+        ),
+        _ if word.ends_with(',') => refuse(
+            "values are separated by spaces, not commas".to_owned(),
+            "remove the comma".to_owned(),
+        ),
+        _ if word.starts_with('[') || word == "]" => refuse(
+            "KDL has no lists in brackets".to_owned(),
+            "write the values in a row: \"a\" \"b\"".to_owned(),
+        ),
+        _ if word.starts_with('(') => refuse(
+            "type annotations have no meaning in this language".to_owned(),
+            "leave it out".to_owned(),
+        ),
         _ if word.contains(['/', '(', ')', '[', ']', '{', '#']) => {
             Err(needs_quotes(word, span, "is not valid without quotes"))
         }
@@ -92,16 +111,26 @@ fn number(word: &str) -> Option<String> {
     };
     if is_digits(digits, radix) {
         let magnitude = i128::from_str_radix(&digits.replace('_', ""), radix).ok()?;
-        return Some(if word.starts_with('-') { -magnitude } else { magnitude }.to_string());
+        return Some(
+            if word.starts_with('-') {
+                -magnitude
+            } else {
+                magnitude
+            }
+            .to_string(),
+        );
     }
     let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, "0"));
-    let is_decimal = [whole, fraction, without_sign(exponent)].iter().all(|part| is_digits(part, 10));
+    let is_decimal = [whole, fraction, without_sign(exponent)]
+        .iter()
+        .all(|part| is_digits(part, 10));
     is_decimal.then(|| word.replace('_', ""))
 }
 
 fn is_digits(text: &str, radix: u32) -> bool {
-    text.starts_with(|c: char| c.is_digit(radix)) && text.chars().all(|c| c == '_' || c.is_digit(radix))
+    text.starts_with(|c: char| c.is_digit(radix))
+        && text.chars().all(|c| c == '_' || c.is_digit(radix))
 }
 
 pub(super) fn string(literal: &str, span: Span) -> Result<String, Diagnostic> {
@@ -123,26 +152,36 @@ pub(super) fn string(literal: &str, span: Span) -> Result<String, Diagnostic> {
     };
     let first_line = literal.find('\n').unwrap_or(literal.len());
     let start = span.start as usize;
-    Err(Diagnostic::error("this string is not valid KDL").at(Span::new(start, start + first_line)).help(help))
+    Err(Diagnostic::error("this string is not valid KDL")
+        .at(Span::new(start, start + first_line))
+        .help(help))
 }
 
 fn refuse_unknown_escapes(literal: &str, span: Span, is_block: bool) -> Result<(), Diagnostic> {
     let mut characters = literal.char_indices();
     while let Some((at, _)) = characters.find(|(_, c)| *c == '\\') {
-        let Some((_, escaped)) = characters.next() else { break };
+        let Some((_, escaped)) = characters.next() else {
+            break;
+        };
         let is_code_point = escaped == 'u' && literal[at + 2..].starts_with('{');
         if is_code_point || escaped.is_whitespace() || "nrtbfs\"\\/".contains(escaped) {
             continue;
         }
-        let raw = if is_block || literal.len() > 100 || literal.contains('\n') || literal.contains("\\\"") {
+        let raw = if is_block
+            || literal.len() > 100
+            || literal.contains('\n')
+            || literal.contains("\\\"")
+        {
             "make it a raw string by putting `#` before and after its quotes".to_owned()
         } else {
             format!("use a raw string: #{literal}#")
         };
         let start = span.start as usize + at;
-        return Err(Diagnostic::error(format!("`\\{escaped}` is not an escape in KDL"))
-            .at(Span::new(start, start + 1 + escaped.len_utf8()))
-            .help(format!("double the backslash (`\\\\{escaped}`), or {raw}")));
+        return Err(
+            Diagnostic::error(format!("`\\{escaped}` is not an escape in KDL"))
+                .at(Span::new(start, start + 1 + escaped.len_utf8()))
+                .help(format!("double the backslash (`\\\\{escaped}`), or {raw}")),
+        );
     }
     Ok(())
 }

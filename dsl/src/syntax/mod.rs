@@ -22,7 +22,10 @@ pub(crate) struct Span {
 impl Span {
     /// No text is larger than `u32` can count: see [`crate::limits`].
     pub fn new(start: usize, end: usize) -> Self {
-        Self { start: start as u32, end: end as u32 }
+        Self {
+            start: start as u32,
+            end: end as u32,
+        }
     }
 
     pub fn range(self) -> std::ops::Range<usize> {
@@ -30,7 +33,10 @@ impl Span {
     }
 
     pub fn to(self, last: Span) -> Self {
-        Self { start: self.start, end: last.end }
+        Self {
+            start: self.start,
+            end: last.end,
+        }
     }
 }
 
@@ -64,11 +70,16 @@ impl Statement {
     }
 
     pub fn property(&self, key: &str) -> Option<&Value> {
-        self.properties.iter().find(|property| property.key.text == key).map(|property| &property.value)
+        self.properties
+            .iter()
+            .find(|property| property.key.text == key)
+            .map(|property| &property.value)
     }
 
     pub fn children_named<'a>(&'a self, keyword: &'a str) -> impl Iterator<Item = &'a Statement> {
-        self.children.iter().filter(move |child| child.keyword() == keyword)
+        self.children
+            .iter()
+            .filter(move |child| child.keyword() == keyword)
     }
 }
 

@@ -21,7 +21,11 @@ pub(super) fn decode(literal: &str) -> Option<String> {
     let is_raw = literal.starts_with('#');
     if let Some(block) = quoted.strip_prefix("\"\"\"") {
         let lines = block.strip_prefix(is_newline)?.strip_suffix("\"\"\"")?;
-        return if is_raw { dedent(lines) } else { unescape(&dedent(&drop_escaped_space(lines)?)?, Extra::Space) };
+        return if is_raw {
+            dedent(lines)
+        } else {
+            unescape(&dedent(&drop_escaped_space(lines)?)?, Extra::Space)
+        };
     }
     if is_raw {
         return (!body.contains(is_newline)).then(|| body.to_owned());
@@ -36,7 +40,13 @@ pub(super) fn decode(literal: &str) -> Option<String> {
 fn dedent(block: &str) -> Option<String> {
     let mut lines = block.split(is_newline);
     let indentation = lines.next_back().filter(|last| last.trim().is_empty())?;
-    let lines = lines.map(|line| if line.trim().is_empty() { Some("") } else { line.strip_prefix(indentation) });
+    let lines = lines.map(|line| {
+        if line.trim().is_empty() {
+            Some("")
+        } else {
+            line.strip_prefix(indentation)
+        }
+    });
     Some(lines.collect::<Option<Vec<_>>>()?.join("\n"))
 }
 

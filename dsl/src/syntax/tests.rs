@@ -11,9 +11,21 @@ use crate::format_text;
 
 fn outline(statements: &[Statement]) -> String {
     let one = |statement: &Statement| {
-        let arguments: Vec<_> = statement.arguments.iter().map(|value| &value.text).collect();
-        let properties: Vec<_> = statement.properties.iter().map(|it| (&it.key.text, &it.value.text)).collect();
-        format!("{:?}{arguments:?}{properties:?}({})", statement.keyword(), outline(&statement.children))
+        let arguments: Vec<_> = statement
+            .arguments
+            .iter()
+            .map(|value| &value.text)
+            .collect();
+        let properties: Vec<_> = statement
+            .properties
+            .iter()
+            .map(|it| (&it.key.text, &it.value.text))
+            .collect();
+        format!(
+            "{:?}{arguments:?}{properties:?}({})",
+            statement.keyword(),
+            outline(&statement.children)
+        )
     };
     statements.iter().map(one).collect()
 }
@@ -25,16 +37,36 @@ fn reference_outline(document: &KdlDocument) -> String {
         other => other.to_string(),
     };
     let one = |node: &kdl::KdlNode| {
-        let arguments: Vec<_> = node.iter().filter(|it| it.name().is_none()).map(|it| text(it.value())).collect();
-        let properties: Vec<_> = node.iter().filter_map(|it| Some((it.name()?.value(), text(it.value())))).collect();
+        let arguments: Vec<_> = node
+            .iter()
+            .filter(|it| it.name().is_none())
+            .map(|it| text(it.value()))
+            .collect();
+        let properties: Vec<_> = node
+            .iter()
+            .filter_map(|it| Some((it.name()?.value(), text(it.value()))))
+            .collect();
         let children = node.children().map(reference_outline).unwrap_or_default();
-        format!("{:?}{arguments:?}{properties:?}({children})", node.name().value())
+        format!(
+            "{:?}{arguments:?}{properties:?}({children})",
+            node.name().value()
+        )
     };
     document.nodes().iter().map(one).collect()
 }
 
-const KDL_1: &[&str] =
-    &["\"a b\"", "\"\"", "12", "-3", "0x1f", "1.5", "true", "r\"a\\.b\"", "r#\"\"\"#", "\"a\n b\\/\""];
+const KDL_1: &[&str] = &[
+    "\"a b\"",
+    "\"\"",
+    "12",
+    "-3",
+    "0x1f",
+    "1.5",
+    "true",
+    "r\"a\\.b\"",
+    "r#\"\"\"#",
+    "\"a\n b\\/\"",
+];
 const KDL_2: &[&str] = &[
     "\"é // {\"",
     "bare",
@@ -50,29 +82,52 @@ const KDL_2: &[&str] = &[
 fn document(values: &'static [&'static str]) -> impl Strategy<Value = String> {
     use prop::sample::select;
     let entry = (
-        select(&[" ", "   ", "\t", " /* a /* b */ */ ", " \\\n", " \\ // why\n  "][..]),
+        select(
+            &[
+                " ",
+                "   ",
+                "\t",
+                " /* a /* b */ */ ",
+                " \\\n",
+                " \\ // why\n  ",
+            ][..],
+        ),
         select(&["", "", "", "/-"][..]),
         select(&["", "key=", "\"a key\"="][..]),
         select(values),
     );
     let entries = prop::collection::vec(entry.prop_map(|(a, b, c, d)| [a, b, c, d].concat()), 0..4);
     let start = select(&["", "", "  ", "\n\n\n", "// above\n", "/* beside */ ", "/-"][..]);
-    let head = (start, select(&["run", "on-fork", "\"in quotes\""][..]), entries)
+    let head = (
+        start,
+        select(&["run", "on-fork", "\"in quotes\""][..]),
+        entries,
+    )
         .prop_map(|(start, name, entries)| format!("{start}{name}{}", entries.concat()))
         .boxed();
     let end = || select(&["\n", ";", " ;\n", "  // after\n", "\n\n"][..]);
     let leaf = (head.clone(), end()).prop_map(|(head, end)| head + end);
     let node = leaf.prop_recursive(3, 12, 3, move |inner| {
-        (head.clone(), select(&[" {", " {\n", "  { // inside\n\n"][..]), prop::collection::vec(inner, 0..3), end())
-            .prop_map(|(head, open, children, end)| format!("{head}{open}{}}}{end}", children.concat()))
+        (
+            head.clone(),
+            select(&[" {", " {\n", "  { // inside\n\n"][..]),
+            prop::collection::vec(inner, 0..3),
+            end(),
+        )
+            .prop_map(|(head, open, children, end)| {
+                format!("{head}{open}{}}}{end}", children.concat())
+            })
     });
     prop::collection::vec(node, 0..4).prop_map(|nodes| nodes.concat())
 }
 
 fn comments(text: &str) -> Vec<String> {
     let tokens = parse(text).tokens.into_iter();
-    let comments = tokens.filter(|token| matches!(token.kind, TokenKind::LineComment | TokenKind::BlockComment));
-    comments.map(|token| text[token.span.range()].trim_end().to_owned()).collect()
+    let comments = tokens
+        .filter(|token| matches!(token.kind, TokenKind::LineComment | TokenKind::BlockComment));
+    comments
+        .map(|token| text[token.span.range()].trim_end().to_owned())
+        .collect()
 }
 
 /// Up to `most` of `pieces`, in any order.
@@ -120,14 +175,17 @@ fn string() -> impl Strategy<Value = String> {
 
 fn number() -> impl Strategy<Value = String> {
     let start = prop::sample::select(&["0", "1", "-2", "+3", "0x", "-0x", "0o", "0b"][..]);
-    (start, any_sequence_of(&["0", "1", "7", "9", "f", "_", ".", "e", "E", "-", "+"], 5))
+    (
+        start,
+        any_sequence_of(&["0", "1", "7", "9", "f", "_", ".", "e", "E", "-", "+"], 5),
+    )
         .prop_map(|(start, rest)| start.to_owned() + &rest)
 }
 
 /// Only KDL 2's spellings, since the parser lets one file use those of both versions and the crate does not.
 const STRUCTURE: &[&str] = &[
-    "a ", "a ", " \"b\"", " 1 ", " #true ", " k=", "=", " ", "\n", "\n", ";", " {", " { a\n}", "}", " /-", "/* c */",
-    " // c\n", " \\\n",
+    "a ", "a ", " \"b\"", " 1 ", " #true ", " k=", "=", " ", "\n", "\n", ";", " {", " { a\n}", "}",
+    " /-", "/* c */", " // c\n", " \\\n",
 ];
 
 proptest! {

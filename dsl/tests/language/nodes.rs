@@ -10,7 +10,14 @@ fn every_statement_reaches_the_spec() {
     let folder = Folder::new().with("repo/a", "");
     let spec = folder.spec(EVERYTHING);
     let project = spec.project.as_ref().unwrap();
-    assert_eq!((project.name.as_str(), project.limits.sandboxes, project.limits.builds), ("team", Some(100), Some(4)));
+    assert_eq!(
+        (
+            project.name.as_str(),
+            project.limits.sandboxes,
+            project.limits.builds
+        ),
+        ("team", Some(100), Some(4))
+    );
     let steps = [
         json!({"run": {"command": "fetch", "user": "root", "timeout_secs": 300, "secrets": ["OTHER", "TOKEN"]}}),
         json!({"run": {"command": "make"}}),
@@ -58,7 +65,10 @@ fn every_statement_reaches_the_spec() {
     ]);
     assert_eq!(meaning(&spec), expected);
     assert_eq!(Vec::from_iter(spec.secrets()), ["OTHER", "TOKEN"]);
-    assert_eq!(spec.describe(spec.nodes[1].steps()[1].place), "main.aenv.kdl:14");
+    assert_eq!(
+        spec.describe(spec.nodes[1].steps()[1].place),
+        "main.aenv.kdl:14"
+    );
 }
 
 #[test]
@@ -74,8 +84,14 @@ fn a_spec_survives_the_network_and_is_checked_on_arrival() {
         spec.validate().unwrap_err()
     };
     assert_says(&damaged(|spec| spec.version += 1), &["same version"]);
-    assert_says(&damaged(|spec| spec.nodes[1].name = "../x".into()), &["not a valid name"]);
-    assert_says(&damaged(|spec| spec.nodes[2].name = "py".into()), &["declared twice"]);
+    assert_says(
+        &damaged(|spec| spec.nodes[1].name = "../x".into()),
+        &["not a valid name"],
+    );
+    assert_says(
+        &damaged(|spec| spec.nodes[2].name = "py".into()),
+        &["declared twice"],
+    );
 }
 
 #[test]
@@ -93,7 +109,10 @@ fn encodings_and_line_endings_mean_the_same() {
     ] {
         assert_eq!(folder.spec(bytes), clean);
     }
-    assert_says(&folder.errors(b"volume \"a\"\n// caf\xe9\n"), &["line 2 is not UTF-8", "0xE9"]);
+    assert_says(
+        &folder.errors(b"volume \"a\"\n// caf\xe9\n"),
+        &["line 2 is not UTF-8", "0xE9"],
+    );
 }
 
 #[test]
@@ -106,8 +125,14 @@ fn other_encodings_get_one_error_with_the_fix() {
         utf16("// é\n", u16::to_le_bytes),
         [utf16(&marked, u16::to_le_bytes), vec![b'a']].concat(),
         [utf16(&marked, u16::to_be_bytes), vec![0xd8, 0]].concat(),
-        marked.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
-        marked.chars().flat_map(|c| u32::from(c).to_be_bytes()).collect(),
+        marked
+            .chars()
+            .flat_map(|c| u32::from(c).to_le_bytes())
+            .collect(),
+        marked
+            .chars()
+            .flat_map(|c| u32::from(c).to_be_bytes())
+            .collect(),
         b"\xef\xbb\xbf// \xc3".to_vec(),
         b"\x1f\x8b\x08\x00".to_vec(),
     ] {
@@ -121,25 +146,55 @@ fn other_encodings_get_one_error_with_the_fix() {
 fn kdl_1_and_2_mean_the_same() {
     let folder = Folder::new();
     let one = "template \"a\" lazy=true { from debian=\"sid\"; run r#\"grep \"\\.\"\"#; write \"/f\" \"x\ny\\/\"; }";
-    let two =
-        "template a lazy=#true { from debian=sid; run #\"grep \"\\.\"\"#; write \"/f\" \"\"\"\n x\n y/\n \"\"\" }";
+    let two = "template a lazy=#true { from debian=sid; run #\"grep \"\\.\"\"#; write \"/f\" \"\"\"\n x\n y/\n \"\"\" }";
     assert_eq!(meaning(&folder.spec(one)), meaning(&folder.spec(two)));
 }
 
 #[test]
 fn sources() {
-    let folder = Folder::new().with("layout/index.json", "").with("a.tar", "").with("app/Dockerfile", "");
-    let source = |from: &str| match folder.spec(format!("template \"t\" {{ from {from} }}")).nodes.remove(0).body {
+    let folder = Folder::new()
+        .with("layout/index.json", "")
+        .with("a.tar", "")
+        .with("app/Dockerfile", "");
+    let source = |from: &str| match folder
+        .spec(format!("template \"t\" {{ from {from} }}"))
+        .nodes
+        .remove(0)
+        .body
+    {
         Body::Template(template) => template.source,
         other => panic!("{other:?}"),
     };
     let directory = folder.path("layout");
     let file = folder.path("a.tar");
-    assert_eq!(source("image=\"localhost:5000/a:1\""), Source::Image { reference: "localhost:5000/a:1".into() });
-    assert_eq!(source("image=\"oci:./layout\""), Source::OciLayout { directory: directory.clone(), tag: None });
-    assert_eq!(source("image=\"oci:app/../layout:v1\""), Source::OciLayout { directory, tag: Some("v1".into()) });
-    assert_eq!(source("image=\"oci-archive:a.tar\""), Source::OciArchive { file: file.clone() });
-    assert_eq!(source("image=\"docker-archive:a.tar\""), Source::DockerArchive { file });
+    assert_eq!(
+        source("image=\"localhost:5000/a:1\""),
+        Source::Image {
+            reference: "localhost:5000/a:1".into()
+        }
+    );
+    assert_eq!(
+        source("image=\"oci:./layout\""),
+        Source::OciLayout {
+            directory: directory.clone(),
+            tag: None
+        }
+    );
+    assert_eq!(
+        source("image=\"oci:app/../layout:v1\""),
+        Source::OciLayout {
+            directory,
+            tag: Some("v1".into())
+        }
+    );
+    assert_eq!(
+        source("image=\"oci-archive:a.tar\""),
+        Source::OciArchive { file: file.clone() }
+    );
+    assert_eq!(
+        source("image=\"docker-archive:a.tar\""),
+        Source::DockerArchive { file }
+    );
     assert_eq!(
         source("dockerfile=\"app/Dockerfile\" target=\"test\" { arg V=\"1\" }"),
         Source::Dockerfile {
@@ -156,9 +211,18 @@ fn variables_come_from_the_caller_or_their_default() {
     let folder = Folder::new();
     let text = "volume \"{{b}}\"\nvar \"a\" default=\"x\"\nvar \"b\" default=\"{{a}}-y\"";
     assert_eq!(names(&folder.spec(text)), ["x-y"]);
-    assert_eq!(names(&folder.load_with(text, &[("a", "z")]).spec.unwrap()), ["z-y"]);
-    let unknown = folder.load_with("var \"size\" default=1", &[("sise", "2")]).into_result().unwrap_err();
-    assert_says(&unknown.to_string(), &["--var sets `sise`", "did you mean `size`?"]);
+    assert_eq!(
+        names(&folder.load_with(text, &[("a", "z")]).spec.unwrap()),
+        ["z-y"]
+    );
+    let unknown = folder
+        .load_with("var \"size\" default=1", &[("sise", "2")])
+        .into_result()
+        .unwrap_err();
+    assert_says(
+        &unknown.to_string(),
+        &["--var sets `sise`", "did you mean `size`?"],
+    );
     let missing = folder.load("var \"a\"\nvolume \"{{a}}\"").diagnostics;
     assert_eq!(missing.0.len(), 1, "{missing}");
     assert_says(&missing.to_string(), &["--var a="]);
@@ -184,7 +248,10 @@ fn includes_have_their_own_paths_and_count_once() {
 
 #[test]
 fn a_failed_load_still_tells_what_to_watch() {
-    let folder = Folder::new().with("repo/a", "").with("broken.kdl", "{").with("tasks/a/x", "");
+    let folder = Folder::new()
+        .with("repo/a", "")
+        .with("broken.kdl", "{")
+        .with("tasks/a/x", "");
     let loaded = folder.load(
         r#"project "team"
            include "broken.kdl"
@@ -192,11 +259,26 @@ fn a_failed_load_still_tells_what_to_watch() {
            each "task" dirs="tasks" { volume "{{task.name}}" }
            template "t" { from debian="sid"; copy "repo" "/r"; copy "absent" "/a" }"#,
     );
-    assert_eq!((loaded.spec, loaded.project.as_deref()), (None, Some("team")));
-    let files = ["absent", "broken.kdl", "main.aenv.kdl", "missing.csv", "tasks/a/task.toml"];
-    assert_eq!(Vec::from_iter(loaded.watched.files), files.map(|name| folder.path(name)));
+    assert_eq!(
+        (loaded.spec, loaded.project.as_deref()),
+        (None, Some("team"))
+    );
+    let files = [
+        "absent",
+        "broken.kdl",
+        "main.aenv.kdl",
+        "missing.csv",
+        "tasks/a/task.toml",
+    ];
+    assert_eq!(
+        Vec::from_iter(loaded.watched.files),
+        files.map(|name| folder.path(name))
+    );
     assert_eq!(Vec::from_iter(loaded.watched.trees), [folder.path("repo")]);
-    assert_eq!(Vec::from_iter(loaded.watched.listings), [folder.path("tasks")]);
+    assert_eq!(
+        Vec::from_iter(loaded.watched.listings),
+        [folder.path("tasks")]
+    );
 }
 
 #[test]

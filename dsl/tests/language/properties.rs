@@ -63,14 +63,16 @@ const FRAGMENTS: &[&str] = &[
 ];
 
 fn damaged(text: &'static str) -> impl Strategy<Value = String> {
-    prop::collection::vec((any::<Index>(), 0..6usize, select(FRAGMENTS)), 1..4).prop_map(move |edits| {
-        let mut text = text.to_owned();
-        for (at, removed, inserted) in edits {
-            let start = text.floor_char_boundary(at.index(text.len() + 1));
-            text.replace_range(start..text.floor_char_boundary(start + removed), inserted);
-        }
-        text
-    })
+    prop::collection::vec((any::<Index>(), 0..6usize, select(FRAGMENTS)), 1..4).prop_map(
+        move |edits| {
+            let mut text = text.to_owned();
+            for (at, removed, inserted) in edits {
+                let start = text.floor_char_boundary(at.index(text.len() + 1));
+                text.replace_range(start..text.floor_char_boundary(start + removed), inserted);
+            }
+            text
+        },
+    )
 }
 
 fn arbitrary_source() -> impl Strategy<Value = String> {

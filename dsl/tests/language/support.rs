@@ -28,7 +28,10 @@ impl Folder {
 
     pub fn load_with(&self, content: impl AsRef<[u8]>, vars: &[(&str, &str)]) -> Loaded {
         self.write("main.aenv.kdl", content);
-        let vars: BTreeMap<_, _> = vars.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let vars: BTreeMap<_, _> = vars
+            .iter()
+            .map(|(name, value)| (name.to_string(), value.to_string()))
+            .collect();
         aenv_dsl::load(&self.path("main.aenv.kdl"), &vars)
     }
 
@@ -46,7 +49,10 @@ impl Folder {
     /// What the user would read.
     #[track_caller]
     pub fn errors(&self, content: impl AsRef<[u8]>) -> String {
-        self.load(content).into_result().expect_err("the file was accepted").to_string()
+        self.load(content)
+            .into_result()
+            .expect_err("the file was accepted")
+            .to_string()
     }
 }
 

@@ -13,5 +13,7 @@ pub fn name(text: &str) -> Result<String, String> {
 }
 
 pub fn sandbox_id(text: &str) -> Result<String, String> {
-    text.parse::<aenv_node_api::SandboxId>().map(String::from).map_err(|error| error.message)
+    text.parse::<aenv_node_api::SandboxId>()
+        .map(String::from)
+        .map_err(|error| error.message)
 }

@@ -52,20 +52,30 @@ impl Auth {
         let api = Api::connect(settings).await?;
         match self {
             Self::Create { json } => {
-                let project = settings.project.as_deref().context("say whose key it is: --project NAME")?;
+                let project = settings
+                    .project
+                    .as_deref()
+                    .context("say whose key it is: --project NAME")?;
                 print_new_key(create_key(&api, project).await?, json)?;
             }
-            Self::Rotate { id, json } => {
-                print_new_key(api.post("/aenv/v1/keys/{}/rotate", &[&id], &json!({})).await?, json)?
-            }
+            Self::Rotate { id, json } => print_new_key(
+                api.post("/aenv/v1/keys/{}/rotate", &[&id], &json!({}))
+                    .await?,
+                json,
+            )?,
             Self::Revoke { id } => api.delete("/aenv/v1/keys/{}", &[&id]).await?,
             Self::Ls { json } => {
                 let keys: Vec<Key> = api.get("/aenv/v1/keys", &[]).await?;
                 if json {
                     output::json(&keys)?;
                 } else {
-                    let cells =
-                        |key: Key| [key.id, key.project.unwrap_or("(all)".to_owned()), output::age(key.created_at)];
+                    let cells = |key: Key| {
+                        [
+                            key.id,
+                            key.project.unwrap_or("(all)".to_owned()),
+                            output::age(key.created_at),
+                        ]
+                    };
                     output::table(["ID", "PROJECT", "AGE"], keys.into_iter().map(cells));
                 }
             }
@@ -75,7 +85,14 @@ impl Auth {
 }
 
 async fn create_key(api: &Api, project: &str) -> Result<Key> {
-    api.post("/aenv/v1/keys", &[], &NewKey { project: project.to_owned() }).await
+    api.post(
+        "/aenv/v1/keys",
+        &[],
+        &NewKey {
+            project: project.to_owned(),
+        },
+    )
+    .await
 }
 
 fn print_new_key(key: Key, json: bool) -> Result<()> {
@@ -83,7 +100,10 @@ fn print_new_key(key: Key, json: bool) -> Result<()> {
         return output::json(&key);
     }
     out!("{}", key.key.context("the server sent no key")?);
-    note!("That is the key {}. Keep it: the server does not show it again.", key.id);
+    note!(
+        "That is the key {}. Keep it: the server does not show it again.",
+        key.id
+    );
     Ok(())
 }
 
@@ -99,7 +119,10 @@ impl Shell {
     fn export(self, name: &str, value: &str) -> String {
         match self {
             Self::Sh => format!("export {name}='{}'", value.replace('\'', r"'\''")),
-            Self::Fish => format!("set -gx {name} '{}';", value.replace('\\', r"\\").replace('\'', r"\'")),
+            Self::Fish => format!(
+                "set -gx {name} '{}';",
+                value.replace('\\', r"\\").replace('\'', r"\'")
+            ),
         }
     }
 }
@@ -140,13 +163,21 @@ impl Env {
             ("E2B_API_URL", api.url()),
             ("E2B_SANDBOX_URL", api.url()),
             ("E2B_VOLUME_API_URL", api.url()),
-            ("E2B_DOMAIN", &settings.domain.clone().unwrap_or(domain_of(&api.url().parse()?))),
+            (
+                "E2B_DOMAIN",
+                &settings
+                    .domain
+                    .clone()
+                    .unwrap_or(domain_of(&api.url().parse()?)),
+            ),
             ("E2B_MAX_CONNECTIONS", SDK_CONNECTIONS),
         ];
         if self.json {
             output::json(&std::collections::BTreeMap::from(variables))?;
         } else {
-            variables.iter().for_each(|(name, value)| out!("{}", self.shell.export(name, value)));
+            variables
+                .iter()
+                .for_each(|(name, value)| out!("{}", self.shell.export(name, value)));
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -154,8 +185,13 @@ impl Env {
 
 /// Every name under `localhost` is loopback too, which makes `<port>-<id>.localhost` work.
 fn domain_of(url: &Url) -> String {
-    let host = if is_loopback(url) { "localhost" } else { url.host_str().unwrap_or_default() };
-    url.port().map_or(host.to_owned(), |port| format!("{host}:{port}"))
+    let host = if is_loopback(url) {
+        "localhost"
+    } else {
+        url.host_str().unwrap_or_default()
+    };
+    url.port()
+        .map_or(host.to_owned(), |port| format!("{host}:{port}"))
 }
 
 #[cfg(test)]
@@ -164,7 +200,10 @@ mod tests {
     fn an_exported_value_stays_text() {
         let value = "it's $(echo run) `echo run` \"\\\n;";
         let script = super::Shell::Sh.export("VALUE", value) + "; printf %s \"$VALUE\"";
-        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+        let output = std::process::Command::new("sh")
+            .args(["-c", &script])
+            .output()
+            .unwrap();
         assert_eq!(String::from_utf8(output.stdout).unwrap(), value);
     }
 }

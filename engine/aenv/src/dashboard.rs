@@ -19,7 +19,9 @@ impl Dashboard {
         let api = Api::connect(settings).await?;
         let status: Status = api.get("/aenv/v1/status", &[]).await?;
         let mut link = Url::parse(&format!("{}/dashboard/", api.url()))?;
-        link.query_pairs_mut().append_pair("key", api.key()).append_pair("project", &status.project);
+        link.query_pairs_mut()
+            .append_pair("key", api.key())
+            .append_pair("project", &status.project);
         // A browser sends no fragment, so the key reaches no log.
         let fragment = link.query().map(str::to_owned);
         link.set_query(None);

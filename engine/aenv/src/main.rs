@@ -188,7 +188,9 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Auth(verb) => block_on(verb.run(&settings()?)),
         Verb::Project(verb) => block_on(verb.run(&settings()?)),
         Verb::Env(verb) => block_on(verb.run(&settings()?)),
-        Verb::Man { folder } => Ok(clap_mangen::generate_to(command(), folder).map(|()| ExitCode::SUCCESS)?),
+        Verb::Man { folder } => {
+            Ok(clap_mangen::generate_to(command(), folder).map(|()| ExitCode::SUCCESS)?)
+        }
         Verb::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command(), "aenv", &mut script);
@@ -206,7 +208,10 @@ fn block_on_all_cores(verb: impl Future<Output = Result<ExitCode>>) -> Result<Ex
     run_on(tokio::runtime::Builder::new_multi_thread(), verb)
 }
 
-fn run_on(mut builder: tokio::runtime::Builder, verb: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+fn run_on(
+    mut builder: tokio::runtime::Builder,
+    verb: impl Future<Output = Result<ExitCode>>,
+) -> Result<ExitCode> {
     let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(verb);
     // A read of standard input may never end.
@@ -224,18 +229,33 @@ mod tests {
     #[test]
     fn the_manual_has_every_verb_and_flag() {
         fn check(command: &clap::Command, manual: &str) {
-            for flag in command.get_arguments().filter(|flag| !flag.is_hide_set()).filter_map(|flag| flag.get_long()) {
-                assert!(manual.contains(&format!("--{flag}")), "docs/cli.md lacks --{flag}");
+            for flag in command
+                .get_arguments()
+                .filter(|flag| !flag.is_hide_set())
+                .filter_map(|flag| flag.get_long())
+            {
+                assert!(
+                    manual.contains(&format!("--{flag}")),
+                    "docs/cli.md lacks --{flag}"
+                );
             }
             for verb in command.get_subcommands().filter(|verb| !verb.is_hide_set()) {
                 let name = verb.get_name();
-                let path =
-                    if command.get_name() == "aenv" { name.into() } else { format!("{} {name}", command.get_name()) };
-                assert!(manual.contains(&format!("`{path}")), "docs/cli.md lacks `{path}`");
+                let path = if command.get_name() == "aenv" {
+                    name.into()
+                } else {
+                    format!("{} {name}", command.get_name())
+                };
+                assert!(
+                    manual.contains(&format!("`{path}")),
+                    "docs/cli.md lacks `{path}`"
+                );
                 check(verb, manual);
             }
         }
-        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md")).unwrap();
+        let manual =
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/cli.md"))
+                .unwrap();
         check(&super::command(), &manual);
     }
 }

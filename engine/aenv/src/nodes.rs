@@ -30,10 +30,15 @@ pub enum Node {
 impl Node {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         // Starting a server here would do no good, and this may be a node's home.
-        anyhow::ensure!(settings.url.is_some(), "only a cluster has nodes: set AENV_URL to one of its gateways");
+        anyhow::ensure!(
+            settings.url.is_some(),
+            "only a cluster has nodes: set AENV_URL to one of its gateways"
+        );
         let api = Api::connect(settings).await?;
         match self {
-            Self::Ls { json: true } => output::json(&api.get::<Vec<NodeRow>>("/aenv/v1/nodes", &[]).await?)?,
+            Self::Ls { json: true } => {
+                output::json(&api.get::<Vec<NodeRow>>("/aenv/v1/nodes", &[]).await?)?
+            }
             Self::Ls { json: false } => {
                 let cells = |node: NodeRow| {
                     let memory = format!("{}/{} MiB", node.used_mib, node.memory_mib);
@@ -55,7 +60,8 @@ impl Node {
             Self::Drain { name } => {
                 let Drained { moved, left } = api.post(DRAIN, &[&name], &json!({})).await?;
                 out!("Took {} off {name}.", output::count(moved, "sandbox"));
-                left.iter().for_each(|line| note!("still there: {}", output::plain(line)));
+                left.iter()
+                    .for_each(|line| note!("still there: {}", output::plain(line)));
                 return Ok(output::exit_code(left.is_empty()));
             }
             Self::Undrain { name } => api.delete(DRAIN, &[&name]).await?,

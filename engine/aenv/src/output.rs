@@ -29,7 +29,9 @@ pub fn write(bytes: &[u8]) {
     let mut stdout = std::io::stdout().lock();
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Ok(()) => {}
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(128 + libc::SIGPIPE),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            std::process::exit(128 + libc::SIGPIPE)
+        }
         Err(error) => {
             note!("error: cannot write the output: {error}");
             std::process::exit(1)
@@ -47,7 +49,11 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 }
 
 pub fn exit_code(success: bool) -> ExitCode {
-    if success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if success {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 /// Whether the stream is a terminal that can redraw lines.
@@ -69,7 +75,11 @@ pub enum Colour {
 
 impl Colour {
     pub fn paint(self, text: &str, enabled: bool) -> String {
-        if enabled { format!("\x1b[{}m{text}\x1b[0m", self as u8) } else { text.to_owned() }
+        if enabled {
+            format!("\x1b[{}m{text}\x1b[0m", self as u8)
+        } else {
+            text.to_owned()
+        }
     }
 }
 
@@ -83,8 +93,15 @@ pub fn report(error: &anyhow::Error) {
     match error.downcast_ref::<Diagnostics>() {
         Some(found) => diagnostics(found),
         None => {
-            let lines: Vec<String> = format!("{error:#}").lines().map(|line| plain(line).into_owned()).collect();
-            note!("{} {}", Colour::Red.paint("error:", has_colour(&std::io::stderr())), lines.join("\n"));
+            let lines: Vec<String> = format!("{error:#}")
+                .lines()
+                .map(|line| plain(line).into_owned())
+                .collect();
+            note!(
+                "{} {}",
+                Colour::Red.paint("error:", has_colour(&std::io::stderr())),
+                lines.join("\n")
+            );
         }
     }
 }
@@ -129,13 +146,27 @@ pub fn age(since: chrono::DateTime<chrono::Utc>) -> String {
 
 /// Prints aligned columns under a header.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-    let rows = rows.into_iter().map(|row| row.map(|cell| plain(&cell).into_owned()));
-    let rows: Vec<[String; N]> = std::iter::once(header.map(str::to_owned)).chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(130);
+    let rows = rows
+        .into_iter()
+        .map(|row| row.map(|cell| plain(&cell).into_owned()));
+    let rows: Vec<[String; N]> = std::iter::once(header.map(str::to_owned))
+        .chain(rows)
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+            .min(130)
+    };
     let widths: [usize; N] = std::array::from_fn(width);
     let mut text = String::new();
     for row in &rows {
-        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let line: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
         text.extend([line.trim_end(), "\n"]);
     }
     write(text.as_bytes());
@@ -145,6 +176,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 mod tests {
     #[test]
     fn a_guests_text_cannot_steer_the_terminal() {
-        assert_eq!(super::plain("\x1b[1;31mred\x1b[0m\rover\x1b]0;title\x07\u{9b}é"), "red over ]0;title  é");
+        assert_eq!(
+            super::plain("\x1b[1;31mred\x1b[0m\rover\x1b]0;title\x07\u{9b}é"),
+            "red over ]0;title  é"
+        );
     }
 }

@@ -64,13 +64,25 @@ impl Project {
         match self {
             Self::Show { json } => {
                 let project: ProjectInfo = api.get("/aenv/v1/project", &[]).await?;
-                if json { output::json(&project)? } else { print(&project) }
+                if json {
+                    output::json(&project)?
+                } else {
+                    print(&project)
+                }
             }
             Self::Grant(flags) => flags.send(&api, settings, "/aenv/v1/project/grant").await?,
-            Self::Revoke(flags) => flags.send(&api, settings, "/aenv/v1/project/revoke").await?,
+            Self::Revoke(flags) => {
+                flags
+                    .send(&api, settings, "/aenv/v1/project/revoke")
+                    .await?
+            }
             Self::Login { registry, username } => {
-                let login = NewLogin { username, password: read_password()? };
-                api.send(api.request(Method::PUT, LOGIN, &[&registry]).json(&login)).await?;
+                let login = NewLogin {
+                    username,
+                    password: read_password()?,
+                };
+                api.send(api.request(Method::PUT, LOGIN, &[&registry]).json(&login))
+                    .await?;
             }
             Self::Logout { registry } => api.delete(LOGIN, &[&registry]).await?,
         }
@@ -80,9 +92,22 @@ impl Project {
 
 impl GrantFlags {
     async fn send(self, api: &Api, settings: &Settings, route: &str) -> Result<()> {
-        ensure!(settings.project.is_some(), "say whose grants they are: --project NAME");
-        let Self { host_port, private_range, server_logins, dockerfiles } = self;
-        let grants = Grants { host_ports: host_port, private_ranges: private_range, server_logins, dockerfiles };
+        ensure!(
+            settings.project.is_some(),
+            "say whose grants they are: --project NAME"
+        );
+        let Self {
+            host_port,
+            private_range,
+            server_logins,
+            dockerfiles,
+        } = self;
+        let grants = Grants {
+            host_ports: host_port,
+            private_ranges: private_range,
+            server_logins,
+            dockerfiles,
+        };
         print(&api.post(route, &[], &grants).await?);
         Ok(())
     }
@@ -91,21 +116,44 @@ impl GrantFlags {
 /// Never from an argument, which other users of the host could see.
 fn read_password() -> Result<String> {
     let input = std::io::stdin();
-    ensure!(!input.is_terminal(), "pipe the password in, as in: printenv TOKEN | aenv project login …");
+    ensure!(
+        !input.is_terminal(),
+        "pipe the password in, as in: printenv TOKEN | aenv project login …"
+    );
     let text = std::io::read_to_string(input).context("cannot read the password")?;
     Ok(text.trim_end_matches(['\r', '\n']).to_owned())
 }
 
-fn print(ProjectInfo { name, limits, grants, logins }: &ProjectInfo) {
-    let limit = |limit: Option<u32>| limit.map_or("no limit".to_owned(), |limit| format!("at most {limit}"));
-    let list = |items: Vec<String>| if items.is_empty() { "none".to_owned() } else { items.join(", ") };
+fn print(
+    ProjectInfo {
+        name,
+        limits,
+        grants,
+        logins,
+    }: &ProjectInfo,
+) {
+    let limit = |limit: Option<u32>| {
+        limit.map_or("no limit".to_owned(), |limit| format!("at most {limit}"))
+    };
+    let list = |items: Vec<String>| {
+        if items.is_empty() {
+            "none".to_owned()
+        } else {
+            items.join(", ")
+        }
+    };
     let granted = |is_granted| if is_granted { "granted" } else { "not granted" }.to_owned();
-    let logins = logins.iter().map(|login| format!("{} at {}", login.username, login.registry));
+    let logins = logins
+        .iter()
+        .map(|login| format!("{} at {}", login.username, login.registry));
     for (label, value) in [
         ("project", name.clone()),
         ("sandboxes", limit(limits.sandboxes)),
         ("builds", limit(limits.builds)),
-        ("host ports", list(grants.host_ports.iter().map(u16::to_string).collect())),
+        (
+            "host ports",
+            list(grants.host_ports.iter().map(u16::to_string).collect()),
+        ),
         ("private ranges", list(grants.private_ranges.clone())),
         ("server's logins", granted(grants.server_logins)),
         ("Dockerfiles", granted(grants.dockerfiles)),

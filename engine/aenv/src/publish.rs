@@ -24,7 +24,10 @@ pub struct Publish {
 
 impl Publish {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        let published: Published = Api::connect(settings).await?.post(ROUTE, &[&self.name], &()).await?;
+        let published: Published = Api::connect(settings)
+            .await?
+            .post(ROUTE, &[&self.name], &())
+            .await?;
         if self.json {
             output::json(&published)?;
         } else {
@@ -43,7 +46,10 @@ pub struct Unpublish {
 
 impl Unpublish {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        Api::connect(settings).await?.delete(ROUTE, &[&self.name]).await?;
+        Api::connect(settings)
+            .await?
+            .delete(ROUTE, &[&self.name])
+            .await?;
         Ok(ExitCode::SUCCESS)
     }
 }

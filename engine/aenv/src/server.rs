@@ -32,21 +32,50 @@ impl Status {
             output::json(&document)?;
             return Ok(ExitCode::SUCCESS);
         }
-        out!("Server     {} (aenv {}, pid {})", api.url(), status.version, status.pid);
-        out!("Backend    {}: {}", status.backend, output::plain(&status.backend_reason));
+        out!(
+            "Server     {} (aenv {}, pid {})",
+            api.url(),
+            status.version,
+            status.pid
+        );
+        out!(
+            "Backend    {}: {}",
+            status.backend,
+            output::plain(&status.backend_reason)
+        );
         out!("Project    {}", status.project);
-        out!("Sandboxes  {} running, {} paused", status.running, status.paused);
+        out!(
+            "Sandboxes  {} running, {} paused",
+            status.running,
+            status.paused
+        );
         if !status.pools.is_empty() {
             let cells = |pool: native::PoolStatus| {
-                let claimed = pool.max.map_or(pool.claimed.to_string(), |max| format!("{}/{max}", pool.claimed));
-                [pool.name, format!("{}/{}", pool.ready, pool.warm), claimed, pool.error.unwrap_or_default()]
+                let claimed = pool.max.map_or(pool.claimed.to_string(), |max| {
+                    format!("{}/{max}", pool.claimed)
+                });
+                [
+                    pool.name,
+                    format!("{}/{}", pool.ready, pool.warm),
+                    claimed,
+                    pool.error.unwrap_or_default(),
+                ]
             };
             out!("");
-            output::table(["POOL", "READY", "CLAIMED", "ERROR"], status.pools.into_iter().map(cells));
+            output::table(
+                ["POOL", "READY", "CLAIMED", "ERROR"],
+                status.pools.into_iter().map(cells),
+            );
         }
         if !status.spares.is_empty() {
             out!("");
-            output::table(["WARMED", "READY"], status.spares.into_iter().map(|it| [it.name, it.ready.to_string()]));
+            output::table(
+                ["WARMED", "READY"],
+                status
+                    .spares
+                    .into_iter()
+                    .map(|it| [it.name, it.ready.to_string()]),
+            );
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -91,10 +120,17 @@ impl Shutdown {
                 .await
                 .map_or(true, |it| it.status().is_server_error()),
         };
-        wait_until(&format!("the server (pid {}) has not ended", stopped.pid), is_gone).await?;
+        wait_until(
+            &format!("the server (pid {}) has not ended", stopped.pid),
+            is_gone,
+        )
+        .await?;
         match stopped.paused {
             0 => note!("The server has stopped."),
-            paused => note!("The server has stopped, with {} paused.", output::count(paused, "sandbox")),
+            paused => note!(
+                "The server has stopped, with {} paused.",
+                output::count(paused, "sandbox")
+            ),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -103,7 +139,11 @@ impl Shutdown {
 async fn wait_until(complaint: &str, mut is_done: impl AsyncFnMut() -> bool) -> Result<()> {
     let deadline = Instant::now() + EXIT_TIMEOUT;
     while !is_done().await {
-        ensure!(Instant::now() < deadline, "{complaint} after {} s: see its log", EXIT_TIMEOUT.as_secs());
+        ensure!(
+            Instant::now() < deadline,
+            "{complaint} after {} s: see its log",
+            EXIT_TIMEOUT.as_secs()
+        );
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     Ok(())
@@ -118,7 +158,10 @@ pub struct Gc {
 
 impl Gc {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        let collected: Collected = Api::connect(settings).await?.post("/aenv/v1/gc", &[], &json!({})).await?;
+        let collected: Collected = Api::connect(settings)
+            .await?
+            .post("/aenv/v1/gc", &[], &json!({}))
+            .await?;
         if self.json {
             output::json(&collected)?;
         } else {
@@ -148,7 +191,11 @@ impl Verify {
             return output::json(&verified).map(|()| exit_code);
         }
         for damaged in &verified.damaged {
-            out!("{} {}", output::plain(&damaged.path), output::plain(&damaged.problem));
+            out!(
+                "{} {}",
+                output::plain(&damaged.path),
+                output::plain(&damaged.problem)
+            );
             for (label, users) in [("names", &damaged.names), ("sandboxes", &damaged.sandboxes)] {
                 if !users.is_empty() {
                     out!("  {label}: {}", output::plain(&users.join(", ")));
@@ -159,7 +206,9 @@ impl Verify {
         match verified.damaged.len() {
             0 => out!("Read {checked}, and found no damage."),
             damaged => {
-                out!("Read {checked}, and found {damaged} damaged. `aenv apply` builds again what a file declares.")
+                out!(
+                    "Read {checked}, and found {damaged} damaged. `aenv apply` builds again what a file declares."
+                )
             }
         }
         Ok(exit_code)

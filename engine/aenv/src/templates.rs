@@ -35,12 +35,31 @@ struct NewTemplate {
 }
 
 impl NewTemplate {
-    async fn make(self, settings: &Settings, source: Source, default_name: &str, refresh: bool) -> Result<ExitCode> {
+    async fn make(
+        self,
+        settings: &Settings,
+        source: Source,
+        default_name: &str,
+        refresh: bool,
+    ) -> Result<ExitCode> {
         let name = self.name.as_deref().unwrap_or(default_name);
         aenv_dsl::check_name(name).map_err(|why| anyhow!("{why}. Choose one with --name"))?;
-        let machine = Machine { cpus: self.cpus, memory_mib: self.memory, disk_mib: self.disk, isolation: None };
+        let machine = Machine {
+            cpus: self.cpus,
+            memory_mib: self.memory,
+            disk_mib: self.disk,
+            isolation: None,
+        };
         let spec = aenv_graph::client::single(name, source, machine);
-        let prepared = files::prepare(spec, Options { unowned: true, refresh, ..Options::default() }).await?;
+        let prepared = files::prepare(
+            spec,
+            Options {
+                unowned: true,
+                refresh,
+                ..Options::default()
+            },
+        )
+        .await?;
         let api = Api::connect(settings).await?;
         let code = files::apply_until_interrupted(&api, prepared, None, self.reporting).await?;
         if code == ExitCode::SUCCESS && !self.reporting.json {
@@ -62,11 +81,15 @@ impl Pull {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let source = image_source(&self.image)?;
         let name = match &source {
-            Source::OciLayout { directory: path, .. }
-            | Source::OciArchive { file: path }
-            | Source::DockerArchive { file: path } => {
-                path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+            Source::OciLayout {
+                directory: path, ..
             }
+            | Source::OciArchive { file: path }
+            | Source::DockerArchive { file: path } => path
+                .file_stem()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned(),
             _ => self
                 .image
                 .rsplit('/')
@@ -84,7 +107,16 @@ fn image_source(image: &str) -> Result<Source> {
     const FILE: &str = "var \"image\"\ntemplate \"it\" { from image=\"{{image}}\" }";
     let vars = BTreeMap::from([("image".to_owned(), image.to_owned())]);
     let spec = aenv_dsl::load_text(FILE, Path::new("<command line>"), &vars).into_result();
-    let spec = spec.map_err(|errors| anyhow!(errors.0.iter().map(|it| it.message()).collect::<Vec<_>>().join("; ")))?;
+    let spec = spec.map_err(|errors| {
+        anyhow!(
+            errors
+                .0
+                .iter()
+                .map(|it| it.message())
+                .collect::<Vec<_>>()
+                .join("; ")
+        )
+    })?;
     match spec.nodes.into_iter().next().map(|node| node.body) {
         Some(Body::Template(template)) => Ok(template.source),
         _ => bail!("{image:?} is not an image"),
@@ -111,13 +143,28 @@ pub struct Build {
 
 impl Build {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        let find = |path: &Path| path.canonicalize().with_context(|| format!("cannot read {}", path.display()));
+        let find = |path: &Path| {
+            path.canonicalize()
+                .with_context(|| format!("cannot read {}", path.display()))
+        };
         let context = find(&self.context)?;
-        ensure!(context.is_dir(), "{} is not a folder: name a Dockerfile with --file", self.context.display());
+        ensure!(
+            context.is_dir(),
+            "{} is not a folder: name a Dockerfile with --file",
+            self.context.display()
+        );
         let dockerfile = find(&self.file.unwrap_or_else(|| self.context.join("Dockerfile")))?;
-        let name = context.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let source =
-            Source::Dockerfile { dockerfile, context, args: self.args.into_iter().collect(), target: self.target };
+        let name = context
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        let source = Source::Dockerfile {
+            dockerfile,
+            context,
+            args: self.args.into_iter().collect(),
+            target: self.target,
+        };
         self.template.make(settings, source, &name, false).await
     }
 }
@@ -149,9 +196,18 @@ impl Template {
                     output::json(&rows)?;
                 } else {
                     let cells = |row: NameRow| {
-                        [row.name, row.kind, row.status, output::age(row.updated_at), row.file.unwrap_or_default()]
+                        [
+                            row.name,
+                            row.kind,
+                            row.status,
+                            output::age(row.updated_at),
+                            row.file.unwrap_or_default(),
+                        ]
                     };
-                    output::table(["NAME", "KIND", "STATUS", "AGE", "FILE"], rows.into_iter().map(cells));
+                    output::table(
+                        ["NAME", "KIND", "STATUS", "AGE", "FILE"],
+                        rows.into_iter().map(cells),
+                    );
                 }
                 Ok(ExitCode::SUCCESS)
             }
@@ -159,7 +215,10 @@ impl Template {
                 let mut succeeded = true;
                 for name in names {
                     let removed = api.delete("/templates/{}", &[&name]).await;
-                    succeeded &= removed.inspect(|()| out!("{name}")).inspect_err(output::report).is_ok();
+                    succeeded &= removed
+                        .inspect(|()| out!("{name}"))
+                        .inspect_err(output::report)
+                        .is_ok();
                 }
                 Ok(output::exit_code(succeeded))
             }
@@ -191,25 +250,47 @@ impl Warm {
         let mut names = Vec::new();
         for name in self.names {
             if name == "-" {
-                let text =
-                    std::io::read_to_string(std::io::stdin()).context("cannot read names from standard input")?;
-                let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
+                let text = std::io::read_to_string(std::io::stdin())
+                    .context("cannot read names from standard input")?;
+                let lines = text
+                    .lines()
+                    .map(|line| line.trim_start_matches('\u{feff}').trim());
                 names.extend(lines.filter(|line| !line.is_empty()).map(str::to_owned));
             } else {
                 names.push(name);
             }
         }
         let asked = names.len();
-        let request = native::Warm { names, count: self.count, ttl: self.ttl, detach: self.detach };
-        let warmed: Vec<Warmed> = Api::connect(settings).await?.post("/aenv/v1/warm", &[], &request).await?;
+        let request = native::Warm {
+            names,
+            count: self.count,
+            ttl: self.ttl,
+            detach: self.detach,
+        };
+        let warmed: Vec<Warmed> = Api::connect(settings)
+            .await?
+            .post("/aenv/v1/warm", &[], &request)
+            .await?;
         if self.json {
             output::json(&warmed)?;
         } else if self.detach {
-            note!("Warming {}: `aenv status` shows what is ready.", output::count(asked, "name"));
+            note!(
+                "Warming {}: `aenv status` shows what is ready.",
+                output::count(asked, "name")
+            );
         } else {
-            output::table(["NAME", "READY"], warmed.iter().map(|it| [it.name.clone(), it.ready.to_string()]));
+            output::table(
+                ["NAME", "READY"],
+                warmed
+                    .iter()
+                    .map(|it| [it.name.clone(), it.ready.to_string()]),
+            );
         }
-        let errors = warmed.iter().filter_map(|it| Some(anyhow!("{}: {}", it.name, it.error.as_ref()?)));
-        Ok(output::exit_code(errors.inspect(output::report).count() == 0))
+        let errors = warmed
+            .iter()
+            .filter_map(|it| Some(anyhow!("{}: {}", it.name, it.error.as_ref()?)));
+        Ok(output::exit_code(
+            errors.inspect(output::report).count() == 0,
+        ))
     }
 }

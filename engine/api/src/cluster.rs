@@ -61,18 +61,26 @@ pub(crate) async fn hold_back_new_work(app: &App, method: &http::Method, path: &
 }
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(nodes)).routes(routes!(drain, undrain))
+    OpenApiRouter::new()
+        .routes(routes!(nodes))
+        .routes(routes!(drain, undrain))
 }
 
 impl Server {
     fn cluster(&self) -> ApiResult<&Arc<dyn Cluster>> {
-        let alone = || ApiError::bad_request("this server is one host, not a cluster: set AENV_URL to a gateway");
+        let alone = || {
+            ApiError::bad_request(
+                "this server is one host, not a cluster: set AENV_URL to a gateway",
+            )
+        };
         self.config.cluster.as_ref().ok_or_else(alone)
     }
 
     pub(crate) fn refuse_in_cluster(&self, instead: &str) -> ApiResult<()> {
         match self.config.cluster {
-            Some(_) => Err(ApiError::bad_request(format!("this is a cluster: {instead}"))),
+            Some(_) => Err(ApiError::bad_request(format!(
+                "this is a cluster: {instead}"
+            ))),
             None => Ok(()),
         }
     }
@@ -89,7 +97,11 @@ async fn nodes(_: Admin, State(app): State<App>) -> ApiResult<Json<Vec<NodeRow>>
     post, path = "/aenv/v1/nodes/{name}/drain", tag = "admin", params(("name" = String, Path)),
     responses((status = 200, body = Drained))
 )]
-async fn drain(_: Admin, State(app): State<App>, Path(name): Path<String>) -> ApiResult<Json<Drained>> {
+async fn drain(
+    _: Admin,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> ApiResult<Json<Drained>> {
     Ok(Json(app.cluster()?.drain(&app.control, &name).await?))
 }
 
@@ -98,7 +110,11 @@ async fn drain(_: Admin, State(app): State<App>, Path(name): Path<String>) -> Ap
     delete, path = "/aenv/v1/nodes/{name}/drain", tag = "admin", params(("name" = String, Path)),
     responses((status = 204))
 )]
-async fn undrain(_: Admin, State(app): State<App>, Path(name): Path<String>) -> ApiResult<StatusCode> {
+async fn undrain(
+    _: Admin,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> ApiResult<StatusCode> {
     app.cluster()?.undrain(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -23,7 +23,10 @@ pub(crate) struct ApiError {
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self {
+            status,
+            message: message.into(),
+        }
     }
 
     pub(crate) fn bad_request(message: impl Into<String>) -> Self {
@@ -39,7 +42,10 @@ impl ApiError {
     }
 
     pub(crate) fn body(self) -> ErrorBody {
-        ErrorBody { code: self.status.as_u16(), message: self.message }
+        ErrorBody {
+            code: self.status.as_u16(),
+            message: self.message,
+        }
     }
 }
 
@@ -69,9 +75,13 @@ impl IntoResponse for ApiError {
         let mut response = (status, axum::Json(self.body())).into_response();
         if matches!(
             status,
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT
+            StatusCode::TOO_MANY_REQUESTS
+                | StatusCode::SERVICE_UNAVAILABLE
+                | StatusCode::GATEWAY_TIMEOUT
         ) {
-            response.headers_mut().insert(http::header::RETRY_AFTER, 1.into());
+            response
+                .headers_mut()
+                .insert(http::header::RETRY_AFTER, 1.into());
         }
         response
     }

@@ -52,16 +52,29 @@ impl<S: Sync> FromRequestParts<S> for Caller {
         let bearer = || text(&parts.headers, "authorization")?.strip_prefix("Bearer ");
         let key = text(&parts.headers, API_KEY)
             .or_else(bearer)
-            .ok_or_else(|| ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one"))?;
-        let invalid = || ApiError::unauthorized("this API key is not valid: `aenv env` prints one that is");
-        let principal = app(parts)?.control.keys.authenticate(key).ok_or_else(invalid)?;
+            .ok_or_else(|| {
+                ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one")
+            })?;
+        let invalid =
+            || ApiError::unauthorized("this API key is not valid: `aenv env` prints one that is");
+        let principal = app(parts)?
+            .control
+            .keys
+            .authenticate(key)
+            .ok_or_else(invalid)?;
         let project = match &principal {
             Principal::Admin => Project::default(),
             Principal::Project(project) => project.clone(),
         };
         let caller = Self { project, principal };
-        let named = parts.headers.get(PROJECT_HEADER).map(|value| String::from_utf8_lossy(value.as_bytes()));
-        Ok(Self { project: caller.select(named.as_deref())?, ..caller })
+        let named = parts
+            .headers
+            .get(PROJECT_HEADER)
+            .map(|value| String::from_utf8_lossy(value.as_bytes()));
+        Ok(Self {
+            project: caller.select(named.as_deref())?,
+            ..caller
+        })
     }
 }
 
@@ -72,8 +85,13 @@ impl<S: Sync> FromRequestParts<S> for Admin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
-        let admin = Caller::from_request_parts(parts, state).await?.authority().is_admin();
-        admin.then_some(Self).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "this needs the administrator's key"))
+        let admin = Caller::from_request_parts(parts, state)
+            .await?
+            .authority()
+            .is_admin();
+        admin.then_some(Self).ok_or_else(|| {
+            ApiError::new(StatusCode::FORBIDDEN, "this needs the administrator's key")
+        })
     }
 }
 
@@ -84,8 +102,13 @@ impl<S: Sync> FromRequestParts<S> for Origin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
-        let forwarded = text(&parts.headers, "x-forwarded-proto").filter(|scheme| *scheme == "https");
-        Ok(Self(format!("{}://{}", forwarded.unwrap_or(app(parts)?.scheme()), host(parts)?)))
+        let forwarded =
+            text(&parts.headers, "x-forwarded-proto").filter(|scheme| *scheme == "https");
+        Ok(Self(format!(
+            "{}://{}",
+            forwarded.unwrap_or(app(parts)?.scheme()),
+            host(parts)?
+        )))
     }
 }
 
@@ -102,11 +125,16 @@ impl<S: Sync> FromRequestParts<S> for Domain {
         let host = host(parts)?;
         // An address has no subdomains, but every name under `localhost` is the loopback.
         let address = host.host().trim_matches(['[', ']']).parse::<IpAddr>();
-        Ok(Self(match (address.is_ok_and(|address| address.is_loopback()), host.port_u16()) {
-            (true, Some(port)) => format!("localhost:{port}"),
-            (true, None) => "localhost".into(),
-            (false, _) => host.to_string(),
-        }))
+        Ok(Self(
+            match (
+                address.is_ok_and(|address| address.is_loopback()),
+                host.port_u16(),
+            ) {
+                (true, Some(port)) => format!("localhost:{port}"),
+                (true, None) => "localhost".into(),
+                (false, _) => host.to_string(),
+            },
+        ))
     }
 }
 
@@ -118,9 +146,12 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Json<T> {
 
     async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
         let body = Bytes::from_request(request, state).await;
-        let body = body.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
+        let body =
+            body.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
         let parsed = axum::Json::from_bytes(if body.is_empty() { b"{}" } else { &body });
-        parsed.map(|json| Self(json.0)).map_err(|rejection| ApiError::bad_request(rejection.body_text()))
+        parsed
+            .map(|json| Self(json.0))
+            .map_err(|rejection| ApiError::bad_request(rejection.body_text()))
     }
 }
 
@@ -137,7 +168,9 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
         let parsed = axum::extract::Query::try_from_uri(&parts.uri);
-        parsed.map(|query| Self(query.0)).map_err(|rejection| ApiError::bad_request(rejection.body_text()))
+        parsed
+            .map(|query| Self(query.0))
+            .map_err(|rejection| ApiError::bad_request(rejection.body_text()))
     }
 }
 
@@ -148,7 +181,9 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let parsed = axum::extract::Path::from_request_parts(parts, state).await;
-        parsed.map(|path| Self(path.0)).map_err(|rejection| ApiError::bad_request(rejection.body_text()))
+        parsed
+            .map(|path| Self(path.0))
+            .map_err(|rejection| ApiError::bad_request(rejection.body_text()))
     }
 }
 
@@ -160,7 +195,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let Path(text) = Path::<String>::from_request_parts(parts, state).await?;
-        text.parse().map(Self).map_err(|_| ApiError::not_found(format!("sandbox {text:?} was not found")))
+        text.parse()
+            .map(Self)
+            .map_err(|_| ApiError::not_found(format!("sandbox {text:?} was not found")))
     }
 }
 
@@ -174,6 +211,11 @@ fn host(parts: &Parts) -> ApiResult<Authority> {
 }
 
 fn app(parts: &Parts) -> ApiResult<&App> {
-    let missing = || ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request did not come through the server");
+    let missing = || {
+        ApiError::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "the request did not come through the server",
+        )
+    };
     parts.extensions.get().ok_or_else(missing)
 }

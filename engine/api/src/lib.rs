@@ -54,7 +54,9 @@ pub async fn serve(
     config: Config,
     terminate: impl Future<Output = ()>,
 ) -> anyhow::Result<Exit> {
-    Ok(Api::new(control, graph, config).serve(listener, terminate).await)
+    Ok(Api::new(control, graph, config)
+        .serve(listener, terminate)
+        .await)
 }
 
 /// A server that is past everything that can keep it from starting, and so may be announced to clients.
@@ -73,7 +75,10 @@ impl Api {
             shut_down: OnceCell::new(),
             shutting_down: CancellationToken::new(),
         });
-        Self { router: router::router(&app, graph), app }
+        Self {
+            router: router::router(&app, graph),
+            app,
+        }
     }
 
     /// Serves until a client asks for a shutdown or `terminate` completes. Either way control has stopped on return.
@@ -101,7 +106,11 @@ impl Api {
 }
 
 /// The proxy looks first, because a sandbox has paths such as `/health` too.
-async fn dispatch(app: App, router: axum::Router, mut request: axum::extract::Request) -> axum::response::Response {
+async fn dispatch(
+    app: App,
+    router: axum::Router,
+    mut request: axum::extract::Request,
+) -> axum::response::Response {
     let site = proxy::Site::of(app.config.domain.as_deref(), &request);
     if let Some(route) = proxy::route(app.config.domain.as_deref(), &mut request) {
         return site.confine(proxy::forward(&app, route, request).await);
@@ -127,7 +136,9 @@ impl Server {
     /// Pauses every sandbox, once however many ask.
     async fn shut_down(&self) -> &ShutDown {
         self.shutting_down.cancel();
-        self.shut_down.get_or_init(|| self.control.sandboxes.shut_down()).await
+        self.shut_down
+            .get_or_init(|| self.control.sandboxes.shut_down())
+            .await
     }
 
     fn scheme(&self) -> &'static str {

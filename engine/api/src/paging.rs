@@ -39,29 +39,47 @@ pub(crate) fn length(limit: Option<u32>) -> ApiResult<usize> {
 
 /// The key of the last item on the page before.
 pub(crate) fn cursor<K: DeserializeOwned>(next_token: Option<&str>) -> ApiResult<Option<K>> {
-    let Some(token) = next_token.filter(|token| !token.is_empty()) else { return Ok(None) };
-    let last = BASE64_URL_SAFE_NO_PAD.decode(token).ok().and_then(|json| serde_json::from_slice(&json).ok());
-    last.map(Some).ok_or_else(|| ApiError::bad_request("nextToken is not one that this list gave"))
+    let Some(token) = next_token.filter(|token| !token.is_empty()) else {
+        return Ok(None);
+    };
+    let last = BASE64_URL_SAFE_NO_PAD
+        .decode(token)
+        .ok()
+        .and_then(|json| serde_json::from_slice(&json).ok());
+    last.map(Some)
+        .ok_or_else(|| ApiError::bad_request("nextToken is not one that this list gave"))
 }
 
 /// A page from the front of `items`, which are in order. There is a next page if any are left over.
-pub(crate) fn cut<T, K: Serialize>(mut items: Vec<T>, key: impl Fn(&T) -> K, limit: usize) -> Page<T> {
+pub(crate) fn cut<T, K: Serialize>(
+    mut items: Vec<T>,
+    key: impl Fn(&T) -> K,
+    limit: usize,
+) -> Page<T> {
     let last = (items.len() > limit).then(|| key(&items[limit - 1]));
-    let next_token =
-        last.and_then(|last| serde_json::to_vec(&last).ok()).map(|json| BASE64_URL_SAFE_NO_PAD.encode(json));
+    let next_token = last
+        .and_then(|last| serde_json::to_vec(&last).ok())
+        .map(|json| BASE64_URL_SAFE_NO_PAD.encode(json));
     items.truncate(limit);
     Page { items, next_token }
 }
 
 impl<T> Page<T> {
     pub(crate) fn map<U>(self, convert: impl FnMut(T) -> U) -> Page<U> {
-        Page { items: self.items.into_iter().map(convert).collect(), next_token: self.next_token }
+        Page {
+            items: self.items.into_iter().map(convert).collect(),
+            next_token: self.next_token,
+        }
     }
 }
 
 impl<T: Serialize> IntoResponse for Page<T> {
     fn into_response(self) -> Response {
-        (self.next_token.map(|token| [("x-next-token", token)]), axum::Json(self.items)).into_response()
+        (
+            self.next_token.map(|token| [("x-next-token", token)]),
+            axum::Json(self.items),
+        )
+            .into_response()
     }
 }
 

@@ -57,7 +57,9 @@ pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
             let handle = handle.clone();
             let closing = closing.child_token();
             connections.spawn(async move {
-                let Some(tls) = tls else { return converse(stream, handle, closing).await };
+                let Some(tls) = tls else {
+                    return converse(stream, handle, closing).await;
+                };
                 if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
                     converse(stream, handle, closing).await;
                 }
@@ -80,22 +82,43 @@ async fn converse<F: Future<Output = Response> + Send + 'static>(
     handle: impl Fn(Request<Body>) -> F,
     closing: CancellationToken,
 ) {
-    let linger = |body: Incoming| if body.is_end_stream() { Body::empty() } else { Body::new(Lingering(Some(body))) };
+    let linger = |body: Incoming| {
+        if body.is_end_stream() {
+            Body::empty()
+        } else {
+            Body::new(Lingering(Some(body)))
+        }
+    };
     let service = service_fn(move |request: Request<Incoming>| {
-        let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
-        let answer = (headers.sum::<usize>() <= MOST_HEADER_BYTES).then(|| handle(request.map(linger)));
+        let headers = request
+            .headers()
+            .iter()
+            .map(|(name, value)| name.as_str().len() + value.len());
+        let answer =
+            (headers.sum::<usize>() <= MOST_HEADER_BYTES).then(|| handle(request.map(linger)));
         async {
             let Some(answer) = answer else {
-                let message = format!("a request's headers may have {MOST_HEADER_BYTES} bytes in all");
-                return Ok(ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message).into_response());
+                let message =
+                    format!("a request's headers may have {MOST_HEADER_BYTES} bytes in all");
+                return Ok(
+                    ApiError::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, message)
+                        .into_response(),
+                );
             };
             Ok::<_, Infallible>(answer.await)
         }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE);
-    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
-    if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+    let mut connection = pin!(
+        http.serve_connection(TokioIo::new(stream), service)
+            .with_upgrades()
+    );
+    if closing
+        .run_until_cancelled(connection.as_mut())
+        .await
+        .is_none()
+    {
         connection.as_mut().graceful_shutdown();
         let _ = timeout(LAST_ANSWERS, connection).await;
     }
@@ -109,8 +132,13 @@ impl http_body::Body for Lingering {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some(body) = &mut self.0 else { return Poll::Ready(None) };
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Some(body) = &mut self.0 else {
+            return Poll::Ready(None);
+        };
         let frame = ready!(Pin::new(body).poll_frame(context));
         if !matches!(frame, Some(Ok(_))) {
             self.0 = None;
@@ -123,7 +151,9 @@ impl http_body::Body for Lingering {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), Incoming::size_hint)
+        self.0
+            .as_ref()
+            .map_or(SizeHint::with_exact(0), Incoming::size_hint)
     }
 }
 
@@ -133,8 +163,12 @@ impl Drop for Lingering {
         if let Some(mut body) = unread
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime
-                .spawn(async move { timeout(LINGER, async { while let Some(Ok(_)) = body.frame().await {} }).await });
+            runtime.spawn(async move {
+                timeout(LINGER, async {
+                    while let Some(Ok(_)) = body.frame().await {}
+                })
+                .await
+            });
         }
     }
 }

@@ -14,7 +14,12 @@ impl Tls {
     /// Both are PEM files.
     pub fn load(certificate: &Path, key: &Path) -> Result<Self> {
         let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-        let chain = chain.with_context(|| format!("cannot read PEM certificates from {}", certificate.display()))?;
+        let chain = chain.with_context(|| {
+            format!(
+                "cannot read PEM certificates from {}",
+                certificate.display()
+            )
+        })?;
         let secret = PrivateKeyDer::from_pem_file(key)
             .with_context(|| format!("cannot read a PEM key from {}", key.display()))?;
         #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
@@ -24,7 +29,11 @@ impl Tls {
             .with_no_client_auth()
             .with_single_cert(chain, secret)
             .with_context(|| {
-                format!("{} and {} are not a certificate and its key", certificate.display(), key.display())
+                format!(
+                    "{} and {} are not a certificate and its key",
+                    certificate.display(),
+                    key.display()
+                )
             })?;
         Ok(Self(Arc::new(config)))
     }

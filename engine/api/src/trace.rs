@@ -9,8 +9,12 @@ use tracing::Instrument;
 const REQUEST_ID: &str = "x-request-id";
 
 pub(crate) async fn trace(request: Request, next: Next) -> Response {
-    let is_plain =
-        |id: &&str| (1..=64).contains(&id.len()) && id.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+    let is_plain = |id: &&str| {
+        (1..=64).contains(&id.len())
+            && id
+                .bytes()
+                .all(|it| it.is_ascii_alphanumeric() || it == b'-')
+    };
     let given = crate::extract::text(request.headers(), REQUEST_ID).filter(is_plain);
     let id = given.map_or_else(|| format!("{:016x}", rand::random::<u64>()), str::to_owned);
     // The query may hold a token, and the path only names and ids.
@@ -22,6 +26,8 @@ pub(crate) async fn trace(request: Request, next: Next) -> Response {
     if !is_probe {
         aenv_control::metrics::answered(response.status().as_u16());
     }
-    response.headers_mut().extend(HeaderValue::try_from(id).map(|id| (http::HeaderName::from_static(REQUEST_ID), id)));
+    response.headers_mut().extend(
+        HeaderValue::try_from(id).map(|id| (http::HeaderName::from_static(REQUEST_ID), id)),
+    );
     response
 }

@@ -25,7 +25,11 @@ pub enum Bare {
 
 impl Bare {
     /// Beside the running server. Unless `criu` names another, it runs the server's, with no holder.
-    pub async fn beside(setup: &Setup<'_>, criu: Option<&Path>, manifest: Manifest) -> Result<Self> {
+    pub async fn beside(
+        setup: &Setup<'_>,
+        criu: Option<&Path>,
+        manifest: Manifest,
+    ) -> Result<Self> {
         let layout = Layout(setup.home.clone());
         let parts = Parts::open(&layout.parts())?;
         let block = BlockClient::new(BlockConfig {
@@ -35,12 +39,21 @@ impl Bare {
             transport: setup.block_transport,
         });
         if manifest.backend == Some(BackendKind::Firecracker) {
-            return BareFirecracker::new(block, &parts, &manifest).await.map(Self::Firecracker);
+            return BareFirecracker::new(block, &parts, &manifest)
+                .await
+                .map(Self::Firecracker);
         }
         let criu = criu.map_or_else(setup.find_criu, |path| Criu::at(path.to_owned()))?;
-        BareCriu::new(criu, &setup.container_directory, parts, block, &setup.container_helper, manifest)
-            .await
-            .map(|bare| Self::Criu(Box::new(bare)))
+        BareCriu::new(
+            criu,
+            &setup.container_directory,
+            parts,
+            block,
+            &setup.container_helper,
+            manifest,
+        )
+        .await
+        .map(|bare| Self::Criu(Box::new(bare)))
     }
 
     pub fn name(&self) -> &'static str {
@@ -52,16 +65,26 @@ impl Bare {
 
     pub async fn restore(&self, count: u32) -> Result<Sample> {
         match self {
-            Self::Criu(bare) => time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await,
+            Self::Criu(bare) => {
+                time_restores(count, || bare.restore(), |it| it.dialer(), |it| it.kill()).await
+            }
             Self::Firecracker(bare) => {
-                time_restores(count, || bare.restore(), |it| Ok(it.dialer()), |it| it.kill()).await
+                time_restores(
+                    count,
+                    || bare.restore(),
+                    |it| Ok(it.dialer()),
+                    |it| it.kill(),
+                )
+                .await
             }
         }
     }
 
     /// It saves the processes alone, and does not wait for the disk.
     pub async fn dump(&self) -> Result<Sample> {
-        let Self::Criu(bare) = self else { bail!("only CRIU's dumps are timed") };
+        let Self::Criu(bare) = self else {
+            bail!("only CRIU's dumps are timed")
+        };
         let guest = bare.restore().await?;
         let sample = time_call(bare.dump(&guest)).await?;
         guest.kill().await.map(|()| sample)
@@ -79,7 +102,11 @@ async fn time_restores<G, R: Future<Output = Result<G>>, K: Future<Output = Resu
         link.attach(dialer(guest)?, &Default::default()).await?;
         run(&Client::new(link), COMMAND).await
     };
-    let restores = stream::iter(0..count).map(|_| restore()).buffer_unordered(aenv_node::parallelism());
+    let restores = stream::iter(0..count)
+        .map(|_| restore())
+        .buffer_unordered(aenv_node::parallelism());
     let (sample, guests) = time(restores.try_collect(), use_guest).await?;
-    try_join_all(guests.into_iter().map(kill)).await.map(|_| sample)
+    try_join_all(guests.into_iter().map(kill))
+        .await
+        .map(|_| sample)
 }

@@ -60,7 +60,9 @@ fn percentile(samples: &[Sample], part: impl Fn(&Sample) -> Duration, percent: u
     let mut times: Vec<_> = samples.iter().map(part).collect();
     times.sort();
     let rank = (times.len() * percent).div_ceil(100);
-    times.get(rank.saturating_sub(1)).map_or(0.0, |time| time.as_micros() as f64 / 1000.0)
+    times
+        .get(rank.saturating_sub(1))
+        .map_or(0.0, |time| time.as_micros() as f64 / 1000.0)
 }
 
 #[cfg(test)]
@@ -69,8 +71,19 @@ mod tests {
 
     #[test]
     fn a_ratio_is_of_medians() {
-        let sample = |millis| Sample { start: Duration::from_millis(millis), command: Duration::from_millis(1) };
-        let row = Row::new("start", &[89, 29, 19].map(sample), "floor", &[19, 9, 999].map(sample));
-        assert_eq!((row.median_ms, row.p99_ms, row.start_ms, row.ratio), (30.0, 90.0, 29.0, 1.5));
+        let sample = |millis| Sample {
+            start: Duration::from_millis(millis),
+            command: Duration::from_millis(1),
+        };
+        let row = Row::new(
+            "start",
+            &[89, 29, 19].map(sample),
+            "floor",
+            &[19, 9, 999].map(sample),
+        );
+        assert_eq!(
+            (row.median_ms, row.p99_ms, row.start_ms, row.ratio),
+            (30.0, 90.0, 29.0, 1.5)
+        );
     }
 }

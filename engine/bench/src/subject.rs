@@ -38,16 +38,24 @@ async fn change(sandbox: &Started, commands: &[&[&str]]) -> Result<()> {
     settle().await
 }
 
-async fn time_call_and_commands(call: impl Future<Output = Result<()>>, sandboxes: &[Started]) -> Result<Sample> {
+async fn time_call_and_commands(
+    call: impl Future<Output = Result<()>>,
+    sandboxes: &[Started],
+) -> Result<Sample> {
     let called = async { call.await.map(|()| sandboxes.iter().collect()) };
-    Ok(time(called, async |sandbox: &&Started| run_command(sandbox).await).await?.0)
+    Ok(time(called, async |sandbox: &&Started| {
+        run_command(sandbox).await
+    })
+    .await?
+    .0)
 }
 
 impl Subject<'_> {
     /// Builds a template, and gives a snapshot of it that the floor can restore.
     pub async fn add(&self, template: Template) -> Result<Manifest> {
         let earlier = self.memories().await?;
-        self.apply(&template.name(), &template.declaration()).await?;
+        self.apply(&template.name(), &template.declaration())
+            .await?;
         // The first start mounts the image, which the floor then shares.
         let first = self.start_one(template).await?;
         let earlier = if let Template::Idle = template {
@@ -60,14 +68,22 @@ impl Subject<'_> {
             earlier
         };
         self.server.delete(&first.id).await?;
-        let state = |manifest: &Manifest| manifest.memory.as_ref().map(|memory| memory.state.clone());
+        let state =
+            |manifest: &Manifest| manifest.memory.as_ref().map(|memory| memory.state.clone());
         let is_new = |manifest: &Manifest| earlier.iter().all(|old| state(old) != state(manifest));
-        self.memories().await?.into_iter().find(is_new).context("the template has no memory")
+        self.memories()
+            .await?
+            .into_iter()
+            .find(is_new)
+            .context("the template has no memory")
     }
 
     async fn memories(&self) -> Result<Vec<Manifest>> {
         let manifests = aenv_node::read_manifests(&Layout(self.home.to_owned()).journal()).await?;
-        Ok(manifests.into_iter().filter(|manifest| manifest.memory.is_some()).collect())
+        Ok(manifests
+            .into_iter()
+            .filter(|manifest| manifest.memory.is_some())
+            .collect())
     }
 
     async fn apply(&self, name: &str, text: &str) -> Result<()> {
@@ -77,16 +93,28 @@ impl Subject<'_> {
     }
 
     async fn status(&self) -> Result<Status> {
-        Ok(serde_json::from_slice(&self.server.get("/aenv/v1/status").await?)?)
+        Ok(serde_json::from_slice(
+            &self.server.get("/aenv/v1/status").await?,
+        )?)
     }
 
     pub async fn start_children(&self, source: &str, count: u32) -> Result<Vec<Started>> {
-        let request = Fork { source: source.into(), count: Some(count), ..Fork::default() };
-        let answer = self.server.post("/aenv/v1/fork", &[], serde_json::to_value(request)?).await?;
+        let request = Fork {
+            source: source.into(),
+            count: Some(count),
+            ..Fork::default()
+        };
+        let answer = self
+            .server
+            .post("/aenv/v1/fork", &[], serde_json::to_value(request)?)
+            .await?;
         let children: Vec<Child> = serde_json::from_slice(&answer)?;
         let started = |child: Child| {
             let id = child.id.with_context(|| child.error.unwrap_or_default())?;
-            Ok(Started { client: self.server.sandbox(&id, child.access_token.as_deref()), id })
+            Ok(Started {
+                client: self.server.sandbox(&id, child.access_token.as_deref()),
+                id,
+            })
         };
         children.into_iter().map(started).collect()
     }
@@ -96,41 +124,63 @@ impl Subject<'_> {
     }
 
     async fn call(&self, sandbox: &Started, verb: &str) -> Result<()> {
-        self.server.post(&format!("/sandboxes/{{}}/{verb}"), &[&sandbox.id], json!({})).await.map(drop)
+        self.server
+            .post(
+                &format!("/sandboxes/{{}}/{verb}"),
+                &[&sandbox.id],
+                json!({}),
+            )
+            .await
+            .map(drop)
     }
 
     async fn connect(&self, sandbox: &Started) -> Result<()> {
-        self.server.post("/aenv/v1/sandboxes/{}/connect", &[&sandbox.id], json!({})).await.map(drop)
+        self.server
+            .post("/aenv/v1/sandboxes/{}/connect", &[&sandbox.id], json!({}))
+            .await
+            .map(drop)
     }
 
     pub async fn delete_all(&self) -> Result<()> {
         self.server.delete_all().await
     }
 
-    async fn time_and_delete(&self, start: impl Future<Output = Result<Vec<Started>>>) -> Result<Sample> {
+    async fn time_and_delete(
+        &self,
+        start: impl Future<Output = Result<Vec<Started>>>,
+    ) -> Result<Sample> {
         let (sample, children) = time(start, run_command).await?;
-        try_join_all(children.iter().map(|child| self.server.delete(&child.id))).await.map(|_| sample)
+        try_join_all(children.iter().map(|child| self.server.delete(&child.id)))
+            .await
+            .map(|_| sample)
     }
 
     pub async fn fork(&self, template: Template, count: u32) -> Result<Sample> {
-        self.time_and_delete(self.start_children(&template.name(), count)).await
+        self.time_and_delete(self.start_children(&template.name(), count))
+            .await
     }
 
     pub async fn fork_running(&self, parent: &Started) -> Result<Sample> {
-        self.time_and_delete(self.start_children(&parent.id, 1)).await
+        self.time_and_delete(self.start_children(&parent.id, 1))
+            .await
     }
 
     pub async fn resume(&self) -> Result<Sample> {
         let paused = self.start_one(Template::SMALL).await?;
         self.call(&paused, "pause").await?;
         settle().await?;
-        self.time_and_delete(async { self.connect(&paused).await.map(|()| vec![paused]) }).await
+        self.time_and_delete(async { self.connect(&paused).await.map(|()| vec![paused]) })
+            .await
     }
 
     /// The changes are commands, which are not timed.
     pub async fn snapshot(&self, sandbox: &Started, changes: &[&[&str]]) -> Result<Sample> {
         change(sandbox, changes).await?;
-        time_call_and_commands(self.call(sandbox, "snapshots"), std::slice::from_ref(sandbox)).await
+        time_call_and_commands(
+            self.call(sandbox, "snapshots"),
+            std::slice::from_ref(sandbox),
+        )
+        .await
     }
 
     pub async fn pause(&self, sandbox: &Started, changes: &[&[&str]]) -> Result<Sample> {
@@ -143,13 +193,19 @@ impl Subject<'_> {
     pub async fn add_pool(&self, warm: u32) -> Result<Vec<Started>> {
         let name = Template::SMALL.name();
         let declaration = Template::SMALL.declaration();
-        self.apply(&name, &format!("{declaration}pool \"warm\" from=\"{name}\" warm={warm}\n")).await?;
+        self.apply(
+            &name,
+            &format!("{declaration}pool \"warm\" from=\"{name}\" warm={warm}\n"),
+        )
+        .await?;
         let running = self.start_children("warm", warm).await?;
         self.refilled().await.map(|()| running)
     }
 
     pub async fn claim(&self, count: u32) -> Result<Sample> {
-        let sample = self.time_and_delete(self.start_children("warm", count)).await?;
+        let sample = self
+            .time_and_delete(self.start_children("warm", count))
+            .await?;
         self.refilled().await.map(|()| sample)
     }
 
@@ -160,11 +216,19 @@ impl Subject<'_> {
 
     async fn refilled(&self) -> Result<()> {
         let wait = async {
-            while self.status().await?.pools.iter().any(|pool| pool.ready < pool.warm as usize) {
+            while self
+                .status()
+                .await?
+                .pools
+                .iter()
+                .any(|pool| pool.ready < pool.warm as usize)
+            {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
             Ok(())
         };
-        tokio::time::timeout(REFILL_TIMEOUT, wait).await.context("the pool did not refill")?
+        tokio::time::timeout(REFILL_TIMEOUT, wait)
+            .await
+            .context("the pool did not refill")?
     }
 }

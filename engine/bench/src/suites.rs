@@ -9,7 +9,9 @@ use crate::bare::Bare;
 use crate::peers::{Docker, Files, Gvisor};
 use crate::report::Row;
 use crate::subject::Subject;
-use crate::templates::{CHANGE_HEAP, CHANGE_LARGE_FILE, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES};
+use crate::templates::{
+    CHANGE_HEAP, CHANGE_LARGE_FILE, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES,
+};
 use crate::timing::{compare, repeat, run};
 use crate::{Server, Setup, note};
 
@@ -36,7 +38,13 @@ enum Suite {
 #[derive(Args)]
 pub struct Options {
     /// What to measure
-    #[arg(long = "suite", value_name = "NAME", value_enum, value_delimiter = ',', default_value = "floor")]
+    #[arg(
+        long = "suite",
+        value_name = "NAME",
+        value_enum,
+        value_delimiter = ',',
+        default_value = "floor"
+    )]
     suites: Vec<Suite>,
     /// How many times to take each fork, after one to warm up
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -60,13 +68,28 @@ struct Run<'a> {
 }
 
 /// The server must be the benchmark's own: all of its sandboxes are deleted.
-pub async fn measure(options: &Options, server: &dyn Server, setup: &Setup<'_>) -> Result<Vec<Row>> {
+pub async fn measure(
+    options: &Options,
+    server: &dyn Server,
+    setup: &Setup<'_>,
+) -> Result<Vec<Row>> {
     let suites = &options.suites;
-    let subject = Subject { server, home: &setup.home };
-    let run = Run { setup, options, subject, singles: options.rounds * SINGLES_A_ROUND };
+    let subject = Subject {
+        server,
+        home: &setup.home,
+    };
+    let run = Run {
+        setup,
+        options,
+        subject,
+        singles: options.rounds * SINGLES_A_ROUND,
+    };
     let bare = run.add(SMALL).await?;
     let mut rows = Vec::new();
-    for suite in Suite::value_variants().iter().filter(|suite| suites.contains(suite)) {
+    for suite in Suite::value_variants()
+        .iter()
+        .filter(|suite| suites.contains(suite))
+    {
         rows.extend(match suite {
             Suite::Floor => run.floor(&bare).await?,
             Suite::Heaps => run.heaps().await?,
@@ -85,7 +108,12 @@ pub async fn measure(options: &Options, server: &dyn Server, setup: &Setup<'_>) 
 
 impl Run<'_> {
     async fn add(&self, template: Template) -> Result<Bare> {
-        Bare::beside(self.setup, self.options.bare_criu.as_deref(), self.subject.add(template).await?).await
+        Bare::beside(
+            self.setup,
+            self.options.bare_criu.as_deref(),
+            self.subject.add(template).await?,
+        )
+        .await
     }
 
     async fn floor(&self, bare: &Bare) -> Result<Vec<Row>> {
@@ -97,10 +125,27 @@ impl Run<'_> {
         let one_idle = (bare.name(), async || bare_idle.restore(1).await);
         let many = (bare.name(), async || bare.restore(*forks).await);
         Ok(vec![
-            compare(("start", async || subject.fork(SMALL, 1).await), one, singles).await?,
-            compare(("start-idle", async || subject.fork(Template::Idle, 1).await), one_idle, singles).await?,
+            compare(
+                ("start", async || subject.fork(SMALL, 1).await),
+                one,
+                singles,
+            )
+            .await?,
+            compare(
+                ("start-idle", async || subject.fork(Template::Idle, 1).await),
+                one_idle,
+                singles,
+            )
+            .await?,
             compare(("resume", async || subject.resume().await), one, singles).await?,
-            compare((&format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await), many, *rounds).await?,
+            compare(
+                (&format!("fork-{forks}"), async || {
+                    subject.fork(SMALL, *forks).await
+                }),
+                many,
+                *rounds,
+            )
+            .await?,
         ])
     }
 
@@ -108,11 +153,27 @@ impl Run<'_> {
         let subject = &self.subject;
         let Options { rounds, forks, .. } = self.options;
         let running = subject.add_pool(*forks).await?;
-        let one = ("a command and a call", async || subject.call_and_commands(&running[..1]).await);
-        let many = (&*format!("{forks} commands and a call"), async || subject.call_and_commands(&running).await);
+        let one = ("a command and a call", async || {
+            subject.call_and_commands(&running[..1]).await
+        });
+        let many = (&*format!("{forks} commands and a call"), async || {
+            subject.call_and_commands(&running).await
+        });
         Ok(vec![
-            compare(("claim", async || subject.claim(1).await), one, self.singles).await?,
-            compare((&format!("claim-{forks}"), async || subject.claim(*forks).await), many, *rounds).await?,
+            compare(
+                ("claim", async || subject.claim(1).await),
+                one,
+                self.singles,
+            )
+            .await?,
+            compare(
+                (&format!("claim-{forks}"), async || {
+                    subject.claim(*forks).await
+                }),
+                many,
+                *rounds,
+            )
+            .await?,
         ])
     }
 
@@ -122,29 +183,68 @@ impl Run<'_> {
         let Options { rounds, forks, .. } = self.options;
         let bare_medium = self.add(MEDIUM).await?;
         let bare_large = self.add(LARGE).await?;
-        let fork_large = (&*format!("fork-{forks}-1GiB"), async || subject.fork(LARGE, *forks).await);
-        let fork_medium = (&*format!("fork-{forks}-256MiB"), async || subject.fork(MEDIUM, *forks).await);
-        let fork_small = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
+        let fork_large = (&*format!("fork-{forks}-1GiB"), async || {
+            subject.fork(LARGE, *forks).await
+        });
+        let fork_medium = (&*format!("fork-{forks}-256MiB"), async || {
+            subject.fork(MEDIUM, *forks).await
+        });
+        let fork_small = (&*format!("fork-{forks}"), async || {
+            subject.fork(SMALL, *forks).await
+        });
         let start_large = ("start-1GiB", async || subject.fork(LARGE, 1).await);
         let mut rows = vec![
             compare(fork_large, fork_small, *rounds).await?,
-            compare(fork_medium, (bare_medium.name(), async || bare_medium.restore(*forks).await), *rounds).await?,
-            compare(start_large, (bare_large.name(), async || bare_large.restore(1).await), *rounds).await?,
+            compare(
+                fork_medium,
+                (bare_medium.name(), async || {
+                    bare_medium.restore(*forks).await
+                }),
+                *rounds,
+            )
+            .await?,
+            compare(
+                start_large,
+                (bare_large.name(), async || bare_large.restore(1).await),
+                *rounds,
+            )
+            .await?,
         ];
 
         let large = subject.start_one(LARGE).await?;
         let small = subject.start_one(SMALL).await?;
         run(&large.client, WRITE_LARGE_FILE).await?;
         let changes = &[CHANGE_HEAP, CHANGE_LARGE_FILE];
-        let snapshot_large = ("snapshot-1GiB", async || subject.snapshot(&large, changes).await);
+        let snapshot_large = ("snapshot-1GiB", async || {
+            subject.snapshot(&large, changes).await
+        });
         let pause_large = ("pause-1GiB", async || subject.pause(&large, changes).await);
         rows.push(
-            compare(snapshot_large, ("snapshot", async || subject.snapshot(&small, changes).await), singles).await?,
+            compare(
+                snapshot_large,
+                ("snapshot", async || subject.snapshot(&small, changes).await),
+                singles,
+            )
+            .await?,
         );
         if let Bare::Criu(_) = bare_large {
-            rows.push(compare(snapshot_large, (bare_large.name(), async || bare_large.dump().await), *rounds).await?);
+            rows.push(
+                compare(
+                    snapshot_large,
+                    (bare_large.name(), async || bare_large.dump().await),
+                    *rounds,
+                )
+                .await?,
+            );
         }
-        rows.push(compare(pause_large, ("pause", async || subject.pause(&small, changes).await), singles).await?);
+        rows.push(
+            compare(
+                pause_large,
+                ("pause", async || subject.pause(&small, changes).await),
+                singles,
+            )
+            .await?,
+        );
         Ok(rows)
     }
 
@@ -153,14 +253,30 @@ impl Run<'_> {
         let Options { rounds, forks, .. } = self.options;
         let files = Files::export(subject, &self.setup.home).await?;
         let start = ("start", async || subject.fork(SMALL, 1).await);
-        let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
+        let fork = (&*format!("fork-{forks}"), async || {
+            subject.fork(SMALL, *forks).await
+        });
         let mut rows = Vec::new();
         match Docker::import(&files).await {
-            Ok(docker) => rows.push(compare(start, ("docker run", async || docker.run().await), self.singles).await?),
+            Ok(docker) => rows.push(
+                compare(
+                    start,
+                    ("docker run", async || docker.run().await),
+                    self.singles,
+                )
+                .await?,
+            ),
             Err(why) => note(&format!("Leaving out Docker: {why:#}")),
         }
         match Gvisor::checkpoint(&files).await {
-            Ok(gvisor) => rows.push(compare(fork, ("gVisor", async || gvisor.restore(*forks).await), *rounds).await?),
+            Ok(gvisor) => rows.push(
+                compare(
+                    fork,
+                    ("gVisor", async || gvisor.restore(*forks).await),
+                    *rounds,
+                )
+                .await?,
+            ),
             Err(why) => note(&format!("Leaving out gVisor: {why:#}")),
         }
         Ok(rows)
@@ -169,9 +285,18 @@ impl Run<'_> {
     async fn scale(&self) -> Result<Vec<Row>> {
         let subject = &self.subject;
         let singles = self.singles;
-        let Options { rounds, forks, crowd, .. } = self.options;
-        let fork = (&*format!("fork-{forks}"), async || subject.fork(SMALL, *forks).await);
-        let wider = (&*format!("fork-{}", 4 * forks), async || subject.fork(SMALL, 4 * forks).await);
+        let Options {
+            rounds,
+            forks,
+            crowd,
+            ..
+        } = self.options;
+        let fork = (&*format!("fork-{forks}"), async || {
+            subject.fork(SMALL, *forks).await
+        });
+        let wider = (&*format!("fork-{}", 4 * forks), async || {
+            subject.fork(SMALL, 4 * forks).await
+        });
         let widths = compare(wider, fork, *rounds).await?;
 
         note(&format!("Timing a start among {crowd}"));
@@ -181,7 +306,10 @@ impl Run<'_> {
         let crowded = repeat(&start, singles).await?;
         subject.delete_all().await?;
         alone.extend(repeat(&start, singles / 2).await?);
-        Ok(vec![widths, Row::new(&format!("start-among-{crowd}"), &crowded, "start", &alone)])
+        Ok(vec![
+            widths,
+            Row::new(&format!("start-among-{crowd}"), &crowded, "start", &alone),
+        ])
     }
 
     async fn snapshots(&self) -> Result<Vec<Row>> {
@@ -192,11 +320,25 @@ impl Run<'_> {
         let with_files = &sandboxes[2];
         run(&with_data.client, WRITE_LARGE_FILE).await?;
         run(&with_files.client, WRITE_MANY_FILES).await?;
-        let after_data = ("snapshot-after-1GiB", async || subject.snapshot(with_data, &[]).await);
-        let after_files = ("live-fork-after-200000-files", async || subject.fork_running(with_files).await);
+        let after_data = ("snapshot-after-1GiB", async || {
+            subject.snapshot(with_data, &[]).await
+        });
+        let after_files = ("live-fork-after-200000-files", async || {
+            subject.fork_running(with_files).await
+        });
         Ok(vec![
-            compare(after_data, ("snapshot", async || subject.snapshot(plain, &[]).await), self.singles).await?,
-            compare(after_files, ("live-fork", async || subject.fork_running(plain).await), self.singles).await?,
+            compare(
+                after_data,
+                ("snapshot", async || subject.snapshot(plain, &[]).await),
+                self.singles,
+            )
+            .await?,
+            compare(
+                after_files,
+                ("live-fork", async || subject.fork_running(plain).await),
+                self.singles,
+            )
+            .await?,
         ])
     }
 }

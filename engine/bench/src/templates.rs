@@ -17,10 +17,21 @@ const SERVER: &str = r#"
 "#;
 const SOURCE: &str = r#"from debian="bookworm" { packages "python3"; }"#;
 
-pub const CHANGE_HEAP: &[&str] =
-    &["bash", "-c", r"exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET / HTTP/1.0\r\n\r\n' >&3; grep -q 204 <&3"];
-pub const WRITE_LARGE_FILE: &[&str] = &["dd", "if=/dev/urandom", "of=/large", "bs=1M", "count=1024"];
-pub const CHANGE_LARGE_FILE: &[&str] = &["dd", "if=/dev/urandom", "of=/large", "bs=1", "count=1", "conv=notrunc"];
+pub const CHANGE_HEAP: &[&str] = &[
+    "bash",
+    "-c",
+    r"exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET / HTTP/1.0\r\n\r\n' >&3; grep -q 204 <&3",
+];
+pub const WRITE_LARGE_FILE: &[&str] =
+    &["dd", "if=/dev/urandom", "of=/large", "bs=1M", "count=1024"];
+pub const CHANGE_LARGE_FILE: &[&str] = &[
+    "dd",
+    "if=/dev/urandom",
+    "of=/large",
+    "bs=1",
+    "count=1",
+    "conv=notrunc",
+];
 pub const WRITE_MANY_FILES: &[&str] = &[
     "python3",
     "-c",
@@ -50,7 +61,9 @@ impl Template {
 
     pub fn declaration(self) -> String {
         let name = self.name();
-        let Self::Server(mib) = self else { return format!("template \"{name}\" {{ {SOURCE}; }}\n") };
+        let Self::Server(mib) = self else {
+            return format!("template \"{name}\" {{ {SOURCE}; }}\n");
+        };
         let memory_mib = (mib + 512).max(1024);
         format!(
             r#"template "{name}" {{

@@ -31,13 +31,22 @@ pub async fn time<C>(
     let children = start.await?;
     let start = began.elapsed();
     try_join_all(children.iter().map(|child| command(child))).await?;
-    Ok((Sample { start, command: began.elapsed() - start }, children))
+    Ok((
+        Sample {
+            start,
+            command: began.elapsed() - start,
+        },
+        children,
+    ))
 }
 
 /// For a call after which no command runs.
 pub async fn time_call(call: impl Future<Output = Result<()>>) -> Result<Sample> {
     let began = Instant::now();
-    call.await.map(|()| Sample { start: began.elapsed(), command: Duration::ZERO })
+    call.await.map(|()| Sample {
+        start: began.elapsed(),
+        command: Duration::ZERO,
+    })
 }
 
 /// Takes each in turn, after one of each to warm up.
@@ -50,10 +59,23 @@ pub async fn compare(
     let mut our_samples = Vec::new();
     let mut their_samples = Vec::new();
     for _ in 0..=samples {
-        our_samples.extend(repeat(&ours, 1).await.with_context(|| format!("timing {name}"))?);
-        their_samples.extend(repeat(&theirs, 1).await.with_context(|| format!("timing {baseline}"))?);
+        our_samples.extend(
+            repeat(&ours, 1)
+                .await
+                .with_context(|| format!("timing {name}"))?,
+        );
+        their_samples.extend(
+            repeat(&theirs, 1)
+                .await
+                .with_context(|| format!("timing {baseline}"))?,
+        );
     }
-    Ok(Row::new(name, &our_samples[1..], baseline, &their_samples[1..]))
+    Ok(Row::new(
+        name,
+        &our_samples[1..],
+        baseline,
+        &their_samples[1..],
+    ))
 }
 
 pub async fn repeat(take: &impl AsyncFn() -> Result<Sample>, count: u32) -> Result<Vec<Sample>> {
@@ -80,14 +102,28 @@ pub async fn settle() -> Result<()> {
 /// Of all processors together, since the boot.
 fn busy_seconds() -> Result<f64> {
     let text = std::fs::read_to_string("/proc/stat")?;
-    let hundredths = text.split_whitespace().skip(1).map_while(|count| count.parse::<f64>().ok());
+    let hundredths = text
+        .split_whitespace()
+        .skip(1)
+        .map_while(|count| count.parse::<f64>().ok());
     // The user's, at either priority, the kernel's, and that of interrupts.
-    Ok(hundredths.enumerate().filter(|(column, _)| matches!(column, 0..=2 | 5 | 6)).map(|(_, it)| it / 100.0).sum())
+    Ok(hundredths
+        .enumerate()
+        .filter(|(column, _)| matches!(column, 0..=2 | 5 | 6))
+        .map(|(_, it)| it / 100.0)
+        .sum())
 }
 
 pub async fn run(sandbox: &aenv_guest::Client, argv: &[&str]) -> Result<()> {
-    let output = sandbox.run(&aenv_guest::Command::argv(argv.iter().copied())).await?;
-    ensure!(output.exit.success(), "{argv:?} ended with {}: {}", output.exit, String::from_utf8_lossy(&output.stderr));
+    let output = sandbox
+        .run(&aenv_guest::Command::argv(argv.iter().copied()))
+        .await?;
+    ensure!(
+        output.exit.success(),
+        "{argv:?} ended with {}: {}",
+        output.exit,
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(())
 }
 

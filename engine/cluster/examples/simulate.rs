@@ -88,7 +88,8 @@ impl World {
         }
         let parent = self.running[self.random.random_range(0..self.running.len())];
         let snapshot = SnapshotId::random();
-        self.placement.add_copy(&snapshot, &image(parent.template), parent.node);
+        self.placement
+            .add_copy(&snapshot, &image(parent.template), parent.node);
         for _ in 0..FORK_COUNTS[self.random.random_range(0..FORK_COUNTS.len())] {
             self.start(&snapshot, parent.template);
         }
@@ -97,20 +98,32 @@ impl World {
 
     fn start(&mut self, snapshot: &SnapshotId, template: usize) {
         self.now += 1;
-        while let Some(Reverse((_, node, memory_mib))) = self.starting.peek().copied().filter(|it| it.0.0 <= self.now) {
+        while let Some(Reverse((_, node, memory_mib))) = self
+            .starting
+            .peek()
+            .copied()
+            .filter(|it| it.0.0 <= self.now)
+        {
             self.starting.pop();
             self.placement.end_start(node, memory_mib);
             self.placement.occupy(node, memory_mib);
         }
         if self.running.len() == SANDBOXES {
-            let ended = self.running.swap_remove(self.random.random_range(0..SANDBOXES));
+            let ended = self
+                .running
+                .swap_remove(self.random.random_range(0..SANDBOXES));
             self.placement.vacate(ended.node, size(ended.template));
         }
 
         let image = image(template);
         let memory_mib = size(template);
         let began = Instant::now();
-        let want = Want { memory_mib, snapshot: Some(snapshot), image: &image, ..Want::default() };
+        let want = Want {
+            memory_mib,
+            snapshot: Some(snapshot),
+            image: &image,
+            ..Want::default()
+        };
         let (node, locality) = self.placement.choose(want).expect("every node is open");
         self.placement.begin_start(node, memory_mib);
         self.placement.add_copy(snapshot, &image, node);
@@ -122,10 +135,19 @@ impl World {
         if locality != Locality::All {
             self.arrivals.insert(key.clone(), ends);
         }
-        let arrives = self.arrivals.get(&key).copied().filter(|arrives| *arrives > self.now);
+        let arrives = self
+            .arrivals
+            .get(&key)
+            .copied()
+            .filter(|arrives| *arrives > self.now);
         let is_fork = *snapshot != self.templates[template];
-        self.found[usize::from(is_fork)][if arrives.is_none() { 0 } else { (locality as usize).max(1) }] += 1;
-        self.starting.push(Reverse((ends.max(arrives.unwrap_or(0)), node, memory_mib)));
+        self.found[usize::from(is_fork)][if arrives.is_none() {
+            0
+        } else {
+            (locality as usize).max(1)
+        }] += 1;
+        self.starting
+            .push(Reverse((ends.max(arrives.unwrap_or(0)), node, memory_mib)));
         self.running.push(Sandbox { node, template });
     }
 
@@ -136,8 +158,13 @@ impl World {
         let found = std::mem::take(&mut self.found);
         let deciding = std::mem::take(&mut self.deciding);
         let starts: usize = found.iter().flatten().sum();
-        let loads: Vec<_> = (0..NODES).map(|node| 100 * self.placement.used_mib(node) / NODE_MIB).collect();
-        println!("{phase}: {starts} starts, {:.0} decisions a second", starts as f64 / deciding.as_secs_f64());
+        let loads: Vec<_> = (0..NODES)
+            .map(|node| 100 * self.placement.used_mib(node) / NODE_MIB)
+            .collect();
+        println!(
+            "{phase}: {starts} starts, {:.0} decisions a second",
+            starts as f64 / deciding.as_secs_f64()
+        );
         let both = [0, 1, 2].map(|locality| found[0][locality] + found[1][locality]);
         for (kind, found) in [("all", both), ("templates", found[0]), ("forks", found[1])] {
             let starts: usize = found.iter().sum();
@@ -148,12 +175,22 @@ impl World {
         }
         let least = loads.iter().min().unwrap_or(&0);
         let most = loads.iter().max().unwrap_or(&0);
-        println!("  {} sandboxes; memory declared on a node: {least}% to {most}%", self.running.len());
+        println!(
+            "  {} sandboxes; memory declared on a node: {least}% to {most}%",
+            self.running.len()
+        );
     }
 }
 
 fn main() {
-    println!("{NODES} nodes, {} build", if cfg!(debug_assertions) { "debug" } else { "release" });
+    println!(
+        "{NODES} nodes, {} build",
+        if cfg!(debug_assertions) {
+            "debug"
+        } else {
+            "release"
+        }
+    );
     let mut world = World::new();
     world.run("filling", SANDBOXES);
     world.run("steady", 2 * SANDBOXES);

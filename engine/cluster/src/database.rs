@@ -9,8 +9,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::Config;
 
-const MIGRATIONS: &[&str] =
-    &[include_str!("../migrations/0001_cluster.sql"), include_str!("../migrations/0002_published_layers.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/0001_cluster.sql"),
+    include_str!("../migrations/0002_published_layers.sql"),
+];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a scheduler's statement waits for a database that is away.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -41,7 +43,9 @@ pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
         last = why;
         sleep(Duration::from_millis(500)).await;
     };
-    aenv_control::Catalog::in_postgres(pool.clone()).migrate("cluster", MIGRATIONS).await?;
+    aenv_control::Catalog::in_postgres(pool.clone())
+        .migrate("cluster", MIGRATIONS)
+        .await?;
     let query = sqlx::query_as("SELECT secret, host(inet_client_addr()) FROM cluster_scheduler");
     let (secret, seen_from): (String, Option<String>) = query.fetch_one(&pool).await?;
     pool.close().await;
@@ -49,23 +53,34 @@ pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
         Some(address) => address.clone(),
         None if listening.ip().is_unspecified() => {
             let own = seen_from.and_then(|address| address.parse::<IpAddr>().ok());
-            SocketAddr::new(own.context("cannot tell this host's address: set --advertise")?, listening.port())
-                .to_string()
+            SocketAddr::new(
+                own.context("cannot tell this host's address: set --advertise")?,
+                listening.port(),
+            )
+            .to_string()
         }
         None => listening.to_string(),
     };
-    Ok(Greeting { secret, address, had_to_wait: !last.is_empty() })
+    Ok(Greeting {
+        secret,
+        address,
+        had_to_wait: !last.is_empty(),
+    })
 }
 
 pub async fn answers(config: &Config) -> bool {
-    Session::new(config).fetch(sqlx::query("SELECT 1")).await.is_ok()
+    Session::new(config)
+        .fetch(sqlx::query("SELECT 1"))
+        .await
+        .is_ok()
 }
 
 /// Whether the connection failed, and not the statement.
 pub fn is_outage(error: &sqlx::Error) -> bool {
     let code = error.as_database_error().and_then(|error| error.code());
     // PostgreSQL's classes for a broken connection, and for a server that is stopping or starting.
-    matches!(error, sqlx::Error::Io(_)) || code.is_some_and(|code| code.starts_with("08") || code.starts_with("57P0"))
+    matches!(error, sqlx::Error::Io(_))
+        || code.is_some_and(|code| code.starts_with("08") || code.starts_with("57P0"))
 }
 
 /// One connection, which is dropped when it fails or hangs. A pool would wait to learn whether it can be used again.
@@ -79,7 +94,11 @@ pub type Query<'a> = sqlx::query::Query<'a, sqlx::Any, sqlx::any::AnyArguments>;
 
 impl Session {
     pub fn new(config: &Config) -> Self {
-        Self { url: config.database.clone(), patience: config.lease / 4, connection: None }
+        Self {
+            url: config.database.clone(),
+            patience: config.lease / 4,
+            connection: None,
+        }
     }
 
     pub async fn fetch(&mut self, query: Query<'_>) -> Result<Option<sqlx::any::AnyRow>> {
@@ -90,9 +109,14 @@ impl Session {
                 Some(connection) => connection,
                 None => AnyConnection::connect(url).await?,
             };
-            query.fetch_optional(&mut connection).await.map(|row| (row, connection))
+            query
+                .fetch_optional(&mut connection)
+                .await
+                .map(|row| (row, connection))
         };
-        let (row, connection) = timeout(self.patience, attempt).await.context("the database does not answer")??;
+        let (row, connection) = timeout(self.patience, attempt)
+            .await
+            .context("the database does not answer")??;
         self.connection = Some(connection);
         Ok(row)
     }
@@ -100,11 +124,18 @@ impl Session {
 
 /// A pool for the scheduler of this epoch. Each connection holds a shared lock, and is made only while the epoch lasts.
 pub async fn fenced(url: &str, epoch: i64, connections: u32) -> Result<AnyPool> {
-    let options = aenv_control::catalog_options().max_connections(connections).acquire_timeout(LONGEST_OUTAGE);
+    let options = aenv_control::catalog_options()
+        .max_connections(connections)
+        .acquire_timeout(LONGEST_OUTAGE);
     let options = options.after_connect(move |connection, _| {
         Box::pin(async move {
-            connection.execute("SELECT 1 FROM pg_advisory_lock_shared(1634037366, 1)").await?;
-            sqlx::query("SELECT 1 FROM cluster_scheduler WHERE epoch = $1").bind(epoch).fetch_one(connection).await?;
+            connection
+                .execute("SELECT 1 FROM pg_advisory_lock_shared(1634037366, 1)")
+                .await?;
+            sqlx::query("SELECT 1 FROM cluster_scheduler WHERE epoch = $1")
+                .bind(epoch)
+                .fetch_one(connection)
+                .await?;
             Ok(())
         })
     });
@@ -117,7 +148,11 @@ pub async fn fence_out(url: &str) -> Result<()> {
         WHERE locktype = 'advisory' AND classid = 1634037366 AND objid = 1 AND objsubid = 2
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
     let mut connection = AnyConnection::connect(url).await?;
-    while sqlx::query_scalar::<_, i64>(END).fetch_one(&mut connection).await? > 0 {
+    while sqlx::query_scalar::<_, i64>(END)
+        .fetch_one(&mut connection)
+        .await?
+        > 0
+    {
         sleep(Duration::from_millis(20)).await;
     }
     Ok(connection.close().await?)

@@ -29,8 +29,7 @@ const LOCATE: &str = "SELECT sandbox.record, node.name, node.address, node.epoch
     FROM sandboxes AS sandbox JOIN cluster_sandboxes AS place USING (id)
     JOIN cluster_nodes AS node ON node.epoch = place.node_epoch
     WHERE id = $1 AND place.running AND NOT node.lost";
-const KEYS: &str =
-    "SELECT record FROM api_keys UNION ALL SELECT admin_key FROM cluster_scheduler WHERE admin_key IS NOT NULL";
+const KEYS: &str = "SELECT record FROM api_keys UNION ALL SELECT admin_key FROM cluster_scheduler WHERE admin_key IS NOT NULL";
 const CONNECTIONS: u32 = 8;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(200);
@@ -66,7 +65,9 @@ pub async fn serve(
         greeting = database::greet(&config, listener.local_addr()?) => greeting?,
         () = &mut terminate => return Ok(()),
     };
-    let options = aenv_control::catalog_options().max_connections(CONNECTIONS).test_before_acquire(false);
+    let options = aenv_control::catalog_options()
+        .max_connections(CONNECTIONS)
+        .test_before_acquire(false);
     let gateway = Arc::new(Gateway {
         database: options.connect_lazy(&config.database)?,
         secret: greeting.secret.try_into()?,
@@ -86,13 +87,16 @@ pub async fn serve(
 impl Gateway {
     async fn follow_scheduler(self: Arc<Self>, mut session: Session) {
         loop {
-            let row = session.fetch(sqlx::query("SELECT epoch, address FROM cluster_scheduler")).await;
+            let row = session
+                .fetch(sqlx::query("SELECT epoch, address FROM cluster_scheduler"))
+                .await;
             let had_database = self.has_database.swap(row.is_ok(), Ordering::Relaxed);
             if had_database && let Err(error) = &row {
                 tracing::warn!("cannot reach the database: {error}");
             }
             if row.is_err() {
-                self.has_scheduler.store(self.scheduler_answers().await, Ordering::Relaxed);
+                self.has_scheduler
+                    .store(self.scheduler_answers().await, Ordering::Relaxed);
             }
             if let Ok(Some(row)) = row
                 && let Ok(epoch) = row.try_get(0)
@@ -116,8 +120,16 @@ impl Gateway {
         let (epoch, peer) = self.scheduler.borrow().clone();
         let greet = async {
             let mut connection = peer?.connect().await.ok()?;
-            let probe = Request::get("/health").header(protocol::LEADER_ONLY, "1").body(Body::empty()).ok()?;
-            connection.ask(probe).await.ok()?.is_success().then_some((epoch, connection))
+            let probe = Request::get("/health")
+                .header(protocol::LEADER_ONLY, "1")
+                .body(Body::empty())
+                .ok()?;
+            connection
+                .ask(probe)
+                .await
+                .ok()?
+                .is_success()
+                .then_some((epoch, connection))
         };
         self.until_replaced(epoch, greet).await?
     }
@@ -157,15 +169,30 @@ impl Directory for Gateway {
     }
 
     async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Traffic>)> {
-        let query = sqlx::query_as(LOCATE).bind(id.as_str()).fetch_optional(&self.database);
-        let (record, name, address, epoch): (String, String, String, i64) = self.read(query).await??;
+        let query = sqlx::query_as(LOCATE)
+            .bind(id.as_str())
+            .fetch_optional(&self.database);
+        let (record, name, address, epoch): (String, String, String, i64) =
+            self.read(query).await??;
         let sandbox = serde_json::from_str(&record).ok()?;
         let mut nodes = self.nodes.lock();
         if nodes.len() > MOST_PEERS {
             nodes.clear();
         }
-        let peer = nodes.entry(address).or_insert_with_key(|address| Peer::new(address.clone())).clone();
-        Some((sandbox, Box::new(Remote { name, peer, secret: self.secret.clone(), epoch, scheduler: None })))
+        let peer = nodes
+            .entry(address)
+            .or_insert_with_key(|address| Peer::new(address.clone()))
+            .clone();
+        Some((
+            sandbox,
+            Box::new(Remote {
+                name,
+                peer,
+                secret: self.secret.clone(),
+                epoch,
+                scheduler: None,
+            }),
+        ))
     }
 
     async fn authenticate(&self, key: &str) -> Option<Principal> {
@@ -176,7 +203,10 @@ impl Directory for Gateway {
                 continue;
             };
             let mut known = self.keys.lock();
-            *known = records.iter().filter_map(|record| serde_json::from_str(record).ok()).collect();
+            *known = records
+                .iter()
+                .filter_map(|record| serde_json::from_str(record).ok())
+                .collect();
             return KeyInfo::authenticate(&known, key);
         }
         // Only a request whose sandbox was located just before the database went away comes here.
@@ -184,8 +214,13 @@ impl Directory for Gateway {
     }
 
     async fn scheduler_answers(&self) -> bool {
-        let reached = timeout(PROMPTLY, self.reach_scheduler()).await.ok().flatten();
-        reached.map(|(_, connection)| connection.give_back()).is_some()
+        let reached = timeout(PROMPTLY, self.reach_scheduler())
+            .await
+            .ok()
+            .flatten();
+        reached
+            .map(|(_, connection)| connection.give_back())
+            .is_some()
     }
 
     async fn pass(&self, request: Request<Body>) -> Result<Response<Body>, Unanswered> {
@@ -197,8 +232,11 @@ impl Directory for Gateway {
                 }
             }
         };
-        let absent = |_| Unanswered::NotSent("no scheduler answers: start one, or see its log".into());
-        let (epoch, connection) = timeout(self.lease + TAKEOVER, reach).await.map_err(absent)?;
+        let absent =
+            |_| Unanswered::NotSent("no scheduler answers: start one, or see its log".into());
+        let (epoch, connection) = timeout(self.lease + TAKEOVER, reach)
+            .await
+            .map_err(absent)?;
         let why = match self.until_replaced(epoch, connection.send(request)).await {
             Some(Ok(response)) => return Ok(response),
             Some(Err(error)) => error.to_string(),
@@ -212,7 +250,11 @@ impl Directory for Gateway {
 
 #[async_trait]
 impl Traffic for Remote {
-    async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> aenv_model::Result<Response<Body>> {
+    async fn envd(
+        &self,
+        sandbox: SandboxId,
+        request: Request<Body>,
+    ) -> aenv_model::Result<Response<Body>> {
         Ok(self.relay("envd", sandbox.as_str(), request).await?)
     }
 

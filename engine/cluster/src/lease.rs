@@ -28,7 +28,9 @@ pub fn hold(
         let mut was_answered = true;
         loop {
             let asked = Instant::now();
-            let answer = session.fetch(sqlx::query(renew).bind(lease.as_secs_f64()).bind(epoch)).await;
+            let answer = session
+                .fetch(sqlx::query(renew).bind(lease.as_secs_f64()).bind(epoch))
+                .await;
             match (&answer, was_answered) {
                 (Err(error), true) => tracing::warn!("cannot reach the database: {error}"),
                 (Ok(_), false) => tracing::info!("the database is back"),

@@ -47,7 +47,10 @@ pub async fn dial(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
 
 impl Peer {
     pub fn new(address: String) -> Arc<Self> {
-        Arc::new(Self { address, idle: Mutex::default() })
+        Arc::new(Self {
+            address,
+            idle: Mutex::default(),
+        })
     }
 
     pub async fn connect(self: &Arc<Self>) -> io::Result<PeerConnection> {
@@ -57,12 +60,20 @@ impl Peer {
             idle.pop()
         };
         if let Some((_, sender)) = kept {
-            return Ok(PeerConnection { peer: self.clone(), sender });
+            return Ok(PeerConnection {
+                peer: self.clone(),
+                sender,
+            });
         }
         let stream = dial(&self.address).await?;
-        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+        let (sender, connection) = http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(io::Error::other)?;
         tokio::spawn(connection.with_upgrades());
-        Ok(PeerConnection { peer: self.clone(), sender })
+        Ok(PeerConnection {
+            peer: self.clone(),
+            sender,
+        })
     }
 }
 

@@ -83,15 +83,20 @@ impl Placement {
 
     pub fn set_platform(&mut self, node: NodeIndex, platform: Option<Platform>) {
         self.nodes[node].platform = platform.map(|platform| {
-            self.platforms.iter().position(|known| *known == platform).unwrap_or_else(|| {
-                self.platforms.push(platform);
-                self.platforms.len() - 1
-            })
+            self.platforms
+                .iter()
+                .position(|known| *known == platform)
+                .unwrap_or_else(|| {
+                    self.platforms.push(platform);
+                    self.platforms.len() - 1
+                })
         });
     }
 
     pub fn platform(&self, node: NodeIndex) -> Option<&Platform> {
-        self.nodes[node].platform.map(|index| &self.platforms[index])
+        self.nodes[node]
+            .platform
+            .map(|index| &self.platforms[index])
     }
 
     pub fn set_open(&mut self, node: NodeIndex, open: bool) {
@@ -108,15 +113,26 @@ impl Placement {
 
     /// Of equals, the first is chosen.
     pub fn choose(&self, want: Want<'_>) -> Option<(NodeIndex, Locality)> {
-        let has_all = want.snapshot.and_then(|snapshot| self.snapshots.get(snapshot)).map(|copies| &copies.nodes);
+        let has_all = want
+            .snapshot
+            .and_then(|snapshot| self.snapshots.get(snapshot))
+            .map(|copies| &copies.nodes);
         let mut localities = vec![Locality::Nothing; self.nodes.len()];
-        for node in self.images.get(want.image).into_iter().flat_map(BTreeMap::keys) {
+        for node in self
+            .images
+            .get(want.image)
+            .into_iter()
+            .flat_map(BTreeMap::keys)
+        {
             localities[*node] = Locality::Image;
         }
         for node in has_all.into_iter().flatten().chain(&want.paused_on) {
             localities[*node] = Locality::All;
         }
-        let suits = |host: &Platform| want.platform.is_none_or(|captured| host.mismatch(captured).is_none());
+        let suits = |host: &Platform| {
+            want.platform
+                .is_none_or(|captured| host.mismatch(captured).is_none())
+        };
         let suitable: Vec<_> = self.platforms.iter().map(suits).collect();
         let mut best = None;
         let mut least = u64::MAX;
@@ -155,16 +171,31 @@ impl Placement {
 
     /// The node has the snapshot, or is fetching it.
     pub fn add_copy(&mut self, snapshot: &SnapshotId, image: &str, node: NodeIndex) {
-        let new = || Copies { image: image.to_owned(), nodes: BTreeSet::new() };
-        let is_new = self.snapshots.entry(snapshot.clone()).or_insert_with(new).nodes.insert(node);
+        let new = || Copies {
+            image: image.to_owned(),
+            nodes: BTreeSet::new(),
+        };
+        let is_new = self
+            .snapshots
+            .entry(snapshot.clone())
+            .or_insert_with(new)
+            .nodes
+            .insert(node);
         if is_new {
-            *self.images.entry(image.to_owned()).or_default().entry(node).or_default() += 1;
+            *self
+                .images
+                .entry(image.to_owned())
+                .or_default()
+                .entry(node)
+                .or_default() += 1;
         }
     }
 
     /// Gives the nodes that had it.
     pub fn remove_snapshot(&mut self, snapshot: &SnapshotId) -> BTreeSet<NodeIndex> {
-        let Some(Copies { image, nodes }) = self.snapshots.remove(snapshot) else { return BTreeSet::new() };
+        let Some(Copies { image, nodes }) = self.snapshots.remove(snapshot) else {
+            return BTreeSet::new();
+        };
         if let Some(counts) = self.images.get_mut(&image) {
             counts.retain(|node, count| {
                 *count -= u32::from(nodes.contains(node));
@@ -178,16 +209,26 @@ impl Placement {
     }
 
     pub fn remove_copies_on(&mut self, node: NodeIndex) {
-        self.snapshots.values_mut().for_each(|copies| _ = copies.nodes.remove(&node));
-        self.images.values_mut().for_each(|counts| _ = counts.remove(&node));
+        self.snapshots
+            .values_mut()
+            .for_each(|copies| _ = copies.nodes.remove(&node));
+        self.images
+            .values_mut()
+            .for_each(|counts| _ = counts.remove(&node));
     }
 }
 
 impl Node {
     fn cost(&self, memory_mib: u64) -> u64 {
         let used = self.used_mib + memory_mib;
-        let overcommit = if used > self.memory_mib { OVERCOMMIT } else { 0 };
-        ROUND * (self.starting / self.parallelism.max(1)) + LOAD * used / self.memory_mib.max(1) + overcommit
+        let overcommit = if used > self.memory_mib {
+            OVERCOMMIT
+        } else {
+            0
+        };
+        ROUND * (self.starting / self.parallelism.max(1))
+            + LOAD * used / self.memory_mib.max(1)
+            + overcommit
     }
 }
 
@@ -209,7 +250,12 @@ mod tests {
     }
 
     fn want(snapshot: &SnapshotId) -> Want<'_> {
-        Want { memory_mib: 500, snapshot: Some(snapshot), image: "image", ..Want::default() }
+        Want {
+            memory_mib: 500,
+            snapshot: Some(snapshot),
+            image: "image",
+            ..Want::default()
+        }
     }
 
     #[test]
@@ -219,23 +265,56 @@ mod tests {
         placement.occupy(2, 20_000);
         placement.occupy(1, 10_000);
         assert_eq!(placement.choose(want(&snapshot)), Some((2, Locality::All)));
-        assert_eq!(placement.choose(Want { avoid: &[2], ..want(&snapshot) }), Some((1, Locality::Image)));
-        assert_eq!(placement.choose(Want { image: "other", ..Want::default() }), Some((0, Locality::Nothing)));
+        assert_eq!(
+            placement.choose(Want {
+                avoid: &[2],
+                ..want(&snapshot)
+            }),
+            Some((1, Locality::Image))
+        );
+        assert_eq!(
+            placement.choose(Want {
+                image: "other",
+                ..Want::default()
+            }),
+            Some((0, Locality::Nothing))
+        );
         placement.remove_copies_on(1);
         assert_eq!(placement.remove_snapshot(&snapshot), [2].into());
-        assert_eq!(placement.choose(want(&snapshot)), Some((0, Locality::Nothing)));
+        assert_eq!(
+            placement.choose(want(&snapshot)),
+            Some((0, Locality::Nothing))
+        );
     }
 
     #[test]
     fn a_full_node_loses_to_any_other_and_a_closed_one_gets_nothing() {
         let snapshot = SnapshotId::random();
         let mut placement = three_nodes(&snapshot);
-        [63_000, 64_000, 64_000].into_iter().enumerate().for_each(|(node, used)| placement.occupy(node, used));
-        assert_eq!(placement.choose(want(&snapshot)), Some((0, Locality::Nothing)));
+        [63_000, 64_000, 64_000]
+            .into_iter()
+            .enumerate()
+            .for_each(|(node, used)| placement.occupy(node, used));
+        assert_eq!(
+            placement.choose(want(&snapshot)),
+            Some((0, Locality::Nothing))
+        );
         placement.set_open(0, false);
         assert_eq!(placement.choose(want(&snapshot)), Some((2, Locality::All)));
-        assert_eq!(placement.choose(Want { only: Some(1), ..want(&snapshot) }), Some((1, Locality::Image)));
-        assert_eq!(placement.choose(Want { only: Some(0), ..want(&snapshot) }), None);
+        assert_eq!(
+            placement.choose(Want {
+                only: Some(1),
+                ..want(&snapshot)
+            }),
+            Some((1, Locality::Image))
+        );
+        assert_eq!(
+            placement.choose(Want {
+                only: Some(0),
+                ..want(&snapshot)
+            }),
+            None
+        );
     }
 
     #[test]
@@ -250,6 +329,9 @@ mod tests {
             children[node] += 1;
             assert!(child != 4 || children == [0, 0, 4], "{children:?}");
         }
-        assert!(children.iter().all(|count| (20..=24).contains(count)), "{children:?}");
+        assert!(
+            children.iter().all(|count| (20..=24).contains(count)),
+            "{children:?}"
+        );
     }
 }

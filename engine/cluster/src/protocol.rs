@@ -56,7 +56,10 @@ pub enum Order {
 
 impl Order {
     pub fn node(request: impl Into<Call>, published: Option<Exported>) -> Self {
-        Self::Node { call: request.into(), published }
+        Self::Node {
+            call: request.into(),
+            published,
+        }
     }
 }
 
@@ -89,7 +92,9 @@ pub fn path_of(source: &mut ImageSource) -> Option<&mut std::path::PathBuf> {
     match source {
         ImageSource::Registry { .. } | ImageSource::Debian { .. } => None,
         ImageSource::ForTenant { source, .. } => path_of(source),
-        ImageSource::OciLayout { directory: path, .. }
+        ImageSource::OciLayout {
+            directory: path, ..
+        }
         | ImageSource::OciArchive { file: path }
         | ImageSource::DockerArchive { file: path }
         | ImageSource::Dockerfile { context: path, .. } => Some(path),

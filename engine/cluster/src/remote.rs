@@ -50,7 +50,10 @@ pub enum Failure {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let (Failure::Refused(error) | Failure::NotSent(error) | Failure::Cut(error) | Failure::Lost(error)) = failure;
+        let (Failure::Refused(error)
+        | Failure::NotSent(error)
+        | Failure::Cut(error)
+        | Failure::Lost(error)) = failure;
         error
     }
 }
@@ -62,7 +65,8 @@ impl Remote {
     }
 
     pub async fn has_database(&self) -> Result<bool, Failure> {
-        self.read(self.send("database", post(Body::empty())).await?).await
+        self.read(self.send("database", post(Body::empty())).await?)
+            .await
     }
 
     /// `scratch` is a folder for a temporary file.
@@ -72,20 +76,29 @@ impl Remote {
         progress: &Progress,
         scratch: &Path,
     ) -> Result<ImportedImage, Failure> {
-        let unreadable = |error: io::Error| Failure::Refused(internal(format!("cannot read the image: {error}")));
+        let unreadable = |error: io::Error| {
+            Failure::Refused(internal(format!("cannot read the image: {error}")))
+        };
         let mut head = serde_json::to_vec(&request).map_err(|error| unreadable(error.into()))?;
         head.push(b'\n');
         let body = match protocol::path_of(&mut request.source).cloned() {
             None => Body::from(head),
             Some(path) => {
                 let scratch = scratch.to_owned();
-                let opened = tokio::task::spawn_blocking(move || as_one_file(&path, &scratch)).await;
-                let file = opened.unwrap_or_else(|error| Err(error.into())).map_err(unreadable)?;
+                let opened =
+                    tokio::task::spawn_blocking(move || as_one_file(&path, &scratch)).await;
+                let file = opened
+                    .unwrap_or_else(|error| Err(error.into()))
+                    .map_err(unreadable)?;
                 let rest = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
                 Body::from_stream(stream::iter([Ok(Bytes::from(head))]).chain(rest))
             }
         };
-        let answer = self.send("import", post(body)).await?.into_body().into_data_stream();
+        let answer = self
+            .send("import", post(body))
+            .await?
+            .into_body()
+            .into_data_stream();
         let mut lines = StreamReader::new(answer.map_err(io::Error::other)).lines();
         while let Some(line) = lines.next_line().await.map_err(|error| self.cut(error))? {
             match serde_json::from_str(&line).map_err(|error| self.cut(error))? {
@@ -97,20 +110,42 @@ impl Remote {
     }
 
     /// Passes a request on to `envd` in a sandbox, or to a `volume`.
-    pub async fn relay(&self, route: &str, id: &str, request: Request<Body>) -> Result<Response<Body>, Failure> {
-        let rest = request.uri().path_and_query().map_or("/", |rest| rest.as_str());
+    pub async fn relay(
+        &self,
+        route: &str,
+        id: &str,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, Failure> {
+        let rest = request
+            .uri()
+            .path_and_query()
+            .map_or("/", |rest| rest.as_str());
         self.send(&format!("{route}/{id}{rest}"), request).await
     }
 
     pub async fn dial(&self, sandbox: &SandboxId, port: u16) -> Result<Connection, Failure> {
         let mut request = post(Body::empty());
-        request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        request.headers_mut().insert(header::UPGRADE, HeaderValue::from_static("tcp"));
-        let response = self.send(&format!("dial/{sandbox}/{port}"), request).await?;
-        Ok(Box::pin(TokioIo::new(hyper::upgrade::on(response).await.map_err(|error| self.cut(error))?)))
+        request
+            .headers_mut()
+            .insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        request
+            .headers_mut()
+            .insert(header::UPGRADE, HeaderValue::from_static("tcp"));
+        let response = self
+            .send(&format!("dial/{sandbox}/{port}"), request)
+            .await?;
+        Ok(Box::pin(TokioIo::new(
+            hyper::upgrade::on(response)
+                .await
+                .map_err(|error| self.cut(error))?,
+        )))
     }
 
-    async fn send(&self, route: &str, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
+    async fn send(
+        &self,
+        route: &str,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>, Failure> {
         let uri = format!("{}{route}", protocol::PREFIX).parse();
         *request.uri_mut() = uri.map_err(|error| Failure::Refused(internal(error)))?;
         let headers = request.headers_mut();
@@ -121,28 +156,46 @@ impl Remote {
             None => headers.remove(protocol::SCHEDULER_EPOCH),
         };
         let connection = self.peer.connect().await.map_err(|error| {
-            Failure::NotSent(internal(format!("cannot reach node {} at {}: {error}", self.name, self.peer.address)))
+            Failure::NotSent(internal(format!(
+                "cannot reach node {} at {}: {error}",
+                self.name, self.peer.address
+            )))
         })?;
-        let response = connection.send(request).await.map_err(|error| self.cut(error))?;
+        let response = connection
+            .send(request)
+            .await
+            .map_err(|error| self.cut(error))?;
         if !response.headers().contains_key(protocol::REFUSAL) {
             return Ok(response);
         }
-        if let Some(scheduler) = self.scheduler.as_ref().filter(|_| response.headers().contains_key(protocol::REPLACED))
+        if let Some(scheduler) = self
+            .scheduler
+            .as_ref()
+            .filter(|_| response.headers().contains_key(protocol::REPLACED))
         {
             scheduler.replaced.cancel();
         }
         let did_nothing = response.status() == StatusCode::SERVICE_UNAVAILABLE;
         let error = self.read(response).await?;
-        Err(if did_nothing { Failure::NotSent(error) } else { Failure::Refused(error) })
+        Err(if did_nothing {
+            Failure::NotSent(error)
+        } else {
+            Failure::Refused(error)
+        })
     }
 
     async fn read<T: DeserializeOwned>(&self, response: Response<Body>) -> Result<T, Failure> {
-        let body = axum::body::to_bytes(response.into_body(), usize::MAX).await.map_err(|error| self.cut(error))?;
+        let body = axum::body::to_bytes(response.into_body(), usize::MAX)
+            .await
+            .map_err(|error| self.cut(error))?;
         serde_json::from_slice(&body).map_err(|error| self.cut(error))
     }
 
     fn cut(&self, why: impl std::fmt::Display) -> Failure {
-        Failure::Cut(internal(format!("node {} did not answer: {why}", self.name)))
+        Failure::Cut(internal(format!(
+            "node {} did not answer: {why}",
+            self.name
+        )))
     }
 }
 

@@ -31,48 +31,83 @@ pub(crate) struct Admission {
 impl Admission {
     pub fn check_project_limit(&self, rows: &Rows, project: &Project, count: usize) -> Result<()> {
         let owner = project.owner();
-        let Some(limit) = self.launcher.projects.sandbox_limit(&owner) else { return Ok(()) };
+        let Some(limit) = self.launcher.projects.sandbox_limit(&owner) else {
+            return Ok(());
+        };
         let out = rows.counts(&owner).firm_against(project);
-        if out + count > limit { Err(over_limit("project", owner.as_str(), limit, out, count)) } else { Ok(()) }
+        if out + count > limit {
+            Err(over_limit("project", owner.as_str(), limit, out, count))
+        } else {
+            Ok(())
+        }
     }
 
     /// Gives the pool that `count` more sandboxes of `name` count against: the one of that name, or else the first pool
     /// of it that has room.
-    pub fn choose_pool(&self, rows: &Rows, project: &Project, name: &str, count: usize) -> Result<Option<String>> {
-        self.names.first_pool(project, name, |pool, spec| check_max(rows, project, pool, spec, count))
+    pub fn choose_pool(
+        &self,
+        rows: &Rows,
+        project: &Project,
+        name: &str,
+        count: usize,
+    ) -> Result<Option<String>> {
+        self.names.first_pool(project, name, |pool, spec| {
+            check_max(rows, project, pool, spec, count)
+        })
     }
 
     /// For one more sandbox of that pool, which may have been removed.
     pub fn check_pool_max(&self, rows: &Rows, project: &Project, pool: &str) -> Result<()> {
         let entry = self.names.named(project, pool);
-        let spec = entry.as_ref().and_then(|entry| entry.definition.pool.as_ref());
+        let spec = entry
+            .as_ref()
+            .and_then(|entry| entry.definition.pool.as_ref());
         spec.map_or(Ok(()), |spec| check_max(rows, project, pool, spec, 1))
     }
 
     /// For a caller that is counted already: waits until the spares that it displaces are gone.
     pub async fn displace_spares(&self, project: &Project) -> Result<()> {
-        let Launcher { table, projects, tasks, .. } = &*self.launcher;
+        let Launcher {
+            table,
+            projects,
+            tasks,
+            ..
+        } = &*self.launcher;
         let owner = project.owner();
         let is_crowded = || {
-            let Some(limit) = projects.sandbox_limit(&owner) else { return false };
+            let Some(limit) = projects.sandbox_limit(&owner) else {
+                return false;
+            };
             let counts = table.lock().counts(&owner);
-            counts.staying() + counts.leaving > limit && counts.spares + counts.dev_spares + counts.leaving > 0
+            counts.staying() + counts.leaving > limit
+                && counts.spares + counts.dev_spares + counts.leaving > 0
         };
         let mut changed = tasks.room_changes();
         if is_crowded() {
             tasks.room_changed();
             let deadline = Instant::now() + DISPLACE_WITHIN;
-            let stuck =
-                |_| Error::new(ErrorKind::Exhausted, "the project is at its limit, and its warm sandboxes do not end");
+            let stuck = |_| {
+                Error::new(
+                    ErrorKind::Exhausted,
+                    "the project is at its limit, and its warm sandboxes do not end",
+                )
+            };
             while is_crowded() {
-                let _ = tasks.unless_stopping(timeout_at(deadline, changed.changed())).await?.map_err(stuck)?;
+                let _ = tasks
+                    .unless_stopping(timeout_at(deadline, changed.changed()))
+                    .await?
+                    .map_err(stuck)?;
             }
         }
         Ok(())
     }
 
     /// Makes a call that gives a sandbox a guest, when the project is next and as soon as the host has room.
-    pub async fn admit(&self, project: &Project, request: impl Request<Answer = SandboxStatus> + Clone) -> Result<()> {
+    pub async fn admit(
+        &self,
+        project: &Project,
+        request: impl Request<Answer = SandboxStatus> + Clone,
+    ) -> Result<()> {
         let tasks = &self.launcher.tasks;
         let owner = project.owner();
         let entry = self.queues.join(&owner);
@@ -80,7 +115,14 @@ impl Admission {
         tasks.unless_stopping(entry.wait()).await?;
         loop {
             let refusal = match self.launcher.ask(request.clone()).await {
-                Err(error) if matches!(error.remedy, Some(Remedy::Wait | Remedy::Evict | Remedy::Free { .. })) => error,
+                Err(error)
+                    if matches!(
+                        error.remedy,
+                        Some(Remedy::Wait | Remedy::Evict | Remedy::Free { .. })
+                    ) =>
+                {
+                    error
+                }
                 outcome => {
                     entry.served(outcome.is_ok());
                     return outcome;
@@ -127,7 +169,10 @@ impl Admission {
             staying.saturating_sub(self.queues.length(owner))
         };
         let own = guests(owner);
-        let mut others: Vec<_> = by_owner.into_iter().map(|(other, spares)| (guests(&other), spares)).collect();
+        let mut others: Vec<_> = by_owner
+            .into_iter()
+            .map(|(other, spares)| (guests(&other), spares))
+            .collect();
         others.sort_by_key(|(guests, _)| Reverse(*guests));
         for (guests, theirs) in others {
             spares.extend(theirs.into_iter().take(guests.saturating_sub(own)));
@@ -152,13 +197,22 @@ impl Admission {
         if row.get().measured_mib.is_none() {
             let samples = self.launcher.measure(spare.clone()).await.ok()?.samples;
             let mib = samples.last()?.memory_used.div_ceil(1 << 20);
-            self.launcher.table.lock().update(&row, |sandbox| sandbox.measured_mib = Some(mib));
+            self.launcher
+                .table
+                .lock()
+                .update(&row, |sandbox| sandbox.measured_mib = Some(mib));
         }
         row.get().measured_mib
     }
 }
 
-fn check_max(rows: &Rows, project: &Project, pool: &str, spec: &PoolSpec, count: usize) -> Result<()> {
+fn check_max(
+    rows: &Rows,
+    project: &Project,
+    pool: &str,
+    spec: &PoolSpec,
+    count: usize,
+) -> Result<()> {
     let out = rows.claimed(project, pool);
     match spec.max.map(|max| max as usize) {
         Some(max) if out + count > max => Err(over_limit("pool", pool, max, out, count)),

@@ -35,7 +35,11 @@ pub struct Phase {
 impl Phase {
     fn between(first: &Event, next: &Event) -> Option<Self> {
         let is_settled = |state| matches!(state, State::Running | State::Paused);
-        let phase = Self { state: first.state, began: first.at, seconds: (next.at - first.at).as_seconds_f64() };
+        let phase = Self {
+            state: first.state,
+            began: first.at,
+            seconds: (next.at - first.at).as_seconds_f64(),
+        };
         (!is_settled(first.state) && is_settled(next.state)).then_some(phase)
     }
 }
@@ -50,23 +54,37 @@ impl Departed {
         if departed.len() == DEPARTED_KEPT {
             departed.pop_front();
         }
-        departed.push_back((sandbox.id.clone(), sandbox.project.clone(), sandbox.events.clone()));
+        departed.push_back((
+            sandbox.id.clone(),
+            sandbox.project.clone(),
+            sandbox.events.clone(),
+        ));
     }
 
     pub fn events(&self, project: &Project, id: &SandboxId) -> Option<Vec<Event>> {
         let departed = self.0.lock();
-        departed.iter().find(|(other, owner, _)| other == id && owner == project).map(|(.., events)| events.clone())
+        departed
+            .iter()
+            .find(|(other, owner, _)| other == id && owner == project)
+            .map(|(.., events)| events.clone())
     }
 
     /// The latest of these and of `present`, oldest first.
     pub fn phases(&self, project: &Project, present: &[Arc<Sandbox>]) -> Vec<Phase> {
         let departed = self.0.lock();
-        let gone = departed.iter().filter(|(_, owner, _)| owner == project).map(|(.., events)| events);
+        let gone = departed
+            .iter()
+            .filter(|(_, owner, _)| owner == project)
+            .map(|(.., events)| events);
         let mut phases = Vec::new();
         for events in present.iter().map(|sandbox| &sandbox.events).chain(gone) {
             // A full history has a gap after its first event.
             let whole = &events[usize::from(events.len() == EVENTS_KEPT)..];
-            phases.extend(whole.windows(2).filter_map(|pair| Phase::between(&pair[0], &pair[1])));
+            phases.extend(
+                whole
+                    .windows(2)
+                    .filter_map(|pair| Phase::between(&pair[0], &pair[1])),
+            );
         }
         phases.sort_by_key(|phase| phase.began);
         phases.split_off(phases.len().saturating_sub(PHASES_GIVEN))
@@ -76,21 +94,32 @@ impl Departed {
 impl Sandbox {
     /// Adds an event if the state or its cause is new.
     pub(crate) fn note_change(&mut self) {
-        self.note(Event { at: Utc::now(), state: self.state(), cause: self.cause().map(str::to_owned) });
+        self.note(Event {
+            at: Utc::now(),
+            state: self.state(),
+            cause: self.cause().map(str::to_owned),
+        });
     }
 
     /// For a state that has just ended, which a call's answer may tell of before the node's stream does.
     pub(crate) fn note_passed(&mut self, state: State, lasted: Duration) {
-        let Some(last) = self.events.last().filter(|last| last.state != state) else { return };
+        let Some(last) = self.events.last().filter(|last| last.state != state) else {
+            return;
+        };
         if self.stage == Stage::HandedOut && state != State::Creating {
-            self.note(Event { at: last.at.max(Utc::now() - lasted), state, cause: None });
+            self.note(Event {
+                at: last.at.max(Utc::now() - lasted),
+                state,
+                cause: None,
+            });
         }
     }
 
     /// The first event always stays.
     fn note(&mut self, event: Event) {
         let last = self.events.last();
-        if self.role != Role::Listed || last.is_some_and(|last| last.state == event.state && last.cause == event.cause)
+        if self.role != Role::Listed
+            || last.is_some_and(|last| last.state == event.state && last.cause == event.cause)
         {
             return;
         }

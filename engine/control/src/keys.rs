@@ -30,14 +30,25 @@ pub struct KeyInfo {
 
 impl KeyInfo {
     fn new(id: String, project: Option<Project>, key: &str) -> Self {
-        Self { id, project, created_at: Utc::now(), sha256: hash(key) }
+        Self {
+            id,
+            project,
+            created_at: Utc::now(),
+            sha256: hash(key),
+        }
     }
 
     /// Who presents `key`, if it is one of `known`.
     pub fn authenticate(known: &[Self], key: &str) -> Option<Principal> {
         let presented = hash(key);
-        let key = known.iter().find(|known| same_secret(&known.sha256, &presented))?;
-        Some(key.project.clone().map_or(Principal::Admin, Principal::Project))
+        let key = known
+            .iter()
+            .find(|known| same_secret(&known.sha256, &presented))?;
+        Some(
+            key.project
+                .clone()
+                .map_or(Principal::Admin, Principal::Project),
+        )
     }
 }
 
@@ -55,7 +66,12 @@ impl Keys {
         let stored = match fs::read_to_string(&path) {
             Ok(text) => Some(text.trim().to_owned()).filter(|key| !key.is_empty()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            Err(error) => return Err(Error::internal(format!("cannot read {}: {error}", path.display()))),
+            Err(error) => {
+                return Err(Error::internal(format!(
+                    "cannot read {}: {error}",
+                    path.display()
+                )));
+            }
         };
         let given = config.api_key.clone().filter(|key| !key.is_empty());
         let key = given.or_else(|| stored.clone()).unwrap_or_else(generate);
@@ -67,7 +83,9 @@ impl Keys {
             admin.created_at = written.into();
         }
         let others = catalog.load("SELECT id, record FROM api_keys").await?;
-        let known = std::iter::once(admin).chain(others.into_iter().map(|(_, key)| key)).collect();
+        let known = std::iter::once(admin)
+            .chain(others.into_iter().map(|(_, key)| key))
+            .collect();
         Ok(Arc::new(Self {
             home: config.home.clone(),
             catalog,
@@ -90,7 +108,9 @@ impl Keys {
     /// The key itself is returned only here.
     pub async fn create(self: &Arc<Self>, project: Project) -> Result<(KeyInfo, String)> {
         let this = self.clone();
-        self.tasks.finish(async move { this.issue(random_hex::<6>(), Some(project)).await }).await
+        self.tasks
+            .finish(async move { this.issue(random_hex::<6>(), Some(project)).await })
+            .await
     }
 
     /// Replaces a key. The old one stops working at once.
@@ -111,9 +131,13 @@ impl Keys {
         let revoke = async move {
             let _writing = this.writing.lock().await;
             if this.key(&id)?.project.is_none() {
-                return Err(Error::invalid("the administrator's key cannot be revoked: rotate it instead"));
+                return Err(Error::invalid(
+                    "the administrator's key cannot be revoked: rotate it instead",
+                ));
             }
-            this.catalog.delete("DELETE FROM api_keys WHERE id = $1", &id).await?;
+            this.catalog
+                .delete("DELETE FROM api_keys WHERE id = $1", &id)
+                .await?;
             this.known.write().retain(|key| key.id != id);
             this.catalog.sync().await
         };
@@ -126,7 +150,8 @@ impl Keys {
     }
 
     async fn issue(&self, id: String, project: Option<Project>) -> Result<(KeyInfo, String)> {
-        const SAVE: &str = "INSERT INTO api_keys VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
+        const SAVE: &str =
+            "INSERT INTO api_keys VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
         let key = generate();
         let info = KeyInfo::new(id, project, &key);
         match info.project {
@@ -159,7 +184,11 @@ fn write_admin_key(home: &Path, key: &str) -> Result<()> {
     let path = home.join(ADMIN_KEY_FILE);
     let draft = path.with_extension(random_hex::<4>());
     let write = || {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let mut file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&draft)?;
         writeln!(file, "{key}")?;
         file.sync_all()?;
         fs::rename(&draft, &path)?;

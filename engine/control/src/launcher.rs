@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use aenv_model::{Mount, Project};
 use aenv_node_api::{
-    Configure, GetSandbox, Kill, Measure, Measured, Node, Request, SandboxId, SandboxStatus, SnapshotId, Start,
-    VolumeId,
+    Configure, GetSandbox, Kill, Measure, Measured, Node, Request, SandboxId, SandboxStatus,
+    SnapshotId, Start, VolumeId,
 };
 use aenv_wire::init::{Hook, Identity, Init};
 
@@ -23,7 +23,9 @@ pub(crate) struct Hooks<'a> {
 
 impl<'a> Hooks<'a> {
     pub fn of(profile: &'a Profile) -> Self {
-        let (optional, required) = profile.on_fork.split_at(profile.optional_on_fork.min(profile.on_fork.len()));
+        let (optional, required) = profile
+            .on_fork
+            .split_at(profile.optional_on_fork.min(profile.on_fork.len()));
         Self { optional, required }
     }
 }
@@ -62,16 +64,23 @@ impl Launcher {
         match self.ask(GetSandbox(id.clone())).await {
             Ok(()) => {}
             Err(error) if error.kind == ErrorKind::NotFound => {
-                self.table.lock().update(row, |sandbox| sandbox.end(Some(error.message)));
+                self.table
+                    .lock()
+                    .update(row, |sandbox| sandbox.end(Some(error.message)));
             }
-            Err(error) => tracing::warn!(sandbox = %id, %error, "cannot ask the node about a sandbox"),
+            Err(error) => {
+                tracing::warn!(sandbox = %id, %error, "cannot ask the node about a sandbox")
+            }
         }
         self.tasks.room_changed();
     }
 
     /// What starts the sandbox as its record says, before its `on-fork` commands.
     pub fn start_request(&self, sandbox: &Sandbox, snapshot: &SnapshotId) -> Result<Start> {
-        let identity = Identity { hostname: sandbox.id.to_string(), machine_id: sandbox.machine_id.clone() };
+        let identity = Identity {
+            hostname: sandbox.id.to_string(),
+            machine_id: sandbox.machine_id.clone(),
+        };
         Ok(Start {
             sandbox: sandbox.id.clone(),
             snapshot: snapshot.clone(),
@@ -79,7 +88,11 @@ impl Launcher {
             machine: sandbox.profile.machine,
             network: sandbox.profile.network.clone(),
             mounts: self.mounts(sandbox)?,
-            init: Init { identity: Some(identity), defaults: Some(sandbox.defaults()), ..Init::default() },
+            init: Init {
+                identity: Some(identity),
+                defaults: Some(sandbox.defaults()),
+                ..Init::default()
+            },
             owner: sandbox.project.owner(),
             is_spare: sandbox.role == Role::Spare,
         })
@@ -87,13 +100,21 @@ impl Launcher {
 
     /// Turns the guest of `current` into that of `wanted`, and runs the hooks. With no optional ones that is one call
     /// at most, and none if nothing differs.
-    pub async fn configure(&self, wanted: &Sandbox, current: &Sandbox, hooks: Hooks<'_>) -> Result<()> {
+    pub async fn configure(
+        &self,
+        wanted: &Sandbox,
+        current: &Sandbox,
+        hooks: Hooks<'_>,
+    ) -> Result<()> {
         if hooks.optional.is_empty() {
             return self.change(wanted, current, hooks.required).await;
         }
         self.change(wanted, current, &[]).await?;
         for hook in hooks.optional {
-            match self.change(wanted, wanted, std::slice::from_ref(hook)).await {
+            match self
+                .change(wanted, wanted, std::slice::from_ref(hook))
+                .await
+            {
                 Err(error) if error.kind == ErrorKind::Invalid => {
                     tracing::info!(sandbox = %wanted.id, %error, "going on, as the sandbox has lost its processes");
                 }
@@ -105,18 +126,32 @@ impl Launcher {
 
     async fn change(&self, wanted: &Sandbox, current: &Sandbox, hooks: &[Hook]) -> Result<()> {
         let defaults = Some(wanted.defaults()).filter(|defaults| *defaults != current.defaults());
-        let init = Some(Init { defaults, run: hooks.to_vec(), ..Init::default() });
+        let init = Some(Init {
+            defaults,
+            run: hooks.to_vec(),
+            ..Init::default()
+        });
         let init = init.filter(|init| *init != Init::default());
-        let network = (wanted.profile.network != current.profile.network).then(|| wanted.profile.network.clone());
-        let mounts = (wanted.profile.mounts != current.profile.mounts).then(|| self.mounts(wanted)).transpose()?;
+        let network = (wanted.profile.network != current.profile.network)
+            .then(|| wanted.profile.network.clone());
+        let mounts = (wanted.profile.mounts != current.profile.mounts)
+            .then(|| self.mounts(wanted))
+            .transpose()?;
         if init.is_none() && network.is_none() && mounts.is_none() {
             return Ok(());
         }
-        self.ask(Configure { sandbox: wanted.id.clone(), network, mounts, init }).await
+        self.ask(Configure {
+            sandbox: wanted.id.clone(),
+            network,
+            mounts,
+            init,
+        })
+        .await
     }
 
     fn mounts(&self, sandbox: &Sandbox) -> Result<Vec<Mount<VolumeId>>> {
-        self.volumes.resolve(&sandbox.project, &sandbox.profile.mounts)
+        self.volumes
+            .resolve(&sandbox.project, &sandbox.profile.mounts)
     }
 
     /// Returns once the node has nothing under that id.
@@ -151,6 +186,7 @@ impl Launcher {
     pub fn discard_later(self: &Arc<Self>, row: Arc<Row>) {
         debug_assert!(row.get().stage == Stage::Ending);
         let this = self.clone();
-        self.tasks.spawn(async move { drop(this.discard(&row).await) });
+        self.tasks
+            .spawn(async move { drop(this.discard(&row).await) });
     }
 }

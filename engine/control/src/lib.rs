@@ -85,7 +85,11 @@ pub struct Control {
 impl Control {
     /// Adopts the node's sandboxes, removes what nobody owns and starts filling the pools. Nobody else may write
     /// control's tables meanwhile. The caller is to answer the requests for templates that are built on first use.
-    pub async fn open(config: Config, node: Arc<dyn Node>, catalog: Catalog) -> Result<(Self, BuildRequests)> {
+    pub async fn open(
+        config: Config,
+        node: Arc<dyn Node>,
+        catalog: Catalog,
+    ) -> Result<(Self, BuildRequests)> {
         let info = Arc::new(node.info().clone());
         if config.require_vm {
             require_vm(&info, "this server")?;
@@ -95,11 +99,19 @@ impl Control {
         let keys = Keys::load(&config, catalog.clone(), tasks.clone()).await?;
         let projects = Projects::load(config.open_ranges, catalog.clone(), tasks.clone()).await?;
         // Every snapshot is held while the records are read. Those that no record names go afterwards.
-        let (snapshots, found) = Snapshots::load(node.clone(), catalog.clone(), tasks.clone()).await?;
+        let (snapshots, found) =
+            Snapshots::load(node.clone(), catalog.clone(), tasks.clone()).await?;
         let table = Arc::new(Table::default());
-        let volumes = Volumes::load(node.clone(), table.clone(), catalog.clone(), tasks.clone()).await?;
-        let (names, listeners) =
-            Names::load(config.built_in, node.clone(), snapshots.clone(), catalog.clone(), tasks.clone()).await?;
+        let volumes =
+            Volumes::load(node.clone(), table.clone(), catalog.clone(), tasks.clone()).await?;
+        let (names, listeners) = Names::load(
+            config.built_in,
+            node.clone(),
+            snapshots.clone(),
+            catalog.clone(),
+            tasks.clone(),
+        )
+        .await?;
 
         let launcher = Arc::new(Launcher {
             node: node.clone(),
@@ -109,8 +121,18 @@ impl Control {
             tasks: tasks.clone(),
         });
         let queues = Queues::new(info.parallelism, tasks.clone());
-        let pools = Pools::new(launcher.clone(), names.clone(), snapshots.clone(), queues.clone());
-        let admission = Admission { launcher, names: names.clone(), pools: pools.clone(), queues: queues.clone() };
+        let pools = Pools::new(
+            launcher.clone(),
+            names.clone(),
+            snapshots.clone(),
+            queues.clone(),
+        );
+        let admission = Admission {
+            launcher,
+            names: names.clone(),
+            pools: pools.clone(),
+            queues: queues.clone(),
+        };
         let sandboxes = Sandboxes::adopt(admission, snapshots.clone(), catalog).await?;
         found.begin_deleting(names.clone());
         pools.start(listeners.changes);

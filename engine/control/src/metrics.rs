@@ -28,7 +28,10 @@ static METRICS: LazyLock<Metrics> = LazyLock::new(|| Metrics {
 });
 
 pub(crate) fn phase_ended(phase: &Phase) {
-    METRICS.phases.get_or_create(&vec![("phase", phase.state.to_string())]).observe(phase.seconds);
+    METRICS
+        .phases
+        .get_or_create(&vec![("phase", phase.state.to_string())])
+        .observe(phase.seconds);
 }
 
 pub(crate) fn sandbox_died() {
@@ -37,12 +40,18 @@ pub(crate) fn sandbox_died() {
 
 /// `cache` is `pool`, `step` or `signer`.
 pub fn looked_up(cache: &str, hit: bool) {
-    let labels = vec![("cache", cache.to_owned()), ("outcome", if hit { "hit" } else { "miss" }.to_owned())];
+    let labels = vec![
+        ("cache", cache.to_owned()),
+        ("outcome", if hit { "hit" } else { "miss" }.to_owned()),
+    ];
     METRICS.lookups.get_or_create(&labels).inc();
 }
 
 pub fn answered(status: u16) {
-    METRICS.requests.get_or_create(&vec![("status", status.to_string())]).inc();
+    METRICS
+        .requests
+        .get_or_create(&vec![("status", status.to_string())])
+        .inc();
 }
 
 impl Control {
@@ -51,7 +60,10 @@ impl Control {
         let sandboxes = Family::<Labels, Gauge>::default();
         let spares = Family::<Labels, Gauge>::default();
         for sandbox in self.sandboxes.all() {
-            let labels = vec![("project", sandbox.project.to_string()), ("state", sandbox.state().to_string())];
+            let labels = vec![
+                ("project", sandbox.project.to_string()),
+                ("state", sandbox.state().to_string()),
+            ];
             sandboxes.get_or_create(&labels).inc();
         }
         for project in self.names.projects() {
@@ -65,17 +77,37 @@ impl Control {
         waiting.set(self.queues.waiting() as i64);
 
         let mut registry = Registry::with_prefix("aenv");
-        registry.register("sandboxes", "Sandboxes that have been handed out", sandboxes);
+        registry.register(
+            "sandboxes",
+            "Sandboxes that have been handed out",
+            sandboxes,
+        );
         registry.register("pool_ready", "Warm sandboxes in each pool", spares);
-        registry.register("waiting_starts", "Starts that are waiting for their turn, or for room", waiting);
-        registry.register("phase_seconds", "How long sandboxes took over each phase", METRICS.phases.clone());
+        registry.register(
+            "waiting_starts",
+            "Starts that are waiting for their turn, or for room",
+            waiting,
+        );
+        registry.register(
+            "phase_seconds",
+            "How long sandboxes took over each phase",
+            METRICS.phases.clone(),
+        );
         registry.register(
             "lookups",
             "Hits and misses of warm sandboxes, cached steps and signed URLs",
             METRICS.lookups.clone(),
         );
-        registry.register("requests", "Answers of the API, apart from the proxy", METRICS.requests.clone());
-        registry.register("deaths", "Sandboxes that stopped without being asked to", METRICS.deaths.clone());
+        registry.register(
+            "requests",
+            "Answers of the API, apart from the proxy",
+            METRICS.requests.clone(),
+        );
+        registry.register(
+            "deaths",
+            "Sandboxes that stopped without being asked to",
+            METRICS.deaths.clone(),
+        );
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = encode(&mut text, &registry);

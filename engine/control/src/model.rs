@@ -38,7 +38,11 @@ pub struct Profile {
 
 impl Profile {
     pub fn check_isolation(&self, node: &NodeInfo) -> Result<()> {
-        if self.require_vm { crate::require_vm(node, "the template") } else { Ok(()) }
+        if self.require_vm {
+            crate::require_vm(node, "the template")
+        } else {
+            Ok(())
+        }
     }
 
     /// For a sandbox that boots from the files of one that had processes.
@@ -128,13 +132,21 @@ impl Entry {
 
     /// What a tag or a version's id stands for: of the versions with that tag, the newest that is ready.
     pub fn target(&self, tag: &str) -> Option<&Target> {
-        let mut versions = self.versions.iter().rev().filter(|version| version.is_called(tag));
+        let mut versions = self
+            .versions
+            .iter()
+            .rev()
+            .filter(|version| version.is_called(tag));
         versions.find_map(|version| version.target.as_ref())
     }
 
     /// What the definition was built as. Absent until its first use, for one that is lazy.
     pub fn declared_target(&self) -> Option<&Target> {
-        self.versions.iter().rfind(|version| version.is_current_declaration())?.target.as_ref()
+        self.versions
+            .iter()
+            .rfind(|version| version.is_current_declaration())?
+            .target
+            .as_ref()
     }
 
     pub fn version(&self, id: &str) -> Option<&Version> {
@@ -143,11 +155,17 @@ impl Entry {
 
     /// Each tag with the newest version that has it, finished or not.
     pub fn tags(&self) -> BTreeMap<&str, &Version> {
-        self.versions.iter().flat_map(|version| version.tags.iter().map(move |tag| (tag.as_str(), version))).collect()
+        self.versions
+            .iter()
+            .flat_map(|version| version.tags.iter().map(move |tag| (tag.as_str(), version)))
+            .collect()
     }
 
     pub(crate) fn snapshots(&self) -> impl Iterator<Item = &SnapshotId> {
-        self.versions.iter().filter_map(|version| version.target.as_ref()).map(|target| &target.snapshot)
+        self.versions
+            .iter()
+            .filter_map(|version| version.target.as_ref())
+            .map(|target| &target.snapshot)
     }
 }
 

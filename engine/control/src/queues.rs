@@ -70,17 +70,34 @@ impl Queues {
     pub(crate) fn new(width: usize, tasks: Tasks) -> Self {
         let width = width.max(1);
         let queues = HashMap::new();
-        let state = State { width, queues, refills: 0, clock: 0, retrying: None, has_rounds: false, tasks };
+        let state = State {
+            width,
+            queues,
+            refills: 0,
+            clock: 0,
+            retrying: None,
+            has_rounds: false,
+            tasks,
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
     pub(crate) fn waiting(&self) -> usize {
-        self.0.lock().queues.values().map(|queue| queue.waiting.len()).sum()
+        self.0
+            .lock()
+            .queues
+            .values()
+            .map(|queue| queue.waiting.len())
+            .sum()
     }
 
     /// How many of a project's starts are waiting or under way.
     pub(crate) fn length(&self, project: &Project) -> usize {
-        self.0.lock().queues.get(project).map_or(0, |queue| queue.waiting.len() + queue.starting.len())
+        self.0
+            .lock()
+            .queues
+            .get(project)
+            .map_or(0, |queue| queue.waiting.len() + queue.starting.len())
     }
 
     /// Refills leave half of the permits free, and get none while a caller of their own project waits. However busy
@@ -100,7 +117,11 @@ impl Queues {
     }
 
     pub(crate) fn join(&self, project: &Project) -> QueueEntry {
-        QueueEntry { queues: self.clone(), project: project.clone(), number: self.0.lock().tick() }
+        QueueEntry {
+            queues: self.clone(),
+            project: project.clone(),
+            number: self.0.lock().tick(),
+        }
     }
 
     async fn run_rounds(self) {
@@ -121,20 +142,38 @@ impl State {
 
     fn queue(&mut self, project: &Project) -> &mut Queue {
         let served_at = self.clock;
-        self.queues.entry(project.clone()).or_insert_with(|| Queue { served_at, ..Queue::default() })
+        self.queues.entry(project.clone()).or_insert_with(|| Queue {
+            served_at,
+            ..Queue::default()
+        })
     }
 
     fn is_busy(&self) -> bool {
-        self.refills + self.queues.values().map(|queue| queue.starting.len()).sum::<usize>() >= self.width
+        self.refills
+            + self
+                .queues
+                .values()
+                .map(|queue| queue.starting.len())
+                .sum::<usize>()
+            >= self.width
     }
 
     fn give_permits(&mut self) {
         while !self.is_busy() {
             let may_retry = self.retrying.is_none();
-            let may_go = |queue: &Queue| queue.flow == Flow::Open || queue.flow == Flow::Due && may_retry;
-            let ready = self.queues.values_mut().filter(|queue| may_go(queue) && !queue.waiting.is_empty());
-            let Some(queue) = ready.min_by_key(|queue| (queue.starting.len(), queue.served_at)) else { return };
-            let Some((number, wake)) = queue.waiting.pop_first() else { return };
+            let may_go =
+                |queue: &Queue| queue.flow == Flow::Open || queue.flow == Flow::Due && may_retry;
+            let ready = self
+                .queues
+                .values_mut()
+                .filter(|queue| may_go(queue) && !queue.waiting.is_empty());
+            let Some(queue) = ready.min_by_key(|queue| (queue.starting.len(), queue.served_at))
+            else {
+                return;
+            };
+            let Some((number, wake)) = queue.waiting.pop_first() else {
+                return;
+            };
             queue.starting.insert(number);
             if queue.flow == Flow::Due {
                 queue.flow = Flow::Blocked;
@@ -156,7 +195,11 @@ impl State {
     fn begin_round(&mut self) -> bool {
         self.retrying = None;
         self.has_rounds = false;
-        for queue in self.queues.values_mut().filter(|queue| queue.flow != Flow::Open) {
+        for queue in self
+            .queues
+            .values_mut()
+            .filter(|queue| queue.flow != Flow::Open)
+        {
             queue.flow = Flow::Due;
             self.has_rounds = true;
         }
@@ -171,7 +214,10 @@ impl QueueEntry {
         let (wake, woken) = oneshot::channel();
         {
             let mut state = self.queues.0.lock();
-            state.take_permit_back(self).waiting.insert(self.number, wake);
+            state
+                .take_permit_back(self)
+                .waiting
+                .insert(self.number, wake);
             state.give_permits();
         }
         let _ = woken.await;
@@ -193,7 +239,11 @@ impl QueueEntry {
     /// After a refusal that any start would have had. A later queue could succeed only with room that came free this
     /// moment, and so out of order.
     pub(crate) fn end_round(&self) {
-        let has_just_tried = |queue: &Queue| queue.last_refused.is_some_and(|at| at.elapsed() < LONGEST_PASSED_OVER);
+        let has_just_tried = |queue: &Queue| {
+            queue
+                .last_refused
+                .is_some_and(|at| at.elapsed() < LONGEST_PASSED_OVER)
+        };
         for queue in self.queues.0.lock().queues.values_mut() {
             if queue.flow == Flow::Due && has_just_tried(queue) {
                 queue.flow = Flow::Blocked;

@@ -117,7 +117,10 @@ pub struct Sandbox {
 /// Leaves out the tokens and the variables.
 impl std::fmt::Debug for Sandbox {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Sandbox").field("id", &self.id).field("state", &self.state()).finish_non_exhaustive()
+        f.debug_struct("Sandbox")
+            .field("id", &self.id)
+            .field("state", &self.state())
+            .finish_non_exhaustive()
     }
 }
 
@@ -131,8 +134,13 @@ impl Sandbox {
         position: Option<Position>,
         spare: Option<&Self>,
     ) -> Self {
-        let alone = || Position { index: 0, count: 1, seed: child_seed(rand::random(), 0) };
-        let Position { index, count, seed } = position.or(spare.map(Self::position)).unwrap_or_else(alone);
+        let alone = || Position {
+            index: 0,
+            count: 1,
+            seed: child_seed(rand::random(), 0),
+        };
+        let Position { index, count, seed } =
+            position.or(spare.map(Self::position)).unwrap_or_else(alone);
         let now = Utc::now();
         Self {
             id: spare.map_or_else(SandboxId::random, |spare| spare.id.clone()),
@@ -180,14 +188,20 @@ impl Sandbox {
     pub fn state(&self) -> State {
         match self.stage {
             Stage::Starting => State::Creating,
-            Stage::HandedOut => self.status.as_ref().map_or(State::Running, SandboxStatus::state),
+            Stage::HandedOut => self
+                .status
+                .as_ref()
+                .map_or(State::Running, SandboxStatus::state),
             Stage::Ending => State::Stopped,
         }
     }
 
     /// Why it stopped, or why it could not be paused.
     pub fn cause(&self) -> Option<&str> {
-        let of_node = self.status.as_ref().and_then(|status| status.cause.as_deref());
+        let of_node = self
+            .status
+            .as_ref()
+            .and_then(|status| status.cause.as_deref());
         let of_node = of_node.filter(|_| self.stage != Stage::Starting);
         if self.stage == Stage::Ending {
             self.problem.as_deref().or(of_node)
@@ -207,7 +221,10 @@ impl Sandbox {
     }
 
     pub fn limits_hit(&self) -> LimitsHit {
-        self.status.as_ref().map(|status| status.limits_hit).unwrap_or_default()
+        self.status
+            .as_ref()
+            .map(|status| status.limits_hit)
+            .unwrap_or_default()
     }
 
     pub fn cursor(&self) -> Cursor {
@@ -215,7 +232,9 @@ impl Sandbox {
     }
 
     pub fn has_labels(&self, wanted: &Labels) -> bool {
-        wanted.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+        wanted
+            .iter()
+            .all(|(key, value)| self.labels.get(key) == Some(value))
     }
 
     /// When a paused sandbox will be deleted.
@@ -232,7 +251,9 @@ impl Sandbox {
     pub(crate) fn takes_room(&self) -> bool {
         match self.stage {
             Stage::Starting => true,
-            Stage::HandedOut => self.has_room_reserved || self.status.as_ref().is_none_or(SandboxStatus::is_active),
+            Stage::HandedOut => {
+                self.has_room_reserved || self.status.as_ref().is_none_or(SandboxStatus::is_active)
+            }
             Stage::Ending => false,
         }
     }
@@ -243,7 +264,10 @@ impl Sandbox {
     }
 
     pub(crate) fn mounts(&self, volume: &str) -> bool {
-        self.profile.mounts.iter().any(|mount| mount.volume == volume)
+        self.profile
+            .mounts
+            .iter()
+            .any(|mount| mount.volume == volume)
     }
 
     pub(crate) fn follow(&mut self, status: SandboxStatus) {
@@ -284,7 +308,8 @@ impl Sandbox {
 
     pub(crate) fn retry_after_failure(&mut self, problem: String) {
         self.problem = Some(problem);
-        self.retry_at = Some(Utc::now() + (FIRST_RETRY * (1 << self.failed_kills.min(8))).min(LONGEST_RETRY));
+        self.retry_at =
+            Some(Utc::now() + (FIRST_RETRY * (1 << self.failed_kills.min(8))).min(LONGEST_RETRY));
         self.failed_kills += 1;
     }
 
@@ -295,7 +320,11 @@ impl Sandbox {
         }
         match self.state() {
             State::Running => {
-                let idle_at = self.profile.timeouts.idle.map(|idle| self.active_at + seconds(idle));
+                let idle_at = self
+                    .profile
+                    .timeouts
+                    .idle
+                    .map(|idle| self.active_at + seconds(idle));
                 self.ends_at.into_iter().chain(idle_at).min()
             }
             State::Paused if self.wakes_on_use => self.ends_at,
@@ -317,14 +346,20 @@ impl Sandbox {
             ("E2B_TEMPLATE_ID", self.template_id.clone()),
         ];
         let mut defaults = self.profile.defaults.clone();
-        defaults.env.extend(own.map(|(name, value)| (name.to_owned(), value)));
+        defaults
+            .env
+            .extend(own.map(|(name, value)| (name.to_owned(), value)));
         defaults
     }
 
     /// The end of a timeout that starts now, within the profile's `max`.
     pub(crate) fn end_after(&self, timeout: Option<u64>) -> Option<DateTime<Utc>> {
         let asked = timeout.map(|timeout| Utc::now() + seconds(timeout));
-        let latest = self.profile.timeouts.max.map(|max| self.started_at + seconds(max));
+        let latest = self
+            .profile
+            .timeouts
+            .max
+            .map(|max| self.started_at + seconds(max));
         asked.into_iter().chain(latest).min()
     }
 
@@ -335,7 +370,11 @@ impl Sandbox {
     }
 
     pub(crate) fn position(&self) -> Position {
-        Position { index: self.index, count: self.count, seed: self.seed }
+        Position {
+            index: self.index,
+            count: self.count,
+            seed: self.seed,
+        }
     }
 }
 

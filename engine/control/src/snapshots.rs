@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 
 use aenv_model::Project;
 use aenv_node_api::{
-    DeleteSnapshot, ImageSource, ImportImage, ImportedImage, ListSnapshots, MakeRoom, Node, Progress, ResolveImage,
-    Shortfall, SnapshotId, Verified, Verify,
+    DeleteSnapshot, ImageSource, ImportImage, ImportedImage, ListSnapshots, MakeRoom, Node,
+    Progress, ResolveImage, Shortfall, SnapshotId, Verified, Verify,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -77,7 +77,12 @@ impl std::fmt::Display for Holder {
             Self::Files(snapshot) => write!(f, "files/{snapshot}"),
             Self::Image { project, key } => write!(f, "image/{project}/{key}"),
             Self::Step { project, key } => write!(f, "step/{project}/{key}"),
-            Self::Child { project, job, run, index } => write!(f, "child/{project}/{job}/{run}/{index}"),
+            Self::Child {
+                project,
+                job,
+                run,
+                index,
+            } => write!(f, "child/{project}/{job}/{run}/{index}"),
         }
     }
 }
@@ -92,12 +97,22 @@ impl TryFrom<String> for Holder {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let unknown = || Error::internal(format!("the catalog has a holder {text:?} that this aenv does not know"));
+        let unknown = || {
+            Error::internal(format!(
+                "the catalog has a holder {text:?} that this aenv does not know"
+            ))
+        };
         Ok(match text.split('/').collect::<Vec<_>>()[..] {
             ["builtin", name] => Self::BuiltIn(name.into()),
             ["files", snapshot] => Self::Files(snapshot.parse()?),
-            ["image", project, key] => Self::Image { project: Project::stored(project), key: key.into() },
-            ["step", project, key] => Self::Step { project: Project::stored(project), key: key.into() },
+            ["image", project, key] => Self::Image {
+                project: Project::stored(project),
+                key: key.into(),
+            },
+            ["step", project, key] => Self::Step {
+                project: Project::stored(project),
+                key: key.into(),
+            },
             ["child", project, job, run, index] => Self::Child {
                 project: Project::stored(project),
                 job: job.into(),
@@ -129,7 +144,11 @@ pub struct Snapshots {
 
 impl Snapshots {
     /// With a reference to every snapshot that the node has.
-    pub(crate) async fn load(node: Arc<dyn Node>, catalog: Catalog, tasks: Tasks) -> Result<(Arc<Self>, Found)> {
+    pub(crate) async fn load(
+        node: Arc<dyn Node>,
+        catalog: Catalog,
+        tasks: Tasks,
+    ) -> Result<(Arc<Self>, Found)> {
         let (unheld, released) = mpsc::unbounded_channel();
         let snapshots = Arc::new(Self {
             node,
@@ -141,13 +160,32 @@ impl Snapshots {
             writing: Default::default(),
             deleting: Default::default(),
         });
-        let references = snapshots.list().await?.into_iter().map(|id| snapshots.first_reference(id)).collect();
-        for (holder, id) in snapshots.catalog.rows("SELECT holder, snapshot FROM holds").await? {
+        let references = snapshots
+            .list()
+            .await?
+            .into_iter()
+            .map(|id| snapshots.first_reference(id))
+            .collect();
+        for (holder, id) in snapshots
+            .catalog
+            .rows("SELECT holder, snapshot FROM holds")
+            .await?
+        {
             if let Some(reference) = snapshots.reference(&id.parse()?) {
-                snapshots.by_holder.lock().insert(holder.try_into()?, reference);
+                snapshots
+                    .by_holder
+                    .lock()
+                    .insert(holder.try_into()?, reference);
             }
         }
-        Ok((snapshots.clone(), Found { snapshots, _references: references, released }))
+        Ok((
+            snapshots.clone(),
+            Found {
+                snapshots,
+                _references: references,
+                released,
+            },
+        ))
     }
 
     /// A fresh id for a snapshot that is about to be made.
@@ -157,7 +195,11 @@ impl Snapshots {
 
     /// Absent if nothing holds the snapshot any more.
     pub fn reference(&self, snapshot: &SnapshotId) -> Option<SnapshotRef> {
-        self.referenced.lock().get(snapshot)?.upgrade().map(SnapshotRef)
+        self.referenced
+            .lock()
+            .get(snapshot)?
+            .upgrade()
+            .map(SnapshotRef)
     }
 
     pub async fn resolve_image(&self, source: ImageSource) -> Result<String> {
@@ -171,17 +213,24 @@ impl Snapshots {
         progress: Progress,
     ) -> Result<(SnapshotRef, ImportedImage)> {
         let reference = self.new_reference();
-        let request = ImportImage { snapshot: reference.id().clone(), source, digest };
+        let request = ImportImage {
+            snapshot: reference.id().clone(),
+            source,
+            digest,
+        };
         Ok((reference, self.node.import_image(request, progress).await?))
     }
 
     /// Keeps a snapshot across restarts, in place of the one that `holder` held.
     pub async fn hold(self: &Arc<Self>, holder: Holder, reference: SnapshotRef) -> Result<()> {
-        const SAVE: &str = "INSERT INTO holds VALUES ($1, $2) ON CONFLICT (holder) DO UPDATE SET snapshot = $2";
+        const SAVE: &str =
+            "INSERT INTO holds VALUES ($1, $2) ON CONFLICT (holder) DO UPDATE SET snapshot = $2";
         let this = self.clone();
         let hold = async move {
             let _writing = this.writing.lock().await;
-            let save = sqlx::query(SAVE).bind(holder.to_string()).bind(reference.id().as_str());
+            let save = sqlx::query(SAVE)
+                .bind(holder.to_string())
+                .bind(reference.id().as_str());
             save.execute(this.catalog.pool()).await?;
             this.by_holder.lock().insert(holder, reference);
             Ok(())
@@ -191,11 +240,18 @@ impl Snapshots {
 
     /// Absent too if the snapshot is damaged, so that the holder makes it again.
     pub fn held_by(&self, holder: &Holder) -> Option<SnapshotRef> {
-        self.by_holder.lock().get(holder).cloned().filter(|reference| !self.is_damaged(reference.id()))
+        self.by_holder
+            .lock()
+            .get(holder)
+            .cloned()
+            .filter(|reference| !self.is_damaged(reference.id()))
     }
 
     pub fn holds_damaged(&self, holder: &Holder) -> bool {
-        self.by_holder.lock().get(holder).is_some_and(|reference| self.is_damaged(reference.id()))
+        self.by_holder
+            .lock()
+            .get(holder)
+            .is_some_and(|reference| self.is_damaged(reference.id()))
     }
 
     /// By what the node has found so far.
@@ -204,14 +260,27 @@ impl Snapshots {
     }
 
     pub fn holders(&self, is_wanted: impl Fn(&Holder) -> bool) -> Vec<Holder> {
-        self.by_holder.lock().keys().filter(|holder| is_wanted(holder)).cloned().collect()
+        self.by_holder
+            .lock()
+            .keys()
+            .filter(|holder| is_wanted(holder))
+            .cloned()
+            .collect()
     }
 
     /// The holders of every run of a job.
     pub fn children(&self, project: &Project, job: &str) -> Vec<Holder> {
-        let child = |run: &str| Holder::Child { project: project.clone(), job: job.into(), run: run.into(), index: 0 };
+        let child = |run: &str| Holder::Child {
+            project: project.clone(),
+            job: job.into(),
+            run: run.into(),
+            index: 0,
+        };
         let by_holder = self.by_holder.lock();
-        by_holder.range(child("")..child(&char::MAX.to_string())).map(|(holder, _)| holder.clone()).collect()
+        by_holder
+            .range(child("")..child(&char::MAX.to_string()))
+            .map(|(holder, _)| holder.clone())
+            .collect()
     }
 
     pub async fn release(self: &Arc<Self>, holders: Vec<Holder>) -> Result<()> {
@@ -221,7 +290,9 @@ impl Snapshots {
             let mut transaction = this.catalog.pool().begin().await?;
             for batch in holders.chunks(catalog::BATCH) {
                 let rows = batch.iter().map(|holder| [holder.to_string()]);
-                catalog::with_rows("DELETE FROM holds WHERE holder IN ({})", rows).execute(&mut *transaction).await?;
+                catalog::with_rows("DELETE FROM holds WHERE holder IN ({})", rows)
+                    .execute(&mut *transaction)
+                    .await?;
             }
             transaction.commit().await?;
             let mut by_holder = this.by_holder.lock();
@@ -234,12 +305,21 @@ impl Snapshots {
     }
 
     pub async fn list(&self) -> Result<Vec<SnapshotId>> {
-        Ok(self.node.ask(ListSnapshots()).await?.into_iter().map(|snapshot| snapshot.id).collect())
+        Ok(self
+            .node
+            .ask(ListSnapshots())
+            .await?
+            .into_iter()
+            .map(|snapshot| snapshot.id)
+            .collect())
     }
 
     /// Deletes those of `snapshots` that nothing holds.
     pub async fn delete_unheld(&self, snapshots: Vec<SnapshotId>) -> Result<Collected> {
-        let mut collected = Collected { deleted: 0, kept: 0 };
+        let mut collected = Collected {
+            deleted: 0,
+            kept: 0,
+        };
         for snapshot in snapshots {
             if self.reference(&snapshot).is_some() {
                 collected.kept += 1;
@@ -254,7 +334,10 @@ impl Snapshots {
     }
 
     pub async fn is_short_of_disk(&self) -> bool {
-        self.node.ask(Shortfall()).await.is_ok_and(|bytes| bytes > 0)
+        self.node
+            .ask(Shortfall())
+            .await
+            .is_ok_and(|bytes| bytes > 0)
     }
 
     /// Has the node drop what it can fetch again.
@@ -267,8 +350,13 @@ impl Snapshots {
     }
 
     fn first_reference(&self, id: SnapshotId) -> SnapshotRef {
-        let referenced = Arc::new(Referenced { id: id.clone(), unheld: self.unheld.clone() });
-        self.referenced.lock().insert(id, Arc::downgrade(&referenced));
+        let referenced = Arc::new(Referenced {
+            id: id.clone(),
+            unheld: self.unheld.clone(),
+        });
+        self.referenced
+            .lock()
+            .insert(id, Arc::downgrade(&referenced));
         SnapshotRef(referenced)
     }
 
@@ -291,7 +379,11 @@ pub(crate) struct Found {
 impl Found {
     /// `holders` are kept alive meanwhile: were they dropped, every snapshot would count as unheld.
     pub fn begin_deleting(self, holders: impl Send + 'static) {
-        let Self { snapshots, mut released, .. } = self;
+        let Self {
+            snapshots,
+            mut released,
+            ..
+        } = self;
         snapshots.tasks.clone().in_background(async move {
             let _holders = holders;
             while let Some(snapshot) = released.recv().await {

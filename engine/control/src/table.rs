@@ -118,7 +118,9 @@ impl Rows {
     }
 
     pub fn has(&self, row: &Arc<Row>) -> bool {
-        self.by_id.get(&row.get().id).is_some_and(|current| Arc::ptr_eq(current, row))
+        self.by_id
+            .get(&row.get().id)
+            .is_some_and(|current| Arc::ptr_eq(current, row))
     }
 
     /// It takes the place of any with the same id, as a claim does of its spare.
@@ -144,7 +146,11 @@ impl Rows {
             let sandbox = row.get();
             self.unindex(&sandbox);
             self.by_id.remove(&sandbox.id);
-            if self.by_project.get(&sandbox.project).is_some_and(|rows| rows.all.is_empty()) {
+            if self
+                .by_project
+                .get(&sandbox.project)
+                .is_some_and(|rows| rows.all.is_empty())
+            {
                 self.by_project.remove(&sandbox.project);
             }
         }
@@ -179,7 +185,11 @@ impl Rows {
 
     /// In every role and state.
     pub fn of_project(&self, project: &Project) -> Vec<Arc<Row>> {
-        let ids = self.by_project.get(project).into_iter().flat_map(|rows| &rows.all);
+        let ids = self
+            .by_project
+            .get(project)
+            .into_iter()
+            .flat_map(|rows| &rows.all);
         ids.filter_map(|id| self.row(id)).collect()
     }
 
@@ -189,12 +199,18 @@ impl Rows {
 
     /// How many of a project's listed sandboxes are running, and how many paused.
     pub fn running_and_paused(&self, project: &Project) -> (usize, usize) {
-        self.by_project.get(project).map_or((0, 0), |rows| (rows.running.len(), rows.paused.len()))
+        self.by_project
+            .get(project)
+            .map_or((0, 0), |rows| (rows.running.len(), rows.paused.len()))
     }
 
     /// How many sandboxes a pool has out.
     pub fn claimed(&self, project: &Project, pool: &str) -> usize {
-        self.by_project.get(project).and_then(|rows| rows.claimed_by_pool.get(pool)).copied().unwrap_or(0)
+        self.by_project
+            .get(project)
+            .and_then(|rows| rows.claimed_by_pool.get(pool))
+            .copied()
+            .unwrap_or(0)
     }
 
     pub fn with_idempotency_key(&self, project: &Project, key: &str) -> Option<Arc<Row>> {
@@ -202,16 +218,30 @@ impl Rows {
     }
 
     pub fn page(&self, project: &Project, query: &PageQuery<'_>) -> Vec<Arc<Sandbox>> {
-        let Some(rows) = self.by_project.get(project) else { return Vec::new() };
-        let after = query.after.as_ref().map_or(Bound::Unbounded, Bound::Excluded);
+        let Some(rows) = self.by_project.get(project) else {
+            return Vec::new();
+        };
+        let after = query
+            .after
+            .as_ref()
+            .map_or(Bound::Unbounded, Bound::Excluded);
         let mut page = Vec::new();
-        for (cursors, _) in [(&rows.running, query.running), (&rows.paused, query.paused)].iter().filter(|it| it.1) {
+        for (cursors, _) in [(&rows.running, query.running), (&rows.paused, query.paused)]
+            .iter()
+            .filter(|it| it.1)
+        {
             let cursors: Box<dyn Iterator<Item = &Cursor>> = match query.newest_first {
                 true => Box::new(cursors.range((Bound::Unbounded, after)).rev()),
                 false => Box::new(cursors.range((after, Bound::Unbounded))),
             };
-            let sandboxes = cursors.filter_map(|(_, id)| self.by_id.get(id)).map(|row| row.get());
-            page.extend(sandboxes.filter(|sandbox| (query.matches)(sandbox)).take(query.limit));
+            let sandboxes = cursors
+                .filter_map(|(_, id)| self.by_id.get(id))
+                .map(|row| row.get());
+            page.extend(
+                sandboxes
+                    .filter(|sandbox| (query.matches)(sandbox))
+                    .take(query.limit),
+            );
         }
         page.sort_by_cached_key(|sandbox| sandbox.cursor());
         if query.newest_first {
@@ -225,7 +255,11 @@ impl Rows {
     pub fn take_due(&mut self, now: DateTime<Utc>) -> Vec<Arc<Row>> {
         let mut due = Vec::new();
         while self.next_due_time().is_some_and(|time| time <= now) {
-            due.extend(self.by_due_time.pop_first().and_then(|(_, id)| self.row(&id)));
+            due.extend(
+                self.by_due_time
+                    .pop_first()
+                    .and_then(|(_, id)| self.row(&id)),
+            );
         }
         due
     }
@@ -248,14 +282,27 @@ impl Rows {
 
     /// Whether a sandbox that no file keeps has run with the volume mounted, at any time since then.
     pub fn was_mounted_since(&self, project: &Project, volume: &str, since: DateTime<Utc>) -> bool {
-        let running = self.by_project.get(project).into_iter().flat_map(|rows| &rows.running);
-        let mut running = running.filter_map(|(_, id)| self.by_id.get(id)).map(|row| row.get());
-        self.last_mounted.get(&(project.clone(), volume.to_owned())).is_some_and(|last| *last >= since)
+        let running = self
+            .by_project
+            .get(project)
+            .into_iter()
+            .flat_map(|rows| &rows.running);
+        let mut running = running
+            .filter_map(|(_, id)| self.by_id.get(id))
+            .map(|row| row.get());
+        self.last_mounted
+            .get(&(project.clone(), volume.to_owned()))
+            .is_some_and(|last| *last >= since)
             || running.any(|sandbox| sandbox.owner.is_none() && sandbox.mounts(volume))
     }
 
     fn index(&mut self, sandbox: &Sandbox) {
-        if let Some(count) = self.by_owner.entry(sandbox.project.owner()).or_default().of(sandbox) {
+        if let Some(count) = self
+            .by_owner
+            .entry(sandbox.project.owner())
+            .or_default()
+            .of(sandbox)
+        {
             *count += 1;
         }
         if let Some(time) = sandbox.due_time() {
@@ -269,10 +316,15 @@ impl Rows {
         if sandbox.role != Role::Listed || sandbox.state() == State::Stopped {
             return;
         }
-        let cursors = if sandbox.is_live() { &mut rows.running } else { &mut rows.paused };
+        let cursors = if sandbox.is_live() {
+            &mut rows.running
+        } else {
+            &mut rows.paused
+        };
         cursors.insert(sandbox.cursor());
         if let Some(idempotency) = &sandbox.idempotency {
-            rows.by_idempotency_key.insert(idempotency.key.clone(), sandbox.id.clone());
+            rows.by_idempotency_key
+                .insert(idempotency.key.clone(), sandbox.id.clone());
         }
         if let Some(pool) = sandbox.pool.as_ref().filter(|_| sandbox.takes_room()) {
             *rows.claimed_by_pool.entry(pool.clone()).or_default() += 1;
@@ -280,7 +332,12 @@ impl Rows {
     }
 
     fn unindex(&mut self, sandbox: &Sandbox) {
-        if let Some(count) = self.by_owner.entry(sandbox.project.owner()).or_default().of(sandbox) {
+        if let Some(count) = self
+            .by_owner
+            .entry(sandbox.project.owner())
+            .or_default()
+            .of(sandbox)
+        {
             *count -= 1;
         }
         if let Some(time) = sandbox.due_time() {
@@ -291,16 +348,28 @@ impl Rows {
         if sandbox.role != Role::Listed || sandbox.state() == State::Stopped {
             return;
         }
-        let cursors = if sandbox.is_live() { &mut rows.running } else { &mut rows.paused };
+        let cursors = if sandbox.is_live() {
+            &mut rows.running
+        } else {
+            &mut rows.paused
+        };
         cursors.remove(&sandbox.cursor());
         if let Some(idempotency) = &sandbox.idempotency {
             rows.by_idempotency_key.remove(&idempotency.key);
         }
         if let Some(pool) = sandbox.pool.as_ref().filter(|_| sandbox.takes_room()) {
-            rows.claimed_by_pool.entry(pool.clone()).and_modify(|claimed| *claimed -= 1);
+            rows.claimed_by_pool
+                .entry(pool.clone())
+                .and_modify(|claimed| *claimed -= 1);
         }
-        for mount in sandbox.profile.mounts.iter().filter(|_| sandbox.is_live() && sandbox.owner.is_none()) {
-            self.last_mounted.insert((sandbox.project.clone(), mount.volume.clone()), Utc::now());
+        for mount in sandbox
+            .profile
+            .mounts
+            .iter()
+            .filter(|_| sandbox.is_live() && sandbox.owner.is_none())
+        {
+            self.last_mounted
+                .insert((sandbox.project.clone(), mount.volume.clone()), Utc::now());
         }
     }
 }

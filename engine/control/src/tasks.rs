@@ -44,18 +44,28 @@ impl Tasks {
 
     /// For work that a stop cuts short.
     pub fn in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.operations.spawn(self.stopping.clone().run_until_cancelled_owned(work));
+        self.operations
+            .spawn(self.stopping.clone().run_until_cancelled_owned(work));
     }
 
     pub async fn unless_stopping<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
-        self.stopping.run_until_cancelled(wait).await.ok_or_else(Error::stopping)
+        self.stopping
+            .run_until_cancelled(wait)
+            .await
+            .ok_or_else(Error::stopping)
     }
 
     pub async fn drain(&self) {
         self.stopping.cancel();
         self.operations.close();
-        if tokio::time::timeout(DRAIN, self.operations.wait()).await.is_err() {
-            tracing::warn!("stopping with {} operations unfinished", self.operations.len());
+        if tokio::time::timeout(DRAIN, self.operations.wait())
+            .await
+            .is_err()
+        {
+            tracing::warn!(
+                "stopping with {} operations unfinished",
+                self.operations.len()
+            );
         }
     }
 

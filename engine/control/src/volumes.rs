@@ -52,7 +52,11 @@ impl Volumes {
         catalog: Catalog,
         tasks: Tasks,
     ) -> Result<Arc<Self>> {
-        let by_id = catalog.load("SELECT id, record FROM volumes").await?.into_iter().collect();
+        let by_id = catalog
+            .load("SELECT id, record FROM volumes")
+            .await?
+            .into_iter()
+            .collect();
         Ok(Arc::new(Self {
             node,
             table,
@@ -68,15 +72,27 @@ impl Volumes {
     /// Sorted by name.
     pub fn list(&self, project: &Project) -> Vec<Arc<Volume>> {
         let by_id = self.by_id.read();
-        let mut volumes: Vec<_> = by_id.values().filter(|volume| volume.project == *project).cloned().collect();
+        let mut volumes: Vec<_> = by_id
+            .values()
+            .filter(|volume| volume.project == *project)
+            .cloned()
+            .collect();
         volumes.sort_by(|a, b| a.name.cmp(&b.name));
         volumes
     }
 
     pub fn get(&self, project: &Project, name_or_id: &str) -> Option<Arc<Volume>> {
         let by_id = self.by_id.read();
-        let named = by_id.values().find(|volume| volume.project == *project && volume.name == name_or_id);
-        named.or_else(|| by_id.get(name_or_id).filter(|volume| volume.project == *project)).cloned()
+        let named = by_id
+            .values()
+            .find(|volume| volume.project == *project && volume.name == name_or_id);
+        named
+            .or_else(|| {
+                by_id
+                    .get(name_or_id)
+                    .filter(|volume| volume.project == *project)
+            })
+            .cloned()
     }
 
     /// The volume with this id or name, if the token is its own. Projects may share a name, but no token.
@@ -86,16 +102,30 @@ impl Volumes {
         match by_id.get(name_or_id) {
             Some(volume) => Ok(Some(volume).filter(opens).cloned()),
             None => {
-                let named = by_id.values().filter(|volume| volume.name == name_or_id).find(opens);
-                named.cloned().map(Some).ok_or_else(|| no_volume(name_or_id))
+                let named = by_id
+                    .values()
+                    .filter(|volume| volume.name == name_or_id)
+                    .find(opens);
+                named
+                    .cloned()
+                    .map(Some)
+                    .ok_or_else(|| no_volume(name_or_id))
             }
         }
     }
 
     /// Serves one of E2B's content calls.
-    pub async fn content(&self, volume: &Volume, request: http::Request<Body>) -> Result<http::Response<Body>> {
+    pub async fn content(
+        &self,
+        volume: &Volume,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>> {
         let may_write = !request.method().is_safe();
-        let note = || self.last_written.lock().extend(may_write.then(|| (volume.id.clone(), Utc::now())));
+        let note = || {
+            self.last_written
+                .lock()
+                .extend(may_write.then(|| (volume.id.clone(), Utc::now())))
+        };
         note();
         let response = self.node.volume_content(volume.id.clone(), request).await;
         note();
@@ -106,15 +136,32 @@ impl Volumes {
     pub async fn last_change(&self, volume: &Volume) -> Result<i64> {
         let mut request = http::Request::new(Body::empty());
         *request.uri_mut() = http::Uri::from_static("/changed?path=/");
-        let answer = axum::body::to_bytes(self.content(volume, request).await?.into_body(), LONGEST_ANSWER).await;
-        let answer = answer.map_or_else(|error| error.to_string(), |bytes| String::from_utf8_lossy(&bytes).into());
-        answer.parse().map_err(|_| Error::internal(format!("cannot tell when it last changed: {answer}")))
+        let answer = axum::body::to_bytes(
+            self.content(volume, request).await?.into_body(),
+            LONGEST_ANSWER,
+        )
+        .await;
+        let answer = answer.map_or_else(
+            |error| error.to_string(),
+            |bytes| String::from_utf8_lossy(&bytes).into(),
+        );
+        answer
+            .parse()
+            .map_err(|_| Error::internal(format!("cannot tell when it last changed: {answer}")))
     }
 
     /// Whether anything that no file declares could have written to it since then: a content call, or a user's sandbox.
     pub fn was_open_to_others(&self, volume: &Volume, since: DateTime<Utc>) -> bool {
-        let was_called = self.last_written.lock().get(&volume.id).is_some_and(|last| *last >= since);
-        was_called || self.table.lock().was_mounted_since(&volume.project, &volume.name, since)
+        let was_called = self
+            .last_written
+            .lock()
+            .get(&volume.id)
+            .is_some_and(|last| *last >= since);
+        was_called
+            || self
+                .table
+                .lock()
+                .was_mounted_since(&volume.project, &volume.name, since)
     }
 
     pub async fn create(self: &Arc<Self>, project: &Project, name: &str) -> Result<Arc<Volume>> {
@@ -151,7 +198,11 @@ impl Volumes {
                 Some(volume) if volume.file == file => Ok(volume),
                 Some(volume) => {
                     check_owner(&name, volume.file.as_deref(), file.as_deref(), adopt)?;
-                    this.save(Volume { file, ..Volume::clone(&volume) }).await
+                    this.save(Volume {
+                        file,
+                        ..Volume::clone(&volume)
+                    })
+                    .await
                 }
             }
         };
@@ -164,9 +215,18 @@ impl Volumes {
         self.resolve(project, mounts).map(|_| used)
     }
 
-    pub(crate) fn keep(&self, project: &Project, mounts: &[Mount<String>], by: String) -> VolumeUse {
+    pub(crate) fn keep(
+        &self,
+        project: &Project,
+        mounts: &[Mount<String>],
+        by: String,
+    ) -> VolumeUse {
         let volumes = mounts.iter().map(|mount| mount.volume.clone()).collect();
-        let used = Arc::new(Used { project: project.clone(), volumes, by });
+        let used = Arc::new(Used {
+            project: project.clone(),
+            volumes,
+            by,
+        });
         let mut uses = self.uses.lock();
         if uses.len() == uses.capacity() {
             uses.retain(|used| used.strong_count() > 0);
@@ -202,21 +262,36 @@ impl Volumes {
 
     /// Makes sure that nothing has the volume or can still mount it. False while guests that are on their way out have.
     fn withdraw(&self, volume: &Volume) -> Result<bool> {
-        let Volume { id, project, name, .. } = volume;
-        let in_use = |by: &str| Err(Error::conflict(format!("volume {name:?} is mounted in {by}")));
+        let Volume {
+            id, project, name, ..
+        } = volume;
+        let in_use = |by: &str| {
+            Err(Error::conflict(format!(
+                "volume {name:?} is mounted in {by}"
+            )))
+        };
         let rows = self.table.lock();
         let mut is_free = true;
-        for sandbox in rows.of_project(project).iter().map(|row| row.get()).filter(|sandbox| sandbox.mounts(name)) {
+        for sandbox in rows
+            .of_project(project)
+            .iter()
+            .map(|row| row.get())
+            .filter(|sandbox| sandbox.mounts(name))
+        {
             match sandbox.role {
                 Role::Listed if sandbox.state() == State::Stopped => {}
-                Role::Listed => return in_use(&format!("sandbox {}: delete that first", sandbox.id)),
+                Role::Listed => {
+                    return in_use(&format!("sandbox {}: delete that first", sandbox.id));
+                }
                 Role::Work if sandbox.stage != Stage::Ending => return in_use(IN_WORK),
                 Role::Work | Role::Spare => is_free = false,
             }
         }
         let uses = self.uses.lock();
         let mut used = uses.iter().filter_map(Weak::upgrade);
-        if let Some(used) = used.find(|used| used.project == *project && used.volumes.contains(name)) {
+        if let Some(used) =
+            used.find(|used| used.project == *project && used.volumes.contains(name))
+        {
             return in_use(&used.by);
         }
         if is_free {
@@ -229,24 +304,47 @@ impl Volumes {
         self.last_written.lock().remove(id);
         match self.node.ask(DeleteVolume(id.clone())).await {
             Err(error) if error.kind != ErrorKind::NotFound => Err(error),
-            _ => self.catalog.delete("DELETE FROM volumes WHERE id = $1", id.as_str()).await,
+            _ => {
+                self.catalog
+                    .delete("DELETE FROM volumes WHERE id = $1", id.as_str())
+                    .await
+            }
         }
     }
 
     /// Mounts as the node knows them.
-    pub(crate) fn resolve(&self, project: &Project, mounts: &[Mount<String>]) -> Result<Vec<Mount<VolumeId>>> {
+    pub(crate) fn resolve(
+        &self,
+        project: &Project,
+        mounts: &[Mount<String>],
+    ) -> Result<Vec<Mount<VolumeId>>> {
         let resolve = |mount: &Mount<String>| match self.get(project, &mount.volume) {
-            Some(volume) => Ok(Mount { volume: volume.id.clone(), path: mount.path.clone() }),
+            Some(volume) => Ok(Mount {
+                volume: volume.id.clone(),
+                path: mount.path.clone(),
+            }),
             None => Err(Error::invalid(no_volume(&mount.volume).message)),
         };
         mounts.iter().map(resolve).collect()
     }
 
-    async fn add(self: &Arc<Self>, project: Project, name: String, file: Option<String>) -> Result<Arc<Volume>> {
+    async fn add(
+        self: &Arc<Self>,
+        project: Project,
+        name: String,
+        file: Option<String>,
+    ) -> Result<Arc<Volume>> {
         let id = VolumeId::random();
         let add = async {
             self.node.ask(CreateVolume(id.clone())).await?;
-            self.save(Volume { id: id.clone(), project, name, file, token: random_hex::<24>() }).await
+            self.save(Volume {
+                id: id.clone(),
+                project,
+                name,
+                file,
+                token: random_hex::<24>(),
+            })
+            .await
         };
         add.await.inspect_err(|_| self.abandon(id))
     }
@@ -264,11 +362,14 @@ impl Volumes {
     }
 
     async fn save(&self, volume: Volume) -> Result<Arc<Volume>> {
-        const SAVE: &str = "INSERT INTO volumes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
+        const SAVE: &str =
+            "INSERT INTO volumes VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = $2";
         self.catalog.save(SAVE, volume.id.as_str(), &volume).await?;
         self.catalog.sync().await?;
         let volume = Arc::new(volume);
-        self.by_id.write().insert(volume.id.to_string(), volume.clone());
+        self.by_id
+            .write()
+            .insert(volume.id.to_string(), volume.clone());
         Ok(volume)
     }
 }

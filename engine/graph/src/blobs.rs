@@ -39,7 +39,10 @@ pub(crate) fn folder_name(text: &str) -> String {
 }
 
 pub(crate) async fn file_body(path: &Path) -> Result<Body> {
-    Ok(Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::open(path).await?, CHUNK)))
+    Ok(Body::from_stream(ReaderStream::with_capacity(
+        tokio::fs::File::open(path).await?,
+        CHUNK,
+    )))
 }
 
 pub(crate) fn ignore_absent(result: std::io::Result<()>) -> Result<()> {
@@ -51,7 +54,11 @@ pub(crate) fn ignore_absent(result: std::io::Result<()>) -> Result<()> {
 
 impl BlobStore {
     pub fn new(root: PathBuf, scratch: PathBuf) -> Self {
-        Self { root, scratch, expected: Mutex::default() }
+        Self {
+            root,
+            scratch,
+            expected: Mutex::default(),
+        }
     }
 
     fn folder(&self, project: &Project) -> PathBuf {
@@ -64,13 +71,19 @@ impl BlobStore {
 
     pub fn path(&self, project: &Project, digest: Digest) -> Result<PathBuf> {
         let path = self.folder(project).join(digest.to_string());
-        let absent = || Error::invalid(format!("its files (blob {digest:.12}) are not on the server: apply again"));
+        let absent = || {
+            Error::invalid(format!(
+                "its files (blob {digest:.12}) are not on the server: apply again"
+            ))
+        };
         path.is_file().then_some(path).ok_or_else(absent)
     }
 
     /// Keeps a blob for a request that is still to come.
     pub fn expect(&self, project: &Project, digest: Digest) {
-        self.expected.lock().insert(mark(project, digest), Instant::now());
+        self.expected
+            .lock()
+            .insert(mark(project, digest), Instant::now());
     }
 
     /// The request has come, and has marked the blob.
@@ -78,45 +91,70 @@ impl BlobStore {
         self.expected.lock().remove(&mark(project, digest));
     }
 
-    pub async fn put(&self, project: &Project, body: Body, claimed: Option<Digest>) -> Result<Digest> {
+    pub async fn put(
+        &self,
+        project: &Project,
+        body: Body,
+        claimed: Option<Digest>,
+    ) -> Result<Digest> {
         let (file, path) = tempfile::NamedTempFile::new_in(&self.scratch)?.into_parts();
         let mut file = tokio::fs::File::from_std(file);
         let mut hasher = Hasher::default();
         let mut chunks = body.into_data_stream();
-        let stalled = |_| Error::invalid(format!("the upload sent nothing for {} s", STALL.as_secs()));
-        while let Some(chunk) = tokio::time::timeout(STALL, chunks.next()).await.map_err(stalled)? {
-            let chunk = chunk.map_err(|error| Error::invalid(format!("the upload was cut short: {error}")))?;
+        let stalled =
+            |_| Error::invalid(format!("the upload sent nothing for {} s", STALL.as_secs()));
+        while let Some(chunk) = tokio::time::timeout(STALL, chunks.next())
+            .await
+            .map_err(stalled)?
+        {
+            let chunk = chunk
+                .map_err(|error| Error::invalid(format!("the upload was cut short: {error}")))?;
             hasher.update(&chunk);
             if hasher.size > LARGEST_GIB << 30 {
-                return Err(Error::invalid(format!("an upload may be at most {LARGEST_GIB} GiB")));
+                return Err(Error::invalid(format!(
+                    "an upload may be at most {LARGEST_GIB} GiB"
+                )));
             }
             file.write_all(&chunk).await?;
         }
         let digest = hasher.finish();
         if claimed.is_some_and(|claimed| claimed != digest) {
-            return Err(Error::invalid("the upload does not match its digest: did a file change meanwhile? Try again"));
+            return Err(Error::invalid(
+                "the upload does not match its digest: did a file change meanwhile? Try again",
+            ));
         }
         file.flush().await?;
         file.sync_all().await?;
         self.expect(project, digest);
         let folder = self.folder(project);
         tokio::fs::create_dir_all(&folder).await?;
-        path.persist(folder.join(digest.to_string())).map_err(|error| error.error)?;
+        path.persist(folder.join(digest.to_string()))
+            .map_err(|error| error.error)?;
         Ok(digest)
     }
 
-    pub async fn retain(&self, project: &Project, wanted: &HashSet<Digest>, in_use: &InUse) -> Result<()> {
-        self.expected.lock().retain(|_, since| since.elapsed() < GRACE);
+    pub async fn retain(
+        &self,
+        project: &Project,
+        wanted: &HashSet<Digest>,
+        in_use: &InUse,
+    ) -> Result<()> {
+        self.expected
+            .lock()
+            .retain(|_, since| since.elapsed() < GRACE);
         let mut files = match tokio::fs::read_dir(self.folder(project)).await {
             Ok(files) => files,
             Err(error) => return ignore_absent(Err(error)),
         };
         while let Some(file) = files.next_entry().await? {
-            let Ok(digest) = file.file_name().to_string_lossy().parse() else { continue };
+            let Ok(digest) = file.file_name().to_string_lossy().parse() else {
+                continue;
+            };
             let name = mark(project, digest);
             // Locked until the file is gone, so that nobody is told meanwhile that it is here.
             let expected = self.expected.lock();
-            if !wanted.contains(&digest) && !expected.contains_key(&name) && !in_use.contains(&name) {
+            if !wanted.contains(&digest) && !expected.contains_key(&name) && !in_use.contains(&name)
+            {
                 ignore_absent(std::fs::remove_file(file.path()))?;
             }
         }
@@ -135,7 +173,14 @@ mod tests {
         let a = &Project::stored("a");
         let b = &Project::stored("b");
         let digest = store.put(a, Body::from("text"), None).await.unwrap();
-        assert!(store.put(b, Body::from("other"), Some(digest)).await.unwrap_err().message.contains("not match"));
+        assert!(
+            store
+                .put(b, Body::from("other"), Some(digest))
+                .await
+                .unwrap_err()
+                .message
+                .contains("not match")
+        );
         assert!(store.contains(a, digest) && !store.contains(b, digest));
 
         let in_use = InUse::default();
@@ -146,7 +191,10 @@ mod tests {
         store.arrived(a, digest);
         store.retain(a, &nothing, &in_use).await.unwrap();
         drop(marks);
-        store.retain(a, &HashSet::from([digest]), &in_use).await.unwrap();
+        store
+            .retain(a, &HashSet::from([digest]), &in_use)
+            .await
+            .unwrap();
         assert!(store.contains(a, digest));
         store.retain(a, &nothing, &in_use).await.unwrap();
         assert!(!store.contains(a, digest));

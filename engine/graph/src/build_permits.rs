@@ -15,12 +15,20 @@ pub(crate) struct BuildPermits {
 impl BuildPermits {
     /// One project alone gets `width` permits.
     pub fn new(width: usize) -> Self {
-        Self { own: Mutex::default(), shared: Arc::new(Semaphore::new(width.saturating_sub(1))) }
+        Self {
+            own: Mutex::default(),
+            shared: Arc::new(Semaphore::new(width.saturating_sub(1))),
+        }
     }
 
     pub async fn take(&self, project: &Project) -> Option<OwnedSemaphorePermit> {
         let owner = project.owner();
-        let own = self.own.lock().entry(owner).or_insert_with(|| Arc::new(Semaphore::new(1))).clone();
+        let own = self
+            .own
+            .lock()
+            .entry(owner)
+            .or_insert_with(|| Arc::new(Semaphore::new(1)))
+            .clone();
         tokio::select! {
             biased;
             permit = own.acquire_owned() => permit.ok(),

@@ -28,14 +28,24 @@ pub(crate) struct Applicant<'a> {
 }
 
 impl Applicant<'_> {
-    fn former_path(self, observed: &Observed, checkouts: &HashMap<String, Checkout>) -> Result<Option<String>> {
-        let of_names = observed.names.values().filter_map(|entry| entry.definition.file.as_deref());
-        let mut owners: BTreeSet<&str> =
-            of_names.chain(observed.volumes.values().flatten().map(String::as_str)).collect();
+    fn former_path(
+        self,
+        observed: &Observed,
+        checkouts: &HashMap<String, Checkout>,
+    ) -> Result<Option<String>> {
+        let of_names = observed
+            .names
+            .values()
+            .filter_map(|entry| entry.definition.file.as_deref());
+        let mut owners: BTreeSet<&str> = of_names
+            .chain(observed.volumes.values().flatten().map(String::as_str))
+            .collect();
         let is_new = !owners.remove(self.file);
         for owner in owners {
             let is_same = match (self.checkout, checkouts.get(owner)) {
-                (Some(ours), Some(theirs)) if ours.repository == theirs.repository => ours.path == theirs.path,
+                (Some(ours), Some(theirs)) if ours.repository == theirs.repository => {
+                    ours.path == theirs.path
+                }
                 _ => is_new && self.resembles(owner, observed)?,
             };
             if is_same {
@@ -50,15 +60,28 @@ impl Applicant<'_> {
         if Path::new(owner).file_name() != Path::new(self.file).file_name() {
             return Ok(false);
         }
-        let shared: Vec<_> = self.recipes.iter().filter(|recipe| owner_of(recipe, observed) == Some(owner)).collect();
-        let is_mostly_shared = shared.len() == self.recipes.len() || 2 * shared.len() > owned(observed, owner).len();
+        let shared: Vec<_> = self
+            .recipes
+            .iter()
+            .filter(|recipe| owner_of(recipe, observed) == Some(owner))
+            .collect();
+        let is_mostly_shared =
+            shared.len() == self.recipes.len() || 2 * shared.len() > owned(observed, owner).len();
         if shared.is_empty() || !is_mostly_shared {
             return Ok(false);
         }
-        if self.adopt || self.recipes.iter().all(|recipe| recipe.kind == Kind::Volume) {
+        if self.adopt
+            || self
+                .recipes
+                .iter()
+                .all(|recipe| recipe.kind == Kind::Volume)
+        {
             return Ok(true);
         }
-        for recipe in shared.into_iter().filter(|recipe| recipe.kind != Kind::Volume) {
+        for recipe in shared
+            .into_iter()
+            .filter(|recipe| recipe.kind != Kind::Volume)
+        {
             if let Some(old) = Declaration::read(&observed.names[&recipe.name])?
                 && Keys::of(&old.recipe, &old.context) == Keys::of(recipe, &old.context)
             {
@@ -79,10 +102,19 @@ fn owner_of<'a>(recipe: &Recipe, observed: &'a Observed) -> Option<&'a str> {
 impl Observed {
     /// As it will be once the file has moved.
     pub(crate) fn rename_file(&mut self, former: &str, file: &str) {
-        for entry in self.names.values_mut().filter(|entry| entry.definition.file.as_deref() == Some(former)) {
+        for entry in self
+            .names
+            .values_mut()
+            .filter(|entry| entry.definition.file.as_deref() == Some(former))
+        {
             Arc::<Entry>::make_mut(entry).definition.file = Some(file.to_owned());
         }
-        for owner in self.volumes.values_mut().flatten().filter(|owner| *owner == former) {
+        for owner in self
+            .volumes
+            .values_mut()
+            .flatten()
+            .filter(|owner| *owner == former)
+        {
             file.clone_into(owner);
         }
     }
@@ -99,19 +131,41 @@ impl Pins<'_> {
     ) -> Result<Vec<(String, Pin)>> {
         let mut wanted = BTreeMap::<Option<&str>, HashSet<String>>::new();
         for recipe in recipes {
-            let owner = observed.names.get(&recipe.name).map(|entry| entry.definition.file.as_deref());
+            let owner = observed
+                .names
+                .get(&recipe.name)
+                .map(|entry| entry.definition.file.as_deref());
             if let Some(owner) = owner.filter(|owner| *owner != self.file) {
-                wanted.entry(owner).or_default().extend(recipe.image().and_then(Image::pin_name));
+                wanted
+                    .entry(owner)
+                    .or_default()
+                    .extend(recipe.image().and_then(Image::pin_name));
             }
         }
         let mut brought = BTreeMap::new();
         for (file, names) in wanted {
-            brought.extend(Pins { file, ..self }.all().await?.into_iter().filter(|(name, _)| names.contains(name)));
+            brought.extend(
+                Pins { file, ..self }
+                    .all()
+                    .await?
+                    .into_iter()
+                    .filter(|(name, _)| names.contains(name)),
+            );
         }
         if former.is_some() {
-            brought.extend(Pins { file: former, ..self }.all().await?);
+            brought.extend(
+                Pins {
+                    file: former,
+                    ..self
+                }
+                .all()
+                .await?,
+            );
         }
-        Ok(brought.into_iter().filter(|(name, _)| !own.contains_key(name)).collect())
+        Ok(brought
+            .into_iter()
+            .filter(|(name, _)| !own.contains_key(name))
+            .collect())
     }
 }
 
@@ -126,8 +180,12 @@ impl Graph {
         let mut waited_for: Option<String> = None;
         let mut lock: Option<Lock> = None;
         loop {
-            let checkouts: HashMap<String, Checkout> =
-                self.records(project, Space::Checkout).list("").await?.into_iter().collect();
+            let checkouts: HashMap<String, Checkout> = self
+                .records(project, Space::Checkout)
+                .list("")
+                .await?
+                .into_iter()
+                .collect();
             let former = applicant.former_path(&self.observe(project), &checkouts)?;
             match &former {
                 // Whoever had the lock may have moved the file on.
@@ -145,28 +203,53 @@ impl Graph {
     pub(crate) async fn move_file(&self, project: &Project, intent: &Intent) -> Result<()> {
         let control = self.control();
         let checkouts = self.records(project, Space::Checkout);
-        let Some(file) = &intent.file else { return Ok(()) };
+        let Some(file) = &intent.file else {
+            return Ok(());
+        };
         if let Some(checkout) = &intent.checkout
             && checkouts.get::<Checkout>(file).await?.as_ref() != Some(checkout)
         {
             checkouts.put(file, checkout).await?;
         }
-        let Some(former) = &intent.former else { return Ok(()) };
+        let Some(former) = &intent.former else {
+            return Ok(());
+        };
         for volume in control.volumes.list(project) {
             if volume.file == intent.former {
-                control.volumes.declare(project, &volume.name, file, true).await?;
+                control
+                    .volumes
+                    .declare(project, &volume.name, file, true)
+                    .await?;
             }
         }
-        let entries = control.names.list(project).into_iter().filter(|entry| entry.definition.file == intent.former);
+        let entries = control
+            .names
+            .list(project)
+            .into_iter()
+            .filter(|entry| entry.definition.file == intent.former);
         let moved = entries.map(|entry| {
-            (Definition { file: Some(file.clone()), ..entry.definition.clone() }, entry.declared_target().cloned())
+            (
+                Definition {
+                    file: Some(file.clone()),
+                    ..entry.definition.clone()
+                },
+                entry.declared_target().cloned(),
+            )
         });
         control.pools.define(project, moved.collect(), true).await?;
         self.forget_file(project, former).await
     }
 
     pub(crate) async fn forget_file(&self, project: &Project, file: &str) -> Result<()> {
-        Pins { graph: self, project, file: Some(file) }.forget().await?;
-        self.records(project, Space::Checkout).delete(&[file.to_owned()]).await
+        Pins {
+            graph: self,
+            project,
+            file: Some(file),
+        }
+        .forget()
+        .await?;
+        self.records(project, Space::Checkout)
+            .delete(&[file.to_owned()])
+            .await
     }
 }

@@ -43,7 +43,9 @@ impl Collector {
             let is_short = self.0.control().snapshots.is_short_of_disk().await;
             if is_short {
                 if !was_short {
-                    tracing::warn!("the home has less free disk than min-free-disk: removing what nothing uses");
+                    tracing::warn!(
+                        "the home has less free disk than min-free-disk: removing what nothing uses"
+                    );
                 }
                 let began = Instant::now();
                 let made_room = self.make_room().await;
@@ -68,9 +70,19 @@ impl Collector {
     /// Trims every project, and deletes those of `snapshots` that nothing then holds.
     async fn collect(&self, snapshots: Vec<SnapshotId>) -> Result<Collected> {
         let control = self.0.control();
-        let mut projects: BTreeSet<_> = records::projects(self.0.0.catalog.pool()).await?.into_iter().collect();
+        let mut projects: BTreeSet<_> = records::projects(self.0.0.catalog.pool())
+            .await?
+            .into_iter()
+            .collect();
         projects.extend(control.names.projects());
-        projects.extend(control.snapshots.holders(|_| true).iter().filter_map(project_of_cached).cloned());
+        projects.extend(
+            control
+                .snapshots
+                .holders(|_| true)
+                .iter()
+                .filter_map(project_of_cached)
+                .cloned(),
+        );
         for project in projects {
             self.trim(&project).await?;
         }
@@ -83,7 +95,9 @@ impl Collector {
         let control = graph.control();
         let is_in_use = |holder: &Holder| graph.0.in_use.contains(&holder.to_string());
         // Candidates are chosen first: whatever finishes later than this was in use now, or is not among them.
-        let mut unneeded = control.snapshots.holders(|holder| project_of_cached(holder) == Some(project));
+        let mut unneeded = control
+            .snapshots
+            .holders(|holder| project_of_cached(holder) == Some(project));
         unneeded.retain(|holder| !is_in_use(holder));
 
         let lineages = graph.records(project, Space::Lineage);
@@ -99,8 +113,11 @@ impl Collector {
             }
         }
         unneeded.retain(|holder| !holders.contains(holder) && !is_in_use(holder));
-        let images: Vec<_> =
-            unneeded.iter().filter(|holder| matches!(holder, Holder::Image { .. })).map(Holder::to_string).collect();
+        let images: Vec<_> = unneeded
+            .iter()
+            .filter(|holder| matches!(holder, Holder::Image { .. }))
+            .map(Holder::to_string)
+            .collect();
         for snapshot in &dead {
             unneeded.push(Holder::Files(snapshot.parse()?));
         }
@@ -112,15 +129,29 @@ impl Collector {
         let declared = tokio::task::spawn_blocking(move || {
             let mut blobs = Vec::new();
             for entry in entries {
-                blobs.extend(Declaration::read(&entry)?.iter().flat_map(|declared| declared.recipe.blobs()));
+                blobs.extend(
+                    Declaration::read(&entry)?
+                        .iter()
+                        .flat_map(|declared| declared.recipe.blobs()),
+                );
             }
             Ok::<_, crate::Error>(blobs)
         });
         blobs.extend(declared.await??);
         if *project == Project::built_in() {
-            blobs.extend(graph.0.builtins.values().flat_map(|builtin| builtin.recipe.blobs()));
+            blobs.extend(
+                graph
+                    .0
+                    .builtins
+                    .values()
+                    .flat_map(|builtin| builtin.recipe.blobs()),
+            );
         }
-        graph.0.blobs.retain(project, &blobs, &graph.0.in_use).await?;
+        graph
+            .0
+            .blobs
+            .retain(project, &blobs, &graph.0.in_use)
+            .await?;
         graph.sdk_builds().trim(project).await
     }
 }

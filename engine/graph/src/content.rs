@@ -12,9 +12,15 @@ pub(crate) enum Content<'a> {
     /// One file's bytes.
     File(&'a Path),
     /// A tar whose only top-level item is the file or folder.
-    Copy { path: &'a Path, exclude: &'a [String] },
+    Copy {
+        path: &'a Path,
+        exclude: &'a [String],
+    },
     /// A tar of a Dockerfile's context.
-    Context { path: &'a Path, dockerfile: &'a Path },
+    Context {
+        path: &'a Path,
+        dockerfile: &'a Path,
+    },
     /// A tar of an OCI layout.
     Layout(&'a Path),
 }
@@ -25,16 +31,21 @@ impl<'a> Content<'a> {
         match self {
             Self::File(path) => json(&("file", path.to_string_lossy())),
             Self::Copy { path, exclude } => json(&("copy", path.to_string_lossy(), exclude)),
-            Self::Context { path, dockerfile } => {
-                json(&("context", path.to_string_lossy(), dockerfile.to_string_lossy()))
-            }
+            Self::Context { path, dockerfile } => json(&(
+                "context",
+                path.to_string_lossy(),
+                dockerfile.to_string_lossy(),
+            )),
             Self::Layout(path) => json(&("layout", path.to_string_lossy())),
         }
     }
 
     pub fn path(self) -> &'a Path {
         match self {
-            Self::File(path) | Self::Copy { path, .. } | Self::Context { path, .. } | Self::Layout(path) => path,
+            Self::File(path)
+            | Self::Copy { path, .. }
+            | Self::Context { path, .. }
+            | Self::Layout(path) => path,
         }
     }
 
@@ -44,17 +55,35 @@ impl<'a> Content<'a> {
             let mut add = |content| contents.push((content, template.source_place));
             match &template.source {
                 Source::OciLayout { directory, .. } => add(Self::Layout(directory)),
-                Source::OciArchive { file } | Source::DockerArchive { file } => add(Self::File(file)),
-                Source::Dockerfile { dockerfile, context, .. } => {
+                Source::OciArchive { file } | Source::DockerArchive { file } => {
+                    add(Self::File(file))
+                }
+                Source::Dockerfile {
+                    dockerfile,
+                    context,
+                    ..
+                } => {
                     add(Self::File(dockerfile));
-                    add(Self::Context { path: context, dockerfile });
+                    add(Self::Context {
+                        path: context,
+                        dockerfile,
+                    });
                 }
                 Source::Image { .. } | Source::Debian { .. } | Source::Template(_) => {}
             }
         }
         for step in node.all_steps() {
-            if let Action::Copy { source, exclude, .. } = &step.action {
-                contents.push((Self::Copy { path: source, exclude }, step.place));
+            if let Action::Copy {
+                source, exclude, ..
+            } = &step.action
+            {
+                contents.push((
+                    Self::Copy {
+                        path: source,
+                        exclude,
+                    },
+                    step.place,
+                ));
             }
         }
         contents

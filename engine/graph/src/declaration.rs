@@ -49,10 +49,15 @@ pub(crate) struct Declaration {
 
 impl Head {
     pub fn read(entry: &Entry) -> Result<Option<Self>> {
-        let Some((head, _)) = lines(entry) else { return Ok(None) };
+        let Some((head, _)) = lines(entry) else {
+            return Ok(None);
+        };
         let head: Self = serde_json::from_str(head)?;
         if head.version > VERSION {
-            return Err(Error::conflict(format!("{:?} was declared by a newer aenv: upgrade", entry.name())));
+            return Err(Error::conflict(format!(
+                "{:?} was declared by a newer aenv: upgrade",
+                entry.name()
+            )));
         }
         Ok(Some(head))
     }
@@ -60,13 +65,19 @@ impl Head {
 
 impl Declaration {
     pub fn read(entry: &Entry) -> Result<Option<Self>> {
-        Ok(lines(entry).map(|(_, body)| serde_json::from_str(body)).transpose()?)
+        Ok(lines(entry)
+            .map(|(_, body)| serde_json::from_str(body))
+            .transpose()?)
     }
 }
 
 /// The name that a declared one is from.
 pub fn parent_of(entry: &Entry) -> Option<String> {
-    Declaration::read(entry).ok()??.recipe.parent().map(str::to_owned)
+    Declaration::read(entry)
+        .ok()??
+        .recipe
+        .parent()
+        .map(str::to_owned)
 }
 
 /// What the catalog is to say of a node that has been applied.
@@ -74,12 +85,32 @@ pub(crate) fn definition(
     planned: &Planned,
     file: Option<&str>,
     written_in: String,
-    Outcome { unfinished, children, profile }: Outcome,
+    Outcome {
+        unfinished,
+        children,
+        profile,
+    }: Outcome,
 ) -> Definition {
-    let Planned { recipe, context, keys, .. } = planned;
-    let head =
-        Head { version: VERSION, keys: *keys, run: context.run, scored: recipe.is_scored(), unfinished, children };
-    let body = Declaration { recipe: recipe.clone(), context: context.clone(), written_in, profile };
+    let Planned {
+        recipe,
+        context,
+        keys,
+        ..
+    } = planned;
+    let head = Head {
+        version: VERSION,
+        keys: *keys,
+        run: context.run,
+        scored: recipe.is_scored(),
+        unfinished,
+        children,
+    };
+    let body = Declaration {
+        recipe: recipe.clone(),
+        context: context.clone(),
+        written_in,
+        profile,
+    };
     let from = || recipe.parent().unwrap_or_default().to_owned();
     Definition {
         name: recipe.name.clone(),
@@ -91,7 +122,11 @@ pub(crate) fn definition(
         },
         file: file.map(str::to_owned),
         declaration: Some(format!("{}\n{}", json(&head), json(&body)).into()),
-        pool: recipe.pool.map(|pool| PoolSpec { from: from(), warm: pool.warm, max: pool.max }),
+        pool: recipe.pool.map(|pool| PoolSpec {
+            from: from(),
+            warm: pool.warm,
+            max: pool.max,
+        }),
     }
 }
 

@@ -21,7 +21,9 @@ impl Digest {
     }
 
     pub(crate) fn to_u64(self) -> u64 {
-        self.0[..8].iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
+        self.0[..8]
+            .iter()
+            .fold(0, |number, byte| number << 8 | u64::from(*byte))
     }
 }
 
@@ -47,8 +49,11 @@ impl std::str::FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let mut bytes = [0; 32];
-        hex::decode_to_slice(text, &mut bytes)
-            .map_err(|_| Error::invalid(format!("{text:?} is not a digest: a digest is 64 hex digits")))?;
+        hex::decode_to_slice(text, &mut bytes).map_err(|_| {
+            Error::invalid(format!(
+                "{text:?} is not a digest: a digest is 64 hex digits"
+            ))
+        })?;
         Ok(Self(bytes))
     }
 }

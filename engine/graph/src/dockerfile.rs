@@ -25,7 +25,9 @@ type Arguments = BTreeMap<String, String>;
 
 pub(crate) async fn read(file: &Path) -> Result<String> {
     if tokio::fs::metadata(file).await?.len() > LONGEST {
-        return Err(Error::invalid("the Dockerfile is over 4 MiB: is it the right file?"));
+        return Err(Error::invalid(
+            "the Dockerfile is over 4 MiB: is it the right file?",
+        ));
     }
     String::from_utf8(tokio::fs::read(file).await?)
         .map_err(|_| Error::invalid("the Dockerfile is not UTF-8 text: save it as that"))
@@ -33,14 +35,20 @@ pub(crate) async fn read(file: &Path) -> Result<String> {
 
 /// The references that name no digest.
 pub(crate) fn bases(text: &str, args: &Arguments) -> BTreeSet<String> {
-    mentions(text, args).into_iter().map(|(_, reference)| reference).collect()
+    mentions(text, args)
+        .into_iter()
+        .map(|(_, reference)| reference)
+        .collect()
 }
 
 /// `exact` has `reference@digest` for each base, with spaces between. Every line keeps its number.
 pub(crate) fn with_bases(text: &str, args: &Arguments, exact: &str) -> String {
     let mut pinned = text.to_owned();
     for (range, reference) in mentions(text, args).into_iter().rev() {
-        if let Some(exact) = exact.split(' ').find(|exact| exact.split('@').next() == Some(reference.as_str())) {
+        if let Some(exact) = exact
+            .split(' ')
+            .find(|exact| exact.split('@').next() == Some(reference.as_str()))
+        {
             pinned.replace_range(range, exact);
         }
     }
@@ -55,15 +63,27 @@ fn mentions(text: &str, args: &Arguments) -> Vec<(Range<usize>, String)> {
     let mut found: Vec<(Range<usize>, String)> = Vec::new();
     let mut in_stage = false;
     for words in instructions(text) {
-        let expand =
-            |word: &str, known: &Arguments| Phrase::parse(&unquoted(word)).expand(&|name| known.get(name).cloned());
-        let [(_, keyword), rest @ ..] = &words[..] else { continue };
-        let (flags, rest) = rest.split_at(rest.iter().take_while(|(_, word)| word.starts_with("--")).count());
+        let expand = |word: &str, known: &Arguments| {
+            Phrase::parse(&unquoted(word)).expand(&|name| known.get(name).cloned())
+        };
+        let [(_, keyword), rest @ ..] = &words[..] else {
+            continue;
+        };
+        let (flags, rest) = rest.split_at(
+            rest.iter()
+                .take_while(|(_, word)| word.starts_with("--"))
+                .count(),
+        );
         let mut mention = |start: usize, word: &str| {
             let reference = expand(word, &variables);
-            let is_stage = stages.contains(&reference.to_lowercase()) || reference.parse::<u32>().is_ok();
+            let is_stage =
+                stages.contains(&reference.to_lowercase()) || reference.parse::<u32>().is_ok();
             let is_for_buildkit = PLATFORM_ARGUMENTS.iter().any(|name| word.contains(name));
-            if !is_stage && !is_for_buildkit && !reference.is_empty() && !reference.contains(['@', '$']) {
+            if !is_stage
+                && !is_for_buildkit
+                && !reference.is_empty()
+                && !reference.contains(['@', '$'])
+            {
                 found.push((start..start + word.len(), reference));
             }
         };
@@ -82,8 +102,13 @@ fn mentions(text: &str, args: &Arguments) -> Vec<(Range<usize>, String)> {
             }
             ("ARG", _) if !in_stage => {
                 for (_, word) in rest {
-                    let (name, default) = word.split_once('=').map_or((*word, None), |(name, it)| (name, Some(it)));
-                    let value = args.get(name).cloned().or_else(|| default.map(|word| expand(word, &variables)));
+                    let (name, default) = word
+                        .split_once('=')
+                        .map_or((*word, None), |(name, it)| (name, Some(it)));
+                    let value = args
+                        .get(name)
+                        .cloned()
+                        .or_else(|| default.map(|word| expand(word, &variables)));
                     variables.extend(value.map(|value| (name.to_owned(), value)));
                 }
             }
@@ -99,8 +124,11 @@ fn mentions(text: &str, args: &Arguments) -> Vec<(Range<usize>, String)> {
 
 /// The words of each instruction, with their offsets. Comments and the bodies of here-documents are left out.
 fn instructions(text: &str) -> Vec<Vec<(usize, &str)>> {
-    let mut directives = text.lines().take_while(|line| line.trim_start_matches('\u{feff}').starts_with('#'));
-    let has_backticks = directives.any(|line| line.to_lowercase().replace(' ', "").ends_with("#escape=`"));
+    let mut directives = text
+        .lines()
+        .take_while(|line| line.trim_start_matches('\u{feff}').starts_with('#'));
+    let has_backticks =
+        directives.any(|line| line.to_lowercase().replace(' ', "").ends_with("#escape=`"));
     let escape = if has_backticks { '`' } else { '\\' };
     let mut instructions = Vec::new();
     let mut words: Vec<(usize, &str)> = Vec::new();
@@ -117,7 +145,12 @@ fn instructions(text: &str) -> Vec<Vec<(usize, &str)>> {
         }
         let continued = line.strip_suffix(escape);
         let offset = |word: &str| word.as_ptr().addr() - text.as_ptr().addr();
-        words.extend(continued.unwrap_or(line).split_whitespace().map(|word| (offset(word), word)));
+        words.extend(
+            continued
+                .unwrap_or(line)
+                .split_whitespace()
+                .map(|word| (offset(word), word)),
+        );
         if continued.is_none() {
             terminators.extend(words.iter().filter_map(|&(_, word)| terminator(word)));
             instructions.push(std::mem::take(&mut words));
@@ -128,8 +161,11 @@ fn instructions(text: &str) -> Vec<Vec<(usize, &str)>> {
 
 /// Of the here-document that a word such as `<<-"EOF"` begins.
 fn terminator(word: &str) -> Option<&str> {
-    let name = word.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("<<")?;
-    Some(name.trim_start_matches('-').trim_matches(['"', '\''])).filter(|name| !name.is_empty() && !name.contains('<'))
+    let name = word
+        .trim_start_matches(|c: char| c.is_ascii_digit())
+        .strip_prefix("<<")?;
+    Some(name.trim_start_matches('-').trim_matches(['"', '\'']))
+        .filter(|name| !name.is_empty() && !name.contains('<'))
 }
 
 #[cfg(test)]
@@ -144,7 +180,9 @@ mod tests {
                     FROM tools:$TARGETARCH\n";
         let args = Arguments::from([("V".into(), "3".into())]);
         assert_eq!(Vec::from_iter(bases(text, &args)), ["py:3", "uv:2"]);
-        let expected = text.replace("${BASE}", "py:3@one").replace("uv:2", "uv:2@two");
+        let expected = text
+            .replace("${BASE}", "py:3@one")
+            .replace("uv:2", "uv:2@two");
         assert_eq!(with_bases(text, &args, "py:3@one uv:2@two"), expected);
     }
 }

@@ -8,13 +8,27 @@ use crate::{Graph, Result};
 
 impl Graph {
     /// Notes whose key declares a recipe, and refuses what that key may not declare.
-    pub(crate) fn authorise(&self, project: &Project, authority: Authority, mut recipe: Recipe) -> Result<Recipe> {
+    pub(crate) fn authorise(
+        &self,
+        project: &Project,
+        authority: Authority,
+        mut recipe: Recipe,
+    ) -> Result<Recipe> {
         recipe.by_project = !authority.is_admin();
-        let dockerfiles = recipe.by_project && matches!(recipe.origin, Origin::Image(Image::Dockerfile { .. }));
-        let network = recipe.needs_for(&recipe.settings.network).with(&recipe.needs_for(&recipe.build_network));
-        let source = Grants { dockerfiles, ..Grants::default() };
+        let dockerfiles =
+            recipe.by_project && matches!(recipe.origin, Origin::Image(Image::Dockerfile { .. }));
+        let network = recipe
+            .needs_for(&recipe.settings.network)
+            .with(&recipe.needs_for(&recipe.build_network));
+        let source = Grants {
+            dockerfiles,
+            ..Grants::default()
+        };
         for (needs, place) in [(source, recipe.origin_place), (network, recipe.place)] {
-            self.control().projects.check_grants(project, &needs).map_err(|error| error.at(place))?;
+            self.control()
+                .projects
+                .check_grants(project, &needs)
+                .map_err(|error| error.at(place))?;
         }
         Ok(recipe)
     }
@@ -22,7 +36,11 @@ impl Graph {
 
 impl Recipe {
     pub fn authority(&self) -> Authority {
-        if self.by_project { Authority::Project } else { Authority::Admin }
+        if self.by_project {
+            Authority::Project
+        } else {
+            Authority::Admin
+        }
     }
 
     pub fn needs_for(&self, network: &Option<NetworkRules>) -> Grants {
@@ -32,6 +50,9 @@ impl Recipe {
 
     /// For a sandbox that runs the recipe's steps.
     pub fn with_build_needs(&self, profile: Profile) -> Profile {
-        Profile { needs: self.needs_for(&self.build_network).with(&profile.needs), ..profile }
+        Profile {
+            needs: self.needs_for(&self.build_network).with(&profile.needs),
+            ..profile
+        }
     }
 }

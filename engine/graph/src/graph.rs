@@ -84,7 +84,10 @@ impl Graph {
         let root = home.join("graph");
         let scratch = root.join("scratch");
         ignore_absent(tokio::fs::remove_dir_all(&scratch).await)?;
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&scratch)?;
+        std::fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&scratch)?;
         let blobs = BlobStore::new(root.join("blobs"), scratch.clone());
         let builtins = builtin::load(&blobs, &scratch, &control.info.runtime).await?;
         let width = control.info.parallelism.max(FEWEST_BUILDS);
@@ -106,8 +109,16 @@ impl Graph {
             opened_at: Utc::now(),
         }));
         let stopping = graph.control().stopping();
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(lazy::answer_requests(graph.clone(), requests)));
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(graph.collector().watch_disk()));
+        tokio::spawn(
+            stopping
+                .clone()
+                .run_until_cancelled_owned(lazy::answer_requests(graph.clone(), requests)),
+        );
+        tokio::spawn(
+            stopping
+                .clone()
+                .run_until_cancelled_owned(graph.collector().watch_disk()),
+        );
         Ok(graph)
     }
 
@@ -124,16 +135,32 @@ impl Graph {
     }
 
     pub(crate) fn volume_reads<'a>(&'a self, project: &'a Project) -> VolumeReads<'a> {
-        VolumeReads { graph: self, project }
+        VolumeReads {
+            graph: self,
+            project,
+        }
     }
 
     /// What an apply would do. It changes nothing.
-    pub async fn plan(&self, project: &Project, authority: Authority, request: Request) -> Result<Vec<Change>> {
-        Ok(self.intent(project, authority, request, false).await?.plan.changes())
+    pub async fn plan(
+        &self,
+        project: &Project,
+        authority: Authority,
+        request: Request,
+    ) -> Result<Vec<Change>> {
+        Ok(self
+            .intent(project, authority, request, false)
+            .await?
+            .plan
+            .changes())
     }
 
     /// Those of `digests` that have to be uploaded before an apply.
-    pub async fn missing_blobs(&self, project: &Project, mut digests: Vec<Digest>) -> Result<Vec<Digest>> {
+    pub async fn missing_blobs(
+        &self,
+        project: &Project,
+        mut digests: Vec<Digest>,
+    ) -> Result<Vec<Digest>> {
         self.check_blobs(project, digests.clone()).await?;
         let graph = self.clone();
         let project = project.to_owned();
@@ -159,13 +186,25 @@ impl Graph {
     }
 
     pub(crate) fn records<'a>(&'a self, project: &'a Project, space: Space) -> Records<'a> {
-        Records { database: self.0.catalog.pool(), project, space }
+        Records {
+            database: self.0.catalog.pool(),
+            project,
+            space,
+        }
     }
 
     /// One apply or destroy of a file at a time.
     pub(crate) async fn lock_file(&self, project: &Project, file: &str) -> Result<Lock> {
-        let lock = tokio::time::timeout(LOCK_TIMEOUT, self.0.locks.lock(&format!("file/{project}/{file}"))).await;
-        lock.map_err(|_| Error::conflict(format!("{file} is being applied by someone else: try again once that ends")))
+        let lock = tokio::time::timeout(
+            LOCK_TIMEOUT,
+            self.0.locks.lock(&format!("file/{project}/{file}")),
+        )
+        .await;
+        lock.map_err(|_| {
+            Error::conflict(format!(
+                "{file} is being applied by someone else: try again once that ends"
+            ))
+        })
     }
 
     pub(crate) async fn intent(
@@ -175,31 +214,48 @@ impl Graph {
         request: Request,
         to_apply: bool,
     ) -> Result<Intent> {
-        let Request { mut spec, contents, options, secrets, checkout } = request;
+        let Request {
+            mut spec,
+            contents,
+            options,
+            secrets,
+            checkout,
+        } = request;
         let graph = self.clone();
         let in_project = project.to_owned();
         let (spec, recipes) = tokio::task::spawn_blocking(move || {
             spec.validate().map_err(Error::invalid)?;
             let nodes = std::mem::take(&mut spec.nodes).into_iter();
-            let recipe = |node| graph.authorise(&in_project, authority, Recipe::from_node(node, &contents)?);
+            let recipe =
+                |node| graph.authorise(&in_project, authority, Recipe::from_node(node, &contents)?);
             let recipes: Result<Vec<_>> = nodes.map(|node| recipe(node).map(Arc::new)).collect();
             Ok::<_, Error>((spec, recipes?))
         })
         .await??;
         let file = (!options.unowned).then(|| spec.file.to_string_lossy().into_owned());
 
-        let pins = Pins { graph: self, project, file: file.as_deref() };
+        let pins = Pins {
+            graph: self,
+            project,
+            file: file.as_deref(),
+        };
         let (former, former_lock) = match &file {
             Some(file) => {
-                let applicant =
-                    Applicant { file, checkout: checkout.as_ref(), recipes: &recipes, adopt: options.adopt };
+                let applicant = Applicant {
+                    file,
+                    checkout: checkout.as_ref(),
+                    recipes: &recipes,
+                    adopt: options.adopt,
+                };
                 self.former_path(project, applicant, to_apply).await?
             }
             None => (None, None),
         };
         let mut observed = self.observe(project);
         let mut pinned = pins.all().await?;
-        let mut moved = pins.brought_along(&pinned, &recipes, &observed, former.as_deref()).await?;
+        let mut moved = pins
+            .brought_along(&pinned, &recipes, &observed, former.as_deref())
+            .await?;
         pinned.extend(moved.iter().cloned());
         if options.refresh {
             moved.extend(pins.moved(&pinned, &recipes).await?);
@@ -211,8 +267,15 @@ impl Graph {
         if let (Some(former), Some(file)) = (&former, &file) {
             observed.rename_file(former, file);
         }
-        observed.outdated = self.volume_reads(project).outdated(&recipes, &spec.outputs).await?;
-        observed.moved = pinned.into_iter().filter(|(_, pin)| pin.moved).map(|(tag, pin)| (tag, pin.digest)).collect();
+        observed.outdated = self
+            .volume_reads(project)
+            .outdated(&recipes, &spec.outputs)
+            .await?;
+        observed.moved = pinned
+            .into_iter()
+            .filter(|(_, pin)| pin.moved)
+            .map(|(tag, pin)| (tag, pin.digest))
+            .collect();
 
         tokio::task::spawn_blocking(move || {
             let plan = plan::plan(&recipes, file.as_deref(), &options, &observed)?;
@@ -234,12 +297,22 @@ impl Graph {
     pub(crate) fn observe(&self, project: &Project) -> Observed {
         let control = self.control();
         let mut children = HashMap::new();
-        for owner in control.sandboxes.list(project).iter().filter_map(|it| crate::work::living_owner(it)) {
+        for owner in control
+            .sandboxes
+            .list(project)
+            .iter()
+            .filter_map(|it| crate::work::living_owner(it))
+        {
             *children.entry(owner).or_default() += 1;
         }
         Observed {
             runtime: control.info.runtime.clone(),
-            names: control.names.list(project).into_iter().map(|entry| (entry.name().to_owned(), entry)).collect(),
+            names: control
+                .names
+                .list(project)
+                .into_iter()
+                .map(|entry| (entry.name().to_owned(), entry))
+                .collect(),
             volumes: control
                 .volumes
                 .list(project)
@@ -248,7 +321,12 @@ impl Graph {
                 .collect(),
             damaged: self.damaged_names(project),
             moved: HashMap::new(),
-            builtins: self.0.builtins.iter().map(|(name, builtin)| (name.clone(), builtin.keys)).collect(),
+            builtins: self
+                .0
+                .builtins
+                .iter()
+                .map(|(name, builtin)| (name.clone(), builtin.keys))
+                .collect(),
             children,
             outdated: HashMap::new(),
         }

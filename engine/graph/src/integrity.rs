@@ -51,12 +51,22 @@ pub(crate) struct Checks {
 }
 
 fn stamp(path: &Path) -> io::Result<Stamp> {
-    fs::metadata(path).map(|status| (status.ino(), status.len(), status.mtime(), status.mtime_nsec()))
+    fs::metadata(path).map(|status| {
+        (
+            status.ino(),
+            status.len(),
+            status.mtime(),
+            status.mtime_nsec(),
+        )
+    })
 }
 
 fn digest_of(path: &Path) -> io::Result<Digest> {
     let mut hasher = Hasher::default();
-    io::copy(&mut io::BufReader::with_capacity(256 << 10, File::open(path)?), &mut hasher)?;
+    io::copy(
+        &mut io::BufReader::with_capacity(256 << 10, File::open(path)?),
+        &mut hasher,
+    )?;
     Ok(hasher.finish())
 }
 
@@ -90,10 +100,16 @@ impl Checks {
 
     /// A damaged input is removed, so that the next apply sends it again. Says whether this one was.
     pub fn discard_if_damaged(&self, blob: &Path) -> bool {
-        let digest = blob.file_name().and_then(|name| name.to_str()?.parse().ok());
-        let is_damaged = digest.is_some_and(|digest| matches!(self.matches(blob, digest), Ok(false)));
+        let digest = blob
+            .file_name()
+            .and_then(|name| name.to_str()?.parse().ok());
+        let is_damaged =
+            digest.is_some_and(|digest| matches!(self.matches(blob, digest), Ok(false)));
         if is_damaged {
-            tracing::warn!("{} {MISMATCH}, and is removed: the next apply sends it again", blob.display());
+            tracing::warn!(
+                "{} {MISMATCH}, and is removed: the next apply sends it again",
+                blob.display()
+            );
             let _ = fs::remove_file(blob);
         }
         is_damaged
@@ -109,7 +125,9 @@ impl Checks {
 
     /// What is wrong with an archive of results. One that aenv 0.1.0 stored gets its digest now.
     fn problem_of(&self, archive: &Path) -> io::Result<Option<&'static str>> {
-        let expected = fs::read_to_string(digest_path(archive)).ok().and_then(|text| text.parse().ok());
+        let expected = fs::read_to_string(digest_path(archive))
+            .ok()
+            .and_then(|text| text.parse().ok());
         let problem = match expected {
             _ if !archive.exists() => Some("is missing"),
             Some(expected) => (!self.matches(archive, expected)?).then_some(MISMATCH),
@@ -131,8 +149,18 @@ impl Checks {
 impl Run<'_> {
     /// A child that is not whole is run again.
     pub fn is_whole(self, index: u32) -> bool {
-        !self.graph.control().snapshots.holds_damaged(&self.holder(index))
-            && !self.graph.0.checks.damaged.lock().contains(&self.archive(index))
+        !self
+            .graph
+            .control()
+            .snapshots
+            .holds_damaged(&self.holder(index))
+            && !self
+                .graph
+                .0
+                .checks
+                .damaged
+                .lock()
+                .contains(&self.archive(index))
     }
 
     pub async fn seal_archive(self, index: u32) -> Result<()> {
@@ -143,14 +171,26 @@ impl Run<'_> {
 
     /// Gives how many archives there are, and those that are damaged.
     async fn damaged_archives(self) -> Result<(usize, Vec<(PathBuf, &'static str)>)> {
-        let with_files = |result: ChildResult| (!result.files.is_empty()).then(|| self.archive(result.index));
-        let archives: Vec<_> = self.results().await?.into_iter().filter_map(with_files).collect();
+        let with_files =
+            |result: ChildResult| (!result.files.is_empty()).then(|| self.archive(result.index));
+        let archives: Vec<_> = self
+            .results()
+            .await?
+            .into_iter()
+            .filter_map(with_files)
+            .collect();
         let graph = self.graph.clone();
         let check = move || {
             let count = archives.len();
             let mut damaged = Vec::new();
             for archive in archives {
-                damaged.extend(graph.0.checks.problem_of(&archive)?.map(|problem| (archive, problem)));
+                damaged.extend(
+                    graph
+                        .0
+                        .checks
+                        .problem_of(&archive)?
+                        .map(|problem| (archive, problem)),
+                );
             }
             io::Result::Ok((count, damaged))
         };
@@ -158,11 +198,15 @@ impl Run<'_> {
     }
 
     pub async fn check_archives(self) -> Result<()> {
-        let Some((archive, problem)) = self.damaged_archives().await?.1.pop() else { return Ok(()) };
+        let Some((archive, problem)) = self.damaged_archives().await?.1.pop() else {
+            return Ok(());
+        };
         let name = self.name;
         let archive = archive.display();
         let advice = "`aenv apply` runs that child again";
-        Err(Error::internal(format!("what {name:?} collected is damaged: {archive} {problem}. {advice}")))
+        Err(Error::internal(format!(
+            "what {name:?} collected is damaged: {archive} {problem}. {advice}"
+        )))
     }
 }
 
@@ -172,17 +216,25 @@ impl Graph {
         let archives = self.0.checks.damaged.lock().clone();
         let has_damaged_child = |job: &str| {
             let holders = self.control().snapshots.children(project, job);
-            holders.iter().any(|holder| self.control().snapshots.holds_damaged(holder))
-                || archives
-                    .iter()
-                    .any(|it| it.starts_with(self.results_folder(project, job)) && digest_path(it).exists())
+            holders
+                .iter()
+                .any(|holder| self.control().snapshots.holds_damaged(holder))
+                || archives.iter().any(|it| {
+                    it.starts_with(self.results_folder(project, job)) && digest_path(it).exists()
+                })
         };
         let is_damaged = |entry: &Entry| match entry.definition.kind {
             Kind::Fork => has_damaged_child(entry.name()),
-            _ => entry.declared_target().is_some_and(|target| self.control().snapshots.is_damaged(&target.snapshot)),
+            _ => entry
+                .declared_target()
+                .is_some_and(|target| self.control().snapshots.is_damaged(&target.snapshot)),
         };
         let entries = self.control().names.list(project);
-        entries.iter().filter(|entry| is_damaged(entry)).map(|entry| entry.name().to_owned()).collect()
+        entries
+            .iter()
+            .filter(|entry| is_damaged(entry))
+            .map(|entry| entry.name().to_owned())
+            .collect()
     }
 
     /// Removes those of these inputs that are damaged.
@@ -190,7 +242,10 @@ impl Graph {
         let graph = self.clone();
         let project = project.to_owned();
         let check = move || {
-            for blob in digests.into_iter().filter_map(|digest| graph.0.blobs.path(&project, digest).ok()) {
+            for blob in digests
+                .into_iter()
+                .filter_map(|digest| graph.0.blobs.path(&project, digest).ok())
+            {
                 graph.0.checks.discard_if_damaged(&blob);
             }
         };
@@ -209,26 +264,44 @@ impl Graph {
         for damage in of_node.damage {
             let mut names = Vec::new();
             for project in &projects {
-                let own = damage.snapshots.iter().flat_map(|snapshot| control.names.of_snapshot(project, snapshot));
+                let own = damage
+                    .snapshots
+                    .iter()
+                    .flat_map(|snapshot| control.names.of_snapshot(project, snapshot));
                 names.extend(own.map(|entry| format!("{project}/{}", entry.name())));
             }
             names.sort();
             names.dedup();
-            let sandboxes = damage.sandboxes.iter().filter(|id| control.sandboxes.find(id).is_some());
+            let sandboxes = damage
+                .sandboxes
+                .iter()
+                .filter(|id| control.sandboxes.find(id).is_some());
             let sandboxes = sandboxes.map(ToString::to_string).collect();
-            verified.damaged.push(Damaged { path: damage.path, problem: damage.problem, names, sandboxes });
+            verified.damaged.push(Damaged {
+                path: damage.path,
+                problem: damage.problem,
+                names,
+                sandboxes,
+            });
         }
         for project in &projects {
             let mut forks = control.names.list(project);
             forks.retain(|entry| entry.definition.kind == Kind::Fork);
             for entry in forks {
-                let Ok((run, _)) = self.job(project, entry.name()) else { continue };
+                let Ok((run, _)) = self.job(project, entry.name()) else {
+                    continue;
+                };
                 let (count, damaged) = run.damaged_archives().await?;
                 verified.checked += count;
                 for (archive, problem) in damaged {
                     let path = archive.display().to_string();
                     let names = vec![format!("{project}/{}", entry.name())];
-                    verified.damaged.push(Damaged { path, problem: problem.into(), names, sandboxes: Vec::new() });
+                    verified.damaged.push(Damaged {
+                        path,
+                        problem: problem.into(),
+                        names,
+                        sandboxes: Vec::new(),
+                    });
                 }
             }
         }
@@ -240,12 +313,22 @@ impl Graph {
         let graph = self.clone();
         let verify = move || {
             let mut verified = Verified::default();
-            let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path());
+            let entries = |folder: PathBuf| {
+                fs::read_dir(folder)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .map(|it| it.path())
+            };
             for blob in entries(graph.0.scratch.with_file_name("blobs")).flat_map(entries) {
                 verified.checked += 1;
                 if graph.0.checks.discard_if_damaged(&blob) {
                     let problem = format!("{MISMATCH}, and was removed");
-                    verified.damaged.push(Damaged { path: blob.display().to_string(), problem, ..Damaged::default() });
+                    verified.damaged.push(Damaged {
+                        path: blob.display().to_string(),
+                        problem,
+                        ..Damaged::default()
+                    });
                 }
             }
             verified

@@ -29,31 +29,64 @@ struct BuiltinRecord {
 }
 
 pub(crate) async fn answer_requests(graph: Graph, mut requests: BuildRequests) {
-    while let Some(BuildRequest { project, name, entry, built }) = requests.recv().await {
+    while let Some(BuildRequest {
+        project,
+        name,
+        entry,
+        built,
+    }) = requests.recv().await
+    {
         let graph = graph.clone();
-        tokio::spawn(async move { built.send(build(&graph, &project, &name, entry.as_deref()).await).ok() });
+        tokio::spawn(async move {
+            built
+                .send(build(&graph, &project, &name, entry.as_deref()).await)
+                .ok()
+        });
     }
 }
 
-async fn build(graph: &Graph, project: &Project, name: &str, entry: Option<&Entry>) -> Result<Held> {
+async fn build(
+    graph: &Graph,
+    project: &Project,
+    name: &str,
+    entry: Option<&Entry>,
+) -> Result<Held> {
     let declaration = entry.map(Declaration::read).transpose()?.flatten();
     let built = match (entry.zip(declaration.as_ref()), graph.0.builtins.get(name)) {
-        (Some((entry, declaration)), _) => build_declared(graph, project, entry, &declaration.recipe).await,
+        (Some((entry, declaration)), _) => {
+            build_declared(graph, project, entry, &declaration.recipe).await
+        }
         (None, Some(builtin)) => build_builtin(graph, builtin).await,
         (None, None) => return Err(Error::not_found(format!("{name:?} does not exist"))),
     };
     built.map_err(|error| {
         tracing::warn!(%project, name, "a build on first use failed: {error}");
         let error = error.during(format_args!("{name:?} could not be built"));
-        Error::new(error.kind, error.in_full(declaration.as_ref().map(|it| it.written_in.as_str())))
+        Error::new(
+            error.kind,
+            error.in_full(declaration.as_ref().map(|it| it.written_in.as_str())),
+        )
     })
 }
 
-async fn build_declared(graph: &Graph, project: &Project, entry: &Entry, recipe: &Arc<Recipe>) -> Result<Held> {
+async fn build_declared(
+    graph: &Graph,
+    project: &Project,
+    entry: &Entry,
+    recipe: &Arc<Recipe>,
+) -> Result<Held> {
     let began = chrono::Utc::now();
-    let held = Work { file: entry.definition.file.clone(), ..work(graph, project, recipe) }.build().await?;
+    let held = Work {
+        file: entry.definition.file.clone(),
+        ..work(graph, project, recipe)
+    }
+    .build()
+    .await?;
     if recipe.reads_volumes() {
-        graph.volume_reads(project).note(entry, &held.target.profile, began).await?;
+        graph
+            .volume_reads(project)
+            .note(entry, &held.target.profile, began)
+            .await?;
     }
     Ok(held)
 }
@@ -74,17 +107,38 @@ async fn build_builtin(graph: &Graph, builtin: &Builtin) -> Result<Held> {
     }
     let held = work(graph, &project, &builtin.recipe).build().await?;
     snapshots.hold(holder, held.reference.clone()).await?;
-    records.put(name, &BuiltinRecord { key: builtin.keys.all, target: held.target.clone() }).await?;
+    records
+        .put(
+            name,
+            &BuiltinRecord {
+                key: builtin.keys.all,
+                target: held.target.clone(),
+            },
+        )
+        .await?;
     Ok(held)
 }
 
 fn work(graph: &Graph, project: &Project, recipe: &Arc<Recipe>) -> Work {
     let lines = graph.0.lazy_lines.clone();
-    let blank = LazyLine { project: project.clone(), name: recipe.name.clone(), text: String::new() };
+    let blank = LazyLine {
+        project: project.clone(),
+        name: recipe.name.clone(),
+        text: String::new(),
+    };
     let report: Reporter = Arc::new(move |event| {
         if let Event::Step { text, .. } | Event::Output { line: text, .. } = event {
-            let _ = lines.send(LazyLine { text, ..blank.clone() });
+            let _ = lines.send(LazyLine {
+                text,
+                ..blank.clone()
+            });
         }
     });
-    Work::new(graph, project, recipe.clone(), report, graph.control().stopping().child_token())
+    Work::new(
+        graph,
+        project,
+        recipe.clone(),
+        report,
+        graph.control().stopping().child_token(),
+    )
 }

@@ -42,7 +42,10 @@ pub(crate) struct Marks {
 
 impl InUse {
     pub fn marks(&self) -> Marks {
-        Marks { in_use: self.clone(), names: Mutex::default() }
+        Marks {
+            in_use: self.clone(),
+            names: Mutex::default(),
+        }
     }
 
     pub fn contains(&self, name: &str) -> bool {

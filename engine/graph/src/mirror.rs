@@ -16,7 +16,12 @@ pub trait Mirror: Send + Sync + 'static {
 impl Graph {
     /// A file that cannot be mirrored is removed, so that nobody is told that the server has it.
     pub(crate) async fn mirror(&self, file: &Path) -> Result<()> {
-        let Some(mirror) = &self.0.mirror else { return Ok(()) };
-        mirror.keep(file).await.inspect_err(|_| drop(std::fs::remove_file(file)))
+        let Some(mirror) = &self.0.mirror else {
+            return Ok(());
+        };
+        mirror
+            .keep(file)
+            .await
+            .inspect_err(|_| drop(std::fs::remove_file(file)))
     }
 }

@@ -4,7 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use aenv_dsl::{Action, Body, Build, Collect, Command, Kind, Machine, Node, Phrase, Pick, Ready, Settings, Source};
+use aenv_dsl::{
+    Action, Body, Build, Collect, Command, Kind, Machine, Node, Phrase, Pick, Ready, Settings,
+    Source,
+};
 use aenv_model::{NetworkRules, Place};
 use serde::{Deserialize, Serialize};
 
@@ -65,12 +68,29 @@ pub(crate) enum Origin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Image {
-    Registry { reference: String },
-    OciLayout { blob: Digest, tag: Option<String> },
-    OciArchive { blob: Digest },
-    DockerArchive { blob: Digest },
-    Dockerfile { dockerfile: Digest, context: Digest, args: BTreeMap<String, String>, target: Option<String> },
-    Debian { suite: String, packages: Vec<String> },
+    Registry {
+        reference: String,
+    },
+    OciLayout {
+        blob: Digest,
+        tag: Option<String>,
+    },
+    OciArchive {
+        blob: Digest,
+    },
+    DockerArchive {
+        blob: Digest,
+    },
+    Dockerfile {
+        dockerfile: Digest,
+        context: Digest,
+        args: BTreeMap<String, String>,
+        target: Option<String>,
+    },
+    Debian {
+        suite: String,
+        packages: Vec<String>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -141,9 +161,9 @@ impl Image {
         match self {
             Self::Registry { reference } => Some(reference.clone()),
             Self::Debian { .. } => Some(format!("debian {}", Digest::of(self))),
-            Self::Dockerfile { dockerfile, args, .. } => {
-                Some(format!("dockerfile {}", Digest::of(&(dockerfile, args))))
-            }
+            Self::Dockerfile {
+                dockerfile, args, ..
+            } => Some(format!("dockerfile {}", Digest::of(&(dockerfile, args)))),
             Self::OciLayout { .. } | Self::OciArchive { .. } | Self::DockerArchive { .. } => None,
         }
     }
@@ -157,7 +177,12 @@ impl Op {
 
 impl Step {
     pub fn new(op: Op, place: Place) -> Self {
-        Self { op, place, source_name: String::new(), force: false }
+        Self {
+            op,
+            place,
+            source_name: String::new(),
+            force: false,
+        }
     }
 }
 
@@ -165,9 +190,22 @@ impl std::fmt::Display for Step {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.op {
             Op::Run { command, .. } => write!(f, "run {}", brief(command)),
-            Op::Copy { destination, .. } => write!(f, "copy {} {}", brief(&self.source_name), brief(destination)),
+            Op::Copy { destination, .. } => write!(
+                f,
+                "copy {} {}",
+                brief(&self.source_name),
+                brief(destination)
+            ),
             Op::Write { path, .. } => write!(f, "write {}", brief(path)),
-            Op::Env(values) => write!(f, "env {}", values.keys().map(String::as_str).collect::<Vec<_>>().join(" ")),
+            Op::Env(values) => write!(
+                f,
+                "env {}",
+                values
+                    .keys()
+                    .map(String::as_str)
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            ),
             Op::Workdir(path) => write!(f, "workdir {}", brief(path)),
             Op::User(user) => write!(f, "user {}", brief(user)),
             Op::Account(user) => write!(f, "add the account {}", brief(user)),
@@ -192,7 +230,11 @@ impl std::fmt::Display for Image {
 /// Text on one short line, in quotes.
 pub(crate) fn brief(text: &impl ToString) -> String {
     const LONGEST: usize = 72;
-    let line = text.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    let line = text
+        .to_string()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
     match line.char_indices().nth(LONGEST) {
         Some((end, _)) => format!("{:?}", format!("{}…", &line[..end])),
         None => format!("{line:?}"),
@@ -228,7 +270,9 @@ impl Recipe {
             Body::Volume => return Ok(recipe),
             Body::Template(template) => {
                 let place = template.source_place;
-                recipe.origin = contents.origin(template.source).map_err(|error| error.at(place))?;
+                recipe.origin = contents
+                    .origin(template.source)
+                    .map_err(|error| error.at(place))?;
                 recipe.origin_place = place;
                 recipe.lazy = template.lazy;
                 recipe.machine = template.machine;
@@ -238,10 +282,17 @@ impl Recipe {
             Body::Snapshot(snapshot) => {
                 recipe.lazy = snapshot.lazy;
                 recipe.settings = snapshot.settings;
-                (Some(snapshot.from), snapshot.pick.map(|pick| (pick, 1)), snapshot.build)
+                (
+                    Some(snapshot.from),
+                    snapshot.pick.map(|pick| (pick, 1)),
+                    snapshot.build,
+                )
             }
             Body::Pool(pool) => {
-                recipe.pool = Some(Pool { warm: pool.warm, max: pool.max });
+                recipe.pool = Some(Pool {
+                    warm: pool.warm,
+                    max: pool.max,
+                });
                 recipe.settings = pool.settings;
                 (Some(pool.from), None, Build::default())
             }
@@ -261,8 +312,20 @@ impl Recipe {
                     collect,
                     settings,
                 } = *fork;
-                let grading = grading.into_iter().map(|step| contents.step(step)).collect::<Result<_>>()?;
-                recipe.fork = Some(Box::new(Fork { is_job, count, seed, parallel, retries, score, grading, collect }));
+                let grading = grading
+                    .into_iter()
+                    .map(|step| contents.step(step))
+                    .collect::<Result<_>>()?;
+                recipe.fork = Some(Box::new(Fork {
+                    is_job,
+                    count,
+                    seed,
+                    parallel,
+                    retries,
+                    score,
+                    grading,
+                    collect,
+                }));
                 recipe.settings = settings;
                 (Some(from), pick.map(|pick| (pick, keep)), build)
             }
@@ -270,11 +333,19 @@ impl Recipe {
         if let Some(from) = from {
             recipe.origin_place = from.place;
             recipe.origin = match pick {
-                Some((pick, keep)) => Origin::Picked { job: from.name, pick, keep },
+                Some((pick, keep)) => Origin::Picked {
+                    job: from.name,
+                    pick,
+                    keep,
+                },
                 None => Origin::Parent(from.name),
             };
         }
-        recipe.steps = build.steps.into_iter().map(|step| contents.step(step)).collect::<Result<_>>()?;
+        recipe.steps = build
+            .steps
+            .into_iter()
+            .map(|step| contents.step(step))
+            .collect::<Result<_>>()?;
         recipe.start = build.start;
         recipe.ready = build.ready;
         recipe.build_network = build.network;
@@ -284,11 +355,21 @@ impl Recipe {
 
     /// The rules that keep secrets out of records and captured memory, whatever client sent the Spec.
     fn check(&self) -> Result<()> {
-        let secret = self.steps.iter().find(|step| matches!(&step.op, Op::Run { secrets, .. } if !secrets.is_empty()));
+        let secret = self
+            .steps
+            .iter()
+            .find(|step| matches!(&step.op, Op::Run { secrets, .. } if !secrets.is_empty()));
         let refusal = match secret {
-            Some(_) if self.kind != Kind::Template => "captured memory would keep a secret: use it in a template",
-            Some(_) if self.lazy => "a secret is never stored, so a lazy template cannot use one: remove `lazy`",
-            _ if self.fork.is_some() && !self.is_job() && (self.start.is_some() || !self.ready.is_empty()) => {
+            Some(_) if self.kind != Kind::Template => {
+                "captured memory would keep a secret: use it in a template"
+            }
+            Some(_) if self.lazy => {
+                "a secret is never stored, so a lazy template cannot use one: remove `lazy`"
+            }
+            _ if self.fork.is_some()
+                && !self.is_job()
+                && (self.start.is_some() || !self.ready.is_empty()) =>
+            {
                 "a fork without steps starts nothing: move `start` and `ready` to a snapshot, and fork that"
             }
             _ => return Ok(()),
@@ -311,7 +392,11 @@ impl Recipe {
     }
 
     pub fn image(&self) -> Option<&Image> {
-        if let Origin::Image(image) = &self.origin { Some(image) } else { None }
+        if let Origin::Image(image) = &self.origin {
+            Some(image)
+        } else {
+            None
+        }
     }
 
     /// It starts a process, or waits for one.
@@ -320,7 +405,11 @@ impl Recipe {
     }
 
     pub fn runs_commands(&self) -> bool {
-        self.serves() || self.steps.iter().any(|step| matches!(step.op, Op::Run { .. }))
+        self.serves()
+            || self
+                .steps
+                .iter()
+                .any(|step| matches!(step.op, Op::Run { .. }))
     }
 
     /// Whether what it makes can depend on the files of its volumes. A template's steps run without them.
@@ -343,9 +432,15 @@ impl Recipe {
 
     pub fn blobs(&self) -> impl Iterator<Item = Digest> {
         let source = match &self.origin {
-            Origin::Image(Image::Dockerfile { dockerfile, context, .. }) => [Some(*dockerfile), Some(*context)],
+            Origin::Image(Image::Dockerfile {
+                dockerfile,
+                context,
+                ..
+            }) => [Some(*dockerfile), Some(*context)],
             Origin::Image(
-                Image::OciLayout { blob, .. } | Image::OciArchive { blob } | Image::DockerArchive { blob },
+                Image::OciLayout { blob, .. }
+                | Image::OciArchive { blob }
+                | Image::DockerArchive { blob },
             ) => [Some(*blob), None],
             _ => [None, None],
         };
@@ -362,7 +457,12 @@ struct Contents<'a>(&'a BTreeMap<String, Digest>);
 
 impl Contents<'_> {
     fn blob(&self, content: Content) -> Result<Digest> {
-        let absent = || Error::invalid(format!("the request has no content for {}", content.path().display()));
+        let absent = || {
+            Error::invalid(format!(
+                "the request has no content for {}",
+                content.path().display()
+            ))
+        };
         self.0.get(&content.key()).copied().ok_or_else(absent)
     }
 
@@ -371,13 +471,26 @@ impl Contents<'_> {
             Source::Template(parent) => return Ok(Origin::Parent(parent.name)),
             Source::Image { reference } => Image::Registry { reference },
             Source::Debian { suite, packages } => Image::Debian { suite, packages },
-            Source::OciLayout { directory, tag } => {
-                Image::OciLayout { blob: self.blob(Content::Layout(&directory))?, tag }
-            }
-            Source::OciArchive { file } => Image::OciArchive { blob: self.blob(Content::File(&file))? },
-            Source::DockerArchive { file } => Image::DockerArchive { blob: self.blob(Content::File(&file))? },
-            Source::Dockerfile { dockerfile, context, args, target } => Image::Dockerfile {
-                context: self.blob(Content::Context { path: &context, dockerfile: &dockerfile })?,
+            Source::OciLayout { directory, tag } => Image::OciLayout {
+                blob: self.blob(Content::Layout(&directory))?,
+                tag,
+            },
+            Source::OciArchive { file } => Image::OciArchive {
+                blob: self.blob(Content::File(&file))?,
+            },
+            Source::DockerArchive { file } => Image::DockerArchive {
+                blob: self.blob(Content::File(&file))?,
+            },
+            Source::Dockerfile {
+                dockerfile,
+                context,
+                args,
+                target,
+            } => Image::Dockerfile {
+                context: self.blob(Content::Context {
+                    path: &context,
+                    dockerfile: &dockerfile,
+                })?,
                 dockerfile: self.blob(Content::File(&dockerfile))?,
                 args,
                 target,
@@ -387,17 +500,47 @@ impl Contents<'_> {
 
     fn step(&self, aenv_dsl::Step { action, place }: aenv_dsl::Step) -> Result<Step> {
         let op = match action {
-            Action::Run { command, user, timeout_secs, secrets } => Op::Run { command, user, timeout_secs, secrets },
+            Action::Run {
+                command,
+                user,
+                timeout_secs,
+                secrets,
+            } => Op::Run {
+                command,
+                user,
+                timeout_secs,
+                secrets,
+            },
             Action::Write { path, text } => Op::Write { path, text },
             Action::Env(values) => Op::Env(values),
             Action::Workdir(path) => Op::Workdir(path),
             Action::User(user) => Op::User(user.into()),
-            Action::Copy { source, destination, exclude } => {
-                let content = Content::Copy { path: &source, exclude: &exclude };
+            Action::Copy {
+                source,
+                destination,
+                exclude,
+            } => {
+                let content = Content::Copy {
+                    path: &source,
+                    exclude: &exclude,
+                };
                 let blob = self.blob(content).map_err(|error| error.at(place))?;
-                let op = Op::Copy { blob, pattern: "*".into(), destination, owner: None, mode: None };
-                let source_name = source.file_name().unwrap_or(source.as_os_str()).to_string_lossy().into_owned();
-                return Ok(Step { source_name, ..Step::new(op, place) });
+                let op = Op::Copy {
+                    blob,
+                    pattern: "*".into(),
+                    destination,
+                    owner: None,
+                    mode: None,
+                };
+                let source_name = source
+                    .file_name()
+                    .unwrap_or(source.as_os_str())
+                    .to_string_lossy()
+                    .into_owned();
+                return Ok(Step {
+                    source_name,
+                    ..Step::new(op, place)
+                });
             }
         };
         Ok(Step::new(op, place))

@@ -64,16 +64,21 @@ pub(crate) struct Records<'a> {
 
 /// Every project that has a record.
 pub(crate) async fn projects(database: &AnyPool) -> Result<Vec<Project>> {
-    let names: Vec<String> =
-        sqlx::query_scalar("SELECT DISTINCT project FROM graph_records").fetch_all(database).await?;
+    let names: Vec<String> = sqlx::query_scalar("SELECT DISTINCT project FROM graph_records")
+        .fetch_all(database)
+        .await?;
     Ok(names.iter().map(|name| Project::stored(name)).collect())
 }
 
 impl Records<'_> {
     pub async fn get<T: DeserializeOwned>(self, key: &str) -> Result<Option<T>> {
-        let query =
-            sqlx::query_scalar("SELECT value FROM graph_records WHERE project = $1 AND space = $2 AND key = $3");
-        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(key);
+        let query = sqlx::query_scalar(
+            "SELECT value FROM graph_records WHERE project = $1 AND space = $2 AND key = $3",
+        );
+        let query = query
+            .bind(self.project.as_str())
+            .bind(self.space.as_str())
+            .bind(key);
         let value: Option<String> = query.fetch_optional(self.database).await?;
         Ok(value.as_deref().map(serde_json::from_str).transpose()?)
     }
@@ -83,16 +88,26 @@ impl Records<'_> {
         let query = sqlx::query_as(
             "SELECT key, value FROM graph_records WHERE project = $1 AND space = $2 AND key >= $3 AND key < $4",
         );
-        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
+        let query = query
+            .bind(self.project.as_str())
+            .bind(self.space.as_str())
+            .bind(prefix)
+            .bind(after(prefix));
         let rows: Vec<(String, String)> = query.fetch_all(self.database).await?;
-        rows.into_iter().map(|(key, value)| Ok((key, serde_json::from_str(&value)?))).collect()
+        rows.into_iter()
+            .map(|(key, value)| Ok((key, serde_json::from_str(&value)?)))
+            .collect()
     }
 
     pub async fn keys(self, prefix: &str) -> Result<Vec<String>> {
         let query = sqlx::query_scalar(
             "SELECT key FROM graph_records WHERE project = $1 AND space = $2 AND key >= $3 AND key < $4",
         );
-        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(prefix).bind(after(prefix));
+        let query = query
+            .bind(self.project.as_str())
+            .bind(self.space.as_str())
+            .bind(prefix)
+            .bind(after(prefix));
         Ok(query.fetch_all(self.database).await?)
     }
 
@@ -101,7 +116,11 @@ impl Records<'_> {
             "INSERT INTO graph_records VALUES ($1, $2, $3, $4)
              ON CONFLICT (project, space, key) DO UPDATE SET value = excluded.value",
         );
-        let query = query.bind(self.project.as_str()).bind(self.space.as_str()).bind(key).bind(json(value));
+        let query = query
+            .bind(self.project.as_str())
+            .bind(self.space.as_str())
+            .bind(key)
+            .bind(json(value));
         query.execute(self.database).await?;
         Ok(())
     }
@@ -112,8 +131,15 @@ impl Records<'_> {
         }
         let mut transaction = self.database.begin().await?;
         for key in keys {
-            let query = sqlx::query("DELETE FROM graph_records WHERE project = $1 AND space = $2 AND key = $3");
-            query.bind(self.project.as_str()).bind(self.space.as_str()).bind(key).execute(&mut *transaction).await?;
+            let query = sqlx::query(
+                "DELETE FROM graph_records WHERE project = $1 AND space = $2 AND key = $3",
+            );
+            query
+                .bind(self.project.as_str())
+                .bind(self.space.as_str())
+                .bind(key)
+                .execute(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await?)
     }

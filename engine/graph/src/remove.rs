@@ -15,18 +15,29 @@ impl Graph {
         let project = project.to_owned();
         let destroy = async move {
             let _lock = graph.lock_file(&project, &request.file).await?;
-            let applicant =
-                Applicant { file: &request.file, checkout: request.checkout.as_ref(), recipes: &[], adopt: false };
+            let applicant = Applicant {
+                file: &request.file,
+                checkout: request.checkout.as_ref(),
+                recipes: &[],
+                adopt: false,
+            };
             let (former, _former_lock) = graph.former_path(&project, applicant, true).await?;
             let owns_nothing = owned(&graph.observe(&project), &request.file).is_empty();
-            let file = former.as_ref().filter(|_| owns_nothing).unwrap_or(&request.file);
+            let file = former
+                .as_ref()
+                .filter(|_| owns_nothing)
+                .unwrap_or(&request.file);
             let mut changes = owned(&graph.observe(&project), file);
             for change in &mut changes {
-                (change.action, change.reason) = if change.kind == Kind::Volume && !request.delete_volumes {
-                    (Action::Keep, "it holds data; --delete-volumes removes it".to_owned())
-                } else {
-                    (Action::Remove, "destroyed".to_owned())
-                };
+                (change.action, change.reason) =
+                    if change.kind == Kind::Volume && !request.delete_volumes {
+                        (
+                            Action::Keep,
+                            "it holds data; --delete-volumes removes it".to_owned(),
+                        )
+                    } else {
+                        (Action::Remove, "destroyed".to_owned())
+                    };
             }
             graph.remove(&project, file, &changes).await?;
             graph.forget_file(&project, file).await?;
@@ -37,17 +48,39 @@ impl Graph {
     }
 
     /// Carries out the removals among `changes`, where the name still belongs to `file`.
-    pub(crate) async fn remove(&self, project: &Project, file: &str, changes: &[Change]) -> Result<()> {
+    pub(crate) async fn remove(
+        &self,
+        project: &Project,
+        file: &str,
+        changes: &[Change],
+    ) -> Result<()> {
         let control = self.control();
-        let removals = changes.iter().filter(|change| change.action == Action::Remove);
-        let (mut volumes, mut names): (Vec<_>, Vec<_>) = removals.partition(|change| change.kind == Kind::Volume);
+        let removals = changes
+            .iter()
+            .filter(|change| change.action == Action::Remove);
+        let (mut volumes, mut names): (Vec<_>, Vec<_>) =
+            removals.partition(|change| change.kind == Kind::Volume);
         let ours = |owner: &Option<String>| owner.as_deref() == Some(file);
         names.retain(|change| {
-            control.names.get(project, &change.name).is_some_and(|entry| ours(&entry.definition.file))
+            control
+                .names
+                .get(project, &change.name)
+                .is_some_and(|entry| ours(&entry.definition.file))
         });
-        volumes.retain(|change| control.volumes.get(project, &change.name).is_some_and(|volume| ours(&volume.file)));
+        volumes.retain(|change| {
+            control
+                .volumes
+                .get(project, &change.name)
+                .is_some_and(|volume| ours(&volume.file))
+        });
 
-        control.names.remove(project, names.iter().map(|change| change.name.clone()).collect()).await?;
+        control
+            .names
+            .remove(
+                project,
+                names.iter().map(|change| change.name.clone()).collect(),
+            )
+            .await?;
         let gone = names.iter().map(|change| change.name.as_str()).collect();
         self.volume_reads(project).forget(gone).await?;
         for fork in names.iter().filter(|change| change.kind == Kind::Fork) {
@@ -60,12 +93,21 @@ impl Graph {
     }
 
     /// Ends the children, and drops the results, of every version of a fork but `current`.
-    pub(crate) async fn retire_fork(&self, project: &Project, name: &str, current: Option<Digest>) -> Result<()> {
+    pub(crate) async fn retire_fork(
+        &self,
+        project: &Project,
+        name: &str,
+        current: Option<Digest>,
+    ) -> Result<()> {
         let spared = current.map(|build| children_owner(name, build));
         let is_old = |owner: &str| owner.rsplit_once('@').is_some_and(|(fork, _)| fork == name);
-        let doomed =
-            |sandbox: &aenv_control::Sandbox| sandbox.owner != spared && sandbox.owner.as_deref().is_some_and(is_old);
-        self.control().sandboxes.kill_matching(project, doomed).await?;
+        let doomed = |sandbox: &aenv_control::Sandbox| {
+            sandbox.owner != spared && sandbox.owner.as_deref().is_some_and(is_old)
+        };
+        self.control()
+            .sandboxes
+            .kill_matching(project, doomed)
+            .await?;
         self.drop_results(project, name, current).await
     }
 }

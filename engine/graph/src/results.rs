@@ -36,16 +36,28 @@ impl Run<'_> {
     }
 
     pub fn holder(self, index: u32) -> Holder {
-        Holder::Child { project: self.project.clone(), job: self.name.into(), run: self.key.to_string(), index }
+        Holder::Child {
+            project: self.project.clone(),
+            job: self.name.into(),
+            run: self.key.to_string(),
+            index,
+        }
     }
 
     pub fn archive(self, index: u32) -> PathBuf {
-        self.graph.results_folder(self.project, self.name).join(self.key.to_string()).join(format!("{index}.tar"))
+        self.graph
+            .results_folder(self.project, self.name)
+            .join(self.key.to_string())
+            .join(format!("{index}.tar"))
     }
 
     /// By index.
     pub async fn results(self) -> Result<Vec<ChildResult>> {
-        let records = self.graph.records(self.project, Space::Child).list(&self.prefix()).await?;
+        let records = self
+            .graph
+            .records(self.project, Space::Child)
+            .list(&self.prefix())
+            .await?;
         let mut results: Vec<ChildResult> = records.into_iter().map(|(_, result)| result).collect();
         results.sort_by_key(|result| result.index);
         Ok(results)
@@ -54,9 +66,16 @@ impl Run<'_> {
     /// The record comes last: a child that has one is never run again.
     pub async fn record(self, result: &ChildResult, snapshot: Option<&SnapshotRef>) -> Result<()> {
         if let Some(reference) = snapshot {
-            self.graph.control().snapshots.hold(self.holder(result.index), reference.clone()).await?;
+            self.graph
+                .control()
+                .snapshots
+                .hold(self.holder(result.index), reference.clone())
+                .await?;
         }
-        self.graph.records(self.project, Space::Child).put(&format!("{}{}", self.prefix(), result.index), result).await
+        self.graph
+            .records(self.project, Space::Child)
+            .put(&format!("{}{}", self.prefix(), result.index), result)
+            .await
     }
 
     pub fn snapshot(self, index: u32) -> Option<SnapshotRef> {
@@ -68,8 +87,16 @@ impl Run<'_> {
 pub(crate) fn best(mut results: Vec<ChildResult>, pick: Pick, keep: u32) -> Vec<ChildResult> {
     results.retain(|result| result.score.is_some());
     results.sort_by(|a, b| {
-        let rising = a.score.partial_cmp(&b.score).unwrap_or(std::cmp::Ordering::Equal);
-        if pick == Pick::Lowest { rising } else { rising.reverse() }.then(a.index.cmp(&b.index))
+        let rising = a
+            .score
+            .partial_cmp(&b.score)
+            .unwrap_or(std::cmp::Ordering::Equal);
+        if pick == Pick::Lowest {
+            rising
+        } else {
+            rising.reverse()
+        }
+        .then(a.index.cmp(&b.index))
     });
     results.truncate(keep as usize);
     results
@@ -85,36 +112,66 @@ impl Graph {
     pub async fn result_files(&self, project: &Project, name: &str) -> Result<Body> {
         let (run, _) = self.job(project, name)?;
         run.check_archives().await?;
-        let with_files = run.results().await?.into_iter().filter(|result| !result.files.is_empty());
+        let with_files = run
+            .results()
+            .await?
+            .into_iter()
+            .filter(|result| !result.files.is_empty());
         let archives: Vec<_> = with_files.map(|result| run.archive(result.index)).collect();
         let entries = futures::stream::iter(archives).then(|path| async move {
             let file = tokio::fs::File::open(path).await?;
-            let length = file.metadata().await?.len().saturating_sub(TAR_END.len() as u64);
+            let length = file
+                .metadata()
+                .await?
+                .len()
+                .saturating_sub(TAR_END.len() as u64);
             Ok::<_, std::io::Error>(ReaderStream::with_capacity(file.take(length), 256 * 1024))
         });
         let end = futures::stream::iter([Ok(Bytes::from_static(&TAR_END))]);
         Ok(Body::from_stream(entries.try_flatten().chain(end)))
     }
 
-    pub(crate) fn job<'a>(&'a self, project: &'a Project, name: &'a str) -> Result<(Run<'a>, Declaration)> {
+    pub(crate) fn job<'a>(
+        &'a self,
+        project: &'a Project,
+        name: &'a str,
+    ) -> Result<(Run<'a>, Declaration)> {
         let entry = self.control().names.named(project, name);
-        let entry =
-            entry.ok_or_else(|| Error::not_found(format!("nothing is named {name:?}: has it been applied?")))?;
+        let entry = entry.ok_or_else(|| {
+            Error::not_found(format!("nothing is named {name:?}: has it been applied?"))
+        })?;
         let head = crate::declaration::Head::read(&entry)?;
         match (head.map(|head| head.keys), Declaration::read(&entry)?) {
             (Some(Keys { build: key, .. }), Some(declaration)) if declaration.recipe.is_job() => {
-                Ok((Run { graph: self, project, name, key }, declaration))
+                Ok((
+                    Run {
+                        graph: self,
+                        project,
+                        name,
+                        key,
+                    },
+                    declaration,
+                ))
             }
-            _ => Err(Error::invalid(format!("{name:?} has no results: only a fork with steps does"))),
+            _ => Err(Error::invalid(format!(
+                "{name:?} has no results: only a fork with steps does"
+            ))),
         }
     }
 
     pub(crate) fn results_folder(&self, project: &Project, name: &str) -> PathBuf {
-        self.0.results.join(folder_name(&format!("{project}/{name}")))
+        self.0
+            .results
+            .join(folder_name(&format!("{project}/{name}")))
     }
 
     /// Of every run but `current`.
-    pub(crate) async fn drop_results(&self, project: &Project, name: &str, current: Option<Digest>) -> Result<()> {
+    pub(crate) async fn drop_results(
+        &self,
+        project: &Project,
+        name: &str,
+        current: Option<Digest>,
+    ) -> Result<()> {
         let spared = current.map(|key| key.to_string());
         let is_old = |run: &str| spared.as_deref().is_none_or(|spared| !run.contains(spared));
 
@@ -130,7 +187,9 @@ impl Graph {
         if spared.is_none() {
             return ignore_absent(tokio::fs::remove_dir_all(folder).await);
         }
-        let Ok(mut runs) = tokio::fs::read_dir(folder).await else { return Ok(()) };
+        let Ok(mut runs) = tokio::fs::read_dir(folder).await else {
+            return Ok(());
+        };
         while let Some(run) = runs.next_entry().await? {
             if is_old(&run.file_name().to_string_lossy()) {
                 ignore_absent(tokio::fs::remove_dir_all(run.path()).await)?;
@@ -148,9 +207,18 @@ mod tests {
     #[test]
     fn picking_skips_children_without_a_score_and_breaks_ties_by_index() {
         let scores = [None, Some(0.0), Some(7.5), Some(-0.0), Some(7.5), Some(2.0)];
-        let child = |(score, index)| ChildResult { score, status: ChildStatus::Ok, ..ChildResult::new(index, None, 0) };
+        let child = |(score, index)| ChildResult {
+            score,
+            status: ChildStatus::Ok,
+            ..ChildResult::new(index, None, 0)
+        };
         let results: Vec<_> = scores.into_iter().zip(0..).map(child).collect();
-        let picked = |pick, keep| best(results.clone(), pick, keep).iter().map(|one| one.index).collect::<Vec<_>>();
+        let picked = |pick, keep| {
+            best(results.clone(), pick, keep)
+                .iter()
+                .map(|one| one.index)
+                .collect::<Vec<_>>()
+        };
         assert_eq!(picked(Pick::Highest, 3), [2, 4, 5]);
         assert_eq!(picked(Pick::Lowest, 9), [1, 3, 5, 2, 4]);
     }

@@ -59,21 +59,30 @@ struct Changes<'a> {
 
 impl<'a> Changes<'a> {
     fn new(graph: &'a Graph, project: &'a Project) -> Self {
-        Self { graph, project, known: HashMap::new() }
+        Self {
+            graph,
+            project,
+            known: HashMap::new(),
+        }
     }
 
     async fn latest(&mut self, name: &str) -> Result<i64> {
         if let Some(latest) = self.known.get(name) {
             return Ok(*latest);
         }
-        let latest = self.ask(name).await.map_err(|error| error.during(format_args!("volume {name:?}")))?;
+        let latest = self
+            .ask(name)
+            .await
+            .map_err(|error| error.during(format_args!("volume {name:?}")))?;
         self.known.insert(name.to_owned(), latest);
         Ok(latest)
     }
 
     async fn ask(&self, name: &str) -> Result<i64> {
         let volumes = &self.graph.control().volumes;
-        let Some(volume) = volumes.get(self.project, name) else { return Ok(0) };
+        let Some(volume) = volumes.get(self.project, name) else {
+            return Ok(0);
+        };
         volumes.last_change(&volume).await
     }
 }
@@ -81,7 +90,9 @@ impl<'a> Changes<'a> {
 impl VolumeReads<'_> {
     fn was_open_to_others(self, volume: &str, since: DateTime<Utc>) -> bool {
         let volumes = &self.graph.control().volumes;
-        volumes.get(self.project, volume).is_some_and(|volume| volumes.was_open_to_others(&volume, since))
+        volumes
+            .get(self.project, volume)
+            .is_some_and(|volume| volumes.was_open_to_others(&volume, since))
     }
 
     /// By version, the volumes that have changed since it read them.
@@ -90,13 +101,22 @@ impl VolumeReads<'_> {
         recipes: &[Arc<Recipe>],
         outputs: &BTreeSet<String>,
     ) -> Result<HashMap<String, Vec<String>>> {
-        let mut records = self.graph.records(self.project, Space::Read).list::<Reads>("").await?;
+        let mut records = self
+            .graph
+            .records(self.project, Space::Read)
+            .list::<Reads>("")
+            .await?;
         if !records.is_empty() {
             let names: HashSet<_> = recipes.iter().map(|recipe| recipe.name.as_str()).collect();
             records.retain(|(version, _)| names.contains(node_name(version)));
         }
         // A server that was killed left its records open, and its sandboxes wrote on until this one started.
-        let started = self.graph.0.opened_at.timestamp_nanos_opt().unwrap_or_default();
+        let started = self
+            .graph
+            .0
+            .opened_at
+            .timestamp_nanos_opt()
+            .unwrap_or_default();
         let mut changes = Changes::new(self.graph, self.project);
         let mut outdated = HashMap::<_, Vec<_>>::new();
         for (version, mut reads) in records {
@@ -122,7 +142,10 @@ impl VolumeReads<'_> {
         let mut changes = Changes::new(self.graph, self.project);
         for node in dag.node_indices() {
             let planned = &dag[node];
-            let volumes: Vec<_> = planned.volumes().filter(|volume| !outputs.contains(*volume)).collect();
+            let volumes: Vec<_> = planned
+                .volumes()
+                .filter(|volume| !outputs.contains(*volume))
+                .collect();
             if volumes.is_empty() || !planned.reads_volumes() || planned.is_deferred() {
                 continue;
             }
@@ -144,7 +167,11 @@ impl VolumeReads<'_> {
         for volume in open.values().flatten() {
             changes.latest(volume).await?;
         }
-        Ok(OpenReads { volumes: open, since, before: changes.known })
+        Ok(OpenReads {
+            volumes: open,
+            since,
+            before: changes.known,
+        })
     }
 
     /// After an apply, however it ended.
@@ -161,7 +188,10 @@ impl VolumeReads<'_> {
             let mut reads: Reads = records.get(&version).await?.unwrap_or_default();
             for volume in volumes {
                 let latest = changes.latest(&volume).await?;
-                let before = open.before.get(&volume).filter(|_| self.was_open_to_others(&volume, open.since));
+                let before = open
+                    .before
+                    .get(&volume)
+                    .filter(|_| self.was_open_to_others(&volume, open.since));
                 let seen = before.copied().unwrap_or(latest);
                 reads.insert(volume, Some(seen));
             }
@@ -170,21 +200,35 @@ impl VolumeReads<'_> {
 
         let mut replaced = records.keys("").await?;
         if !replaced.is_empty() {
-            let applied = plan.dag.node_indices().filter(|node| is_applied(*node)).map(|node| &plan.dag[node]);
+            let applied = plan
+                .dag
+                .node_indices()
+                .filter(|node| is_applied(*node))
+                .map(|node| &plan.dag[node]);
             let named = applied.filter(|planned| planned.recipe.kind != Kind::Volume);
-            let current: HashMap<_, _> =
-                named.map(|planned| (planned.recipe.name.as_str(), planned.keys.build)).collect();
+            let current: HashMap<_, _> = named
+                .map(|planned| (planned.recipe.name.as_str(), planned.keys.build))
+                .collect();
             replaced.retain(|version| {
                 let name = node_name(version);
-                current.get(name).is_some_and(|build| version_name(name, *build) != *version)
+                current
+                    .get(name)
+                    .is_some_and(|build| version_name(name, *build) != *version)
             });
         }
         records.delete(&replaced).await
     }
 
     /// After a build on first use.
-    pub(crate) async fn note(self, entry: &Entry, profile: &Profile, began: DateTime<Utc>) -> Result<()> {
-        let Some(head) = Head::read(entry)?.filter(|_| !profile.mounts.is_empty()) else { return Ok(()) };
+    pub(crate) async fn note(
+        self,
+        entry: &Entry,
+        profile: &Profile,
+        began: DateTime<Utc>,
+    ) -> Result<()> {
+        let Some(head) = Head::read(entry)?.filter(|_| !profile.mounts.is_empty()) else {
+            return Ok(());
+        };
         let mut changes = Changes::new(self.graph, self.project);
         let mut reads = Reads::new();
         for mount in &profile.mounts {
@@ -194,7 +238,10 @@ impl VolumeReads<'_> {
             }
             reads.insert(mount.volume.clone(), Some(seen));
         }
-        self.graph.records(self.project, Space::Read).put(&version_name(entry.name(), head.keys.build), &reads).await
+        self.graph
+            .records(self.project, Space::Read)
+            .put(&version_name(entry.name(), head.keys.build), &reads)
+            .await
     }
 
     pub(crate) async fn forget(self, names: HashSet<&str>) -> Result<()> {
@@ -213,16 +260,27 @@ fn to_open(plan: &Plan, outputs: &BTreeSet<String>) -> VolumesByNode {
     let dag = &plan.dag;
     let mut open = BTreeMap::<_, BTreeSet<_>>::new();
     let mut add = |node: NodeIndex, volume: &str| {
-        if dag[node].reads_volumes() && !outputs.contains(volume) && dag[node].volumes().any(|own| own == volume) {
+        if dag[node].reads_volumes()
+            && !outputs.contains(volume)
+            && dag[node].volumes().any(|own| own == volume)
+        {
             open.entry(node).or_default().insert(volume.to_owned());
         }
     };
-    let caught_up: BTreeSet<_> = dag.node_weights().flat_map(|planned| &planned.context.changed_volumes).collect();
-    let parent =
-        |node: &NodeIndex| dag.neighbors_directed(*node, Incoming).find(|need| dag[*need].recipe.kind != Kind::Volume);
+    let caught_up: BTreeSet<_> = dag
+        .node_weights()
+        .flat_map(|planned| &planned.context.changed_volumes)
+        .collect();
+    let parent = |node: &NodeIndex| {
+        dag.neighbors_directed(*node, Incoming)
+            .find(|need| dag[*need].recipe.kind != Kind::Volume)
+    };
     for node in dag.node_indices().filter(|node| !dag[*node].is_deferred()) {
         caught_up.iter().for_each(|volume| add(node, volume));
-        for volume in dag[node].volumes().filter(|_| dag[node].action != Action::Keep) {
+        for volume in dag[node]
+            .volumes()
+            .filter(|_| dag[node].action != Action::Keep)
+        {
             std::iter::successors(Some(node), parent).for_each(|ancestor| add(ancestor, volume));
         }
     }

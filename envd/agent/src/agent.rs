@@ -49,12 +49,20 @@ impl Agent {
     /// The named user, or the sandbox's default one.
     pub fn user(&self, name: Option<&str>) -> Result<User> {
         let defaults = self.defaults.borrow();
-        let name = [name, defaults.user.as_deref()].into_iter().flatten().find(|name| !name.is_empty());
+        let name = [name, defaults.user.as_deref()]
+            .into_iter()
+            .flatten()
+            .find(|name| !name.is_empty());
         Accounts::read().user(name.unwrap_or("0"))
     }
 
     /// The sandbox's default directory, if it has one.
     pub fn workdir(&self, user: &User) -> Option<PathBuf> {
-        self.defaults.borrow().workdir.as_deref().filter(|path| !path.is_empty()).map(|path| user.resolve(path))
+        self.defaults
+            .borrow()
+            .workdir
+            .as_deref()
+            .filter(|path| !path.is_empty())
+            .map(|path| user.resolve(path))
     }
 }

@@ -16,13 +16,20 @@ use crate::http::{self, Body};
 pub const CHUNK: usize = 256 << 10;
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    std::thread::Builder::new().spawn(work).map(drop).doing("start a thread")
+    std::thread::Builder::new()
+        .spawn(work)
+        .map(drop)
+        .doing("start a thread")
 }
 
-pub async fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn run<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (sender, receiver) = oneshot::channel();
     spawn(move || drop(sender.send(work())))?;
-    receiver.await.unwrap_or_else(|_| Err(Failure::new(Code::Internal, "a thread ended early")))
+    receiver
+        .await
+        .unwrap_or_else(|_| Err(Failure::new(Code::Internal, "a thread ended early")))
 }
 
 /// Lets `work` read a request's body. What it leaves is discarded, so that a sender always gets to see the answer.
@@ -40,7 +47,10 @@ pub async fn consume<T: Send + 'static>(
         }
         let _ = sender.send(None).await;
     };
-    let reader = BodyReader { chunks, current: Some(Bytes::new()) };
+    let reader = BodyReader {
+        chunks,
+        current: Some(Bytes::new()),
+    };
     tokio::join!(run(move || work(reader)), feed).0
 }
 
@@ -53,9 +63,14 @@ pub struct BodyReader {
 impl Read for BodyReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.current.as_ref().is_some_and(Bytes::is_empty) {
-            self.current = self.chunks.blocking_recv().ok_or_else(|| io::Error::other("the upload was cut short"))?;
+            self.current = self
+                .chunks
+                .blocking_recv()
+                .ok_or_else(|| io::Error::other("the upload was cut short"))?;
         }
-        let Some(current) = &mut self.current else { return Ok(0) };
+        let Some(current) = &mut self.current else {
+            return Ok(0);
+        };
         let length = buffer.len().min(current.len());
         current.copy_to_slice(&mut buffer[..length]);
         Ok(length)
@@ -63,7 +78,9 @@ impl Read for BodyReader {
 }
 
 /// A response body that `work` writes. If it fails the body breaks off.
-pub fn produce(work: impl FnOnce(&mut BodyWriter) -> io::Result<()> + Send + 'static) -> Result<Body> {
+pub fn produce(
+    work: impl FnOnce(&mut BodyWriter) -> io::Result<()> + Send + 'static,
+) -> Result<Body> {
     let (sender, mut receiver) = mpsc::channel(1);
     spawn(move || {
         let mut writer = BodyWriter(sender);
@@ -71,14 +88,18 @@ pub fn produce(work: impl FnOnce(&mut BodyWriter) -> io::Result<()> + Send + 'st
             let _ = writer.0.blocking_send(Err(error));
         }
     })?;
-    Ok(http::streamed(futures_util::stream::poll_fn(move |context| receiver.poll_recv(context))))
+    Ok(http::streamed(futures_util::stream::poll_fn(
+        move |context| receiver.poll_recv(context),
+    )))
 }
 
 pub struct BodyWriter(mpsc::Sender<io::Result<Bytes>>);
 
 impl Write for BodyWriter {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Ok(Bytes::copy_from_slice(buffer))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.0
+            .blocking_send(Ok(Bytes::copy_from_slice(buffer)))
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(buffer.len())
     }
 

@@ -17,7 +17,9 @@ use crate::modules::Modules;
 
 const NEW_ROOT: &str = "/sysroot";
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
-const KERNEL_FS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV).union(MsFlags::MS_NOEXEC);
+const KERNEL_FS: MsFlags = MsFlags::MS_NOSUID
+    .union(MsFlags::MS_NODEV)
+    .union(MsFlags::MS_NOEXEC);
 
 nix::ioctl_write_ptr!(ext4_resize, b'f', 16, u64);
 
@@ -59,7 +61,14 @@ fn switch_root(device: &Path) -> Result<()> {
     }
     fs::create_dir_all(NEW_ROOT).doing("create the new root")?;
     // Zeroing inode tables in the background would fill the sandbox's private layer.
-    mount(Some(device), NEW_ROOT, Some("ext4"), MsFlags::MS_NOATIME, Some("noinit_itable")).on("mount", device)?;
+    mount(
+        Some(device),
+        NEW_ROOT,
+        Some("ext4"),
+        MsFlags::MS_NOATIME,
+        Some("noinit_itable"),
+    )
+    .on("mount", device)?;
 
     // An initramfs cannot be unmounted, only emptied.
     let _ = fs::remove_dir_all("/modules");
@@ -67,8 +76,11 @@ fn switch_root(device: &Path) -> Result<()> {
     umount2("/dev", MntFlags::MNT_DETACH).doing("unmount the first /dev")?;
 
     chdir(NEW_ROOT).doing("enter the new root")?;
-    mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>).doing("move the new root")?;
-    chroot(".").and_then(|()| chdir("/")).doing("switch to the new root")
+    mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)
+        .doing("move the new root")?;
+    chroot(".")
+        .and_then(|()| chdir("/"))
+        .doing("switch to the new root")
 }
 
 fn mount_kernel_filesystems() -> Result<()> {
@@ -78,11 +90,26 @@ fn mount_kernel_filesystems() -> Result<()> {
     attach("cgroup2", "/sys/fs/cgroup", KERNEL_FS, "favordynmods")
         .or_else(|_| attach("cgroup2", "/sys/fs/cgroup", KERNEL_FS, ""))?;
     attach("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=0755")?;
-    attach("devpts", "/dev/pts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666")?;
-    attach("tmpfs", "/dev/shm", MsFlags::MS_NOSUID | MsFlags::MS_NODEV, "mode=1777")?;
+    attach(
+        "devpts",
+        "/dev/pts",
+        MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC,
+        "gid=5,mode=0620,ptmxmode=0666",
+    )?;
+    attach(
+        "tmpfs",
+        "/dev/shm",
+        MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+        "mode=1777",
+    )?;
     // A kernel may be built without message queues.
     let _ = attach("mqueue", "/dev/mqueue", KERNEL_FS, "");
-    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+    for (name, target) in [
+        ("fd", ""),
+        ("stdin", "/0"),
+        ("stdout", "/1"),
+        ("stderr", "/2"),
+    ] {
         let link = Path::new("/dev").join(name);
         symlink(format!("/proc/self/fd{target}"), &link).on("create", &link)?;
     }
@@ -93,16 +120,24 @@ fn mount_kernel_filesystems() -> Result<()> {
 fn grow(device: &Path) -> Result<()> {
     let mut disk = File::open(device).on("open", device)?;
     let mut superblock = [0; 1024];
-    disk.read_exact_at(&mut superblock, 1024).on("read", device)?;
-    let word = |at: usize| superblock[at..at + 4].iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+    disk.read_exact_at(&mut superblock, 1024)
+        .on("read", device)?;
+    let word = |at: usize| {
+        superblock[at..at + 4]
+            .iter()
+            .rev()
+            .fold(0, |word, byte| word << 8 | u64::from(*byte))
+    };
     let blocks = word(0x4) | word(0x150) << 32;
     let block_size = 1024 << word(0x18);
-    let wanted = io::Seek::seek(&mut disk, io::SeekFrom::End(0)).on("measure", device)? / block_size;
+    let wanted =
+        io::Seek::seek(&mut disk, io::SeekFrom::End(0)).on("measure", device)? / block_size;
     if wanted > blocks {
         let root = File::open("/").doing("open the root directory")?;
         let remount = |option| {
             let flags = MsFlags::MS_REMOUNT | MsFlags::MS_NOATIME;
-            mount(None::<&str>, "/", None::<&str>, flags, Some(option)).doing("remount the root filesystem")
+            mount(None::<&str>, "/", None::<&str>, flags, Some(option))
+                .doing("remount the root filesystem")
         };
         // Under `noinit_itable` the kernel zeroes the new inode tables at once, which are a 64th of the disk.
         remount("init_itable")?;

@@ -14,11 +14,19 @@ pub struct Clock {
 
 impl Clock {
     pub fn new() -> Self {
-        Self { banked: Cell::default(), running_since: Cell::new(Some(Instant::now())), changed: Notify::new() }
+        Self {
+            banked: Cell::default(),
+            running_since: Cell::new(Some(Instant::now())),
+            changed: Notify::new(),
+        }
     }
 
     pub fn now(&self) -> Duration {
-        self.banked.get() + self.running_since.get().map_or(Duration::ZERO, |since| since.elapsed())
+        self.banked.get()
+            + self
+                .running_since
+                .get()
+                .map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     pub fn stop(&self) {
@@ -35,8 +43,13 @@ impl Clock {
 
     /// With no deadline, sleeps for ever.
     pub async fn sleep_until(&self, deadline: Option<Duration>) {
-        let Some(deadline) = deadline else { return std::future::pending().await };
-        while let Some(left) = deadline.checked_sub(self.now()).filter(|left| !left.is_zero()) {
+        let Some(deadline) = deadline else {
+            return std::future::pending().await;
+        };
+        while let Some(left) = deadline
+            .checked_sub(self.now())
+            .filter(|left| !left.is_zero())
+        {
             tokio::select! {
                 () = self.changed.notified() => {}
                 () = tokio::time::sleep(left), if self.running_since.get().is_some() => {}

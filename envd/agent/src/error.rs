@@ -28,9 +28,10 @@ fn failure(action: &str, error: io::Error) -> Failure {
         Some(EEXIST) => Code::AlreadyExists,
         Some(EACCES | EPERM | EROFS) => Code::PermissionDenied,
         Some(ENOSPC | EDQUOT | ENOMEM | EAGAIN | EMFILE | ENFILE) => Code::ResourceExhausted,
-        Some(EISDIR | ENOTDIR | ENOTEMPTY | EINVAL | ELOOP | ENAMETOOLONG | ENOEXEC | E2BIG | ENXIO | ETXTBSY) => {
-            Code::InvalidArgument
-        }
+        Some(
+            EISDIR | ENOTDIR | ENOTEMPTY | EINVAL | ELOOP | ENAMETOOLONG | ENOEXEC | E2BIG | ENXIO
+            | ETXTBSY,
+        ) => Code::InvalidArgument,
         Some(_) => Code::Internal,
         // Not from the kernel: a malformed stream, or a NUL in a name.
         None => Code::InvalidArgument,

@@ -26,29 +26,43 @@ pub fn header<'a>(head: &'a Head, name: &str) -> Option<&'a str> {
 }
 
 pub fn number(head: &Head, name: &str) -> Result<Option<u64>> {
-    let parse = |text: &str| text.parse().map_err(|_| Failure::invalid(format!("{name} must be a whole number")));
+    let parse = |text: &str| {
+        text.parse()
+            .map_err(|_| Failure::invalid(format!("{name} must be a whole number")))
+    };
     header(head, name).map(parse).transpose()
 }
 
 pub fn query(head: &Head, name: &str) -> Option<String> {
     let mut pairs = form_urlencoded::parse(head.uri.query()?.as_bytes());
-    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+    pairs
+        .find(|(key, _)| key == name)
+        .map(|(_, value)| value.into_owned())
 }
 
 /// The user that a request names, in its query or as `Basic base64("name:")`.
 pub fn username(head: &Head) -> Result<Option<String>> {
-    let Some(encoded) = header(head, "authorization").and_then(|value| value.strip_prefix("Basic ")) else {
+    let Some(encoded) =
+        header(head, "authorization").and_then(|value| value.strip_prefix("Basic "))
+    else {
         return Ok(query(head, "username"));
     };
-    let decoded = STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-    let decoded = decoded.ok_or_else(|| Failure::new(Code::Unauthenticated, "malformed Authorization header"))?;
-    Ok(query(head, "username").or_else(|| decoded.rsplit_once(':').map(|(name, _)| name.to_owned())))
+    let decoded = STANDARD
+        .decode(encoded)
+        .ok()
+        .and_then(|bytes| String::from_utf8(bytes).ok());
+    let decoded = decoded
+        .ok_or_else(|| Failure::new(Code::Unauthenticated, "malformed Authorization header"))?;
+    Ok(query(head, "username")
+        .or_else(|| decoded.rsplit_once(':').map(|(name, _)| name.to_owned())))
 }
 
 async fn read(body: Incoming) -> Result<Bytes> {
     match Limited::new(body, MAX_MESSAGE).collect().await {
         Ok(body) => Ok(body.to_bytes()),
-        Err(error) if error.is::<hyper::Error>() => Err(Failure::invalid(format!("cannot read the request: {error}"))),
+        Err(error) if error.is::<hyper::Error>() => Err(Failure::invalid(format!(
+            "cannot read the request: {error}"
+        ))),
         Err(_) => Err(connect::too_large()),
     }
 }
@@ -66,12 +80,15 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 }
 
 pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + 'static) -> Body {
-    Box::pin(StreamBody::new(chunks.map(|chunk| chunk.map(hyper::body::Frame::data))))
+    Box::pin(StreamBody::new(
+        chunks.map(|chunk| chunk.map(hyper::body::Frame::data)),
+    ))
 }
 
 pub fn respond(status: u16, content_type: &'static str, body: Body) -> Response {
     let mut response = Response::new(body);
-    *response.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    *response.status_mut() =
+        StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     set_header(&mut response, "content-type", content_type);
     response
 }
@@ -83,7 +100,11 @@ pub fn set_header(response: &mut Response, name: &'static str, value: impl ToStr
 }
 
 fn json_with(status: u16, value: &impl Serialize) -> Response {
-    respond(status, UNARY_TYPE, whole(serde_json::to_vec(value).unwrap_or_default()))
+    respond(
+        status,
+        UNARY_TYPE,
+        whole(serde_json::to_vec(value).unwrap_or_default()),
+    )
 }
 
 pub fn json(value: &impl Serialize) -> Response {
@@ -92,7 +113,11 @@ pub fn json(value: &impl Serialize) -> Response {
 
 /// The frames must finish with [`Frame::end`], unless the reader is known to have left.
 pub fn frames(frames: impl Stream<Item = Frame> + 'static) -> Response {
-    respond(200, STREAM_TYPE, streamed(frames.map(|frame| Ok(frame.into_bytes()))))
+    respond(
+        200,
+        STREAM_TYPE,
+        streamed(frames.map(|frame| Ok(frame.into_bytes()))),
+    )
 }
 
 pub fn unary_failure(failure: Failure) -> Response {
@@ -105,6 +130,13 @@ pub fn stream_failure(failure: Failure) -> Response {
 
 /// Outside Connect, the code is a number and a full disk is 507.
 pub fn plain_failure(failure: Failure) -> Response {
-    let status = if failure.code == Code::ResourceExhausted { 507 } else { failure.code.http_status() };
-    json_with(status, &serde_json::json!({ "code": status, "message": failure.message }))
+    let status = if failure.code == Code::ResourceExhausted {
+        507
+    } else {
+        failure.code.http_status()
+    };
+    json_with(
+        status,
+        &serde_json::json!({ "code": status, "message": failure.message }),
+    )
 }

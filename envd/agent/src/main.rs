@@ -59,7 +59,11 @@ impl Options {
                 _ => return None,
             }
         }
-        Some(Self { listen: listen?, root, disk_mib })
+        Some(Self {
+            listen: listen?,
+            root,
+            disk_mib,
+        })
     }
 }
 
@@ -76,7 +80,10 @@ fn main() -> ExitCode {
 
 fn run(options: Options) -> io::Result<()> {
     umask(Mode::from_bits_truncate(0o022));
-    let nfs_modules = options.root.map(|device| boot::boot(&device, options.disk_mib)).transpose()?;
+    let nfs_modules = options
+        .root
+        .map(|device| boot::boot(&device, options.disk_mib))
+        .transpose()?;
     reset_signals();
     // SAFETY: no other thread exists yet. One arena keeps short-lived threads from leaving mappings behind.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
@@ -85,7 +92,10 @@ fn run(options: Options) -> io::Result<()> {
         let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
     }
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .enable_time()
+        .build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let agent = Rc::new(Agent::new(nfs_modules.map(Kernel::new)));
         process::reap_children(agent.clone())?;

@@ -28,18 +28,26 @@ impl Meter {
         let idle_and_waiting: u64 = ticks.iter().skip(3).take(2).sum();
         let busy = total - idle_and_waiting;
         let (busy_before, total_before) = self.ticks.replace((busy, total));
-        let share = busy.saturating_sub(busy_before) as f64 / total.saturating_sub(total_before).max(1) as f64;
+        let share = busy.saturating_sub(busy_before) as f64
+            / total.saturating_sub(total_before).max(1) as f64;
         (share.min(1.0) * 10_000.0).round() / 100.0
     }
 }
 
 fn oom_kills() -> u64 {
     let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+    counters
+        .lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+        .unwrap_or(0)
 }
 
 fn is_out_of_processes() -> Option<bool> {
-    let most: u64 = fs::read_to_string("/proc/sys/kernel/threads-max").ok()?.trim().parse().ok()?;
+    let most: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")
+        .ok()?
+        .trim()
+        .parse()
+        .ok()?;
     let load = fs::read_to_string("/proc/loadavg").ok()?;
     let threads: u64 = load.split_once('/')?.1.split(' ').next()?.parse().ok()?;
     // A user's own limit is half of the kernel's.
@@ -50,7 +58,13 @@ pub fn sample(meter: &Meter) -> Result<Metrics> {
     let stat = fs::read_to_string("/proc/stat").doing("read /proc/stat")?;
     let meminfo = fs::read_to_string("/proc/meminfo").doing("read /proc/meminfo")?;
     let memory = |name: &str| {
-        let kib = meminfo.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+        let kib = meminfo.lines().find_map(|line| {
+            line.strip_prefix(name)?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        });
         kib.unwrap_or(0u64).saturating_mul(1024)
     };
     let disk = nix::sys::statvfs::statvfs("/").doing("measure the root filesystem")?;
@@ -58,8 +72,14 @@ pub fn sample(meter: &Meter) -> Result<Metrics> {
     let disk_used = disk_taken.saturating_sub(crate::reserved_blocks::bytes());
     let disk_available = disk.blocks_available() * disk.fragment_size();
     Ok(Metrics {
-        ts: SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64),
-        cpu_count: stat.lines().skip(1).filter(|line| line.starts_with("cpu")).count() as u32,
+        ts: SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .map_or(0, |since| since.as_secs() as i64),
+        cpu_count: stat
+            .lines()
+            .skip(1)
+            .filter(|line| line.starts_with("cpu"))
+            .count() as u32,
         cpu_used_pct: meter.cpu_percent(&stat),
         mem_total: memory("MemTotal:"),
         mem_used: memory("MemTotal:").saturating_sub(memory("MemAvailable:")),

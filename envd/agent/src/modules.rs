@@ -15,8 +15,12 @@ pub struct Modules(Vec<(PathBuf, File)>);
 impl Modules {
     /// A folder that is missing has none.
     pub fn open(folder: &str) -> Result<Self> {
-        let mut paths: Vec<_> =
-            fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        let mut paths: Vec<_> = fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+            .collect();
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "ko"));
         paths.sort();
         let open = |path: PathBuf| File::open(&path).on("open", &path).map(|file| (path, file));

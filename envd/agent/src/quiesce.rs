@@ -11,7 +11,11 @@ use crate::http::{self, Response};
 use crate::server::ConnectionId;
 use crate::{blocking, init};
 
-pub async fn quiesce(agent: &Agent, connection: ConnectionId, request: QuiesceRequest) -> Result<Response> {
+pub async fn quiesce(
+    agent: &Agent,
+    connection: ConnectionId,
+    request: QuiesceRequest,
+) -> Result<Response> {
     agent.connections.close_all_but(connection).await;
     if request.options.kill_processes {
         agent.processes.kill_all().await?;
@@ -27,7 +31,9 @@ pub async fn quiesce(agent: &Agent, connection: ConnectionId, request: QuiesceRe
     // SAFETY: malloc_trim has no preconditions. Freed memory would otherwise be copied into every fork.
     unsafe { libc::malloc_trim(0) };
 
-    let idle = agent.processes.are_done_with() && agent.watchers.is_empty() && init::would_boot_alike(agent);
+    let idle = agent.processes.are_done_with()
+        && agent.watchers.is_empty()
+        && init::would_boot_alike(agent);
     let mut response = http::json(&Quiesced { idle });
     http::set_header(&mut response, "connection", "close");
     Ok(response)
@@ -35,7 +41,9 @@ pub async fn quiesce(agent: &Agent, connection: ConnectionId, request: QuiesceRe
 
 /// What a microVM's kernel has yet to send to a volume is part of its memory, so every copy would send it again.
 async fn send_volume_writes(agent: &Agent) -> Result<()> {
-    let Some(kernel) = &agent.kernel else { return Ok(()) };
+    let Some(kernel) = &agent.kernel else {
+        return Ok(());
+    };
     let paths = kernel.lock().await.volume_paths();
     if paths.is_empty() {
         return Ok(());
@@ -43,7 +51,11 @@ async fn send_volume_writes(agent: &Agent) -> Result<()> {
     blocking::run(move || {
         for path in paths {
             // The guest may have unmounted it. A write that is refused is dropped, and its program hears of that.
-            if let Ok(volume) = OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(path) {
+            if let Ok(volume) = OpenOptions::new()
+                .read(true)
+                .custom_flags(libc::O_DIRECTORY)
+                .open(path)
+            {
                 let _ = nix::unistd::syncfs(&volume);
             }
         }

@@ -15,14 +15,27 @@ static RESERVED: OnceLock<File> = OnceLock::new();
 
 pub fn leave_free(mib: u64) -> io::Result<()> {
     let disk = statvfs("/")?;
-    let excess = (disk.blocks_available() * disk.fragment_size()).saturating_sub(mib.saturating_mul(1 << 20));
+    let excess = (disk.blocks_available() * disk.fragment_size())
+        .saturating_sub(mib.saturating_mul(1 << 20));
     if excess > 0 {
-        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).mode(0o600).open("/")?;
-        fallocate(RESERVED.get_or_init(|| file), FallocateFlags::empty(), 0, excess as i64)?;
+        let file = File::options()
+            .write(true)
+            .custom_flags(libc::O_TMPFILE)
+            .mode(0o600)
+            .open("/")?;
+        fallocate(
+            RESERVED.get_or_init(|| file),
+            FallocateFlags::empty(),
+            0,
+            excess as i64,
+        )?;
     }
     Ok(())
 }
 
 pub fn bytes() -> u64 {
-    RESERVED.get().and_then(|file| file.metadata().ok()).map_or(0, |status| status.blocks() * 512)
+    RESERVED
+        .get()
+        .and_then(|file| file.metadata().ok())
+        .map_or(0, |status| status.blocks() * 512)
 }

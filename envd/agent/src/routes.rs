@@ -11,17 +11,30 @@ use crate::http::{self, Head, Response, framed_message, json, message};
 use crate::server::ConnectionId;
 use crate::{files, init, metrics, process, quiesce, tunnel};
 
-pub async fn answer(agent: Rc<Agent>, connection: ConnectionId, request: hyper::Request<Incoming>) -> Response {
+pub async fn answer(
+    agent: Rc<Agent>,
+    connection: ConnectionId,
+    request: hyper::Request<Incoming>,
+) -> Response {
     let (head, body) = request.into_parts();
     let on_failure = match head.uri.path() {
         START | CONNECT | WATCH_DIR => http::stream_failure,
-        path if path.starts_with("/process.") || path.starts_with("/filesystem.") => http::unary_failure,
+        path if path.starts_with("/process.") || path.starts_with("/filesystem.") => {
+            http::unary_failure
+        }
         _ => http::plain_failure,
     };
-    dispatch(&agent, connection, head, body).await.unwrap_or_else(on_failure)
+    dispatch(&agent, connection, head, body)
+        .await
+        .unwrap_or_else(on_failure)
 }
 
-async fn dispatch(agent: &Rc<Agent>, connection: ConnectionId, mut head: Head, body: Incoming) -> Result<Response> {
+async fn dispatch(
+    agent: &Rc<Agent>,
+    connection: ConnectionId,
+    mut head: Head,
+    body: Incoming,
+) -> Result<Response> {
     let user = || agent.user(http::username(&head)?.as_deref());
     match (head.method.as_str(), head.uri.path()) {
         ("GET", HEALTH) => Ok(http::respond(204, "text/plain", http::whole(""))),
@@ -39,7 +52,9 @@ async fn dispatch(agent: &Rc<Agent>, connection: ConnectionId, mut head: Head, b
 
         ("POST", START) => process::start(agent, &head, framed_message(body).await?),
         ("POST", CONNECT) => process::connect(agent, &head, framed_message(body).await?),
-        ("POST", LIST) => message(body).await.map(|aenv_wire::Empty {}| json(&agent.processes.list())),
+        ("POST", LIST) => message(body)
+            .await
+            .map(|aenv_wire::Empty {}| json(&agent.processes.list())),
         ("POST", UPDATE) => process::update(agent, message(body).await?),
         ("POST", SEND_INPUT) => process::send_input(agent, message(body).await?).await,
         ("POST", SEND_SIGNAL) => process::send_signal(agent, message(body).await?).await,
@@ -50,11 +65,20 @@ async fn dispatch(agent: &Rc<Agent>, connection: ConnectionId, mut head: Head, b
         ("POST", MOVE) => files::rename(message(body).await?, user()?).await,
         ("POST", LIST_DIR) => files::list_dir(message(body).await?, user()?).await,
         ("POST", REMOVE) => files::remove(message(body).await?, user()?).await,
-        ("POST", WATCH_DIR) => agent.watchers.stream(&head, framed_message(body).await?, &user()?),
-        ("POST", CREATE_WATCHER) => Ok(json(&agent.watchers.create(message(body).await?, &user()?)?)),
-        ("POST", GET_WATCHER_EVENTS) => Ok(json(&agent.watchers.take_events(message(body).await?)?)),
+        ("POST", WATCH_DIR) => agent
+            .watchers
+            .stream(&head, framed_message(body).await?, &user()?),
+        ("POST", CREATE_WATCHER) => Ok(json(
+            &agent.watchers.create(message(body).await?, &user()?)?,
+        )),
+        ("POST", GET_WATCHER_EVENTS) => {
+            Ok(json(&agent.watchers.take_events(message(body).await?)?))
+        }
         ("POST", REMOVE_WATCHER) => Ok(json(&agent.watchers.remove(message(body).await?)?)),
 
-        (method, path) => Err(Failure::new(Code::Unimplemented, format!("envd has no route {method} {path}"))),
+        (method, path) => Err(Failure::new(
+            Code::Unimplemented,
+            format!("envd has no route {method} {path}"),
+        )),
     }
 }

@@ -23,7 +23,9 @@ use crate::routes;
 pub async fn serve(agent: Rc<Agent>, listener: Listener) {
     loop {
         match listener.accept().await {
-            Ok(stream) => agent.connections.spawn(|id| serve_connection(agent.clone(), id, stream)),
+            Ok(stream) => agent
+                .connections
+                .spawn(|id| serve_connection(agent.clone(), id, stream)),
             // Out of descriptors or memory. The connection waits in the backlog.
             Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
         }
@@ -36,7 +38,11 @@ async fn serve_connection(agent: Rc<Agent>, id: ConnectionId, stream: UnixStream
         async { Ok::<_, Infallible>(answer.await) }
     });
     let io = TokioIo::new(HostStream(stream));
-    let _ = http1::Builder::new().auto_date_header(false).serve_connection(io, service).with_upgrades().await;
+    let _ = http1::Builder::new()
+        .auto_date_header(false)
+        .serve_connection(io, service)
+        .with_upgrades()
+        .await;
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,7 +70,11 @@ impl Connections {
 
     /// Returns once their descriptors are closed.
     pub async fn close_all_but(&self, spared: ConnectionId) {
-        let to_close: Vec<_> = self.tasks.borrow_mut().extract_if(.., |id, _| *id != spared).collect();
+        let to_close: Vec<_> = self
+            .tasks
+            .borrow_mut()
+            .extract_if(.., |id, _| *id != spared)
+            .collect();
         to_close.iter().for_each(|(_, task)| task.abort());
         for (_, task) in to_close {
             let _ = task.await;
@@ -76,13 +86,21 @@ impl Connections {
 pub struct HostStream(pub UnixStream);
 
 impl AsyncRead for HostStream {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for HostStream {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, buffer: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, buffer)
     }
 

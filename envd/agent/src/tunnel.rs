@@ -20,13 +20,24 @@ const BUFFER: usize = 32 << 10;
 pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
     let port = http::query(head, "port").and_then(|port| port.parse().ok());
     let (Some(port), Some(upgrade)) = (port, head.extensions.remove::<OnUpgrade>()) else {
-        return Err(Failure::invalid("a tunnel needs a port and an Upgrade header"));
+        return Err(Failure::invalid(
+            "a tunnel needs a port and an Upgrade header",
+        ));
     };
-    let server = tokio::time::timeout(CONNECT_TIMEOUT, connect(port)).await.ok().flatten();
-    let mut server = server.ok_or_else(|| Failure::new(Code::NotFound, format!("nothing answers on port {port}")))?;
+    let server = tokio::time::timeout(CONNECT_TIMEOUT, connect(port))
+        .await
+        .ok()
+        .flatten();
+    let mut server = server
+        .ok_or_else(|| Failure::new(Code::NotFound, format!("nothing answers on port {port}")))?;
     let _ = server.set_nodelay(true);
     agent.connections.spawn(|_| async move {
-        let Ok(Ok(parts)) = upgrade.await.map(|upgraded| upgraded.downcast::<TokioIo<HostStream>>()) else { return };
+        let Ok(Ok(parts)) = upgrade
+            .await
+            .map(|upgraded| upgraded.downcast::<TokioIo<HostStream>>())
+        else {
+            return;
+        };
         let mut host = parts.io.into_inner().0;
         let (from_host, to_host) = host.split();
         let (from_server, mut to_server) = server.split();
@@ -48,7 +59,10 @@ pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
     Ok(response)
 }
 
-async fn send_pieces(mut server: impl AsyncRead + Unpin, mut host: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+async fn send_pieces(
+    mut server: impl AsyncRead + Unpin,
+    mut host: impl AsyncWrite + Unpin,
+) -> std::io::Result<()> {
     let mut piece = vec![0; BUFFER];
     loop {
         let length = server.read(&mut piece[2..]).await.unwrap_or(0);
@@ -61,7 +75,10 @@ async fn send_pieces(mut server: impl AsyncRead + Unpin, mut host: impl AsyncWri
 }
 
 async fn connect(port: u16) -> Option<TcpStream> {
-    for address in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
+    for address in [
+        IpAddr::from(Ipv4Addr::LOCALHOST),
+        Ipv6Addr::LOCALHOST.into(),
+    ] {
         if let Ok(stream) = TcpStream::connect((address, port)).await {
             return Some(stream);
         }
@@ -70,6 +87,8 @@ async fn connect(port: u16) -> Option<TcpStream> {
 }
 
 fn own_address() -> Option<Ipv4Addr> {
-    let mut eth0 = nix::ifaddrs::getifaddrs().ok()?.filter(|interface| interface.interface_name == "eth0");
+    let mut eth0 = nix::ifaddrs::getifaddrs()
+        .ok()?
+        .filter(|interface| interface.interface_name == "eth0");
     eth0.find_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip()))
 }

@@ -58,7 +58,10 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self {
+            code,
+            message: message.into(),
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -96,7 +99,9 @@ impl Frame {
 
     /// Takes the first frame off a buffer, if all of it is there.
     pub fn take(buffer: &mut BytesMut) -> Result<Option<Self>, Failure> {
-        let Some(mut header) = buffer.get(..HEADER) else { return Ok(None) };
+        let Some(mut header) = buffer.get(..HEADER) else {
+            return Ok(None);
+        };
         let flags = header.get_u8();
         let length = header.get_u32() as usize;
         if flags & !END_OF_STREAM != 0 {
@@ -105,12 +110,15 @@ impl Frame {
         if length > MAX_MESSAGE {
             return Err(too_large());
         }
-        Ok((buffer.len() >= HEADER + length).then(|| Self(buffer.split_to(HEADER + length).freeze())))
+        Ok((buffer.len() >= HEADER + length)
+            .then(|| Self(buffer.split_to(HEADER + length).freeze())))
     }
 
     /// The one message in the body of a request for a stream.
     pub fn only<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
-        Self::take(&mut body.into())?.ok_or_else(|| Failure::invalid("the request's frame is incomplete"))?.parse()
+        Self::take(&mut body.into())?
+            .ok_or_else(|| Failure::invalid("the request's frame is incomplete"))?
+            .parse()
     }
 
     pub fn is_end(&self) -> bool {
@@ -129,11 +137,15 @@ impl Frame {
 /// Reads a message. No bytes at all are a message with no fields.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Failure> {
     let json = if json.is_empty() { b"{}" } else { json };
-    serde_json::from_slice(json).map_err(|error| Failure::invalid(format!("malformed message: {error}")))
+    serde_json::from_slice(json)
+        .map_err(|error| Failure::invalid(format!("malformed message: {error}")))
 }
 
 pub fn too_large() -> Failure {
-    Failure::invalid(format!("a message may have at most {} MiB: send it in parts", MAX_MESSAGE >> 20))
+    Failure::invalid(format!(
+        "a message may have at most {} MiB: send it in parts",
+        MAX_MESSAGE >> 20
+    ))
 }
 
 #[cfg(test)]
@@ -143,7 +155,10 @@ mod tests {
 
     #[test]
     fn frames_arrive_whole_however_they_are_split() {
-        let frames = [Frame::message(&Empty {}), Frame::end(Some(Failure::invalid("no")))];
+        let frames = [
+            Frame::message(&Empty {}),
+            Frame::end(Some(Failure::invalid("no"))),
+        ];
         let mut buffer = BytesMut::new();
         let mut taken = Vec::new();
         for byte in frames.iter().flat_map(|frame| frame.clone().into_bytes()) {
@@ -158,7 +173,10 @@ mod tests {
     #[test]
     fn oversized_and_compressed_frames_are_refused_from_their_header() {
         for header in [b"\0\xff\xff\xff\xff", b"\x01\0\0\0\x02"] {
-            assert_eq!(Frame::take(&mut header[..].into()).unwrap_err().code, Code::InvalidArgument);
+            assert_eq!(
+                Frame::take(&mut header[..].into()).unwrap_err().code,
+                Code::InvalidArgument
+            );
         }
     }
 }

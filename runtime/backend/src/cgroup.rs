@@ -86,15 +86,22 @@ impl Cgroups {
     pub fn open(home: &Path) -> Result<Self> {
         // FNV-1a: stable across releases, unlike the standard hasher.
         let bytes = home.as_os_str().as_encoded_bytes().iter();
-        let hash =
-            bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3));
-        let cgroups = Self { unified: Self::host_is_unified(), name: format!("aenv-{hash:016x}") };
+        let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
+            (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        let cgroups = Self {
+            unified: Self::host_is_unified(),
+            name: format!("aenv-{hash:016x}"),
+        };
         let parent = cgroups.get("");
         parent.make()?;
         if cgroups.unified {
             vacate_namespace_root()?;
             for directory in [Path::new(MOUNT), &parent.directory("")] {
-                write(&directory.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+                write(
+                    &directory.join("cgroup.subtree_control"),
+                    "+cpu +memory +pids",
+                )?;
             }
         }
         Ok(cgroups)
@@ -102,7 +109,10 @@ impl Cgroups {
 
     /// The cgroups that [`Cgroups::open`] made in another process, which gave its [`Cgroups::name`].
     pub fn named(name: &str) -> Self {
-        Self { unified: Self::host_is_unified(), name: name.to_owned() }
+        Self {
+            unified: Self::host_is_unified(),
+            name: name.to_owned(),
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -113,12 +123,14 @@ impl Cgroups {
     pub fn enable_cpusets(&self) -> Result<()> {
         let parent = self.get("").directory(CPUSET);
         if self.unified {
-            let enable = |directory: &Path| write(&directory.join("cgroup.subtree_control"), "+cpuset");
+            let enable =
+                |directory: &Path| write(&directory.join("cgroup.subtree_control"), "+cpuset");
             return enable(Path::new(MOUNT)).and_then(|()| enable(&parent));
         }
         let top = Path::new(MOUNT).join(CPUSET);
         for name in ["cpuset.mems", "cpuset.cpus"] {
-            let all = fs::read_to_string(top.join(name)).with_context(|| format!("reading {}", top.display()))?;
+            let all = fs::read_to_string(top.join(name))
+                .with_context(|| format!("reading {}", top.display()))?;
             fs::create_dir_all(&parent)?;
             write(&parent.join(name), all.trim())?;
         }
@@ -139,13 +151,24 @@ impl Cgroups {
     }
 
     pub fn get(&self, name: &str) -> Cgroup {
-        Cgroup { unified: self.unified, path: Path::new(&self.name).join(name) }
+        Cgroup {
+            unified: self.unified,
+            path: Path::new(&self.name).join(name),
+        }
     }
 
     pub fn list(&self) -> Vec<String> {
-        let entries = self.get("").directories().into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let entries = self
+            .get("")
+            .directories()
+            .into_iter()
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten();
         let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        let mut names: Vec<_> = directories.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        let mut names: Vec<_> = directories
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect();
         names.sort();
         names.dedup();
         names
@@ -162,19 +185,41 @@ impl Cgroups {
 
 impl Cgroup {
     pub fn name(&self) -> &str {
-        self.path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+        self.path
+            .file_name()
+            .and_then(|name| name.to_str())
+            .unwrap_or_default()
     }
 
     pub fn limit(&self, limits: Limits) -> Result<()> {
         self.set_cpu_quota(u64::from(limits.cpus) * CPU_PERIOD_MICROS)?;
         if self.unified {
-            write(&self.file("memory", "memory.max"), &limits.memory_bytes.to_string())?;
+            write(
+                &self.file("memory", "memory.max"),
+                &limits.memory_bytes.to_string(),
+            )?;
         } else {
-            write(&self.file("memory", "memory.limit_in_bytes"), &limits.memory_bytes.to_string())?;
+            write(
+                &self.file("memory", "memory.limit_in_bytes"),
+                &limits.memory_bytes.to_string(),
+            )?;
         }
         // A kernel without swap lacks the file.
-        let _ = write(&self.file("memory", if self.unified { "memory.swap.max" } else { "memory.swappiness" }), "0");
-        write(&self.file("pids", "pids.max"), &limits.processes.to_string())
+        let _ = write(
+            &self.file(
+                "memory",
+                if self.unified {
+                    "memory.swap.max"
+                } else {
+                    "memory.swappiness"
+                },
+            ),
+            "0",
+        );
+        write(
+            &self.file("pids", "pids.max"),
+            &limits.processes.to_string(),
+        )
     }
 
     /// Leaves it a fifth of one processor.
@@ -184,12 +229,19 @@ impl Cgroup {
 
     /// Undoes [`Self::slow_down`], if that was done.
     pub fn speed_up(&self, cpus: u32) -> Result<()> {
-        if self.cpus() == 0 { self.set_cpu_quota(u64::from(cpus) * CPU_PERIOD_MICROS) } else { Ok(()) }
+        if self.cpus() == 0 {
+            self.set_cpu_quota(u64::from(cpus) * CPU_PERIOD_MICROS)
+        } else {
+            Ok(())
+        }
     }
 
     fn set_cpu_quota(&self, micros: u64) -> Result<()> {
         match self.unified {
-            true => write(&self.file("cpu", "cpu.max"), &format!("{micros} {CPU_PERIOD_MICROS}")),
+            true => write(
+                &self.file("cpu", "cpu.max"),
+                &format!("{micros} {CPU_PERIOD_MICROS}"),
+            ),
             false => write(&self.file("cpu", "cpu.cfs_quota_us"), &micros.to_string()),
         }
     }
@@ -198,7 +250,8 @@ impl Cgroup {
     pub fn add_cpuset(&self, processors: &[usize]) -> Result<()> {
         if !self.unified {
             let directory = self.directory(CPUSET);
-            fs::create_dir_all(&directory).with_context(|| format!("making the cgroup {}", directory.display()))?;
+            fs::create_dir_all(&directory)
+                .with_context(|| format!("making the cgroup {}", directory.display()))?;
             // The parent balances for all. With this on, each change would have the kernel go through every cpuset.
             write(&directory.join("cpuset.sched_load_balance"), "0")?;
             let nodes = fs::read_to_string(directory.with_file_name("cpuset.mems"))?;
@@ -225,14 +278,27 @@ impl Cgroup {
     pub fn entry(&self) -> Result<CgroupEntry> {
         if self.unified {
             let directory = self.directory("");
-            return Ok(CgroupEntry::Directory(File::open(&directory).context(directory.display().to_string())?.into()));
+            return Ok(CgroupEntry::Directory(
+                File::open(&directory)
+                    .context(directory.display().to_string())?
+                    .into(),
+            ));
         }
         let open = |directory: PathBuf| {
             let path = directory.join("tasks");
-            File::options().write(true).open(&path).map(OwnedFd::from).with_context(|| path.display().to_string())
+            File::options()
+                .write(true)
+                .open(&path)
+                .map(OwnedFd::from)
+                .with_context(|| path.display().to_string())
         };
         let cpuset = Some(self.directory(CPUSET)).filter(|directory| directory.exists());
-        self.directories().into_iter().chain(cpuset).map(open).collect::<Result<_>>().map(CgroupEntry::Tasks)
+        self.directories()
+            .into_iter()
+            .chain(cpuset)
+            .map(open)
+            .collect::<Result<_>>()
+            .map(CgroupEntry::Tasks)
     }
 
     pub fn processes(&self) -> Vec<i32> {
@@ -242,7 +308,11 @@ impl Cgroup {
 
     /// Returns once every process has stopped.
     pub async fn freeze(&self) -> Result<()> {
-        let (state, frozen) = if self.unified { ("cgroup.events", "frozen 1") } else { ("freezer.state", "FROZEN") };
+        let (state, frozen) = if self.unified {
+            ("cgroup.events", "frozen 1")
+        } else {
+            ("freezer.state", "FROZEN")
+        };
         self.begin_freezing()?;
         let deadline = Instant::now() + DEADLINE;
         while !fs::read_to_string(self.file("freezer", state))?.contains(frozen) {
@@ -263,7 +333,11 @@ impl Cgroup {
     }
 
     pub fn is_frozen(&self) -> bool {
-        let name = if self.unified { "cgroup.freeze" } else { "freezer.self_freezing" };
+        let name = if self.unified {
+            "cgroup.freeze"
+        } else {
+            "freezer.self_freezing"
+        };
         fs::read_to_string(self.file("freezer", name)).is_ok_and(|flag| flag.trim() == "1")
     }
 
@@ -309,13 +383,22 @@ impl Cgroup {
     pub fn system_time(&self) -> Duration {
         match self.unified {
             true => Duration::from_micros(self.counters("cpu", "cpu.stat").get("system_usec")),
-            false => Duration::from_millis(10 * self.counters("cpuacct", "cpuacct.stat").get("system")),
+            false => {
+                Duration::from_millis(10 * self.counters("cpuacct", "cpuacct.stat").get("system"))
+            }
         }
     }
 
     /// The processors' worth of time that it may use.
     pub fn cpus(&self) -> usize {
-        let quota = self.number("cpu", if self.unified { "cpu.max" } else { "cpu.cfs_quota_us" });
+        let quota = self.number(
+            "cpu",
+            if self.unified {
+                "cpu.max"
+            } else {
+                "cpu.cfs_quota_us"
+            },
+        );
         (quota / CPU_PERIOD_MICROS) as usize
     }
 
@@ -323,14 +406,25 @@ impl Cgroup {
         let number = |name| self.number("memory", name);
         let mut counters = self.counters("memory", "memory.stat");
         if self.unified {
-            return CgroupMemory { limit: number("memory.max"), charged: number("memory.current"), counters };
+            return CgroupMemory {
+                limit: number("memory.max"),
+                charged: number("memory.current"),
+                counters,
+            };
         }
         for (old, new) in V1_MEMORY_NAMES {
             counters.0.insert(new.to_owned(), counters.get(old));
         }
         // v1 does not say what the kernel's share is for. When it is large, it is the cache of names and inodes.
-        counters.0.insert("slab_reclaimable".to_owned(), number("memory.kmem.usage_in_bytes"));
-        CgroupMemory { limit: number("memory.limit_in_bytes"), charged: number("memory.usage_in_bytes"), counters }
+        counters.0.insert(
+            "slab_reclaimable".to_owned(),
+            number("memory.kmem.usage_in_bytes"),
+        );
+        CgroupMemory {
+            limit: number("memory.limit_in_bytes"),
+            charged: number("memory.usage_in_bytes"),
+            counters,
+        }
     }
 
     /// Kills whatever is inside and removes the cgroup. One that is already gone is no error.
@@ -338,9 +432,14 @@ impl Cgroup {
         let deadline = Instant::now() + DEADLINE;
         while let Err(error) = self.try_remove() {
             if error.kind() != io::ErrorKind::ResourceBusy || Instant::now() > deadline {
-                return Err(error).with_context(|| format!("removing the cgroup {}", self.path.display()));
+                return Err(error)
+                    .with_context(|| format!("removing the cgroup {}", self.path.display()));
             }
-            for pid in self.processes().into_iter().filter_map(rustix::process::Pid::from_raw) {
+            for pid in self
+                .processes()
+                .into_iter()
+                .filter_map(rustix::process::Pid::from_raw)
+            {
                 let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
             }
             // On v1 a frozen process cannot die.
@@ -352,27 +451,36 @@ impl Cgroup {
 
     fn make(&self) -> Result<()> {
         self.directories().iter().try_for_each(|directory| {
-            fs::create_dir_all(directory).with_context(|| format!("making the cgroup {}", directory.display()))
+            fs::create_dir_all(directory)
+                .with_context(|| format!("making the cgroup {}", directory.display()))
         })
     }
 
     fn try_remove(&self) -> io::Result<()> {
         // The cpuset goes first, since only the others get a cgroup listed.
         let cpuset = (!self.unified).then(|| self.directory(CPUSET));
-        cpuset.into_iter().chain(self.directories()).try_for_each(|directory| match fs::remove_dir(directory) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        })
+        cpuset
+            .into_iter()
+            .chain(self.directories())
+            .try_for_each(|directory| match fs::remove_dir(directory) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                result => result,
+            })
     }
 
     fn directories(&self) -> Vec<PathBuf> {
         let controllers: &[&str] = if self.unified { &[""] } else { &V1_CONTROLLERS };
-        controllers.iter().map(|controller| self.directory(controller)).collect()
+        controllers
+            .iter()
+            .map(|controller| self.directory(controller))
+            .collect()
     }
 
     /// On v2 all controllers have the same.
     pub fn directory(&self, controller: &str) -> PathBuf {
-        Path::new(MOUNT).join(if self.unified { "" } else { controller }).join(&self.path)
+        Path::new(MOUNT)
+            .join(if self.unified { "" } else { controller })
+            .join(&self.path)
     }
 
     fn file(&self, controller: &str, name: &str) -> PathBuf {
@@ -385,13 +493,21 @@ impl Cgroup {
 
     /// The first in the file, or zero.
     fn number(&self, controller: &str, name: &str) -> u64 {
-        self.read(controller, name).split_whitespace().next().and_then(|word| word.parse().ok()).unwrap_or(0)
+        self.read(controller, name)
+            .split_whitespace()
+            .next()
+            .and_then(|word| word.parse().ok())
+            .unwrap_or(0)
     }
 
     fn counters(&self, controller: &str, name: &str) -> Counters {
         let text = self.read(controller, name);
         let pairs = text.lines().filter_map(|line| line.split_once(' '));
-        Counters(pairs.filter_map(|(key, value)| Some((key.to_owned(), value.parse().ok()?))).collect())
+        Counters(
+            pairs
+                .filter_map(|(key, value)| Some((key.to_owned(), value.parse().ok()?)))
+                .collect(),
+        )
     }
 }
 
@@ -406,7 +522,8 @@ fn vacate_namespace_root() -> Result<()> {
     // A process may fork as it is moved, so this looks more than once.
     for _ in 0..8 {
         for pid in fs::read_to_string(top.join("cgroup.procs"))?.lines() {
-            fs::create_dir_all(&leaf).with_context(|| format!("making the cgroup {}", leaf.display()))?;
+            fs::create_dir_all(&leaf)
+                .with_context(|| format!("making the cgroup {}", leaf.display()))?;
             let _ = write(&leaf.join("cgroup.procs"), pid);
         }
     }

@@ -22,15 +22,32 @@ pub struct Merged {
 }
 
 /// A disk goes on using all its layers, but a snapshot gets a short stack. `merged` remembers the last merge.
-pub async fn for_snapshot(store: &LayerStore, disk: &[LayerId], merged: &mut Option<Merged>) -> Vec<LayerId> {
+pub async fn for_snapshot(
+    store: &LayerStore,
+    disk: &[LayerId],
+    merged: &mut Option<Merged>,
+) -> Vec<LayerId> {
     let stack = match merged {
-        Some(Merged { count, layers }) => layers.iter().chain(disk.iter().skip(*count)).cloned().collect(),
+        Some(Merged { count, layers }) => layers
+            .iter()
+            .chain(disk.iter().skip(*count))
+            .cloned()
+            .collect(),
         None => disk.to_vec(),
     };
     let store = store.clone();
     let long = stack.clone();
-    match tokio::task::spawn_blocking(move || shorten(&store, &long)).await.unwrap_or_else(|error| Err(error.into())) {
-        Ok(Some(layers)) => merged.insert(Merged { count: disk.len(), layers }).layers.clone(),
+    match tokio::task::spawn_blocking(move || shorten(&store, &long))
+        .await
+        .unwrap_or_else(|error| Err(error.into()))
+    {
+        Ok(Some(layers)) => merged
+            .insert(Merged {
+                count: disk.len(),
+                layers,
+            })
+            .layers
+            .clone(),
         Ok(None) => stack,
         Err(error) => {
             tracing::warn!("a snapshot keeps a long stack of layers: {error:#}");
@@ -41,12 +58,18 @@ pub async fn for_snapshot(store: &LayerStore, disk: &[LayerId], merged: &mut Opt
 
 /// The size of the disk that a stack was last written as.
 pub fn virtual_size(store: &LayerStore, layers: &[LayerId]) -> Result<u64> {
-    layers.last().map_or(Ok(0), |top| Ok(open(store, top)?.info().virtual_size))
+    layers
+        .last()
+        .map_or(Ok(0), |top| Ok(open(store, top)?.info().virtual_size))
 }
 
 /// How much data a stack shows.
 pub fn data_bytes(store: &LayerStore, layers: &[LayerId]) -> Result<u64> {
-    Ok(store.stack(layers)?.data_ranges().map(|range| range.end - range.start).sum())
+    Ok(store
+        .stack(layers)?
+        .data_ranges()
+        .map(|range| range.end - range.start)
+        .sum())
 }
 
 pub fn from_memory_file(store: &LayerStore, memory: &File) -> Result<LayerId> {
@@ -60,19 +83,31 @@ pub fn shorten(store: &LayerStore, layers: &[LayerId]) -> Result<Option<Vec<Laye
         return Ok(None);
     }
     let (kept, rest) = layers.split_at(shared + LEFT_APART);
-    let rest = rest.iter().map(|layer| open(store, layer)).collect::<Result<Vec<_>>>()?;
+    let rest = rest
+        .iter()
+        .map(|layer| open(store, layer))
+        .collect::<Result<Vec<_>>>()?;
     let merged = write(store, |out| merge(&rest, out)).context("merging the sandbox's layers")?;
     Ok(Some(kept.iter().cloned().chain([merged]).collect()))
 }
 
 fn open(store: &LayerStore, layer: &LayerId) -> Result<Layer> {
-    store.open(layer).and_then(Layer::open).with_context(|| format!("layer {layer}"))
+    store
+        .open(layer)
+        .and_then(Layer::open)
+        .with_context(|| format!("layer {layer}"))
 }
 
-fn write(store: &LayerStore, fill: impl FnOnce(BufWriter<File>) -> io::Result<BufWriter<File>>) -> io::Result<LayerId> {
+fn write(
+    store: &LayerStore,
+    fill: impl FnOnce(BufWriter<File>) -> io::Result<BufWriter<File>>,
+) -> io::Result<LayerId> {
     let path = store.staging_path();
-    let filled = File::create_new(&path).and_then(|file| fill(BufWriter::with_capacity(BUFFER_BYTES, file)));
-    filled.and_then(|_| store.adopt(&path)).inspect_err(|_| _ = fs::remove_file(&path))
+    let filled =
+        File::create_new(&path).and_then(|file| fill(BufWriter::with_capacity(BUFFER_BYTES, file)));
+    filled
+        .and_then(|_| store.adopt(&path))
+        .inspect_err(|_| _ = fs::remove_file(&path))
 }
 
 #[cfg(test)]
@@ -97,15 +132,21 @@ mod tests {
             diff.set_len(expected.len() as u64).unwrap();
             // Each writes a page of its own, and zeroes an earlier one's.
             for (page, byte) in [(round / 2, 0), (round + 1, round as u8 + 1)] {
-                diff.write_all_at(&[byte; PAGE as usize], page * PAGE).unwrap();
+                diff.write_all_at(&[byte; PAGE as usize], page * PAGE)
+                    .unwrap();
                 expected[(page * PAGE) as usize..][..PAGE as usize].fill(byte);
             }
             layers.push(from_memory_file(&store, &diff).unwrap());
         }
         let shorter = shorten(&store, &layers).unwrap().unwrap();
-        assert_eq!((shorter.len(), &shorter[..LEFT_APART]), (LEFT_APART + 1, &layers[..LEFT_APART]));
+        assert_eq!(
+            (shorter.len(), &shorter[..LEFT_APART]),
+            (LEFT_APART + 1, &layers[..LEFT_APART])
+        );
         let mut bytes = vec![1; expected.len()];
-        Stack::new(shorter.iter().map(|layer| open(&store, layer).unwrap())).read_exact_at(&mut bytes, 0).unwrap();
+        Stack::new(shorter.iter().map(|layer| open(&store, layer).unwrap()))
+            .read_exact_at(&mut bytes, 0)
+            .unwrap();
         assert!(bytes == expected);
     }
 }

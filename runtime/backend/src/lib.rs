@@ -27,7 +27,9 @@ use anyhow::Result;
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 
-pub use crate::cgroup::{Cgroup, CgroupEntry, CgroupMemory, CgroupUsage, Cgroups, Counters, Limits};
+pub use crate::cgroup::{
+    Cgroup, CgroupEntry, CgroupMemory, CgroupUsage, Cgroups, Counters, Limits,
+};
 pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};

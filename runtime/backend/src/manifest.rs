@@ -54,11 +54,21 @@ pub struct Holds {
 
 impl Manifest {
     pub fn holds(&self) -> Holds {
-        let mut holds = Holds { layers: self.disk.clone(), parts: self.files.clone() };
-        holds.layers.extend(self.sealed.iter().chain(&self.own).flat_map(|disk| disk.layers.clone()));
+        let mut holds = Holds {
+            layers: self.disk.clone(),
+            parts: self.files.clone(),
+        };
+        holds.layers.extend(
+            self.sealed
+                .iter()
+                .chain(&self.own)
+                .flat_map(|disk| disk.layers.clone()),
+        );
         if let Some(memory) = &self.memory {
             holds.layers.extend(memory.layers.iter().cloned());
-            holds.parts.extend(memory.earlier.iter().chain([&memory.state]).cloned());
+            holds
+                .parts
+                .extend(memory.earlier.iter().chain([&memory.state]).cloned());
         }
         holds
     }

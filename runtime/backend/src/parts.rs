@@ -28,7 +28,9 @@ pub struct Parts {
 impl Parts {
     pub fn open(root: &Path) -> io::Result<Self> {
         fs::create_dir_all(root)?;
-        Ok(Self { root: root.to_owned() })
+        Ok(Self {
+            root: root.to_owned(),
+        })
     }
 
     /// Makes an empty part. The node's start-up sweep removes one that no manifest came to name.
@@ -53,7 +55,13 @@ impl Parts {
     pub fn list(&self) -> io::Result<Vec<PartId>> {
         let mut ids = Vec::new();
         for entry in fs::read_dir(&self.root)? {
-            ids.extend(entry?.file_name().to_str().and_then(|name| name.parse().ok()).map(PartId));
+            ids.extend(
+                entry?
+                    .file_name()
+                    .to_str()
+                    .and_then(|name| name.parse().ok())
+                    .map(PartId),
+            );
         }
         Ok(ids)
     }

@@ -32,18 +32,29 @@ impl Process {
     /// Takes hold of a process that was just started. If it is our child, this handle reaps it.
     pub fn open(pid: i32) -> Result<Self> {
         let raw = Pid::from_raw(pid).context("pid 0 names no process")?;
-        let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::empty()).with_context(|| format!("process {pid}"))?;
-        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).with_context(|| format!("process {pid}"))?;
+        let pidfd = rustix::process::pidfd_open(raw, PidfdFlags::empty())
+            .with_context(|| format!("process {pid}"))?;
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))
+            .with_context(|| format!("process {pid}"))?;
         // The name in brackets may hold spaces; the start time is the 20th field after it.
-        let start_ticks = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(19)?.parse().ok());
+        let start_ticks = stat
+            .rsplit_once(") ")
+            .and_then(|(_, rest)| rest.split(' ').nth(19)?.parse().ok());
         let id = ProcessId {
             pid,
-            start_ticks: start_ticks.with_context(|| format!("/proc/{pid}/stat has no start time"))?,
-            boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
+            start_ticks: start_ticks
+                .with_context(|| format!("/proc/{pid}/stat has no start time"))?,
+            boot: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?
+                .trim()
+                .to_owned(),
         };
         // SAFETY: an `OwnedFd` stays open, and names the same descriptor, until it is dropped.
-        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.map_err(io::Error::from)?;
-        Ok(Self { id, pidfd: Arc::new(pidfd) })
+        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }
+            .map_err(io::Error::from)?;
+        Ok(Self {
+            id,
+            pidfd: Arc::new(pidfd),
+        })
     }
 
     pub fn find(id: &ProcessId) -> Result<Self> {
@@ -57,15 +68,25 @@ impl Process {
     }
 
     pub fn has_ended(&self) -> bool {
-        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        poll(
+            &mut [PollFd::new(self, PollFlags::IN)],
+            Some(&Timespec::default()),
+        )
+        .is_ok_and(|ready| ready > 0)
     }
 
     /// Waits for the end, and says how it came if that can be known.
     pub async fn exited(&self) -> String {
         let _ = self.pidfd.readable().await;
-        let status =
-            rustix::process::waitid(WaitId::PidFd(self.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
-        match status.ok().flatten().map(|status| (status.exit_status(), status.terminating_signal())) {
+        let status = rustix::process::waitid(
+            WaitId::PidFd(self.as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
+        match status
+            .ok()
+            .flatten()
+            .map(|status| (status.exit_status(), status.terminating_signal()))
+        {
             Some((Some(code), _)) => format!("exited with status {code}"),
             Some((_, Some(signal))) => format!("was killed by signal {signal}"),
             _ => "ended".to_owned(),
@@ -76,10 +97,15 @@ impl Process {
     pub async fn kill(&self) -> Result<()> {
         match rustix::process::pidfd_send_signal(self, Signal::KILL) {
             Ok(()) | Err(rustix::io::Errno::SRCH) => {}
-            Err(errno) => return Err(io::Error::from(errno)).context(format!("killing process {}", self.id.pid)),
+            Err(errno) => {
+                return Err(io::Error::from(errno))
+                    .context(format!("killing process {}", self.id.pid));
+            }
         }
         let exited = tokio::time::timeout(EXIT_DEADLINE, self.exited()).await;
-        exited.map(drop).with_context(|| format!("process {} is stuck in the kernel", self.id.pid))
+        exited
+            .map(drop)
+            .with_context(|| format!("process {} is stuck in the kernel", self.id.pid))
     }
 }
 
@@ -96,9 +122,15 @@ mod tests {
     #[tokio::test]
     async fn a_process_is_found_only_while_it_lives() {
         #[expect(clippy::zombie_processes, reason = "the handle reaps it")]
-        let child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let child = std::process::Command::new("sleep")
+            .arg("60")
+            .spawn()
+            .unwrap();
         let process = Process::open(child.id().try_into().unwrap()).unwrap();
-        let other = ProcessId { start_ticks: process.id.start_ticks + 1, ..process.id.clone() };
+        let other = ProcessId {
+            start_ticks: process.id.start_ticks + 1,
+            ..process.id.clone()
+        };
         assert!(Process::find(process.id()).is_ok());
         assert!(Process::find(&other).is_err());
         process.kill().await.unwrap();

@@ -53,24 +53,49 @@ impl Spawn<'_> {
     }
 
     fn start_with(&self, namespaces: libc::c_int) -> Result<i32> {
-        self.try_start(namespaces).with_context(|| format!("cannot run {}", self.command.get_program().display()))
+        self.try_start(namespaces)
+            .with_context(|| format!("cannot run {}", self.command.get_program().display()))
     }
 
     fn try_start(&self, namespaces: libc::c_int) -> Result<i32> {
-        let words = [self.command.get_program()].into_iter().chain(self.command.get_args());
-        let arguments = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
-        let settings = self.command.get_envs().filter_map(|(name, value)| Some([name, value?].map(OsStr::as_bytes)));
-        let variables = settings.map(|pair| CString::new(pair.join(&b'='))).collect::<Result<Vec<_>, _>>()?;
-        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
+        let words = [self.command.get_program()]
+            .into_iter()
+            .chain(self.command.get_args());
+        let arguments = words
+            .map(|word| CString::new(word.as_bytes()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let settings = self
+            .command
+            .get_envs()
+            .filter_map(|(name, value)| Some([name, value?].map(OsStr::as_bytes)));
+        let variables = settings
+            .map(|pair| CString::new(pair.join(&b'=')))
+            .collect::<Result<Vec<_>, _>>()?;
+        let pointers = |texts: &[CString]| {
+            texts
+                .iter()
+                .map(|text| text.as_ptr())
+                .chain([std::ptr::null()])
+                .collect()
+        };
 
-        let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+        let null = std::fs::File::options()
+            .read(true)
+            .write(true)
+            .open("/dev/null")?;
         let (complaints, failure) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let entry = self.cgroup.map(Cgroup::entry).transpose()?;
         let child = Child {
             arguments: pointers(&arguments),
             variables: pointers(&variables),
-            stdio: self.stdio.map(|stream| stream.map_or(null.as_raw_fd(), |stream| stream.as_raw_fd())),
-            tasks: if let Some(CgroupEntry::Tasks(files)) = &entry { files } else { &[] },
+            stdio: self
+                .stdio
+                .map(|stream| stream.map_or(null.as_raw_fd(), |stream| stream.as_raw_fd())),
+            tasks: if let Some(CgroupEntry::Tasks(files)) = &entry {
+                files
+            } else {
+                &[]
+            },
             merge_pages: self.merge_pages,
             namespaces,
             failure,
@@ -99,7 +124,10 @@ fn clone(request: libc::clone_args, child: &Child) -> io::Result<i32> {
     // Merging is a property of the memory, so that child needs a copy.
     #[cfg(target_arch = "x86_64")]
     if !child.merge_pages {
-        let request = libc::clone_args { flags: request.flags | libc::CLONE_VM as u64, ..request };
+        let request = libc::clone_args {
+            flags: request.flags | libc::CLONE_VM as u64,
+            ..request
+        };
         let outcome: i64;
         // SAFETY: the child borrows this thread's stack, below all that is in use, and never comes back.
         unsafe {
@@ -113,7 +141,11 @@ fn clone(request: libc::clone_args, child: &Child) -> io::Result<i32> {
                 clobber_abi("C"),
             );
         }
-        return if outcome < 0 { Err(io::Error::from_raw_os_error(-outcome as i32)) } else { Ok(outcome as i32) };
+        return if outcome < 0 {
+            Err(io::Error::from_raw_os_error(-outcome as i32))
+        } else {
+            Ok(outcome as i32)
+        };
     }
     // SAFETY: this is a fork, whose child makes only system calls.
     match unsafe { libc::syscall(libc::SYS_clone3, &request, size_of_val(&request)) } {
@@ -128,16 +160,29 @@ extern "C" fn become_program(child: &Child) -> ! {
     // memory but `errno`, which is the parent's own.
     unsafe {
         let is_ready = libc::setsid() >= 0
-            && child.tasks.iter().all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
+            && child
+                .tasks
+                .iter()
+                .all(|tasks| libc::write(tasks.as_raw_fd(), c"0".as_ptr().cast(), 1) == 1)
             && (child.namespaces == 0 || libc::unshare(child.namespaces) == 0)
-            && (0..).zip(child.stdio).all(|(number, stream)| libc::dup2(stream, number) >= 0)
+            && (0..)
+                .zip(child.stdio)
+                .all(|(number, stream)| libc::dup2(stream, number) >= 0)
             && libc::chdir(c"/".as_ptr()) == 0
             && libc::signal(libc::SIGPIPE, libc::SIG_DFL) != libc::SIG_ERR
             && (!child.merge_pages || libc::prctl(libc::PR_SET_MEMORY_MERGE, 1, 0, 0, 0) == 0);
         if is_ready {
-            libc::execvpe(child.arguments[0], child.arguments.as_ptr(), child.variables.as_ptr());
+            libc::execvpe(
+                child.arguments[0],
+                child.arguments.as_ptr(),
+                child.variables.as_ptr(),
+            );
         }
-        libc::write(child.failure.as_raw_fd(), libc::__errno_location().cast(), 4);
+        libc::write(
+            child.failure.as_raw_fd(),
+            libc::__errno_location().cast(),
+            4,
+        );
         libc::_exit(127)
     }
 }
@@ -152,15 +197,32 @@ mod tests {
     fn a_program_gets_its_words_variables_and_streams_or_says_why_not() {
         let (printed, output) = io::pipe().unwrap();
         let mut command = Command::new("sh");
-        command.args(["-c", "echo $0 $GIVEN ${CARGO-none} $PWD", "a word"]).env("GIVEN", "b=c");
+        command
+            .args(["-c", "echo $0 $GIVEN ${CARGO-none} $PWD", "a word"])
+            .env("GIVEN", "b=c");
         let stdio = [None, Some(output.as_fd()), None];
-        let pid = Spawn { command: &command, stdio, cgroup: None, merge_pages: false }.start().unwrap();
+        let pid = Spawn {
+            command: &command,
+            stdio,
+            cgroup: None,
+            merge_pages: false,
+        }
+        .start()
+        .unwrap();
         drop(output);
         assert_eq!(io::read_to_string(printed).unwrap(), "a word b=c none /\n");
         waitpid(Pid::from_raw(pid), WaitOptions::empty()).unwrap();
 
-        let absent = Spawn { command: &Command::new("/absent"), stdio: [None; 3], cgroup: None, merge_pages: false };
+        let absent = Spawn {
+            command: &Command::new("/absent"),
+            stdio: [None; 3],
+            cgroup: None,
+            merge_pages: false,
+        };
         let error = format!("{:#}", absent.start().unwrap_err());
-        assert!(error.starts_with("cannot run /absent: No such file"), "{error}");
+        assert!(
+            error.starts_with("cannot run /absent: No such file"),
+            "{error}"
+        );
     }
 }

@@ -28,16 +28,23 @@ pub struct LostWrite {
 impl From<&io::Error> for LostWrite {
     fn from(error: &io::Error) -> Self {
         // A drive's own quota gives `QuotaExceeded` too, but with no errno.
-        let is_host_full =
-            error.kind() == io::ErrorKind::StorageFull || Errno::from_io_error(error) == Some(Errno::DQUOT);
-        Self { cause: error.to_string(), is_host_full }
+        let is_host_full = error.kind() == io::ErrorKind::StorageFull
+            || Errno::from_io_error(error) == Some(Errno::DQUOT);
+        Self {
+            cause: error.to_string(),
+            is_host_full,
+        }
     }
 }
 
 impl LostWrite {
     pub fn into_error(self, disk: &str) -> Error {
         let message = format!("a write to disk {disk} was lost: {}", self.cause);
-        if self.is_host_full { Error::Full(message) } else { Error::Failed(message) }
+        if self.is_host_full {
+            Error::Full(message)
+        } else {
+            Error::Failed(message)
+        }
     }
 }
 
@@ -89,7 +96,9 @@ impl Backing {
     }
 
     pub fn write_unless_full(&self, data: &[u8], offset: u64) -> Option<Result<(), Errno>> {
-        self.change(offset, data.len() as u64, |disk| disk.write_all_at(data, offset))
+        self.change(offset, data.len() as u64, |disk| {
+            disk.write_all_at(data, offset)
+        })
     }
 
     pub fn zero(&self, offset: u64, len: u64) -> Result<(), Errno> {
@@ -117,7 +126,12 @@ impl Backing {
     }
 
     /// Gives nothing if the host's disk is full.
-    fn change(&self, offset: u64, len: u64, apply: impl FnOnce(&Disk) -> io::Result<()>) -> Option<Result<(), Errno>> {
+    fn change(
+        &self,
+        offset: u64,
+        len: u64,
+        apply: impl FnOnce(&Disk) -> io::Result<()>,
+    ) -> Option<Result<(), Errno>> {
         Some(match self.writable() {
             None => Err(Errno::ROFS),
             Some(disk) if offset.saturating_add(len) > disk.size() => Err(Errno::NOSPC),
@@ -140,7 +154,10 @@ impl Backing {
         if !had_logged {
             eprintln!("disk {}: {error}", self.name);
         }
-        let lacks_room = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        let lacks_room = matches!(
+            error.kind(),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+        );
         if lacks_room { Errno::NOSPC } else { Errno::IO }
     }
 }
@@ -159,6 +176,12 @@ mod tests {
         assert!(matches!(reported(Errno::NOSPC.into()), Error::Full(_)));
         assert!(matches!(reported(Errno::DQUOT.into()), Error::Full(_)));
         assert!(matches!(reported(Errno::IO.into()), Error::Failed(_)));
-        assert!(matches!(reported(io::Error::new(io::ErrorKind::QuotaExceeded, "its own quota")), Error::Failed(_)));
+        assert!(matches!(
+            reported(io::Error::new(
+                io::ErrorKind::QuotaExceeded,
+                "its own quota"
+            )),
+            Error::Failed(_)
+        ));
     }
 }

@@ -62,7 +62,10 @@ impl Attached {
 impl BlockClient {
     /// Does nothing yet: the first call that needs the server finds or starts it.
     pub fn new(config: BlockConfig) -> Self {
-        Self { config: Arc::new(config), starting: Arc::default() }
+        Self {
+            config: Arc::new(config),
+            starting: Arc::default(),
+        }
     }
 
     pub async fn info(&self) -> Result<ServerInfo, Error> {
@@ -86,7 +89,12 @@ impl BlockClient {
         let flushed = self.get(name).await?.flush().await;
         let lost = flushed.as_ref().err().map(LostWrite::from);
         let is_host_full = lost.as_ref().is_some_and(|lost| lost.is_host_full);
-        self.call(Request::Seal { name: name.into(), flush_error: lost.map(|lost| lost.cause), is_host_full }).await
+        self.call(Request::Seal {
+            name: name.into(),
+            flush_error: lost.map(|lost| lost.cause),
+            is_host_full,
+        })
+        .await
     }
 
     /// Drops a disk, with whatever was not sealed. Succeeds if there is no such disk.
@@ -94,22 +102,38 @@ impl BlockClient {
     /// Unmount or close it first. Only a [`DiskKind::Memory`](crate::DiskKind::Memory) file is sure to keep working
     /// for those who still have it open, mapped or bind-mounted.
     pub async fn detach(&self, name: &str) -> Result<(), Error> {
-        if self.is_stopped() { Ok(()) } else { self.call(Request::Detach { name: name.into() }).await }
+        if self.is_stopped() {
+            Ok(())
+        } else {
+            self.call(Request::Detach { name: name.into() }).await
+        }
     }
 
     /// Replaces a server that has died. It starts none where none ran.
     pub async fn restart_if_dead(&self) -> Result<(), Error> {
-        if self.is_stopped() { Ok(()) } else { self.info().await.map(drop) }
+        if self.is_stopped() {
+            Ok(())
+        } else {
+            self.info().await.map(drop)
+        }
     }
 
     /// Sorted by name.
     pub async fn list(&self) -> Result<Vec<Attached>, Error> {
-        if self.is_stopped() { Ok(Vec::new()) } else { self.call(Request::List).await }
+        if self.is_stopped() {
+            Ok(Vec::new())
+        } else {
+            self.call(Request::List).await
+        }
     }
 
     /// Detaches everything and ends the server, leaving no mount or device. Succeeds if none runs.
     pub async fn shutdown(&self) -> Result<(), Error> {
-        if self.is_stopped() { Ok(()) } else { self.call(Request::Shutdown).await }
+        if self.is_stopped() {
+            Ok(())
+        } else {
+            self.call(Request::Shutdown).await
+        }
     }
 
     /// A server that crashed leaves its socket, and disks that the next one must recover or clear away.
@@ -119,7 +143,10 @@ impl BlockClient {
 
     async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
         let exchange = async {
-            let mut line = serde_json::to_vec(&Message { version: VERSION, request })?;
+            let mut line = serde_json::to_vec(&Message {
+                version: VERSION,
+                request,
+            })?;
             line.push(b'\n');
             let mut stream = self.connect_or_start().await?;
             stream.write_all(&line).await?;
@@ -130,12 +157,14 @@ impl BlockClient {
             Ok(serde_json::from_slice(&line)?)
         };
         let log = || self.config.dir.join(LOG);
-        within_deadline(exchange).await.map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                Error::Full(format!("the block server: {error}"))
-            }
-            _ => Error::Unavailable(format!("{error} (see {})", log().display())),
-        })?
+        within_deadline(exchange)
+            .await
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                    Error::Full(format!("the block server: {error}"))
+                }
+                _ => Error::Unavailable(format!("{error} (see {})", log().display())),
+            })?
     }
 
     async fn connect(&self) -> io::Result<UnixStream> {
@@ -165,8 +194,15 @@ impl BlockClient {
                     let cause = log.lines().next_back().unwrap_or_default();
                     // A server that never listened can only report in its log.
                     let is_full = cause.contains("No space left on device");
-                    let kind = if is_full { io::ErrorKind::StorageFull } else { io::ErrorKind::Other };
-                    return Err(io::Error::new(kind, format!("it did not start ({status}): {cause}")));
+                    let kind = if is_full {
+                        io::ErrorKind::StorageFull
+                    } else {
+                        io::ErrorKind::Other
+                    };
+                    return Err(io::Error::new(
+                        kind,
+                        format!("it did not start ({status}): {cause}"),
+                    ));
                 }
                 (Err(_), None) => tokio::time::sleep(Duration::from_millis(2)).await,
             }
@@ -174,10 +210,24 @@ impl BlockClient {
     }
 
     fn spawn_server(&self) -> io::Result<tokio::process::Child> {
-        let BlockConfig { dir, store, helper, transport } = &*self.config;
-        let (program, prefix) = helper.split_first().ok_or_else(|| io::Error::other("its command is empty"))?;
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).context(dir.display())?;
-        let log = File::options().create(true).append(true).open(dir.join(LOG))?;
+        let BlockConfig {
+            dir,
+            store,
+            helper,
+            transport,
+        } = &*self.config;
+        let (program, prefix) = helper
+            .split_first()
+            .ok_or_else(|| io::Error::other("its command is empty"))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(dir)
+            .context(dir.display())?;
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(dir.join(LOG))?;
         let transport = match transport {
             None => "auto",
             Some(Transport::Ublk) => "ublk",
@@ -185,11 +235,21 @@ impl BlockClient {
         };
         let mut command = tokio::process::Command::new(program);
         command.args(prefix).args([dir, store]).arg(transport);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().context(program.display())
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()
+            .context(program.display())
     }
 }
 
 async fn within_deadline<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {} s", DEADLINE.as_secs()));
+    let late = |_| {
+        io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("no answer in {} s", DEADLINE.as_secs()),
+        )
+    };
     tokio::time::timeout(DEADLINE, work).await.map_err(late)?
 }

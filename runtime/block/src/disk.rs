@@ -80,7 +80,9 @@ pub enum Error {
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         match error.kind() {
-            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Self::Full(error.to_string()),
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => {
+                Self::Full(error.to_string())
+            }
             _ => Self::Failed(error.to_string()),
         }
     }
@@ -89,14 +91,18 @@ impl From<std::io::Error> for Error {
 impl DiskSpec {
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { name, size, .. } = self;
-        let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        let is_plain = name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         if !is_plain || !(1..=200).contains(&name.len()) || name.starts_with('.') {
             return Err(Error::Invalid(format!(
                 "{name:?} cannot name a disk: use up to 200 letters, digits, dots, dashes and underscores, with no dot first"
             )));
         }
         if !(1..1 << 58).contains(size) || !size.is_multiple_of(aenv_overlaybd::SECTOR) {
-            return Err(Error::Invalid(format!("a disk's size is a positive multiple of 512 below 2^58, not {size}")));
+            return Err(Error::Invalid(format!(
+                "a disk's size is a positive multiple of 512 below 2^58, not {size}"
+            )));
         }
         Ok(())
     }

@@ -30,6 +30,7 @@ trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, doing: impl Display) -> io::Result<T> {
-        self.map_err(Into::into).map_err(|error| io::Error::new(error.kind(), format!("{doing}: {error}")))
+        self.map_err(Into::into)
+            .map_err(|error| io::Error::new(error.kind(), format!("{doing}: {error}")))
     }
 }

@@ -45,9 +45,13 @@ impl LoopDevice {
     pub(crate) fn still_over(file: &Path, path: PathBuf) -> io::Result<Self> {
         // Opened first, so that it cannot be cleared after the look.
         let device = File::open(&path);
-        let backing = Path::new("/sys/block").join(path.file_name().unwrap_or_default()).join("loop/backing_file");
+        let backing = Path::new("/sys/block")
+            .join(path.file_name().unwrap_or_default())
+            .join("loop/backing_file");
         match (device, std::fs::read_to_string(backing)) {
-            (Ok(device), Ok(backing)) if Path::new(backing.trim_end_matches('\n')) == file => Ok(Self { path, device }),
+            (Ok(device), Ok(backing)) if Path::new(backing.trim_end_matches('\n')) == file => {
+                Ok(Self { path, device })
+            }
             _ => Self::over(file),
         }
     }
@@ -58,7 +62,8 @@ impl LoopDevice {
     }
 
     fn attach(file: &File, flags: u32, block_size: u32) -> io::Result<Self> {
-        let control = File::open("/dev/loop-control").context("/dev/loop-control (try `modprobe loop`)")?;
+        let control =
+            File::open("/dev/loop-control").context("/dev/loop-control (try `modprobe loop`)")?;
         let config = LoopConfig {
             fd: file.as_raw_fd() as u32,
             block_size,
@@ -71,10 +76,15 @@ impl LoopDevice {
             let number = checked(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE) })
                 .context("finding a free loop device")?;
             let path = PathBuf::from(format!("/dev/loop{number}"));
-            let device =
-                File::options().read(true).write(flags & READ_ONLY == 0).open(&path).context(path.display())?;
+            let device = File::options()
+                .read(true)
+                .write(flags & READ_ONLY == 0)
+                .open(&path)
+                .context(path.display())?;
             // SAFETY: `config` has the layout that this request reads, and outlives the call.
-            match checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) }) {
+            match checked(unsafe {
+                libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config)
+            }) {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => continue,
                 configured => configured.context(path.display())?,
             };
@@ -82,7 +92,9 @@ impl LoopDevice {
             unsafe { libc::ioctl(device.as_raw_fd(), BLKRASET, READ_AHEAD_SECTORS) };
             return Ok(Self { path, device });
         }
-        Err(io::Error::other("other programs kept taking the free loop device"))
+        Err(io::Error::other(
+            "other programs kept taking the free loop device",
+        ))
     }
 
     pub fn path(&self) -> &Path {
@@ -95,5 +107,9 @@ impl LoopDevice {
 }
 
 fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }

@@ -26,12 +26,17 @@ LABEL="aenv_end"
 /// Comes before the first device. The rule lasts until the host restarts, and a host without udev needs none.
 pub fn keep_udev_away() -> io::Result<()> {
     let path = Path::new(RUNTIME_FOLDER).join(FILE);
-    if !Path::new(RUNTIME_FOLDER).is_dir() || fs::read_to_string(&path).is_ok_and(|rules| rules == RULES) {
+    if !Path::new(RUNTIME_FOLDER).is_dir()
+        || fs::read_to_string(&path).is_ok_and(|rules| rules == RULES)
+    {
         return Ok(());
     }
     fs::create_dir_all(path.with_file_name(""))?;
     fs::write(&path, RULES)?;
     // udev finds new rules by itself, but only within a few seconds.
-    let _ = Command::new("udevadm").args(["control", "--reload"]).stdin(Stdio::null()).output();
+    let _ = Command::new("udevadm")
+        .args(["control", "--reload"])
+        .stdin(Stdio::null())
+        .output();
     Ok(())
 }

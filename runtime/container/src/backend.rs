@@ -93,17 +93,24 @@ impl Layout {
 impl Containers {
     pub async fn open(config: Config) -> Result<Self> {
         if config.merge_pages {
-            fs::write("/sys/kernel/mm/ksm/run", "1").context("`merge-pages` needs a kernel with KSM")?;
+            fs::write("/sys/kernel/mm/ksm/run", "1")
+                .context("`merge-pages` needs a kernel with KSM")?;
         }
         let layout = Layout(config.directory);
         fs::create_dir_all(layout.scratch())?;
         let envd = hex::encode(&Sha256::digest(config.envd)[..12]);
         install(config.envd, &layout.envd(&envd)).context("installing envd")?;
 
-        let mut stage = Stage { scratch: layout.scratch(), parts: config.parts, criu_notes: Arc::default() };
+        let mut stage = Stage {
+            scratch: layout.scratch(),
+            parts: config.parts,
+            criu_notes: Arc::default(),
+        };
         let criu = config.criu.clone();
         let bare_stage = stage.clone();
-        stage.criu_notes = on_own_thread(move || criu.probe_kernel(&bare_stage)).await?.into();
+        stage.criu_notes = on_own_thread(move || criu.probe_kernel(&bare_stage))
+            .await?
+            .into();
         let idmap = Arc::new(IdMap::new(&config.helper)?);
         let disks = Arc::new(Disks::open(layout.0.join("disks"), config.block.clone())?);
         Ok(Self(Arc::new(Shared {
@@ -112,7 +119,10 @@ impl Containers {
             holders: Holders::new(config.criu.clone(), stage.parts.clone(), config.merge_pages),
             room: Room::watch(layout.0.clone()),
             sizes: Sizes::open(&layout.0, &config.cgroups, &config.helper),
-            most_processes: fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse::<u64>()? / SHARE_OF_PIDS,
+            most_processes: fs::read_to_string("/proc/sys/kernel/pid_max")?
+                .trim()
+                .parse::<u64>()?
+                / SHARE_OF_PIDS,
             idmap,
             disks,
             layout,
@@ -155,12 +165,19 @@ impl Backend for Containers {
     }
 
     async fn restore(&self, launch: Launch) -> Result<Box<dyn Instance>> {
-        let memory = launch.manifest.memory.as_ref().context("the snapshot has no memory")?;
+        let memory = launch
+            .manifest
+            .memory
+            .as_ref()
+            .context("the snapshot has no memory")?;
         Ok(Box::new(start(&self.0, &launch, Some(memory)).await?))
     }
 
     fn shared_bytes(&self, manifest: &Manifest) -> u64 {
-        manifest.memory.as_ref().map_or(0, |memory| self.0.holders.held_bytes(memory))
+        manifest
+            .memory
+            .as_ref()
+            .map_or(0, |memory| self.0.holders.held_bytes(memory))
     }
 
     fn agents(&self) -> Option<PathBuf> {
@@ -192,7 +209,12 @@ impl Backend for Containers {
     async fn forget(&self, Holds { layers, parts }: &Holds) {
         self.0.holders.forget(parts);
         self.0.spares.forget(layers).await;
-        if let Err(error) = self.0.lowers.unmount(|top| layers.iter().any(|layer| layer.as_str() == top)).await {
+        if let Err(error) = self
+            .0
+            .lowers
+            .unmount(|top| layers.iter().any(|layer| layer.as_str() == top))
+            .await
+        {
             tracing::warn!("an unused image stays mounted: {error:#}");
         }
     }

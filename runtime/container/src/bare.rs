@@ -53,13 +53,30 @@ impl BareCriu {
     ) -> Result<Self> {
         let layout = Layout(directory.to_owned());
         let lowers = Lowers::open(layout.lowers(), block, Arc::new(IdMap::new(helper)?))?;
-        let disks: Vec<_> = manifest.sealed.iter().chain(&manifest.own).cloned().collect();
+        let disks: Vec<_> = manifest
+            .sealed
+            .iter()
+            .chain(&manifest.own)
+            .cloned()
+            .collect();
         let lower = lowers.mount(&manifest, &disks, &parts).await?;
         let memory = manifest.memory.context("the snapshot has no memory")?;
-        let stage = Stage { scratch: layout.scratch(), parts, criu_notes: Arc::default() };
-        let mut bare = Self { criu, layout, stage, lower, memory };
+        let stage = Stage {
+            scratch: layout.scratch(),
+            parts,
+            criu_notes: Arc::default(),
+        };
+        let mut bare = Self {
+            criu,
+            layout,
+            stage,
+            lower,
+            memory,
+        };
         let prober = bare.clone();
-        bare.stage.criu_notes = on_own_thread(move || prober.criu.probe_kernel(&prober.stage)).await?.into();
+        bare.stage.criu_notes = on_own_thread(move || prober.criu.probe_kernel(&prober.stage))
+            .await?
+            .into();
         Ok(bare)
     }
 
@@ -79,8 +96,14 @@ impl BareCriu {
             let mounts = external_mounts("/dev", dev::GUEST_ENVD, [].into_iter()).into_iter();
             let mounts = mounts.chain(size::mounts_to_dump(pid));
             let mut command = bare.criu.command();
-            command.args(["dump", "--leave-running", "--network-lock=skip", &format!("--tree={pid}")]);
-            command.args(mounts.map(|mount| format!("--external=mnt[{}]:{}", mount.path, mount.key)));
+            command.args([
+                "dump",
+                "--leave-running",
+                "--network-lock=skip",
+                &format!("--tree={pid}"),
+            ]);
+            command
+                .args(mounts.map(|mount| format!("--external=mnt[{}]:{}", mount.path, mount.key)));
             run(command, &images)
         })
         .await
@@ -90,34 +113,79 @@ impl BareCriu {
         let parts = self.stage.parts.clone();
         let memory = &self.memory;
         let state = parts.path(&memory.state);
-        let envd = self.layout.envd(&record::read::<Detail>(&memory.detail)?.envd);
+        let envd = self
+            .layout
+            .envd(&record::read::<Detail>(&memory.detail)?.envd);
         let (upper, folder) = parts.create()?;
-        ["fs", "work"].iter().try_for_each(|name| fs::create_dir(folder.join(name)))?;
+        ["fs", "work"]
+            .iter()
+            .try_for_each(|name| fs::create_dir(folder.join(name)))?;
         files::copy_status(&fs::metadata(&self.lower[0])?, &folder.join("fs"))?;
-        let mount = open_tree(CWD, &folder, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-        let root = Root { lower: self.lower.clone(), upper: mount };
+        let mount = open_tree(
+            CWD,
+            &folder,
+            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
+        )?;
+        let root = Root {
+            lower: self.lower.clone(),
+            upper: mount,
+        };
         let mut mounts = external_mounts(stage::DEV, stage::ENVD, [].into_iter());
         self.stage.enter(|run| {
             stage::mount_root(run, &root)?;
             mounts.extend(size::stage_stand_ins(run)?);
-            dev::stage(run, &envd, memory.machine.memory_mib, Some(&state.join("dev")))
+            dev::stage(
+                run,
+                &envd,
+                memory.machine.memory_mib,
+                Some(&state.join("dev")),
+            )
         })?;
 
         let mut command = self.criu.command();
-        command.args(["restore", "--restore-detached", "--restore-sibling", "--root", stage::ROOT]);
-        command.args(mounts.iter().map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)));
+        command.args([
+            "restore",
+            "--restore-detached",
+            "--restore-sibling",
+            "--root",
+            stage::ROOT,
+        ]);
+        command.args(
+            mounts
+                .iter()
+                .map(|mount| format!("--external=mnt[{}]:{}", mount.key, mount.path)),
+        );
         command.args(["--pidfile", "pid"]);
         run(command, &state)?;
-        Ok(BareGuest { process: Process::open(std::fs::read_to_string("/run/pid")?.trim().parse()?)?, parts, upper })
+        Ok(BareGuest {
+            process: Process::open(std::fs::read_to_string("/run/pid")?.trim().parse()?)?,
+            parts,
+            upper,
+        })
     }
 }
 
 /// On a stage.
 fn run(mut criu: Command, images: &Path) -> Result<()> {
-    criu.args(["--manage-cgroups=ignore", "--empty-ns", "net", "--tcp-established", "--file-locks"]);
-    criu.args(["--work-dir", "/run", "--log-file", "log", "--images-dir"]).arg(images);
-    let status = criu.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
-    ensure!(status.success(), "bare CRIU failed: {}", fs::read_to_string("/run/log").unwrap_or_default());
+    criu.args([
+        "--manage-cgroups=ignore",
+        "--empty-ns",
+        "net",
+        "--tcp-established",
+        "--file-locks",
+    ]);
+    criu.args(["--work-dir", "/run", "--log-file", "log", "--images-dir"])
+        .arg(images);
+    let status = criu
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()?;
+    ensure!(
+        status.success(),
+        "bare CRIU failed: {}",
+        fs::read_to_string("/run/log").unwrap_or_default()
+    );
     Ok(())
 }
 

@@ -32,16 +32,34 @@ pub struct Made {
 
 impl Container {
     /// After an error the guest may be left standing still.
-    pub(crate) async fn take(&mut self, options: CaptureOptions, made: &Mutex<Made>) -> Result<Manifest> {
+    pub(crate) async fn take(
+        &mut self,
+        options: CaptureOptions,
+        made: &Mutex<Made>,
+    ) -> Result<Manifest> {
         // While the guest still runs, since this can be gigabytes.
-        self.on_disk(if options.step { Disk::erase_free_blocks } else { Disk::write_out }).await?;
+        self.on_disk(if options.step {
+            Disk::erase_free_blocks
+        } else {
+            Disk::write_out
+        })
+        .await?;
         self.ports.cut();
-        let is_dumped = options.memory && (!options.idle || inside::has_ipc_objects(&self.process).await?);
+        let is_dumped =
+            options.memory && (!options.idle || inside::has_ipc_objects(&self.process).await?);
         let memory = if is_dumped {
-            Some(self.dump(options.stop, made).await.context("cannot save the sandbox's processes")?)
+            Some(
+                self.dump(options.stop, made)
+                    .await
+                    .context("cannot save the sandbox's processes")?,
+            )
         } else {
             self.cgroup.freeze().await?;
-            let memory = if options.memory { Some(self.save_idle(made).await?) } else { None };
+            let memory = if options.memory {
+                Some(self.save_idle(made).await?)
+            } else {
+                None
+            };
             self.save_disk(made).await?;
             if !options.stop {
                 self.cgroup.thaw()?;
@@ -57,20 +75,30 @@ impl Container {
         };
         let mut own = None;
         if let Some(layers) = layers {
-            let layers = layers::for_snapshot(&self.shared.store, &layers, &mut record.merged).await;
-            own = Some(Filesystem { layers, mib: record.own.mib });
+            let layers =
+                layers::for_snapshot(&self.shared.store, &layers, &mut record.merged).await;
+            own = Some(Filesystem {
+                layers,
+                mib: record.own.mib,
+            });
         }
         let manifest = Manifest {
             backend: Some(BackendKind::Container),
             disk: origin.disk.clone(),
             files: origin.files.iter().cloned().chain(files).collect(),
             // A step's disk is never written again, so all who stand on it share one mount and its page cache.
-            sealed: record.sealed.iter().cloned().chain(own.take_if(|_| options.step)).collect(),
+            sealed: record
+                .sealed
+                .iter()
+                .cloned()
+                .chain(own.take_if(|_| options.step))
+                .collect(),
             own,
             memory,
         };
 
-        if let Some(Memory { earlier, state, .. }) = manifest.memory.as_ref().filter(|_| is_dumped) {
+        if let Some(Memory { earlier, state, .. }) = manifest.memory.as_ref().filter(|_| is_dumped)
+        {
             if options.stop && options.test_restore {
                 // The guest is about to end, and these images will be all that is left of it.
                 let tested = test_restore(&self.shared, &self.launch, manifest.clone()).await;
@@ -88,16 +116,33 @@ impl Container {
         let chain = self.record.images.clone();
         let cgroup = self.cgroup.clone();
         let (stage, earlier) = on_own_thread(move || {
-            let chain = if shared.criu.shares_memory() { &chain[..] } else { &[] };
+            let chain = if shared.criu.shares_memory() {
+                &chain[..]
+            } else {
+                &[]
+            };
             let earlier = chain::link(&shared.stage.parts, &images, chain, &cgroup.processes())?;
             shared.stage.enter(|_| Ok(()))?;
             Ok((Staged::here()?, earlier))
         })
         .await?;
-        let origin = self.launch.manifest.memory.iter().map(|memory| &memory.state);
-        let worker = self.shared.holders.dumper(origin.chain(earlier.iter().rev()), stage).await?;
+        let origin = self
+            .launch
+            .manifest
+            .memory
+            .iter()
+            .map(|memory| &memory.state);
+        let worker = self
+            .shared
+            .holders
+            .dumper(origin.chain(earlier.iter().rev()), stage)
+            .await?;
 
-        let mount_points = self.record.volumes.iter().map(|volume| volume.mount_point.clone());
+        let mount_points = self
+            .record
+            .volumes
+            .iter()
+            .map(|volume| volume.mount_point.clone());
         let mut external = external_mounts("/dev", GUEST_ENVD, mount_points);
         external.extend(size::mounts_to_dump(self.process.id().pid));
         let hook = |hook| {
@@ -108,7 +153,17 @@ impl Container {
                 self.save_disk(made).await
             }
         };
-        let dumped = worker.run(Task::Dump { pid: self.process.id().pid, stop }, &directory, &external, hook).await;
+        let dumped = worker
+            .run(
+                Task::Dump {
+                    pid: self.process.id().pid,
+                    stop,
+                },
+                &directory,
+                &external,
+                hook,
+            )
+            .await;
         dumped.map_err(|error| failure::name_in(error, &self.cgroup.processes()))?;
 
         self.describe(state, earlier, Some(self.shared.criu.version.clone()))
@@ -121,16 +176,43 @@ impl Container {
         self.describe(state, Vec::new(), None)
     }
 
-    fn describe(&self, state: PartId, earlier: Vec<PartId>, criu: Option<String>) -> Result<Memory> {
-        let volumes = self.record.volumes.iter().map(|volume| Volume { source: None, ..volume.clone() }).collect();
-        let detail = serde_json::to_value(Detail { version: FORMAT, criu, envd: self.record.envd.clone(), volumes })?;
-        Ok(Memory { machine: self.launch.machine, layers: Vec::new(), state, earlier, platform: None, detail })
+    fn describe(
+        &self,
+        state: PartId,
+        earlier: Vec<PartId>,
+        criu: Option<String>,
+    ) -> Result<Memory> {
+        let volumes = self
+            .record
+            .volumes
+            .iter()
+            .map(|volume| Volume {
+                source: None,
+                ..volume.clone()
+            })
+            .collect();
+        let detail = serde_json::to_value(Detail {
+            version: FORMAT,
+            criu,
+            envd: self.record.envd.clone(),
+            volumes,
+        })?;
+        Ok(Memory {
+            machine: self.launch.machine,
+            layers: Vec::new(),
+            state,
+            earlier,
+            platform: None,
+            detail,
+        })
     }
 
     async fn save_dev(&self, images: &Path) -> Result<()> {
         let dev = self.dev.clone();
         let saved = images.join("dev");
-        on_own_thread(move || dev.save(&saved)).await.context("copying /dev/shm")
+        on_own_thread(move || dev.save(&saved))
+            .await
+            .context("copying /dev/shm")
     }
 
     /// Only while the guest is stopped.
@@ -141,7 +223,8 @@ impl Container {
             made.lock().layers = Some(layers);
         } else {
             let (part, directory) = self.new_part(made)?;
-            self.on_disk(move |disk| Copier::default().tree(&disk.tree(), &directory.join("fs"))).await?;
+            self.on_disk(move |disk| Copier::default().tree(&disk.tree(), &directory.join("fs")))
+                .await?;
             made.lock().files = Some(part);
         }
         Ok(())
@@ -149,7 +232,9 @@ impl Container {
 
     async fn on_disk(&self, work: impl FnOnce(&Disk) -> Result<()> + Send + 'static) -> Result<()> {
         let disk = self.disk.clone();
-        on_own_thread(move || work(&disk)).await.context(SAVING_DISK)
+        on_own_thread(move || work(&disk))
+            .await
+            .context(SAVING_DISK)
     }
 
     fn new_part(&self, made: &Mutex<Made>) -> Result<(PartId, PathBuf)> {

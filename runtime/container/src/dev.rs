@@ -26,8 +26,14 @@ pub const GUEST_SOCKET: &str = "/dev/.aenv/envd.sock";
 /// Shown in place of the host's boot id. Captures keep it, and a boot makes a new one.
 pub const BOOT_ID: &str = ".boot_id";
 
-const DEVICES: [(&str, u32, u32); 6] =
-    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -42,8 +48,17 @@ pub fn stage(run: &Path, envd: &Path, memory_mib: u64, saved: Option<&Path>) -> 
     let dev = place(run, DEV);
     fs::create_dir(&dev)?;
     // Half of the memory, so that filling it is an error and not the end of the guest.
-    let options = CString::new(format!("mode=755,uid={ROOT},gid={ROOT},size={}k", memory_mib * 512))?;
-    mount::mount("tmpfs", &dev, "tmpfs", MountFlags::NOSUID, options.as_c_str())?;
+    let options = CString::new(format!(
+        "mode=755,uid={ROOT},gid={ROOT},size={}k",
+        memory_mib * 512
+    ))?;
+    mount::mount(
+        "tmpfs",
+        &dev,
+        "tmpfs",
+        MountFlags::NOSUID,
+        options.as_c_str(),
+    )?;
     let finish = |path: &Path, mode| {
         lchown(path, Some(ROOT), Some(ROOT))?;
         fs::set_permissions(path, Permissions::from_mode(mode))
@@ -78,11 +93,20 @@ pub fn stage(run: &Path, envd: &Path, memory_mib: u64, saved: Option<&Path>) -> 
 
 /// Through overlayfs, which keeps the home's path out of the guest's mount table and still shares the pages.
 fn stage_envd(run: &Path, envd: &Path) -> Result<()> {
-    let (folder, name) = envd.parent().zip(envd.file_name()).context("envd has no folder")?;
+    let (folder, name) = envd
+        .parent()
+        .zip(envd.file_name())
+        .context("envd has no folder")?;
     rustix::process::chdir(run)?;
     symlink(folder, "agents")?;
     ["empty", "shown"].iter().try_for_each(fs::create_dir)?;
-    mount::mount("overlay", "shown", "overlay", MountFlags::RDONLY, c"lowerdir=agents:empty,xino=off")?;
+    mount::mount(
+        "overlay",
+        "shown",
+        "overlay",
+        MountFlags::RDONLY,
+        c"lowerdir=agents:empty,xino=off",
+    )?;
     File::create(place(run, ENVD))?;
     mount::mount_bind(Path::new("shown").join(name), place(run, ENVD))?;
     Ok(rustix::process::chdir("/")?)
@@ -90,7 +114,13 @@ fn stage_envd(run: &Path, envd: &Path) -> Result<()> {
 
 /// Copies everything but what [`stage`] makes itself.
 fn copy_extras(from: &Path, to: &Path) -> Result<()> {
-    let standard = || DEVICES.iter().map(|entry| entry.0).chain(LINKS.iter().map(|entry| entry.0)).chain(DIRECTORIES);
+    let standard = || {
+        DEVICES
+            .iter()
+            .map(|entry| entry.0)
+            .chain(LINKS.iter().map(|entry| entry.0))
+            .chain(DIRECTORIES)
+    };
     let mut copier = Copier::default();
     for entry in fs::read_dir(from)? {
         let name = entry?.file_name();
@@ -122,13 +152,21 @@ impl Dev {
 impl Dial for Dev {
     async fn dial(&self) -> io::Result<Connection> {
         let socket = open_beneath(&self.0, GUEST_SOCKET.trim_start_matches("/dev/"))?;
-        Ok(Box::pin(tokio::net::UnixStream::connect(descriptor_path(&socket)).await?))
+        Ok(Box::pin(
+            tokio::net::UnixStream::connect(descriptor_path(&socket)).await?,
+        ))
     }
 }
 
 fn open_beneath(directory: impl std::os::fd::AsFd, path: &str) -> io::Result<OwnedFd> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    Ok(rustix::fs::openat2(directory, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)?)
+    Ok(rustix::fs::openat2(
+        directory,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        resolve,
+    )?)
 }
 
 fn descriptor_path(descriptor: &OwnedFd) -> PathBuf {

@@ -39,10 +39,13 @@ impl Copier {
                 if let Some(first) = self.links.get(&(status.dev(), status.ino())) {
                     return Ok(fs::hard_link(first, to)?);
                 }
-                self.links.insert((status.dev(), status.ino()), to.to_owned());
+                self.links
+                    .insert((status.dev(), status.ino()), to.to_owned());
             }
             match FileType::from_raw_mode(status.mode()) {
-                FileType::RegularFile => copy_contents(&File::open(from)?, &File::create_new(to)?, status.len())?,
+                FileType::RegularFile => {
+                    copy_contents(&File::open(from)?, &File::create_new(to)?, status.len())?
+                }
                 FileType::Symlink => std::os::unix::fs::symlink(fs::read_link(from)?, to)?,
                 special => rustix::fs::mknodat(CWD, to, special, Mode::empty(), status.rdev())?,
             }
@@ -54,7 +57,9 @@ impl Copier {
 
 /// Read whole, so that a deep tree does not hold a descriptor for each level.
 fn names(directory: &Path) -> io::Result<Vec<std::ffi::OsString>> {
-    fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name())).collect()
+    fs::read_dir(directory)?
+        .map(|entry| Ok(entry?.file_name()))
+        .collect()
 }
 
 /// Leaves holes as holes.
@@ -77,11 +82,15 @@ fn copy_contents(mut from: &File, mut to: &File, length: u64) -> io::Result<()> 
 fn copy_attributes(from: &Path, status: &Metadata, to: &Path) -> Result<()> {
     // A change of owner clears capabilities, so they come after it.
     copy_status(status, to)?;
-    let bookkeeping =
-        |name: &OsStr| name.as_encoded_bytes().starts_with(b"trusted.overlay.") && name != OPAQUE && name != REDIRECT;
+    let bookkeeping = |name: &OsStr| {
+        name.as_encoded_bytes().starts_with(b"trusted.overlay.")
+            && name != OPAQUE
+            && name != REDIRECT
+    };
     for name in xattr::list(from)?.filter(|name| !bookkeeping(name)) {
         if let Some(value) = xattr::get(from, &name)? {
-            xattr::set(to, &name, &value).with_context(|| format!("copying the attribute {name:?}"))?;
+            xattr::set(to, &name, &value)
+                .with_context(|| format!("copying the attribute {name:?}"))?;
         }
     }
     Ok(())
@@ -93,8 +102,19 @@ pub fn copy_status(status: &Metadata, to: &Path) -> Result<()> {
         fs::set_permissions(to, Permissions::from_mode(status.mode()))?;
     }
     let times = Timestamps {
-        last_access: Timespec { tv_sec: status.atime(), tv_nsec: status.atime_nsec() },
-        last_modification: Timespec { tv_sec: status.mtime(), tv_nsec: status.mtime_nsec() },
+        last_access: Timespec {
+            tv_sec: status.atime(),
+            tv_nsec: status.atime_nsec(),
+        },
+        last_modification: Timespec {
+            tv_sec: status.mtime(),
+            tv_nsec: status.mtime_nsec(),
+        },
     };
-    Ok(rustix::fs::utimensat(CWD, to, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    Ok(rustix::fs::utimensat(
+        CWD,
+        to,
+        &times,
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)
 }

@@ -33,23 +33,38 @@ pub struct IdMap {
 impl IdMap {
     pub fn new(helper: &[OsString]) -> Result<Self> {
         let mut command = crate::init::command(helper)?;
-        let mut child = command.arg("userns").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut child = command
+            .arg("userns")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
         let namespace = (|| {
-            child.stdout.as_mut().context("no pipe")?.read_exact(&mut [0])?;
+            child
+                .stdout
+                .as_mut()
+                .context("no pipe")?
+                .read_exact(&mut [0])?;
             write_maps(child.id().try_into()?)?;
             anyhow::Ok(File::open(format!("/proc/{}/ns/user", child.id()))?)
         })();
         // Waiting closes its input, which ends it.
         child.wait()?;
-        Ok(Self { namespace: namespace.context("cannot make a user namespace; check `user.max_user_namespaces`")? })
+        Ok(Self {
+            namespace: namespace
+                .context("cannot make a user namespace; check `user.max_user_namespaces`")?,
+        })
     }
 
     /// A detached, shifted mount of a directory.
     pub fn bind(&self, directory: &Path) -> Result<OwnedFd> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        let mount = rustix::mount::open_tree(CWD, directory, flags).with_context(|| directory.display().to_string())?;
+        let mount = rustix::mount::open_tree(CWD, directory, flags)
+            .with_context(|| directory.display().to_string())?;
         self.shift(mount.as_fd()).with_context(|| {
-            format!("the filesystem of {} has no idmapped mounts; use ext4, XFS or Btrfs", directory.display())
+            format!(
+                "the filesystem of {} has no idmapped mounts; use ext4, XFS or Btrfs",
+                directory.display()
+            )
         })?;
         Ok(mount)
     }
@@ -65,7 +80,14 @@ impl IdMap {
         let flags = libc::AT_EMPTY_PATH;
         // SAFETY: the path and the attributes outlive the call, and `size` is the size of the latter.
         match unsafe {
-            libc::syscall(libc::SYS_mount_setattr, mount.as_raw_fd(), c"".as_ptr(), flags, &attributes, size)
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                mount.as_raw_fd(),
+                c"".as_ptr(),
+                flags,
+                &attributes,
+                size,
+            )
         } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),

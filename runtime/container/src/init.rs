@@ -36,7 +36,9 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 const OPEN_FILES: u64 = 16_384;
 
 pub fn command(helper: &[OsString]) -> Result<Command> {
-    let (program, args) = helper.split_first().context("no helper command is configured")?;
+    let (program, args) = helper
+        .split_first()
+        .context("no helper command is configured")?;
     let mut command = Command::new(program);
     command.args(args).env_clear();
     Ok(command)
@@ -45,13 +47,23 @@ pub fn command(helper: &[OsString]) -> Result<Command> {
 /// The host's half. Call it on the stage's thread. On an error the caller destroys the cgroup.
 ///
 /// `born` is called as soon as the guest has its namespaces, so that its network can be made while it mounts its files.
-pub fn boot(helper: &[OsString], confinement: &Confinement, born: impl FnOnce(Process)) -> Result<()> {
+pub fn boot(
+    helper: &[OsString],
+    confinement: &Confinement,
+    born: impl FnOnce(Process),
+) -> Result<()> {
     let (stdin, input) = io::pipe()?;
     let (output, stdout) = io::pipe()?;
     let (mut errors, stderr) = io::pipe()?;
     let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some);
     let mut command = command(helper)?;
-    command.arg("boot").args(confinement.cgroup.iter().flat_map(size::mounts_to_boot).flatten());
+    command.arg("boot").args(
+        confinement
+            .cgroup
+            .iter()
+            .flat_map(size::mounts_to_boot)
+            .flatten(),
+    );
     let launcher = confinement.spawn(&command, stdio)?;
     drop((stdin, stdout, stderr));
     let released = release(output, input).map(|process| process.map(born));
@@ -72,7 +84,9 @@ pub fn boot(helper: &[OsString], confinement: &Confinement, born: impl FnOnce(Pr
 fn release(output: io::PipeReader, mut input: io::PipeWriter) -> Result<Option<Process>> {
     let mut line = String::new();
     BufReader::new(output).read_line(&mut line)?;
-    let Ok(pid) = line.trim().parse() else { return Ok(None) };
+    let Ok(pid) = line.trim().parse() else {
+        return Ok(None);
+    };
     let process = Process::open(pid)?;
     if let Err(error) = crate::idmap::write_maps(pid).and_then(|()| Ok(input.write_all(b"\n")?)) {
         tokio::spawn(async move { process.kill().await });
@@ -115,7 +129,16 @@ fn launch(mounts: &[[&str; 2]]) -> Result<()> {
         | libc::CLONE_NEWIPC
         | libc::CLONE_NEWCGROUP;
     // SAFETY: with no new stack this is a fork, and there is no other thread whose locks the child could inherit.
-    match unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::CLONE_PARENT | libc::SIGCHLD, 0, 0, 0, 0) } {
+    match unsafe {
+        libc::syscall(
+            libc::SYS_clone,
+            namespaces | libc::CLONE_PARENT | libc::SIGCHLD,
+            0,
+            0,
+            0,
+            0,
+        )
+    } {
         0 => become_envd(mounts),
         -1 => Err(std::io::Error::last_os_error()).context("making namespaces"),
         pid => {
@@ -126,7 +149,9 @@ fn launch(mounts: &[[&str; 2]]) -> Result<()> {
 }
 
 fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
-    std::io::stdin().read_exact(&mut [0]).context("waiting for the id maps")?;
+    std::io::stdin()
+        .read_exact(&mut [0])
+        .context("waiting for the id maps")?;
     rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
     rustix::thread::set_thread_groups(&[])?;
     rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
@@ -134,9 +159,24 @@ fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     enter_root(mounts)?;
 
-    let open_files = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(OPEN_FILES).min(OPEN_FILES);
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: Some(open_files), maximum: Some(open_files) })?;
-    rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    let open_files = rustix::process::getrlimit(Resource::Nofile)
+        .maximum
+        .unwrap_or(OPEN_FILES)
+        .min(OPEN_FILES);
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(open_files),
+            maximum: Some(open_files),
+        },
+    )?;
+    rustix::process::setrlimit(
+        Resource::Core,
+        Rlimit {
+            current: Some(0),
+            maximum: Some(0),
+        },
+    )?;
     crate::seccomp::install().context("installing the seccomp filter")?;
     for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
         if !CAPABILITIES.contains(capability) {
@@ -149,8 +189,19 @@ fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
 
     // CRIU cannot save a descriptor that leads out of the container, so none that the server inherited may get in.
     // SAFETY: this only marks descriptors to be closed by the exec.
-    let marked = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-    ensure!(marked == 0, "closing descriptors: {}", std::io::Error::last_os_error());
+    let marked = unsafe {
+        libc::syscall(
+            libc::SYS_close_range,
+            3,
+            u32::MAX,
+            libc::CLOSE_RANGE_CLOEXEC,
+        )
+    };
+    ensure!(
+        marked == 0,
+        "closing descriptors: {}",
+        std::io::Error::last_os_error()
+    );
     let mut host = File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
     let mut envd = Command::new(GUEST_ENVD);
     envd.args(["--listen", &format!("unix:{GUEST_SOCKET}")])
@@ -174,20 +225,32 @@ fn enter_root(mounts: &[[&str; 2]]) -> Result<()> {
     }
     let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount::mount("proc", "proc", "proc", inert, None).context("mounting /proc")?;
-    mount::mount("sysfs", "sys", "sysfs", inert | MountFlags::RDONLY, None).context("mounting /sys")?;
+    mount::mount("sysfs", "sys", "sysfs", inert | MountFlags::RDONLY, None)
+        .context("mounting /sys")?;
     mount::mount_bind(DEV, "dev").context("mounting /dev")?;
     mount::mount_bind(ENVD, Path::new(GUEST_ENVD).strip_prefix("/")?).context("mounting envd")?;
-    mount::mount_bind(Path::new("dev").join(BOOT_ID), "proc/sys/kernel/random/boot_id")
-        .context("setting the boot id")?;
+    mount::mount_bind(
+        Path::new("dev").join(BOOT_ID),
+        "proc/sys/kernel/random/boot_id",
+    )
+    .context("setting the boot id")?;
     for [source, target] in mounts {
         let inside = target.trim_start_matches('/');
         mount::mount_bind(*source, inside)
-            .and_then(|()| mount::mount_remount(inside, inert | MountFlags::BIND | MountFlags::RDONLY, ""))
+            .and_then(|()| {
+                mount::mount_remount(inside, inert | MountFlags::BIND | MountFlags::RDONLY, "")
+            })
             .with_context(|| format!("mounting {target}"))?;
     }
     let terminals = c"newinstance,ptmxmode=0666,mode=0620,gid=5";
-    mount::mount("devpts", "dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)
-        .context("mounting /dev/pts")?;
+    mount::mount(
+        "devpts",
+        "dev/pts",
+        "devpts",
+        MountFlags::NOSUID | MountFlags::NOEXEC,
+        terminals,
+    )
+    .context("mounting /dev/pts")?;
     rustix::process::pivot_root(".", ".").context("changing the root")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
     Ok(rustix::process::chdir("/")?)

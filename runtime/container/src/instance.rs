@@ -4,7 +4,9 @@ use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use aenv_backend::{CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Process, VolumeMount, on_own_thread};
+use aenv_backend::{
+    CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Process, VolumeMount, on_own_thread,
+};
 use aenv_guest::Dial;
 use aenv_node_api::{LimitsHit, Usage};
 use aenv_wire::FULL_DISK_BYTES;
@@ -61,17 +63,35 @@ impl Container {
         })
     }
 
-    pub async fn adopt(shared: &Arc<Shared>, launch: &Launch, record: &serde_json::Value) -> Result<Self> {
+    pub async fn adopt(
+        shared: &Arc<Shared>,
+        launch: &Launch,
+        record: &serde_json::Value,
+    ) -> Result<Self> {
         let mut record: Record = record::read(record)?;
         let process = Process::find(&record.process)?;
         // A capture may have come after the record was saved, and what only that one needed may be gone.
-        let (disk, layers) = shared.disks.adopt(&record.disk, record.drive.as_ref()).await?;
+        let (disk, layers) = shared
+            .disks
+            .adopt(&record.disk, record.drive.as_ref())
+            .await?;
         record.own.layers = layers;
         record.merged = None;
-        if !record.images.iter().all(|part| shared.stage.parts.path(part).exists()) {
+        if !record
+            .images
+            .iter()
+            .all(|part| shared.stage.parts.path(part).exists())
+        {
             record.images.clear();
         }
-        let container = Self::new(shared, launch, process, shared.room.protect(disk), record, Sharer::default())?;
+        let container = Self::new(
+            shared,
+            launch,
+            process,
+            shared.room.protect(disk),
+            record,
+            Sharer::default(),
+        )?;
         container.undo_capture().map(|()| container)
     }
 
@@ -80,7 +100,12 @@ impl Container {
         self.cgroup.thaw()?;
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id().pid))?;
         if status.contains("State:\tT") {
-            for pid in self.cgroup.processes().into_iter().filter_map(Pid::from_raw) {
+            for pid in self
+                .cgroup
+                .processes()
+                .into_iter()
+                .filter_map(Pid::from_raw)
+            {
                 let _ = rustix::process::kill_process(pid, Signal::CONT);
             }
         }
@@ -89,20 +114,43 @@ impl Container {
 
     pub async fn mount_volumes(&mut self, mounts: Vec<VolumeMount>) -> Result<()> {
         self.launch.mounts.clone_from(&mounts);
-        let wanted = |volume: &Volume| volume.source.as_ref().is_some_and(|source| mounts.contains(source));
-        while let Some(index) = self.record.volumes.iter().position(|volume| !wanted(volume)) {
+        let wanted = |volume: &Volume| {
+            volume
+                .source
+                .as_ref()
+                .is_some_and(|source| mounts.contains(source))
+        };
+        while let Some(index) = self
+            .record
+            .volumes
+            .iter()
+            .position(|volume| !wanted(volume))
+        {
             let path = &self.record.volumes[index].mount_point;
-            inside::unmount(&self.process, path).await.with_context(|| format!("unmounting {path}"))?;
+            inside::unmount(&self.process, path)
+                .await
+                .with_context(|| format!("unmounting {path}"))?;
             self.record.volumes.remove(index);
         }
         for mount in mounts {
-            if self.record.volumes.iter().all(|volume| volume.source.as_ref() != Some(&mount)) {
+            if self
+                .record
+                .volumes
+                .iter()
+                .all(|volume| volume.source.as_ref() != Some(&mount))
+            {
                 let tree = self.shared.idmap.bind(&mount.directory)?;
-                let mount_point = inside::mount(&self.process, tree, &mount.path).await.map_err(|error| {
-                    let message = format!("cannot mount a volume at {}: {error:#}", mount.path);
-                    aenv_model::Error::new(aenv_model::ErrorKind::Invalid, message)
-                })?;
-                self.record.volumes.push(Volume { path: mount.path.clone(), mount_point, source: Some(mount) });
+                let mount_point = inside::mount(&self.process, tree, &mount.path)
+                    .await
+                    .map_err(|error| {
+                        let message = format!("cannot mount a volume at {}: {error:#}", mount.path);
+                        aenv_model::Error::new(aenv_model::ErrorKind::Invalid, message)
+                    })?;
+                self.record.volumes.push(Volume {
+                    path: mount.path.clone(),
+                    mount_point,
+                    source: Some(mount),
+                });
             }
         }
         Ok(())
@@ -124,9 +172,19 @@ impl Instance for Container {
     }
 
     fn holds(&self) -> Holds {
-        let Record { own, merged, images, .. } = &self.record;
+        let Record {
+            own,
+            merged,
+            images,
+            ..
+        } = &self.record;
         let mut holds = self.launch.manifest.holds();
-        holds.layers.extend(own.layers.iter().chain(merged.iter().flat_map(|merged| &merged.layers)).cloned());
+        holds.layers.extend(
+            own.layers
+                .iter()
+                .chain(merged.iter().flat_map(|merged| &merged.layers))
+                .cloned(),
+        );
         holds.parts.extend(images.iter().cloned());
         holds
     }
@@ -155,7 +213,9 @@ impl Instance for Container {
             let _ = self.undo_capture();
             self.shared.holders.forget(&parts);
             let folder = self.shared.stage.parts.clone();
-            let _ = on_own_thread(move || Ok(parts.iter().try_for_each(|part| folder.remove(part))?)).await;
+            let _ =
+                on_own_thread(move || Ok(parts.iter().try_for_each(|part| folder.remove(part))?))
+                    .await;
         }
         taken
     }
@@ -172,11 +232,19 @@ impl Instance for Container {
         let now = Instant::now();
         let usage = self.cgroup.usage();
         let (then, cpu_before) = std::mem::replace(&mut self.cpu_sample, (now, usage.cpu));
-        let busy =
-            usage.cpu.saturating_sub(cpu_before).div_duration_f64(now - then) / f64::from(self.launch.machine.cpus);
+        let busy = usage
+            .cpu
+            .saturating_sub(cpu_before)
+            .div_duration_f64(now - then)
+            / f64::from(self.launch.machine.cpus);
         let space = self.disk.space().ok()?;
         Some(Usage {
-            unix_seconds: SystemTime::UNIX_EPOCH.elapsed().ok()?.as_secs().try_into().ok()?,
+            unix_seconds: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .ok()?
+                .as_secs()
+                .try_into()
+                .ok()?,
             cpus: self.launch.machine.cpus,
             cpu_percent: (busy * 100.0).min(100.0),
             memory_used: usage.memory_bytes.saturating_sub(usage.cache_bytes),

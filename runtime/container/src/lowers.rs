@@ -27,25 +27,51 @@ pub struct Lowers {
 impl Lowers {
     pub fn open(directory: PathBuf, block: BlockClient, idmap: Arc<IdMap>) -> Result<Self> {
         fs::create_dir_all(&directory)?;
-        Ok(Self { directory, block, idmap, changing: tokio::sync::Mutex::new(()) })
+        Ok(Self {
+            directory,
+            block,
+            idmap,
+            changing: tokio::sync::Mutex::new(()),
+        })
     }
 
     /// Gives overlayfs's lower directories for a manifest's image and files, with these disks on top. Lowest first.
-    pub async fn mount(&self, manifest: &Manifest, sealed: &[Filesystem], parts: &Parts) -> Result<Vec<PathBuf>> {
-        let image = self.mount_once(&manifest.disk, FILESYSTEM_BYTES, Some(self.idmap.clone())).await;
+    pub async fn mount(
+        &self,
+        manifest: &Manifest,
+        sealed: &[Filesystem],
+        parts: &Parts,
+    ) -> Result<Vec<PathBuf>> {
+        let image = self
+            .mount_once(&manifest.disk, FILESYSTEM_BYTES, Some(self.idmap.clone()))
+            .await;
         let mut lower = vec![image.context("mounting the image")?];
-        lower.extend(manifest.files.iter().map(|part| parts.path(part).join("fs")));
+        lower.extend(
+            manifest
+                .files
+                .iter()
+                .map(|part| parts.path(part).join("fs")),
+        );
         for disk in sealed {
-            let mounted = self.mount_once(&disk.layers, device_bytes(disk.mib), None).await;
+            let mounted = self
+                .mount_once(&disk.layers, device_bytes(disk.mib), None)
+                .await;
             lower.push(mounted.context("mounting the template's files")?.join("fs"));
         }
         Ok(lower)
     }
 
     /// An image has guests' ids, and needs the map. A guest's disk was written with the host's.
-    async fn mount_once(&self, layers: &[LayerId], size: u64, idmap: Option<Arc<IdMap>>) -> Result<PathBuf> {
+    async fn mount_once(
+        &self,
+        layers: &[LayerId],
+        size: u64,
+        idmap: Option<Arc<IdMap>>,
+    ) -> Result<PathBuf> {
         // A layer is the top of only one stack.
-        let target = self.directory.join(layers.last().context("it has no layers")?.as_str());
+        let target = self
+            .directory
+            .join(layers.last().context("it has no layers")?.as_str());
         if is_mounted(&target) {
             return Ok(target);
         }
@@ -55,7 +81,12 @@ impl Lowers {
         }
         // The directory comes first: it is the record that a disk may be attached.
         fs::create_dir_all(&target)?;
-        let spec = DiskSpec { name: disk_name(&target), layers: layers.to_vec(), size, kind: DiskKind::Image };
+        let spec = DiskSpec {
+            name: disk_name(&target),
+            layers: layers.to_vec(),
+            size,
+            kind: DiskKind::Image,
+        };
         let device = self.block.attach(spec).await?.path;
         on_own_thread(move || {
             let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
@@ -66,7 +97,11 @@ impl Lowers {
                 mount::fsconfig_set_flag(&context, "noload")?;
             }
             mount::fsconfig_create(&context)?;
-            let tree = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+            let tree = mount::fsmount(
+                &context,
+                FsMountFlags::FSMOUNT_CLOEXEC,
+                MountAttrFlags::MOUNT_ATTR_RDONLY,
+            )?;
             idmap.map(|idmap| idmap.shift(tree.as_fd())).transpose()?;
             attach(&tree, &target)?;
             Ok(target)
@@ -96,7 +131,13 @@ impl Lowers {
 }
 
 fn disk_name(mount_point: &Path) -> String {
-    format!("container-{}", mount_point.file_name().unwrap_or_default().to_string_lossy())
+    format!(
+        "container-{}",
+        mount_point
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+    )
 }
 
 fn is_mounted(path: &Path) -> bool {

@@ -20,8 +20,11 @@ use tokio::net::{TcpSocket, TcpStream};
 use crate::dev::Dev;
 
 /// Where a guest's server may be bound, the likeliest first.
-const ADDRESSES: [IpAddr; 3] =
-    [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST), IpAddr::V4(GUEST_ADDRESS)];
+const ADDRESSES: [IpAddr; 3] = [
+    IpAddr::V4(Ipv4Addr::LOCALHOST),
+    IpAddr::V6(Ipv6Addr::LOCALHOST),
+    IpAddr::V4(GUEST_ADDRESS),
+];
 
 pub struct Ports {
     guest: Process,
@@ -31,12 +34,19 @@ pub struct Ports {
 
 impl Ports {
     pub fn new(guest: Process, envd: Dev) -> Self {
-        Self { guest, envd, open: Mutex::default() }
+        Self {
+            guest,
+            envd,
+            open: Mutex::default(),
+        }
     }
 
     /// Closes every connection. Otherwise a restored server would wait for ever on a peer that it no longer has.
     pub fn cut(&self) {
-        for socket in std::mem::take(&mut *self.open.lock()).iter().filter_map(Weak::upgrade) {
+        for socket in std::mem::take(&mut *self.open.lock())
+            .iter()
+            .filter_map(Weak::upgrade)
+        {
             let Socket { stream, waiting } = std::mem::take(&mut *socket.lock());
             drop(stream);
             waiting.into_iter().flatten().for_each(Waker::wake);
@@ -48,16 +58,25 @@ impl Ports {
         let socket = on_own_thread(move || {
             move_into_thread_name_spaces(guest.as_fd(), ThreadNameSpaceType::NETWORK)?;
             // A kernel may lack IPv6.
-            Ok(if address.is_ipv4() { Some(TcpSocket::new_v4()?) } else { TcpSocket::new_v6().ok() })
+            Ok(if address.is_ipv4() {
+                Some(TcpSocket::new_v4()?)
+            } else {
+                TcpSocket::new_v6().ok()
+            })
         });
-        let Some(socket) = socket.await.map_err(io::Error::other)? else { return Ok(None) };
+        let Some(socket) = socket.await.map_err(io::Error::other)? else {
+            return Ok(None);
+        };
         let stream = socket.connect((address, port).into()).await.ok();
         // Where nothing listens, a socket that is given the very port that it asks for connects to itself.
         Ok(stream.filter(|stream| stream.local_addr().is_ok_and(|local| local.port() != port)))
     }
 
     fn track(&self, stream: TcpStream) -> Connection {
-        let socket = Arc::new(Mutex::new(Socket { stream: Some(stream), waiting: Default::default() }));
+        let socket = Arc::new(Mutex::new(Socket {
+            stream: Some(stream),
+            waiting: Default::default(),
+        }));
         let mut open = self.open.lock();
         if open.len() == open.capacity() {
             open.retain(|socket| socket.strong_count() > 0);
@@ -104,7 +123,10 @@ impl ClosableSocket {
     ) -> Poll<io::Result<T>> {
         let mut socket = self.0.lock();
         let Some(stream) = &mut socket.stream else {
-            let cut = io::Error::new(io::ErrorKind::ConnectionAborted, "a snapshot or a pause cut the connection");
+            let cut = io::Error::new(
+                io::ErrorKind::ConnectionAborted,
+                "a snapshot or a pause cut the connection",
+            );
             return Poll::Ready(Err(cut));
         };
         let outcome = call(Pin::new(stream), context);
@@ -116,14 +138,26 @@ impl ClosableSocket {
 }
 
 impl AsyncRead for ClosableSocket {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.poll(READER, context, |stream, context| stream.poll_read(context, buffer))
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll(READER, context, |stream, context| {
+            stream.poll_read(context, buffer)
+        })
     }
 }
 
 impl AsyncWrite for ClosableSocket {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll(WRITER, context, |stream, context| stream.poll_write(context, bytes))
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll(WRITER, context, |stream, context| {
+            stream.poll_write(context, bytes)
+        })
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -131,6 +165,8 @@ impl AsyncWrite for ClosableSocket {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll(WRITER, context, |stream, context| stream.poll_shutdown(context))
+        self.poll(WRITER, context, |stream, context| {
+            stream.poll_shutdown(context)
+        })
     }
 }

@@ -54,7 +54,9 @@ pub struct Volume {
 
 pub fn read<T: DeserializeOwned>(value: &serde_json::Value) -> Result<T> {
     ensure!(
-        value["version"].as_u64().is_some_and(|version| version <= FORMAT),
+        value["version"]
+            .as_u64()
+            .is_some_and(|version| version <= FORMAT),
         "a newer aenv made this sandbox: upgrade aenv"
     );
     Ok(T::deserialize(value)?)

@@ -54,12 +54,17 @@ impl Room {
         let spare = free.saturating_sub(FLOOR + unwritten_bytes()?);
         let was_full = std::mem::replace(is_full, free < FLOOR);
         if *is_full && !was_full {
-            tracing::warn!("the home's disk is full: containers can write no new data until there is room");
+            tracing::warn!(
+                "the home's disk is full: containers can write no new data until there is room"
+            );
         }
         if spare == 0 || was_full {
             let disks = self.disks.lock().clone();
             for disk in disks.iter().filter_map(Weak::upgrade) {
-                if let Err(error) = disk.refuse_new_data(*is_full).and_then(|()| disk.write_out()) {
+                if let Err(error) = disk
+                    .refuse_new_data(*is_full)
+                    .and_then(|()| disk.write_out())
+                {
                     tracing::debug!("cannot protect {}: {error:#}", disk.device().display());
                 }
             }
@@ -76,7 +81,9 @@ fn unwritten_bytes() -> Result<u64> {
 pub fn meminfo_bytes<const N: usize>(names: [&str; N]) -> Result<[u64; N]> {
     let text = std::fs::read_to_string("/proc/meminfo")?;
     let kib = |name| {
-        let rest = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        let rest = text
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
         rest.split_whitespace().next()?.parse::<u64>().ok()
     };
     Ok(names.map(|name| kib(name).unwrap_or(0) << 10))

@@ -3,7 +3,10 @@
 //! The filter is written by hand because it needs several error numbers and a range check, and must stay short: CRIU
 //! compiles it again for every restore.
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter};
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long,
+    sock_filter,
+};
 
 #[cfg(target_arch = "x86_64")]
 const ARCHITECTURE: u32 = 0xc000_003e;
@@ -36,7 +39,13 @@ const FORBIDDEN: [c_long; 8] = [
     libc::SYS_open_by_handle_at,
 ];
 
-const FAMILIES: [i32; 5] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK, libc::AF_PACKET];
+const FAMILIES: [i32; 5] = [
+    libc::AF_UNIX,
+    libc::AF_INET,
+    libc::AF_INET6,
+    libc::AF_NETLINK,
+    libc::AF_PACKET,
+];
 
 // Offsets in `seccomp_data`. An argument's low half comes first on both architectures.
 const NUMBER: u32 = 0;
@@ -45,44 +54,97 @@ const FIRST_ARGUMENT: u32 = 16;
 const THIRD_ARGUMENT: u32 = 32;
 
 fn program() -> Vec<sock_filter> {
-    let statement = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let statement = |code: u32, k| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: 0,
+        k,
+    };
     let load = |offset| statement(BPF_LD | BPF_W | BPF_ABS, offset);
     let fail = |errno: i32| statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | errno as u32);
     let allow = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
     // Runs `then` if the test holds, and skips it otherwise.
     let when = |test: u32, k: u32, then: &[sock_filter]| {
-        let jump = sock_filter { code: (BPF_JMP | test | BPF_K) as u16, jt: 0, jf: then.len() as u8, k };
+        let jump = sock_filter {
+            code: (BPF_JMP | test | BPF_K) as u16,
+            jt: 0,
+            jf: then.len() as u8,
+            k,
+        };
         [&[jump], then].concat()
     };
 
     let mut calls = vec![load(NUMBER)];
     calls.extend(when(BPF_JGT, LAST_KNOWN, &[fail(libc::ENOSYS)]));
-    calls.extend(ABSENT.iter().flat_map(|call| when(BPF_JEQ, *call as u32, &[fail(libc::ENOSYS)])));
-    calls.extend(FORBIDDEN.iter().flat_map(|call| when(BPF_JEQ, *call as u32, &[fail(libc::EPERM)])));
+    calls.extend(
+        ABSENT
+            .iter()
+            .flat_map(|call| when(BPF_JEQ, *call as u32, &[fail(libc::ENOSYS)])),
+    );
+    calls.extend(
+        FORBIDDEN
+            .iter()
+            .flat_map(|call| when(BPF_JEQ, *call as u32, &[fail(libc::EPERM)])),
+    );
 
     // A nested user namespace would hand out every capability again, and CRIU cannot save one.
     let mut nesting = vec![load(FIRST_ARGUMENT)];
-    nesting.extend(when(BPF_JSET, libc::CLONE_NEWUSER as u32, &[fail(libc::EPERM)]));
+    nesting.extend(when(
+        BPF_JSET,
+        libc::CLONE_NEWUSER as u32,
+        &[fail(libc::EPERM)],
+    ));
     nesting.push(allow);
-    calls.extend([libc::SYS_clone, libc::SYS_unshare].iter().flat_map(|call| when(BPF_JEQ, *call as u32, &nesting)));
+    calls.extend(
+        [libc::SYS_clone, libc::SYS_unshare]
+            .iter()
+            .flat_map(|call| when(BPF_JEQ, *call as u32, &nesting)),
+    );
 
     let mut socket = vec![load(THIRD_ARGUMENT)];
-    socket.extend(when(BPF_JEQ, libc::IPPROTO_MPTCP as u32, &[fail(libc::EPROTONOSUPPORT)]));
+    socket.extend(when(
+        BPF_JEQ,
+        libc::IPPROTO_MPTCP as u32,
+        &[fail(libc::EPROTONOSUPPORT)],
+    ));
     socket.push(load(FIRST_ARGUMENT));
-    socket.extend(FAMILIES.iter().flat_map(|family| when(BPF_JEQ, *family as u32, &[allow])));
+    socket.extend(
+        FAMILIES
+            .iter()
+            .flat_map(|family| when(BPF_JEQ, *family as u32, &[allow])),
+    );
     socket.push(fail(libc::EAFNOSUPPORT));
-    calls.extend([libc::SYS_socket, libc::SYS_socketpair].iter().flat_map(|call| when(BPF_JEQ, *call as u32, &socket)));
+    calls.extend(
+        [libc::SYS_socket, libc::SYS_socketpair]
+            .iter()
+            .flat_map(|call| when(BPF_JEQ, *call as u32, &socket)),
+    );
     calls.push(allow);
 
-    [&[load(ARCH)], &when(BPF_JEQ, ARCHITECTURE, &calls)[..], &[fail(libc::ENOSYS)]].concat()
+    [
+        &[load(ARCH)],
+        &when(BPF_JEQ, ARCHITECTURE, &calls)[..],
+        &[fail(libc::ENOSYS)],
+    ]
+    .concat()
 }
 
 /// Needs `CAP_SYS_ADMIN` in the user namespace, since `no_new_privs` would break sudo.
 pub fn install() -> std::io::Result<()> {
     let mut instructions = program();
-    let program = libc::sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: instructions.len() as u16,
+        filter: instructions.as_mut_ptr(),
+    };
     // SAFETY: `program` and the instructions that it points at outlive the call.
-    match unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) } {
+    match unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            0,
+            &program,
+        )
+    } {
         0 => Ok(()),
         _ => Err(std::io::Error::last_os_error()),
     }

@@ -48,13 +48,19 @@ pub struct Staged {
 impl Staged {
     /// The one that the calling thread has entered.
     pub fn here() -> Result<Self> {
-        Ok(Self { namespace: File::open("/proc/thread-self/ns/mnt")?, run: File::open("/run")? })
+        Ok(Self {
+            namespace: File::open("/proc/thread-self/ns/mnt")?,
+            run: File::open("/run")?,
+        })
     }
 
     /// Moves the calling thread there.
     pub fn join(&self) -> Result<()> {
         unshare(libc::CLONE_FS)?;
-        Ok(move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Mount))?)
+        Ok(move_into_link_name_space(
+            self.namespace.as_fd(),
+            Some(LinkNameSpaceType::Mount),
+        )?)
     }
 }
 
@@ -62,8 +68,17 @@ impl Stage {
     /// Moves the calling thread to a new mount namespace. `fill` gets the future `/run` while the host's still shows.
     pub fn enter(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         unshare(libc::CLONE_FS | libc::CLONE_NEWNS).context("making a mount namespace")?;
-        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-        mount::mount("tmpfs", &self.scratch, "tmpfs", MountFlags::NOSUID, c"mode=755")?;
+        mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )?;
+        mount::mount(
+            "tmpfs",
+            &self.scratch,
+            "tmpfs",
+            MountFlags::NOSUID,
+            c"mode=755",
+        )?;
         if !self.criu_notes.is_empty() {
             fs::write(place(&self.scratch, CRIU_NOTES), &self.criu_notes)?;
         }
@@ -78,7 +93,9 @@ pub fn mount_root(run: &Path, root: &Root) -> Result<()> {
     let links = run.join("layers");
     fs::create_dir(&links)?;
     rustix::process::chdir(&links)?;
-    let names: Vec<_> = (0..root.lower.len()).map(|index| index.to_string()).collect();
+    let names: Vec<_> = (0..root.lower.len())
+        .map(|index| index.to_string())
+        .collect();
     for (directory, name) in root.lower.iter().rev().zip(&names) {
         std::os::unix::fs::symlink(directory, name)?;
     }
@@ -91,8 +108,16 @@ pub fn mount_root(run: &Path, root: &Root) -> Result<()> {
     );
     let target = place(run, ROOT);
     fs::create_dir(&target)?;
-    mount::mount("overlay", &target, "overlay", MountFlags::NODEV, CString::new(options)?.as_c_str())
-        .context("mounting overlayfs; the home must be on ext4, XFS or Btrfs, not on another overlayfs")?;
+    mount::mount(
+        "overlay",
+        &target,
+        "overlay",
+        MountFlags::NODEV,
+        CString::new(options)?.as_c_str(),
+    )
+    .context(
+        "mounting overlayfs; the home must be on ext4, XFS or Btrfs, not on another overlayfs",
+    )?;
     Ok(rustix::process::chdir("/")?)
 }
 
@@ -102,7 +127,13 @@ pub fn place(run: &Path, path: &str) -> PathBuf {
 }
 
 pub fn attach(tree: &impl AsFd, target: &Path) -> rustix::io::Result<()> {
-    mount::move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+    mount::move_mount(
+        tree,
+        "",
+        CWD,
+        target,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+    )
 }
 
 pub fn unshare(flags: libc::c_int) -> std::io::Result<()> {
@@ -121,8 +152,17 @@ pub struct Confinement {
 
 impl Confinement {
     pub fn spawn(&self, command: &Command, stdio: [Option<BorrowedFd<'_>>; 3]) -> Result<i32> {
-        let spawn = Spawn { command, stdio, cgroup: self.cgroup.as_ref(), merge_pages: self.merge_pages };
+        let spawn = Spawn {
+            command,
+            stdio,
+            cgroup: self.cgroup.as_ref(),
+            merge_pages: self.merge_pages,
+        };
         // A restored guest inherits CRIU's cgroup namespace.
-        if self.cgroup.is_some() { spawn.start_in_cgroup_namespace() } else { spawn.start() }
+        if self.cgroup.is_some() {
+            spawn.start_in_cgroup_namespace()
+        } else {
+            spawn.start()
+        }
     }
 }

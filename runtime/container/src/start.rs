@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
-use aenv_backend::{Cgroup, Filesystem, Launch, Limits, Manifest, Memory, PartId, Process, on_own_thread};
+use aenv_backend::{
+    Cgroup, Filesystem, Launch, Limits, Manifest, Memory, PartId, Process, on_own_thread,
+};
 use aenv_model::{NetworkPolicy, NetworkRules};
 use aenv_node_api::SandboxId;
 use anyhow::{Context, Result};
@@ -39,7 +41,11 @@ struct Begun {
     sharer: Sharer,
 }
 
-pub async fn start(shared: &Arc<Shared>, launch: &Launch, memory: Option<&Memory>) -> Result<Container> {
+pub async fn start(
+    shared: &Arc<Shared>,
+    launch: &Launch,
+    memory: Option<&Memory>,
+) -> Result<Container> {
     let start = Start::new(shared, launch).await?;
     let started = start.run(memory).await;
     if started.is_err() {
@@ -52,14 +58,43 @@ pub async fn start(shared: &Arc<Shared>, launch: &Launch, memory: Option<&Memory
 pub async fn test_restore(shared: &Arc<Shared>, like: &Launch, manifest: Manifest) -> Result<()> {
     let sandbox = SandboxId::random();
     let manifest = Arc::new(manifest);
-    let memory = manifest.memory.as_ref().context("the snapshot has no memory")?;
-    let declared = NetworkRules { deny: vec![aenv_model::Rule::everything()], ..NetworkRules::default() };
-    let net = Arc::new(shared.networks.acquire(&sandbox, &NetworkPolicy { declared, ..Default::default() }).await?);
-    let launch = Launch { sandbox, manifest: manifest.clone(), net, ..like.clone() };
+    let memory = manifest
+        .memory
+        .as_ref()
+        .context("the snapshot has no memory")?;
+    let declared = NetworkRules {
+        deny: vec![aenv_model::Rule::everything()],
+        ..NetworkRules::default()
+    };
+    let net = Arc::new(
+        shared
+            .networks
+            .acquire(
+                &sandbox,
+                &NetworkPolicy {
+                    declared,
+                    ..Default::default()
+                },
+            )
+            .await?,
+    );
+    let launch = Launch {
+        sandbox,
+        manifest: manifest.clone(),
+        net,
+        ..like.clone()
+    };
     let tested = async {
         let start = Start::new(shared, &launch).await?;
         // The guest that was captured still has its locks on the files of volumes.
-        let restored = start.restore(memory, Task::TestRestore { locks: like.mounts.is_empty() }).await;
+        let restored = start
+            .restore(
+                memory,
+                Task::TestRestore {
+                    locks: like.mounts.is_empty(),
+                },
+            )
+            .await;
         restored.and(start.destroy().await)
     };
     let tested = tested.await;
@@ -73,19 +108,44 @@ impl<'a> Start<'a> {
         let mib = launch.machine.disk_mib;
         sealed.extend(launch.manifest.own.clone().filter(|own| own.mib != mib));
         let own = launch.manifest.own.clone().filter(|own| own.mib == mib);
-        let own = own.unwrap_or(Filesystem { layers: Vec::new(), mib });
-        let disk = shared.room.protect(shared.spares.take(&own).await.context("making the sandbox's disk")?);
-        Ok(Self { shared, launch, sealed, own, disk, first: OnceLock::new() })
+        let own = own.unwrap_or(Filesystem {
+            layers: Vec::new(),
+            mib,
+        });
+        let disk = shared.room.protect(
+            shared
+                .spares
+                .take(&own)
+                .await
+                .context("making the sandbox's disk")?,
+        );
+        Ok(Self {
+            shared,
+            launch,
+            sealed,
+            own,
+            disk,
+            first: OnceLock::new(),
+        })
     }
 
     async fn run(&self, memory: Option<&Memory>) -> Result<Container> {
-        let Begun { envd, volumes, images, sharer } = match memory {
+        let Begun {
+            envd,
+            volumes,
+            images,
+            sharer,
+        } = match memory {
             Some(memory) if record::read::<Detail>(&memory.detail)?.criu.is_some() => {
                 self.restore(memory, Task::Restore).await?
             }
             idle => self.boot(idle).await?,
         };
-        let process = self.first.get().context("CRIU did not say which process it restored")?.clone();
+        let process = self
+            .first
+            .get()
+            .context("CRIU did not say which process it restored")?
+            .clone();
         let record = Record {
             version: FORMAT,
             process: process.id().clone(),
@@ -98,7 +158,14 @@ impl<'a> Start<'a> {
             envd,
             volumes,
         };
-        let mut container = Container::new(self.shared, self.launch, process, self.disk.clone(), record, sharer)?;
+        let mut container = Container::new(
+            self.shared,
+            self.launch,
+            process,
+            self.disk.clone(),
+            record,
+            sharer,
+        )?;
         container.mount_volumes(self.launch.mounts.clone()).await?;
         Ok(container)
     }
@@ -122,21 +189,30 @@ impl<'a> Start<'a> {
             memory_bytes: machine.memory_mib << 20,
             processes: (machine.memory_mib * PROCESSES_PER_MIB).min(self.shared.most_processes),
         };
-        let cgroup = self.shared.cgroups.create(self.launch.sandbox.as_str(), limits)?;
+        let cgroup = self
+            .shared
+            .cgroups
+            .create(self.launch.sandbox.as_str(), limits)?;
         self.shared.sizes.prepare(&cgroup, machine.cpus).await?;
         Ok(cgroup)
     }
 
     async fn root(&self) -> Result<Root> {
         let Shared { lowers, stage, .. } = &**self.shared;
-        let lower = lowers.mount(&self.launch.manifest, &self.sealed, &stage.parts).await?;
+        let lower = lowers
+            .mount(&self.launch.manifest, &self.sealed, &stage.parts)
+            .await?;
         if let (true, Some(top)) = (self.own.layers.is_empty(), lower.last()) {
             // overlayfs takes the owner and mode of `/` from the upper.
             let top = top.clone();
             let tree = self.disk.tree();
-            tokio::task::spawn_blocking(move || files::copy_status(&fs::metadata(top)?, &tree)).await??;
+            tokio::task::spawn_blocking(move || files::copy_status(&fs::metadata(top)?, &tree))
+                .await??;
         }
-        Ok(Root { lower, upper: self.disk.as_fd().try_clone_to_owned()? })
+        Ok(Root {
+            lower,
+            upper: self.disk.as_fd().try_clone_to_owned()?,
+        })
     }
 
     async fn boot(&self, idle: Option<&Memory>) -> Result<Begun> {
@@ -144,19 +220,34 @@ impl<'a> Start<'a> {
         let shared = self.shared.clone();
         let root = self.root().await?;
         let memory_mib = self.launch.machine.memory_mib;
-        let confinement = Confinement { cgroup: Some(self.create_cgroup().await?), merge_pages: shared.merge_pages };
+        let confinement = Confinement {
+            cgroup: Some(self.create_cgroup().await?),
+            merge_pages: shared.merge_pages,
+        };
         let (born, guest) = tokio::sync::oneshot::channel();
         let booted = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;
                 shared.sizes.stage(run)?;
-                dev::stage(run, &shared.layout.envd(&shared.envd), memory_mib, saved_dev.as_deref())
+                dev::stage(
+                    run,
+                    &shared.layout.envd(&shared.envd),
+                    memory_mib,
+                    saved_dev.as_deref(),
+                )
             })?;
-            init::boot(&shared.helper, &confinement, |process| drop(born.send(process)))
+            init::boot(&shared.helper, &confinement, |process| {
+                drop(born.send(process))
+            })
         });
         let (booted, connected) = tokio::join!(booted, async { self.connect(guest.await?).await });
         booted.and(connected)?;
-        Ok(Begun { envd: self.shared.envd.clone(), volumes: Vec::new(), images: Vec::new(), sharer: Sharer::default() })
+        Ok(Begun {
+            envd: self.shared.envd.clone(),
+            volumes: Vec::new(),
+            images: Vec::new(),
+            sharer: Sharer::default(),
+        })
     }
 
     async fn restore(&self, memory: &Memory, task: Task) -> Result<Begun> {
@@ -167,8 +258,19 @@ impl<'a> Start<'a> {
         // CRIU needs every mount that the snapshot had. One that this guest is not to have is an empty stand-in.
         let mut trees: Vec<Option<OwnedFd>> = Vec::new();
         for volume in &mut detail.volumes {
-            volume.source = self.launch.mounts.iter().find(|mount| mount.path == volume.path).cloned();
-            trees.push(volume.source.as_ref().map(|mount| shared.idmap.bind(&mount.directory)).transpose()?);
+            volume.source = self
+                .launch
+                .mounts
+                .iter()
+                .find(|mount| mount.path == volume.path)
+                .cloned();
+            trees.push(
+                volume
+                    .source
+                    .as_ref()
+                    .map(|mount| shared.idmap.bind(&mount.directory))
+                    .transpose()?,
+            );
         }
         let staged = |index| format!("/run/volume{index}");
         let cgroup = self.create_cgroup().await?;
@@ -189,32 +291,70 @@ impl<'a> Start<'a> {
                     match tree {
                         Some(tree) => stage::attach(tree, &target)?,
                         // CRIU sets the flags that the volume had, and cannot clear any.
-                        None => rustix::mount::mount("tmpfs", &target, "tmpfs", MountFlags::NODEV, c"size=4k")?,
+                        None => rustix::mount::mount(
+                            "tmpfs",
+                            &target,
+                            "tmpfs",
+                            MountFlags::NODEV,
+                            c"size=4k",
+                        )?,
                     }
                 }
                 dev::stage(run, &envd, memory_mib, Some(&saved_dev))
             })?;
             Staged::here()
         });
-        let (worker, sharer) = self.shared.holders.restorer(memory, stage.await?, &cgroup).await?;
+        let (worker, sharer) = self
+            .shared
+            .holders
+            .restorer(memory, stage.await?, &cgroup)
+            .await?;
         let hook = |hook| async move {
-            let Hook::Namespaces { pid } = hook else { return Ok(()) };
+            let Hook::Namespaces { pid } = hook else {
+                return Ok(());
+            };
             self.connect(Process::open(pid)?).await
         };
-        worker.run(task, &state, &external, hook).await.context("cannot restore the sandbox's processes")?;
-        let images = memory.earlier.iter().chain([&memory.state]).cloned().collect();
-        Ok(Begun { envd: detail.envd, volumes: detail.volumes, images, sharer })
+        worker
+            .run(task, &state, &external, hook)
+            .await
+            .context("cannot restore the sandbox's processes")?;
+        let images = memory
+            .earlier
+            .iter()
+            .chain([&memory.state])
+            .cloned()
+            .collect();
+        Ok(Begun {
+            envd: detail.envd,
+            volumes: detail.volumes,
+            images,
+            sharer,
+        })
     }
 
     async fn connect(&self, first: Process) -> Result<()> {
-        let namespace = File::open(format!("/proc/{}/ns/net", self.first.get_or_init(|| first).id().pid))?;
+        let namespace = File::open(format!(
+            "/proc/{}/ns/net",
+            self.first.get_or_init(|| first).id().pid
+        ))?;
         Ok(self.launch.net.attach_container(namespace.as_fd()).await?)
     }
 }
 
 /// The keys are stored in CRIU's images.
-pub fn external_mounts(dev: &str, envd: &str, volumes: impl Iterator<Item = String>) -> Vec<External> {
-    let fixed = [("dev", dev), ("envd", envd)].map(|(key, path)| External { key: key.into(), path: path.into() });
-    let volumes = volumes.enumerate().map(|(index, path)| External { key: format!("volume{index}"), path });
+pub fn external_mounts(
+    dev: &str,
+    envd: &str,
+    volumes: impl Iterator<Item = String>,
+) -> Vec<External> {
+    let fixed = [("dev", dev), ("envd", envd)].map(|(key, path)| External {
+        key: key.into(),
+        path: path.into(),
+    });
+    let volumes = volumes.enumerate().map(|(index, path)| External {
+        key: format!("volume{index}"),
+        path,
+    });
     fixed.into_iter().chain(volumes).collect()
 }

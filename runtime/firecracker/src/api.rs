@@ -33,22 +33,30 @@ impl Api<'_> {
             "track_dirty_pages": true,
             "resume_vm": true,
         });
-        self.call(Method::PUT, "/snapshot/load", Some(request)).await.map(drop)
+        self.call(Method::PUT, "/snapshot/load", Some(request))
+            .await
+            .map(drop)
     }
 
     pub async fn pause(&self) -> Result<()> {
-        self.call(Method::PATCH, "/vm", Some(json!({"state": "Paused"}))).await.map(drop)
+        self.call(Method::PATCH, "/vm", Some(json!({"state": "Paused"})))
+            .await
+            .map(drop)
     }
 
     pub async fn resume(&self) -> Result<()> {
-        self.call(Method::PATCH, "/vm", Some(json!({"state": "Resumed"}))).await.map(drop)
+        self.call(Method::PATCH, "/vm", Some(json!({"state": "Resumed"})))
+            .await
+            .map(drop)
     }
 
     /// Throttled, the drive takes a request a second. A snapshot would keep that.
     pub async fn throttle_drive(&self, is_throttled: bool) -> Result<()> {
         let limit = json!({"ops": {"size": u8::from(is_throttled), "refill_time": 1000}});
         let request = json!({"drive_id": DRIVE, "rate_limiter": limit});
-        self.call(Method::PATCH, &format!("/drives/{DRIVE}"), Some(request)).await.map(drop)
+        self.call(Method::PATCH, &format!("/drives/{DRIVE}"), Some(request))
+            .await
+            .map(drop)
     }
 
     pub async fn is_paused(&self) -> Result<bool> {
@@ -62,12 +70,17 @@ impl Api<'_> {
             "snapshot_path": file::NEW_STATE,
             "mem_file_path": file::NEW_MEMORY,
         });
-        self.call(Method::PUT, "/snapshot/create", Some(request)).await.map(drop)
+        self.call(Method::PUT, "/snapshot/create", Some(request))
+            .await
+            .map(drop)
     }
 
     async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
         let route = format!("{method} {path}");
-        let answer = timeout(DEADLINE, async { exchange(self.connect().await?, method, path, body).await }).await;
+        let answer = timeout(DEADLINE, async {
+            exchange(self.connect().await?, method, path, body).await
+        })
+        .await;
         match answer.with_context(|| format!("Firecracker did not answer {route}"))? {
             Ok((status, answer)) if status.is_success() => Ok(answer),
             Ok((_, answer)) => Err(refusal(&route, &answer)),
@@ -99,7 +112,12 @@ fn refusal(route: &str, answer: &Value) -> anyhow::Error {
     program_error(format!("Firecracker refused {route}: {shown}"), fault)
 }
 
-async fn exchange(stream: UnixStream, method: Method, path: &str, body: Option<Value>) -> Result<(StatusCode, Value)> {
+async fn exchange(
+    stream: UnixStream,
+    method: Method,
+    path: &str,
+    body: Option<Value>,
+) -> Result<(StatusCode, Value)> {
     let body = body.map(|body| body.to_string()).unwrap_or_default();
     let request = Request::builder().method(method).uri(path).body(body)?;
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
@@ -107,7 +125,9 @@ async fn exchange(stream: UnixStream, method: Method, path: &str, body: Option<V
     let call = async move {
         let response = sender.send_request(request).await?;
         let status = response.status();
-        let body = Limited::new(response.into_body(), MOST_ANSWER_BYTES).collect().await;
+        let body = Limited::new(response.into_body(), MOST_ANSWER_BYTES)
+            .collect()
+            .await;
         let body = body.map_err(anyhow::Error::from_boxed)?.to_bytes();
         Ok((status, serde_json::from_slice(&body).unwrap_or_default()))
     };
@@ -131,30 +151,48 @@ mod tests {
             assert_eq!(String::from_utf8_lossy(&request), expected);
             theirs.write_all(response.as_bytes()).await.unwrap();
         };
-        let call = timeout(START_DEADLINE, exchange(ours, Method::PATCH, "/vm", Some(json!({"state": "Paused"}))));
-        tokio::join!(call, peer).0.expect("the call must end with the answer")
+        let call = timeout(
+            START_DEADLINE,
+            exchange(ours, Method::PATCH, "/vm", Some(json!({"state": "Paused"}))),
+        );
+        tokio::join!(call, peer)
+            .0
+            .expect("the call must end with the answer")
     }
 
     fn refused_with(fault: &str) -> String {
         let body = json!({"fault_message": fault}).to_string();
-        format!("HTTP/1.1 400 \r\nConnection: keep-alive\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+        format!(
+            "HTTP/1.1 400 \r\nConnection: keep-alive\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
     }
 
     #[tokio::test]
     async fn an_answer_may_have_no_body_but_not_a_huge_one() {
         let answer = pause_answered_with("HTTP/1.1 204 \r\nConnection: keep-alive\r\n\r\n").await;
         assert_eq!(answer.unwrap(), (StatusCode::NO_CONTENT, Value::Null));
-        assert!(pause_answered_with(&refused_with(&"x".repeat(MOST_ANSWER_BYTES))).await.is_err());
+        assert!(
+            pause_answered_with(&refused_with(&"x".repeat(MOST_ANSWER_BYTES)))
+                .await
+                .is_err()
+        );
     }
 
     #[tokio::test]
     async fn only_a_refusal_for_lack_of_room_is_a_full_disk() {
         let no_room = "Cannot write memory file: No space left on device (os error 28)";
-        for (fault, kind) in [(no_room, Some(io::ErrorKind::StorageFull)), ("The microVM is not running", None)] {
+        for (fault, kind) in [
+            (no_room, Some(io::ErrorKind::StorageFull)),
+            ("The microVM is not running", None),
+        ] {
             let (status, answer) = pause_answered_with(&refused_with(fault)).await.unwrap();
             assert_eq!(status, StatusCode::BAD_REQUEST);
             let error = refusal("PATCH /vm", &answer);
-            assert_eq!(error.to_string(), format!("Firecracker refused PATCH /vm: {fault}"));
+            assert_eq!(
+                error.to_string(),
+                format!("Firecracker refused PATCH /vm: {fault}")
+            );
             assert_eq!(error.downcast_ref().map(io::Error::kind), kind);
         }
     }

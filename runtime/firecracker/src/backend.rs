@@ -65,7 +65,17 @@ pub struct Shared {
 
 impl MicroVms {
     pub async fn open(config: Config) -> Result<Self> {
-        let Config { directory, store, parts, cgroups, block, networks, programs, kernel, envd } = config;
+        let Config {
+            directory,
+            store,
+            parts,
+            cgroups,
+            block,
+            networks,
+            programs,
+            kernel,
+            envd,
+        } = config;
         let mount_point = directory.join("jail");
         let initramfs = directory.join("initramfs");
         fs::create_dir_all(&mount_point).with_context(|| mount_point.display().to_string())?;
@@ -79,7 +89,11 @@ impl MicroVms {
         let installed = InstalledPrograms::open(directory.join("programs"))?;
         let cpu = cpu::model()?;
         // Firecracker is not part of it: a snapshot keeps its own.
-        let runtime = format!("firecracker on {cpu}, kernel {}, initramfs {}", kernel.id(), crate::digest(&archive));
+        let runtime = format!(
+            "firecracker on {cpu}, kernel {}, initramfs {}",
+            kernel.id(),
+            crate::digest(&archive)
+        );
         let mut tasks = JoinSet::new();
         tasks.spawn(keep_block_server(block.clone()));
         Ok(Self(Arc::new(Shared {
@@ -88,7 +102,9 @@ impl MicroVms {
             copies: Copies::open(directory.join("copies"))?,
             paused: Paused::default(),
             volumes: VolumeServer::start(&directory.join("nfs-key"), &networks).await?,
-            snapshot_turns: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
+            snapshot_turns: Semaphore::new(
+                std::thread::available_parallelism().map_or(1, usize::from),
+            ),
             store,
             parts,
             cgroups,
@@ -135,11 +151,18 @@ impl Backend for MicroVms {
     }
 
     async fn adopt(&self, launch: Launch, record: serde_json::Value) -> Result<Box<dyn Instance>> {
-        Ok(Box::new(MicroVm::adopt(self.0.clone(), &launch, &record).await?))
+        Ok(Box::new(
+            MicroVm::adopt(self.0.clone(), &launch, &record).await?,
+        ))
     }
 
     async fn sweep(&self, keep: &HashSet<SandboxId>) -> Result<()> {
-        let Shared { cgroups, block, installed, .. } = &*self.0;
+        let Shared {
+            cgroups,
+            block,
+            installed,
+            ..
+        } = &*self.0;
         for name in cgroups.list() {
             if !name.parse().is_ok_and(|id| keep.contains(&id)) {
                 cgroups.get(&name).destroy().await?;
@@ -159,7 +182,9 @@ impl Backend for MicroVms {
         let block = &self.0.block;
         let detach = async {
             for spec in block.list().await?.into_iter().map(|disk| disk.spec) {
-                if spec.kind == DiskKind::Memory && spec.layers.iter().any(|layer| layers.contains(layer)) {
+                if spec.kind == DiskKind::Memory
+                    && spec.layers.iter().any(|layer| layers.contains(layer))
+                {
                     block.detach(&spec.name).await?;
                 }
             }

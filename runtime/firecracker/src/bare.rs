@@ -37,11 +37,19 @@ pub struct BareGuest {
 impl BareFirecracker {
     /// `block` and `parts` are those of a running server.
     pub async fn new(block: BlockClient, parts: &Parts, manifest: &Manifest) -> Result<Self> {
-        let memory = manifest.memory.as_ref().context("the snapshot has no memory")?;
+        let memory = manifest
+            .memory
+            .as_ref()
+            .context("the snapshot has no memory")?;
         let size = stored::read::<Detail>(&memory.detail)?.platform.drive_bytes;
         let kind = DiskKind::Drive { quota: None };
         Ok(Self {
-            disk: DiskSpec { name: String::new(), layers: manifest.disk.clone(), size, kind },
+            disk: DiskSpec {
+                name: String::new(),
+                layers: manifest.disk.clone(),
+                size,
+                kind,
+            },
             memory: block.attach(start::memory_file(memory)?).await?.path,
             snapshot: parts.path(&memory.state),
             block,
@@ -51,12 +59,28 @@ impl BareFirecracker {
     pub async fn restore(&self) -> Result<BareGuest> {
         let folder = tempfile::tempdir()?;
         let drive = start::new_drive_name(&SandboxId::random());
-        let attached = self.block.attach(DiskSpec { name: drive.clone(), ..self.disk.clone() }).await?;
+        let attached = self
+            .block
+            .attach(DiskSpec {
+                name: drive.clone(),
+                ..self.disk.clone()
+            })
+            .await?;
         symlink(attached.path, folder.path().join(file::DRIVE))?;
         symlink(&self.memory, folder.path().join(file::MEMORY))?;
-        symlink(self.snapshot.join(file::STATE), folder.path().join(file::STATE))?;
-        let jail = Arc::new(Jail::unconfined(&self.snapshot.join(programs::FIRECRACKER), folder.path()).await?);
-        let guest = BareGuest { jail, block: self.block.clone(), drive, _folder: folder };
+        symlink(
+            self.snapshot.join(file::STATE),
+            folder.path().join(file::STATE),
+        )?;
+        let jail = Arc::new(
+            Jail::unconfined(&self.snapshot.join(programs::FIRECRACKER), folder.path()).await?,
+        );
+        let guest = BareGuest {
+            jail,
+            block: self.block.clone(),
+            drive,
+            _folder: folder,
+        };
         // As root, Firecracker makes the tap itself.
         Api(&guest.jail).load("tap0").await.map(|()| guest)
     }
@@ -76,6 +100,7 @@ impl BareGuest {
 impl Drop for BareGuest {
     /// Nothing else knows of a bare guest, so an interrupted benchmark must not leave it running.
     fn drop(&mut self) {
-        let _ = rustix::process::pidfd_send_signal(&self.jail.process, rustix::process::Signal::KILL);
+        let _ =
+            rustix::process::pidfd_send_signal(&self.jail.process, rustix::process::Signal::KILL);
     }
 }

@@ -35,12 +35,27 @@ impl MicroVm {
             }
             None
         };
-        let disk = layers::for_snapshot(&self.shared.store, &self.record.disk, &mut self.record.merged).await;
-        Ok(Manifest { backend: Some(BackendKind::Firecracker), disk, memory, ..Manifest::default() })
+        let disk = layers::for_snapshot(
+            &self.shared.store,
+            &self.record.disk,
+            &mut self.record.merged,
+        )
+        .await;
+        Ok(Manifest {
+            backend: Some(BackendKind::Firecracker),
+            disk,
+            memory,
+            ..Manifest::default()
+        })
     }
 
     async fn seal(&mut self) -> Result<()> {
-        self.record.disk = self.shared.block.seal(&self.record.drive).await.context(SAVING_DISK)?;
+        self.record.disk = self
+            .shared
+            .block
+            .seal(&self.record.drive)
+            .await
+            .context(SAVING_DISK)?;
         Ok(())
     }
 
@@ -59,11 +74,14 @@ impl MicroVm {
     /// Firecracker forgets which pages were dirty as it writes them. If it wrote a Diff that never reached the record,
     /// through a failure or the server's death, then this mark is there already and only a Full snapshot is right.
     fn mark_snapshot(&self) -> io::Result<bool> {
-        self.jail.mark(&format!("snapshot-{}", self.record.snapshots))
+        self.jail
+            .mark(&format!("snapshot-{}", self.record.snapshots))
     }
 
     fn discard_snapshot(&self) {
-        [file::NEW_MEMORY, file::NEW_STATE].iter().for_each(|name| self.jail.remove(name));
+        [file::NEW_MEMORY, file::NEW_STATE]
+            .iter()
+            .for_each(|name| self.jail.remove(name));
     }
 
     /// After a resume, Firecracker 1.16.1 holds the vsock back until the guest has answered a reset that only a snapshot
@@ -96,7 +114,10 @@ impl MicroVm {
         let devices = jail.take(file::NEW_STATE, OVERHEAD_BYTES)?;
         self.seal().await?;
         let working_set = if stop {
-            self.working_set(&pages).await.inspect_err(warn_of_slow_resume).ok()
+            self.working_set(&pages)
+                .await
+                .inspect_err(warn_of_slow_resume)
+                .ok()
         } else {
             api.resume().await?;
             None
@@ -105,7 +126,11 @@ impl MicroVm {
         let (state, folder) = shared.parts.create()?;
         let store = shared.store.clone();
         let programs = self.programs.clone();
-        let mut stack = if is_diff { self.record.memory.clone() } else { Vec::new() };
+        let mut stack = if is_diff {
+            self.record.memory.clone()
+        } else {
+            Vec::new()
+        };
         let stored = blocking(move || {
             save_state(devices, &folder).context("storing the sandbox's devices")?;
             programs.link_into(&folder)?;
@@ -116,13 +141,28 @@ impl MicroVm {
                 Some(shorter) => store.remove(&top).map_err(Into::into).and(shorter),
             }
         });
-        self.record.memory = stored.await.inspect_err(|_| _ = shared.parts.remove(&state))?;
+        self.record.memory = stored
+            .await
+            .inspect_err(|_| _ = shared.parts.remove(&state))?;
         self.record.snapshots += 1;
-        let detail = serde_json::json!(Detail { version: FORMAT, platform: self.record.platform.clone() });
+        let detail = serde_json::json!(Detail {
+            version: FORMAT,
+            platform: self.record.platform.clone()
+        });
         let layers = self.record.memory.clone();
-        let memory = Memory { machine: self.machine, layers, state, earlier: Vec::new(), platform: None, detail };
+        let memory = Memory {
+            machine: self.machine,
+            layers,
+            state,
+            earlier: Vec::new(),
+            platform: None,
+            detail,
+        };
         if let Some(set) = working_set {
-            let _ = shared.prepare_resume(&memory, &self.programs, set).await.inspect_err(warn_of_slow_resume);
+            let _ = shared
+                .prepare_resume(&memory, &self.programs, set)
+                .await
+                .inspect_err(warn_of_slow_resume);
         }
         Ok(memory)
     }
@@ -132,7 +172,13 @@ impl MicroVm {
         let jail = self.jail.clone();
         let pages = pages.try_clone()?;
         let size = machine::memory_bytes(self.machine);
-        blocking(move || Ok(WorkingSet::of(&jail.open(file::MEMORY).unwrap_or(pages), size)?)).await
+        blocking(move || {
+            Ok(WorkingSet::of(
+                &jail.open(file::MEMORY).unwrap_or(pages),
+                size,
+            )?)
+        })
+        .await
     }
 }
 

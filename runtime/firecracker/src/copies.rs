@@ -22,7 +22,10 @@ impl Copies {
     pub fn open(directory: PathBuf) -> Result<Self> {
         let _ = fs::remove_dir_all(&directory);
         fs::create_dir_all(&directory).with_context(|| directory.display().to_string())?;
-        Ok(Self { directory, copying: Mutex::default() })
+        Ok(Self {
+            directory,
+            copying: Mutex::default(),
+        })
     }
 
     /// It blocks.
@@ -31,7 +34,8 @@ impl Copies {
         let _copying = self.copying.lock();
         if !copy.exists() {
             let copied = fs::copy(firecracker, &copy);
-            let shown = copied.and_then(|_| fs::set_permissions(&copy, fs::Permissions::from_mode(0o555)));
+            let shown =
+                copied.and_then(|_| fs::set_permissions(&copy, fs::Permissions::from_mode(0o555)));
             shown.inspect_err(|_| self.remove(memory))?;
         }
         Ok(copy)
@@ -57,7 +61,12 @@ pub fn launcher(path: &str) -> Vec<u8> {
     ];
     let body = [&CODE.concat(), path.as_bytes(), &[0]].concat();
     let size = HEADERS_BYTES + body.len() as u64;
-    let wide = |numbers: &[u64]| numbers.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<_>>();
+    let wide = |numbers: &[u64]| {
+        numbers
+            .iter()
+            .flat_map(|number| number.to_le_bytes())
+            .collect::<Vec<_>>()
+    };
     [
         // A 64-bit executable for x86-64, its entry, and where its one segment is described.
         &b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0"[..],
@@ -85,8 +94,18 @@ mod tests {
             let draft = folder.path().join("draft");
             let program = folder.path().join("launcher");
             fs::write(&draft, launcher(path)).unwrap();
-            assert!(Command::new("install").args([&draft, &program]).status().unwrap().success());
-            Command::new(program).args(["-c", "echo $0 $GIVEN", "word"]).env("GIVEN", "value").output().unwrap()
+            assert!(
+                Command::new("install")
+                    .args([&draft, &program])
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            Command::new(program)
+                .args(["-c", "echo $0 $GIVEN", "word"])
+                .env("GIVEN", "value")
+                .output()
+                .unwrap()
         };
         assert_eq!(run("/bin/sh").stdout, b"word value\n");
         assert_eq!(run("/absent").status.code(), Some(127));

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 /// Whether the processor offers virtualisation, or else why not. An open `/dev/kvm` proves nothing.
 pub fn check_cpu() -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "aenv runs microVMs only on x86-64");
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "aenv runs microVMs only on x86-64"
+    );
     check_cpuinfo(&cpuinfo()?, has_pvm())
 }
 
@@ -26,11 +29,14 @@ fn cpuinfo() -> Result<String> {
 
 fn field<'a>(cpuinfo: &'a str, name: &str) -> &'a str {
     let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
+    fields
+        .find(|(key, _)| key.trim() == name)
+        .map_or("", |(_, value)| value.trim())
 }
 
 fn model_in(cpuinfo: &str) -> String {
-    let [vendor, family, model] = ["vendor_id", "cpu family", "model"].map(|name| field(cpuinfo, name));
+    let [vendor, family, model] =
+        ["vendor_id", "cpu family", "model"].map(|name| field(cpuinfo, name));
     format!("{vendor} family {family} model {model}")
 }
 
@@ -43,7 +49,9 @@ fn check_cpuinfo(cpuinfo: &str, has_pvm: bool) -> Result<()> {
             "this host's /dev/kvm is PVM, which cannot run a stock guest: set `kernel` and `firecracker` to PVM builds"
         )
     } else if has("hypervisor") {
-        bail!("this virtual machine's processor offers no virtualisation; turn on nested virtualisation for it")
+        bail!(
+            "this virtual machine's processor offers no virtualisation; turn on nested virtualisation for it"
+        )
     } else {
         bail!("the processor offers no virtualisation; turn on VT-x or AMD-V in the firmware")
     }
@@ -55,18 +63,28 @@ mod tests {
 
     #[test]
     fn each_kind_of_host_is_told_what_it_lacks() {
-        let verdict = |flags: &str, pvm| check_cpuinfo(&format!("vmx flags\t: x\nflags\t\t: {flags}\n"), pvm);
+        let verdict =
+            |flags: &str, pvm| check_cpuinfo(&format!("vmx flags\t: x\nflags\t\t: {flags}\n"), pvm);
         assert!(verdict("fpu vmx", false).is_ok() && verdict("svm hypervisor", true).is_ok());
-        for (flags, pvm, advice) in
-            [("hypervisor", true, "PVM"), ("hypervisor svm_lock", false, "nested"), ("fpu", false, "firmware")]
-        {
-            assert!(verdict(flags, pvm).unwrap_err().to_string().contains(advice), "{flags}");
+        for (flags, pvm, advice) in [
+            ("hypervisor", true, "PVM"),
+            ("hypervisor svm_lock", false, "nested"),
+            ("fpu", false, "firmware"),
+        ] {
+            assert!(
+                verdict(flags, pvm)
+                    .unwrap_err()
+                    .to_string()
+                    .contains(advice),
+                "{flags}"
+            );
         }
     }
 
     #[test]
     fn a_model_is_its_numbers_and_not_its_name() {
-        let cpuinfo = "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel name\t: EPYC\nmodel\t\t: 17\n";
+        let cpuinfo =
+            "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel name\t: EPYC\nmodel\t\t: 17\n";
         assert_eq!(model_in(cpuinfo), "AuthenticAMD family 25 model 17");
     }
 }

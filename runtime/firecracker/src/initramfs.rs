@@ -18,17 +18,28 @@ pub fn build(kernel: &Kernel, envd: &[u8]) -> Result<Vec<u8>> {
     archive.add("dev/console", CHARACTER_DEVICE, &[]);
     archive.add("init", PROGRAM, envd);
     let modules = Kernel::modules_of(&kernel.path);
-    for (name, folder) in [("modules", modules.clone()), ("modules/nfs", modules.join("nfs"))] {
+    for (name, folder) in [
+        ("modules", modules.clone()),
+        ("modules/nfs", modules.join("nfs")),
+    ] {
         archive.add(name, DIRECTORY, &[]);
         let mut files = match fs::read_dir(&folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            listed => listed.and_then(|all| all.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()),
+            listed => listed.and_then(|all| {
+                all.map(|entry| Ok(entry?.file_name()))
+                    .collect::<io::Result<Vec<_>>>()
+            }),
         }
         .with_context(|| format!("cannot list {}", folder.display()))?;
         files.sort();
-        for file in files.iter().filter_map(|file| file.to_str()).filter(|file| file.ends_with(".ko")) {
+        for file in files
+            .iter()
+            .filter_map(|file| file.to_str())
+            .filter(|file| file.ends_with(".ko"))
+        {
             let path = folder.join(file);
-            let module = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            let module =
+                fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
             archive.add(&format!("{name}/{file}"), PROGRAM, &module);
         }
     }
@@ -46,9 +57,30 @@ struct Archive {
 impl Archive {
     fn add(&mut self, name: &str, mode: u32, data: &[u8]) {
         self.entries += 1;
-        let (major, minor) = if mode == CHARACTER_DEVICE { CONSOLE } else { (0, 0) };
-        let fields = [self.entries, mode, 0, 0, 1, 0, data.len() as u32, 0, 0, major, minor, name.len() as u32 + 1, 0];
-        let header = format!("070701{}{name}\0", fields.map(|field| format!("{field:08x}")).concat());
+        let (major, minor) = if mode == CHARACTER_DEVICE {
+            CONSOLE
+        } else {
+            (0, 0)
+        };
+        let fields = [
+            self.entries,
+            mode,
+            0,
+            0,
+            1,
+            0,
+            data.len() as u32,
+            0,
+            0,
+            major,
+            minor,
+            name.len() as u32 + 1,
+            0,
+        ];
+        let header = format!(
+            "070701{}{name}\0",
+            fields.map(|field| format!("{field:08x}")).concat()
+        );
         for piece in [header.as_bytes(), data] {
             self.bytes.extend_from_slice(piece);
             self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);

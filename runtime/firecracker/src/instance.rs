@@ -59,15 +59,30 @@ impl MicroVm {
         })
     }
 
-    pub async fn adopt(shared: Arc<Shared>, launch: &Launch, record: &serde_json::Value) -> Result<Self> {
+    pub async fn adopt(
+        shared: Arc<Shared>,
+        launch: &Launch,
+        record: &serde_json::Value,
+    ) -> Result<Self> {
         let mut record: Record = stored::read(record)?;
         let jail = Arc::new(Jail::find(&record.process)?);
         // The drive may have been sealed since the record was saved.
-        record.disk = shared.block.get(&record.drive).await.context("its disk is gone")?.spec.layers;
-        let programs =
-            shared.installed.get(&record.platform.firecracker, &record.platform.firecracker_version, None)?;
+        record.disk = shared
+            .block
+            .get(&record.drive)
+            .await
+            .context("its disk is gone")?
+            .spec
+            .layers;
+        let programs = shared.installed.get(
+            &record.platform.firecracker,
+            &record.platform.firecracker_version,
+            None,
+        )?;
         let vm = Self::new(shared, launch, jail, programs, record)?;
-        vm.undo_capture().await.inspect_err(|_| vm.shared.volumes.revoke(&vm.sandbox))?;
+        vm.undo_capture()
+            .await
+            .inspect_err(|_| vm.shared.volumes.revoke(&vm.sandbox))?;
         Ok(vm)
     }
 
@@ -87,7 +102,12 @@ impl MicroVm {
 
 impl Shared {
     /// Ends a guest however far it had got. One failure stops no other step.
-    pub async fn destroy(&self, sandbox: &SandboxId, jail: Option<&Jail>, drive: &str) -> Result<()> {
+    pub async fn destroy(
+        &self,
+        sandbox: &SandboxId,
+        jail: Option<&Jail>,
+        drive: &str,
+    ) -> Result<()> {
         self.volumes.revoke(sandbox);
         let cgroup = self.cgroups.get(sandbox.as_str());
         let kill = async || match jail {
@@ -111,7 +131,10 @@ impl Instance for MicroVm {
 
     fn wake(&self) -> Wake {
         Wake {
-            clock_nanos: SystemTime::UNIX_EPOCH.elapsed().ok().and_then(|now| now.as_nanos().try_into().ok()),
+            clock_nanos: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .ok()
+                .and_then(|now| now.as_nanos().try_into().ok()),
             interface: Some(self.interface.clone()),
             nfs_mounts: self.mounts.clone(),
             ..Wake::default()
@@ -123,9 +146,19 @@ impl Instance for MicroVm {
     }
 
     fn holds(&self) -> Holds {
-        let Record { disk, merged, memory, .. } = &self.record;
+        let Record {
+            disk,
+            merged,
+            memory,
+            ..
+        } = &self.record;
         let mut holds = self.origin.holds();
-        holds.layers.extend(disk.iter().chain(memory).chain(merged.iter().flat_map(|merged| &merged.layers)).cloned());
+        holds.layers.extend(
+            disk.iter()
+                .chain(memory)
+                .chain(merged.iter().flat_map(|merged| &merged.layers))
+                .cloned(),
+        );
         holds.layers.sort();
         holds.layers.dedup();
         holds
@@ -136,7 +169,11 @@ impl Instance for MicroVm {
         let cgroup = self.cgroup.clone();
         Box::pin(async move {
             let cause = jail.ended().await;
-            if cgroup.usage().oom_kills > 0 { "the host ran out of memory for it".into() } else { cause }
+            if cgroup.usage().oom_kills > 0 {
+                "the host ran out of memory for it".into()
+            } else {
+                cause
+            }
         })
     }
 
@@ -162,6 +199,8 @@ impl Instance for MicroVm {
     }
 
     async fn kill(self: Box<Self>) -> Result<()> {
-        self.shared.destroy(&self.sandbox, Some(&self.jail), &self.record.drive).await
+        self.shared
+            .destroy(&self.sandbox, Some(&self.jail), &self.record.drive)
+            .await
     }
 }

@@ -12,7 +12,9 @@ use std::sync::Arc;
 use aenv_backend::{Cgroup, Process, ProcessId, Spawn, on_own_thread};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, mknodat, openat};
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind, mount_change, mount_remount};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, mount, mount_bind, mount_change, mount_remount,
+};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio::net::UnixStream;
 
@@ -76,8 +78,14 @@ pub struct Jail {
 impl Jail {
     /// Firecracker boots at once if the plan has a [`file::CONFIG`], and otherwise waits for its API to be called.
     pub async fn start(plan: Plan) -> Result<Self> {
-        let (pid, root, console) = on_own_thread(|| plan.spawn()).await.context("cannot start Firecracker's jailer")?;
-        Ok(Self { process: Process::open(pid)?, root, console })
+        let (pid, root, console) = on_own_thread(|| plan.spawn())
+            .await
+            .context("cannot start Firecracker's jailer")?;
+        Ok(Self {
+            process: Process::open(pid)?,
+            root,
+            console,
+        })
     }
 
     /// No jail at all, but a folder with the same names in it, and an empty network namespace.
@@ -85,22 +93,36 @@ impl Jail {
         let root = open_directory(folder)?;
         let [console, output, errors] = make_console(&root)?;
         let mut command = Command::new(firecracker);
-        command.current_dir(folder).args(ARGUMENTS).stdin(Stdio::null()).stdout(output).stderr(errors);
+        command
+            .current_dir(folder)
+            .args(ARGUMENTS)
+            .stdin(Stdio::null())
+            .stdout(output)
+            .stderr(errors);
         let child = on_own_thread(move || {
             // SAFETY: the table of descriptors stays shared.
             unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
             Ok(command.spawn()?)
         })
         .await?;
-        Ok(Self { process: Process::open(child.id().try_into()?)?, root, console })
+        Ok(Self {
+            process: Process::open(child.id().try_into()?)?,
+            root,
+            console,
+        })
     }
 
     pub fn find(id: &ProcessId) -> Result<Self> {
-        let root = open_directory(format!("/proc/{}/root", id.pid).as_ref()).context("Firecracker has ended")?;
+        let root = open_directory(format!("/proc/{}/root", id.pid).as_ref())
+            .context("Firecracker has ended")?;
         // Only now is it certain whose root that is.
         let process = Process::find(id)?;
         let console = open_pipe(&root).context("opening the console")?;
-        Ok(Self { process, root, console })
+        Ok(Self {
+            process,
+            root,
+            console,
+        })
     }
 
     pub fn has_ended(&self) -> bool {
@@ -134,7 +156,10 @@ impl Jail {
         let file = self.open(name);
         self.remove(name);
         let file = file.with_context(|| format!("opening Firecracker's {name}"))?;
-        ensure!(file.metadata()?.len() <= most_bytes, "Firecracker's {name} is too large");
+        ensure!(
+            file.metadata()?.len() <= most_bytes,
+            "Firecracker's {name} is too large"
+        );
         Ok(file)
     }
 
@@ -154,34 +179,62 @@ impl Jail {
 impl Plan {
     fn spawn(self) -> Result<(i32, OwnedFd, File)> {
         // SAFETY: the table of descriptors stays shared.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWPID) }.context("making namespaces")?;
-        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWPID) }
+            .context("making namespaces")?;
+        mount_change(
+            "/",
+            MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
+        )?;
         // Only a tmpfs is sure to tell a Diff's holes from its zeroes, page by page. It also makes syncing free.
-        let options = CString::new(format!("mode=0700,huge=never,size={}", self.room_bytes + OVERHEAD_BYTES))?;
-        mount("aenv-jail", &self.mount_point, "tmpfs", MountFlags::NOSUID, options.as_c_str())
-            .with_context(|| format!("mounting a tmpfs at {}", self.mount_point.display()))?;
+        let options = CString::new(format!(
+            "mode=0700,huge=never,size={}",
+            self.room_bytes + OVERHEAD_BYTES
+        ))?;
+        mount(
+            "aenv-jail",
+            &self.mount_point,
+            "tmpfs",
+            MountFlags::NOSUID,
+            options.as_c_str(),
+        )
+        .with_context(|| format!("mounting a tmpfs at {}", self.mount_point.display()))?;
 
         let mut program = self.programs.firecracker.clone();
-        let path = self.mount_point.join(program.file_name().unwrap_or_default()).join(&self.id).join("root");
+        let path = self
+            .mount_point
+            .join(program.file_name().unwrap_or_default())
+            .join(&self.id)
+            .join("root");
         fs::create_dir_all(&path)?;
         if self.has(file::SHARED_PROGRAM) {
             program = path.with_file_name(program.file_name().unwrap_or_default());
-            fs::write(&program, copies::launcher(&format!("/{}", file::SHARED_PROGRAM)))?;
+            fs::write(
+                &program,
+                copies::launcher(&format!("/{}", file::SHARED_PROGRAM)),
+            )?;
             fs::set_permissions(&program, fs::Permissions::from_mode(0o755))?;
             make_folders_for(&path.join(file::SHARED_PROGRAM), &path)?;
         }
         for (name, content) in &self.files {
-            content.place(&path.join(name), self.user).with_context(|| format!("putting {name} in the jail"))?;
+            content
+                .place(&path.join(name), self.user)
+                .with_context(|| format!("putting {name} in the jail"))?;
         }
         for library in &self.programs.libraries {
             let target = path.join(library.strip_prefix("/")?);
             make_folders_for(&target, &path)?;
-            bind(library, &target, MountFlags::RDONLY).with_context(|| library.display().to_string())?;
+            bind(library, &target, MountFlags::RDONLY)
+                .with_context(|| library.display().to_string())?;
         }
         let root = open_directory(&path)?;
         let [console, output, errors] = make_console(&root)?;
         let stdio = [None, Some(output.as_fd()), Some(errors.as_fd())];
-        let spawn = Spawn { command: &self.command(&program), stdio, cgroup: self.cgroup.as_ref(), merge_pages: false };
+        let spawn = Spawn {
+            command: &self.command(&program),
+            stdio,
+            cgroup: self.cgroup.as_ref(),
+            merge_pages: false,
+        };
         Ok((spawn.start()?, root, console))
     }
 
@@ -194,7 +247,11 @@ impl Plan {
         let user = self.user.to_string();
         let mut command = Command::new(&self.programs.jailer);
         command.args(["--id", &self.id, "--uid", &user, "--gid", &user]);
-        command.arg("--exec-file").arg(program).arg("--chroot-base-dir").arg(&self.mount_point);
+        command
+            .arg("--exec-file")
+            .arg(program)
+            .arg("--chroot-base-dir")
+            .arg(&self.mount_point);
         if let Some(netns) = &self.netns {
             command.arg("--netns").arg(netns);
         }
@@ -210,16 +267,30 @@ impl Content {
     fn place(&self, target: &Path, user: u32) -> Result<()> {
         match self {
             Self::ReadOnly(source) => {
-                let mode = fs::metadata(source).with_context(|| source.display().to_string())?.mode();
-                ensure!(mode & 0o004 != 0, "a jail cannot read it: run `chmod a+r {}`", source.display());
+                let mode = fs::metadata(source)
+                    .with_context(|| source.display().to_string())?
+                    .mode();
+                ensure!(
+                    mode & 0o004 != 0,
+                    "a jail cannot read it: run `chmod a+r {}`",
+                    source.display()
+                );
                 return Ok(bind(source, target, MountFlags::RDONLY)?);
             }
-            Self::Drive(source) => match fs::metadata(source).with_context(|| source.display().to_string())? {
-                device if device.file_type().is_block_device() => {
-                    mknodat(CWD, target, FileType::BlockDevice, Mode::RUSR | Mode::WUSR, device.rdev())?;
+            Self::Drive(source) => {
+                match fs::metadata(source).with_context(|| source.display().to_string())? {
+                    device if device.file_type().is_block_device() => {
+                        mknodat(
+                            CWD,
+                            target,
+                            FileType::BlockDevice,
+                            Mode::RUSR | Mode::WUSR,
+                            device.rdev(),
+                        )?;
+                    }
+                    _ => bind(source, target, MountFlags::NOEXEC)?,
                 }
-                _ => bind(source, target, MountFlags::NOEXEC)?,
-            },
+            }
             Self::Bytes(bytes) => fs::write(target, bytes)?,
         }
         Ok(chown(target, Some(user), Some(user))?)
@@ -228,37 +299,66 @@ impl Content {
 
 fn make_folders_for(target: &Path, root: &Path) -> io::Result<()> {
     fs::create_dir_all(target.parent().unwrap_or(root))?;
-    let mut folders = target.ancestors().skip(1).take_while(|folder| *folder != root);
+    let mut folders = target
+        .ancestors()
+        .skip(1)
+        .take_while(|folder| *folder != root);
     folders.try_for_each(|folder| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
 }
 
 fn bind(source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
     File::create(target)?;
     mount_bind(source, target)?;
-    Ok(mount_remount(target, flags | MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV, "")?)
+    Ok(mount_remount(
+        target,
+        flags | MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV,
+        "",
+    )?)
 }
 
 fn open_directory(path: &Path) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(rustix::fs::open(
+        path,
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
 /// The host's end, and Firecracker's two. They are opened apart, since it may change their flags.
 fn make_console(root: &OwnedFd) -> io::Result<[File; 3]> {
-    mknodat(root, file::CONSOLE, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+    mknodat(
+        root,
+        file::CONSOLE,
+        FileType::Fifo,
+        Mode::RUSR | Mode::WUSR,
+        0,
+    )?;
     Ok([open_pipe(root)?, open_pipe(root)?, open_pipe(root)?])
 }
 
 fn open_pipe(root: &OwnedFd) -> io::Result<File> {
     let pipe = pin(root, file::CONSOLE, FileType::Fifo)?;
-    Ok(rustix::fs::open(path_of(&pipe), OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+    Ok(rustix::fs::open(
+        path_of(&pipe),
+        OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?
+    .into())
 }
 
 /// Takes hold of what a name is now, without opening it or following it.
 fn pin(root: &OwnedFd, name: &str, kind: FileType) -> io::Result<OwnedFd> {
-    let pinned = openat(root, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    let pinned = openat(
+        root,
+        name,
+        OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
     match FileType::from_raw_mode(rustix::fs::fstat(&pinned)?.st_mode) == kind {
         true => Ok(pinned),
-        false => Err(io::Error::other(format!("{name} in the jail has been replaced"))),
+        false => Err(io::Error::other(format!(
+            "{name} in the jail has been replaced"
+        ))),
     }
 }
 

@@ -8,8 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// The drivers of a microVM's devices.
-pub const BOOT_MODULES: [&str; 5] =
-    ["virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_balloon"];
+pub const BOOT_MODULES: [&str; 5] = [
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "vmw_vsock_virtio_transport",
+    "virtio_balloon",
+];
 /// Loaded when a guest first gets a volume.
 pub const VOLUME_MODULES: [&str; 1] = ["nfsv3"];
 
@@ -25,11 +30,18 @@ pub struct Kernel {
 impl Kernel {
     /// `path` is an uncompressed ELF image.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).with_context(|| format!("cannot open the guest kernel {}", path.display()))?;
+        let file = File::open(path)
+            .with_context(|| format!("cannot open the guest kernel {}", path.display()))?;
         let notes = notes(&file).ok().with_context(|| {
-            format!("{} is not an uncompressed x86-64 kernel: give a vmlinux, not a vmlinuz", path.display())
+            format!(
+                "{} is not an uncompressed x86-64 kernel: give a vmlinux, not a vmlinuz",
+                path.display()
+            )
         })?;
-        Ok(Self { path: path.to_owned(), id: crate::digest(&notes) })
+        Ok(Self {
+            path: path.to_owned(),
+            id: crate::digest(&notes),
+        })
     }
 
     /// Differs for each build of a kernel.
@@ -48,16 +60,20 @@ impl Kernel {
 fn notes(file: &File) -> io::Result<Vec<u8>> {
     let number = |at: u64, len: usize| {
         let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes[..len], at).map(|()| u64::from_le_bytes(bytes))
+        file.read_exact_at(&mut bytes[..len], at)
+            .map(|()| u64::from_le_bytes(bytes))
     };
-    let is_elf_for_x86_64 = number(0, 5)?.to_le_bytes().starts_with(b"\x7fELF\x02") && number(0x12, 2)? == 62;
+    let is_elf_for_x86_64 =
+        number(0, 5)?.to_le_bytes().starts_with(b"\x7fELF\x02") && number(0x12, 2)? == 62;
     if is_elf_for_x86_64 {
         let table = number(0x20, 4)?;
         let entry_len = number(0x36, 2)?;
         for entry in (0..number(0x38, 2)?).map(|index| table + index * entry_len) {
             if number(entry, 4)? == u64::from(NOTE_SEGMENT) {
                 let mut notes = vec![0; number(entry + 0x20, 8)?.min(MOST_NOTE_BYTES) as usize];
-                return file.read_exact_at(&mut notes, number(entry + 8, 8)?).map(|()| notes);
+                return file
+                    .read_exact_at(&mut notes, number(entry + 8, 8)?)
+                    .map(|()| notes);
             }
         }
     }
@@ -71,7 +87,14 @@ mod tests {
     fn elf(notes: &[u8]) -> Vec<u8> {
         let mut bytes = vec![0; 0x100];
         bytes[..5].copy_from_slice(b"\x7fELF\x02");
-        for (at, value) in [(0x12, 62), (0x20, 0x40), (0x36, 0x38), (0x38, 2), (0x78, 4), (0x81, 1)] {
+        for (at, value) in [
+            (0x12, 62),
+            (0x20, 0x40),
+            (0x36, 0x38),
+            (0x38, 2),
+            (0x78, 4),
+            (0x81, 1),
+        ] {
             bytes[at] = value;
         }
         bytes[0x98] = notes.len() as u8;
@@ -81,10 +104,22 @@ mod tests {
     #[test]
     fn a_kernel_is_known_by_its_notes_and_other_files_are_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let open = |bytes: &[u8]| std::fs::write(&file, bytes).map(|()| Kernel::open(file.path())).unwrap();
-        assert_ne!(open(&elf(b"one")).unwrap().id(), open(&elf(b"two")).unwrap().id());
+        let open = |bytes: &[u8]| {
+            std::fs::write(&file, bytes)
+                .map(|()| Kernel::open(file.path()))
+                .unwrap()
+        };
+        assert_ne!(
+            open(&elf(b"one")).unwrap().id(),
+            open(&elf(b"two")).unwrap().id()
+        );
         for bytes in [&b""[..], &[b'M'; 4096], &elf(b"cut short")[..0x104]] {
-            assert!(open(bytes).unwrap_err().to_string().contains("give a vmlinux"));
+            assert!(
+                open(bytes)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("give a vmlinux")
+            );
         }
     }
 }

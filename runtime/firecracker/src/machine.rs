@@ -35,13 +35,23 @@ const KERNEL_ARGUMENTS: &[&str] = &[
 ];
 
 pub fn check(machine: Machine) -> Result<()> {
-    let Machine { cpus, memory_mib, disk_mib } = machine;
+    let Machine {
+        cpus,
+        memory_mib,
+        disk_mib,
+    } = machine;
     if !(1..=MOST_CPUS).contains(&cpus) {
-        Err(invalid(format!("a microVM has 1 to {MOST_CPUS} processors, not {cpus}: change `cpus`")))
+        Err(invalid(format!(
+            "a microVM has 1 to {MOST_CPUS} processors, not {cpus}: change `cpus`"
+        )))
     } else if memory_mib < LEAST_MEMORY_MIB {
-        Err(invalid(format!("a microVM needs {LEAST_MEMORY_MIB} MiB of memory, not {memory_mib}: raise `memory`")))
+        Err(invalid(format!(
+            "a microVM needs {LEAST_MEMORY_MIB} MiB of memory, not {memory_mib}: raise `memory`"
+        )))
     } else if memory_mib.max(disk_mib) > MOST_MIB {
-        Err(invalid("a microVM's memory and disk end at 8 TiB: lower `memory` or `disk`".into()))
+        Err(invalid(
+            "a microVM's memory and disk end at 8 TiB: lower `memory` or `disk`".into(),
+        ))
     } else {
         Ok(())
     }
@@ -67,7 +77,11 @@ pub fn limits(machine: Machine) -> Limits {
 pub fn drive_bytes(machine: Machine, filesystem_bytes: u64) -> u64 {
     let disk = machine.disk_mib << 20;
     // The filesystem's own tables take a sixty-fourth.
-    let wanted = if disk <= FILESYSTEM_BYTES / 2 { FILESYSTEM_BYTES } else { FILESYSTEM_BYTES + disk + disk / 32 };
+    let wanted = if disk <= FILESYSTEM_BYTES / 2 {
+        FILESYSTEM_BYTES
+    } else {
+        FILESYSTEM_BYTES + disk + disk / 32
+    };
     wanted.next_multiple_of(1 << 30).max(filesystem_bytes)
 }
 
@@ -88,12 +102,18 @@ pub fn bare_config(cpus: u32, memory_mib: u64, envd_arguments: &str) -> Value {
 }
 
 pub fn config(machine: Machine, tap: &str) -> Value {
-    let arguments = format!("-- --listen vsock:{ENVD_PORT} --root /dev/vda --disk-mib {}", machine.disk_mib);
+    let arguments = format!(
+        "-- --listen vsock:{ENVD_PORT} --root /dev/vda --disk-mib {}",
+        machine.disk_mib
+    );
     let mut config = bare_config(machine.cpus, machine.memory_mib, &arguments);
-    config["drives"] = json!([{"drive_id": DRIVE, "path_on_host": file::DRIVE, "is_root_device": false}]);
-    config["network-interfaces"] = json!([{"iface_id": INTERFACE, "host_dev_name": tap, "guest_mac": GUEST_MAC}]);
+    config["drives"] =
+        json!([{"drive_id": DRIVE, "path_on_host": file::DRIVE, "is_root_device": false}]);
+    config["network-interfaces"] =
+        json!([{"iface_id": INTERFACE, "host_dev_name": tap, "guest_mac": GUEST_MAC}]);
     config["vsock"] = json!({"guest_cid": 3, "uds_path": file::VSOCK});
-    config["balloon"] = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
+    config["balloon"] =
+        json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
     config
 }
 
@@ -107,8 +127,20 @@ mod tests {
         assert!(check(usual).is_ok());
         for (machine, setting) in [
             (Machine { cpus: 33, ..usual }, "`cpus`"),
-            (Machine { memory_mib: 64, ..usual }, "`memory`"),
-            (Machine { disk_mib: u64::MAX, ..usual }, "`disk`"),
+            (
+                Machine {
+                    memory_mib: 64,
+                    ..usual
+                },
+                "`memory`",
+            ),
+            (
+                Machine {
+                    disk_mib: u64::MAX,
+                    ..usual
+                },
+                "`disk`",
+            ),
         ] {
             assert!(check(machine).unwrap_err().to_string().contains(setting));
         }
@@ -117,10 +149,16 @@ mod tests {
     #[test]
     fn a_drive_grows_for_a_large_disk_and_never_shrinks() {
         let usual = Machine::default();
-        let large = Machine { disk_mib: 100 << 10, ..Machine::default() };
+        let large = Machine {
+            disk_mib: 100 << 10,
+            ..Machine::default()
+        };
         assert_eq!(drive_bytes(usual, FILESYSTEM_BYTES), FILESYSTEM_BYTES);
         let grown = drive_bytes(large, FILESYSTEM_BYTES);
         assert!(grown > FILESYSTEM_BYTES + (100 << 30));
-        assert_eq!([drive_bytes(usual, grown), drive_bytes(large, grown)], [grown; 2]);
+        assert_eq!(
+            [drive_bytes(usual, grown), drive_bytes(large, grown)],
+            [grown; 2]
+        );
     }
 }

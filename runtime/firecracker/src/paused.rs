@@ -34,14 +34,20 @@ struct Ready {
 
 impl Default for Paused {
     fn default() -> Self {
-        Self { ready: Mutex::default(), reading_turn: Arc::new(Semaphore::new(1)) }
+        Self {
+            ready: Mutex::default(),
+            reading_turn: Arc::new(Semaphore::new(1)),
+        }
     }
 }
 
 impl Paused {
     /// Stops reading the memories that have one of these on top, and leaves their files to the caller.
     pub async fn release(&self, layers: &[LayerId]) {
-        self.ready.lock().await.retain(|ready| !layers.contains(&ready.top));
+        self.ready
+            .lock()
+            .await
+            .retain(|ready| !layers.contains(&ready.top));
     }
 
     pub async fn stop_reading(&self) {
@@ -51,14 +57,28 @@ impl Paused {
 
 impl Shared {
     /// It does not wait for the reading.
-    pub async fn prepare_resume(self: &Arc<Self>, memory: &Memory, programs: &Programs, set: WorkingSet) -> Result<()> {
+    pub async fn prepare_resume(
+        self: &Arc<Self>,
+        memory: &Memory,
+        programs: &Programs,
+        set: WorkingSet,
+    ) -> Result<()> {
         let reading = CancellationToken::new();
-        self.add_ready(Ready { top: start::top_of(memory)?.clone(), _reading: reading.clone().drop_guard() }).await?;
+        self.add_ready(Ready {
+            top: start::top_of(memory)?.clone(),
+            _reading: reading.clone().drop_guard(),
+        })
+        .await?;
         let path = start::shared_files(self, memory, programs).await?.memory;
         let turn = self.paused.reading_turn.clone();
         tokio::spawn(async move {
-            let Some(_turn) = reading.run_until_cancelled(turn.acquire()).await else { return };
-            let read = blocking(move || Ok(set.read_from(&File::open(path)?, || !reading.is_cancelled())?));
+            let Some(_turn) = reading.run_until_cancelled(turn.acquire()).await else {
+                return;
+            };
+            let read =
+                blocking(
+                    move || Ok(set.read_from(&File::open(path)?, || !reading.is_cancelled())?),
+                );
             if let Err(error) = read.await {
                 tracing::debug!("a paused sandbox's memory was not read ahead: {error:#}");
             }

@@ -24,7 +24,10 @@ pub async fn boot_a_guest(programs: &Programs, kernel: &Kernel, envd: &[u8]) -> 
         room_bytes: 0,
         files: vec![
             (file::KERNEL, Content::ReadOnly(kernel.path.clone())),
-            (file::INITRAMFS, Content::Bytes(initramfs::build(kernel, envd)?)),
+            (
+                file::INITRAMFS,
+                Content::Bytes(initramfs::build(kernel, envd)?),
+            ),
             (file::CONFIG, Content::Bytes(config.to_string().into())),
         ],
         netns: None,

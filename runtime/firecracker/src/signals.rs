@@ -19,7 +19,10 @@ pub async fn stop(process: &Process) -> Result<()> {
     // Only a parent could wait for this, and a restarted server is not the parent.
     let started = Instant::now();
     while !has_stopped(process).context("stopping Firecracker")? {
-        ensure!(started.elapsed() < DEADLINE, "Firecracker did not stop within {DEADLINE:?}");
+        ensure!(
+            started.elapsed() < DEADLINE,
+            "Firecracker did not stop within {DEADLINE:?}"
+        );
         sleep(started.elapsed() / 16).await;
     }
     Ok(())
@@ -34,7 +37,10 @@ fn has_stopped(process: &Process) -> io::Result<bool> {
     for thread in fs::read_dir(format!("/proc/{}/task", process.id().pid))? {
         let stat = fs::read_to_string(thread?.path().join("stat"))?;
         // The state follows the name, which is in brackets.
-        match stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()) {
+        match stat
+            .rsplit_once(") ")
+            .and_then(|(_, rest)| rest.chars().next())
+        {
             Some('T' | 't') => {}
             Some('Z' | 'X') => return Err(io::Error::other("it has ended")),
             _ => return Ok(false),
@@ -54,7 +60,9 @@ mod tests {
         let output = tempfile::tempfile().unwrap();
         let written = || output.metadata().unwrap().len();
         let mut writer = Command::new("sh");
-        writer.args(["-c", "while echo; do :; done"]).stdout(output.try_clone().unwrap());
+        writer
+            .args(["-c", "while echo; do :; done"])
+            .stdout(output.try_clone().unwrap());
         #[expect(clippy::zombie_processes, reason = "the handle reaps it")]
         let child = writer.spawn().unwrap();
         let process = Process::open(child.id().try_into().unwrap()).unwrap();

@@ -34,7 +34,12 @@ pub async fn boot(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
     machine::check(launch.machine)?;
     let store = shared.store.clone();
     let disk = launch.manifest.disk.clone();
-    let measure = move || Ok((layers::virtual_size(&store, &disk)?, layers::data_bytes(&store, &disk)?));
+    let measure = move || {
+        Ok((
+            layers::virtual_size(&store, &disk)?,
+            layers::data_bytes(&store, &disk)?,
+        ))
+    };
     let (filesystem_bytes, data_bytes) = blocking(measure).await?;
     let drive_bytes = machine::drive_bytes(launch.machine, filesystem_bytes);
     let platform = Platform {
@@ -43,28 +48,65 @@ pub async fn boot(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
         firecracker: shared.programs.id().into(),
         firecracker_version: shared.programs.version().into(),
         drive_bytes,
-        drive_quota: Some(machine::drive_quota(launch.machine, drive_bytes, data_bytes)),
+        drive_quota: Some(machine::drive_quota(
+            launch.machine,
+            drive_bytes,
+            data_bytes,
+        )),
     };
-    Start { shared, launch, origin: Origin::Kernel, platform, programs: shared.programs.clone() }.run().await
+    Start {
+        shared,
+        launch,
+        origin: Origin::Kernel,
+        platform,
+        programs: shared.programs.clone(),
+    }
+    .run()
+    .await
 }
 
 pub async fn restore(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
-    let memory = launch.manifest.memory.as_ref().context("the snapshot has no memory")?;
+    let memory = launch
+        .manifest
+        .memory
+        .as_ref()
+        .context("the snapshot has no memory")?;
     let Detail { platform, .. } = stored::read(&memory.detail)?;
     let remedy = "start it from its files alone, or build it again";
     if platform.cpu != shared.cpu {
         let theirs = &platform.cpu;
         let ours = &shared.cpu;
-        return Err(invalid(format!("its memory was captured on {theirs}, and this host has {ours}: {remedy}")));
+        return Err(invalid(format!(
+            "its memory was captured on {theirs}, and this host has {ours}: {remedy}"
+        )));
     }
     if launch.machine != memory.machine {
-        let Machine { cpus, memory_mib, disk_mib } = memory.machine;
-        let captured = format!("{cpus} processors, {memory_mib} MiB of memory and {disk_mib} MiB of disk");
-        return Err(invalid(format!("its memory was captured with {captured}: ask for those, or {remedy}")));
+        let Machine {
+            cpus,
+            memory_mib,
+            disk_mib,
+        } = memory.machine;
+        let captured =
+            format!("{cpus} processors, {memory_mib} MiB of memory and {disk_mib} MiB of disk");
+        return Err(invalid(format!(
+            "its memory was captured with {captured}: ask for those, or {remedy}"
+        )));
     }
     let state = shared.parts.path(&memory.state);
-    let programs = shared.installed.get(&platform.firecracker, &platform.firecracker_version, Some(&state))?;
-    Start { shared, launch, origin: Origin::Snapshot(memory), platform, programs }.run().await
+    let programs = shared.installed.get(
+        &platform.firecracker,
+        &platform.firecracker_version,
+        Some(&state),
+    )?;
+    Start {
+        shared,
+        launch,
+        origin: Origin::Snapshot(memory),
+        platform,
+        programs,
+    }
+    .run()
+    .await
 }
 
 /// A drive's name is never used twice, so no guest can be given what an earlier one left.
@@ -80,7 +122,12 @@ pub fn owner_of_drive(name: &str) -> Option<SandboxId> {
 pub fn memory_file(memory: &Memory) -> Result<DiskSpec> {
     let top = top_of(memory)?;
     let size = machine::memory_bytes(memory.machine);
-    Ok(DiskSpec { name: memory_name(top), layers: memory.layers.clone(), size, kind: DiskKind::Memory })
+    Ok(DiskSpec {
+        name: memory_name(top),
+        layers: memory.layers.clone(),
+        size,
+        kind: DiskKind::Memory,
+    })
 }
 
 pub fn memory_name(top: &LayerId) -> String {
@@ -88,7 +135,10 @@ pub fn memory_name(top: &LayerId) -> String {
 }
 
 pub fn top_of(memory: &Memory) -> Result<&LayerId> {
-    memory.layers.last().context("the snapshot's memory has no layers")
+    memory
+        .layers
+        .last()
+        .context("the snapshot's memory has no layers")
 }
 
 /// What all guests of a snapshot map.
@@ -97,13 +147,30 @@ pub struct SharedFiles {
     firecracker: PathBuf,
 }
 
-pub async fn shared_files(shared: &Arc<Shared>, memory: &Memory, programs: &Programs) -> Result<SharedFiles> {
-    let shown = shared.block.attach(memory_file(memory)?).await.context("cannot read its memory")?;
+pub async fn shared_files(
+    shared: &Arc<Shared>,
+    memory: &Memory,
+    programs: &Programs,
+) -> Result<SharedFiles> {
+    let shown = shared
+        .block
+        .attach(memory_file(memory)?)
+        .await
+        .context("cannot read its memory")?;
     let owner = shared.clone();
     let top = top_of(memory)?.clone();
     let original = programs.firecracker.clone();
-    let firecracker = blocking(move || owner.copies.get(&top, &original).context("copying Firecracker")).await?;
-    Ok(SharedFiles { memory: shown.path, firecracker })
+    let firecracker = blocking(move || {
+        owner
+            .copies
+            .get(&top, &original)
+            .context("copying Firecracker")
+    })
+    .await?;
+    Ok(SharedFiles {
+        memory: shown.path,
+        firecracker,
+    })
 }
 
 impl Start<'_> {
@@ -120,13 +187,27 @@ impl Start<'_> {
     }
 
     async fn try_run(self, drive: &str, started: &mut Option<Arc<Jail>>) -> Result<MicroVm> {
-        let Self { shared, launch, origin, platform, programs } = self;
+        let Self {
+            shared,
+            launch,
+            origin,
+            platform,
+            programs,
+        } = self;
         let user = jail::new_user();
         let disk = launch.manifest.disk.clone();
-        let kind = DiskKind::Drive { quota: platform.drive_quota };
-        let spec = DiskSpec { name: drive.into(), layers: disk.clone(), size: platform.drive_bytes, kind };
+        let kind = DiskKind::Drive {
+            quota: platform.drive_quota,
+        };
+        let spec = DiskSpec {
+            name: drive.into(),
+            layers: disk.clone(),
+            size: platform.drive_bytes,
+            kind,
+        };
         // Neither is dropped half done, so that what it made can be cleared away.
-        let (attached, tap) = tokio::join!(shared.block.attach(spec), launch.net.attach_vm(user, user));
+        let (attached, tap) =
+            tokio::join!(shared.block.attach(spec), launch.net.attach_vm(user, user));
         let attached = attached.context("cannot make the sandbox's disk")?;
         let tap = tap?;
 
@@ -135,16 +216,38 @@ impl Start<'_> {
                 let files = vec![
                     (file::KERNEL, Content::ReadOnly(shared.kernel.path.clone())),
                     (file::INITRAMFS, Content::ReadOnly(shared.initramfs.clone())),
-                    (file::CONFIG, Content::Bytes(machine::config(launch.machine, &tap.name).to_string().into())),
+                    (
+                        file::CONFIG,
+                        Content::Bytes(
+                            machine::config(launch.machine, &tap.name)
+                                .to_string()
+                                .into(),
+                        ),
+                    ),
                 ];
                 (files, Vec::new())
             }
             Origin::Snapshot(memory) => {
-                shared.paused.release(std::slice::from_ref(top_of(memory)?)).await;
-                let SharedFiles { memory: shown, firecracker } = shared_files(shared, memory, &programs).await?;
+                shared
+                    .paused
+                    .release(std::slice::from_ref(top_of(memory)?))
+                    .await;
+                let SharedFiles {
+                    memory: shown,
+                    firecracker,
+                } = shared_files(shared, memory, &programs).await?;
                 let state = shared.parts.path(&memory.state).join(file::STATE);
-                let files = [(file::MEMORY, shown), (file::STATE, state), (file::SHARED_PROGRAM, firecracker)];
-                (files.map(|(name, path)| (name, Content::ReadOnly(path))).into(), memory.layers.clone())
+                let files = [
+                    (file::MEMORY, shown),
+                    (file::STATE, state),
+                    (file::SHARED_PROGRAM, firecracker),
+                ];
+                (
+                    files
+                        .map(|(name, path)| (name, Content::ReadOnly(path)))
+                        .into(),
+                    memory.layers.clone(),
+                )
             }
         };
         files.push((file::DRIVE, Content::Drive(attached.path)));
@@ -156,17 +259,33 @@ impl Start<'_> {
             room_bytes: machine::memory_bytes(launch.machine),
             files,
             netns: Some(tap.netns),
-            cgroup: Some(shared.cgroups.create(launch.sandbox.as_str(), machine::limits(launch.machine))?),
+            cgroup: Some(
+                shared
+                    .cgroups
+                    .create(launch.sandbox.as_str(), machine::limits(launch.machine))?,
+            ),
         };
         let jail = started.insert(Arc::new(Jail::start(plan).await?)).clone();
 
         let process = jail.process.id().clone();
         let drive = drive.to_owned();
-        let record = Record { version: FORMAT, process, platform, drive, disk, merged: None, memory, snapshots: 0 };
+        let record = Record {
+            version: FORMAT,
+            process,
+            platform,
+            drive,
+            disk,
+            merged: None,
+            memory,
+            snapshots: 0,
+        };
         // Before it runs, since a restored guest may be using its volumes.
         let vm = MicroVm::new(shared.clone(), launch, jail.clone(), programs, record)?;
         if let Origin::Snapshot(_) = origin {
-            Api(&jail).load(&tap.name).await.context("cannot restore the sandbox's memory")?;
+            Api(&jail)
+                .load(&tap.name)
+                .await
+                .context("cannot restore the sandbox's memory")?;
         }
         Ok(vm)
     }

@@ -48,7 +48,9 @@ pub struct Record {
 }
 
 pub fn read<T: DeserializeOwned>(value: &Value) -> Result<T> {
-    let is_known = value["version"].as_u64().is_some_and(|version| version <= FORMAT);
+    let is_known = value["version"]
+        .as_u64()
+        .is_some_and(|version| version <= FORMAT);
     ensure!(is_known, "a newer aenv made this sandbox: upgrade aenv");
     Ok(T::deserialize(value)?)
 }

@@ -21,15 +21,30 @@ impl VolumeServer {
         let nfs = Nfs::open(key_file)?;
         let listener = networks.listen(NFS_PORT).await?;
         let stop = CancellationToken::new();
-        tokio::spawn(stop.clone().run_until_cancelled_owned(accept(listener, nfs.clone(), stop.clone())));
-        Ok(Self { nfs, _serving: stop.drop_guard() })
+        tokio::spawn(stop.clone().run_until_cancelled_owned(accept(
+            listener,
+            nfs.clone(),
+            stop.clone(),
+        )));
+        Ok(Self {
+            nfs,
+            _serving: stop.drop_guard(),
+        })
     }
 
     /// Makes these the only volumes that a sandbox can reach, and gives what its guest must mount.
     pub fn grant(&self, sandbox: &SandboxId, mounts: &[VolumeMount]) -> Result<Vec<NfsMount>> {
-        let volumes: Vec<_> = mounts.iter().map(|mount| (mount.volume.clone(), mount.directory.clone())).collect();
-        self.nfs.export(sandbox, &volumes).context("cannot share the sandbox's volumes")?;
-        Ok(mounts.iter().map(|mount| nfs_mount(GATEWAY, &mount.volume, &mount.path)).collect())
+        let volumes: Vec<_> = mounts
+            .iter()
+            .map(|mount| (mount.volume.clone(), mount.directory.clone()))
+            .collect();
+        self.nfs
+            .export(sandbox, &volumes)
+            .context("cannot share the sandbox's volumes")?;
+        Ok(mounts
+            .iter()
+            .map(|mount| nfs_mount(GATEWAY, &mount.volume, &mount.path))
+            .collect())
     }
 
     pub fn revoke(&self, sandbox: &SandboxId) {
@@ -43,7 +58,10 @@ async fn accept(listener: GatewayListener, nfs: Nfs, stop: CancellationToken) {
         match listener.accept().await {
             Ok((stream, sandbox)) => {
                 let nfs = nfs.clone();
-                tokio::spawn(stop.clone().run_until_cancelled_owned(async move { nfs.serve(stream, sandbox).await }));
+                tokio::spawn(
+                    stop.clone()
+                        .run_until_cancelled_owned(async move { nfs.serve(stream, sandbox).await }),
+                );
             }
             // Out of descriptors. The connection waits in the backlog.
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,

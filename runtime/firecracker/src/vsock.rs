@@ -25,15 +25,26 @@ impl Dial for Vsock {
 }
 
 pub async fn reach_envd(mut stream: UnixStream) -> io::Result<Connection> {
-    stream.write_all(format!("CONNECT {ENVD_PORT}\n").as_bytes()).await?;
+    stream
+        .write_all(format!("CONNECT {ENVD_PORT}\n").as_bytes())
+        .await?;
     // envd never speaks first, so nothing follows this line.
     let mut line = [0; 32];
     let mut length = 0;
     while !line[..length].ends_with(b"\n") {
         match stream.read(&mut line[length..]).await? {
-            0 => return Err(io::Error::new(io::ErrorKind::ConnectionRefused, "envd is not listening")),
+            0 => {
+                return Err(io::Error::new(
+                    io::ErrorKind::ConnectionRefused,
+                    "envd is not listening",
+                ));
+            }
             count => length += count,
         }
     }
-    if line.starts_with(b"OK ") { Ok(Box::pin(stream)) } else { Err(io::ErrorKind::InvalidData.into()) }
+    if line.starts_with(b"OK ") {
+        Ok(Box::pin(stream))
+    } else {
+        Err(io::ErrorKind::InvalidData.into())
+    }
 }

@@ -50,11 +50,18 @@ impl WorkingSet {
     /// request under way at a time, so that no running guest waits behind it.
     pub fn read_from(&self, file: &File, is_wanted: impl Fn() -> bool) -> io::Result<()> {
         let pieces = self.0.iter().flat_map(|run| {
-            run.clone().step_by(PIECE_BYTES as usize).map(|start| start..run.end.min(start + PIECE_BYTES))
+            run.clone()
+                .step_by(PIECE_BYTES as usize)
+                .map(|start| start..run.end.min(start + PIECE_BYTES))
         });
         fadvise(file, 0, None, Advice::Random)?;
         for piece in pieces.take_while(|_| is_wanted()) {
-            fadvise(file, piece.start, (piece.end - piece.start).try_into().ok(), Advice::WillNeed)?;
+            fadvise(
+                file,
+                piece.start,
+                (piece.end - piece.start).try_into().ok(),
+                Advice::WillNeed,
+            )?;
             // This waits for the piece, without copying it.
             file.read_exact_at(&mut [0], piece.end - 1)?;
         }
@@ -69,11 +76,19 @@ fn residency(file: &File, start: u64, length: usize) -> io::Result<Vec<u8>> {
     unsafe {
         let anywhere = std::ptr::null_mut();
         let offset = start as libc::off_t;
-        let mapping = libc::mmap(anywhere, length, libc::PROT_NONE, libc::MAP_PRIVATE, file.as_raw_fd(), offset);
+        let mapping = libc::mmap(
+            anywhere,
+            length,
+            libc::PROT_NONE,
+            libc::MAP_PRIVATE,
+            file.as_raw_fd(),
+            offset,
+        );
         if mapping == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let failure = (libc::mincore(mapping, length, flags.as_mut_ptr()) != 0).then(io::Error::last_os_error);
+        let failure = (libc::mincore(mapping, length, flags.as_mut_ptr()) != 0)
+            .then(io::Error::last_os_error);
         libc::munmap(mapping, length);
         failure.map_or(Ok(flags), Err)
     }
@@ -92,7 +107,8 @@ mod tests {
         // Whole huge pages, in case the host gives those.
         let runs = [2 << 20..4 << 20, WINDOW_BYTES..WINDOW_BYTES + (4 << 20)];
         for run in &runs {
-            file.write_all_at(&vec![1; (run.end - run.start) as usize], run.start).unwrap();
+            file.write_all_at(&vec![1; (run.end - run.start) as usize], run.start)
+                .unwrap();
         }
         assert_eq!(WorkingSet::of(&file, runs[1].end).unwrap().0, runs);
     }
@@ -100,6 +116,9 @@ mod tests {
     #[test]
     fn a_set_that_is_too_large_keeps_its_scattered_pages() {
         let runs = vec![0..100, 200..202, 300..350, 400..401];
-        assert_eq!(WorkingSet::shortest(runs, 10).0, [400..401, 200..202, 300..307]);
+        assert_eq!(
+            WorkingSet::shortest(runs, 10).0,
+            [400..401, 200..202, 300..307]
+        );
     }
 }

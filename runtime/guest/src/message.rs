@@ -18,17 +18,41 @@ pub fn internal(message: impl std::fmt::Display) -> Error {
 }
 
 /// `target` must be one of envd's routes, with any query already encoded.
-pub fn request(method: Method, target: &str, content_type: &'static str, body: Body) -> Result<Request<Body>> {
-    let request = Request::builder().method(method).uri(target).header("content-type", content_type).body(body);
-    request.map_err(|error| Error::new(ErrorKind::Invalid, format!("cannot make a request for envd: {error}")))
+pub fn request(
+    method: Method,
+    target: &str,
+    content_type: &'static str,
+    body: Body,
+) -> Result<Request<Body>> {
+    let request = Request::builder()
+        .method(method)
+        .uri(target)
+        .header("content-type", content_type)
+        .body(body);
+    request.map_err(|error| {
+        Error::new(
+            ErrorKind::Invalid,
+            format!("cannot make a request for envd: {error}"),
+        )
+    })
 }
 
 pub fn unary(path: &str, message: &impl Serialize) -> Result<Request<Body>> {
-    request(Method::POST, path, UNARY_TYPE, serde_json::to_vec(message).map_err(internal)?.into())
+    request(
+        Method::POST,
+        path,
+        UNARY_TYPE,
+        serde_json::to_vec(message).map_err(internal)?.into(),
+    )
 }
 
 pub fn streaming(path: &str, message: &impl Serialize) -> Result<Request<Body>> {
-    request(Method::POST, path, STREAM_TYPE, Frame::message(message).into_bytes().into())
+    request(
+        Method::POST,
+        path,
+        STREAM_TYPE,
+        Frame::message(message).into_bytes().into(),
+    )
 }
 
 pub async fn read(body: Body) -> Result<Bytes> {
@@ -42,7 +66,10 @@ pub async fn json<T: DeserializeOwned>(response: Response<Body>) -> Result<T> {
 }
 
 pub fn malformed(why: impl std::fmt::Display) -> Error {
-    internal(format!("envd's answer is malformed: {}", shorten(&why.to_string())))
+    internal(format!(
+        "envd's answer is malformed: {}",
+        shorten(&why.to_string())
+    ))
 }
 
 fn shorten(message: &str) -> String {
@@ -60,7 +87,10 @@ pub async fn check(response: Response<Body>) -> Result<Body> {
         return Ok(response.into_body());
     }
     let refusal = serde_json::from_slice::<Refusal>(&read(response.into_body()).await?);
-    let message = refusal.map_or_else(|_| format!("the sandbox answered {status}"), |it| shorten(&it.message));
+    let message = refusal.map_or_else(
+        |_| format!("the sandbox answered {status}"),
+        |it| shorten(&it.message),
+    );
     Err(Error::new(kind(status), message))
 }
 
@@ -91,17 +121,30 @@ pub struct Frames {
 
 impl Frames {
     pub fn new(body: Body) -> Self {
-        Self { body, buffer: BytesMut::new() }
+        Self {
+            body,
+            buffer: BytesMut::new(),
+        }
     }
 
     /// `None` at the body's end. Cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Frame>> {
         loop {
-            if let Some(frame) = Frame::take(&mut self.buffer).map_err(|failure| internal(failure.message))? {
+            if let Some(frame) =
+                Frame::take(&mut self.buffer).map_err(|failure| internal(failure.message))?
+            {
                 return Ok(Some(frame));
             }
-            match self.body.frame().await.transpose().map_err(|error| internal(format!("a stream broke: {error}")))? {
-                Some(chunk) => self.buffer.extend_from_slice(&chunk.into_data().unwrap_or_default()),
+            match self
+                .body
+                .frame()
+                .await
+                .transpose()
+                .map_err(|error| internal(format!("a stream broke: {error}")))?
+            {
+                Some(chunk) => self
+                    .buffer
+                    .extend_from_slice(&chunk.into_data().unwrap_or_default()),
                 None if self.buffer.is_empty() => return Ok(None),
                 None => return Err(internal("a stream ended in the middle of a message")),
             }
@@ -110,6 +153,8 @@ impl Frames {
 
     /// For a response, which may end only after its last frame.
     pub async fn expect(&mut self) -> Result<Frame> {
-        self.next().await?.ok_or_else(|| internal("a stream from the sandbox ended early"))
+        self.next()
+            .await?
+            .ok_or_else(|| internal("a stream from the sandbox ended early"))
     }
 }

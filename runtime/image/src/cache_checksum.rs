@@ -12,7 +12,10 @@ fn note_path(layer: &Path) -> PathBuf {
 
 /// For the file that is about to be renamed to `layer`. It blocks.
 pub fn note(draft: &Path, layer: &Path) -> io::Result<()> {
-    fs::write(note_path(layer), Checksum::of_file(&File::open(draft)?)?.to_string())
+    fs::write(
+        note_path(layer),
+        Checksum::of_file(&File::open(draft)?)?.to_string(),
+    )
 }
 
 /// One that aenv 0.1.0 made has no checksum, and stays. It blocks.

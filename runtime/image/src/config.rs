@@ -39,8 +39,9 @@ impl ImagesConfig {
     /// The defaults, with Docker's own variables (`BUILDKIT_HOST`, `DOCKER_HOST`, `DOCKER_CONFIG`) honoured.
     pub fn new(helper: Vec<OsString>) -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let docker_dir =
-            variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".docker")));
+        let docker_dir = variable("DOCKER_CONFIG")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".docker")));
         Self {
             helper,
             cache_dir: "/var/cache/aenv".into(),

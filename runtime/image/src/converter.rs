@@ -39,27 +39,50 @@ pub fn layer_id(chain_id: &Digest) -> LayerId {
 
 impl Converter {
     pub fn new(helper: Vec<OsString>) -> Self {
-        Self { helper, processors: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)) }
+        Self {
+            helper,
+            processors: Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)),
+        }
     }
 
     /// Writes the layer that applies `tarball` over `below`, and syncs it. Returns the uncompressed tar's digest.
     pub async fn convert(&self, tarball: Tarball, below: Stack, output: &Path) -> Result<Digest> {
         let _processor = self.processors.acquire().await;
-        let (program, prefix) = self.helper.split_first().ok_or_else(|| internal("no helper converts layers"))?;
+        let (program, prefix) = self
+            .helper
+            .split_first()
+            .ok_or_else(|| internal("no helper converts layers"))?;
         let (ours, theirs) = UnixStream::pair().context("cannot make a socket")?;
         let mut command = Command::new(program);
-        command.args(prefix).arg(FORMAT).arg(tarball.length.to_string()).arg(output);
-        command.arg(if below.layers().is_empty() { "first" } else { "above" });
-        command.env_clear().stdin(tarball.file).stdout(OwnedFd::from(theirs)).stderr(Stdio::piped()).kill_on_drop(true);
-        let helper = command.spawn().context(format_args!("cannot run {}", program.display()))?;
+        command
+            .args(prefix)
+            .arg(FORMAT)
+            .arg(tarball.length.to_string())
+            .arg(output);
+        command.arg(if below.layers().is_empty() {
+            "first"
+        } else {
+            "above"
+        });
+        command
+            .env_clear()
+            .stdin(tarball.file)
+            .stdout(OwnedFd::from(theirs))
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        let helper = command
+            .spawn()
+            .context(format_args!("cannot run {}", program.display()))?;
         // It holds the helper's end of the socket.
         drop(command);
         let below = below.with_size(FILESYSTEM_BYTES);
-        let serving = blocking(move || lower::serve(&below, ours).context("cannot read the layers below"));
-        let (answer, finished) =
-            tokio::time::timeout(DEADLINE, async { tokio::join!(serving, helper.wait_with_output()) })
-                .await
-                .map_err(|_| internal("converting it took over an hour"))?;
+        let serving =
+            blocking(move || lower::serve(&below, ours).context("cannot read the layers below"));
+        let (answer, finished) = tokio::time::timeout(DEADLINE, async {
+            tokio::join!(serving, helper.wait_with_output())
+        })
+        .await
+        .map_err(|_| internal("converting it took over an hour"))?;
         let answer = answer?;
         let finished = finished.context("cannot wait for the converter")?;
 
@@ -70,13 +93,21 @@ impl Converter {
                 _ => ErrorKind::Internal,
             };
             return Err(match String::from_utf8_lossy(&finished.stderr).trim() {
-                "" => Error::new(kind, format!("the converter ended with {}", finished.status)),
+                "" => Error::new(
+                    kind,
+                    format!("the converter ended with {}", finished.status),
+                ),
                 message => Error::new(kind, message),
             });
         }
         // Whoever finds a shared layer by its id trusts it, so it must be whole on disk before it gets that name.
         let output = output.to_owned();
-        blocking(move || File::open(&output).and_then(|file| file.sync_all()).context(output.display())).await?;
+        blocking(move || {
+            File::open(&output)
+                .and_then(|file| file.sync_all())
+                .context(output.display())
+        })
+        .await?;
         answer.parse()
     }
 }

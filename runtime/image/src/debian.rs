@@ -68,20 +68,29 @@ impl Recipe {
             let is_plain = |byte: &u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
             (2..=128).contains(&text.len())
                 && is_plain(&text.as_bytes()[0])
-                && text.bytes().all(|byte| is_plain(&byte) || marks.contains(&byte))
+                && text
+                    .bytes()
+                    .all(|byte| is_plain(&byte) || marks.contains(&byte))
         };
         if !is_name(suite, b"-") {
-            return Err(invalid(format!("{suite:?} is not the name of a Debian suite, such as \"bookworm\"")));
+            return Err(invalid(format!(
+                "{suite:?} is not the name of a Debian suite, such as \"bookworm\""
+            )));
         }
         // To apt, a closing `-` means "remove".
-        if let Some(name) = packages.iter().find(|name| !is_name(name, b"+-.") || name.ends_with('-')) {
+        if let Some(name) = packages
+            .iter()
+            .find(|name| !is_name(name, b"+-.") || name.ends_with('-'))
+        {
             return Err(invalid(format!(
                 "{name:?} is not the name of a Debian package: names have lowercase letters, digits, `+`, `-` and `.`"
             )));
         }
         let is_url = |url: &str| url.starts_with("http://") || url.starts_with("https://");
         if mirror.is_some_and(|url| !is_url(url) || url.contains(char::is_whitespace)) {
-            return Err(invalid("the Debian mirror must be one http:// or https:// URL"));
+            return Err(invalid(
+                "the Debian mirror must be one http:// or https:// URL",
+            ));
         }
         Ok(Self {
             suite: suite.into(),
@@ -92,7 +101,17 @@ impl Recipe {
     }
 
     pub fn digest(&self) -> Digest {
-        Digest::of(serde_json::json!(["debian", 1, architecture(), self.suite, self.packages, self.mirror]).to_string())
+        Digest::of(
+            serde_json::json!([
+                "debian",
+                1,
+                architecture(),
+                self.suite,
+                self.packages,
+                self.mirror
+            ])
+            .to_string(),
+        )
     }
 
     pub fn with_edition(self, edition: Option<Digest>) -> Self {
@@ -103,40 +122,86 @@ impl Recipe {
     pub async fn survey(&self, cache: &Path) -> Result<Digest> {
         let unwritable = format!("cannot write to the cache at {}", cache.display());
         let cache = std::path::absolute(cache).context(&unwritable)?;
-        let work = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache)).context(&unwritable)?;
+        let work = fs::create_dir_all(&cache)
+            .and_then(|()| tempfile::tempdir_in(&cache))
+            .context(&unwritable)?;
         gather_keys(&work.path().join(KEYS)).context("cannot write Debian's keys")?;
         let mut command = self.command(work.path(), &work.path().join("root.tar"));
-        let output = timeout(DEADLINE, command.args(["--simulate", "--verbose"]).stdout(Stdio::piped()).output()).await;
-        let output = output.map_err(|_| internal("mmdebstrap took over an hour"))?.context("cannot run mmdebstrap")?;
-        let log = self.without_password(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+        let output = timeout(
+            DEADLINE,
+            command
+                .args(["--simulate", "--verbose"])
+                .stdout(Stdio::piped())
+                .output(),
+        )
+        .await;
+        let output = output
+            .map_err(|_| internal("mmdebstrap took over an hour"))?
+            .context("cannot run mmdebstrap")?;
+        let log = self.without_password(&String::from_utf8_lossy(
+            &[output.stdout, output.stderr].concat(),
+        ));
         // Such as `Inst git (1:2.39.5-0+deb12u2 Debian:12.9/stable [amd64])`.
         let installed = log.lines().filter_map(|line| line.strip_prefix("Inst "));
-        let versions: BTreeSet<Vec<&str>> = installed.map(|line| line.split(' ').take(2).collect()).collect();
+        let versions: BTreeSet<Vec<&str>> = installed
+            .map(|line| line.split(' ').take(2).collect())
+            .collect();
         if !output.status.success() || versions.is_empty() {
             let errors: Vec<_> = log.lines().filter(|line| line.starts_with("E: ")).collect();
-            return Err(invalid(format!("mmdebstrap cannot list the packages:\n{}", errors.join("\n"))));
+            return Err(invalid(format!(
+                "mmdebstrap cannot list the packages:\n{}",
+                errors.join("\n")
+            )));
         }
         Ok(Digest::of(serde_json::json!(versions).to_string()))
     }
 
     /// Makes sure that the cache has it.
-    pub async fn find(&self, cache: &Path, converter: &Converter, progress: &Progress) -> Result<(Image, Bootstrap)> {
-        let digest =
-            self.edition.as_ref().map_or_else(|| self.digest(), |edition| self.digest().chained_on(Some(edition)));
-        let entry =
-            std::path::absolute(cache).context("cache directory")?.join("debian").join(FORMAT).join(digest.hex());
+    pub async fn find(
+        &self,
+        cache: &Path,
+        converter: &Converter,
+        progress: &Progress,
+    ) -> Result<(Image, Bootstrap)> {
+        let digest = self.edition.as_ref().map_or_else(
+            || self.digest(),
+            |edition| self.digest().chained_on(Some(edition)),
+        );
+        let entry = std::path::absolute(cache)
+            .context("cache directory")?
+            .join("debian")
+            .join(FORMAT)
+            .join(digest.hex());
         if let Some(file) = cached(&entry).map(|layer| entry.join(layer.as_str())) {
-            blocking(move || crate::cache_checksum::remove_if_damaged(&file).context(file.display())).await?;
+            blocking(move || {
+                crate::cache_checksum::remove_if_damaged(&file).context(file.display())
+            })
+            .await?;
         }
         let layer = match cached(&entry) {
             Some(layer) => layer,
             None => self.fill(&entry, converter, progress).await?,
         };
-        let config = ImageConfig { env: [("PATH".into(), SEARCH_PATH.into())].into(), ..ImageConfig::default() };
-        Ok((Image { layers: vec![layer.clone()], digest: digest.to_string(), config }, Bootstrap { entry, layer }))
+        let config = ImageConfig {
+            env: [("PATH".into(), SEARCH_PATH.into())].into(),
+            ..ImageConfig::default()
+        };
+        Ok((
+            Image {
+                layers: vec![layer.clone()],
+                digest: digest.to_string(),
+                config,
+            },
+            Bootstrap { entry, layer },
+        ))
     }
 
-    async fn fill(&self, entry: &Path, converter: &Converter, progress: &Progress) -> Result<LayerId> {
+    async fn fill(
+        &self,
+        entry: &Path,
+        converter: &Converter,
+        progress: &Progress,
+    ) -> Result<LayerId> {
         let unwritable = format!("cannot write to the cache at {}", entry.display());
         fs::create_dir_all(entry).context(&unwritable)?;
         let _lock = lock(File::open(entry).context(&unwritable)?, progress).await?;
@@ -151,13 +216,23 @@ impl Recipe {
             let tar = work.join("root.tar");
             let converted = work.join("layer");
             let bootstrap = timeout(DEADLINE, self.bootstrap(&work, &tar, progress));
-            bootstrap.await.map_err(|_| internal("mmdebstrap took over an hour"))??;
+            bootstrap
+                .await
+                .map_err(|_| internal("mmdebstrap took over an hour"))??;
             let _ = progress.send("converting the bootstrap to a layer".into());
-            let tarball = Tarball { file: File::open(&tar).context(tar.display())?, length: u64::MAX };
-            let layer = layer_id(&converter.convert(tarball, Stack::default(), &converted).await?);
+            let tarball = Tarball {
+                file: File::open(&tar).context(tar.display())?,
+                length: u64::MAX,
+            };
+            let layer = layer_id(
+                &converter
+                    .convert(tarball, Stack::default(), &converted)
+                    .await?,
+            );
             let draft = converted.clone();
             let file = entry.join(layer.as_str());
-            blocking(move || crate::cache_checksum::note(&draft, &file).context(file.display())).await?;
+            blocking(move || crate::cache_checksum::note(&draft, &file).context(file.display()))
+                .await?;
             fs::rename(&converted, entry.join(layer.as_str())).context(&unwritable)?;
             Ok(layer)
         }
@@ -168,16 +243,27 @@ impl Recipe {
 
     async fn bootstrap(&self, work: &Path, tar: &Path, progress: &Progress) -> Result<()> {
         let _ = progress.send(format!("bootstrapping Debian {}", self.suite));
-        if !std::env::split_paths(SEARCH_PATH).any(|directory| directory.join("mmdebstrap").exists()) {
+        if !std::env::split_paths(SEARCH_PATH)
+            .any(|directory| directory.join("mmdebstrap").exists())
+        {
             return Err(internal("mmdebstrap is not installed: run `aenv setup`"));
         }
         gather_keys(&work.join(KEYS)).context("cannot write Debian's keys")?;
-        let mut child = self.command(work, tar).spawn().context("cannot run mmdebstrap")?;
+        let mut child = self
+            .command(work, tar)
+            .spawn()
+            .context("cannot run mmdebstrap")?;
         let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
         let mut last_lines = VecDeque::new();
-        while let Some(line) = lines.next_segment().await.context("cannot read from mmdebstrap")? {
+        while let Some(line) = lines
+            .next_segment()
+            .await
+            .context("cannot read from mmdebstrap")?
+        {
             let line = self.without_password(String::from_utf8_lossy(&line).trim_end());
-            if let Some(stage) = line.strip_prefix("I: ").filter(|stage| stage.ends_with("...") && !stage.contains('/'))
+            if let Some(stage) = line
+                .strip_prefix("I: ")
+                .filter(|stage| stage.ends_with("...") && !stage.contains('/'))
             {
                 let _ = progress.send(stage.trim_end_matches('.').into());
             } else if !line.starts_with("I: ") {
@@ -185,37 +271,82 @@ impl Recipe {
                 last_lines.drain(..last_lines.len().saturating_sub(LINES_SHOWN_ON_FAILURE));
             }
         }
-        if child.wait().await.context("cannot wait for mmdebstrap")?.success() {
+        if child
+            .wait()
+            .await
+            .context("cannot wait for mmdebstrap")?
+            .success()
+        {
             return Ok(());
         }
-        Err(invalid(format!("mmdebstrap failed:\n{}", Vec::from(last_lines).join("\n"))))
+        Err(invalid(format!(
+            "mmdebstrap failed:\n{}",
+            Vec::from(last_lines).join("\n")
+        )))
     }
 
     fn command(&self, work: &Path, tar: &Path) -> Command {
         // In namespaces of its own, however it ends it leaves no process, and no mount for `clear` to descend into.
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig=KILL", "--bounding-set", CAPABILITIES]);
-        command.args(["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "mmdebstrap"]);
-        command.args(["--mode=root", "--variant=minbase", "--format=tar", "--aptopt=Acquire::Retries \"3\""]);
+        command.args([
+            "unshare",
+            "--mount",
+            "--pid",
+            "--uts",
+            "--ipc",
+            "--fork",
+            "--kill-child",
+            "mmdebstrap",
+        ]);
+        command.args([
+            "--mode=root",
+            "--variant=minbase",
+            "--format=tar",
+            "--aptopt=Acquire::Retries \"3\"",
+        ]);
         command.arg("--keyring").arg(work.join(KEYS));
         command.args(DPKG_OPTIONS.map(|option| format!("--dpkgopt={option}")));
-        command.args(self.packages.iter().map(|package| format!("--include={package}")));
+        command.args(
+            self.packages
+                .iter()
+                .map(|package| format!("--include={package}")),
+        );
         command.arg(format!("--customize-hook={FORGET_THE_HOST}"));
-        if let Some(file) = std::env::var("SSL_CERT_FILE").ok().filter(|file| !file.contains(['"', '\n'])) {
+        if let Some(file) = std::env::var("SSL_CERT_FILE")
+            .ok()
+            .filter(|file| !file.contains(['"', '\n']))
+        {
             command.arg(format!("--aptopt=Acquire::https::CaInfo \"{file}\""));
         }
         command.arg(&self.suite).arg(tar).args(&self.mirror);
 
-        command.env_clear().env("PATH", SEARCH_PATH).env("TMPDIR", work);
+        command
+            .env_clear()
+            .env("PATH", SEARCH_PATH)
+            .env("TMPDIR", work);
         for name in PROXY_VARIABLES {
-            command.envs(std::env::var_os(name).or_else(|| std::env::var_os(name.to_uppercase())).map(|it| (name, it)));
+            command.envs(
+                std::env::var_os(name)
+                    .or_else(|| std::env::var_os(name.to_uppercase()))
+                    .map(|it| (name, it)),
+            );
         }
-        command.current_dir(work).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+            .current_dir(work)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
         command
     }
 
     fn without_password(&self, line: &str) -> String {
-        match self.mirror.as_ref().and_then(|url| url.split_once("://")?.1.rsplit_once('@')) {
+        match self
+            .mirror
+            .as_ref()
+            .and_then(|url| url.split_once("://")?.1.rsplit_once('@'))
+        {
             Some((user_and_password, _)) => line.replace(&format!("{user_and_password}@"), ""),
             None => line.into(),
         }
@@ -225,14 +356,21 @@ impl Recipe {
 /// Debian's, and those that the host's apt trusts, by which a mirror of one's own may be signed.
 fn gather_keys(folder: &Path) -> io::Result<()> {
     fs::create_dir(folder)?;
-    for file in fs::read_dir(HOSTS_KEYS).into_iter().flatten().flatten().filter(|file| file.path().is_file()) {
+    for file in fs::read_dir(HOSTS_KEYS)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|file| file.path().is_file())
+    {
         fs::copy(file.path(), folder.join(file.file_name()))?;
     }
     fs::write(folder.join("aenv-debian.gpg"), debian_keyring())
 }
 
 fn cached(entry: &Path) -> Option<LayerId> {
-    fs::read_dir(entry).ok()?.find_map(|file| file.ok()?.file_name().to_str()?.parse().ok())
+    fs::read_dir(entry)
+        .ok()?
+        .find_map(|file| file.ok()?.file_name().to_str()?.parse().ok())
 }
 
 async fn lock(entry: File, progress: &Progress) -> Result<File> {
@@ -249,7 +387,9 @@ async fn lock(entry: File, progress: &Progress) -> Result<File> {
             }
         }
     }
-    Err(internal("another bootstrap of the same packages has held the cache for two hours"))
+    Err(internal(
+        "another bootstrap of the same packages has held the cache for two hours",
+    ))
 }
 
 async fn clear(work: PathBuf) -> Result<()> {
@@ -270,13 +410,19 @@ impl Bootstrap {
     pub async fn link_into(self, store: &LayerStore) -> Result<()> {
         let Self { entry, layer } = self;
         let store = store.clone();
-        blocking(move || take_from_cache(&entry, &layer, &store).context("cannot take a layer from the cache")).await
+        blocking(move || {
+            take_from_cache(&entry, &layer, &store).context("cannot take a layer from the cache")
+        })
+        .await
     }
 }
 
 fn take_from_cache(entry: &Path, layer: &LayerId, store: &LayerStore) -> io::Result<()> {
     let source = entry.join(layer.as_str());
-    if !store.contains(layer) && fs::hard_link(&source, store.path(layer)).is_err() && !store.contains(layer) {
+    if !store.contains(layer)
+        && fs::hard_link(&source, store.path(layer)).is_err()
+        && !store.contains(layer)
+    {
         let copy = store.staging_file().map_err(io::Error::other)?;
         io::copy(&mut File::open(source)?, &mut copy.as_file())?;
         copy.as_file().sync_all()?;

@@ -12,10 +12,18 @@ use crate::oci::{self, Contents, Files, Origin};
 use crate::registry::stored_credential;
 use crate::{ImagesConfig, LayerStore, RegistryConfig};
 
-pub async fn build(build: Build, config: &ImagesConfig, store: &LayerStore, progress: &Progress) -> Result<Contents> {
+pub async fn build(
+    build: Build,
+    config: &ImagesConfig,
+    store: &LayerStore,
+    progress: &Progress,
+) -> Result<Contents> {
     let output = store.staging_file()?.into_temp_path();
     let built = async {
-        let daemon = Daemon::find(config.buildkit_host.as_deref(), config.docker_host.as_deref())?;
+        let daemon = Daemon::find(
+            config.buildkit_host.as_deref(),
+            config.docker_host.as_deref(),
+        )?;
         build.run(&daemon, &output, progress.clone()).await
     };
     let archive = match built.await {
@@ -43,12 +51,21 @@ pub fn logins(config: &RegistryConfig, progress: &Progress) -> Logins {
         let file = file.clone();
         let progress = progress.clone();
         Box::pin(async move {
-            let registry = if host == "registry-1.docker.io" { "docker.io" } else { &host };
+            let registry = if host == "registry-1.docker.io" {
+                "docker.io"
+            } else {
+                &host
+            };
             let found = stored_credential(file?, registry, deadline).await;
-            Some(match found.inspect_err(|error| _ = progress.send(error.to_string())).ok()?? {
-                DockerCredential::UsernamePassword(user, password) => (user, password),
-                DockerCredential::IdentityToken(token) => (String::new(), token),
-            })
+            Some(
+                match found
+                    .inspect_err(|error| _ = progress.send(error.to_string()))
+                    .ok()??
+                {
+                    DockerCredential::UsernamePassword(user, password) => (user, password),
+                    DockerCredential::IdentityToken(token) => (String::new(), token),
+                },
+            )
         })
     })
 }

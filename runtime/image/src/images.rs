@@ -66,20 +66,44 @@ impl Images {
 
     /// The digest that a source stands for now.
     pub async fn resolve(&self, source: &ImageSource) -> Result<String> {
-        Ok(self.digest(source).await.context(describe(source))?.to_string())
+        Ok(self
+            .digest(source)
+            .await
+            .context(describe(source))?
+            .to_string())
     }
 
     /// Reads an image's manifest, or builds it, and leaves the store's layers alone. `digest` is what
     /// [`Images::resolve`] answered earlier.
-    pub async fn find(&self, source: &ImageSource, digest: Option<&str>, progress: &Progress) -> Result<Found> {
+    pub async fn find(
+        &self,
+        source: &ImageSource,
+        digest: Option<&str>,
+        progress: &Progress,
+    ) -> Result<Found> {
         let pinned = digest.map(str::parse).transpose()?;
         let subject = describe(source);
-        let (image, form) = self.examine(source, pinned, progress).await.context(&subject)?;
-        Ok(Found { image, subject, form })
+        let (image, form) = self
+            .examine(source, pinned, progress)
+            .await
+            .context(&subject)?;
+        Ok(Found {
+            image,
+            subject,
+            form,
+        })
     }
 
     /// Puts the layers that the store lacks into it, durably. The caller must keep them all from being removed.
-    pub async fn fetch(&self, Found { image, subject, form }: Found, progress: &Progress) -> Result<Image> {
+    pub async fn fetch(
+        &self,
+        Found {
+            image,
+            subject,
+            form,
+        }: Found,
+        progress: &Progress,
+    ) -> Result<Image> {
         let store = self.store.clone();
         let fetched = async {
             match form {
@@ -87,35 +111,63 @@ impl Images {
                 Form::Tarballs(tarballs) => tarballs.fetch(self, progress).await?,
                 Form::Native(native) => native.fetch(&store, progress).await?,
             }
-            blocking(move || store.sync(&image.layers).context("cannot sync its layers").map(|()| image)).await
+            blocking(move || {
+                store
+                    .sync(&image.layers)
+                    .context("cannot sync its layers")
+                    .map(|()| image)
+            })
+            .await
         };
         fetched.await.context(subject)
     }
 
     /// [`Images::find`] and [`Images::fetch`], for a store that nobody removes layers from.
-    pub async fn import(&self, source: &ImageSource, digest: Option<&str>, progress: Progress) -> Result<Image> {
-        self.fetch(self.find(source, digest, &progress).await?, &progress).await
+    pub async fn import(
+        &self,
+        source: &ImageSource,
+        digest: Option<&str>,
+        progress: Progress,
+    ) -> Result<Image> {
+        self.fetch(self.find(source, digest, &progress).await?, &progress)
+            .await
     }
 
     async fn digest(&self, source: &ImageSource) -> Result<Digest> {
         match source {
             ImageSource::Debian { suite, packages } => {
-                self.recipe(suite, packages)?.survey(&self.config.cache_dir).await
+                self.recipe(suite, packages)?
+                    .survey(&self.config.cache_dir)
+                    .await
             }
-            ImageSource::Registry { reference, credentials } => {
-                self.registries.repository(reference, credentials.as_ref())?.resolve().await
+            ImageSource::Registry {
+                reference,
+                credentials,
+            } => {
+                self.registries
+                    .repository(reference, credentials.as_ref())?
+                    .resolve()
+                    .await
             }
             ImageSource::OciLayout { directory, tag } => {
-                oci::resolve_in_layout(&Arc::new(Files::Directory(directory.clone())), tag.as_deref()).await
+                oci::resolve_in_layout(
+                    &Arc::new(Files::Directory(directory.clone())),
+                    tag.as_deref(),
+                )
+                .await
             }
             ImageSource::OciArchive { file } => {
                 oci::resolve_in_layout(&oci::open_archive(file, &self.store).await?, None).await
             }
-            ImageSource::DockerArchive { file } => {
-                Ok(oci::docker_archive_contents(oci::open_archive(file, &self.store).await?).await?.digest)
-            }
+            ImageSource::DockerArchive { file } => Ok(oci::docker_archive_contents(
+                oci::open_archive(file, &self.store).await?,
+            )
+            .await?
+            .digest),
             ImageSource::Dockerfile { .. } => Err(invalid("it has no digest until it is built")),
-            ImageSource::ForTenant { tenant, source } => Box::pin(self.for_tenant(tenant).digest(source)).await,
+            ImageSource::ForTenant { tenant, source } => {
+                Box::pin(self.for_tenant(tenant).digest(source)).await
+            }
         }
     }
 
@@ -134,15 +186,27 @@ impl Images {
         };
         let contents = match source {
             ImageSource::ForTenant { tenant, source } => {
-                return Box::pin(self.for_tenant(tenant).examine(source, pinned.clone(), progress)).await;
+                return Box::pin(
+                    self.for_tenant(tenant)
+                        .examine(source, pinned.clone(), progress),
+                )
+                .await;
             }
             ImageSource::Debian { suite, packages } => {
                 let recipe = self.recipe(suite, packages)?.with_edition(pinned.clone());
-                let (image, bootstrap) = recipe.find(&self.config.cache_dir, &self.converter, progress).await?;
+                let (image, bootstrap) = recipe
+                    .find(&self.config.cache_dir, &self.converter, progress)
+                    .await?;
                 return Ok((image, Form::Debian(bootstrap)));
             }
-            ImageSource::Registry { reference, credentials } => {
-                let repository = Arc::new(self.registries.repository(reference, credentials.as_ref())?);
+            ImageSource::Registry {
+                reference,
+                credentials,
+            } => {
+                let repository = Arc::new(
+                    self.registries
+                        .repository(reference, credentials.as_ref())?,
+                );
                 let root = match pinned.clone() {
                     Some(digest) => digest,
                     None => repository.resolve().await?,
@@ -152,11 +216,19 @@ impl Images {
             ImageSource::OciLayout { directory, tag } => {
                 from_layout(Arc::new(Files::Directory(directory.clone())), tag.clone()).await?
             }
-            ImageSource::OciArchive { file } => from_layout(oci::open_archive(file, &self.store).await?, None).await?,
+            ImageSource::OciArchive { file } => {
+                from_layout(oci::open_archive(file, &self.store).await?, None).await?
+            }
             ImageSource::DockerArchive { file } => {
                 oci::docker_archive_contents(oci::open_archive(file, &self.store).await?).await?
             }
-            ImageSource::Dockerfile { dockerfile, context, args, target, no_cache } => {
+            ImageSource::Dockerfile {
+                dockerfile,
+                context,
+                args,
+                target,
+                no_cache,
+            } => {
                 let build = Build {
                     dockerfile: dockerfile.clone(),
                     context: context.clone(),
@@ -168,24 +240,41 @@ impl Images {
                 dockerfile::build(build, &self.config, &self.store, progress).await?
             }
         };
-        let Contents { digest, config, layers } = contents;
+        let Contents {
+            digest,
+            config,
+            layers,
+        } = contents;
         if let Some(pinned) = pinned.filter(|pinned| *pinned != digest) {
-            return Err(invalid(format!("it no longer holds {pinned}: apply again with --refresh")));
+            return Err(invalid(format!(
+                "it no longer holds {pinned}: apply again with --refresh"
+            )));
         }
         let root = self.config.registry.chain_root();
-        let (layers, form) = match NativeImage::detect(&layers, &self.config.overlaybd_registries, root.clone())? {
-            Some(native) => (native.layers(), Form::Native(native)),
-            None => {
-                let tarballs = Tarballs(layers, root);
-                (tarballs.layers(), Form::Tarballs(tarballs))
-            }
-        };
-        Ok((Image { layers, digest: digest.to_string(), config }, form))
+        let (layers, form) =
+            match NativeImage::detect(&layers, &self.config.overlaybd_registries, root.clone())? {
+                Some(native) => (native.layers(), Form::Native(native)),
+                None => {
+                    let tarballs = Tarballs(layers, root);
+                    (tarballs.layers(), Form::Tarballs(tarballs))
+                }
+            };
+        Ok((
+            Image {
+                layers,
+                digest: digest.to_string(),
+                config,
+            },
+            form,
+        ))
     }
 
     /// Only for finding images: it has no part in the locks on layers.
     fn for_tenant(&self, tenant: &Tenant) -> Self {
-        let config = ImagesConfig { registry: self.config.registry.for_tenant(tenant), ..self.config.clone() };
+        let config = ImagesConfig {
+            registry: self.config.registry.for_tenant(tenant),
+            ..self.config.clone()
+        };
         Self {
             store: self.store.clone(),
             converter: Converter::new(config.helper.clone()),

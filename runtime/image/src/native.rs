@@ -35,17 +35,27 @@ pub struct NativeImage {
 
 impl NativeImage {
     /// Absent for an image of tar archives.
-    pub fn detect(layers: &[(Digest, Blob)], trusted: &[String], root: Option<Digest>) -> Result<Option<Self>> {
+    pub fn detect(
+        layers: &[(Digest, Blob)],
+        trusted: &[String],
+        root: Option<Digest>,
+    ) -> Result<Option<Self>> {
         let remote = layers.iter().filter_map(|(_, blob)| match blob {
-            Blob::Remote(repository, blob) if blob.annotation(ACCELERATION).is_none() => Some((repository, blob)),
+            Blob::Remote(repository, blob) if blob.annotation(ACCELERATION).is_none() => {
+                Some((repository, blob))
+            }
             _ => None,
         });
         let (repositories, blobs): (Vec<_>, Vec<_>) = remote.unzip();
         if !blobs.iter().any(|blob| is_native(blob)) {
             return Ok(None);
         }
-        if blobs.iter().any(|blob| !is_native(blob) || INDEX_ONLY.iter().any(|key| blob.annotation(key).is_some())) {
-            return Err(invalid("only part of it is in overlaybd's form: use the image that it was converted from"));
+        if blobs.iter().any(|blob| {
+            !is_native(blob) || INDEX_ONLY.iter().any(|key| blob.annotation(key).is_some())
+        }) {
+            return Err(invalid(
+                "only part of it is in overlaybd's form: use the image that it was converted from",
+            ));
         }
         let repository = repositories[0].clone();
         let registry = repositories[0].registry();
@@ -55,7 +65,11 @@ impl NativeImage {
                  setting overlaybd-registries, or use the image that it was converted from"
             )));
         }
-        Ok(Some(Self { repository, blobs: blobs.into_iter().cloned().collect(), root }))
+        Ok(Some(Self {
+            repository,
+            blobs: blobs.into_iter().cloned().collect(),
+            root,
+        }))
     }
 
     pub fn layers(&self) -> Vec<LayerId> {
@@ -76,7 +90,9 @@ impl NativeImage {
             }
             if let Err(why) = self.link(blob, layer, store).await {
                 let _ = progress.send(format!("{subject} cannot be read on demand: {why}"));
-                self.download(blob, layer, store, progress).await.context(&subject)?;
+                self.download(blob, layer, store, progress)
+                    .await
+                    .context(&subject)?;
             }
         }
         let store = store.clone();
@@ -84,10 +100,19 @@ impl NativeImage {
     }
 
     async fn link(&self, blob: &Descriptor, layer: &LayerId, store: &LayerStore) -> Result<()> {
-        let head = self.repository.range(&blob.digest, 0..blob.size.clamp(1, HEAD_BYTES)).await?;
+        let head = self
+            .repository
+            .range(&blob.digest, 0..blob.size.clamp(1, HEAD_BYTES))
+            .await?;
         let (reference, credentials) = self.repository.address();
-        let origin = Origin::Registry { reference, digest: blob.digest.clone(), credentials };
-        let stub = Stub::new(origin, place(&head, blob.size)?).encode().and_then(|json| Stub::decode(&json));
+        let origin = Origin::Registry {
+            reference,
+            digest: blob.digest.clone(),
+            credentials,
+        };
+        let stub = Stub::new(origin, place(&head, blob.size)?)
+            .encode()
+            .and_then(|json| Stub::decode(&json));
         let store = store.clone();
         let layer = layer.clone();
         let link = move || {
@@ -105,20 +130,31 @@ impl NativeImage {
         store: &LayerStore,
         progress: &Progress,
     ) -> Result<()> {
-        let mut file = self.repository.download(blob, store.staging_file()?.into_file(), progress).await?;
+        let mut file = self
+            .repository
+            .download(blob, store.staging_file()?.into_file(), progress)
+            .await?;
         let store = store.clone();
         let layer = layer.clone();
         let size = blob.size;
         blocking(move || {
             let mut head = Vec::new();
             let mut bare = store.staging_file()?;
-            (&file).take(HEAD_BYTES).read_to_end(&mut head).context("cannot read it")?;
+            (&file)
+                .take(HEAD_BYTES)
+                .read_to_end(&mut head)
+                .context("cannot read it")?;
             let place = place(&head, size)?;
-            file.seek(SeekFrom::Start(place.start)).context("cannot read it")?;
+            file.seek(SeekFrom::Start(place.start))
+                .context("cannot read it")?;
             let copied = io::copy(&mut file.take(place.end - place.start), bare.as_file_mut());
-            copied.and_then(|_| bare.as_file().sync_all()).context("cannot store it")?;
+            copied
+                .and_then(|_| bare.as_file().sync_all())
+                .context("cannot store it")?;
             Layer::open_path(bare.path()).map_err(|error| invalid(error.to_string()))?;
-            store.adopt_as(bare.path(), &layer).context("cannot store it")
+            store
+                .adopt_as(bare.path(), &layer)
+                .context("cannot store it")
         })
         .await
     }
@@ -134,9 +170,15 @@ fn place(head: &[u8], size: u64) -> Result<Range<u64>> {
         return Ok(0..size);
     }
     let mut archive = tar::Archive::new(head);
-    let file = archive.entries().ok().and_then(|mut entries| entries.next()?.ok());
-    let place = file.map(|file| file.raw_file_position()..file.raw_file_position().saturating_add(file.size()));
-    place.filter(|place| place.end <= size).ok_or_else(|| invalid("it is not an overlaybd layer"))
+    let file = archive
+        .entries()
+        .ok()
+        .and_then(|mut entries| entries.next()?.ok());
+    let place = file
+        .map(|file| file.raw_file_position()..file.raw_file_position().saturating_add(file.size()));
+    place
+        .filter(|place| place.end <= size)
+        .ok_or_else(|| invalid("it is not an overlaybd layer"))
 }
 
 fn check_filesystem(store: &LayerStore, layers: &[LayerId]) -> Result<()> {
@@ -145,11 +187,17 @@ fn check_filesystem(store: &LayerStore, layers: &[LayerId]) -> Result<()> {
     if disk.len() > FILESYSTEM_BYTES {
         let theirs = disk.len().div_ceil(1 << 30);
         let most = FILESYSTEM_BYTES >> 30;
-        return Err(invalid(format!("its disk has {theirs} GiB: convert it again for one of at most {most} GiB")));
+        return Err(invalid(format!(
+            "its disk has {theirs} GiB: convert it again for one of at most {most} GiB"
+        )));
     }
-    disk.with_size(FILESYSTEM_BYTES).read_exact_at(&mut magic, EXT4_MAGIC_AT).context("cannot read it")?;
+    disk.with_size(FILESYSTEM_BYTES)
+        .read_exact_at(&mut magic, EXT4_MAGIC_AT)
+        .context("cannot read it")?;
     match magic {
         [0x53, 0xef] => Ok(()),
-        _ => Err(invalid("it does not hold an ext4 filesystem: convert it again, with its base layer included")),
+        _ => Err(invalid(
+            "it does not hold an ext4 filesystem: convert it again, with its base layer included",
+        )),
     }
 }

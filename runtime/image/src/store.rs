@@ -50,13 +50,19 @@ impl TryFrom<String> for LayerId {
     fn try_from(text: String) -> io::Result<Self> {
         let has_form = |prefix, length| {
             text.strip_prefix(prefix).is_some_and(|digits: &str| {
-                digits.len() == length && digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+                digits.len() == length
+                    && digits
+                        .bytes()
+                        .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
             })
         };
         if has_form(SHARED_PREFIX, 64) || has_form(PRIVATE_PREFIX, 32) {
             return Ok(Self(text));
         }
-        Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{text:?} is not a layer id")))
+        Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            format!("{text:?} is not a layer id"),
+        ))
     }
 }
 
@@ -91,10 +97,20 @@ pub struct LayerStore {
 impl LayerStore {
     /// Opens the store in `directory`, which is made if it is missing.
     pub fn new(directory: impl AsRef<Path>) -> io::Result<Self> {
-        let store = Self { directory: std::path::absolute(directory)?.into(), remote: Arc::default() };
-        for path in Cache::DIRECTORIES.map(|name| store.directory.join(name)).iter().chain([&store.staging_directory()])
+        let store = Self {
+            directory: std::path::absolute(directory)?.into(),
+            remote: Arc::default(),
+        };
+        for path in Cache::DIRECTORIES
+            .map(|name| store.directory.join(name))
+            .iter()
+            .chain([&store.staging_directory()])
         {
-            DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| at(path, error))?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(path)
+                .map_err(|error| at(path, error))?;
         }
         Ok(store)
     }
@@ -114,7 +130,11 @@ impl LayerStore {
         self.open_for(layer, Reader::Sandbox)
     }
 
-    pub(crate) fn open_for(&self, layer: &LayerId, reader: Reader) -> io::Result<Arc<dyn RangeRead>> {
+    pub(crate) fn open_for(
+        &self,
+        layer: &LayerId,
+        reader: Reader,
+    ) -> io::Result<Arc<dyn RangeRead>> {
         let file = self.file(layer)?;
         match Stub::read(&file)? {
             Some(stub) => self.remote()?.open(layer, stub, reader),
@@ -177,7 +197,8 @@ impl LayerStore {
 
     /// A fresh path on the store's filesystem, with nothing at it yet, for a file that will be adopted.
     pub fn staging_path(&self) -> PathBuf {
-        self.staging_directory().join(format!("{:032x}", rand::random::<u128>()))
+        self.staging_directory()
+            .join(format!("{:032x}", rand::random::<u128>()))
     }
 
     /// A new file in staging that is deleted when it is dropped.
@@ -190,7 +211,11 @@ impl LayerStore {
         for entry in fs::read_dir(self.staging_directory())? {
             let entry = entry?;
             let path = entry.path();
-            let removed = if entry.file_type()?.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+            let removed = if entry.file_type()?.is_dir() {
+                fs::remove_dir_all(&path)
+            } else {
+                fs::remove_file(&path)
+            };
             removed.map_err(|error| at(&path, error))?;
         }
         Ok(())
@@ -210,15 +235,27 @@ impl LayerStore {
 
     /// Makes these layers, and their names, safe against a power cut.
     pub fn sync(&self, layers: &[LayerId]) -> io::Result<()> {
-        let mut paths = layers.iter().map(|layer| self.path(layer)).chain([self.directory.to_path_buf()]);
-        paths.try_for_each(|path| File::open(&path).and_then(|file| file.sync_all()).map_err(|error| at(&path, error)))
+        let mut paths = layers
+            .iter()
+            .map(|layer| self.path(layer))
+            .chain([self.directory.to_path_buf()]);
+        paths.try_for_each(|path| {
+            File::open(&path)
+                .and_then(|file| file.sync_all())
+                .map_err(|error| at(&path, error))
+        })
     }
 
     /// Every layer, sorted.
     pub fn list(&self) -> io::Result<Vec<LayerId>> {
         let mut layers = Vec::new();
         for entry in fs::read_dir(&self.directory).map_err(|error| at(&self.directory, error))? {
-            layers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<LayerId>().ok()));
+            layers.extend(
+                entry?
+                    .file_name()
+                    .to_str()
+                    .and_then(|name| name.parse::<LayerId>().ok()),
+            );
         }
         layers.sort();
         Ok(layers)
@@ -227,12 +264,17 @@ impl LayerStore {
     /// The bytes that a layer takes on disk.
     pub fn size(&self, layer: &LayerId) -> io::Result<u64> {
         let path = self.path(layer);
-        Ok(fs::metadata(&path).map_err(|error| at(&path, error))?.blocks() * 512)
+        Ok(fs::metadata(&path)
+            .map_err(|error| at(&path, error))?
+            .blocks()
+            * 512)
     }
 
     /// Removing a layer that is already gone is no error.
     pub fn remove(&self, layer: &LayerId) -> io::Result<()> {
-        self.cache().remove_layer(layer).map_err(|error| at(&self.path(layer), error))
+        self.cache()
+            .remove_layer(layer)
+            .map_err(|error| at(&self.path(layer), error))
     }
 
     pub(crate) fn staging_directory(&self) -> PathBuf {
@@ -255,10 +297,22 @@ mod tests {
         let shared = LayerId::shared([7; 32]);
         assert!(shared.is_shared() && !private.is_shared());
         for layer in [private, shared] {
-            assert_eq!(serde_json::from_value::<LayerId>(layer.as_str().into()).unwrap(), layer);
+            assert_eq!(
+                serde_json::from_value::<LayerId>(layer.as_str().into()).unwrap(),
+                layer
+            );
         }
-        for text in ["", "staging", "../x", "image-00", &format!("private-{}", "G".repeat(32))] {
-            assert!(serde_json::from_value::<LayerId>(text.into()).is_err(), "{text:?}");
+        for text in [
+            "",
+            "staging",
+            "../x",
+            "image-00",
+            &format!("private-{}", "G".repeat(32)),
+        ] {
+            assert!(
+                serde_json::from_value::<LayerId>(text.into()).is_err(),
+                "{text:?}"
+            );
         }
     }
 
@@ -276,7 +330,10 @@ mod tests {
         store.sync(std::slice::from_ref(&layer)).unwrap();
         store.clear_staging().unwrap();
         assert!(!abandoned.exists());
-        assert_eq!(LayerStore::new(store.directory()).unwrap().list().unwrap(), std::slice::from_ref(&layer));
+        assert_eq!(
+            LayerStore::new(store.directory()).unwrap().list().unwrap(),
+            std::slice::from_ref(&layer)
+        );
         assert!(store.size(&layer).unwrap() > 0);
 
         let reader = store.open(&layer).unwrap();
@@ -285,6 +342,9 @@ mod tests {
         let mut bytes = [0; 4];
         reader.read_exact_at(&mut bytes, 2).unwrap();
         assert_eq!(&bytes, b"aled");
-        assert_eq!(store.open(&layer).err().unwrap().kind(), io::ErrorKind::NotFound);
+        assert_eq!(
+            store.open(&layer).err().unwrap().kind(),
+            io::ErrorKind::NotFound
+        );
     }
 }

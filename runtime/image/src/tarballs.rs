@@ -25,7 +25,10 @@ pub struct Tarballs(pub Vec<(Digest, Blob)>, pub Option<Digest>);
 impl Tarballs {
     pub fn layers(&self) -> Vec<LayerId> {
         let mut chain_id = self.1.clone();
-        self.0.iter().map(|(diff_id, _)| layer_id(chain_id.insert(diff_id.chained_on(chain_id.as_ref())))).collect()
+        self.0
+            .iter()
+            .map(|(diff_id, _)| layer_id(chain_id.insert(diff_id.chained_on(chain_id.as_ref()))))
+            .collect()
     }
 
     pub async fn fetch(self, images: &Images, progress: &Progress) -> Result<()> {
@@ -40,30 +43,54 @@ impl Tarballs {
             let bucket = images.bucket.clone();
             let id = ids[height].clone();
             let subject = subject(height);
-            if !blocking(move || find_converted(&store, bucket.as_ref(), &id).context(subject)).await? {
+            if !blocking(move || find_converted(&store, bucket.as_ref(), &id).context(subject))
+                .await?
+            {
                 missing.push((height, diff_id, lock));
                 blobs.push(blob);
             }
         }
-        let _ = progress.send(format!("{} of {} layers are converted already", ids.len() - missing.len(), ids.len()));
+        let _ = progress.send(format!(
+            "{} of {} layers are converted already",
+            ids.len() - missing.len(),
+            ids.len()
+        ));
 
         let store = images.store.clone();
         let reporter = progress.clone();
-        let fetch = move |blob: Blob| AbortOnDropHandle::new(tokio::spawn(blob.fetch(store.clone(), reporter.clone())));
-        let mut tarballs = stream::iter(blobs).map(fetch).buffered(PARALLEL_DOWNLOADS).boxed();
+        let fetch = move |blob: Blob| {
+            AbortOnDropHandle::new(tokio::spawn(blob.fetch(store.clone(), reporter.clone())))
+        };
+        let mut tarballs = stream::iter(blobs)
+            .map(fetch)
+            .buffered(PARALLEL_DOWNLOADS)
+            .boxed();
         for (height, diff_id, _lock) in missing {
             let subject = subject(height);
             let id = ids[height].clone();
-            let fetched = tarballs.next().await.expect("there is one for each missing layer");
-            let tarball = fetched.map_err(|error| internal(error.to_string()))?.context(&subject)?;
+            let fetched = tarballs
+                .next()
+                .await
+                .expect("there is one for each missing layer");
+            let tarball = fetched
+                .map_err(|error| internal(error.to_string()))?
+                .context(&subject)?;
             let _ = progress.send(format!("converting {subject}"));
             let store = images.store.clone();
             let below = ids[..height].to_vec();
-            let lower = blocking(move || store.stack(&below).context("cannot read the layers below")).await;
+            let lower =
+                blocking(move || store.stack(&below).context("cannot read the layers below")).await;
             let output = images.store.staging_file()?.into_temp_path();
-            if images.converter.convert(tarball, lower.context(&subject)?, &output).await.context(&subject)? != diff_id
+            if images
+                .converter
+                .convert(tarball, lower.context(&subject)?, &output)
+                .await
+                .context(&subject)?
+                != diff_id
             {
-                return Err(invalid(format!("{subject} is damaged: it does not match its digest, {diff_id}")));
+                return Err(invalid(format!(
+                    "{subject} is damaged: it does not match its digest, {diff_id}"
+                )));
             }
             let Some(bucket) = images.bucket.clone() else {
                 images.store.adopt_as(&output, &id).context(&subject)?;
@@ -79,7 +106,11 @@ impl Tarballs {
 }
 
 /// With a bucket, a layer that was converted before there was one moves into it.
-fn find_converted(store: &LayerStore, bucket: Option<&Bucket>, layer: &LayerId) -> io::Result<bool> {
+fn find_converted(
+    store: &LayerStore,
+    bucket: Option<&Bucket>,
+    layer: &LayerId,
+) -> io::Result<bool> {
     match (bucket, store.contains(layer)) {
         (None, is_here) => Ok(is_here),
         (Some(bucket), true) => bucket.offload(layer).map(|()| true),
@@ -96,7 +127,10 @@ impl Locks {
         let lock = {
             let mut in_progress = self.0.lock();
             in_progress.retain(|_, lock| lock.strong_count() > 0);
-            let lock: Arc<_> = in_progress.get(layer).and_then(Weak::upgrade).unwrap_or_default();
+            let lock: Arc<_> = in_progress
+                .get(layer)
+                .and_then(Weak::upgrade)
+                .unwrap_or_default();
             in_progress.insert(layer.clone(), Arc::downgrade(&lock));
             lock
         };

@@ -40,7 +40,10 @@ impl Slot {
     const FIRST_HIGH_HALF: u32 = 0xf000;
 
     pub fn new(number: u32) -> Option<Self> {
-        u16::try_from(number).ok().filter(|number| *number < MAX_SANDBOXES).map(Self)
+        u16::try_from(number)
+            .ok()
+            .filter(|number| *number < MAX_SANDBOXES)
+            .map(Self)
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -132,7 +135,10 @@ mod tests {
     fn every_masked_address_is_multicast_with_the_routers_checksum() {
         for uplink in Uplink::all() {
             assert!(uplink.masked_address().is_multicast());
-            assert_eq!(uplink.masked_address().to_bits() % 0xffff, uplink.router_address().to_bits() % 0xffff);
+            assert_eq!(
+                uplink.masked_address().to_bits() % 0xffff,
+                uplink.router_address().to_bits() % 0xffff
+            );
         }
     }
 

@@ -15,10 +15,16 @@ const CTA_IP_V4_SRC: u16 = 1;
 pub fn forget(socket: &mut Socket, is_stale: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
     let request = |command, flags| Message::netfilter(libc::NFNL_SUBSYS_CTNETLINK, command, flags);
     for connection in socket.call([request(GET, DUMP)])? {
-        if let Some(tuple) = connection.get(4..).and_then(|attributes| find_attribute(attributes, CTA_TUPLE_ORIG))
+        if let Some(tuple) = connection
+            .get(4..)
+            .and_then(|attributes| find_attribute(attributes, CTA_TUPLE_ORIG))
             && source(tuple).is_some_and(&is_stale)
         {
-            ignore_missing(socket.call([request(DELETE, 0).nested(CTA_TUPLE_ORIG, |message| message.raw(tuple))]))?;
+            ignore_missing(
+                socket.call([
+                    request(DELETE, 0).nested(CTA_TUPLE_ORIG, |message| message.raw(tuple))
+                ]),
+            )?;
         }
     }
     Ok(())

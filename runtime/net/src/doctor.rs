@@ -24,8 +24,20 @@ pub async fn check() -> Result<()> {
 fn try_network(dir: &Path) -> anyhow::Result<()> {
     namespace::enter_new()?;
     unshare(CloneFlags::CLONE_NEWNS).context("cannot make a mount namespace")?;
-    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
-    mount(Some("tmpfs"), dir, Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
+    mount(
+        None::<&str>,
+        "/",
+        None::<&str>,
+        MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+        None::<&str>,
+    )?;
+    mount(
+        Some("tmpfs"),
+        dir,
+        Some("tmpfs"),
+        MsFlags::empty(),
+        None::<&str>,
+    )?;
     let home = Home::open(&Config::new(dir))?;
     let container = namespace::create()?;
     let sandbox = home.acquire(SandboxId::random(), &NetworkPolicy::default())?;

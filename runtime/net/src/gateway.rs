@@ -24,7 +24,11 @@ impl GatewayListener {
         let listener = listen(&home.router, port)?;
         let port = listener.local_addr()?.port();
         home.router.inside(|| router_firewall::open_service(port))?;
-        Ok(Self { home, listener, port })
+        Ok(Self {
+            home,
+            listener,
+            port,
+        })
     }
 
     /// The caller is known by its link, so it cannot pose as another.
@@ -45,6 +49,10 @@ impl GatewayListener {
 pub(crate) fn listen(router: &Router, port: u16) -> Result<TcpListener> {
     let socket = router.inside(|| Ok(TcpSocket::new_v4()?))?;
     socket.set_reuseaddr(true)?;
-    let listener = socket.bind((GATEWAY, port).into()).and_then(|()| socket.listen(MAX_SANDBOXES.into()));
-    listener.with_context(|| format!("cannot listen on port {port} of the gateway; is another server using this home?"))
+    let listener = socket
+        .bind((GATEWAY, port).into())
+        .and_then(|()| socket.listen(MAX_SANDBOXES.into()));
+    listener.with_context(|| {
+        format!("cannot listen on port {port} of the gateway; is another server using this home?")
+    })
 }

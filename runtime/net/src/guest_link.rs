@@ -9,7 +9,9 @@ use ipnet::Ipv4Net;
 use netlink_packet_route::link::LinkAttribute::{self, Address, Group, IfAlias, Mtu};
 use nix::errno::Errno;
 
-use crate::addresses::{GATEWAY, GATEWAY_MAC_BYTES, GUEST_ADDRESS, GUEST_MAC_BYTES, GUEST_PREFIX, Slot};
+use crate::addresses::{
+    GATEWAY, GATEWAY_MAC_BYTES, GUEST_ADDRESS, GUEST_MAC_BYTES, GUEST_PREFIX, Slot,
+};
 use crate::namespace::{self, sysctl};
 use crate::netlink::{Message, Socket, ignore_missing};
 use crate::router::Router;
@@ -36,8 +38,16 @@ impl GuestLink<'_> {
         })?;
         let name = self.slot.link_name();
         let index = self.slot.link_index();
-        let end = VethEnd { name: &name, index, mac: GATEWAY_MAC_BYTES };
-        let eth0 = VethEnd { name: "eth0", index: ETH0_INDEX, mac: GUEST_MAC_BYTES };
+        let end = VethEnd {
+            name: &name,
+            index,
+            mac: GATEWAY_MAC_BYTES,
+        };
+        let eth0 = VethEnd {
+            name: "eth0",
+            index: ETH0_INDEX,
+            mac: GUEST_MAC_BYTES,
+        };
         self.call([rtnetlink::add_veth(end, eth0, container, self.router.mtu)])?;
         self.connect(Vec::new())?;
         guest.call([
@@ -53,7 +63,10 @@ impl GuestLink<'_> {
 
     pub fn add_tap(&self, uid: u32, gid: u32) -> Result<()> {
         self.router.inside(|| create_tap(self.slot, uid, gid))?;
-        self.connect(vec![Address(GATEWAY_MAC_BYTES.into()), Mtu(self.router.mtu)])
+        self.connect(vec![
+            Address(GATEWAY_MAC_BYTES.into()),
+            Mtu(self.router.mtu),
+        ])
     }
 
     fn connect(&self, mut changes: Vec<LinkAttribute>) -> Result<()> {

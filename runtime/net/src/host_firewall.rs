@@ -20,24 +20,41 @@ pub fn install(uplink: Uplink) -> Result<()> {
 pub fn repair(uplink: Uplink) -> Result<()> {
     let chains = nft::chains()?;
     // A flush of the table alone leaves its chains, empty.
-    let arrival = chains.iter().find(|chain| chain.table == uplink.name() && chain.name == "arrive");
+    let arrival = chains
+        .iter()
+        .find(|chain| chain.table == uplink.name() && chain.name == "arrive");
     if !arrival.is_some_and(|chain| our_rules(uplink, chain).is_ok_and(|rules| !rules.is_empty())) {
         nft::apply(&table(uplink))?;
     }
     // An accept in our table cannot overrule a drop in another. Appending leaves the owner's own rules in charge.
-    let dropping = chains.iter().filter(|chain| chain.policy.as_deref() == Some("drop"));
-    let results = dropping.map(|chain| admit(uplink, chain)).chain([admit_legacy(uplink)]);
+    let dropping = chains
+        .iter()
+        .filter(|chain| chain.policy.as_deref() == Some("drop"));
+    let results = dropping
+        .map(|chain| admit(uplink, chain))
+        .chain([admit_legacy(uplink)]);
     for error in results.filter_map(Result::err) {
-        tracing::warn!("the host's firewall may drop sandboxes' traffic; accept {} in it: {error:#}", uplink.name());
+        tracing::warn!(
+            "the host's firewall may drop sandboxes' traffic; accept {} in it: {error:#}",
+            uplink.name()
+        );
     }
     Ok(())
 }
 
 pub fn remove(uplink: Uplink) -> Result<()> {
-    for chain in nft::chains()?.iter().filter(|chain| !link_keys(chain).is_empty() && chain.table != uplink.name()) {
-        let delete = |handle| json!({ "delete": { "rule": rule_in(chain, json!({ "handle": handle })) } });
+    for chain in nft::chains()?
+        .iter()
+        .filter(|chain| !link_keys(chain).is_empty() && chain.table != uplink.name())
+    {
+        let delete =
+            |handle| json!({ "delete": { "rule": rule_in(chain, json!({ "handle": handle })) } });
         // Another home's table may go at any moment, and has none of our rules.
-        let deletions: Vec<_> = our_rules(uplink, chain).unwrap_or_default().into_iter().map(delete).collect();
+        let deletions: Vec<_> = our_rules(uplink, chain)
+            .unwrap_or_default()
+            .into_iter()
+            .map(delete)
+            .collect();
         if !deletions.is_empty() {
             nft::json(&deletions)?;
         }
@@ -47,7 +64,10 @@ pub fn remove(uplink: Uplink) -> Result<()> {
             legacy_rule("-D", chain, direction, uplink)?;
         }
     }
-    nft::apply(&format!("table ip {0}\ndelete table ip {0}\n", uplink.name()))
+    nft::apply(&format!(
+        "table ip {0}\ndelete table ip {0}\n",
+        uplink.name()
+    ))
 }
 
 /// The router has applied each sandbox's policy, and sends to the host's end of the uplink only what `host_ports` opens.
@@ -133,15 +153,22 @@ fn rule_in(chain: &Chain, mut rule: Value) -> Value {
 fn our_rules(uplink: Uplink, chain: &Chain) -> Result<Vec<u64>> {
     let list = json!({ "list": { "chain": { "family": chain.family, "table": chain.table, "name": chain.name } } });
     let objects = nft::json(&[list])?;
-    let ours = objects.iter().map(|object| &object["rule"]).filter(|rule| rule["comment"] == uplink.name());
+    let ours = objects
+        .iter()
+        .map(|object| &object["rule"])
+        .filter(|rule| rule["comment"] == uplink.name());
     Ok(ours.filter_map(|rule| rule["handle"].as_u64()).collect())
 }
 
 /// None unless the host uses iptables' older back end, whose rules nft cannot see.
 fn legacy_rules() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let tables = std::fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();
-    let in_use = tables.lines().any(|table| table == "filter") && nft::find_program("iptables-legacy").is_some();
-    [("FORWARD", "-i"), ("FORWARD", "-o"), ("INPUT", "-i")].into_iter().filter(move |_| in_use)
+    let tables =
+        std::fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();
+    let in_use = tables.lines().any(|table| table == "filter")
+        && nft::find_program("iptables-legacy").is_some();
+    [("FORWARD", "-i"), ("FORWARD", "-o"), ("INPUT", "-i")]
+        .into_iter()
+        .filter(move |_| in_use)
 }
 
 fn admit_legacy(uplink: Uplink) -> Result<()> {
@@ -159,6 +186,7 @@ fn legacy_rule(action: &str, chain: &str, direction: &str, uplink: Uplink) -> Re
 }
 
 fn iptables_legacy(arguments: &[&str]) -> Result<String> {
-    let program = nft::find_program("iptables-legacy").context("iptables-legacy is not installed")?;
+    let program =
+        nft::find_program("iptables-legacy").context("iptables-legacy is not installed")?;
     nft::run(Command::new(program).arg("--wait").args(arguments), "")
 }

@@ -38,8 +38,12 @@ pub use crate::gateway::GatewayListener;
 pub use crate::networks::{Config, Net, NetRecord, Networks, Tap};
 
 /// Runs `work` off the async threads. It finishes even if the caller hangs up.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Result<T> {
-    let result = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into()));
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> Result<T> {
+    let result = tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|error| Err(error.into()));
     result.map_err(|error| match error.downcast::<Error>() {
         Ok(error) => error,
         Err(error) => Error::new(ErrorKind::Internal, format!("{error:#}")),

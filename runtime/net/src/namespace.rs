@@ -16,12 +16,19 @@ const CURRENT: &str = "/proc/thread-self/ns/net";
 /// Runs `work` on a thread that ends with it, so no other code can find itself in the wrong namespace.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work).context("cannot start a thread")?;
-        thread.join().map_err(|_| anyhow!("a thread of the network panicked"))?
+        let thread = std::thread::Builder::new()
+            .spawn_scoped(scope, work)
+            .context("cannot start a thread")?;
+        thread
+            .join()
+            .map_err(|_| anyhow!("a thread of the network panicked"))?
     })
 }
 
-pub fn inside<T: Send>(namespace: impl AsFd + Send, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn inside<T: Send>(
+    namespace: impl AsFd + Send,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
     on_own_thread(|| {
         setns(namespace, CloneFlags::CLONE_NEWNET).context("cannot enter the network namespace")?;
         work()
@@ -46,8 +53,14 @@ pub fn open_pinned(path: &Path) -> Result<File> {
         File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
         on_own_thread(|| {
             enter_new()?;
-            mount(Some(CURRENT), path, None::<&str>, MsFlags::MS_BIND, None::<&str>)
-                .with_context(|| format!("cannot mount a network namespace at {}", path.display()))
+            mount(
+                Some(CURRENT),
+                path,
+                None::<&str>,
+                MsFlags::MS_BIND,
+                None::<&str>,
+            )
+            .with_context(|| format!("cannot mount a network namespace at {}", path.display()))
         })?;
     }
     File::open(path).with_context(|| format!("cannot open {}", path.display()))
@@ -65,7 +78,8 @@ pub fn unpin(path: &Path) -> Result<()> {
 
 /// Sets `/proc/sys/net/<name>` in this thread's namespace.
 pub fn sysctl(name: &str, value: &str) -> Result<()> {
-    fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set the sysctl net/{name}"))
+    fs::write(format!("/proc/sys/net/{name}"), value)
+        .with_context(|| format!("cannot set the sysctl net/{name}"))
 }
 
 /// `link` may be `default`, for links yet to be made.

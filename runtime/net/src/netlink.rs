@@ -6,7 +6,9 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
+};
 
 pub const CREATE: u16 = libc::NLM_F_CREATE as u16;
 pub const CREATE_NEW: u16 = CREATE | libc::NLM_F_EXCL as u16;
@@ -33,7 +35,11 @@ impl Message {
 
     /// A request about IPv4 to a subsystem of netfilter.
     pub fn netfilter(subsystem: i32, command: i32, flags: u16) -> Self {
-        Self::new((subsystem << 8 | command) as u16, flags, &[libc::AF_INET as u8, 0, 0, 0])
+        Self::new(
+            (subsystem << 8 | command) as u16,
+            flags,
+            &[libc::AF_INET as u8, 0, 0, 0],
+        )
     }
 
     pub fn raw(mut self, bytes: &[u8]) -> Self {
@@ -86,18 +92,33 @@ impl Socket {
     }
 
     fn open(protocol: SockProtocol) -> io::Result<Self> {
-        let fd = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
-        Ok(Self { fd, buffer: vec![0; RECEIVE_BUFFER_LEN] })
+        let fd = socket(
+            AddressFamily::Netlink,
+            SockType::Raw,
+            SockFlag::SOCK_CLOEXEC,
+            protocol,
+        )?;
+        Ok(Self {
+            fd,
+            buffer: vec![0; RECEIVE_BUFFER_LEN],
+        })
     }
 
     /// Sends the requests in one system call. Returns the replies' payloads, or the first error.
-    pub fn call(&mut self, requests: impl IntoIterator<Item = Message>) -> io::Result<Vec<Vec<u8>>> {
+    pub fn call(
+        &mut self,
+        requests: impl IntoIterator<Item = Message>,
+    ) -> io::Result<Vec<Vec<u8>>> {
         let requests: Vec<_> = requests.into_iter().map(Message::finish).collect();
         send(self.fd.as_raw_fd(), &requests.concat(), MsgFlags::empty())?;
         let mut replies = Vec::new();
         let mut failure = None;
         loop {
-            let mut rest = match recv(self.fd.as_raw_fd(), &mut self.buffer, MsgFlags::MSG_DONTWAIT) {
+            let mut rest = match recv(
+                self.fd.as_raw_fd(),
+                &mut self.buffer,
+                MsgFlags::MSG_DONTWAIT,
+            ) {
                 Ok(length) => &self.buffer[..length],
                 Err(Errno::EAGAIN) => return failure.map_or(Ok(replies), Err),
                 // More errors than the queue holds. Those that it kept must not reach the next call.
@@ -145,7 +166,9 @@ pub fn find_attribute(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
 /// Treats "it is not there" as success, for a removal.
 pub fn ignore_missing<T>(result: io::Result<T>) -> io::Result<()> {
     match result {
-        Err(error) if !matches!(error.raw_os_error(), Some(libc::ENODEV | libc::ENOENT)) => Err(error),
+        Err(error) if !matches!(error.raw_os_error(), Some(libc::ENODEV | libc::ENOENT)) => {
+            Err(error)
+        }
         _ => Ok(()),
     }
 }

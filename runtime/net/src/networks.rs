@@ -46,12 +46,20 @@ pub struct Config {
 
 impl Config {
     pub fn new(dir: impl Into<PathBuf>) -> Self {
-        Self { dir: dir.into(), open_ranges: Vec::new(), resolvers: Vec::new(), mtu: None }
+        Self {
+            dir: dir.into(),
+            open_ranges: Vec::new(),
+            resolvers: Vec::new(),
+            mtu: None,
+        }
     }
 
     fn validate(&self) -> Result<()> {
-        let message = if let Some(range) = self.open_ranges.iter().find(|range| !is_private(range)) {
-            format!("cannot open {range} to sandboxes: give a block inside one private range, such as 10.1.0.0/16")
+        let message = if let Some(range) = self.open_ranges.iter().find(|range| !is_private(range))
+        {
+            format!(
+                "cannot open {range} to sandboxes: give a block inside one private range, such as 10.1.0.0/16"
+            )
         } else if let Some(mtu) = self.mtu.filter(|mtu| !(576..=9000).contains(mtu)) {
             format!("an MTU of {mtu} is not usable: give 576 to 9000")
         } else {
@@ -94,26 +102,46 @@ impl Home {
         let slots = Slots::load(&router)?;
         let chains = PolicyChains::load(&router)?;
         let open_ranges = config.open_ranges.clone();
-        let home = Self { router, slots, chains, open_ranges, links_released: Notify::new(), is_open: true.into() };
+        let home = Self {
+            router,
+            slots,
+            chains,
+            open_ranges,
+            links_released: Notify::new(),
+            is_open: true.into(),
+        };
         home.install(&NetworkPolicy::default())?;
         Ok(home)
     }
 
     pub fn acquire(&self, id: SandboxId, policy: &NetworkPolicy) -> anyhow::Result<Arc<Sandbox>> {
         let policy = self.install(policy)?;
-        self.slots.take(&self.router, |slot| Sandbox::new(id, slot, LinkState::Absent, policy))
+        self.slots.take(&self.router, |slot| {
+            Sandbox::new(id, slot, LinkState::Absent, policy)
+        })
     }
 
     fn adopt(&self, record: NetRecord, policy: &NetworkPolicy) -> anyhow::Result<Arc<Sandbox>> {
-        let NetRecord { version, sandbox: id, slot } = record;
+        let NetRecord {
+            version,
+            sandbox: id,
+            slot,
+        } = record;
         if version > RECORD_VERSION {
-            let message = format!("a newer aenv made the network of sandbox {id}; upgrade this one");
+            let message =
+                format!("a newer aenv made the network of sandbox {id}; upgrade this one");
             return Err(Error::new(ErrorKind::Invalid, message).into());
         }
-        let gone = || Error::new(ErrorKind::NotFound, format!("sandbox {id} has no network to adopt"));
+        let gone = || {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("sandbox {id} has no network to adopt"),
+            )
+        };
         let slot = Slot::new(slot).ok_or_else(gone)?;
         let link = rtnetlink::link(&mut self.router.routing.lock(), slot.link_index())?;
-        link.filter(|link| link.alias == id.as_str()).ok_or_else(gone)?;
+        link.filter(|link| link.alias == id.as_str())
+            .ok_or_else(gone)?;
         let sandbox = Sandbox::new(id.clone(), slot, LinkState::Attached, self.install(policy)?);
         let sandbox = self.slots.adopt(sandbox).ok_or_else(gone)?;
         guest_link::set_group(&self.router, slot, sandbox.policy().group())?;
@@ -121,7 +149,8 @@ impl Home {
     }
 
     fn install(&self, policy: &NetworkPolicy) -> anyhow::Result<Installed> {
-        self.chains.install(&self.router, Policy::new(policy, &self.open_ranges)?)
+        self.chains
+            .install(&self.router, Policy::new(policy, &self.open_ranges)?)
     }
 
     fn release(&self, sandbox: &Sandbox) -> anyhow::Result<()> {
@@ -146,7 +175,10 @@ impl Home {
     fn shutdown(&self) -> anyhow::Result<()> {
         let mut is_open = self.is_open.write();
         if *is_open {
-            self.slots.owners().iter().try_for_each(|sandbox| self.release(sandbox))?;
+            self.slots
+                .owners()
+                .iter()
+                .try_for_each(|sandbox| self.release(sandbox))?;
             self.sweep()?;
             self.router.remove()?;
             *is_open = false;
@@ -157,7 +189,12 @@ impl Home {
     fn hold_open(&self) -> Result<RwLockReadGuard<'_, bool>> {
         Some(self.is_open.read())
             .filter(|is_open| **is_open)
-            .ok_or_else(|| Error::new(ErrorKind::Conflict, "the sandboxes' network has been shut down"))
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Conflict,
+                    "the sandboxes' network has been shut down",
+                )
+            })
     }
 
     pub async fn change<T: Send + 'static>(
@@ -194,22 +231,37 @@ impl Networks {
         tasks.spawn(dns.serve());
         tasks.spawn(delete_released_links(home.clone()));
         tasks.spawn(keep_host_firewall(home.clone()));
-        Ok(Self { home, tasks: Arc::new(tasks.into()) })
+        Ok(Self {
+            home,
+            tasks: Arc::new(tasks.into()),
+        })
     }
 
     pub async fn acquire(&self, sandbox: &SandboxId, policy: &NetworkPolicy) -> Result<Net> {
         let id = sandbox.clone();
         let policy = policy.clone();
-        let sandbox = self.home.change(move |home| home.acquire(id, &policy)).await?;
-        Ok(Net { home: self.home.clone(), sandbox })
+        let sandbox = self
+            .home
+            .change(move |home| home.acquire(id, &policy))
+            .await?;
+        Ok(Net {
+            home: self.home.clone(),
+            sandbox,
+        })
     }
 
     /// Takes over the network of a running sandbox after a restart. `NotFound` if its link is gone.
     pub async fn adopt(&self, record: &NetRecord, policy: &NetworkPolicy) -> Result<Net> {
         let record = record.clone();
         let policy = policy.clone();
-        let sandbox = self.home.change(move |home| home.adopt(record, &policy)).await?;
-        Ok(Net { home: self.home.clone(), sandbox })
+        let sandbox = self
+            .home
+            .change(move |home| home.adopt(record, &policy))
+            .await?;
+        Ok(Net {
+            home: self.home.clone(),
+            sandbox,
+        })
     }
 
     /// Removes the links that an earlier server left and nobody adopted, and returns how many there were.
@@ -220,7 +272,9 @@ impl Networks {
     /// Listens on a TCP port of [`GATEWAY`], which every sandbox can reach whatever its policy.
     pub async fn listen(&self, port: u16) -> Result<GatewayListener> {
         let home = self.home.clone();
-        self.home.change(move |_| GatewayListener::bind(home, port)).await
+        self.home
+            .change(move |_| GatewayListener::bind(home, port))
+            .await
     }
 
     /// Leaves no link, mount or rule. The namespace goes when the last handle is dropped.
@@ -242,19 +296,30 @@ pub struct Net {
 impl Net {
     /// It never changes.
     pub fn record(&self) -> NetRecord {
-        NetRecord { version: RECORD_VERSION, sandbox: self.sandbox.id.clone(), slot: self.sandbox.slot.number() }
+        NetRecord {
+            version: RECORD_VERSION,
+            sandbox: self.sandbox.id.clone(),
+            slot: self.sandbox.slot.number(),
+        }
     }
 
     /// How a microVM must configure its `eth0`.
     pub fn interface(&self) -> Interface {
-        Interface { address: GUEST_ADDRESS, prefix: GUEST_PREFIX, gateway: GATEWAY, mtu: self.home.router.mtu }
+        Interface {
+            address: GUEST_ADDRESS,
+            prefix: GUEST_PREFIX,
+            gateway: GATEWAY,
+            mtu: self.home.router.mtu,
+        }
     }
 
     /// It applies to open connections too. After an error the old policy stands.
     pub async fn set_policy(&self, policy: &NetworkPolicy) -> Result<()> {
         let sandbox = self.sandbox.clone();
         let policy = policy.clone();
-        self.home.change(move |home| sandbox.set_policy(&home.router, home.install(&policy)?)).await
+        self.home
+            .change(move |home| sandbox.set_policy(&home.router, home.install(&policy)?))
+            .await
     }
 
     /// Gives an empty network namespace its loopback, `eth0` and default route. It replaces any earlier link.
@@ -272,9 +337,15 @@ impl Net {
     /// Makes a tap that a process with this user and group may open. It replaces any earlier link.
     pub async fn attach_vm(&self, uid: u32, gid: u32) -> Result<Tap> {
         let sandbox = self.sandbox.clone();
-        self.home.change(move |home| sandbox.attach(&home.router, |link| link.add_tap(uid, gid))).await?;
+        self.home
+            .change(move |home| sandbox.attach(&home.router, |link| link.add_tap(uid, gid)))
+            .await?;
         let netns = self.home.router.path.clone();
-        Ok(Tap { netns, name: self.sandbox.slot.link_name(), interface: self.interface() })
+        Ok(Tap {
+            netns,
+            name: self.sandbox.slot.link_name(),
+            interface: self.interface(),
+        })
     }
 
     /// Stops all traffic at once; the link is deleted moments later. It may be called again, and after a shutdown.
@@ -288,7 +359,10 @@ async fn delete_released_links(home: Arc<Home>) {
     loop {
         home.links_released.notified().await;
         tokio::time::sleep(DELETION_DELAY).await;
-        if let Err(error) = home.change(|home| home.router.delete_released_links()).await {
+        if let Err(error) = home
+            .change(|home| home.router.delete_released_links())
+            .await
+        {
             tracing::warn!("{error}");
         }
     }

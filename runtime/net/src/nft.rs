@@ -44,12 +44,21 @@ pub fn apply(script: &str) -> Result<()> {
 
 /// Runs commands in nft's JSON form, which needs no quoting of other people's names. Returns what they list.
 pub fn json(commands: &[Value]) -> Result<Vec<Value>> {
-    listed(&nft(&["-j", &serde_json::json!({ "nftables": commands }).to_string()], "")?)
+    listed(&nft(
+        &[
+            "-j",
+            &serde_json::json!({ "nftables": commands }).to_string(),
+        ],
+        "",
+    )?)
 }
 
 pub fn chains() -> Result<Vec<Chain>> {
     let objects = listed(&nft(&["-j", "list", "chains"], "")?)?;
-    Ok(objects.iter().filter_map(|object| Chain::deserialize(&object["chain"]).ok()).collect())
+    Ok(objects
+        .iter()
+        .filter_map(|object| Chain::deserialize(&object["chain"]).ok())
+        .collect())
 }
 
 fn listed(output: &str) -> Result<Vec<Value>> {
@@ -62,11 +71,16 @@ fn listed(output: &str) -> Result<Vec<Value>> {
 
 /// The inside of an anonymous set.
 pub fn elements<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn nft(arguments: &[&str], input: &str) -> Result<String> {
-    let program = find_program("nft").context("nft is not installed; run `aenv setup`, or install nftables")?;
+    let program = find_program("nft")
+        .context("nft is not installed; run `aenv setup`, or install nftables")?;
     run(Command::new(program).args(arguments), input)
 }
 
@@ -74,20 +88,30 @@ fn nft(arguments: &[&str], input: &str) -> Result<String> {
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders.map(|folder| folder.join(name)).find(|program| program.is_file())
+    folders
+        .map(|folder| folder.join(name))
+        .find(|program| program.is_file())
 }
 
 /// Runs a firewall program, which reads all of its input before it writes.
 pub fn run(command: &mut Command, input: &str) -> Result<String> {
     let name = command.get_program().display().to_string();
-    let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("cannot run {name}"))?;
+    let command = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot run {name}"))?;
     let pid = Pid::from_raw(child.id().cast_signed());
     let input = input.to_owned();
     let (sender, receiver) = mpsc::channel();
     std::thread::Builder::new().spawn(move || {
         // A program that stops reading has failed, and its own message is the better one.
-        let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
+        let _ = child
+            .stdin
+            .take()
+            .map(|mut stdin| stdin.write_all(input.as_bytes()));
         sender.send(child.wait_with_output())
     })?;
     let Ok(output) = receiver.recv_timeout(DEADLINE) else {
@@ -95,15 +119,25 @@ pub fn run(command: &mut Command, input: &str) -> Result<String> {
         bail!("{name} did not finish in {} seconds", DEADLINE.as_secs());
     };
     let output = output?;
-    let message: String = String::from_utf8_lossy(&output.stderr).trim().chars().take(600).collect();
+    let message: String = String::from_utf8_lossy(&output.stderr)
+        .trim()
+        .chars()
+        .take(600)
+        .collect();
     ensure!(output.status.success(), "{name} failed: {message}");
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// A number that changes whenever anybody changes the namespace's rules.
 pub fn generation(socket: &mut Socket) -> io::Result<Option<u32>> {
-    let replies = socket.call([Message::netfilter(libc::NFNL_SUBSYS_NFTABLES, libc::NFT_MSG_GETGEN, 0)])?;
-    Ok(replies.first().and_then(|reply| read_u32(find_attribute(reply.get(4..)?, NFTA_GEN_ID)?, 0)))
+    let replies = socket.call([Message::netfilter(
+        libc::NFNL_SUBSYS_NFTABLES,
+        libc::NFT_MSG_GETGEN,
+        0,
+    )])?;
+    Ok(replies
+        .first()
+        .and_then(|reply| read_u32(find_attribute(reply.get(4..)?, NFTA_GEN_ID)?, 0)))
 }
 
 /// Puts addresses in a set, each for its own time from now.
@@ -113,14 +147,17 @@ pub fn add_addresses(
     set: &str,
     addresses: &BTreeMap<Ipv4Addr, Duration>,
 ) -> io::Result<()> {
-    let bracket = |kind: i32| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
+    let bracket =
+        |kind: i32| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
     for chunk in Vec::from_iter(addresses).chunks(ELEMENTS_PER_REQUEST) {
         let request = |command, flags| {
             Message::netfilter(libc::NFNL_SUBSYS_NFTABLES, command, flags)
                 .text(NFTA_SET_ELEM_LIST_TABLE, table)
                 .text(NFTA_SET_ELEM_LIST_SET, set)
                 .nested(NFTA_SET_ELEM_LIST_ELEMENTS, |list| {
-                    chunk.iter().fold(list, |list, (address, lifetime)| element(list, address, lifetime))
+                    chunk.iter().fold(list, |list, (address, lifetime)| {
+                        element(list, address, lifetime)
+                    })
                 })
         };
         // Older kernels keep an existing element's expiry, so it is replaced, in one transaction.
@@ -138,7 +175,12 @@ pub fn add_addresses(
 fn element(list: Message, address: &Ipv4Addr, lifetime: &Duration) -> Message {
     list.nested(NFTA_LIST_ELEM, |element| {
         element
-            .nested(NFTA_SET_ELEM_KEY, |key| key.bytes(NFTA_DATA_VALUE, &address.octets()))
-            .bytes(NFTA_SET_ELEM_TIMEOUT, &(lifetime.as_millis() as u64).to_be_bytes())
+            .nested(NFTA_SET_ELEM_KEY, |key| {
+                key.bytes(NFTA_DATA_VALUE, &address.octets())
+            })
+            .bytes(
+                NFTA_SET_ELEM_TIMEOUT,
+                &(lifetime.as_millis() as u64).to_be_bytes(),
+            )
     })
 }

@@ -20,7 +20,12 @@ const RESERVED: [Ipv4Net; 6] = [
 ];
 
 /// The sets in which a policy keeps the addresses of its names, in the order of [`Policy::name_sets`].
-pub const NAME_SETS: [&str; 4] = ["declared_allow", "declared_deny", "requested_allow", "requested_deny"];
+pub const NAME_SETS: [&str; 4] = [
+    "declared_allow",
+    "declared_deny",
+    "requested_allow",
+    "requested_deny",
+];
 
 /// The destination as the sandbox wrote it, in packets of either direction.
 const DESTINATION: &str = "ct original ip daddr";
@@ -45,30 +50,49 @@ impl Policy {
         let declared = Rules::parse(&policy.declared)?;
         let requested = Rules::parse(&policy.requested)?;
         // Allowing 0.0.0.0/0 means the internet, not the metadata service too.
-        let opened = merge(declared.allow.blocks.iter().chain(open_ranges).filter(|block| is_private(block)));
+        let opened = merge(
+            declared
+                .allow
+                .blocks
+                .iter()
+                .chain(open_ranges)
+                .filter(|block| is_private(block)),
+        );
         let mut host_ports = declared.host_ports.clone();
-        host_ports.retain(|port| requested.host_ports.is_empty() || requested.host_ports.contains(port));
-        Ok(Self { layers: [declared, requested].map(Layer::new), opened, host_ports })
+        host_ports
+            .retain(|port| requested.host_ports.is_empty() || requested.host_ports.contains(port));
+        Ok(Self {
+            layers: [declared, requested].map(Layer::new),
+            opened,
+            host_ports,
+        })
     }
 
     /// Whether a query may leave the host. Its name alone can carry data out, so a denied one must not.
     pub fn may_resolve(&self, name: &str) -> bool {
-        self.layers
-            .iter()
-            .all(|layer| layer.allow.has_name(name) || !(layer.denies_internet || layer.deny.has_name(name)))
+        self.layers.iter().all(|layer| {
+            layer.allow.has_name(name) || !(layer.denies_internet || layer.deny.has_name(name))
+        })
     }
 
     /// Whether the answer for `name` may lead through `alias`, the target of a CNAME record.
     pub fn may_follow(&self, name: &str, alias: &str) -> bool {
-        let passes =
-            |layer: &Layer| layer.allow.has_name(name) || layer.allow.has_name(alias) || !layer.deny.has_name(alias);
+        let passes = |layer: &Layer| {
+            layer.allow.has_name(name) || layer.allow.has_name(alias) || !layer.deny.has_name(alias)
+        };
         self.layers.iter().all(passes)
     }
 
     /// Each set of addresses that the rules consult, with the names that fill it.
     pub fn name_sets(&self) -> impl Iterator<Item = (&'static str, &Destinations)> {
-        let lists = self.layers.iter().flat_map(|layer| [&layer.allow, &layer.deny]);
-        NAME_SETS.into_iter().zip(lists).filter(|(_, list)| !list.names.is_empty())
+        let lists = self
+            .layers
+            .iter()
+            .flat_map(|layer| [&layer.allow, &layer.deny]);
+        NAME_SETS
+            .into_iter()
+            .zip(lists)
+            .filter(|(_, list)| !list.names.is_empty())
     }
 
     /// The rules of the policy's chain. Its sets are `<chain>_<set>`.
@@ -79,8 +103,15 @@ impl Policy {
             let ports = elements(&self.host_ports);
             rules.push(format!("meta l4proto tcp {DESTINATION} {GATEWAY} ct original proto-dst {{ {ports} }} accept"));
         }
-        rules.push(format!("{DESTINATION} {{ {} }} goto refuse", elements(RESERVED)));
-        rules.push(format!("{DESTINATION} {{ {} }} {} goto refuse", elements(PRIVATE_RANGES), outside(&self.opened)));
+        rules.push(format!(
+            "{DESTINATION} {{ {} }} goto refuse",
+            elements(RESERVED)
+        ));
+        rules.push(format!(
+            "{DESTINATION} {{ {} }} {} goto refuse",
+            elements(PRIVATE_RANGES),
+            outside(&self.opened)
+        ));
         for (layer, sets) in self.layers.iter().zip(NAME_SETS.chunks(2)) {
             let mut not_allowed = outside(&merge(&layer.allow.blocks));
             if !layer.allow.names.is_empty() {
@@ -88,10 +119,15 @@ impl Policy {
             }
             if !layer.deny.blocks.is_empty() {
                 let denied = elements(merge(&layer.deny.blocks));
-                rules.push(format!("{DESTINATION} {{ {denied} }} {not_allowed} goto refuse"));
+                rules.push(format!(
+                    "{DESTINATION} {{ {denied} }} {not_allowed} goto refuse"
+                ));
             }
             if !layer.deny.names.is_empty() {
-                rules.push(format!("{DESTINATION} @{chain}_{} {not_allowed} goto refuse", sets[1]));
+                rules.push(format!(
+                    "{DESTINATION} @{chain}_{} {not_allowed} goto refuse",
+                    sets[1]
+                ));
             }
         }
         rules.push(format!("ct mark set {group} accept"));
@@ -100,15 +136,25 @@ impl Policy {
 
     /// Equal for policies that can share a chain and its sets.
     pub fn fingerprint(&self) -> String {
-        let names = self.name_sets().map(|(set, list)| format!("{set} {}", elements(&list.names)));
-        self.rules("", 0).into_iter().chain(names).collect::<Vec<_>>().join("\n")
+        let names = self
+            .name_sets()
+            .map(|(set, list)| format!("{set} {}", elements(&list.names)));
+        self.rules("", 0)
+            .into_iter()
+            .chain(names)
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }
 
 impl Layer {
     fn new(Rules { allow, deny, .. }: Rules) -> Self {
         let denies_internet = covers_internet(&deny) && !covers_internet(&allow);
-        Self { allow, deny, denies_internet }
+        Self {
+            allow,
+            deny,
+            denies_internet,
+        }
     }
 }
 
@@ -119,7 +165,11 @@ fn covers_internet(list: &Destinations) -> bool {
 /// The fewest blocks that cover the same addresses. nft refuses a set whose blocks overlap.
 fn merge<'a>(blocks: impl IntoIterator<Item = &'a Ipv4Net>) -> Vec<Ipv4Net> {
     let mut merged: Vec<Ipv4Net> = Vec::new();
-    for mut block in blocks.into_iter().map(Ipv4Net::trunc).collect::<BTreeSet<_>>() {
+    for mut block in blocks
+        .into_iter()
+        .map(Ipv4Net::trunc)
+        .collect::<BTreeSet<_>>()
+    {
         if merged.last().is_some_and(|last| last.contains(&block)) {
             continue;
         }
@@ -134,7 +184,11 @@ fn merge<'a>(blocks: impl IntoIterator<Item = &'a Ipv4Net>) -> Vec<Ipv4Net> {
 }
 
 fn outside(blocks: &[Ipv4Net]) -> String {
-    if blocks.is_empty() { String::new() } else { format!("{DESTINATION} != {{ {} }}", elements(blocks)) }
+    if blocks.is_empty() {
+        String::new()
+    } else {
+        format!("{DESTINATION} != {{ {} }}", elements(blocks))
+    }
 }
 
 #[cfg(test)]
@@ -146,12 +200,27 @@ mod tests {
     use super::*;
 
     fn rules(allow: &str, deny: &str) -> NetworkRules {
-        let list = |text: &str| text.split_whitespace().map(|word| word.parse().unwrap()).collect();
-        NetworkRules { allow: list(allow), deny: list(deny), host_ports: Vec::new() }
+        let list = |text: &str| {
+            text.split_whitespace()
+                .map(|word| word.parse().unwrap())
+                .collect()
+        };
+        NetworkRules {
+            allow: list(allow),
+            deny: list(deny),
+            host_ports: Vec::new(),
+        }
     }
 
     fn policy(declared: NetworkRules, requested: NetworkRules) -> Policy {
-        Policy::new(&NetworkPolicy { declared, requested }, &[]).unwrap()
+        Policy::new(
+            &NetworkPolicy {
+                declared,
+                requested,
+            },
+            &[],
+        )
+        .unwrap()
     }
 
     #[test]
@@ -161,7 +230,11 @@ mod tests {
             (rules("", "203.0.113.0/24"), rules("", ""), true),
             (rules("", "0.0.0.0/0"), rules("a.org", ""), false),
             (rules("a.org", ""), rules("", "0.0.0.0/0"), false),
-            (rules("", "0.0.0.0/1 128.0.0.0/2 192.0.0.0/3"), rules("", ""), false),
+            (
+                rules("", "0.0.0.0/1 128.0.0.0/2 192.0.0.0/3"),
+                rules("", ""),
+                false,
+            ),
             (rules("203.0.113.0/24", "0.0.0.0/0"), rules("", ""), false),
             (rules("0.0.0.0/0", "0.0.0.0/0"), rules("", ""), true),
             (rules("*.org", "0.0.0.0/0"), rules("", ""), true),
@@ -176,8 +249,14 @@ mod tests {
     #[test]
     fn only_policies_that_mean_the_same_share_a_chain() {
         let fingerprint = |allow, deny| policy(rules(allow, deny), rules("", "")).fingerprint();
-        assert_eq!(fingerprint("B.org a.org", "0.0.0.0/1 128.0.0.0/1"), fingerprint("a.org b.org", "0.0.0.0/0"));
-        assert_ne!(fingerprint("a.org", "0.0.0.0/0"), fingerprint("b.org", "0.0.0.0/0"));
+        assert_eq!(
+            fingerprint("B.org a.org", "0.0.0.0/1 128.0.0.0/1"),
+            fingerprint("a.org b.org", "0.0.0.0/0")
+        );
+        assert_ne!(
+            fingerprint("a.org", "0.0.0.0/0"),
+            fingerprint("b.org", "0.0.0.0/0")
+        );
     }
 
     proptest! {

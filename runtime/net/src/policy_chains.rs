@@ -52,11 +52,24 @@ pub struct PolicyChains {
 
 impl PolicyChains {
     pub fn load(router: &Router) -> Result<Self> {
-        let chains: Vec<_> = router.inside(nft::chains)?.iter().filter_map(|chain| Chain::parse(&chain.name)).collect();
+        let chains: Vec<_> = router
+            .inside(nft::chains)?
+            .iter()
+            .filter_map(|chain| Chain::parse(&chain.name))
+            .collect();
         Ok(Self {
-            last_group: chains.iter().map(|chain| chain.group).fold(RELEASED_GROUP, u32::max).into(),
+            last_group: chains
+                .iter()
+                .map(|chain| chain.group)
+                .fold(RELEASED_GROUP, u32::max)
+                .into(),
             knows_all_users: chains.is_empty().into(),
-            by_digest: Mutex::new(chains.into_iter().map(|chain| (chain.digest.clone(), Arc::new(chain))).collect()),
+            by_digest: Mutex::new(
+                chains
+                    .into_iter()
+                    .map(|chain| (chain.digest.clone(), Arc::new(chain)))
+                    .collect(),
+            ),
         })
     }
 
@@ -75,14 +88,27 @@ impl PolicyChains {
         }
         *last_group += 1;
         let chain = Arc::new(Chain::new(*last_group, digest));
-        let script = chain.creation(&policy) + &self.take_idle().iter().map(|idle| idle.removal()).collect::<String>();
-        router.inside(|| nft::apply(&script)).context("cannot apply the network policy")?;
-        self.by_digest.lock().insert(chain.digest.clone(), chain.clone());
+        let script = chain.creation(&policy)
+            + &self
+                .take_idle()
+                .iter()
+                .map(|idle| idle.removal())
+                .collect::<String>();
+        router
+            .inside(|| nft::apply(&script))
+            .context("cannot apply the network policy")?;
+        self.by_digest
+            .lock()
+            .insert(chain.digest.clone(), chain.clone());
         Ok(Installed { policy, chain })
     }
 
     fn find(&self, digest: &str) -> Option<Arc<Chain>> {
-        self.by_digest.lock().get(digest).cloned().inspect(|chain| *chain.last_asked_for.lock() = Instant::now())
+        self.by_digest
+            .lock()
+            .get(digest)
+            .cloned()
+            .inspect(|chain| *chain.last_asked_for.lock() = Instant::now())
     }
 
     /// The unused chains beyond the limit.
@@ -91,7 +117,11 @@ impl PolicyChains {
             return Vec::new();
         }
         let mut chains = self.by_digest.lock();
-        let mut idle: Vec<_> = chains.values().filter(|chain| Arc::strong_count(chain) == 1).cloned().collect();
+        let mut idle: Vec<_> = chains
+            .values()
+            .filter(|chain| Arc::strong_count(chain) == 1)
+            .cloned()
+            .collect();
         idle.sort_by_key(|chain| *chain.last_asked_for.lock());
         idle.truncate(idle.len().saturating_sub(MAX_IDLE_CHAINS));
         for chain in &idle {
@@ -111,7 +141,9 @@ impl Installed {
     pub fn learn(&self, router: &Router, answers: &[Resolved]) -> Result<()> {
         for (set, list) in self.policy.name_sets() {
             let named = answers.iter().filter(|answer| list.has_name(&answer.name));
-            let addresses: BTreeMap<_, _> = named.map(|answer| (answer.address, answer.lifetime)).collect();
+            let addresses: BTreeMap<_, _> = named
+                .map(|answer| (answer.address, answer.lifetime))
+                .collect();
             let set = format!("{}_{set}", self.chain.name());
             nft::add_addresses(&mut router.netfilter.lock(), TABLE, &set, &addresses)
                 .context("cannot add a name's addresses to the network policy")?;
@@ -122,7 +154,11 @@ impl Installed {
 
 impl Chain {
     fn new(group: u32, digest: String) -> Self {
-        Self { group, digest, last_asked_for: Mutex::new(Instant::now()) }
+        Self {
+            group,
+            digest,
+            last_asked_for: Mutex::new(Instant::now()),
+        }
     }
 
     fn name(&self) -> String {
@@ -141,17 +177,30 @@ impl Chain {
         for set in NAME_SETS {
             // Unused sets are made too, so that removal need not know the policy.
             let used = policy.name_sets().any(|(used, _)| used == set);
-            let options = if used { format!("flags timeout; size {MAX_ADDRESSES_IN_A_SET};") } else { String::new() };
+            let options = if used {
+                format!("flags timeout; size {MAX_ADDRESSES_IN_A_SET};")
+            } else {
+                String::new()
+            };
             script += &format!("add set ip {TABLE} {name}_{set} {{ type ipv4_addr; {options} }}\n");
         }
-        script.extend(policy.rules(&name, group).iter().map(|rule| format!("add rule ip {TABLE} {name} {rule}\n")));
+        script.extend(
+            policy
+                .rules(&name, group)
+                .iter()
+                .map(|rule| format!("add rule ip {TABLE} {name} {rule}\n")),
+        );
         script + &format!("add element ip {TABLE} policies {{ {group} : goto {name} }}\n")
     }
 
     fn removal(&self) -> String {
         let name = self.name();
         let group = self.group;
-        let sets = NAME_SETS.map(|set| format!("delete set ip {TABLE} {name}_{set}\n")).concat();
-        format!("delete element ip {TABLE} policies {{ {group} }}\ndelete chain ip {TABLE} {name}\n{sets}")
+        let sets = NAME_SETS
+            .map(|set| format!("delete set ip {TABLE} {name}_{set}\n"))
+            .concat();
+        format!(
+            "delete element ip {TABLE} policies {{ {group} }}\ndelete chain ip {TABLE} {name}\n{sets}"
+        )
     }
 }

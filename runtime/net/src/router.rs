@@ -55,10 +55,16 @@ impl Router {
         let path = dir.canonicalize()?.join("router");
         let namespace = namespace::open_pinned(&path)?;
         let (mut routing, deleting, netfilter) = namespace::inside(&namespace, || {
-            SYSCTLS.iter().try_for_each(|(name, value)| sysctl(name, value))?;
+            SYSCTLS
+                .iter()
+                .try_for_each(|(name, value)| sysctl(name, value))?;
             sysctl("ipv4/ip_unprivileged_port_start", "65535")?;
             namespace::disable_ipv6("default")?;
-            Ok((Socket::routing()?, Socket::routing()?, Socket::netfilter().context("the kernel has no netfilter")?))
+            Ok((
+                Socket::routing()?,
+                Socket::routing()?,
+                Socket::netfilter().context("the kernel has no netfilter")?,
+            ))
         })?;
         let mut host = Socket::routing()?;
         let mtu = mtu.map_or_else(|| default_route_mtu(&mut host), Ok)?;
@@ -69,11 +75,21 @@ impl Router {
         let routing = routing.into();
         let deleting = deleting.into();
         let netfilter = netfilter.into();
-        let router = Self { path, uplink, mtu, routing, netfilter, deleting, namespace };
+        let router = Self {
+            path,
+            uplink,
+            mtu,
+            routing,
+            netfilter,
+            deleting,
+            namespace,
+        };
         // The host's rules first: they also take the packets of a router that an earlier version left.
         host_firewall::install(uplink)?;
         router.inside(|| router_firewall::install(uplink))?;
-        router.connect(&mut host).context("cannot connect the sandboxes' router to the host")?;
+        router
+            .connect(&mut host)
+            .context("cannot connect the sandboxes' router to the host")?;
         Ok(router)
     }
 
@@ -82,12 +98,17 @@ impl Router {
     }
 
     pub fn delete_released_links(&self) -> Result<()> {
-        ignore_missing(self.deleting.lock().call([rtnetlink::delete_link_group(RELEASED_GROUP)]))
-            .context("cannot delete the links of released networks")
+        ignore_missing(
+            self.deleting
+                .lock()
+                .call([rtnetlink::delete_link_group(RELEASED_GROUP)]),
+        )
+        .context("cannot delete the links of released networks")
     }
 
     pub fn delete_link(&self, index: u32) -> Result<()> {
-        ignore_missing(self.deleting.lock().call([rtnetlink::delete_link(index)])).context("cannot delete a link")
+        ignore_missing(self.deleting.lock().call([rtnetlink::delete_link(index)]))
+            .context("cannot delete a link")
     }
 
     /// The rules go before the uplink does, since another home may then take its name.
@@ -130,44 +151,80 @@ impl Router {
 
 /// Marks the host's end of an uplink with its router, and with the version of the router's layout.
 fn uplink_alias(namespace: &File) -> Result<String> {
-    Ok(format!("aenv router v1 net:[{}]", namespace.metadata()?.ino()))
+    Ok(format!(
+        "aenv router v1 net:[{}]",
+        namespace.metadata()?.ino()
+    ))
 }
 
 fn find_uplink(host: &mut Socket, namespace: &File) -> Result<Option<(Uplink, u32)>> {
     let alias = uplink_alias(namespace)?;
-    let link = rtnetlink::links(host)?.into_iter().find(|link| link.alias == alias);
-    Ok(link.and_then(|link| Some((Uplink::all().find(|uplink| uplink.name() == link.name)?, link.index))))
+    let link = rtnetlink::links(host)?
+        .into_iter()
+        .find(|link| link.alias == alias);
+    Ok(link.and_then(|link| {
+        Some((
+            Uplink::all().find(|uplink| uplink.name() == link.name)?,
+            link.index,
+        ))
+    }))
 }
 
 /// Homes agree on numbers through the kernel, which gives a name to only one link.
-fn create_uplink(host: &mut Socket, routing: &mut Socket, namespace: &File, mtu: u32) -> Result<Uplink> {
+fn create_uplink(
+    host: &mut Socket,
+    routing: &mut Socket,
+    namespace: &File,
+    mtu: u32,
+) -> Result<Uplink> {
     if let Some(unfinished) = index_of(routing, UPLINK)? {
         ignore_missing(routing.call([rtnetlink::delete_link(unfinished)]))?;
     }
     for uplink in Uplink::all() {
         let name = uplink.name();
-        let end = VethEnd { name: &name, index: 0, mac: uplink.host_mac() };
-        let peer = VethEnd { name: UPLINK, index: 0, mac: GATEWAY_MAC_BYTES };
+        let end = VethEnd {
+            name: &name,
+            index: 0,
+            mac: uplink.host_mac(),
+        };
+        let peer = VethEnd {
+            name: UPLINK,
+            index: 0,
+            mac: GATEWAY_MAC_BYTES,
+        };
         match host.call([rtnetlink::add_veth(end, peer, namespace.as_fd(), mtu)]) {
             Err(error) if error.raw_os_error() == Some(libc::EEXIST) => continue,
-            result => result.context("cannot make a veth link; the kernel needs its veth module")?,
+            result => {
+                result.context("cannot make a veth link; the kernel needs its veth module")?
+            }
         };
         let alias = uplink_alias(namespace)?;
         host.call([rtnetlink::change_link(0, [IfName(name), IfAlias(alias)])])?;
         return Ok(uplink);
     }
-    bail!("{} homes have networks on this host already; run `aenv shutdown` in one", Uplink::all().count())
+    bail!(
+        "{} homes have networks on this host already; run `aenv shutdown` in one",
+        Uplink::all().count()
+    )
 }
 
 fn index_of(socket: &mut Socket, name: &str) -> Result<Option<u32>> {
-    Ok(rtnetlink::links(socket)?.iter().find(|link| link.name == name).map(|link| link.index))
+    Ok(rtnetlink::links(socket)?
+        .iter()
+        .find(|link| link.name == name)
+        .map(|link| link.index))
 }
 
 /// At most Ethernet's, which every host can carry.
 fn default_route_mtu(host: &mut Socket) -> Result<u32> {
     let routes = fs::read_to_string("/proc/thread-self/net/route")?;
-    let rows = routes.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let exits: Vec<_> = rows.filter(|row| row.get(7) == Some(&"00000000")).map(|row| row[0]).collect();
+    let rows = routes
+        .lines()
+        .map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let exits: Vec<_> = rows
+        .filter(|row| row.get(7) == Some(&"00000000"))
+        .map(|row| row[0])
+        .collect();
     let links = rtnetlink::links(host)?;
     Ok(links
         .iter()

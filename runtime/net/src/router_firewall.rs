@@ -13,7 +13,8 @@ pub const RELEASED_GROUP: u32 = 1;
 
 /// Rewrites the shared chains in one transaction. Policies and services stay, so running sandboxes notice nothing.
 pub fn install(uplink: Uplink) -> Result<()> {
-    nft::apply(&script(uplink)).context("cannot add the router's rules; `aenv doctor` says what the kernel lacks")?;
+    nft::apply(&script(uplink))
+        .context("cannot add the router's rules; `aenv doctor` says what the kernel lacks")?;
     // Each sender that a guest invents would take an entry in the ARP table that the whole host shares.
     let arp = format!(
         "table arp {TABLE}\nflush table arp {TABLE}\n\
@@ -36,9 +37,16 @@ fn script(uplink: Uplink) -> String {
     let masked_address = uplink.masked_address();
     let router = uplink.router_address();
     let guest_bits = GUEST_ADDRESS.to_bits();
-    let slots = nft::elements(Slot::all().map(|slot| format!("\"{}\" : {}", slot.link_name(), slot.address())));
+    let slots = nft::elements(
+        Slot::all().map(|slot| format!("\"{}\" : {}", slot.link_name(), slot.address())),
+    );
     let chains = [
-        ("refuse", "", "meta l4proto tcp reject with tcp reset\nreject with icmp type admin-prohibited".to_owned()),
+        (
+            "refuse",
+            "",
+            "meta l4proto tcp reject with tcp reset\nreject with icmp type admin-prohibited"
+                .to_owned(),
+        ),
         // The guest's address becomes its slot's, before fragments are joined and connections tracked.
         (
             "arrive",
@@ -70,7 +78,11 @@ fn script(uplink: Uplink) -> String {
             "type nat hook prerouting priority -100",
             format!("ip daddr {GATEWAY} tcp dport != @services dnat to {host}"),
         ),
-        ("outbound", "type nat hook postrouting priority 100", format!("oifname \"{UPLINK}\" masquerade")),
+        (
+            "outbound",
+            "type nat hook postrouting priority 100",
+            format!("oifname \"{UPLINK}\" masquerade"),
+        ),
         (
             "input",
             "type filter hook input priority 0; policy drop",
@@ -98,7 +110,11 @@ fn script(uplink: Uplink) -> String {
             ),
         ),
         // Firecracker runs in this namespace, and must not be able to start a connection from it.
-        ("output", "type filter hook output priority 0; policy drop", "ct state established,related accept".to_owned()),
+        (
+            "output",
+            "type filter hook output priority 0; policy drop",
+            "ct state established,related accept".to_owned(),
+        ),
     ];
     let mut script = format!(
         "table ip {TABLE} {{
@@ -108,8 +124,14 @@ fn script(uplink: Uplink) -> String {
          }}\n"
     );
     for (name, hook, rules) in chains {
-        script += &format!("table ip {TABLE} {{\nchain {name} {{\n{hook}\n}}\n}}\nflush chain ip {TABLE} {name}\n");
-        script.extend(rules.lines().map(|rule| format!("add rule ip {TABLE} {name} {}\n", rule.trim())));
+        script += &format!(
+            "table ip {TABLE} {{\nchain {name} {{\n{hook}\n}}\n}}\nflush chain ip {TABLE} {name}\n"
+        );
+        script.extend(
+            rules
+                .lines()
+                .map(|rule| format!("add rule ip {TABLE} {name} {}\n", rule.trim())),
+        );
     }
     script
 }

@@ -10,7 +10,9 @@ use netlink_packet_route::address::{AddressAttribute, AddressMessage};
 use netlink_packet_route::link::{
     InfoData, InfoKind, InfoVeth, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkMessage,
 };
-use netlink_packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType,
 };
@@ -64,12 +66,21 @@ pub fn add_veth(end: VethEnd, peer: VethEnd, peer_namespace: BorrowedFd, mtu: u3
         link_message(end.index, attributes)
     };
     let peer = describe(peer, LinkAttribute::NetNsFd(peer_namespace.as_raw_fd()));
-    let info = vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer)))];
-    request(RouteNetlinkMessage::NewLink(describe(end, LinkAttribute::LinkInfo(info))), CREATE_NEW)
+    let info = vec![
+        LinkInfo::Kind(InfoKind::Veth),
+        LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer))),
+    ];
+    request(
+        RouteNetlinkMessage::NewLink(describe(end, LinkAttribute::LinkInfo(info))),
+        CREATE_NEW,
+    )
 }
 
 pub fn change_link(index: u32, changes: impl Into<Vec<LinkAttribute>>) -> Message {
-    request(RouteNetlinkMessage::SetLink(link_message(index, changes)), 0)
+    request(
+        RouteNetlinkMessage::SetLink(link_message(index, changes)),
+        0,
+    )
 }
 
 pub fn raise_link(index: u32, changes: impl Into<Vec<LinkAttribute>>) -> Message {
@@ -89,7 +100,10 @@ pub fn delete_link(index: u32) -> Message {
 
 /// All of a group's links go in the time that one takes.
 pub fn delete_link_group(group: u32) -> Message {
-    request(RouteNetlinkMessage::DelLink(link_message(0, [LinkAttribute::Group(group)])), 0)
+    request(
+        RouteNetlinkMessage::DelLink(link_message(0, [LinkAttribute::Group(group)])),
+        0,
+    )
 }
 
 pub fn add_address(index: u32, address: Ipv4Addr, prefix: u8) -> Message {
@@ -97,7 +111,10 @@ pub fn add_address(index: u32, address: Ipv4Addr, prefix: u8) -> Message {
     message.header.family = AddressFamily::Inet;
     message.header.prefix_len = prefix;
     message.header.index = index;
-    message.attributes = vec![AddressAttribute::Local(address.into()), AddressAttribute::Address(address.into())];
+    message.attributes = vec![
+        AddressAttribute::Local(address.into()),
+        AddressAttribute::Address(address.into()),
+    ];
     request(RouteNetlinkMessage::NewAddress(message), CREATE_OR_REPLACE)
 }
 
@@ -127,12 +144,21 @@ pub fn add_neighbour(index: u32, address: Ipv4Addr, mac: [u8; 6]) -> Message {
         NeighbourAttribute::Destination(NeighbourAddress::Inet(address)),
         NeighbourAttribute::LinkLayerAddress(mac.into()),
     ];
-    request(RouteNetlinkMessage::NewNeighbour(message), CREATE_OR_REPLACE)
+    request(
+        RouteNetlinkMessage::NewNeighbour(message),
+        CREATE_OR_REPLACE,
+    )
 }
 
 pub fn links(socket: &mut Socket) -> io::Result<Vec<Link>> {
-    let replies = socket.call([request(RouteNetlinkMessage::GetLink(LinkMessage::default()), DUMP)])?;
-    Ok(replies.iter().filter_map(|reply| parse_link(reply)).collect())
+    let replies = socket.call([request(
+        RouteNetlinkMessage::GetLink(LinkMessage::default()),
+        DUMP,
+    )])?;
+    Ok(replies
+        .iter()
+        .filter_map(|reply| parse_link(reply))
+        .collect())
 }
 
 pub fn link(socket: &mut Socket, index: u32) -> io::Result<Option<Link>> {
@@ -145,9 +171,17 @@ pub fn link(socket: &mut Socket, index: u32) -> io::Result<Option<Link>> {
 /// Only the attributes that we use are parsed, so that no link is missed for one that a newer kernel has changed.
 fn parse_link(reply: &[u8]) -> Option<Link> {
     let header = LinkHeader::parse(reply).ok()?;
-    let mut link = Link { index: header.index, ..Link::default() };
+    let mut link = Link {
+        index: header.index,
+        ..Link::default()
+    };
     let attributes = NlasIterator::new(reply.get(header.buffer_len()..)?).map_while(Result::ok);
-    for raw in attributes.filter(|raw| matches!(raw.kind(), libc::IFLA_IFNAME | libc::IFLA_IFALIAS | libc::IFLA_MTU)) {
+    for raw in attributes.filter(|raw| {
+        matches!(
+            raw.kind(),
+            libc::IFLA_IFNAME | libc::IFLA_IFALIAS | libc::IFLA_MTU
+        )
+    }) {
         match LinkAttribute::parse_with_param(&raw, header.interface_family) {
             Ok(LinkAttribute::IfName(name)) => link.name = name,
             Ok(LinkAttribute::IfAlias(alias)) => link.alias = alias,

@@ -46,7 +46,9 @@ impl Destinations {
 
     /// `name` is in lower case, with no final dot.
     pub fn has_name(&self, name: &str) -> bool {
-        let mut wildcards = name.match_indices('.').map(|(dot, _)| format!("*{}", &name[dot..]));
+        let mut wildcards = name
+            .match_indices('.')
+            .map(|(dot, _)| format!("*{}", &name[dot..]));
         self.names.contains(name)
             || self.names.contains("*")
             || wildcards.any(|wildcard| self.names.contains(&wildcard))
@@ -67,8 +69,17 @@ mod tests {
 
     #[test]
     fn spellings_of_one_destination_are_equal() {
-        let untidy = allowing(&[" Example.COM. ", "10.1.2.3/8", "203.0.113.7", "*.A.org", "example.com"]);
-        assert_eq!(untidy.unwrap(), allowing(&["*.a.org", "203.0.113.7/32", "10.0.0.0/8", "example.com"]).unwrap());
+        let untidy = allowing(&[
+            " Example.COM. ",
+            "10.1.2.3/8",
+            "203.0.113.7",
+            "*.A.org",
+            "example.com",
+        ]);
+        assert_eq!(
+            untidy.unwrap(),
+            allowing(&["*.a.org", "203.0.113.7/32", "10.0.0.0/8", "example.com"]).unwrap()
+        );
     }
 
     #[test]
@@ -77,7 +88,13 @@ mod tests {
         for name in ["a.example.com", "a.b.example.com", "exact.org"] {
             assert!(names.has_name(name), "{name}");
         }
-        for name in ["example.com", "badexample.com", "a.example.com.evil.org", "a.exact.org", ""] {
+        for name in [
+            "example.com",
+            "badexample.com",
+            "a.example.com.evil.org",
+            "a.exact.org",
+            "",
+        ] {
             assert!(!names.has_name(name), "{name}");
         }
         assert!(allowing(&["*"]).unwrap().has_name("anything.org"));
@@ -100,15 +117,29 @@ mod tests {
         ] {
             let error = allowing(&[entry]).unwrap_err();
             assert_eq!(error.kind, ErrorKind::Invalid);
-            assert!(error.message.contains(entry) && error.message.contains(advice), "{error}");
+            assert!(
+                error.message.contains(entry) && error.message.contains(advice),
+                "{error}"
+            );
         }
     }
 
     #[test]
     fn ports_and_sizes_are_checked_and_denying_ipv6_is_not_an_error() {
         assert!(Rules::parse(&NetworkRules::parse(&[""; 0], &["::/0"]).unwrap()).is_ok());
-        assert!(Rules::parse(&NetworkRules { host_ports: vec![0], ..Default::default() }).is_err());
-        assert!(allowing(&["a.org"; NetworkRules::MOST_ENTRIES + 1]).unwrap_err().message.contains("limit"));
+        assert!(
+            Rules::parse(&NetworkRules {
+                host_ports: vec![0],
+                ..Default::default()
+            })
+            .is_err()
+        );
+        assert!(
+            allowing(&["a.org"; NetworkRules::MOST_ENTRIES + 1])
+                .unwrap_err()
+                .message
+                .contains("limit")
+        );
     }
 
     proptest! {

@@ -40,7 +40,14 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn new(id: SandboxId, slot: Slot, link: LinkState, policy: Installed) -> Self {
         let dns_permits = Arc::new(Semaphore::new(MAX_DNS_IN_FLIGHT));
-        Self { id, slot, dns_permits, link: link.into(), policy: Arc::new(policy).into(), answers: Mutex::default() }
+        Self {
+            id,
+            slot,
+            dns_permits,
+            link: link.into(),
+            policy: Arc::new(policy).into(),
+            answers: Mutex::default(),
+        }
     }
 
     pub fn policy(&self) -> Arc<Installed> {
@@ -54,8 +61,13 @@ impl Sandbox {
         }
         // Even a failure may leave a link to clean up.
         *link = LinkState::Attached;
-        add(GuestLink { router, slot: self.slot, owner: &self.id, group: self.policy().group() })
-            .with_context(|| format!("cannot connect sandbox {} to its network", self.id))
+        add(GuestLink {
+            router,
+            slot: self.slot,
+            owner: &self.id,
+            group: self.policy().group(),
+        })
+        .with_context(|| format!("cannot connect sandbox {} to its network", self.id))
     }
 
     pub fn set_policy(&self, router: &Router, policy: Installed) -> Result<()> {
@@ -73,7 +85,10 @@ impl Sandbox {
     /// Returns the policy that must learn these answers.
     pub fn remember(&self, new: &[Resolved]) -> Arc<Installed> {
         let mut answers = self.answers.lock();
-        answers.retain(|old| !new.iter().any(|new| new.address == old.address && new.name == old.name));
+        answers.retain(|old| {
+            !new.iter()
+                .any(|new| new.address == old.address && new.name == old.name)
+        });
         answers.extend(new.iter().cloned());
         let excess = answers.len().saturating_sub(MAX_REMEMBERED_ANSWERS);
         answers.drain(..excess);
@@ -82,7 +97,9 @@ impl Sandbox {
 
     /// Cuts the link, and leaves deleting it to the caller. False if that was done before.
     pub fn release(&self, router: &Router) -> Result<bool> {
-        let Ok(mut link) = self.lock_link() else { return Ok(false) };
+        let Ok(mut link) = self.lock_link() else {
+            return Ok(false);
+        };
         guest_link::set_group(router, self.slot, RELEASED_GROUP)?;
         *link = LinkState::Released;
         Ok(true)
@@ -91,6 +108,11 @@ impl Sandbox {
     fn lock_link(&self) -> Result<MutexGuard<'_, LinkState>, Error> {
         Some(self.link.lock())
             .filter(|link| **link != LinkState::Released)
-            .ok_or_else(|| Error::new(ErrorKind::NotRunning, format!("sandbox {} has no network any more", self.id)))
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::NotRunning,
+                    format!("sandbox {} has no network any more", self.id),
+                )
+            })
     }
 }

@@ -24,19 +24,31 @@ impl Slots {
     pub fn load(router: &Router) -> Result<Self> {
         router.delete_released_links()?;
         let links = rtnetlink::links(&mut router.routing.lock())?;
-        let taken = links.iter().filter_map(|link| Some((Slot::of_link_index(link.index)?, None))).collect();
-        let slots = Self { taken: Mutex::new(taken), clean: Mutex::default() };
+        let taken = links
+            .iter()
+            .filter_map(|link| Some((Slot::of_link_index(link.index)?, None)))
+            .collect();
+        let slots = Self {
+            taken: Mutex::new(taken),
+            clean: Mutex::default(),
+        };
         *slots.clean.lock() = slots.recycle(router)?;
         Ok(slots)
     }
 
-    pub fn take(&self, router: &Router, create: impl FnOnce(Slot) -> Sandbox) -> Result<Arc<Sandbox>> {
+    pub fn take(
+        &self,
+        router: &Router,
+        create: impl FnOnce(Slot) -> Sandbox,
+    ) -> Result<Arc<Sandbox>> {
         let mut clean = self.clean.lock();
         if clean.is_empty() {
             *clean = self.recycle(router)?;
         }
         let slot = clean.pop().ok_or_else(|| {
-            let message = format!("all {MAX_SANDBOXES} networks of this home are in use; delete or pause a sandbox");
+            let message = format!(
+                "all {MAX_SANDBOXES} networks of this home are in use; delete or pause a sandbox"
+            );
             Error::new(ErrorKind::Exhausted, message)
         })?;
         let sandbox = Arc::new(create(slot));
@@ -47,7 +59,9 @@ impl Slots {
     /// `None` unless an earlier server left the sandbox's slot, and nobody has it yet.
     pub fn adopt(&self, sandbox: Sandbox) -> Option<Arc<Sandbox>> {
         let mut taken = self.taken.lock();
-        let owner = taken.get_mut(&sandbox.slot).filter(|owner| owner.is_none())?;
+        let owner = taken
+            .get_mut(&sandbox.slot)
+            .filter(|owner| owner.is_none())?;
         Some(owner.insert(Arc::new(sandbox)).clone())
     }
 
@@ -57,7 +71,12 @@ impl Slots {
     }
 
     pub fn unowned(&self) -> Vec<Slot> {
-        self.taken.lock().iter().filter(|(_, owner)| owner.is_none()).map(|(slot, _)| *slot).collect()
+        self.taken
+            .lock()
+            .iter()
+            .filter(|(_, owner)| owner.is_none())
+            .map(|(slot, _)| *slot)
+            .collect()
     }
 
     pub fn owners(&self) -> Vec<Arc<Sandbox>> {
@@ -66,7 +85,9 @@ impl Slots {
 
     /// The sandbox behind a source address in the router.
     pub fn caller(&self, source: IpAddr) -> Option<Arc<Sandbox>> {
-        let IpAddr::V4(source) = source else { return None };
+        let IpAddr::V4(source) = source else {
+            return None;
+        };
         self.taken.lock().get(&Slot::of_address(source)?)?.clone()
     }
 
@@ -75,8 +96,9 @@ impl Slots {
         let taken: HashSet<_> = self.taken.lock().keys().copied().collect();
         router.delete_released_links()?;
         let is_stale = |source| Slot::of_address(source).is_some_and(|slot| !taken.contains(&slot));
-        conntrack::forget(&mut router.netfilter.lock(), is_stale)
-            .context("cannot clear tracked connections; the kernel needs its nf_conntrack_netlink module")?;
+        conntrack::forget(&mut router.netfilter.lock(), is_stale).context(
+            "cannot clear tracked connections; the kernel needs its nf_conntrack_netlink module",
+        )?;
         let mut free: Vec<_> = Slot::all().filter(|slot| !taken.contains(slot)).collect();
         free.reverse();
         Ok(free)

@@ -14,7 +14,11 @@ macro_rules! id {
 
         impl $name {
             pub fn random() -> Self {
-                Self((0..20).map(|_| char::from(ALPHABET[rand::random_range(..ALPHABET.len())])).collect())
+                Self(
+                    (0..20)
+                        .map(|_| char::from(ALPHABET[rand::random_range(..ALPHABET.len())]))
+                        .collect(),
+                )
             }
 
             pub fn as_str(&self) -> &str {
@@ -26,10 +30,15 @@ macro_rules! id {
             type Error = Error;
 
             fn try_from(text: String) -> Result<Self, Error> {
-                if (1..=64).contains(&text.len()) && text.bytes().all(|byte| ALPHABET.contains(&byte)) {
+                if (1..=64).contains(&text.len())
+                    && text.bytes().all(|byte| ALPHABET.contains(&byte))
+                {
                     return Ok(Self(text));
                 }
-                let message = format!("{text:?} is not a {} id: ids are 1 to 64 lowercase letters and digits", $noun);
+                let message = format!(
+                    "{text:?} is not a {} id: ids are 1 to 64 lowercase letters and digits",
+                    $noun
+                );
                 Err(Error::new(ErrorKind::Invalid, message))
             }
         }
@@ -68,7 +77,11 @@ mod tests {
     fn only_safe_text_becomes_an_id() {
         assert!(SandboxId::random().as_str().parse::<SandboxId>().is_ok());
         for text in ["", "../x", "A", "a-b", &"a".repeat(65)] {
-            assert_eq!(text.parse::<SandboxId>().unwrap_err().kind, ErrorKind::Invalid, "{text:?}");
+            assert_eq!(
+                text.parse::<SandboxId>().unwrap_err().kind,
+                ErrorKind::Invalid,
+                "{text:?}"
+            );
         }
     }
 }

@@ -45,11 +45,16 @@ pub trait Node: Traffic + Health {
     fn changes(&self) -> mpsc::UnboundedReceiver<SandboxStatus>;
 
     /// Turns an image into a snapshot without memory.
-    async fn import_image(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage>;
+    async fn import_image(&self, request: ImportImage, progress: Progress)
+    -> Result<ImportedImage>;
 
     /// Serves E2B's volume content calls. The URI is `/file`, `/dir` or `/path` with its query.
     /// `/changed?path=/` is ours, and gives the nanoseconds since 1970 at which anything in the volume last changed.
-    async fn volume_content(&self, volume: VolumeId, request: http::Request<Body>) -> Result<http::Response<Body>>;
+    async fn volume_content(
+        &self,
+        volume: VolumeId,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>>;
 }
 
 impl dyn Node {
@@ -62,7 +67,11 @@ impl dyn Node {
 #[async_trait]
 pub trait Traffic: Send + Sync + 'static {
     /// Sends one request to envd, streaming both ways. It waits out a capture, and streams survive one.
-    async fn envd(&self, sandbox: SandboxId, request: http::Request<Body>) -> Result<http::Response<Body>>;
+    async fn envd(
+        &self,
+        sandbox: SandboxId,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>>;
     /// Opens a TCP connection to a port of the sandbox, its loopback included.
     async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection>;
 }

@@ -14,6 +14,7 @@ impl Listeners {
     }
 
     pub fn tell(&mut self, status: &SandboxStatus) {
-        self.0.retain(|listener| listener.send(status.clone()).is_ok());
+        self.0
+            .retain(|listener| listener.send(status.clone()).is_ok());
     }
 }

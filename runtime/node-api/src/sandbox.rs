@@ -105,7 +105,11 @@ pub struct SandboxStatus {
 
 impl SandboxStatus {
     pub fn state(&self) -> State {
-        if self.is_lost { State::Stopped } else { self.reported_state }
+        if self.is_lost {
+            State::Stopped
+        } else {
+            self.reported_state
+        }
     }
 
     /// Whether it has a guest, or will have one again without being asked.
@@ -144,8 +148,13 @@ impl LimitsHit {
     }
 
     pub fn names(self) -> impl Iterator<Item = &'static str> {
-        let all = [(self.memory, "memory"), (self.processes, "processes"), (self.disk, "disk")];
-        all.into_iter().filter_map(|(hit, name)| hit.then_some(name))
+        let all = [
+            (self.memory, "memory"),
+            (self.processes, "processes"),
+            (self.disk, "disk"),
+        ];
+        all.into_iter()
+            .filter_map(|(hit, name)| hit.then_some(name))
     }
 }
 

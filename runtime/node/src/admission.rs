@@ -39,7 +39,11 @@ pub struct Capacity {
 
 impl Default for Capacity {
     fn default() -> Self {
-        Self { max_sandboxes: None, reserve_memory_mib: None, reserve_disk_mib: 256 }
+        Self {
+            max_sandboxes: None,
+            reserve_memory_mib: None,
+            reserve_disk_mib: 256,
+        }
     }
 }
 
@@ -116,7 +120,10 @@ impl Admission {
     pub fn new(capacity: Capacity, home: &Path, memory_reader: MemoryReader) -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let bounds = [
-            (capacity.max_sandboxes.unwrap_or(u64::MAX), "its `max-sandboxes` setting allows"),
+            (
+                capacity.max_sandboxes.unwrap_or(u64::MAX),
+                "its `max-sandboxes` setting allows",
+            ),
             (
                 descriptors.saturating_sub(DESCRIPTORS_FOR_THE_SERVER) / DESCRIPTORS_EACH,
                 "its limit on open files allows",
@@ -154,52 +161,104 @@ impl Admission {
         }
         taken.guests += 1;
         taken.reserved_mib += demand.cost_mib;
-        Ok(Some(Reservation { reserved_mib: demand.cost_mib, reservations: self.reservations.clone() }))
+        Ok(Some(Reservation {
+            reserved_mib: demand.cost_mib,
+            reservations: self.reservations.clone(),
+        }))
     }
 
     /// What no eviction can mend comes first, so that no spare is ended in vain.
-    fn decide(&self, demand: Demand, taken: Taken, memory: Space, disk: Space) -> Result<Verdict, Error> {
+    fn decide(
+        &self,
+        demand: Demand,
+        taken: Taken,
+        memory: Space,
+        disk: Space,
+    ) -> Result<Verdict, Error> {
         let declared_mib = demand.declared_mib;
         let reserve_disk_mib = self.capacity.reserve_disk_mib;
-        let Space { total_mib, available_mib } = memory;
+        let Space {
+            total_mib,
+            available_mib,
+        } = memory;
         if declared_mib > total_mib {
-            let message =
-                format!("the sandbox asks for {declared_mib} MiB of memory, and this host has {total_mib} MiB");
+            let message = format!(
+                "the sandbox asks for {declared_mib} MiB of memory, and this host has {total_mib} MiB"
+            );
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         let (wanted_mib, reserve_memory_mib) = self.needs(demand, taken, memory);
         let needed_mib = wanted_mib.saturating_add(reserve_memory_mib);
-        let needs =
-            || format!("a start needs {wanted_mib} MiB beside the {reserve_memory_mib} MiB of `reserve-memory`");
+        let needs = || {
+            format!(
+                "a start needs {wanted_mib} MiB beside the {reserve_memory_mib} MiB of `reserve-memory`"
+            )
+        };
         let (most, bound) = self.most;
-        let eviction = Some(if taken.guests > 0 { Remedy::Evict } else { Remedy::Wait });
+        let eviction = Some(if taken.guests > 0 {
+            Remedy::Evict
+        } else {
+            Remedy::Wait
+        });
 
         let (lack, remedy) = if needed_mib > total_mib {
-            (format!("it has {total_mib} MiB of memory in all, and {}", needs()), None)
+            (
+                format!("it has {total_mib} MiB of memory in all, and {}", needs()),
+                None,
+            )
         } else if reserve_disk_mib > disk.total_mib {
-            (format!("its disk has {} MiB in all, less than `reserve-disk`", disk.total_mib), None)
+            (
+                format!(
+                    "its disk has {} MiB in all, less than `reserve-disk`",
+                    disk.total_mib
+                ),
+                None,
+            )
         } else if disk.available_mib < reserve_disk_mib {
-            (format!("its disk has {} MiB free, less than `reserve-disk`", disk.available_mib), Some(Remedy::Wait))
+            (
+                format!(
+                    "its disk has {} MiB free, less than `reserve-disk`",
+                    disk.available_mib
+                ),
+                Some(Remedy::Wait),
+            )
         } else if taken.guests >= most {
-            (format!("it runs the {most} sandboxes that {bound}"), eviction.filter(|_| most > 0))
+            (
+                format!("it runs the {most} sandboxes that {bound}"),
+                eviction.filter(|_| most > 0),
+            )
         } else if available_mib < needed_mib {
-            let free = Remedy::Free { memory_mib: needed_mib - available_mib };
+            let free = Remedy::Free {
+                memory_mib: needed_mib - available_mib,
+            };
             let remedy = if taken.guests > 0 { free } else { Remedy::Wait };
-            (format!("{available_mib} MiB of memory are available, and {}", needs()), Some(remedy))
+            (
+                format!(
+                    "{available_mib} MiB of memory are available, and {}",
+                    needs()
+                ),
+                Some(remedy),
+            )
         } else if available_mib - needed_mib < taken.reserved_mib {
             return Ok(Verdict::Undecided);
         } else {
             return Ok(Verdict::Granted);
         };
         let advice = match remedy {
-            Some(Remedy::Evict | Remedy::Free { .. }) => "Delete or pause a sandbox, or try again when one has ended",
+            Some(Remedy::Evict | Remedy::Free { .. }) => {
+                "Delete or pause a sandbox, or try again when one has ended"
+            }
             Some(_) if disk.available_mib < reserve_disk_mib => {
                 "Ending sandboxes may not help: make room, or run `aenv gc`"
             }
             Some(_) => "No sandbox holds any of it: try again when other programs use less",
             None => "Waiting will not help: change that limit",
         };
-        Err(Error::new(ErrorKind::Exhausted, format!("the host is full: {lack}. {advice}")).with_remedy(remedy))
+        Err(Error::new(
+            ErrorKind::Exhausted,
+            format!("the host is full: {lack}. {advice}"),
+        )
+        .with_remedy(remedy))
     }
 
     /// What a start wants, and what it must leave free. A guest that was evicted need leave none if it is alone.
@@ -208,7 +267,10 @@ impl Admission {
             return (demand.cost_mib, 0);
         }
         let growth_mib = demand.declared_mib.min(memory.total_mib / GROWTH_SHARE);
-        (demand.cost_mib.max(growth_mib), self.capacity.reserve_mib(memory))
+        (
+            demand.cost_mib.max(growth_mib),
+            self.capacity.reserve_mib(memory),
+        )
     }
 
     pub fn has_memory_for(&self, demand: Demand) -> Result<bool> {
@@ -220,8 +282,14 @@ impl Admission {
 
     /// How much guests can still take before some are evicted.
     pub fn headroom_mib(&self) -> u64 {
-        let Ok(memory) = self.memory_reader.read() else { return u64::MAX };
-        memory.available_mib.saturating_sub(self.capacity.reserve_mib(memory).min(usual_floor_mib(memory)))
+        let Ok(memory) = self.memory_reader.read() else {
+            return u64::MAX;
+        };
+        memory.available_mib.saturating_sub(
+            self.capacity
+                .reserve_mib(memory)
+                .min(usual_floor_mib(memory)),
+        )
     }
 
     pub fn guests(&self) -> u64 {
@@ -230,23 +298,34 @@ impl Admission {
 
     /// A capture has its guest write out what it holds, which on a full disk would lose it.
     pub fn admit_capture(&self) -> Result<()> {
-        if self.is_disk_full() { Err(std::io::Error::from(rustix::io::Errno::NOSPC).into()) } else { Ok(()) }
+        if self.is_disk_full() {
+            Err(std::io::Error::from(rustix::io::Errno::NOSPC).into())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn is_disk_full(&self) -> bool {
-        self.disk().is_ok_and(|disk| disk.available_mib < LEAST_FOR_A_CAPTURE_MIB)
+        self.disk()
+            .is_ok_and(|disk| disk.available_mib < LEAST_FOR_A_CAPTURE_MIB)
     }
 
     fn disk(&self) -> Result<Space> {
         let disk = rustix::fs::statvfs(&self.home).context("cannot measure the home's disk")?;
         let mib = |blocks: u64| (blocks * disk.f_frsize) >> 20;
-        Ok(Space { total_mib: mib(disk.f_blocks), available_mib: mib(disk.f_bavail) })
+        Ok(Space {
+            total_mib: mib(disk.f_blocks),
+            available_mib: mib(disk.f_bavail),
+        })
     }
 
     /// For a guest that already runs.
     pub fn adopt(&self) -> Reservation {
         self.reservations.taken.lock().guests += 1;
-        Reservation { reserved_mib: 0, reservations: self.reservations.clone() }
+        Reservation {
+            reserved_mib: 0,
+            reservations: self.reservations.clone(),
+        }
     }
 }
 
@@ -255,11 +334,17 @@ mod tests {
     use super::*;
 
     const HOST_MIB: u64 = 24 << 10;
-    const ROOMY: Space = Space { total_mib: HOST_MIB, available_mib: HOST_MIB - 1024 };
+    const ROOMY: Space = Space {
+        total_mib: HOST_MIB,
+        available_mib: HOST_MIB - 1024,
+    };
 
     fn admission(capacity: Capacity) -> Admission {
         let memory_reader = MemoryReader::new(&aenv_backend::Cgroups::named("unused"));
-        Admission { most: (2000, "the test allows"), ..Admission::new(capacity, Path::new("/"), memory_reader) }
+        Admission {
+            most: (2000, "the test allows"),
+            ..Admission::new(capacity, Path::new("/"), memory_reader)
+        }
     }
 
     /// How many children are admitted, if each goes on using what its start cost.
@@ -276,33 +361,119 @@ mod tests {
 
     #[test]
     fn children_count_for_what_they_use_and_leave_room_to_grow() {
-        assert_eq!(fill(Demand { declared_mib: 2048, cost_mib: 5, was_evicted: false }).0, 2000);
-        assert_eq!(fill(Demand { declared_mib: HOST_MIB, cost_mib: 5, was_evicted: false }).0, 2000);
-        let (heavy, left) = fill(Demand { declared_mib: 2048, cost_mib: 1024, was_evicted: false });
+        assert_eq!(
+            fill(Demand {
+                declared_mib: 2048,
+                cost_mib: 5,
+                was_evicted: false
+            })
+            .0,
+            2000
+        );
+        assert_eq!(
+            fill(Demand {
+                declared_mib: HOST_MIB,
+                cost_mib: 5,
+                was_evicted: false
+            })
+            .0,
+            2000
+        );
+        let (heavy, left) = fill(Demand {
+            declared_mib: 2048,
+            cost_mib: 1024,
+            was_evicted: false,
+        });
         assert_eq!((heavy, left.available_mib), (21, 2048));
     }
 
     #[test]
     fn reservations_delay_a_start_and_never_refuse_it() {
         let admission = admission(Capacity::default());
-        let demand = Demand { declared_mib: 8192, cost_mib: 6000, was_evicted: false };
-        let decide = |guests| admission.decide(demand, Taken { guests, reserved_mib: guests * 6000 }, ROOMY, ROOMY);
-        assert_eq!([2, 3, 9].map(decide), [Ok(Verdict::Granted), Ok(Verdict::Undecided), Ok(Verdict::Undecided)]);
+        let demand = Demand {
+            declared_mib: 8192,
+            cost_mib: 6000,
+            was_evicted: false,
+        };
+        let decide = |guests| {
+            admission.decide(
+                demand,
+                Taken {
+                    guests,
+                    reserved_mib: guests * 6000,
+                },
+                ROOMY,
+                ROOMY,
+            )
+        };
+        assert_eq!(
+            [2, 3, 9].map(decide),
+            [
+                Ok(Verdict::Granted),
+                Ok(Verdict::Undecided),
+                Ok(Verdict::Undecided)
+            ]
+        );
     }
 
     #[test]
     fn a_refusal_says_what_could_help() {
-        let short = Space { available_mib: 100, ..ROOMY };
-        let demand = Demand { declared_mib: 512, cost_mib: 5, was_evicted: false };
+        let short = Space {
+            available_mib: 100,
+            ..ROOMY
+        };
+        let demand = Demand {
+            declared_mib: 512,
+            cost_mib: 5,
+            was_evicted: false,
+        };
         let remedy = |capacity, guests, memory, disk| {
-            admission(capacity).decide(demand, Taken { guests, reserved_mib: 0 }, memory, disk).unwrap_err().remedy
+            admission(capacity)
+                .decide(
+                    demand,
+                    Taken {
+                        guests,
+                        reserved_mib: 0,
+                    },
+                    memory,
+                    disk,
+                )
+                .unwrap_err()
+                .remedy
         };
         let usual = Capacity::default();
-        assert_eq!(remedy(usual, 1, short, ROOMY), Some(Remedy::Free { memory_mib: 512 + 1024 - 100 }));
+        assert_eq!(
+            remedy(usual, 1, short, ROOMY),
+            Some(Remedy::Free {
+                memory_mib: 512 + 1024 - 100
+            })
+        );
         assert_eq!(remedy(usual, 2000, ROOMY, ROOMY), Some(Remedy::Evict));
         assert_eq!(remedy(usual, 0, short, ROOMY), Some(Remedy::Wait));
         assert_eq!(remedy(usual, 1, short, short), Some(Remedy::Wait));
-        assert_eq!(remedy(Capacity { reserve_memory_mib: Some(HOST_MIB), ..usual }, 1, ROOMY, ROOMY), None);
-        assert_eq!(remedy(Capacity { reserve_disk_mib: HOST_MIB + 1, ..usual }, 1, ROOMY, ROOMY), None);
+        assert_eq!(
+            remedy(
+                Capacity {
+                    reserve_memory_mib: Some(HOST_MIB),
+                    ..usual
+                },
+                1,
+                ROOMY,
+                ROOMY
+            ),
+            None
+        );
+        assert_eq!(
+            remedy(
+                Capacity {
+                    reserve_disk_mib: HOST_MIB + 1,
+                    ..usual
+                },
+                1,
+                ROOMY,
+                ROOMY
+            ),
+            None
+        );
     }
 }

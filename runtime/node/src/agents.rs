@@ -18,16 +18,22 @@ fn is_agent(name: &str) -> bool {
 
 /// Blocks. Gives the bytes that were sent.
 pub fn upload(bucket: &Bucket, folder: &Path, name: &str) -> io::Result<u64> {
-    bucket.put_stream(&key(name), |out| io::copy(&mut File::open(folder.join(name))?, out).map(drop))
+    bucket.put_stream(&key(name), |out| {
+        io::copy(&mut File::open(folder.join(name))?, out).map(drop)
+    })
 }
 
 /// Blocks. It covers what this home exported under a release that kept no agents there.
 pub fn upload_earlier(bucket: &Bucket, folder: &Path) -> io::Result<()> {
-    let names = fs::read_dir(folder)?.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let names = fs::read_dir(folder)?
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
     let names: Vec<_> = names.filter(|name| is_agent(name)).collect();
     // A home that has had one release has only exported what carries its agent.
     if names.len() > 1 {
-        names.iter().try_for_each(|name| upload(bucket, folder, name).map(drop))?;
+        names
+            .iter()
+            .try_for_each(|name| upload(bucket, folder, name).map(drop))?;
     }
     Ok(())
 }

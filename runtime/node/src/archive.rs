@@ -54,14 +54,27 @@ pub fn pack(root: &Path, out: &mut dyn Write) -> io::Result<()> {
         let found = found?;
         let path = found.path();
         let status = found.metadata()?;
-        let first = if status.nlink() > 1 { *inodes.entry(status.ino()).or_insert(number) } else { number };
-        let file = (status.is_file() && first == number).then(|| File::open(path)).transpose()?;
+        let first = if status.nlink() > 1 {
+            *inodes.entry(status.ino()).or_insert(number)
+        } else {
+            number
+        };
+        let file = (status.is_file() && first == number)
+            .then(|| File::open(path))
+            .transpose()?;
         let kind = match &file {
-            Some(file) => Kind::File { size: status.len(), pieces: pieces(file)? },
+            Some(file) => Kind::File {
+                size: status.len(),
+                pieces: pieces(file)?,
+            },
             None if first != number => Kind::HardLink(first),
             None if status.is_dir() => Kind::Directory,
-            None if status.is_symlink() => Kind::Symlink(fs::read_link(path)?.into_os_string().into_vec()),
-            None => Kind::Special { device: status.rdev() },
+            None if status.is_symlink() => {
+                Kind::Symlink(fs::read_link(path)?.into_os_string().into_vec())
+            }
+            None => Kind::Special {
+                device: status.rdev(),
+            },
         };
         let entry = describe(&found, &status, kind)?;
         out.write_all(&[serde_json::to_vec(&entry)?, b"\n".to_vec()].concat())?;
@@ -76,7 +89,10 @@ pub fn pack(root: &Path, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn describe(found: &walkdir::DirEntry, status: &Metadata, kind: Kind) -> io::Result<Entry> {
-    let value = |name| Ok(xattr::get(found.path(), &name)?.map(|value| (std::ffi::OsString::into_vec(name), value)));
+    let value = |name| {
+        Ok(xattr::get(found.path(), &name)?
+            .map(|value| (std::ffi::OsString::into_vec(name), value)))
+    };
     Ok(Entry {
         depth: found.depth(),
         name: found.file_name().as_bytes().into(),
@@ -85,7 +101,9 @@ fn describe(found: &walkdir::DirEntry, status: &Metadata, kind: Kind) -> io::Res
         owner: (status.uid(), status.gid()),
         accessed: (status.atime(), status.atime_nsec()),
         modified: (status.mtime(), status.mtime_nsec()),
-        xattrs: xattr::list(found.path())?.filter_map(|name| value(name).transpose()).collect::<io::Result<_>>()?,
+        xattrs: xattr::list(found.path())?
+            .filter_map(|name| value(name).transpose())
+            .collect::<io::Result<_>>()?,
     })
 }
 
@@ -104,8 +122,12 @@ fn pieces(file: &File) -> io::Result<Vec<(u64, u64)>> {
 
 /// Nothing may be at `root` yet.
 pub fn unpack(mut input: impl BufRead, root: &Path) -> io::Result<()> {
-    let malformed =
-        |why| io::Error::new(io::ErrorKind::InvalidData, format!("the archive of a snapshot's files {why}"));
+    let malformed = |why| {
+        io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("the archive of a snapshot's files {why}"),
+        )
+    };
     let mut line = Vec::new();
     input.read_until(b'\n', &mut line)?;
     if line != HEADER {
@@ -118,12 +140,19 @@ pub fn unpack(mut input: impl BufRead, root: &Path) -> io::Result<()> {
         line.clear();
         input.read_until(b'\n', &mut line)?;
         let entry: Option<Entry> = serde_json::from_slice(&line)?;
-        let depth = entry.as_ref().map_or(0, |entry| entry.depth).min(open.len());
-        open.drain(depth..).rev().try_for_each(|(path, entry)| set_attributes(&path, &entry))?;
+        let depth = entry
+            .as_ref()
+            .map_or(0, |entry| entry.depth)
+            .min(open.len());
+        open.drain(depth..)
+            .rev()
+            .try_for_each(|(path, entry)| set_attributes(&path, &entry))?;
         let Some(entry) = entry else { return Ok(()) };
         let path = match open.last() {
             None if paths.is_empty() && matches!(entry.kind, Kind::Directory) => root.to_owned(),
-            Some((parent, _)) if !entry.name.contains(&b'/') => parent.join(OsStr::from_bytes(&entry.name)),
+            Some((parent, _)) if !entry.name.contains(&b'/') => {
+                parent.join(OsStr::from_bytes(&entry.name))
+            }
             _ => return Err(malformed("names something outside its root")),
         };
         paths.push(path.clone());
@@ -134,7 +163,12 @@ pub fn unpack(mut input: impl BufRead, root: &Path) -> io::Result<()> {
                 continue;
             }
             Kind::HardLink(first) => {
-                fs::hard_link(paths.get(*first).ok_or_else(|| malformed("links to nothing"))?, &path)?;
+                fs::hard_link(
+                    paths
+                        .get(*first)
+                        .ok_or_else(|| malformed("links to nothing"))?,
+                    &path,
+                )?;
                 continue;
             }
             Kind::File { size, pieces } => {
@@ -146,9 +180,13 @@ pub fn unpack(mut input: impl BufRead, root: &Path) -> io::Result<()> {
                 file.set_len(*size)?;
             }
             Kind::Symlink(target) => std::os::unix::fs::symlink(OsStr::from_bytes(target), &path)?,
-            Kind::Special { device } => {
-                rustix::fs::mknodat(CWD, &path, FileType::from_raw_mode(entry.mode), Mode::empty(), *device)?
-            }
+            Kind::Special { device } => rustix::fs::mknodat(
+                CWD,
+                &path,
+                FileType::from_raw_mode(entry.mode),
+                Mode::empty(),
+                *device,
+            )?,
         }
         set_attributes(&path, &entry)?;
     }
@@ -164,13 +202,25 @@ fn set_attributes(path: &Path, entry: &Entry) -> io::Result<()> {
         xattr::set(path, OsStr::from_bytes(name), value)?;
     }
     let time = |(tv_sec, tv_nsec)| Timespec { tv_sec, tv_nsec };
-    let times = Timestamps { last_access: time(entry.accessed), last_modification: time(entry.modified) };
-    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    let times = Timestamps {
+        last_access: time(entry.accessed),
+        last_modification: time(entry.modified),
+    };
+    Ok(rustix::fs::utimensat(
+        CWD,
+        path,
+        &times,
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)
 }
 
 fn copy_exactly(from: impl Read, to: &mut (impl Write + ?Sized), length: u64) -> io::Result<()> {
     let copied = io::copy(&mut from.take(length), to)?;
-    if copied == length { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    if copied == length {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
 }
 
 #[cfg(test)]
@@ -190,12 +240,18 @@ mod tests {
         assert_eq!(fs::read(folder.path().join("whole/abcd")).unwrap(), b"data");
 
         for length in 0..stream.len() - 1 {
-            assert!(unpacked(&stream[..length], &length.to_string()).is_err(), "{length}");
+            assert!(
+                unpacked(&stream[..length], &length.to_string()).is_err(),
+                "{length}"
+            );
         }
         let json = |name: &str| serde_json::to_string(name.as_bytes()).unwrap();
         for (number, name) in ["../escaped", "..", ".", ""].into_iter().enumerate() {
             let wayward = String::from_utf8_lossy(&stream).replace(&json("abcd"), &json(name));
-            assert!(unpacked(wayward.as_bytes(), &format!("wayward{number}")).is_err(), "{name}");
+            assert!(
+                unpacked(wayward.as_bytes(), &format!("wayward{number}")).is_err(),
+                "{name}"
+            );
         }
         assert!(!folder.path().join("escaped").exists());
     }

@@ -41,13 +41,18 @@ impl LocalNode {
             node.snapshots.storage.collect().await;
         };
         self.0.guests.operations.spawn(task.in_current_span());
-        answered.await.unwrap_or_else(|error| Err(error.into())).map_err(for_caller)
+        answered
+            .await
+            .unwrap_or_else(|error| Err(error.into()))
+            .map_err(for_caller)
     }
 }
 
 impl Shared {
     async fn answer(&self, call: Call) -> anyhow::Result<Answer> {
-        let Self { guests, snapshots, .. } = self;
+        let Self {
+            guests, snapshots, ..
+        } = self;
         Ok(match call {
             Call::Start(request) => Answer::Start(guests.start(request).await?),
             Call::Configure(request) => Answer::Configure(guests.configure(request).await?),
@@ -56,22 +61,49 @@ impl Shared {
             Call::Resume(request) => Answer::Resume(guests.resume(request).await?),
             Call::Rollback(Rollback(request)) => Answer::Rollback(guests.rollback(request).await?),
             Call::Kill(Kill(id)) => Answer::Kill(guests.kill(&id).await?),
-            Call::GetSandbox(GetSandbox(id)) => Answer::GetSandbox(guests.table.find(&id)?.current_status()),
-            Call::ListSandboxes(_) => {
-                Answer::ListSandboxes(guests.table.all().iter().map(|sandbox| sandbox.status()).collect())
+            Call::GetSandbox(GetSandbox(id)) => {
+                Answer::GetSandbox(guests.table.find(&id)?.current_status())
             }
+            Call::ListSandboxes(_) => Answer::ListSandboxes(
+                guests
+                    .table
+                    .all()
+                    .iter()
+                    .map(|sandbox| sandbox.status())
+                    .collect(),
+            ),
             Call::Measure(Measure(id)) => Answer::Measure(sampling::measure(guests, &id).await?),
-            Call::ResolveImage(ResolveImage(source)) => Answer::ResolveImage(snapshots.images.resolve(&source).await?),
-            Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(snapshots.find(&id)?.info(id)),
-            Call::ListSnapshots(_) => {
-                Answer::ListSnapshots(snapshots.all().into_iter().map(|(id, snapshot)| snapshot.info(id)).collect())
+            Call::ResolveImage(ResolveImage(source)) => {
+                Answer::ResolveImage(snapshots.images.resolve(&source).await?)
             }
-            Call::DeleteSnapshot(DeleteSnapshot(id)) => Answer::DeleteSnapshot(snapshots.delete(&id).await?),
-            Call::Publish(request) => Answer::Publish(published::publish(snapshots, request).await?),
-            Call::Unpublish(Unpublish(name)) => Answer::Unpublish(published::unpublish(snapshots, name).await?),
-            Call::FetchPublished(request) => Answer::FetchPublished(published::fetch(snapshots, request).await?),
-            Call::CreateVolume(CreateVolume(id)) => Answer::CreateVolume(guests.volumes.create(&id).await?),
-            Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(guests.volumes.delete(&id).await?),
+            Call::GetSnapshot(GetSnapshot(id)) => {
+                Answer::GetSnapshot(snapshots.find(&id)?.info(id))
+            }
+            Call::ListSnapshots(_) => Answer::ListSnapshots(
+                snapshots
+                    .all()
+                    .into_iter()
+                    .map(|(id, snapshot)| snapshot.info(id))
+                    .collect(),
+            ),
+            Call::DeleteSnapshot(DeleteSnapshot(id)) => {
+                Answer::DeleteSnapshot(snapshots.delete(&id).await?)
+            }
+            Call::Publish(request) => {
+                Answer::Publish(published::publish(snapshots, request).await?)
+            }
+            Call::Unpublish(Unpublish(name)) => {
+                Answer::Unpublish(published::unpublish(snapshots, name).await?)
+            }
+            Call::FetchPublished(request) => {
+                Answer::FetchPublished(published::fetch(snapshots, request).await?)
+            }
+            Call::CreateVolume(CreateVolume(id)) => {
+                Answer::CreateVolume(guests.volumes.create(&id).await?)
+            }
+            Call::DeleteVolume(DeleteVolume(id)) => {
+                Answer::DeleteVolume(guests.volumes.delete(&id).await?)
+            }
             Call::Shortfall(_) => Answer::Shortfall(self.shortfall()?),
             Call::MakeRoom(_) => Answer::MakeRoom(self.make_room().await?),
             Call::Verify(_) => Answer::Verify(verify::verify(guests).await?),
@@ -97,7 +129,10 @@ impl Node for LocalNode {
             | Call::Shortfall(_)
             | Call::Verify(_) => Box::pin(self.0.answer(call)).await.map_err(for_caller),
             Call::Resume(_) => self.answer_first(call).await,
-            _ => self.run(|node| Box::pin(async move { node.answer(call).await })).await,
+            _ => {
+                self.run(|node| Box::pin(async move { node.answer(call).await }))
+                    .await
+            }
         }
     }
 
@@ -105,11 +140,24 @@ impl Node for LocalNode {
         self.0.guests.table.listen()
     }
 
-    async fn import_image(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
-        self.run(|node| async move { node.snapshots.import(request, progress, &node.stopping).await }).await
+    async fn import_image(
+        &self,
+        request: ImportImage,
+        progress: Progress,
+    ) -> Result<ImportedImage> {
+        self.run(|node| async move {
+            node.snapshots
+                .import(request, progress, &node.stopping)
+                .await
+        })
+        .await
     }
 
-    async fn volume_content(&self, volume: VolumeId, request: Request<Body>) -> Result<Response<Body>> {
+    async fn volume_content(
+        &self,
+        volume: VolumeId,
+        request: Request<Body>,
+    ) -> Result<Response<Body>> {
         self.0.guests.volumes.content(&volume, request).await
     }
 }

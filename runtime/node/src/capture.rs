@@ -17,48 +17,94 @@ use crate::snapshots::{Snapshot, as_captured};
 
 impl Guests {
     pub async fn capture(self: &Arc<Self>, request: Capture) -> Result<Captured> {
-        let Capture { sandbox, snapshot: id, kind } = request;
+        let Capture {
+            sandbox,
+            snapshot: id,
+            kind,
+        } = request;
         self.snapshots.check_unused(&id)?;
         let mut locked = self.table.lock(&sandbox).await?;
         if kind == CaptureKind::Step {
             self.wake_if_evicted(&mut locked).await?;
         }
         let taken = match &locked.state.phase {
-            Phase::Paused { snapshot, .. } => Ok(self.snapshots.keep(as_captured(&snapshot.manifest, kind))),
+            Phase::Paused { snapshot, .. } => {
+                Ok(self.snapshots.keep(as_captured(&snapshot.manifest, kind)))
+            }
             _ => self.capture_running(&mut locked, kind).await,
         };
         let status = locked.publish_status();
         drop(locked);
-        Ok(Captured { snapshot: self.snapshots.add_captured(id, taken?, kind).await?, status })
+        Ok(Captured {
+            snapshot: self.snapshots.add_captured(id, taken?, kind).await?,
+            status,
+        })
     }
 
-    async fn capture_running(&self, locked: &mut LockedSandbox, kind: CaptureKind) -> Result<Arc<Snapshot>> {
+    async fn capture_running(
+        &self,
+        locked: &mut LockedSandbox,
+        kind: CaptureKind,
+    ) -> Result<Arc<Snapshot>> {
         locked.guest()?;
         self.admission.admit_capture()?;
-        locked.begin(if kind.is_fork() { State::Forking } else { State::Snapshotting });
+        locked.begin(if kind.is_fork() {
+            State::Forking
+        } else {
+            State::Snapshotting
+        });
         // Any snapshot but that of a fork with memory may be booted from its files alone.
         let step = kind == CaptureKind::Step;
         let sync = kind != CaptureKind::Fork;
-        let idle = locked.sandbox.link.quiesce(Quiesce { kill_processes: step, sync }).await?.idle;
-        let options = CaptureOptions { memory: kind.has_memory(), stop: false, test_restore: false, step, idle };
+        let idle = locked
+            .sandbox
+            .link
+            .quiesce(Quiesce {
+                kill_processes: step,
+                sync,
+            })
+            .await?
+            .idle;
+        let options = CaptureOptions {
+            memory: kind.has_memory(),
+            stop: false,
+            test_restore: false,
+            step,
+            idle,
+        };
         let taken = self.take(locked, options).await;
         self.reopen_link(locked).await;
         taken
     }
 
-    pub async fn pause(&self, Pause { sandbox: id, memory }: Pause) -> Result<SandboxStatus> {
+    pub async fn pause(
+        &self,
+        Pause {
+            sandbox: id,
+            memory,
+        }: Pause,
+    ) -> Result<SandboxStatus> {
         let mut locked = self.table.lock(&id).await?;
         if locked.sandbox.is_evicted() {
             locked.sandbox.detach(Detach::Paused);
             return Ok(locked.publish_status());
         }
         if let Phase::Paused { .. } = locked.state.phase {
-            return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is already paused")));
+            return Err(refuse(
+                ErrorKind::Conflict,
+                format!("sandbox {id} is already paused"),
+            ));
         }
         let headroom_mib = self.admission.headroom_mib();
         let has_room_for_a_copy = headroom_mib >= locked.state.setup.machine.memory_mib
-            || headroom_mib >= self.admission.memory_reader.size_mib(&self.host.cgroups.get(id.as_str()));
-        let paused = self.save_and_stop(&mut locked, memory, has_room_for_a_copy).await?;
+            || headroom_mib
+                >= self
+                    .admission
+                    .memory_reader
+                    .size_mib(&self.host.cgroups.get(id.as_str()));
+        let paused = self
+            .save_and_stop(&mut locked, memory, has_room_for_a_copy)
+            .await?;
         // It is paused once that is recorded, whatever becomes of the guest. The next start-up sweeps what is left.
         if let Err(error) = locked.leave(paused).await {
             tracing::warn!(sandbox = %id, "cannot clear away a paused guest: {error:#}");
@@ -67,13 +113,34 @@ impl Guests {
     }
 
     /// Records a pause, and gives the phase that the caller is to enter. After an error the guest runs on.
-    pub async fn save_and_stop(&self, locked: &mut LockedSandbox, memory: bool, test_restore: bool) -> Result<Phase> {
+    pub async fn save_and_stop(
+        &self,
+        locked: &mut LockedSandbox,
+        memory: bool,
+        test_restore: bool,
+    ) -> Result<Phase> {
         locked.guest()?;
         self.admission.admit_capture()?;
         locked.begin(State::Pausing);
-        locked.sandbox.link.quiesce(Quiesce { kill_processes: false, sync: true }).await?;
+        locked
+            .sandbox
+            .link
+            .quiesce(Quiesce {
+                kill_processes: false,
+                sync: true,
+            })
+            .await?;
         let paused = match self
-            .take(locked, CaptureOptions { memory, stop: true, test_restore, step: false, idle: false })
+            .take(
+                locked,
+                CaptureOptions {
+                    memory,
+                    stop: true,
+                    test_restore,
+                    step: false,
+                    idle: false,
+                },
+            )
             .await
         {
             Ok(snapshot) => self.record_pause(locked, snapshot).await,
@@ -85,28 +152,56 @@ impl Guests {
         paused
     }
 
-    async fn take(&self, locked: &mut LockedSandbox, options: CaptureOptions) -> Result<Arc<Snapshot>> {
+    async fn take(
+        &self,
+        locked: &mut LockedSandbox,
+        options: CaptureOptions,
+    ) -> Result<Arc<Snapshot>> {
         let guest = locked.guest()?;
         let taken = guest.instance.capture(options).await.map(|mut manifest| {
-            manifest.memory.iter_mut().for_each(|memory| memory.platform = Some(self.snapshots.platform.clone()));
+            manifest
+                .memory
+                .iter_mut()
+                .for_each(|memory| memory.platform = Some(self.snapshots.platform.clone()));
             self.snapshots.keep(manifest)
         });
         guest.stored = self.snapshots.storage.hold(guest.instance.holds());
-        if options.memory { taken.map_err(suggest_without_memory) } else { taken }
+        if options.memory {
+            taken.map_err(suggest_without_memory)
+        } else {
+            taken
+        }
     }
 
     /// If the pause cannot be made durable, the stopped guest is set running again.
-    async fn record_pause(&self, locked: &mut LockedSandbox, snapshot: Arc<Snapshot>) -> Result<Phase> {
-        let paused = Phase::Paused { snapshot: snapshot.clone(), own: true };
-        let record = StoredSandbox { setup: locked.state.setup.clone(), phase: paused.stored() };
+    async fn record_pause(
+        &self,
+        locked: &mut LockedSandbox,
+        snapshot: Arc<Snapshot>,
+    ) -> Result<Phase> {
+        let paused = Phase::Paused {
+            snapshot: snapshot.clone(),
+            own: true,
+        };
+        let record = StoredSandbox {
+            setup: locked.state.setup.clone(),
+            phase: paused.stored(),
+        };
         let recorded = async {
             self.snapshots.storage.sync(&snapshot.stored).await?;
-            self.journal.save(SANDBOXES, locked.sandbox.id.as_str(), &record).await?;
+            self.journal
+                .save(SANDBOXES, locked.sandbox.id.as_str(), &record)
+                .await?;
             self.journal.sync().await
         };
-        let Err(error) = recorded.await else { return Ok(paused) };
+        let Err(error) = recorded.await else {
+            return Ok(paused);
+        };
         let guest = locked.guest()?;
-        guest.instance = self.backend.adopt(guest.launch.clone(), guest.instance.record()).await?;
+        guest.instance = self
+            .backend
+            .adopt(guest.launch.clone(), guest.instance.record())
+            .await?;
         guest.stored = self.snapshots.storage.hold(guest.instance.holds());
         Err(error)
     }
@@ -115,8 +210,15 @@ impl Guests {
     async fn reopen_link(&self, locked: &mut LockedSandbox) {
         let link = locked.sandbox.link.clone();
         let Ok(guest) = locked.guest() else { return };
-        if let Err(error) = link.attach(guest.instance.dialer(), &wake(&*guest.instance)).await {
-            self.stop(locked, format!("it did not come back from a snapshot: {error}")).await;
+        if let Err(error) = link
+            .attach(guest.instance.dialer(), &wake(&*guest.instance))
+            .await
+        {
+            self.stop(
+                locked,
+                format!("it did not come back from a snapshot: {error}"),
+            )
+            .await;
         } else if let Err(error) = self.save(locked).await {
             tracing::warn!(sandbox = %locked.sandbox.id, "{error:#}");
         }

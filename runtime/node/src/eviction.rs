@@ -38,7 +38,10 @@ pub struct Requests {
 
 impl Default for Requests {
     fn default() -> Self {
-        Self { open: AtomicUsize::new(0), last: Mutex::new(Instant::now()) }
+        Self {
+            open: AtomicUsize::new(0),
+            last: Mutex::new(Instant::now()),
+        }
     }
 }
 
@@ -90,14 +93,19 @@ impl Evictions {
 
     /// Whether one was killed.
     pub async fn give_up_spare(&self) -> bool {
-        let Some(listener) = self.listener.lock().clone() else { return false };
+        let Some(listener) = self.listener.lock().clone() else {
+            return false;
+        };
         let (reply, answer) = oneshot::channel();
         let _ = listener.send(reply);
         matches!(timeout(ANSWER_TIMEOUT, answer).await, Ok(Ok(true)))
     }
 
     fn has_listener_stopped(&self) -> bool {
-        self.listener.lock().as_ref().is_some_and(|listener| listener.is_closed())
+        self.listener
+            .lock()
+            .as_ref()
+            .is_some_and(|listener| listener.is_closed())
     }
 }
 
@@ -115,11 +123,18 @@ impl Guests {
     ///
     /// The owner that holds the most gives way first. To make room for one owner's sandbox, no owner gives way that
     /// holds less than it would.
-    fn eviction_order(&self, candidates: Candidates, for_owner: Option<(&Project, u64)>) -> Vec<Arc<Sandbox>> {
+    fn eviction_order(
+        &self,
+        candidates: Candidates,
+        for_owner: Option<(&Project, u64)>,
+    ) -> Vec<Arc<Sandbox>> {
         let mut running = self.table.active();
         running.retain(|sandbox| sandbox.state() == State::Running);
         let measure = |sandbox: Arc<Sandbox>| {
-            let size_mib = self.admission.memory_reader.size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
+            let size_mib = self
+                .admission
+                .memory_reader
+                .size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
             (sandbox, size_mib)
         };
         let mut sized: Vec<_> = running.into_iter().map(measure).collect();
@@ -129,11 +144,17 @@ impl Guests {
         }
         if let Some((owner, wanted_mib)) = for_owner {
             let least_mib = held_mib.get(owner).unwrap_or(&0) + wanted_mib;
-            sized.retain(|(sandbox, _)| sandbox.owner == *owner || held_mib[&sandbox.owner] >= least_mib);
+            sized.retain(|(sandbox, _)| {
+                sandbox.owner == *owner || held_mib[&sandbox.owner] >= least_mib
+            });
         }
         sized.retain(|(sandbox, _)| candidates == Candidates::All || sandbox.requests.is_idle());
         sized.sort_by_cached_key(|(sandbox, size_mib)| {
-            let weight = if sandbox.requests.is_idle() { IDLE_WEIGHT } else { 1 };
+            let weight = if sandbox.requests.is_idle() {
+                IDLE_WEIGHT
+            } else {
+                1
+            };
             (held_mib[&sandbox.owner], size_mib * weight)
         });
         sized.into_iter().map(|(sandbox, _)| sandbox).collect()
@@ -156,7 +177,9 @@ impl Guests {
             // In a task of its own, so that a stop of the server does not cut it short.
             match self.operations.spawn(self.clone().evict(locked)).await {
                 Ok(Ok(())) => return true,
-                Ok(Err(error)) => tracing::warn!(sandbox = %sandbox.id, "cannot pause it to free memory: {error:#}"),
+                Ok(Err(error)) => {
+                    tracing::warn!(sandbox = %sandbox.id, "cannot pause it to free memory: {error:#}")
+                }
                 Err(_) => {}
             }
         }
@@ -188,7 +211,9 @@ impl Guests {
 
     /// For a caller that needs the guest. Spares and idle guests make room for it.
     pub async fn wake_if_evicted(self: &Arc<Self>, locked: &mut LockedSandbox) -> Result<()> {
-        let Some(waited) = locked.sandbox.evicted_for() else { return Ok(()) };
+        let Some(waited) = locked.sandbox.evicted_for() else {
+            return Ok(());
+        };
         let _waking = self.evictions.waking.lock().await;
         let is_overdue = waited > PATIENCE && locked.sandbox.requests.is_open();
         let frozen = FrozenGuests::default();
@@ -202,10 +227,19 @@ impl Guests {
             // One that has waited long takes turns with anybody, or it might never run again.
             let mut has_made_room = self.evictions.give_up_spare().await;
             if !has_made_room {
-                has_made_room = self.evict_one(Candidates::Idle, Some((&owner, wanted_mib)), &frozen, &mut tried).await;
+                has_made_room = self
+                    .evict_one(
+                        Candidates::Idle,
+                        Some((&owner, wanted_mib)),
+                        &frozen,
+                        &mut tried,
+                    )
+                    .await;
             }
             if !has_made_room && is_overdue {
-                has_made_room = self.evict_one(Candidates::All, None, &frozen, &mut tried).await;
+                has_made_room = self
+                    .evict_one(Candidates::All, None, &frozen, &mut tried)
+                    .await;
             }
             if !has_made_room {
                 break;
@@ -215,13 +249,24 @@ impl Guests {
     }
 
     async fn has_memory_to_wake(&self, locked: &LockedSandbox) -> Result<bool> {
-        let Phase::Paused { snapshot, .. } = &locked.state.phase else { return Ok(true) };
-        self.has_memory_for(snapshot, locked.state.setup.machine).await
+        let Phase::Paused { snapshot, .. } = &locked.state.phase else {
+            return Ok(true);
+        };
+        self.has_memory_for(snapshot, locked.state.setup.machine)
+            .await
     }
 
     async fn wake_evicted(self: &Arc<Self>, locked: &mut LockedSandbox) -> Result<()> {
         let sandbox = locked.sandbox.clone();
-        self.resume_paused(locked, Resume { sandbox: sandbox.id.clone(), boot: false, machine: None }).await?;
+        self.resume_paused(
+            locked,
+            Resume {
+                sandbox: sandbox.id.clone(),
+                boot: false,
+                machine: None,
+            },
+        )
+        .await?;
         sandbox.requests.touch();
         locked.publish_status();
         Ok(())
@@ -235,17 +280,26 @@ impl Guests {
                 self.evictions.changed.notified().await;
                 continue;
             }
-            evicted.sort_by_cached_key(|it| std::cmp::Reverse((it.requests.is_open(), it.evicted_for())));
+            evicted.sort_by_cached_key(|it| {
+                std::cmp::Reverse((it.requests.is_open(), it.evicted_for()))
+            });
             for sandbox in evicted {
-                let _ = self.operations.spawn(self.clone().try_to_wake(sandbox)).await;
+                let _ = self
+                    .operations
+                    .spawn(self.clone().try_to_wake(sandbox))
+                    .await;
             }
             let _ = timeout(LOOK_AGAIN, self.evictions.changed.notified()).await;
         }
     }
 
     async fn try_to_wake(self: Arc<Self>, sandbox: Arc<Sandbox>) {
-        let Some(mut locked) = sandbox.try_lock() else { return };
-        let has_rested = sandbox.evicted_for().is_some_and(|paused_for| paused_for > REST);
+        let Some(mut locked) = sandbox.try_lock() else {
+            return;
+        };
+        let has_rested = sandbox
+            .evicted_for()
+            .is_some_and(|paused_for| paused_for > REST);
         let woken = if sandbox.requests.is_open() {
             self.wake_if_evicted(&mut locked).await
         } else if has_rested && self.has_memory_to_wake(&locked).await.unwrap_or(false) {

@@ -49,13 +49,24 @@ enum Piece {
 impl<'a> Exports<'a> {
     pub fn published(snapshots: &'a Snapshots) -> Result<Self> {
         let advice = "this server has no object store: give it the setting object-store";
-        let bucket = snapshots.images.bucket().cloned().ok_or_else(|| refuse(ErrorKind::Invalid, advice))?;
-        Ok(Self { snapshots, bucket, folder: "parts" })
+        let bucket = snapshots
+            .images
+            .bucket()
+            .cloned()
+            .ok_or_else(|| refuse(ErrorKind::Invalid, advice))?;
+        Ok(Self {
+            snapshots,
+            bucket,
+            folder: "parts",
+        })
     }
 
     /// Apart from those of published names, so that a cluster may delete its own.
     pub fn of_cluster(snapshots: &'a Snapshots) -> Result<Self> {
-        Ok(Self { folder: "cluster-parts", ..Self::published(snapshots)? })
+        Ok(Self {
+            folder: "cluster-parts",
+            ..Self::published(snapshots)?
+        })
     }
 
     pub fn part_key(&self, part: &PartId) -> String {
@@ -68,7 +79,11 @@ impl<'a> Exports<'a> {
             Piece::Layer(layer) => bucket.put_layer(&layer),
             Piece::Part { key, path } => bucket.put_stream(&key, |out| archive::pack(&path, out)),
         };
-        let mut sent = self.transfer(manifest.holds(), upload).await?.into_iter().sum();
+        let mut sent = self
+            .transfer(manifest.holds(), upload)
+            .await?
+            .into_iter()
+            .sum();
         if let Some((folder, name)) = self.agent_of(manifest) {
             let bucket = self.bucket.clone();
             sent += spawn_blocking(move || agents::upload(&bucket, &folder, &name)).await??;
@@ -82,14 +97,18 @@ impl<'a> Exports<'a> {
             let bucket = self.bucket.clone();
             let draft = host.store.staging_path();
             // Its files can still be started, and a restore says what is missing.
-            if let Err(error) = spawn_blocking(move || agents::download(&bucket, &folder, &name, &draft)).await? {
+            if let Err(error) =
+                spawn_blocking(move || agents::download(&bucket, &folder, &name, &draft)).await?
+            {
                 tracing::warn!(%error, "cannot fetch the envd that a snapshot's memory needs");
             }
         }
         let store = host.store.clone();
         let download = move |bucket: &Bucket, piece| match piece {
             Piece::Layer(layer) if bucket.link_layer(&layer)? => Ok(()),
-            Piece::Layer(layer) => Err(io::Error::other(format!("{layer} is gone from the object store"))),
+            Piece::Layer(layer) => Err(io::Error::other(format!(
+                "{layer} is gone from the object store"
+            ))),
             Piece::Part { path, .. } if path.exists() => Ok(()),
             Piece::Part { key, path } => {
                 let draft = store.staging_path();
@@ -102,12 +121,18 @@ impl<'a> Exports<'a> {
         };
         let holds = manifest.holds();
         let _claimed = storage.claim(holds.clone()).await;
-        storage.integrity.repair_with(&holds, self.transfer(holds.clone(), download)).await?;
+        storage
+            .integrity
+            .repair_with(&holds, self.transfer(holds.clone(), download))
+            .await?;
         Ok(self.snapshots.keep(manifest))
     }
 
     fn agent_of(&self, manifest: &Manifest) -> Option<(PathBuf, String)> {
-        self.snapshots.backend.agents().zip(self.snapshots.backend.agent_of(manifest))
+        self.snapshots
+            .backend
+            .agents()
+            .zip(self.snapshots.backend.agent_of(manifest))
     }
 
     /// Every transfer has ended when this returns, even if one failed.
@@ -116,16 +141,28 @@ impl<'a> Exports<'a> {
         holds: Holds,
         each: impl Fn(&Bucket, Piece) -> io::Result<T> + Clone + Send + 'static,
     ) -> Result<Vec<T>> {
-        let part = |part: &PartId| Piece::Part { key: self.part_key(part), path: self.snapshots.host.parts.path(part) };
-        let pieces: Vec<_> = holds.layers.into_iter().map(Piece::Layer).chain(holds.parts.iter().map(part)).collect();
+        let part = |part: &PartId| Piece::Part {
+            key: self.part_key(part),
+            path: self.snapshots.host.parts.path(part),
+        };
+        let pieces: Vec<_> = holds
+            .layers
+            .into_iter()
+            .map(Piece::Layer)
+            .chain(holds.parts.iter().map(part))
+            .collect();
         let bucket = self.bucket.clone();
         let start = move |piece| {
             let bucket = bucket.clone();
             let each = each.clone();
             spawn_blocking(move || each(&bucket, piece))
         };
-        let outcomes: Vec<_> =
-            stream::iter(pieces).map(start).buffer_unordered(TRANSFERS_AT_ONCE).boxed().collect().await;
+        let outcomes: Vec<_> = stream::iter(pieces)
+            .map(start)
+            .buffer_unordered(TRANSFERS_AT_ONCE)
+            .boxed()
+            .collect()
+            .await;
         outcomes.into_iter().map(|outcome| Ok(outcome??)).collect()
     }
 }

@@ -27,7 +27,13 @@ impl Stamp {
         while let Some(entry) = entries.next() {
             let Ok(entry) = entry else { continue };
             if let Ok(status) = entry.metadata() {
-                (status.ino(), status.len(), status.mtime(), status.mtime_nsec()).hash(&mut hasher);
+                (
+                    status.ino(),
+                    status.len(),
+                    status.mtime(),
+                    status.mtime_nsec(),
+                )
+                    .hash(&mut hasher);
             }
             if entry.depth() > 1 {
                 nested += 1;
@@ -45,7 +51,9 @@ pub fn checksum_of_tree(root: &Path) -> io::Result<Checksum> {
     let mut checksum = Checksum::default();
     let prefix = root.as_os_str().len();
     let entries = WalkDir::new(root).sort_by_file_name().into_iter();
-    for entry in entries.filter_entry(|entry| entry.path().as_os_str().len() - prefix <= LONGEST_PATH) {
+    for entry in
+        entries.filter_entry(|entry| entry.path().as_os_str().len() - prefix <= LONGEST_PATH)
+    {
         let entry = entry?;
         checksum.add_label(&entry.path().as_os_str().as_bytes()[prefix..]);
         if entry.file_type().is_file() {

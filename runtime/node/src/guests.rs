@@ -31,8 +31,13 @@ pub struct Guests {
 
 impl Guests {
     pub async fn save(&self, locked: &LockedSandbox) -> Result<()> {
-        let record = StoredSandbox { setup: locked.state.setup.clone(), phase: locked.state.phase.stored() };
-        self.journal.save(SANDBOXES, locked.sandbox.id.as_str(), &record).await
+        let record = StoredSandbox {
+            setup: locked.state.setup.clone(),
+            phase: locked.state.phase.stored(),
+        };
+        self.journal
+            .save(SANDBOXES, locked.sandbox.id.as_str(), &record)
+            .await
     }
 
     pub async fn kill(&self, id: &SandboxId) -> Result<()> {

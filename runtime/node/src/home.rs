@@ -27,11 +27,16 @@ impl Layout {
     /// For a server that keeps control's catalog in the same home.
     pub async fn check_catalog(&self) -> Result<()> {
         let has_volumes = names_in(self.volumes()).any(|name| !name.starts_with('.'));
-        aenv_sqlite::check(&self.0.join("catalog.db"), has_volumes || self.has_snapshots()).await
+        aenv_sqlite::check(
+            &self.0.join("catalog.db"),
+            has_volumes || self.has_snapshots(),
+        )
+        .await
     }
 
     fn has_snapshots(&self) -> bool {
-        names_in(self.parts()).next().is_some() || names_in(self.layers()).any(|name| name.parse::<LayerId>().is_ok())
+        names_in(self.parts()).next().is_some()
+            || names_in(self.layers()).any(|name| name.parse::<LayerId>().is_ok())
     }
 
     /// The backend that last served the home. aenv 0.1.0 kept no note, so its records have to tell.
@@ -60,12 +65,18 @@ impl Layout {
     async fn backend_in_journal(&self) -> Result<String> {
         let options = SqliteConnectOptions::new().filename(self.journal());
         let mut connection = SqliteConnection::connect_with(&options).await?;
-        let name = sqlx::query_scalar(BACKEND_IN_USE).fetch_one(&mut connection).await;
+        let name = sqlx::query_scalar(BACKEND_IN_USE)
+            .fetch_one(&mut connection)
+            .await;
         connection.close().await?;
         Ok(name?)
     }
 }
 
 fn names_in(folder: PathBuf) -> impl Iterator<Item = String> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
 }

@@ -61,12 +61,19 @@ impl Host {
             tracing::warn!(%error, "cannot add the rule that keeps udev from probing sandboxes' disks");
         }
         let layout = Layout(home.clone());
-        let block = BlockConfig { dir: layout.block(), store: layout.layers(), helper: block_helper, transport };
+        let block = BlockConfig {
+            dir: layout.block(),
+            store: layout.layers(),
+            helper: block_helper,
+            transport,
+        };
         Ok(Self {
             store: LayerStore::new(layout.layers()).context("cannot open the layer store")?,
             parts: Parts::open(&layout.parts()).context("cannot open the snapshots' folder")?,
             block: BlockClient::new(block),
-            networks: Networks::open(network).await.context("cannot set up the sandboxes' network")?,
+            networks: Networks::open(network)
+                .await
+                .context("cannot set up the sandboxes' network")?,
             cgroups: Cgroups::open(&home).context("cannot make cgroups")?,
             home,
         })
@@ -74,8 +81,11 @@ impl Host {
 
     /// With no guest left: leaves no process, mount, link or cgroup. One failure stops no other step.
     pub async fn release(&self) -> Result<()> {
-        let (block, networks, cgroups) =
-            tokio::join!(self.block.shutdown(), self.networks.shutdown(), self.cgroups.close());
+        let (block, networks, cgroups) = tokio::join!(
+            self.block.shutdown(),
+            self.networks.shutdown(),
+            self.cgroups.close()
+        );
         block?;
         networks?;
         cgroups

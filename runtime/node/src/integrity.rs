@@ -77,15 +77,29 @@ pub struct Integrity {
 impl Integrity {
     pub fn new(store: LayerStore, parts: Parts, journal: Journal) -> Self {
         let mending = Default::default();
-        Self { store, parts, journal, entries: Mutex::default(), damaged: Mutex::default(), mending }
+        Self {
+            store,
+            parts,
+            journal,
+            entries: Mutex::default(),
+            damaged: Mutex::default(),
+            mending,
+        }
     }
 
     /// At start-up. `durable` is what snapshots and paused sandboxes hold, and `held` adds what running guests do.
     pub async fn load(&self, durable: HashSet<Item>, held: Vec<Item>) -> Result<()> {
-        let mut records: HashMap<_, _> = self.journal.load::<StoredChecksum>(CHECKSUMS).await?.into_iter().collect();
+        let mut records: HashMap<_, _> = self
+            .journal
+            .load::<StoredChecksum>(CHECKSUMS)
+            .await?
+            .into_iter()
+            .collect();
         for item in held {
             let record = records.remove(&item.key());
-            let Some(mut record) = record.or_else(|| durable.contains(&item).then(StoredChecksum::default)) else {
+            let Some(mut record) =
+                record.or_else(|| durable.contains(&item).then(StoredChecksum::default))
+            else {
                 continue;
             };
             if !self.path(&item).exists() {
@@ -94,7 +108,9 @@ impl Integrity {
             if record.problem.is_some() {
                 self.damaged.lock().insert(item.clone());
             }
-            self.entries.lock().insert(item.clone(), self.new_entry(item, record));
+            self.entries
+                .lock()
+                .insert(item.clone(), self.new_entry(item, record));
         }
         self.erase(records.into_keys().collect()).await;
         Ok(())
@@ -140,7 +156,8 @@ impl Integrity {
             stale.retain(|entry| Some(Stamp::of(&entry.path)) != *entry.stamp.lock());
             stale
         };
-        self.read_all(spawn_blocking(glance).await?, Reading::IfChanged).await?;
+        self.read_all(spawn_blocking(glance).await?, Reading::IfChanged)
+            .await?;
         Ok(faults(&entries))
     }
 
@@ -153,16 +170,27 @@ impl Integrity {
     }
 
     /// Runs `fetch`, which brings what is missing of `holds`, with whatever is damaged out of its way.
-    pub async fn repair_with<T>(&self, holds: &Holds, fetch: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn repair_with<T>(
+        &self,
+        holds: &Holds,
+        fetch: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         if self.check(holds).await?.is_empty() {
             return fetch.await;
         }
         let _mending = self.mending.lock().await;
         let set_aside = |fault: Fault| {
             let aside = self.store.staging_path();
-            fs::rename(&fault.path, &aside).ok().map(|()| (fault, aside))
+            fs::rename(&fault.path, &aside)
+                .ok()
+                .map(|()| (fault, aside))
         };
-        let damaged: Vec<_> = self.check(holds).await?.into_iter().filter_map(set_aside).collect();
+        let damaged: Vec<_> = self
+            .check(holds)
+            .await?
+            .into_iter()
+            .filter_map(set_aside)
+            .collect();
         let fetched = fetch.await;
         for (fault, aside) in damaged.iter().filter(|(fault, _)| !fault.path.exists()) {
             fs::rename(aside, &fault.path)?;
@@ -170,17 +198,27 @@ impl Integrity {
         let fetched = fetched?;
         let left = self.check(holds).await?;
         if let Some(fault) = left.first() {
-            bail!("{fault}, even after it was fetched again: remove any file of that name in the `cache-dir`");
+            bail!(
+                "{fault}, even after it was fetched again: remove any file of that name in the `cache-dir`"
+            );
         }
         let store = self.store.clone();
-        spawn_blocking(move || damaged.iter().try_for_each(|(fault, aside)| remove_damaged_copy(&store, fault, aside)))
-            .await??;
+        spawn_blocking(move || {
+            damaged
+                .iter()
+                .try_for_each(|(fault, aside)| remove_damaged_copy(&store, fault, aside))
+        })
+        .await??;
         Ok(fetched)
     }
 
     async fn read_all(&self, entries: Vec<Arc<Entry>>, reading: Reading) -> Result<()> {
         let readings = stream::iter(entries).map(|entry| self.read(entry, reading));
-        readings.buffer_unordered(READ_AT_ONCE).boxed().try_collect().await
+        readings
+            .buffer_unordered(READ_AT_ONCE)
+            .boxed()
+            .try_collect()
+            .await
     }
 
     async fn read(&self, entry: Arc<Entry>, reading: Reading) -> Result<()> {
@@ -200,7 +238,11 @@ impl Integrity {
             self.damaged.lock().remove(&entry.item);
         }
         // A full disk must not stop a start.
-        if let Err(error) = self.journal.save(CHECKSUMS, &entry.item.key(), &after).await {
+        if let Err(error) = self
+            .journal
+            .save(CHECKSUMS, &entry.item.key(), &after)
+            .await
+        {
             tracing::warn!("cannot store a checksum: {error:#}");
         }
         Ok(())
@@ -208,7 +250,10 @@ impl Integrity {
 
     /// False once it has been removed.
     fn is_current(&self, entry: &Arc<Entry>) -> bool {
-        self.entries.lock().get(&entry.item).is_some_and(|current| Arc::ptr_eq(current, entry))
+        self.entries
+            .lock()
+            .get(&entry.item)
+            .is_some_and(|current| Arc::ptr_eq(current, entry))
     }
 
     async fn erase(&self, keys: Vec<String>) {
@@ -221,12 +266,20 @@ impl Integrity {
 
     fn entries_of(&self, holds: &Holds) -> Vec<Arc<Entry>> {
         let entries = self.entries.lock();
-        items(holds).filter_map(|item| entries.get(&item).cloned()).collect()
+        items(holds)
+            .filter_map(|item| entries.get(&item).cloned())
+            .collect()
     }
 
     fn new_entry(&self, item: Item, record: StoredChecksum) -> Arc<Entry> {
         let path = self.path(&item);
-        Arc::new(Entry { item, path, record: record.into(), stamp: Mutex::default(), reading: Default::default() })
+        Arc::new(Entry {
+            item,
+            path,
+            record: record.into(),
+            stamp: Mutex::default(),
+            reading: Default::default(),
+        })
     }
 
     fn path(&self, item: &Item) -> PathBuf {
@@ -246,12 +299,21 @@ impl Entry {
         }
         let expected = self.record.lock().checksum.clone();
         let is_unknown = expected.is_none() && reading != Reading::First;
-        let damaged = |problem: String| StoredChecksum { checksum: expected.clone(), problem: Some(problem) };
-        *self.record.lock() = match self.measure(store, is_unknown).map(|found| found.map(|it| it.to_string())) {
+        let damaged = |problem: String| StoredChecksum {
+            checksum: expected.clone(),
+            problem: Some(problem),
+        };
+        *self.record.lock() = match self
+            .measure(store, is_unknown)
+            .map(|found| found.map(|it| it.to_string()))
+        {
             Ok(Some(found)) if expected.as_ref().is_some_and(|expected| *expected != found) => {
                 damaged("does not match its checksum".into())
             }
-            Ok(checksum) => StoredChecksum { checksum, problem: None },
+            Ok(checksum) => StoredChecksum {
+                checksum,
+                problem: None,
+            },
             Err(error) if error.kind() == io::ErrorKind::NotFound => damaged(MISSING.into()),
             Err(error) if is_transient(&error) => return Err(error),
             Err(error) => damaged(format!("cannot be read: {error}")),
@@ -262,7 +324,9 @@ impl Entry {
 
     /// A layer with no checksum to go by must at least have a whole index.
     fn measure(&self, store: &LayerStore, is_unknown: bool) -> io::Result<Option<Checksum>> {
-        let Item::Layer(layer) = &self.item else { return checksum_of_tree(&self.path).map(Some) };
+        let Item::Layer(layer) = &self.item else {
+            return checksum_of_tree(&self.path).map(Some);
+        };
         let file = File::open(&self.path)?;
         if store.is_remote(layer)? {
             return Ok(None);
@@ -275,13 +339,20 @@ impl Entry {
 }
 
 fn is_transient(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)
+    )
 }
 
 fn faults(entries: &[Arc<Entry>]) -> Vec<Fault> {
     let fault = |entry: &Arc<Entry>| {
         let problem = entry.record.lock().problem.clone()?;
-        Some(Fault { item: entry.item.clone(), path: entry.path.clone(), problem })
+        Some(Fault {
+            item: entry.item.clone(),
+            path: entry.path.clone(),
+            problem,
+        })
     };
     entries.iter().filter_map(fault).collect()
 }
@@ -293,7 +364,10 @@ fn remove_damaged_copy(store: &LayerStore, fault: &Fault, aside: &Path) -> io::R
         Item::Part(_) => fs::remove_dir_all(aside),
         Item::Layer(layer) => {
             if !store.is_remote(layer)? {
-                io::copy(&mut File::open(&fault.path)?, &mut File::options().write(true).open(aside)?)?;
+                io::copy(
+                    &mut File::open(&fault.path)?,
+                    &mut File::options().write(true).open(aside)?,
+                )?;
             }
             fs::remove_file(aside)
         }

@@ -13,8 +13,10 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{AssertSqlSafe, Connection, SqliteConnection, SqlitePool};
 
 /// They cover the records' JSON too.
-const MIGRATIONS: &[&str] =
-    &[include_str!("../migrations/0001_journal.sql"), include_str!("../migrations/0002_checksums.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/0001_journal.sql"),
+    include_str!("../migrations/0002_checksums.sql"),
+];
 
 #[derive(Clone, Copy)]
 pub struct Table(&'static str);
@@ -32,7 +34,12 @@ pub struct Journal {
 impl Journal {
     pub async fn open(path: &Path) -> Result<Self> {
         // It holds sandboxes' variables, and SQLite gives its side files the same mode.
-        OpenOptions::new().create(true).append(true).mode(0o600).open(path).context("cannot open the journal")?;
+        OpenOptions::new()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(path)
+            .context("cannot open the journal")?;
         let options = SqliteConnectOptions::new()
             .filename(path)
             .journal_mode(SqliteJournalMode::Wal)
@@ -45,14 +52,18 @@ impl Journal {
             .connect_with(options)
             .await?;
         aenv_sqlite::migrate(&pool, "journal", MIGRATIONS.iter().map(ToString::to_string)).await?;
-        Ok(Self { pool, path: path.to_owned() })
+        Ok(Self {
+            pool,
+            path: path.to_owned(),
+        })
     }
 
     pub async fn load<T: DeserializeOwned>(&self, Table(table): Table) -> Result<Vec<(String, T)>> {
         let query = AssertSqlSafe(format!("SELECT id, record FROM {table}"));
         let rows: Vec<(String, String)> = sqlx::query_as(query).fetch_all(&self.pool).await?;
         let parse = |(id, record): (String, String)| {
-            let record = serde_json::from_str(&record).with_context(|| format!("the journal's record of {id}"))?;
+            let record = serde_json::from_str(&record)
+                .with_context(|| format!("the journal's record of {id}"))?;
             Ok((id, record))
         };
         rows.into_iter().map(parse).collect()
@@ -61,8 +72,15 @@ impl Journal {
     /// On return it survives the server's death. [`Self::sync`] makes it survive the host's.
     pub async fn save(&self, Table(table): Table, id: &str, record: &impl Serialize) -> Result<()> {
         let query = AssertSqlSafe(format!("INSERT OR REPLACE INTO {table} VALUES ($1, $2)"));
-        let saved = sqlx::query(query).bind(id).bind(serde_json::to_string(record)?).execute(&self.pool).await;
-        saved.map(drop).map_err(Error::from).context("cannot write the journal")
+        let saved = sqlx::query(query)
+            .bind(id)
+            .bind(serde_json::to_string(record)?)
+            .execute(&self.pool)
+            .await;
+        saved
+            .map(drop)
+            .map_err(Error::from)
+            .context("cannot write the journal")
     }
 
     pub async fn erase(&self, Table(table): Table, id: &str) -> Result<()> {
@@ -77,16 +95,28 @@ impl Journal {
     }
 
     pub async fn erase_all(&self, Table(table): Table, ids: &[String]) -> Result<()> {
-        let query = AssertSqlSafe(format!("DELETE FROM {table} WHERE id IN (SELECT value FROM json_each($1))"));
-        let erased = sqlx::query(query).bind(serde_json::to_string(ids)?).execute(&self.pool).await;
-        erased.map(drop).map_err(Error::from).context("cannot write the journal")
+        let query = AssertSqlSafe(format!(
+            "DELETE FROM {table} WHERE id IN (SELECT value FROM json_each($1))"
+        ));
+        let erased = sqlx::query(query)
+            .bind(serde_json::to_string(ids)?)
+            .execute(&self.pool)
+            .await;
+        erased
+            .map(drop)
+            .map_err(Error::from)
+            .context("cannot write the journal")
     }
 
     /// Covers every write so far.
     pub async fn sync(&self) -> Result<()> {
-        let generations = sqlx::query_as(aenv_sqlite::NEXT_GENERATION).fetch_all(&self.pool).await;
+        let generations = sqlx::query_as(aenv_sqlite::NEXT_GENERATION)
+            .fetch_all(&self.pool)
+            .await;
         let generation = generations.unwrap_or_default().pop();
-        aenv_sqlite::sync(&self.path, generation).await.context("cannot sync the journal")
+        aenv_sqlite::sync(&self.path, generation)
+            .await
+            .context("cannot sync the journal")
     }
 
     pub async fn close(&self) {
@@ -99,8 +129,15 @@ impl Journal {
 
 /// Reads the snapshots of a server that may be running, for the benchmark's baselines.
 pub async fn read_manifests(journal: &Path) -> Result<Vec<Manifest>> {
-    let options = SqliteConnectOptions::new().filename(journal).read_only(true);
+    let options = SqliteConnectOptions::new()
+        .filename(journal)
+        .read_only(true);
     let mut connection = SqliteConnection::connect_with(&options).await?;
-    let records: Vec<String> = sqlx::query_scalar("SELECT record FROM snapshots").fetch_all(&mut connection).await?;
-    records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+    let records: Vec<String> = sqlx::query_scalar("SELECT record FROM snapshots")
+        .fetch_all(&mut connection)
+        .await?;
+    records
+        .iter()
+        .map(|record| Ok(serde_json::from_str(record)?))
+        .collect()
 }

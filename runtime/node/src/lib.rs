@@ -96,7 +96,8 @@ impl LocalNode {
     /// Adopts the guests that an earlier server left running, and removes what nobody owns.
     pub async fn open(config: Config, host: Host, backend: Arc<dyn Backend>) -> Result<Self> {
         let layout = Layout(host.home.clone());
-        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
+        let cpuinfo =
+            std::fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
         let platform = Platform::read(&cpuinfo, aenv_backend::page_bytes(), backend.kind());
         let info = NodeInfo {
             backend: backend.kind(),
@@ -106,9 +107,19 @@ impl LocalNode {
         };
         let journal = Journal::open(&layout.journal()).await?;
         let images = Images::new(host.store.clone(), config.images)?;
-        let snapshots = Arc::new(Snapshots::new(host.clone(), backend.clone(), platform, images, journal.clone()));
+        let snapshots = Arc::new(Snapshots::new(
+            host.clone(),
+            backend.clone(),
+            platform,
+            images,
+            journal.clone(),
+        ));
         let guests = Arc::new(Guests {
-            admission: Admission::new(config.capacity, &host.home, MemoryReader::new(&host.cgroups)),
+            admission: Admission::new(
+                config.capacity,
+                &host.home,
+                MemoryReader::new(&host.cgroups),
+            ),
             evictions: Evictions::default(),
             snapshots: snapshots.clone(),
             volumes: Volumes::open(layout.volumes(), config.volume_size)?,
@@ -121,7 +132,12 @@ impl LocalNode {
         recovery::recover(&guests).await?;
         guests.volumes.mount_all().await;
         layout.note_backend(info.backend);
-        if let Some((bucket, folder)) = snapshots.images.bucket().cloned().zip(guests.backend.agents()) {
+        if let Some((bucket, folder)) = snapshots
+            .images
+            .bucket()
+            .cloned()
+            .zip(guests.backend.agents())
+        {
             std::thread::spawn(move || {
                 if let Err(error) = agents::upload_earlier(&bucket, &folder) {
                     tracing::warn!(%error, "cannot put earlier releases' envd in the object store");
@@ -130,11 +146,30 @@ impl LocalNode {
         }
         let stopping = CancellationToken::new();
         tokio::spawn(
-            stopping.clone().run_until_cancelled_owned(sampling::sample_forever(guests.clone(), config.hang_timeout)),
+            stopping
+                .clone()
+                .run_until_cancelled_owned(sampling::sample_forever(
+                    guests.clone(),
+                    config.hang_timeout,
+                )),
         );
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(pressure::watch_memory(guests.clone())));
-        tokio::spawn(stopping.clone().run_until_cancelled_owned(guests.clone().watch_evicted()));
-        Ok(Self(Arc::new(Shared { info, guests, snapshots, min_free_bytes: config.min_free_bytes, stopping })))
+        tokio::spawn(
+            stopping
+                .clone()
+                .run_until_cancelled_owned(pressure::watch_memory(guests.clone())),
+        );
+        tokio::spawn(
+            stopping
+                .clone()
+                .run_until_cancelled_owned(guests.clone().watch_evicted()),
+        );
+        Ok(Self(Arc::new(Shared {
+            info,
+            guests,
+            snapshots,
+            min_free_bytes: config.min_free_bytes,
+            stopping,
+        })))
     }
 
     /// Finishes the operations in flight. Unless a guest still runs, it also releases all that the home holds on the host.
@@ -142,8 +177,16 @@ impl LocalNode {
         let guests = &self.0.guests;
         self.0.stopping.cancel();
         guests.operations.close();
-        let drained = tokio::time::timeout(DRAIN, guests.operations.wait()).await.is_ok();
-        if drained && !guests.table.active().iter().any(|sandbox| sandbox.has_guest()) {
+        let drained = tokio::time::timeout(DRAIN, guests.operations.wait())
+            .await
+            .is_ok();
+        if drained
+            && !guests
+                .table
+                .active()
+                .iter()
+                .any(|sandbox| sandbox.has_guest())
+        {
             guests.backend.shutdown().await?;
             let unmounted = guests.volumes.unmount_all().await;
             guests.host.release().await?;

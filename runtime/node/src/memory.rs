@@ -50,21 +50,46 @@ impl MemoryReader {
         let own = memberships.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             let wanted = if is_unified { "" } else { "memory" };
-            controllers.split(',').any(|name| name == wanted).then(|| top.join(path.trim_start_matches('/')))
+            controllers
+                .split(',')
+                .any(|name| name == wanted)
+                .then(|| top.join(path.trim_start_matches('/')))
         });
-        let server = own.iter().flat_map(|own| own.ancestors()).take_while(|cgroup| *cgroup != top);
+        let server = own
+            .iter()
+            .flat_map(|own| own.ancestors())
+            .take_while(|cgroup| *cgroup != top);
         let server = server.map(Path::to_owned).collect();
-        Self { names: if is_unified { &V2 } else { &V1 }, guests, server }
+        Self {
+            names: if is_unified { &V2 } else { &V1 },
+            guests,
+            server,
+        }
     }
 
     pub fn read(&self) -> Result<Space> {
         let mut space = host()?;
         let host_mib = space.total_mib;
         let above_guests = self.guests.ancestors().take(2).map(|cgroup| (cgroup, true));
-        for (cgroup, has_guests) in above_guests.chain(self.server.iter().map(|cgroup| (cgroup.as_path(), false))) {
-            let limit = self.names.limits.iter().filter_map(|name| number(&cgroup.join(name))).min();
-            let Some(limit_mib) = limit.map(|bytes| bytes >> 20).filter(|mib| *mib < host_mib) else { continue };
-            let used_mib = self.used_mib(cgroup) + if has_guests { 0 } else { self.used_mib(&self.guests) };
+        for (cgroup, has_guests) in
+            above_guests.chain(self.server.iter().map(|cgroup| (cgroup.as_path(), false)))
+        {
+            let limit = self
+                .names
+                .limits
+                .iter()
+                .filter_map(|name| number(&cgroup.join(name)))
+                .min();
+            let Some(limit_mib) = limit.map(|bytes| bytes >> 20).filter(|mib| *mib < host_mib)
+            else {
+                continue;
+            };
+            let used_mib = self.used_mib(cgroup)
+                + if has_guests {
+                    0
+                } else {
+                    self.used_mib(&self.guests)
+                };
             space.total_mib = space.total_mib.min(limit_mib);
             space.available_mib = space.available_mib.min(limit_mib.saturating_sub(used_mib));
         }
@@ -78,15 +103,29 @@ impl MemoryReader {
 
     /// What a guest's end could free. Its cgroup is not charged for what it shares with a snapshot.
     pub fn size_mib(&self, guest: &Cgroup) -> u64 {
-        let anonymous = |pid| figure(&fs::read_to_string(format!("/proc/{pid}/status")).ok()?, "RssAnon:");
+        let anonymous = |pid| {
+            figure(
+                &fs::read_to_string(format!("/proc/{pid}/status")).ok()?,
+                "RssAnon:",
+            )
+        };
         let anonymous_kib: u64 = guest.processes().into_iter().filter_map(anonymous).sum();
-        self.used_mib(&guest.directory("memory")).max(anonymous_kib >> 10)
+        self.used_mib(&guest.directory("memory"))
+            .max(anonymous_kib >> 10)
     }
 
     fn used_mib(&self, cgroup: &Path) -> u64 {
         let counters = fs::read_to_string(cgroup.join("memory.stat")).unwrap_or_default();
-        let reclaimable = self.names.reclaimable.iter().filter_map(|name| figure(&counters, name)).sum();
-        number(&cgroup.join(self.names.charged)).unwrap_or(0).saturating_sub(reclaimable) >> 20
+        let reclaimable = self
+            .names
+            .reclaimable
+            .iter()
+            .filter_map(|name| figure(&counters, name))
+            .sum();
+        number(&cgroup.join(self.names.charged))
+            .unwrap_or(0)
+            .saturating_sub(reclaimable)
+            >> 20
     }
 }
 
@@ -94,7 +133,10 @@ fn host() -> Result<Space> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let figures = figure(&text, "MemTotal:").zip(figure(&text, "MemAvailable:"));
     let (total_kib, available_kib) = figures.context("cannot read /proc/meminfo")?;
-    Ok(Space { total_mib: total_kib >> 10, available_mib: available_kib >> 10 })
+    Ok(Space {
+        total_mib: total_kib >> 10,
+        available_mib: available_kib >> 10,
+    })
 }
 
 fn number(file: &Path) -> Option<u64> {
@@ -103,5 +145,11 @@ fn number(file: &Path) -> Option<u64> {
 
 /// The number after a line's first word.
 fn figure(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+    text.lines().find_map(|line| {
+        line.strip_prefix(name)?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }

@@ -36,7 +36,10 @@ pub struct Exported {
 
 impl Exported {
     fn read(self) -> Result<Export> {
-        anyhow::ensure!(self.version <= FORMAT, "a newer aenv captured it: upgrade this node");
+        anyhow::ensure!(
+            self.version <= FORMAT,
+            "a newer aenv captured it: upgrade this node"
+        );
         Ok(serde_json::from_value(self.content)?)
     }
 }
@@ -48,18 +51,29 @@ impl LocalNode {
 
     /// Keeps those keys of the object store that name a layer which this node has.
     pub fn layers_among(&self, mut keys: Vec<String>) -> Vec<String> {
-        keys.retain(|key| Bucket::layer_at(key).is_some_and(|layer| self.0.snapshots.host.store.contains(&layer)));
+        keys.retain(|key| {
+            Bucket::layer_at(key).is_some_and(|layer| self.0.snapshots.host.store.contains(&layer))
+        });
         keys
     }
 
     pub async fn export_snapshot(&self, id: SnapshotId) -> aenv_model::Result<Exported> {
-        self.run(|node| async move { export(&node.snapshots, node.snapshots.find(&id)?, None).await }).await
+        self.run(
+            |node| async move { export(&node.snapshots, node.snapshots.find(&id)?, None).await },
+        )
+        .await
     }
 
-    pub async fn import_snapshot(&self, id: SnapshotId, exported: Exported) -> aenv_model::Result<()> {
+    pub async fn import_snapshot(
+        &self,
+        id: SnapshotId,
+        exported: Exported,
+    ) -> aenv_model::Result<()> {
         self.run(|node| async move {
             node.snapshots.check_unused(&id)?;
-            let snapshot = Exports::of_cluster(&node.snapshots)?.load(exported.read()?.manifest).await?;
+            let snapshot = Exports::of_cluster(&node.snapshots)?
+                .load(exported.read()?.manifest)
+                .await?;
             node.snapshots.add_durably(id, snapshot).await.map(drop)
         })
         .await
@@ -70,7 +84,10 @@ impl LocalNode {
         self.run(|node| async move {
             let locked = node.guests.table.lock(&id).await?;
             let Phase::Paused { snapshot, own } = &locked.state.phase else {
-                return Err(refuse(ErrorKind::Conflict, format!("sandbox {id} is not paused")));
+                return Err(refuse(
+                    ErrorKind::Conflict,
+                    format!("sandbox {id} is not paused"),
+                ));
             };
             let snapshot = snapshot.clone();
             let paused = Some((locked.state.setup.clone(), *own));
@@ -83,12 +100,18 @@ impl LocalNode {
     }
 
     /// Takes a snapshot of a paused sandbox, which need not be this node's.
-    pub async fn capture_paused(&self, request: Capture, paused: Exported) -> aenv_model::Result<SnapshotInfo> {
+    pub async fn capture_paused(
+        &self,
+        request: Capture,
+        paused: Exported,
+    ) -> aenv_model::Result<SnapshotInfo> {
         self.run(|node| async move {
             node.snapshots.check_unused(&request.snapshot)?;
             let manifest = Arc::new(as_captured(&paused.read()?.manifest, request.kind));
             let snapshot = Exports::of_cluster(&node.snapshots)?.load(manifest).await?;
-            node.snapshots.add_captured(request.snapshot, snapshot, request.kind).await
+            node.snapshots
+                .add_captured(request.snapshot, snapshot, request.kind)
+                .await
         })
         .await
     }
@@ -96,7 +119,9 @@ impl LocalNode {
     /// Makes it one of this node's paused sandboxes.
     pub async fn import_paused(&self, id: SandboxId, exported: Exported) -> aenv_model::Result<()> {
         self.run(|node| async move {
-            let Export { manifest, paused, .. } = exported.read()?;
+            let Export {
+                manifest, paused, ..
+            } = exported.read()?;
             let (setup, own) = paused.context("that is a snapshot, not a sandbox")?;
             let snapshot = Exports::of_cluster(&node.snapshots)?.load(manifest).await?;
             node.snapshots.storage.sync(&snapshot.stored).await?;
@@ -108,21 +133,43 @@ impl LocalNode {
     }
 }
 
-async fn export(snapshots: &Snapshots, snapshot: Arc<Snapshot>, paused: Option<(Setup, bool)>) -> Result<Exported> {
+async fn export(
+    snapshots: &Snapshots,
+    snapshot: Arc<Snapshot>,
+    paused: Option<(Setup, bool)>,
+) -> Result<Exported> {
     let exports = Exports::of_cluster(snapshots)?;
     let manifest = snapshot.manifest.clone();
-    snapshots.check_whole("its snapshot", &manifest, false).await?;
+    snapshots
+        .check_whole("its snapshot", &manifest, false)
+        .await?;
     let holds = manifest.holds();
-    let written: Vec<_> = holds.layers.iter().filter(|layer| !layer.is_shared()).cloned().collect();
+    let written: Vec<_> = holds
+        .layers
+        .iter()
+        .filter(|layer| !layer.is_shared())
+        .cloned()
+        .collect();
     let own_layers = not_yet_uploaded(&exports.bucket, &written).await?;
     exports.upload(&manifest).await?;
     Ok(Exported {
-        parts: holds.parts.iter().map(|part| exports.part_key(part)).collect(),
+        parts: holds
+            .parts
+            .iter()
+            .map(|part| exports.part_key(part))
+            .collect(),
         layers: written.iter().map(Bucket::layer_key).collect(),
         own_layers: own_layers.iter().map(Bucket::layer_key).collect(),
-        platform: manifest.memory.as_ref().and_then(|memory| memory.platform.clone()),
+        platform: manifest
+            .memory
+            .as_ref()
+            .and_then(|memory| memory.platform.clone()),
         version: FORMAT,
-        content: serde_json::to_value(Export { manifest, paused, notes: String::new() })?,
+        content: serde_json::to_value(Export {
+            manifest,
+            paused,
+            notes: String::new(),
+        })?,
     })
 }
 
@@ -130,8 +177,15 @@ async fn not_yet_uploaded(bucket: &Bucket, layers: &[LayerId]) -> Result<Vec<Lay
     let ask = |layer: &LayerId| {
         let bucket = bucket.clone();
         let layer = layer.clone();
-        tokio::task::spawn_blocking(move || bucket.has_layer(&layer).map(|has_it| (!has_it).then_some(layer)))
+        tokio::task::spawn_blocking(move || {
+            bucket
+                .has_layer(&layer)
+                .map(|has_it| (!has_it).then_some(layer))
+        })
     };
     let answers = try_join_all(layers.iter().map(ask)).await?;
-    Ok(answers.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?)
+    Ok(answers
+        .into_iter()
+        .filter_map(Result::transpose)
+        .collect::<Result<_, _>>()?)
 }

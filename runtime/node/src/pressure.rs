@@ -51,17 +51,36 @@ impl FrozenGuests {
     async fn freeze_those_that_grow(&self, guests: &Guests) -> std::convert::Infallible {
         let mut first_seen_mib = HashMap::new();
         loop {
-            for sandbox in guests.table.active().into_iter().filter(|sandbox| sandbox.state() == State::Running) {
+            for sandbox in guests
+                .table
+                .active()
+                .into_iter()
+                .filter(|sandbox| sandbox.state() == State::Running)
+            {
                 let cgroup = guests.host.cgroups.get(sandbox.id.as_str());
                 let charged_mib = guests.admission.memory_reader.charged_mib(&cgroup);
-                let before_mib = *first_seen_mib.entry(sandbox.id.clone()).or_insert(charged_mib);
+                let before_mib = *first_seen_mib
+                    .entry(sandbox.id.clone())
+                    .or_insert(charged_mib);
                 if charged_mib < before_mib + GROWTH_MIB {
                     continue;
                 }
-                let Some(locked) = sandbox.try_lock() else { continue };
-                let Phase::Running(_) = locked.state.phase else { continue };
-                let Ok(()) = cgroup.begin_freezing() else { continue };
-                self.0.lock().insert(sandbox.id.clone(), Frozen { _thaw: Thaw(cgroup), locked });
+                let Some(locked) = sandbox.try_lock() else {
+                    continue;
+                };
+                let Phase::Running(_) = locked.state.phase else {
+                    continue;
+                };
+                let Ok(()) = cgroup.begin_freezing() else {
+                    continue;
+                };
+                self.0.lock().insert(
+                    sandbox.id.clone(),
+                    Frozen {
+                        _thaw: Thaw(cgroup),
+                        locked,
+                    },
+                );
             }
             sleep(SOONEST).await;
         }
@@ -106,7 +125,9 @@ async fn free_memory(guests: &Arc<Guests>, frozen: &FrozenGuests) -> bool {
         if has_lost_a_spare {
             continue;
         }
-        let has_evicted = guests.evict_one(Candidates::All, None, frozen, &mut tried).await;
+        let has_evicted = guests
+            .evict_one(Candidates::All, None, frozen, &mut tried)
+            .await;
         if !has_evicted {
             return false;
         }

@@ -27,13 +27,27 @@ fn key(Publication { project, name }: &Publication) -> Option<String> {
     (is_name(project.as_str()) && is_name(name)).then(|| format!("snapshots/{project}/{name}"))
 }
 
-pub async fn publish(snapshots: &Snapshots, Publish { snapshot: id, publication, notes }: Publish) -> Result<u64> {
+pub async fn publish(
+    snapshots: &Snapshots,
+    Publish {
+        snapshot: id,
+        publication,
+        notes,
+    }: Publish,
+) -> Result<u64> {
     let exports = Exports::published(snapshots)?;
     let snapshot = snapshots.find(&id)?;
-    snapshots.check_whole(format!("snapshot {id}"), &snapshot.manifest, false).await?;
-    let key = key(&publication).ok_or_else(|| refuse(ErrorKind::Invalid, "its name is too long to publish"))?;
+    snapshots
+        .check_whole(format!("snapshot {id}"), &snapshot.manifest, false)
+        .await?;
+    let key = key(&publication)
+        .ok_or_else(|| refuse(ErrorKind::Invalid, "its name is too long to publish"))?;
     let sent = exports.upload(&snapshot.manifest).await?;
-    let mut record = serde_json::to_value(Export { manifest: snapshot.manifest.clone(), paused: None, notes })?;
+    let mut record = serde_json::to_value(Export {
+        manifest: snapshot.manifest.clone(),
+        paused: None,
+        notes,
+    })?;
     record["version"] = FORMAT.into();
     record[CHECKSUM] = checksum_of(&record).into();
     let bucket = exports.bucket;
@@ -43,7 +57,10 @@ pub async fn publish(snapshots: &Snapshots, Publish { snapshot: id, publication,
 
 pub async fn unpublish(snapshots: &Snapshots, publication: Publication) -> Result<()> {
     let bucket = Exports::published(snapshots)?.bucket;
-    let absent = refuse(ErrorKind::NotFound, format!("{:?} is not published", publication.name));
+    let absent = refuse(
+        ErrorKind::NotFound,
+        format!("{:?} is not published", publication.name),
+    );
     let remove = move || match key(&publication) {
         Some(key) if bucket.get(&key)?.is_some() => Ok(bucket.delete(&key)?),
         _ => Err(absent),
@@ -53,16 +70,34 @@ pub async fn unpublish(snapshots: &Snapshots, publication: Publication) -> Resul
 
 pub async fn fetch(snapshots: &Snapshots, request: FetchPublished) -> Result<Option<String>> {
     snapshots.check_unused(&request.snapshot)?;
-    let Ok(exports) = Exports::published(snapshots) else { return Ok(None) };
-    let Some(key) = key(&request.publication) else { return Ok(None) };
+    let Ok(exports) = Exports::published(snapshots) else {
+        return Ok(None);
+    };
+    let Some(key) = key(&request.publication) else {
+        return Ok(None);
+    };
     let bucket = exports.bucket.clone();
-    let Some(json) = spawn_blocking(move || bucket.get(&key)).await?? else { return Ok(None) };
+    let Some(json) = spawn_blocking(move || bucket.get(&key)).await?? else {
+        return Ok(None);
+    };
     let unreadable = "its record in the object store is damaged: publish it again";
     let mut record: serde_json::Value = serde_json::from_slice(&json).context(unreadable)?;
-    ensure!(record["version"].as_u64() <= Some(FORMAT), "a newer aenv published it: upgrade aenv");
-    let checksum = record.as_object_mut().and_then(|fields| fields.remove(CHECKSUM));
-    ensure!(checksum.is_none_or(|checksum| checksum == checksum_of(&record)), unreadable);
-    let Export { manifest, notes, .. } = Export::deserialize(record).context(unreadable)?;
-    snapshots.add_durably(request.snapshot, exports.load(manifest).await?).await?;
+    ensure!(
+        record["version"].as_u64() <= Some(FORMAT),
+        "a newer aenv published it: upgrade aenv"
+    );
+    let checksum = record
+        .as_object_mut()
+        .and_then(|fields| fields.remove(CHECKSUM));
+    ensure!(
+        checksum.is_none_or(|checksum| checksum == checksum_of(&record)),
+        unreadable
+    );
+    let Export {
+        manifest, notes, ..
+    } = Export::deserialize(record).context(unreadable)?;
+    snapshots
+        .add_durably(request.snapshot, exports.load(manifest).await?)
+        .await?;
     Ok(Some(notes))
 }

@@ -12,7 +12,9 @@ const CACHE_FLOOR: u64 = 8 << 20;
 impl Shared {
     pub(crate) fn shortfall(&self) -> Result<u64> {
         let disk = rustix::fs::statvfs(&self.guests.host.home)?;
-        let reserve = self.min_free_bytes.unwrap_or(LARGEST_DEFAULT_RESERVE.min(disk.f_blocks * disk.f_frsize / 20));
+        let reserve = self
+            .min_free_bytes
+            .unwrap_or(LARGEST_DEFAULT_RESERVE.min(disk.f_blocks * disk.f_frsize / 20));
         Ok(reserve.saturating_sub(disk.f_bavail * disk.f_frsize))
     }
 

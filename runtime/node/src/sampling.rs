@@ -23,17 +23,26 @@ pub async fn sample_forever(guests: Arc<Guests>, hang_timeout: Duration) {
         let began = Instant::now();
         let mut running = guests.table.active();
         running.retain(|sandbox| sandbox.state() == State::Running);
-        let probes = running.iter().map(|sandbox| timeout(2 * interval, sample(&guests, sandbox)));
+        let probes = running
+            .iter()
+            .map(|sandbox| timeout(2 * interval, sample(&guests, sandbox)));
         let answers = join_all(probes).await;
         let earlier = std::mem::take(&mut silent_since);
         // A microVM that is waiting for room to write is silent too.
         if guests.admission.is_disk_full() {
             for sandbox in &running {
-                sandbox.note_limits(LimitsHit { host_disk: true, ..LimitsHit::default() });
+                sandbox.note_limits(LimitsHit {
+                    host_disk: true,
+                    ..LimitsHit::default()
+                });
             }
             continue;
         }
-        for (sandbox, _) in running.iter().zip(answers).filter(|(_, answer)| !matches!(answer, Ok(Ok(())))) {
+        for (sandbox, _) in running
+            .iter()
+            .zip(answers)
+            .filter(|(_, answer)| !matches!(answer, Ok(Ok(()))))
+        {
             let since = earlier.get(&sandbox.id).copied().unwrap_or(began);
             silent_since.insert(sandbox.id.clone(), since);
             if since.elapsed() < hang_timeout {
@@ -41,7 +50,10 @@ pub async fn sample_forever(guests: Arc<Guests>, hang_timeout: Duration) {
             }
             if let Some(locked) = sandbox.try_lock() {
                 let seconds = hang_timeout.as_secs();
-                guests.stop_later(locked, format!("it hung: its agent did not answer for {seconds} s"));
+                guests.stop_later(
+                    locked,
+                    format!("it hung: its agent did not answer for {seconds} s"),
+                );
             }
         }
     }
@@ -50,7 +62,9 @@ pub async fn sample_forever(guests: Arc<Guests>, hang_timeout: Duration) {
 /// Adds a sample, unless the sandbox is busy. It fails if envd does not answer.
 async fn sample(guests: &Guests, sandbox: &Arc<Sandbox>) -> Result<()> {
     let inside = sandbox.link.usage().await?;
-    let Some(mut locked) = sandbox.try_lock() else { return Ok(()) };
+    let Some(mut locked) = sandbox.try_lock() else {
+        return Ok(());
+    };
     let mut usage = locked.guest()?.instance.usage().await.unwrap_or(inside);
     usage.limits_hit.host_disk |= guests.admission.is_disk_full() || sandbox.limits_hit().host_disk;
     sandbox.note_limits(usage.limits_hit);
@@ -69,5 +83,8 @@ pub async fn measure(guests: &Guests, id: &SandboxId) -> Result<Measured> {
         sample(guests, &sandbox).await?;
     }
     let samples = sandbox.samples.lock().iter().copied().collect();
-    Ok(Measured { samples, status: sandbox.status() })
+    Ok(Measured {
+        samples,
+        status: sandbox.status(),
+    })
 }

@@ -90,21 +90,37 @@ pub struct StoredSandbox {
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum StoredPhase {
-    Running { origin: Arc<Manifest>, network: NetRecord, guest: serde_json::Value },
-    Paused { manifest: Arc<Manifest>, own: bool },
-    Stopped { cause: String },
+    Running {
+        origin: Arc<Manifest>,
+        network: NetRecord,
+        guest: serde_json::Value,
+    },
+    Paused {
+        manifest: Arc<Manifest>,
+        own: bool,
+    },
+    Stopped {
+        cause: String,
+    },
 }
 
 impl Phase {
     pub fn stored(&self) -> StoredPhase {
         match self {
-            Self::Running(Guest { instance, launch, .. }) => StoredPhase::Running {
+            Self::Running(Guest {
+                instance, launch, ..
+            }) => StoredPhase::Running {
                 origin: launch.manifest.clone(),
                 network: launch.net.record(),
                 guest: instance.record(),
             },
-            Self::Paused { snapshot, own } => StoredPhase::Paused { manifest: snapshot.manifest.clone(), own: *own },
-            Self::Stopped(cause) => StoredPhase::Stopped { cause: cause.clone() },
+            Self::Paused { snapshot, own } => StoredPhase::Paused {
+                manifest: snapshot.manifest.clone(),
+                own: *own,
+            },
+            Self::Stopped(cause) => StoredPhase::Stopped {
+                cause: cause.clone(),
+            },
         }
     }
 }
@@ -132,7 +148,11 @@ impl Sandbox {
         changes.lock().publish(&mut status);
         let owner = setup.owner.clone();
         let phase = Phase::Stopped("it never started".into());
-        let state = Arc::new(tokio::sync::Mutex::new(SandboxState { setup, phase, is_removed: false }));
+        let state = Arc::new(tokio::sync::Mutex::new(SandboxState {
+            setup,
+            phase,
+            is_removed: false,
+        }));
         let sandbox = Arc::new(Self {
             id,
             owner,
@@ -141,19 +161,31 @@ impl Sandbox {
             requests: Requests::default(),
             evicted_at: Mutex::default(),
             limits_hit: Mutex::default(),
-            shown: Mutex::new(Shown { status, state_since: Instant::now() }),
+            shown: Mutex::new(Shown {
+                status,
+                state_since: Instant::now(),
+            }),
             changes,
             state: state.clone(),
         });
-        LockedSandbox { sandbox, state: state.try_lock_owned().expect("nobody else has it yet") }
+        LockedSandbox {
+            sandbox,
+            state: state.try_lock_owned().expect("nobody else has it yet"),
+        }
     }
 
     pub async fn lock(self: &Arc<Self>) -> LockedSandbox {
-        LockedSandbox { state: self.state.clone().lock_owned().await, sandbox: self.clone() }
+        LockedSandbox {
+            state: self.state.clone().lock_owned().await,
+            sandbox: self.clone(),
+        }
     }
 
     pub fn try_lock(self: &Arc<Self>) -> Option<LockedSandbox> {
-        Some(LockedSandbox { state: self.state.clone().try_lock_owned().ok()?, sandbox: self.clone() })
+        Some(LockedSandbox {
+            state: self.state.clone().try_lock_owned().ok()?,
+            sandbox: self.clone(),
+        })
     }
 
     pub fn status(&self) -> SandboxStatus {
@@ -162,7 +194,8 @@ impl Sandbox {
 
     /// As [`Self::status`], with the limits that have been noted since it was published.
     pub fn current_status(self: &Arc<Self>) -> SandboxStatus {
-        self.try_lock().map_or_else(|| self.status(), |locked| locked.publish_status())
+        self.try_lock()
+            .map_or_else(|| self.status(), |locked| locked.publish_status())
     }
 
     pub fn state(&self) -> State {
@@ -236,7 +269,9 @@ impl LockedSandbox {
         status.passed = None;
         let before = shown.status.state();
         if status.state() != before {
-            status.passed = before.is_passing().then(|| (before, shown.state_since.elapsed()));
+            status.passed = before
+                .is_passing()
+                .then(|| (before, shown.state_since.elapsed()));
             shown.state_since = Instant::now();
         }
         self.sandbox.changes.lock().publish(&mut status);
@@ -248,20 +283,32 @@ impl LockedSandbox {
         let id = &self.sandbox.id;
         match &mut self.state.phase {
             Phase::Running(guest) => Ok(guest),
-            Phase::Paused { .. } => Err(refuse(ErrorKind::NotRunning, format!("sandbox {id} is paused"))),
-            Phase::Stopped(cause) => Err(refuse(ErrorKind::NotRunning, format!("sandbox {id} has stopped: {cause}"))),
+            Phase::Paused { .. } => Err(refuse(
+                ErrorKind::NotRunning,
+                format!("sandbox {id} is paused"),
+            )),
+            Phase::Stopped(cause) => Err(refuse(
+                ErrorKind::NotRunning,
+                format!("sandbox {id} has stopped: {cause}"),
+            )),
         }
     }
 
     /// Enters a phase without a guest, and returns once nothing of the guest is left.
     pub async fn leave(&mut self, next: Phase) -> Result<()> {
-        self.sandbox.detach(if let Phase::Paused { .. } = next { Detach::Paused } else { Detach::Gone });
+        self.sandbox.detach(if let Phase::Paused { .. } = next {
+            Detach::Paused
+        } else {
+            Detach::Gone
+        });
         self.end_guest(next).await
     }
 
     /// As [`Self::leave`], but requests and streams go on waiting.
     pub async fn end_guest(&mut self, next: Phase) -> Result<()> {
-        let Phase::Running(guest) = std::mem::replace(&mut self.state.phase, next) else { return Ok(()) };
+        let Phase::Running(guest) = std::mem::replace(&mut self.state.phase, next) else {
+            return Ok(());
+        };
         drop(guest.watcher);
         let killed = guest.instance.kill().await;
         if killed.is_err() {

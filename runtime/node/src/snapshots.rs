@@ -31,13 +31,20 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn info(&self, id: SnapshotId) -> SnapshotInfo {
         let memory = self.manifest.memory.as_ref().map(|memory| memory.machine);
-        SnapshotInfo { id, backend: self.manifest.backend, memory }
+        SnapshotInfo {
+            id,
+            backend: self.manifest.backend,
+            memory,
+        }
     }
 }
 
 /// A pause is a snapshot already, so capturing a paused sandbox stores nothing new.
 pub fn as_captured(pause: &Manifest, kind: CaptureKind) -> Manifest {
-    Manifest { memory: pause.memory.clone().filter(|_| kind.has_memory()), ..pause.clone() }
+    Manifest {
+        memory: pause.memory.clone().filter(|_| kind.has_memory()),
+        ..pause.clone()
+    }
 }
 
 pub struct Snapshots {
@@ -51,18 +58,45 @@ pub struct Snapshots {
 }
 
 impl Snapshots {
-    pub fn new(host: Host, backend: Arc<dyn Backend>, platform: Platform, images: Images, journal: Journal) -> Self {
-        let storage = Storage::new(host.store.clone(), host.parts.clone(), backend.clone(), journal.clone());
-        Self { host, backend, platform, storage, images, journal, by_id: RwLock::default() }
+    pub fn new(
+        host: Host,
+        backend: Arc<dyn Backend>,
+        platform: Platform,
+        images: Images,
+        journal: Journal,
+    ) -> Self {
+        let storage = Storage::new(
+            host.store.clone(),
+            host.parts.clone(),
+            backend.clone(),
+            journal.clone(),
+        );
+        Self {
+            host,
+            backend,
+            platform,
+            storage,
+            images,
+            journal,
+            by_id: RwLock::default(),
+        }
     }
 
     pub fn keep(&self, manifest: impl Into<Arc<Manifest>>) -> Arc<Snapshot> {
         let manifest = manifest.into();
-        Arc::new(Snapshot { stored: self.storage.hold(manifest.holds()), manifest, memory_parts_mib: OnceCell::new() })
+        Arc::new(Snapshot {
+            stored: self.storage.hold(manifest.holds()),
+            manifest,
+            memory_parts_mib: OnceCell::new(),
+        })
     }
 
     pub fn all(&self) -> Vec<(SnapshotId, Arc<Snapshot>)> {
-        self.by_id.read().iter().map(|(id, snapshot)| (id.clone(), snapshot.clone())).collect()
+        self.by_id
+            .read()
+            .iter()
+            .map(|(id, snapshot)| (id.clone(), snapshot.clone()))
+            .collect()
     }
 
     pub fn find(&self, id: &SnapshotId) -> Result<Arc<Snapshot>> {
@@ -72,15 +106,24 @@ impl Snapshots {
 
     pub fn check_unused(&self, id: &SnapshotId) -> Result<()> {
         match self.by_id.read().contains_key(id) {
-            true => Err(refuse(ErrorKind::Conflict, format!("there already is a snapshot {id}"))),
+            true => Err(refuse(
+                ErrorKind::Conflict,
+                format!("there already is a snapshot {id}"),
+            )),
             false => Ok(()),
         }
     }
 
     /// The bytes reach the disk before the record that names them.
-    pub async fn add_durably(&self, id: SnapshotId, snapshot: Arc<Snapshot>) -> Result<SnapshotInfo> {
+    pub async fn add_durably(
+        &self,
+        id: SnapshotId,
+        snapshot: Arc<Snapshot>,
+    ) -> Result<SnapshotInfo> {
         self.storage.sync(&snapshot.stored).await?;
-        self.journal.save(SNAPSHOTS, id.as_str(), &snapshot.manifest).await?;
+        self.journal
+            .save(SNAPSHOTS, id.as_str(), &snapshot.manifest)
+            .await?;
         self.journal.sync().await?;
         Ok(self.add(id, snapshot))
     }
@@ -99,7 +142,11 @@ impl Snapshots {
         kind: CaptureKind,
     ) -> Result<SnapshotInfo> {
         // A fork's children hold what they need of it, and none of them would outlive the host.
-        if kind.is_fork() { Ok(self.add(id, snapshot)) } else { self.add_durably(id, snapshot).await }
+        if kind.is_fork() {
+            Ok(self.add(id, snapshot))
+        } else {
+            self.add_durably(id, snapshot).await
+        }
     }
 
     pub async fn import(
@@ -110,17 +157,37 @@ impl Snapshots {
     ) -> Result<ImportedImage> {
         self.check_unused(&request.snapshot)?;
         let import = async {
-            let found = self.images.find(&request.source, request.digest.as_deref(), &progress).await?;
-            let holds = Holds { layers: found.image.layers.clone(), parts: Vec::new() };
+            let found = self
+                .images
+                .find(&request.source, request.digest.as_deref(), &progress)
+                .await?;
+            let holds = Holds {
+                layers: found.image.layers.clone(),
+                parts: Vec::new(),
+            };
             let claimed = self.storage.claim(holds.clone()).await;
             let fetch = async { anyhow::Ok(self.images.fetch(found, &progress).await?) };
-            self.storage.integrity.repair_with(&holds, fetch).await.map(|image| (image, claimed))
+            self.storage
+                .integrity
+                .repair_with(&holds, fetch)
+                .await
+                .map(|image| (image, claimed))
         };
         let cut_short = || refuse(ErrorKind::Internal, "the server is stopping");
-        let (image, _claimed) = stopping.run_until_cancelled(import).await.ok_or_else(cut_short)??;
-        let snapshot = self.keep(Manifest { disk: image.layers, ..Manifest::default() });
+        let (image, _claimed) = stopping
+            .run_until_cancelled(import)
+            .await
+            .ok_or_else(cut_short)??;
+        let snapshot = self.keep(Manifest {
+            disk: image.layers,
+            ..Manifest::default()
+        });
         let snapshot = self.add_durably(request.snapshot, snapshot).await?;
-        Ok(ImportedImage { snapshot, digest: image.digest, config: image.config })
+        Ok(ImportedImage {
+            snapshot,
+            digest: image.digest,
+            config: image.config,
+        })
     }
 
     pub async fn delete(&self, id: &SnapshotId) -> Result<()> {
@@ -143,34 +210,65 @@ impl Snapshots {
             );
             return Err(refuse(ErrorKind::Invalid, message));
         }
-        let captured = snapshot.manifest.memory.as_ref().filter(|_| !boot).and_then(|memory| memory.platform.as_ref());
-        let Some(why) = captured.and_then(|captured| self.platform.mismatch(captured)) else { return Ok(()) };
-        let message = format!("its memory cannot be restored, as this host {why}: use another, or build it again");
+        let captured = snapshot
+            .manifest
+            .memory
+            .as_ref()
+            .filter(|_| !boot)
+            .and_then(|memory| memory.platform.as_ref());
+        let Some(why) = captured.and_then(|captured| self.platform.mismatch(captured)) else {
+            return Ok(());
+        };
+        let message = format!(
+            "its memory cannot be restored, as this host {why}: use another, or build it again"
+        );
         Err(suggest_without_memory(refuse(ErrorKind::Invalid, message)))
     }
 
     /// With `boot`, only its files matter. `subject` names it in the error.
-    pub async fn check_whole(&self, subject: impl Display, manifest: &Manifest, boot: bool) -> Result<()> {
+    pub async fn check_whole(
+        &self,
+        subject: impl Display,
+        manifest: &Manifest,
+        boot: bool,
+    ) -> Result<()> {
         let integrity = &self.storage.integrity;
         let files = || as_captured(manifest, CaptureKind::Disk).holds();
-        let faults = integrity.check(&if boot { files() } else { manifest.holds() }).await?;
-        let Some(fault) = faults.first() else { return Ok(()) };
+        let faults = integrity
+            .check(&if boot { files() } else { manifest.holds() })
+            .await?;
+        let Some(fault) = faults.first() else {
+            return Ok(());
+        };
         let remedy = (!integrity.is_damaged(&files())).then_some(Remedy::WithoutMemory);
-        Err(Error::internal(format!("{subject} is damaged: {fault}")).with_remedy(remedy).into())
+        Err(Error::internal(format!("{subject} is damaged: {fault}"))
+            .with_remedy(remedy)
+            .into())
     }
 
     pub fn is_damaged(&self, id: &SnapshotId) -> bool {
         let integrity = &self.storage.integrity;
-        integrity.has_damage() && self.find(id).is_ok_and(|it| integrity.is_damaged(&it.manifest.holds()))
+        integrity.has_damage()
+            && self
+                .find(id)
+                .is_ok_and(|it| integrity.is_damaged(&it.manifest.holds()))
     }
 
     /// A microVM's memory is in layers and not in parts. Its guests share those, through the page cache.
     pub async fn memory_parts_mib(&self, snapshot: &Snapshot) -> Result<u64> {
         let measure = || {
-            let parts = snapshot.manifest.memory.iter().flat_map(|it| it.earlier.iter().chain([&it.state]));
+            let parts = snapshot
+                .manifest
+                .memory
+                .iter()
+                .flat_map(|it| it.earlier.iter().chain([&it.state]));
             let paths: Vec<_> = parts.map(|part| self.host.parts.path(part)).collect();
             spawn_blocking(move || {
-                let files = paths.into_iter().flat_map(WalkDir::new).flatten().filter_map(|file| file.metadata().ok());
+                let files = paths
+                    .into_iter()
+                    .flat_map(WalkDir::new)
+                    .flatten()
+                    .filter_map(|file| file.metadata().ok());
                 files.map(|file| file.len()).sum::<u64>() >> 20
             })
         };

@@ -33,7 +33,12 @@ impl Item {
 }
 
 pub fn items(holds: &Holds) -> impl Iterator<Item = Item> {
-    holds.layers.iter().cloned().map(Item::Layer).chain(holds.parts.iter().cloned().map(Item::Part))
+    holds
+        .layers
+        .iter()
+        .cloned()
+        .map(Item::Layer)
+        .chain(holds.parts.iter().cloned().map(Item::Part))
 }
 
 #[derive(Default)]
@@ -76,9 +81,21 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub fn new(store: LayerStore, parts: Parts, backend: Arc<dyn Backend>, journal: Journal) -> Self {
+    pub fn new(
+        store: LayerStore,
+        parts: Parts,
+        backend: Arc<dyn Backend>,
+        journal: Journal,
+    ) -> Self {
         let integrity = Integrity::new(store.clone(), parts.clone(), journal);
-        Self { integrity, store, parts, backend, counts: Arc::default(), removals: RwLock::default() }
+        Self {
+            integrity,
+            store,
+            parts,
+            backend,
+            counts: Arc::default(),
+            removals: RwLock::default(),
+        }
     }
 
     pub fn hold(&self, holds: Holds) -> StorageRef {
@@ -87,7 +104,10 @@ impl Storage {
             counts.unheld.remove(&item);
             *counts.held.entry(item).or_default() += 1;
         }
-        StorageRef { holds, counts: self.counts.clone() }
+        StorageRef {
+            holds,
+            counts: self.counts.clone(),
+        }
     }
 
     /// Holds what may be missing or on its way out. From then on, whatever of it is there stays.
@@ -105,7 +125,9 @@ impl Storage {
     pub async fn sync(&self, held: &StorageRef) -> Result<()> {
         let mut layers = Vec::new();
         let mut trees = Vec::new();
-        let unsynced: Vec<_> = items(&held.holds).filter(|item| !self.counts.lock().synced.contains(item)).collect();
+        let unsynced: Vec<_> = items(&held.holds)
+            .filter(|item| !self.counts.lock().synced.contains(item))
+            .collect();
         for item in &unsynced {
             match item {
                 // An import syncs its own.
@@ -144,7 +166,10 @@ impl Storage {
         let folder = self.parts.clone();
         let remove = move || {
             let outcomes = layers.iter().map(|layer| store.remove(layer));
-            for error in outcomes.chain(parts.iter().map(|part| folder.remove(part))).filter_map(Result::err) {
+            for error in outcomes
+                .chain(parts.iter().map(|part| folder.remove(part)))
+                .filter_map(Result::err)
+            {
                 tracing::warn!(%error, "cannot remove unused files; the next start tries again");
             }
         };
@@ -154,7 +179,10 @@ impl Storage {
     /// Removes everything that is not held. Only at start-up, when nothing is being made.
     pub async fn sweep(&self) -> Result<()> {
         self.store.clear_staging()?;
-        drop(self.hold(Holds { layers: self.store.list()?, parts: self.parts.list()? }));
+        drop(self.hold(Holds {
+            layers: self.store.list()?,
+            parts: self.parts.list()?,
+        }));
         self.collect().await;
         Ok(())
     }

@@ -31,7 +31,10 @@ impl Default for Changes {
     /// Versions start from the clock, so that a restarted node repeats none.
     fn default() -> Self {
         Self {
-            last_version: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64,
+            last_version: SystemTime::now()
+                .duration_since(UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_micros() as u64,
             listeners: Listeners::default(),
             active: HashSet::new(),
             evicted: HashSet::new(),
@@ -44,7 +47,10 @@ impl Changes {
     pub fn publish(&mut self, status: &mut SandboxStatus) {
         self.last_version += 1;
         status.version = self.last_version;
-        for (set, is_member) in [(&mut self.active, status.is_active()), (&mut self.evicted, status.is_evicted)] {
+        for (set, is_member) in [
+            (&mut self.active, status.is_active()),
+            (&mut self.evicted, status.is_evicted),
+        ] {
             if is_member {
                 set.insert(status.id.clone());
             } else {
@@ -63,7 +69,9 @@ impl Table {
     /// Adds a sandbox that is yet to start.
     pub fn add(&self, id: SandboxId, setup: Setup) -> Result<LockedSandbox> {
         match self.by_id.write().entry(id.clone()) {
-            Entry::Occupied(_) => Err(Error::conflict(format!("there already is a sandbox {id}")).into()),
+            Entry::Occupied(_) => {
+                Err(Error::conflict(format!("there already is a sandbox {id}")).into())
+            }
             Entry::Vacant(vacant) => {
                 let locked = Sandbox::create(id, setup, self.changes.clone());
                 vacant.insert(locked.sandbox.clone());
@@ -83,12 +91,20 @@ impl Table {
     }
 
     pub fn find(&self, id: &SandboxId) -> Result<Arc<Sandbox>> {
-        self.by_id.read().get(id).cloned().ok_or_else(|| not_found(id))
+        self.by_id
+            .read()
+            .get(id)
+            .cloned()
+            .ok_or_else(|| not_found(id))
     }
 
     pub async fn lock(&self, id: &SandboxId) -> Result<LockedSandbox> {
         let locked = self.find(id)?.lock().await;
-        if locked.state.is_removed { Err(not_found(id)) } else { Ok(locked) }
+        if locked.state.is_removed {
+            Err(not_found(id))
+        } else {
+            Ok(locked)
+        }
     }
 
     pub fn all(&self) -> Vec<Arc<Sandbox>> {

@@ -79,17 +79,28 @@ mod tests {
     fn checksum(length: u64, pieces: &[(u64, &[u8])]) -> Checksum {
         let file = tempfile::tempfile().unwrap();
         file.set_len(length).unwrap();
-        pieces.iter().for_each(|(offset, bytes)| file.write_all_at(bytes, *offset).unwrap());
+        pieces
+            .iter()
+            .for_each(|(offset, bytes)| file.write_all_at(bytes, *offset).unwrap());
         Checksum::of_file(&file).unwrap()
     }
 
     #[test]
     fn holes_make_no_difference_and_everything_else_does() {
         let sparse = checksum(1 << 20, &[(300_000, b"data")]);
-        assert_eq!(sparse, checksum(1 << 20, &[(0, &vec![0; 1 << 20]), (300_000, b"data")]));
+        assert_eq!(
+            sparse,
+            checksum(1 << 20, &[(0, &vec![0; 1 << 20]), (300_000, b"data")])
+        );
         assert_ne!(sparse, checksum(1 << 20, &[(300_000, b"dato")]));
-        assert_ne!(sparse, checksum(1 << 20, &[(300_000 + BLOCK as u64, b"data")]));
+        assert_ne!(
+            sparse,
+            checksum(1 << 20, &[(300_000 + BLOCK as u64, b"data")])
+        );
         assert_ne!(sparse.crc, checksum(1 << 19, &[(300_000, b"data")]).crc);
-        assert_ne!(checksum(1 << 40, &[((1 << 40) - 1, b"x")]), checksum(1 << 40, &[]));
+        assert_ne!(
+            checksum(1 << 40, &[((1 << 40) - 1, b"x")]),
+            checksum(1 << 40, &[])
+        );
     }
 }

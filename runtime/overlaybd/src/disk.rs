@@ -22,7 +22,13 @@ struct Layers {
 impl Disk {
     pub fn new(lower: Stack, upper: Upper) -> Self {
         let size = upper.virtual_size();
-        Self { size, layers: RwLock::new(Layers { lower: lower.with_size(size), upper }) }
+        Self {
+            size,
+            layers: RwLock::new(Layers {
+                lower: lower.with_size(size),
+                upper,
+            }),
+        }
     }
 
     pub fn size(&self) -> u64 {
@@ -69,9 +75,12 @@ impl Disk {
         if first < last {
             layers.upper.zero(first..last)?;
         }
-        [offset..first, last..end]
-            .into_iter()
-            .try_for_each(|edge| layers.write(&[0; SECTOR as usize][..(edge.end - edge.start) as usize], edge.start))
+        [offset..first, last..end].into_iter().try_for_each(|edge| {
+            layers.write(
+                &[0; SECTOR as usize][..(edge.end - edge.start) as usize],
+                edge.start,
+            )
+        })
     }
 
     /// Waits until the upper's data and journal are on stable storage.
@@ -85,11 +94,18 @@ impl Disk {
     /// be renamed afterwards. A failure leaves the disk as it was.
     pub fn seal(&self, next: Upper) -> io::Result<Layer> {
         if next.virtual_size() != self.size {
-            return Err(invalid(format!("the next upper is for {} bytes, not {}", next.virtual_size(), self.size)));
+            return Err(invalid(format!(
+                "the next upper is for {} bytes, not {}",
+                next.virtual_size(),
+                self.size
+            )));
         }
         let mut layers = self.layers.write();
         let sealed = layers.upper.seal()?;
-        *layers = Layers { lower: layers.lower.with_layer(sealed.clone()), upper: next };
+        *layers = Layers {
+            lower: layers.lower.with_layer(sealed.clone()),
+            upper: next,
+        };
         Ok(sealed)
     }
 

@@ -18,7 +18,11 @@ impl Extent {
     /// The part inside `range`, which must overlap it.
     pub fn clip(&self, range: Range<u64>) -> Self {
         let start = self.start.max(range.start);
-        Self { start, end: self.end.min(range.end), stored_at: self.stored_at.map(|at| at + (start - self.start)) }
+        Self {
+            start,
+            end: self.end.min(range.end),
+            stored_at: self.stored_at.map(|at| at + (start - self.start)),
+        }
     }
 
     /// Whether `next` follows on, both on the disk and in the file.

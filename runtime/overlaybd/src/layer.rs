@@ -27,7 +27,10 @@ impl Layer {
             source = Arc::new(ZFile::open(source)?);
         }
         if source.len() < 2 * HEADER_LEN {
-            return Err(corrupt(format!("{} bytes are too few for an overlaybd layer", source.len())));
+            return Err(corrupt(format!(
+                "{} bytes are too few for an overlaybd layer",
+                source.len()
+            )));
         }
         let trailer_at = source.len() - HEADER_LEN;
         let header = read_header(&source, 0)?;
@@ -37,11 +40,18 @@ impl Layer {
         }
         if trailer.index_entries > MAX_ENTRIES
             || trailer.index_offset < HEADER_LEN
-            || trailer.index_offset.saturating_add(trailer.index_entries * ENTRY_LEN as u64) > trailer_at
+            || trailer
+                .index_offset
+                .saturating_add(trailer.index_entries * ENTRY_LEN as u64)
+                > trailer_at
         {
             return Err(corrupt("the layer's index does not fit in its file"));
         }
-        Ok(Self { extents: read_index(&source, &trailer)?.into(), source, info: trailer.info })
+        Ok(Self {
+            extents: read_index(&source, &trailer)?.into(),
+            source,
+            info: trailer.info,
+        })
     }
 
     pub fn open_path(path: impl AsRef<Path>) -> io::Result<Self> {
@@ -54,13 +64,20 @@ impl Layer {
 
     /// How much of the disk the layer holds data for, zeroed ranges aside.
     pub fn data_bytes(&self) -> u64 {
-        self.extents.iter().filter(|extent| extent.stored_at.is_some()).map(Extent::len).sum()
+        self.extents
+            .iter()
+            .filter(|extent| extent.stored_at.is_some())
+            .map(Extent::len)
+            .sum()
     }
 }
 
 impl fmt::Debug for Layer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Layer").field("info", &self.info).field("extents", &self.extents.len()).finish()
+        f.debug_struct("Layer")
+            .field("info", &self.info)
+            .field("extents", &self.extents.len())
+            .finish()
     }
 }
 
@@ -76,12 +93,20 @@ fn read_index(source: &dyn RangeRead, trailer: &Header) -> io::Result<Vec<Extent
     let mut extents = Vec::<Extent>::new();
     let mut bytes = Vec::new();
     for first in (0..trailer.index_entries).step_by(ENTRIES_PER_READ as usize) {
-        bytes.resize((trailer.index_entries - first).min(ENTRIES_PER_READ) as usize * ENTRY_LEN, 0);
+        bytes.resize(
+            (trailer.index_entries - first).min(ENTRIES_PER_READ) as usize * ENTRY_LEN,
+            0,
+        );
         source.read_exact_at(&mut bytes, trailer.index_offset + first * ENTRY_LEN as u64)?;
         for entry in bytes.as_chunks().0 {
-            let Some(extent) = decode_entry(entry, trailer.index_offset)? else { continue };
+            let Some(extent) = decode_entry(entry, trailer.index_offset)? else {
+                continue;
+            };
             if extents.last().is_some_and(|last| last.end > extent.start) {
-                return Err(corrupt(format!("the layer's index is out of order at byte {} of the disk", extent.start)));
+                return Err(corrupt(format!(
+                    "the layer's index is out of order at byte {} of the disk",
+                    extent.start
+                )));
             }
             if extent.end > disk_end {
                 return Err(corrupt("the layer's index goes past the end of its disk"));

@@ -11,7 +11,8 @@ use crate::{SECTOR, corrupt, field, invalid};
 pub(crate) const HEADER_LEN: u64 = 4096;
 pub(crate) const ENTRY_LEN: usize = 16;
 
-const MAGIC: &[u8; 24] = b"LSMT\0\x01\x02\0\x65\x7e\x63\xd2\x94\x44\x08\x4c\xa2\xd2\xc8\xec\x4f\xcf\xae\x8a";
+const MAGIC: &[u8; 24] =
+    b"LSMT\0\x01\x02\0\x65\x7e\x63\xd2\x94\x44\x08\x4c\xa2\xd2\xc8\xec\x4f\xcf\xae\x8a";
 const FIELDS_LEN: u32 = 390;
 const VERSION: u8 = 1;
 const IS_HEADER: u32 = 1;
@@ -37,7 +38,11 @@ pub struct LayerInfo {
 impl LayerInfo {
     /// With nil UUIDs, so that the same writes give the same bytes.
     pub fn new(virtual_size: u64) -> Self {
-        Self { virtual_size, uuid: Uuid::nil(), parent: Uuid::nil() }
+        Self {
+            virtual_size,
+            uuid: Uuid::nil(),
+            parent: Uuid::nil(),
+        }
     }
 }
 
@@ -53,9 +58,17 @@ impl Header {
     /// The header of a new layer. It sends readers to the trailer, so a layer can be written in one pass.
     pub fn leading(info: LayerInfo) -> io::Result<Self> {
         if !info.virtual_size.is_multiple_of(SECTOR) || info.virtual_size > MAX_VIRTUAL_SIZE {
-            return Err(invalid(format!("a disk's size is a multiple of 512 below 2^59, not {}", info.virtual_size)));
+            return Err(invalid(format!(
+                "a disk's size is a multiple of 512 below 2^59, not {}",
+                info.virtual_size
+            )));
         }
-        Ok(Self { info, index_offset: 0, index_entries: 0, flags: IS_HEADER | IS_DATA_FILE })
+        Ok(Self {
+            info,
+            index_offset: 0,
+            index_entries: 0,
+            flags: IS_HEADER | IS_DATA_FILE,
+        })
     }
 
     pub fn is_leading(&self) -> bool {
@@ -71,7 +84,11 @@ impl Header {
         bytes.extend(MAGIC);
         bytes.extend(FIELDS_LEN.to_le_bytes());
         bytes.extend(self.flags.to_le_bytes());
-        for number in [self.index_offset, self.index_entries, self.info.virtual_size] {
+        for number in [
+            self.index_offset,
+            self.index_entries,
+            self.info.virtual_size,
+        ] {
             bytes.extend(number.to_le_bytes());
         }
         for uuid in [self.info.uuid, self.info.parent] {
@@ -84,16 +101,28 @@ impl Header {
 
     pub fn decode(bytes: &[u8; HEADER_LEN as usize]) -> io::Result<Self> {
         if !bytes.starts_with(MAGIC) {
-            return Err(corrupt("not a whole overlaybd layer: an LSMT signature is missing"));
+            return Err(corrupt(
+                "not a whole overlaybd layer: an LSMT signature is missing",
+            ));
         }
         if bytes[132] > VERSION {
-            return Err(corrupt(format!("the layer is in LSMT version {}, and only {VERSION} is known", bytes[132])));
+            return Err(corrupt(format!(
+                "the layer is in LSMT version {}, and only {VERSION} is known",
+                bytes[132]
+            )));
         }
         let number = |at| u64::from_le_bytes(field(bytes, at));
         let uuid = |at: usize| Uuid::try_parse_ascii(&bytes[at..at + 36]).unwrap_or_default();
-        let info = LayerInfo { virtual_size: number(48), uuid: uuid(56), parent: uuid(93) };
+        let info = LayerInfo {
+            virtual_size: number(48),
+            uuid: uuid(56),
+            parent: uuid(93),
+        };
         if info.virtual_size > MAX_VIRTUAL_SIZE {
-            return Err(corrupt(format!("the layer claims a disk of {} bytes", info.virtual_size)));
+            return Err(corrupt(format!(
+                "the layer claims a disk of {} bytes",
+                info.virtual_size
+            )));
         }
         Ok(Self {
             info,
@@ -126,9 +155,15 @@ pub(crate) fn decode_entry(entry: &[u8; ENTRY_LEN], data_end: u64) -> io::Result
     }
     let stored_at = (high & (1 << 55) == 0).then_some((high & ((1 << 55) - 1)) * SECTOR);
     if stored_at.is_some_and(|at| at < HEADER_LEN || at.saturating_add(len) > data_end) {
-        return Err(corrupt(format!("the layer's index puts sector {sector} outside the layer's data")));
+        return Err(corrupt(format!(
+            "the layer's index puts sector {sector} outside the layer's data"
+        )));
     }
-    Ok(Some(Extent { start: sector * SECTOR, end: sector * SECTOR + len, stored_at }))
+    Ok(Some(Extent {
+        start: sector * SECTOR,
+        end: sector * SECTOR + len,
+        stored_at,
+    }))
 }
 
 /// Writes what follows a layer's data, which ends at `index_offset`, and gives the length of the whole file.
@@ -146,7 +181,15 @@ pub(crate) fn write_index_and_trailer(
         bytes.extend(u128::from(PADDING).to_le_bytes());
     }
     let index_entries = (bytes.len() / ENTRY_LEN) as u64;
-    bytes.extend(Header { info, index_offset, index_entries, flags: IS_DATA_FILE | IS_SEALED }.encode());
+    bytes.extend(
+        Header {
+            info,
+            index_offset,
+            index_entries,
+            flags: IS_DATA_FILE | IS_SEALED,
+        }
+        .encode(),
+    );
     out.write_all(&bytes)?;
     Ok(index_offset + bytes.len() as u64)
 }
@@ -155,5 +198,7 @@ pub(crate) fn check_sectors(offset: u64, len: u64) -> io::Result<()> {
     if (offset | len).is_multiple_of(SECTOR) {
         return Ok(());
     }
-    Err(invalid(format!("{len} bytes at {offset} are not whole sectors of 512 bytes")))
+    Err(invalid(format!(
+        "{len} bytes at {offset} are not whole sectors of 512 bytes"
+    )))
 }

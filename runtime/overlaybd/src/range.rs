@@ -31,7 +31,10 @@ impl LocalFile {
     }
 
     pub fn new(file: File) -> io::Result<Self> {
-        Ok(Self { len: file.metadata()?.len(), file })
+        Ok(Self {
+            len: file.metadata()?.len(),
+            file,
+        })
     }
 }
 
@@ -72,5 +75,8 @@ pub(crate) fn check_range(offset: u64, len: u64, size: u64) -> io::Result<()> {
     if offset.checked_add(len).is_some_and(|end| end <= size) {
         return Ok(());
     }
-    Err(io::Error::new(io::ErrorKind::UnexpectedEof, format!("{len} bytes at {offset} go past the end, at {size}")))
+    Err(io::Error::new(
+        io::ErrorKind::UnexpectedEof,
+        format!("{len} bytes at {offset} go past the end, at {size}"),
+    ))
 }

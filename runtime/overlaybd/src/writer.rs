@@ -29,7 +29,12 @@ pub struct LayerWriter<W> {
 impl<W: Write> LayerWriter<W> {
     pub fn new(mut out: W, info: LayerInfo) -> io::Result<Self> {
         out.write_all(&Header::leading(info)?.encode())?;
-        Ok(Self { out, info, extents: Vec::new(), written: HEADER_LEN })
+        Ok(Self {
+            out,
+            info,
+            extents: Vec::new(),
+            written: HEADER_LEN,
+        })
     }
 
     /// Puts `data` at `offset` of the disk. Pages of zeroes hide what is below them but take no room.
@@ -38,10 +43,17 @@ impl<W: Write> LayerWriter<W> {
         let is_zero = |page: &[u8]| page == &[0; PAGE][..page.len()];
         while let Some(first) = data.chunks(PAGE).next() {
             let zeroes = is_zero(first);
-            let len = data.chunks(PAGE).take_while(|page| is_zero(page) == zeroes).map(<[u8]>::len).sum();
+            let len = data
+                .chunks(PAGE)
+                .take_while(|page| is_zero(page) == zeroes)
+                .map(<[u8]>::len)
+                .sum();
             let (run, rest) = data.split_at(len);
-            let extent =
-                Extent { start: offset, end: offset + len as u64, stored_at: (!zeroes).then_some(self.written) };
+            let extent = Extent {
+                start: offset,
+                end: offset + len as u64,
+                stored_at: (!zeroes).then_some(self.written),
+            };
             if !zeroes {
                 self.out.write_all(run)?;
                 self.written += extent.len();
@@ -57,7 +69,14 @@ impl<W: Write> LayerWriter<W> {
     pub fn zero(&mut self, offset: u64, len: u64) -> io::Result<()> {
         self.check(offset, len)?;
         if len > 0 {
-            push_joined(&mut self.extents, Extent { start: offset, end: offset + len, stored_at: None });
+            push_joined(
+                &mut self.extents,
+                Extent {
+                    start: offset,
+                    end: offset + len,
+                    stored_at: None,
+                },
+            );
         }
         Ok(())
     }
@@ -73,9 +92,10 @@ impl<W: Write> LayerWriter<W> {
         check_sectors(offset, len)?;
         check_range(offset, len, self.info.virtual_size)?;
         match self.extents.last() {
-            Some(last) if offset < last.end => {
-                Err(invalid(format!("a layer is written in rising order, but {offset} came after {}", last.end)))
-            }
+            Some(last) if offset < last.end => Err(invalid(format!(
+                "a layer is written in rising order, but {offset} came after {}",
+                last.end
+            ))),
             _ => Ok(()),
         }
     }
@@ -110,7 +130,9 @@ pub fn layer_from_sparse_file<W: Write>(file: &File, out: W) -> io::Result<W> {
             found => found?,
         };
         end = seek(file, SeekFrom::Hole(start))?;
-        writer.copy(start..end, &mut buf, |buf, offset| file.read_exact_at(buf, offset))?;
+        writer.copy(start..end, &mut buf, |buf, offset| {
+            file.read_exact_at(buf, offset)
+        })?;
     }
 }
 
@@ -125,7 +147,9 @@ pub fn merge<W: Write>(layers: &[Layer], out: W) -> io::Result<W> {
     let mut buf = Vec::new();
     for extent in stack.index.iter().map(|visible| visible.extent) {
         match extent.stored_at {
-            Some(_) => writer.copy(extent.start..extent.end, &mut buf, |buf, at| stack.read_exact_at(buf, at))?,
+            Some(_) => writer.copy(extent.start..extent.end, &mut buf, |buf, at| {
+                stack.read_exact_at(buf, at)
+            })?,
             None => writer.zero(extent.start, extent.len())?,
         }
     }

@@ -4,7 +4,8 @@ use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 
 use aenv_overlaybd::{
-    Compression, Disk, Layer, LayerInfo, LayerWriter, RangeRead, Stack, Upper, ZFile, ZFileOptions, ZFileWriter, merge,
+    Compression, Disk, Layer, LayerInfo, LayerWriter, RangeRead, Stack, Upper, ZFile, ZFileOptions,
+    ZFileWriter, merge,
 };
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -19,13 +20,27 @@ fn some_range(rng: &mut StdRng, size: usize) -> std::ops::Range<usize> {
 }
 
 fn some_bytes(rng: &mut StdRng, len: usize) -> Vec<u8> {
-    let phrase: Vec<u8> = (0..rng.random_range(1..200)).map(|_| rng.random()).collect();
-    if rng.random_ratio(1, 6) { vec![0; len] } else { phrase.repeat(len / phrase.len() + 1)[..len].to_vec() }
+    let phrase: Vec<u8> = (0..rng.random_range(1..200))
+        .map(|_| rng.random())
+        .collect();
+    if rng.random_ratio(1, 6) {
+        vec![0; len]
+    } else {
+        phrase.repeat(len / phrase.len() + 1)[..len].to_vec()
+    }
 }
 
 fn compressed(rng: &mut StdRng, bytes: &[u8], checksums: bool) -> Vec<u8> {
-    let compression = if rng.random() { Compression::Lz4 } else { Compression::Zstd };
-    let options = ZFileOptions { compression, block_size: 1 << rng.random_range(9..17), checksums };
+    let compression = if rng.random() {
+        Compression::Lz4
+    } else {
+        Compression::Zstd
+    };
+    let options = ZFileOptions {
+        compression,
+        block_size: 1 << rng.random_range(9..17),
+        checksums,
+    };
     let mut writer = ZFileWriter::new(Vec::new(), options).unwrap();
     writer.write_all(bytes).unwrap();
     writer.finish().unwrap()
@@ -55,9 +70,11 @@ fn a_disk_behaves_as_a_byte_array() {
         let rng = &mut StdRng::seed_from_u64(seed);
         let dir = tempfile::tempdir().unwrap();
         let mut model = vec![0; SIZE];
-        let mut layers: Vec<_> =
-            (0..seed % 4).map(|_| Layer::open(Arc::new(some_layer(rng, &mut model))).unwrap()).collect();
-        let new_upper = |step: usize| Upper::create(dir.path().join(step.to_string()), SIZE as u64).unwrap();
+        let mut layers: Vec<_> = (0..seed % 4)
+            .map(|_| Layer::open(Arc::new(some_layer(rng, &mut model))).unwrap())
+            .collect();
+        let new_upper =
+            |step: usize| Upper::create(dir.path().join(step.to_string()), SIZE as u64).unwrap();
         let mut disk = Disk::new(Stack::new(layers.clone()), new_upper(0));
         let mut snapshots = Vec::new();
 
@@ -85,10 +102,17 @@ fn a_disk_behaves_as_a_byte_array() {
                         let first = rng.random_range(0..layers.len());
                         let which = first..=rng.random_range(first..layers.len());
                         let plain = merge(&layers[which.clone()], Vec::new()).unwrap();
-                        let bytes = if rng.random() { compressed(rng, &plain, true) } else { plain };
+                        let bytes = if rng.random() {
+                            compressed(rng, &plain, true)
+                        } else {
+                            plain
+                        };
                         layers.splice(which, [Layer::open(Arc::new(bytes)).unwrap()]);
                     }
-                    disk = Disk::new(Stack::new(layers.clone()), Upper::open(disk.upper_path()).unwrap());
+                    disk = Disk::new(
+                        Stack::new(layers.clone()),
+                        Upper::open(disk.upper_path()).unwrap(),
+                    );
                 }
                 _ => {
                     let mut bytes = vec![0xee; range.len()];
@@ -96,13 +120,19 @@ fn a_disk_behaves_as_a_byte_array() {
                     assert!(bytes == model[range], "seed {seed}, step {step}");
                 }
             }
-            assert!(disk.upper_path().metadata().unwrap().len() <= 4096 + SIZE as u64, "seed {seed}, step {step}");
+            assert!(
+                disk.upper_path().metadata().unwrap().len() <= 4096 + SIZE as u64,
+                "seed {seed}, step {step}"
+            );
         }
 
         layers.push(disk.into_layer().unwrap());
         snapshots.push((layers, model));
         for (layers, expected) in snapshots {
-            assert!(contents(&Stack::new(layers)).unwrap() == expected, "seed {seed}");
+            assert!(
+                contents(&Stack::new(layers)).unwrap() == expected,
+                "seed {seed}"
+            );
         }
     }
 }
@@ -121,7 +151,13 @@ fn a_zfile_reads_as_what_was_written() {
             zfile.read_exact_at(&mut read, range.start as u64).unwrap();
             assert!(read == bytes[range], "seed {seed}");
         }
-        assert_eq!(zfile.read_exact_at(&mut [0], len as u64).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+        assert_eq!(
+            zfile
+                .read_exact_at(&mut [0], len as u64)
+                .unwrap_err()
+                .kind(),
+            ErrorKind::UnexpectedEof
+        );
     }
 }
 
@@ -150,7 +186,11 @@ fn damage_never_panics_and_never_passes_checksums() {
         let mut model = vec![0; SIZE / 2];
         let plain = some_layer(rng, &mut model);
         let form = seed as usize % 3;
-        let mut bytes = if form == 0 { plain } else { compressed(rng, &plain, form == 2) };
+        let mut bytes = if form == 0 {
+            plain
+        } else {
+            compressed(rng, &plain, form == 2)
+        };
         if form == 1 {
             // Without its digest flag, as older tools write it, nothing guards the trailer's fields.
             let flags = bytes.len() - 512 + 32;

@@ -57,7 +57,9 @@ pub async fn check(database: &Path, is_needed: bool) -> Result<()> {
         (Found::Nothing(state), Some(_)) => *state,
         (Found::Uncounted, Some(_)) => "an older copy, or another home's",
         (Found::Counted((id, _)), Some((noted_id, _))) if id != noted_id => "another home's",
-        (Found::Counted((_, count)), Some((_, noted_count))) if count < noted_count => "an older copy",
+        (Found::Counted((_, count)), Some((_, noted_count))) if count < noted_count => {
+            "an older copy"
+        }
         _ => {
             // A server must be able to start on a full disk. What else is wrong shows when the database is opened.
             if let Ok(generation) = begin_generation(database).await {
@@ -84,42 +86,65 @@ enum Found {
 async fn inspect(database: &Path) -> Result<Found> {
     // SQLite would delete the log of an empty file.
     match fs::metadata(database) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Nothing("missing")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return Ok(Found::Nothing("missing"));
+        }
         Ok(status) if status.len() == 0 => return Ok(Found::Nothing("empty")),
         status => _ = status?,
     }
-    let mut connection = SqliteConnection::connect_with(&SqliteConnectOptions::new().filename(database)).await?;
+    let mut connection =
+        SqliteConnection::connect_with(&SqliteConnectOptions::new().filename(database)).await?;
     let found = read(&mut connection).await;
     let _ = connection.close().await;
     found
 }
 
 async fn read(connection: &mut SqliteConnection) -> Result<Found> {
-    let verdict: String = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut *connection).await?;
+    let verdict: String = sqlx::query_scalar("PRAGMA quick_check(1)")
+        .fetch_one(&mut *connection)
+        .await?;
     ensure!(verdict == "ok", "{}", verdict.replace('\n', " "));
     let tables: Vec<String> =
-        sqlx::query_scalar("SELECT name FROM sqlite_schema WHERE type = 'table'").fetch_all(&mut *connection).await?;
+        sqlx::query_scalar("SELECT name FROM sqlite_schema WHERE type = 'table'")
+            .fetch_all(&mut *connection)
+            .await?;
     if tables.is_empty() {
         return Ok(Found::Nothing("empty"));
     }
     if !tables.iter().any(|name| name == "generation") {
         return Ok(Found::Uncounted);
     }
-    let generation = sqlx::query_as("SELECT id, count FROM generation").fetch_optional(connection).await?;
+    let generation = sqlx::query_as("SELECT id, count FROM generation")
+        .fetch_optional(connection)
+        .await?;
     Ok(generation.map_or(Found::Nothing("empty"), Found::Counted))
 }
 
 async fn begin_generation(database: &Path) -> Result<Generation> {
     // It holds secrets, and SQLite gives its side files the same mode.
-    File::options().create(true).append(true).mode(0o600).open(database)?;
-    let mut connection = SqliteConnection::connect_with(&SqliteConnectOptions::new().filename(database)).await?;
+    File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(database)?;
+    let mut connection =
+        SqliteConnection::connect_with(&SqliteConnectOptions::new().filename(database)).await?;
     let begun = async {
         let mut transaction = connection.begin().await?;
-        let create = "CREATE TABLE IF NOT EXISTS generation (id TEXT NOT NULL, count INTEGER NOT NULL)";
+        let create =
+            "CREATE TABLE IF NOT EXISTS generation (id TEXT NOT NULL, count INTEGER NOT NULL)";
         sqlx::query(create).execute(&mut *transaction).await?;
-        let first = sqlx::query("INSERT INTO generation SELECT $1, 0 WHERE NOT EXISTS (SELECT 1 FROM generation)");
-        first.bind(hex::encode(rand::random::<[u8; 16]>())).execute(&mut *transaction).await?;
-        let generation = sqlx::query_as(NEXT_GENERATION).fetch_all(&mut *transaction).await?.pop();
+        let first = sqlx::query(
+            "INSERT INTO generation SELECT $1, 0 WHERE NOT EXISTS (SELECT 1 FROM generation)",
+        );
+        first
+            .bind(hex::encode(rand::random::<[u8; 16]>()))
+            .execute(&mut *transaction)
+            .await?;
+        let generation = sqlx::query_as(NEXT_GENERATION)
+            .fetch_all(&mut *transaction)
+            .await?
+            .pop();
         // By default a commit is synced.
         transaction.commit().await?;
         generation.context("it has no generation")
@@ -141,6 +166,11 @@ fn noted(database: &Path) -> Option<Generation> {
 
 /// In place and always as long, so that it needs no new room. A note that is behind refuses nothing wrongly.
 fn note(database: &Path, (id, count): &Generation) {
-    let file = File::options().create(true).write(true).truncate(false).mode(0o600).open(note_path(database));
+    let file = File::options()
+        .create(true)
+        .write(true)
+        .truncate(false)
+        .mode(0o600)
+        .open(note_path(database));
     let _ = file.and_then(|file| file.write_all_at(format!("{id} {count:020}\n").as_bytes(), 0));
 }

@@ -5,13 +5,23 @@ use sqlx::migrate::{Migrate, MigrateError, Migration, MigrationType, Migrator};
 use sqlx::{AssertSqlSafe, Database, Pool, SqlSafeStr};
 
 /// Migration `n` is the `n`th of `scripts`. One that has been released is never changed.
-pub async fn migrate<D: Database>(pool: &Pool<D>, component: &str, scripts: impl Iterator<Item = String>) -> Result<()>
+pub async fn migrate<D: Database>(
+    pool: &Pool<D>,
+    component: &str,
+    scripts: impl Iterator<Item = String>,
+) -> Result<()>
 where
     D::Connection: Migrate,
 {
     let migration = |(version, script): (i64, String)| {
         let description = component.to_owned().into();
-        Migration::new(version, description, MigrationType::Simple, AssertSqlSafe(script).into_sql_str(), false)
+        Migration::new(
+            version,
+            description,
+            MigrationType::Simple,
+            AssertSqlSafe(script).into_sql_str(),
+            false,
+        )
     };
     let mut migrator = Migrator::with_migrations((1..).zip(scripts).map(migration).collect());
     migrator.dangerous_set_table_name(format!("{component}_migrations"));

@@ -38,12 +38,21 @@ pub fn format(file: &Path, mib: u64, scratch: &Path) -> io::Result<()> {
         fs::create_dir_all(tree.join(name))?;
         fs::set_permissions(tree.join(name), fs::Permissions::from_mode(mode))?;
     }
-    let image = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let image = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&draft)?;
     image.set_len(mib.saturating_mul(1 << 20))?;
     let mut command = program("mke2fs");
-    command.args(["-q", "-F", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"]);
+    command.args([
+        "-q", "-F", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+    ]);
     command.args(["-J", &format!("size={}", (mib / 64).clamp(4, 64))]);
-    command.args(["-E", "num_backup_sb=0,lazy_itable_init=1,lazy_journal_init=1,nodiscard"]);
+    command.args([
+        "-E",
+        "num_backup_sb=0,lazy_itable_init=1,lazy_journal_init=1,nodiscard",
+    ]);
     run(command.arg("-d").arg(tree).arg(&draft), 0)?;
     image.sync_all()?;
     fs::rename(draft, file)
@@ -115,8 +124,15 @@ impl Image {
             backing.is_ok_and(|backing| Path::new(backing.trim_end_matches('\n')) == self.file)
         };
         let device = fs::read_dir("/sys/block")?.flatten().find(is_ours);
-        let busy = || io::Error::other(format!("another program has {} in use", self.file.display()));
-        device.map(|device| Path::new("/dev").join(device.file_name())).ok_or_else(busy)
+        let busy = || {
+            io::Error::other(format!(
+                "another program has {} in use",
+                self.file.display()
+            ))
+        };
+        device
+            .map(|device| Path::new("/dev").join(device.file_name()))
+            .ok_or_else(busy)
     }
 
     fn grow(&self, file: &File, bytes: u64) -> io::Result<()> {
@@ -126,7 +142,13 @@ impl Image {
         // It exits with 1 when it has replayed the journal.
         run(program("e2fsck").arg("-fp").arg(&self.file), 1)?;
         let mut resize = program("resize2fs");
-        run(resize.env("RESIZE2FS_FORCE_LAZY_ITABLE_INIT", "1").arg(&self.file).arg(format!("{}K", bytes >> 10)), 0)?;
+        run(
+            resize
+                .env("RESIZE2FS_FORCE_LAZY_ITABLE_INIT", "1")
+                .arg(&self.file)
+                .arg(format!("{}K", bytes >> 10)),
+            0,
+        )?;
         // It may round down, and would then be run again at each start.
         file.set_len(bytes.max(file.metadata()?.len()))
     }
@@ -136,10 +158,24 @@ impl Image {
         let top = File::open(&self.inside)?;
         let device = rustix::fs::fstat(&top)?.st_dev;
         let blocks = rustix::fs::fstatvfs(&top)?.f_blocks;
-        let number = format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device));
+        let number = format!(
+            "{}:{}",
+            rustix::fs::major(device),
+            rustix::fs::minor(device)
+        );
         let name = fs::read_link(Path::new("/sys/dev/block").join(number))?;
-        let setting = Path::new("/sys/fs/ext4").join(name.file_name().unwrap_or_default()).join("reserved_clusters");
-        fs::write(setting, if refuse { blocks } else { (blocks / 50).min(4096) }.to_string())?;
+        let setting = Path::new("/sys/fs/ext4")
+            .join(name.file_name().unwrap_or_default())
+            .join("reserved_clusters");
+        fs::write(
+            setting,
+            if refuse {
+                blocks
+            } else {
+                (blocks / 50).min(4096)
+            }
+            .to_string(),
+        )?;
         Ok(rustix::fs::syncfs(top)?)
     }
 }
@@ -151,17 +187,30 @@ fn is_mounted(path: &Path) -> bool {
 
 fn program(name: &str) -> Command {
     let mut command = Command::new(name);
-    command.env_clear().env("PATH", SYSTEM_PATH).env("MKE2FS_CONFIG", "/dev/null").stdin(Stdio::null());
+    command
+        .env_clear()
+        .env("PATH", SYSTEM_PATH)
+        .env("MKE2FS_CONFIG", "/dev/null")
+        .stdin(Stdio::null());
     command
 }
 
 fn run(command: &mut Command, worst_code: i32) -> io::Result<()> {
     let name = command.get_program().display().to_string();
-    let output = command.output().map_err(|_| io::Error::other(format!("cannot run {name}: install e2fsprogs")))?;
+    let output = command
+        .output()
+        .map_err(|_| io::Error::other(format!("cannot run {name}: install e2fsprogs")))?;
     if output.status.code().is_some_and(|code| code <= worst_code) {
         return Ok(());
     }
     let complaint = String::from_utf8_lossy(&output.stderr);
-    let kind = if complaint.contains("No space left") { io::ErrorKind::StorageFull } else { io::ErrorKind::Other };
-    Err(io::Error::new(kind, format!("{name}: {}", complaint.trim())))
+    let kind = if complaint.contains("No space left") {
+        io::ErrorKind::StorageFull
+    } else {
+        io::ErrorKind::Other
+    };
+    Err(io::Error::new(
+        kind,
+        format!("{name}: {}", complaint.trim()),
+    ))
 }

@@ -27,8 +27,15 @@ pub fn watch(home: PathBuf, mounted: &Arc<Mounted>) -> io::Result<()> {
     let mounted = Arc::downgrade(mounted);
     let watch = move || {
         let mut is_full = false;
-        while let Some(images) = mounted.upgrade().map(|it| it.lock().values().cloned().collect::<Vec<_>>()) {
-            let wait = if images.is_empty() { Ok(LATEST) } else { look(&home, &images, &mut is_full) };
+        while let Some(images) = mounted
+            .upgrade()
+            .map(|it| it.lock().values().cloned().collect::<Vec<_>>())
+        {
+            let wait = if images.is_empty() {
+                Ok(LATEST)
+            } else {
+                look(&home, &images, &mut is_full)
+            };
             thread::sleep(wait.unwrap_or(LATEST));
         }
     };
@@ -54,6 +61,12 @@ fn look(home: &Path, images: &[Arc<Image>], is_full: &mut bool) -> io::Result<Du
 /// Over the whole host, and so no less than what the volumes hold.
 fn unwritten_bytes() -> io::Result<u64> {
     let text = fs::read_to_string("/proc/meminfo")?;
-    let figures = text.lines().filter_map(|line| line.strip_prefix("Dirty:").or(line.strip_prefix("Writeback:")));
-    Ok(figures.filter_map(|rest| rest.split_whitespace().next()?.parse::<u64>().ok()).sum::<u64>() << 10)
+    let figures = text.lines().filter_map(|line| {
+        line.strip_prefix("Dirty:")
+            .or(line.strip_prefix("Writeback:"))
+    });
+    Ok(figures
+        .filter_map(|rest| rest.split_whitespace().next()?.parse::<u64>().ok())
+        .sum::<u64>()
+        << 10)
 }

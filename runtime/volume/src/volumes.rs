@@ -55,22 +55,36 @@ impl Volumes {
     /// Makes `dir` if it is missing, and clears away what a crash left half done.
     pub fn open(dir: impl AsRef<Path>, size: VolumeSize) -> Result<Self> {
         let open = |dir: &Path| {
-            DirBuilder::new().recursive(true).mode(0o700).create(dir.join(STAGING))?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(dir.join(STAGING))?;
             // Guests can make setuid programs here, so the host's users must not get in.
             fs::set_permissions(dir, Permissions::from_mode(0o700))?;
             let staging = Arc::new(emptied(&dir.join(STAGING))?);
             let mounted = Arc::default();
             room::watch(dir.to_owned(), &mounted)?;
-            Ok(Self { dir: dir.canonicalize()?.into(), staging, size, mounted, changing: Arc::default() })
+            Ok(Self {
+                dir: dir.canonicalize()?.into(),
+                staging,
+                size,
+                mounted,
+                changing: Arc::default(),
+            })
         };
-        open(dir.as_ref()).map_err(|error| failure(&format!("opening {}", dir.as_ref().display()), &error))
+        open(dir.as_ref())
+            .map_err(|error| failure(&format!("opening {}", dir.as_ref().display()), &error))
     }
 
     /// One that cannot be mounted is tried again when it is used.
     pub async fn mount_all(&self) {
         let volumes = self.clone();
         let mount = move || {
-            for error in volumes.with_images()?.iter().filter_map(|volume| volumes.path(volume).err()) {
+            for error in volumes
+                .with_images()?
+                .iter()
+                .filter_map(|volume| volumes.path(volume).err())
+            {
                 tracing::warn!("{error}");
             }
             Ok(())
@@ -83,9 +97,14 @@ impl Volumes {
         let volumes = self.clone();
         let unmount = move || {
             let _changing = volumes.changing.lock();
-            volumes.with_images()?.iter().try_for_each(|volume| volumes.unmount(volume))
+            volumes
+                .with_images()?
+                .iter()
+                .try_for_each(|volume| volumes.unmount(volume))
         };
-        blocking(unmount).await.map_err(|error| failure("unmounting volumes", &error))
+        blocking(unmount)
+            .await
+            .map_err(|error| failure("unmounting volumes", &error))
     }
 
     /// Makes an empty volume in which any user may write. One that exists is left as it is.
@@ -100,7 +119,9 @@ impl Volumes {
             if let Some(mib) = volumes.new_size_mib()? {
                 let scratch = volumes.dir.join(STAGING).join(tree::random_name());
                 image::format(&file, mib, &scratch).and(fs::remove_dir_all(scratch))?;
-                volumes.mount(&id).inspect_err(|_| _ = volumes.remove(&id))?;
+                volumes
+                    .mount(&id)
+                    .inspect_err(|_| _ = volumes.remove(&id))?;
             } else {
                 fs::create_dir(&shown)?;
                 fs::set_permissions(&shown, Permissions::from_mode(0o777))?;
@@ -108,7 +129,9 @@ impl Volumes {
             }
             File::open(&volumes.dir)?.sync_all()
         };
-        blocking(create).await.map_err(|error| failure(&format!("creating volume {volume}"), &error))
+        blocking(create)
+            .await
+            .map_err(|error| failure(&format!("creating volume {volume}"), &error))
     }
 
     /// Deletes a volume and its files. One that is already gone is no error.
@@ -121,11 +144,19 @@ impl Volumes {
 
     /// The volume's directory on the host.
     pub fn path(&self, volume: &VolumeId) -> Result<PathBuf> {
-        let Image { file, inside, shown } = self.image(volume);
+        let Image {
+            file,
+            inside,
+            shown,
+        } = self.image(volume);
         if file.exists() {
-            self.mount(volume).map_err(|error| failure(&format!("mounting volume {volume}"), &error))?;
+            self.mount(volume)
+                .map_err(|error| failure(&format!("mounting volume {volume}"), &error))?;
         } else if !shown.is_dir() || inside.exists() {
-            return Err(Error::new(ErrorKind::NotFound, format!("there is no volume {volume}")));
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("there is no volume {volume}"),
+            ));
         }
         Ok(shown)
     }
@@ -133,28 +164,45 @@ impl Volumes {
     /// Serves E2B's volume content calls. The URI is `/file`, `/dir` or `/path` with its query.
     ///
     /// Only a volume that cannot be opened is an `Err`. Any other failure is a response, in E2B's form.
-    pub async fn content(&self, volume: &VolumeId, request: Request<Body>) -> Result<Response<Body>> {
+    pub async fn content(
+        &self,
+        volume: &VolumeId,
+        request: Request<Body>,
+    ) -> Result<Response<Body>> {
         let path = self.path(volume)?;
         let image = self.mounted.lock().get(volume).cloned();
         let open = || match &image {
             // An upload is renamed into place, which works only within one mount.
-            Some(image) => Ok((File::open(image.files())?, Arc::new(File::open(image.staging())?))),
+            Some(image) => Ok((
+                File::open(image.files())?,
+                Arc::new(File::open(image.staging())?),
+            )),
             None => Ok((File::open(&path)?, self.staging.clone())),
         };
-        let (root, staging) = open().map_err(|error| failure(&format!("opening volume {volume}"), &error))?;
+        let (root, staging) =
+            open().map_err(|error| failure(&format!("opening volume {volume}"), &error))?;
         Ok(content::serve(root, staging, request).await)
     }
 
     fn image(&self, volume: &VolumeId) -> Image {
         let shown = self.dir.join(volume.as_str());
         let inside = self.dir.join(FILESYSTEMS).join(volume.as_str());
-        Image { file: shown.with_extension(image::EXTENSION), inside, shown }
+        Image {
+            file: shown.with_extension(image::EXTENSION),
+            inside,
+            shown,
+        }
     }
 
     fn with_images(&self) -> io::Result<Vec<VolumeId>> {
         let paths = fs::read_dir(&self.dir)?.flatten().map(|entry| entry.path());
-        let images = paths.filter(|path| path.extension().is_some_and(|extension| extension == image::EXTENSION));
-        Ok(images.filter_map(|path| path.file_stem()?.to_str()?.parse().ok()).collect())
+        let images = paths.filter(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == image::EXTENSION)
+        });
+        Ok(images
+            .filter_map(|path| path.file_stem()?.to_str()?.parse().ok())
+            .collect())
     }
 
     fn new_size_mib(&self) -> io::Result<Option<u64>> {
@@ -180,7 +228,11 @@ impl Volumes {
         }
         let image = self.image(volume);
         if !image.is_mounted() {
-            image.mount(if let VolumeSize::Mib(mib) = self.size { mib } else { 0 })?;
+            image.mount(if let VolumeSize::Mib(mib) = self.size {
+                mib
+            } else {
+                0
+            })?;
         }
         // The last server may have died while the home was full.
         let _ = image.refuse_new_data(false);
@@ -195,14 +247,23 @@ impl Volumes {
     }
 
     fn remove(&self, volume: &VolumeId) -> io::Result<()> {
-        let Image { file, inside, shown } = self.image(volume);
+        let Image {
+            file,
+            inside,
+            shown,
+        } = self.image(volume);
         let has_image = file.exists() || inside.exists();
         let name = tree::random_name();
         let _changing = has_image.then(|| self.changing.lock());
         if has_image {
             self.unmount(volume)?;
         }
-        match rustix::fs::renameat(rustix::fs::CWD, if has_image { file } else { shown }, &self.staging, &name) {
+        match rustix::fs::renameat(
+            rustix::fs::CWD,
+            if has_image { file } else { shown },
+            &self.staging,
+            &name,
+        ) {
             Err(rustix::io::Errno::NOENT) => Ok(()),
             moved => Ok(moved.and_then(|()| tree::remove_all(&self.staging, &name))?),
         }
@@ -224,6 +285,10 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 fn failure(doing: &str, error: &io::Error) -> Error {
-    let kind = if error.kind() == io::ErrorKind::StorageFull { ErrorKind::Exhausted } else { ErrorKind::Internal };
+    let kind = if error.kind() == io::ErrorKind::StorageFull {
+        ErrorKind::Exhausted
+    } else {
+        ErrorKind::Internal
+    };
     Error::new(kind, format!("{doing}: {error}"))
 }

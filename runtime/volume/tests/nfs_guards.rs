@@ -27,7 +27,10 @@ const XDEV: u32 = 18;
 const STALE: u32 = 70;
 
 fn words(values: &[u32]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_be_bytes()).collect()
+    values
+        .iter()
+        .flat_map(|value| value.to_be_bytes())
+        .collect()
 }
 
 fn opaque(bytes: impl AsRef<[u8]>) -> Vec<u8> {
@@ -68,12 +71,17 @@ impl Fixture {
 
     async fn connect(&self, sandbox: &SandboxId) -> Guest {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
         let nfs = self.nfs.clone();
         let served = listener.accept().await.unwrap().0;
         let id = sandbox.clone();
         tokio::spawn(async move { nfs.serve(served, id).await });
-        Guest { stream, sandbox: sandbox.clone() }
+        Guest {
+            stream,
+            sandbox: sandbox.clone(),
+        }
     }
 }
 
@@ -85,8 +93,15 @@ struct Guest {
 impl Guest {
     /// Calls as root, and gives the reply from its RPC status on.
     async fn call(&mut self, program: u32, procedure: u32, args: &[u8]) -> Vec<u8> {
-        let call = [&words(&[9, 0, 2, program, 3, procedure, 1, 20, 0, 0, 0, 0, 0, 0, 0]), args].concat();
-        self.stream.write_all(&[words(&[call.len() as u32 | 1 << 31]), call].concat()).await.unwrap();
+        let call = [
+            &words(&[9, 0, 2, program, 3, procedure, 1, 20, 0, 0, 0, 0, 0, 0, 0]),
+            args,
+        ]
+        .concat();
+        self.stream
+            .write_all(&[words(&[call.len() as u32 | 1 << 31]), call].concat())
+            .await
+            .unwrap();
         let mut reply = vec![0; (self.stream.read_u32().await.unwrap() ^ 1 << 31) as usize];
         self.stream.read_exact(&mut reply).await.unwrap();
         reply.split_off(20)
@@ -110,11 +125,13 @@ impl Guest {
     }
 
     async fn look_up(&mut self, dir: &[u8], name: &str) -> Result<Vec<u8>, u32> {
-        self.handle(NFS, LOOKUP, &[dir, &opaque(name)].concat()).await
+        self.handle(NFS, LOOKUP, &[dir, &opaque(name)].concat())
+            .await
     }
 
     async fn is_hung_up_on(&mut self) -> bool {
-        let read = tokio::time::timeout(std::time::Duration::from_secs(60), self.stream.read_u8()).await;
+        let read =
+            tokio::time::timeout(std::time::Duration::from_secs(60), self.stream.read_u8()).await;
         read.is_ok_and(|read| read.is_err())
     }
 }
@@ -127,25 +144,44 @@ async fn a_handle_works_only_for_a_sandbox_that_has_its_volume() {
     let mut first = server.guest(&server.volumes[..1]).await;
     let one = both.mount("/one").await.unwrap();
     let two = both.mount("/two").await.unwrap();
-    assert_eq!((first.status(GETATTR, &[&one]).await, first.status(GETATTR, &[&two]).await), (0, STALE));
+    assert_eq!(
+        (
+            first.status(GETATTR, &[&one]).await,
+            first.status(GETATTR, &[&two]).await
+        ),
+        (0, STALE)
+    );
     for path in ["/two", "/", "/one/..", "/one/../two"] {
         assert_eq!(first.mount(path).await, Err(ACCES), "{path}");
     }
     for byte in 4..4 + word(&one, 0) as usize {
         let mut altered = one.clone();
         altered[byte] ^= 1;
-        assert_eq!(first.status(GETATTR, &[&altered]).await, STALE, "byte {byte}");
+        assert_eq!(
+            first.status(GETATTR, &[&altered]).await,
+            STALE,
+            "byte {byte}"
+        );
     }
 
     let file = both.look_up(&one, "file").await.unwrap();
     let name = opaque("moved");
-    assert_eq!(both.status(RENAME, &[&one, &opaque("file"), &two, &name]).await, XDEV);
+    assert_eq!(
+        both.status(RENAME, &[&one, &opaque("file"), &two, &name])
+            .await,
+        XDEV
+    );
     assert_eq!(both.status(LINK, &[&file, &two, &name]).await, XDEV);
 
-    server.nfs.export(&both.sandbox, &server.volumes[1..]).unwrap();
+    server
+        .nfs
+        .export(&both.sandbox, &server.volumes[1..])
+        .unwrap();
     assert_eq!(both.status(GETATTR, &[&file]).await, STALE);
     server.nfs.export(&both.sandbox, &[]).unwrap();
-    assert!(both.is_hung_up_on().await && server.connect(&both.sandbox).await.is_hung_up_on().await);
+    assert!(
+        both.is_hung_up_on().await && server.connect(&both.sandbox).await.is_hung_up_on().await
+    );
 }
 
 #[tokio::test]
@@ -162,21 +198,46 @@ async fn no_name_or_link_leads_out_of_a_volume() {
 
     for name in ["..", "../outside", "up/outside", outside.to_str().unwrap()] {
         assert_eq!(guest.look_up(&root, name).await, Err(ACCES), "{name}");
-        assert_eq!(guest.status(REMOVE, &[&root, &opaque(name)]).await, ACCES, "{name}");
+        assert_eq!(
+            guest.status(REMOVE, &[&root, &opaque(name)]).await,
+            ACCES,
+            "{name}"
+        );
     }
     let link = guest.look_up(&root, "link").await.unwrap();
     let up = guest.look_up(&root, "up").await.unwrap();
     assert!(guest.look_up(&up, "outside").await.is_err());
     assert_ne!(guest.status(READ, &[&link, &words(&[0, 0, 99])]).await, 0);
     let truncate = words(&[0, 0, 0, 1, 0, 0, 0, 0]);
-    assert_ne!(guest.status(SETATTR, &[&link, &truncate, &words(&[0])]).await, 0);
-    assert_eq!(guest.status(CREATE, &[&root, &opaque("link"), &words(&[0]), &truncate]).await, EXIST);
-    assert_eq!(guest.status(SETATTR, &[&link, &words(&[1, 0o777, 1, 5, 0, 0, 1, 1, 0])]).await, 0);
-    assert_eq!(guest.status(LINK, &[&link, &root, &opaque("second")]).await, 0);
+    assert_ne!(
+        guest
+            .status(SETATTR, &[&link, &truncate, &words(&[0])])
+            .await,
+        0
+    );
+    assert_eq!(
+        guest
+            .status(CREATE, &[&root, &opaque("link"), &words(&[0]), &truncate])
+            .await,
+        EXIST
+    );
+    assert_eq!(
+        guest
+            .status(SETATTR, &[&link, &words(&[1, 0o777, 1, 5, 0, 0, 1, 1, 0])])
+            .await,
+        0
+    );
+    assert_eq!(
+        guest.status(LINK, &[&link, &root, &opaque("second")]).await,
+        0
+    );
     assert!(dir.join("second").is_symlink());
 
     let after = outside.metadata().unwrap();
-    assert_eq!((after.ctime(), after.ctime_nsec(), after.nlink()), (before.ctime(), before.ctime_nsec(), 1));
+    assert_eq!(
+        (after.ctime(), after.ctime_nsec(), after.nlink()),
+        (before.ctime(), before.ctime_nsec(), 1)
+    );
 }
 
 #[tokio::test]
@@ -185,7 +246,12 @@ async fn of_two_forks_that_create_a_file_exclusively_only_one_wins() {
     let server = Fixture::new();
     let mut first = server.guest(&server.volumes).await;
     let mut second = server.guest(&server.volumes).await;
-    let create = [first.mount("/one").await.unwrap(), opaque("lock"), words(&[2, 1234, 56])].concat();
+    let create = [
+        first.mount("/one").await.unwrap(),
+        opaque("lock"),
+        words(&[2, 1234, 56]),
+    ]
+    .concat();
     assert_eq!(first.status(CREATE, &[&create]).await, 0);
     assert_eq!(second.status(CREATE, &[&create]).await, EXIST);
     assert_eq!(first.status(CREATE, &[&create]).await, 0, "a retry");
@@ -219,7 +285,10 @@ async fn malformed_calls_get_an_answer_and_excess_is_hung_up_on() {
     let mut connections = Vec::new();
     for _ in 0..9 {
         connections.push(server.connect(&guest.sandbox).await);
-        assert_eq!(connections.last_mut().unwrap().call(NFS, 0, &[]).await, [0; 4]);
+        assert_eq!(
+            connections.last_mut().unwrap().call(NFS, 0, &[]).await,
+            [0; 4]
+        );
     }
     assert!(connections[0].is_hung_up_on().await);
     assert!(connections[1].mount("/two").await.is_ok());

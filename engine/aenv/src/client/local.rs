@@ -37,7 +37,12 @@ pub fn administrator_key(home: &Path) -> Result<String> {
     let path = home.join("api-key");
     let key = std::fs::read_to_string(&path);
     Ok(key
-        .with_context(|| format!("AENV_API_KEY is not set, and {} cannot be read", path.display()))?
+        .with_context(|| {
+            format!(
+                "AENV_API_KEY is not set, and {} cannot be read",
+                path.display()
+            )
+        })?
         .trim()
         .to_owned())
 }
@@ -46,7 +51,10 @@ pub fn administrator_key(home: &Path) -> Result<String> {
 pub fn is_alive(pid: u32) -> bool {
     let process = format!("/proc/{pid}");
     let stat = std::fs::read_to_string(format!("{process}/stat"));
-    let has_ended = |stat: String| stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['Z', 'X']));
+    let has_ended = |stat: String| {
+        stat.rsplit_once(") ")
+            .is_some_and(|(_, rest)| rest.starts_with(['Z', 'X']))
+    };
     // Its first thread can be a zombie while others still hold its files.
     let threads = || std::fs::read_dir(format!("{process}/task")).map_or(0, Iterator::count);
     stat.is_ok_and(|stat| !has_ended(stat) || threads() > 1)
@@ -59,16 +67,29 @@ pub fn is_locked(home: &Path) -> bool {
 
 /// The server that runs in `home` and has begun to listen.
 pub fn find(home: &Path) -> Option<ServerRecord> {
-    let record: ServerRecord = serde_json::from_slice(&std::fs::read(home.join("server.json")).ok()?).ok()?;
-    let url = record.url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:");
+    let record: ServerRecord =
+        serde_json::from_slice(&std::fs::read(home.join("server.json")).ok()?).ok()?;
+    let url = record
+        .url
+        .replace("//0.0.0.0:", "//127.0.0.1:")
+        .replace("//[::]:", "//[::1]:");
     (is_alive(record.pid) && is_locked(home)).then_some(ServerRecord { url, ..record })
 }
 
 /// A server that is stopping still holds its lock, but no longer listens.
 pub async fn find_listening(home: &Path) -> Option<ServerRecord> {
     let record = find(home)?;
-    let addresses = record.url.parse::<reqwest::Url>().ok()?.socket_addrs(|| None).ok()?;
-    let connection = tokio::time::timeout(super::CONNECT_TIMEOUT, tokio::net::TcpStream::connect(&addresses[..])).await;
+    let addresses = record
+        .url
+        .parse::<reqwest::Url>()
+        .ok()?
+        .socket_addrs(|| None)
+        .ok()?;
+    let connection = tokio::time::timeout(
+        super::CONNECT_TIMEOUT,
+        tokio::net::TcpStream::connect(&addresses[..]),
+    )
+    .await;
     matches!(connection, Ok(Ok(_))).then_some(record)
 }
 
@@ -77,8 +98,17 @@ pub async fn find_or_start(settings: &Settings, secrets: &[&str]) -> Result<Serv
     if let Some(record) = find_listening(home).await {
         return Ok(record);
     }
-    let unusable = || format!("cannot use the home {}: run as root, or set AENV_HOME or AENV_URL", home.display());
-    DirBuilder::new().recursive(true).mode(0o700).create(home).with_context(unusable)?;
+    let unusable = || {
+        format!(
+            "cannot use the home {}: run as root, or set AENV_HOME or AENV_URL",
+            home.display()
+        )
+    };
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(home)
+        .with_context(unusable)?;
     let start_lock = open_private(&home.join("start.lock")).with_context(unusable)?;
     let log_path = home.join("server.log");
     let deadline = Instant::now() + START_TIMEOUT;
@@ -95,7 +125,10 @@ pub async fn find_or_start(settings: &Settings, secrets: &[&str]) -> Result<Serv
             Some((server, log_start)) => match server.try_wait()? {
                 // Somebody ran `aenv serve` at the same moment.
                 Some(_) if is_locked(home) => started = None,
-                Some(status) => bail!("the server ended as it started ({status}){}", log_tail(&log_path, *log_start)),
+                Some(status) => bail!(
+                    "the server ended as it started ({status}){}",
+                    log_tail(&log_path, *log_start)
+                ),
                 None => {}
             },
             None => {
@@ -110,14 +143,21 @@ pub async fn find_or_start(settings: &Settings, secrets: &[&str]) -> Result<Serv
         if Instant::now() > deadline {
             let log_start = started.map_or(0, |(_, log_start)| log_start);
             let waited = START_TIMEOUT.as_secs();
-            bail!("the server did not answer within {waited} s{}", log_tail(&log_path, log_start));
+            bail!(
+                "the server did not answer within {waited} s{}",
+                log_tail(&log_path, log_start)
+            );
         }
         tokio::time::sleep(POLL).await;
     }
 }
 
 fn open_private(path: &Path) -> std::io::Result<File> {
-    OpenOptions::new().create(true).append(true).mode(0o600).open(path)
+    OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path)
 }
 
 fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
@@ -127,8 +167,14 @@ fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
         }
         _ => {}
     }
-    let mut command = Command::new(std::env::current_exe().context("cannot find this program's own file")?);
-    command.arg("serve").current_dir("/").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+    let mut command =
+        Command::new(std::env::current_exe().context("cannot find this program's own file")?);
+    command
+        .arg("serve")
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log);
     for secret in secrets.iter().chain(&["E2B_API_KEY"]) {
         command.env_remove(secret);
     }
@@ -137,7 +183,12 @@ fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
     unsafe {
         command.pre_exec(|| {
             // A pipe or a lock that the caller left open must not be held for the server's whole life.
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+            libc::syscall(
+                libc::SYS_close_range,
+                3,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            );
             nix::unistd::setsid().map(drop).map_err(Into::into)
         });
     }
@@ -149,7 +200,9 @@ fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
 fn log_tail(path: &Path, start: u64) -> String {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|mut log| {
-        log.seek(SeekFrom::Start(start.max(log.metadata()?.len().saturating_sub(16 << 10))))?;
+        log.seek(SeekFrom::Start(
+            start.max(log.metadata()?.len().saturating_sub(16 << 10)),
+        ))?;
         log.read_to_end(&mut bytes)
     });
     if read.unwrap_or(0) == 0 {
@@ -157,5 +210,9 @@ fn log_tail(path: &Path, start: u64) -> String {
     }
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<&str> = text.lines().collect();
-    format!(". The end of {}:\n  {}", path.display(), lines[lines.len().saturating_sub(LOG_LINES)..].join("\n  "))
+    format!(
+        ". The end of {}:\n  {}",
+        path.display(),
+        lines[lines.len().saturating_sub(LOG_LINES)..].join("\n  ")
+    )
 }

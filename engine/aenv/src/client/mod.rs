@@ -49,7 +49,9 @@ impl std::error::Error for Refusal {}
 
 /// Whether the server refused with this status.
 pub fn is_status(error: &anyhow::Error, status: StatusCode) -> bool {
-    error.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.status == status)
+    error
+        .downcast_ref::<Refusal>()
+        .is_some_and(|refusal| refusal.status == status)
 }
 
 impl Api {
@@ -62,13 +64,18 @@ impl Api {
     pub async fn connect_hiding(settings: &Settings, secrets: &[&str]) -> Result<Self> {
         match &settings.url {
             Some(url) => Self::at(url, settings),
-            None => Self::at(&local::find_or_start(settings, secrets).await?.url, settings),
+            None => Self::at(
+                &local::find_or_start(settings, secrets).await?.url,
+                settings,
+            ),
         }
     }
 
     /// Sends nothing yet.
     pub fn at(url: &str, settings: &Settings) -> Result<Self> {
-        let base: Url = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
+        let base: Url = url
+            .parse()
+            .with_context(|| format!("{url:?} is not a URL"))?;
         let is_local = settings.url.is_none() || is_loopback(&base);
         let key = match &settings.api_key {
             Some(key) => key.clone(),
@@ -76,10 +83,14 @@ impl Api {
             None if is_local => local::administrator_key(&settings.home)?,
             None => return Err(anyhow!("{url} needs a key: set AENV_API_KEY")),
         };
-        let mut secret = HeaderValue::from_str(&key).context("the API key holds characters that no key has")?;
+        let mut secret =
+            HeaderValue::from_str(&key).context("the API key holds characters that no key has")?;
         secret.set_sensitive(true);
         // Only the first call can install it, and that is enough.
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but the other provider needs cmake")]
+        #[allow(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, but the other provider needs cmake"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let mut builder = reqwest::Client::builder()
             .default_headers(HeaderMap::from_iter([("x-api-key".parse()?, secret)]))
@@ -98,7 +109,12 @@ impl Api {
         {
             builder = builder.tls_backend_preconfigured(pinned::trusting_only(fingerprint)?);
         }
-        Ok(Self { http: builder.build()?, base, key, project: settings.project.clone() })
+        Ok(Self {
+            http: builder.build()?,
+            base,
+            key,
+            project: settings.project.clone(),
+        })
     }
 
     /// Without a last `/`.
@@ -111,7 +127,10 @@ impl Api {
     }
 
     pub fn in_project(&self, project: Option<&str>) -> Self {
-        Self { project: project.map(str::to_owned), ..self.clone() }
+        Self {
+            project: project.map(str::to_owned),
+            ..self.clone()
+        }
     }
 
     /// Each `{}` of `route` takes the next of `values`, which stays one segment whatever it holds.
@@ -126,7 +145,10 @@ impl Api {
             let mut values = values.iter();
             let segments = route.split('/').skip(1).map(|segment| match segment {
                 // A URL has no way to hold these two, and nothing is called by them.
-                "{}" => values.next().filter(|value| !["", ".", ".."].contains(value)).map_or("-", |value| value),
+                "{}" => values
+                    .next()
+                    .filter(|value| !["", ".", ".."].contains(value))
+                    .map_or("-", |value| value),
                 _ => segment,
             });
             path.pop_if_empty().extend(segments);
@@ -144,7 +166,10 @@ impl Api {
 
     /// Anything but a success is a [`Refusal`].
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|error| self.unreachable(error))?;
+        let response = request
+            .send()
+            .await
+            .map_err(|error| self.unreachable(error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -152,7 +177,11 @@ impl Api {
         let body = response.text().await.unwrap_or_default();
         let mut refusal = serde_json::from_str(&body).unwrap_or_else(|_| {
             let start: String = body.trim().chars().take(200).collect();
-            Refusal { status, message: format!("{} answered {status}: {start}", self.url()), place: None }
+            Refusal {
+                status,
+                message: format!("{} answered {status}: {start}", self.url()),
+                place: None,
+            }
         });
         refusal.status = status;
         if status == StatusCode::UNAUTHORIZED {
@@ -162,39 +191,65 @@ impl Api {
     }
 
     pub async fn bytes(&self, request: RequestBuilder) -> Result<Bytes> {
-        self.send(request).await?.bytes().await.map_err(|error| self.unreachable(error))
+        self.send(request)
+            .await?
+            .bytes()
+            .await
+            .map_err(|error| self.unreachable(error))
     }
 
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
         let body = self.bytes(request).await?;
-        serde_json::from_slice(&body).with_context(|| format!("{} did not answer as an aenv server does", self.url()))
+        serde_json::from_slice(&body)
+            .with_context(|| format!("{} did not answer as an aenv server does", self.url()))
     }
 
     pub async fn get<T: DeserializeOwned>(&self, route: &str, values: &[&str]) -> Result<T> {
         self.json(self.request(Method::GET, route, values)).await
     }
 
-    pub async fn post<T: DeserializeOwned>(&self, route: &str, values: &[&str], body: &impl Serialize) -> Result<T> {
-        self.json(self.request(Method::POST, route, values).json(body)).await
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        values: &[&str],
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.json(self.request(Method::POST, route, values).json(body))
+            .await
     }
 
     /// A POST whose answer does not matter.
     pub async fn call(&self, route: &str, values: &[&str], body: &impl Serialize) -> Result<()> {
-        self.send(self.request(Method::POST, route, values).json(body)).await.map(drop)
+        self.send(self.request(Method::POST, route, values).json(body))
+            .await
+            .map(drop)
     }
 
     pub async fn delete(&self, route: &str, values: &[&str]) -> Result<()> {
-        self.send(self.request(Method::DELETE, route, values)).await.map(drop)
+        self.send(self.request(Method::DELETE, route, values))
+            .await
+            .map(drop)
     }
 
     /// Names the root cause only: the layers above it say nothing more.
     pub fn unreachable(&self, error: reqwest::Error) -> anyhow::Error {
-        let what = if error.is_connect() { "cannot reach" } else { "lost the connection to" };
-        anyhow!("{what} the server at {}: {}", self.url(), anyhow::Error::new(error).root_cause())
+        let what = if error.is_connect() {
+            "cannot reach"
+        } else {
+            "lost the connection to"
+        };
+        anyhow!(
+            "{what} the server at {}: {}",
+            self.url(),
+            anyhow::Error::new(error).root_cause()
+        )
     }
 }
 
 pub fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+    host == "localhost"
+        || host
+            .parse::<std::net::IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
 }

@@ -15,14 +15,25 @@ use sha2::{Digest, Sha256};
 /// The SHA-256 of a PEM file's first certificate, in hex.
 pub fn fingerprint(file: &Path) -> Result<String> {
     let certificate = CertificateDer::from_pem_file(file);
-    Ok(digest(&certificate.with_context(|| format!("cannot read a PEM certificate from {}", file.display()))?))
+    Ok(digest(&certificate.with_context(|| {
+        format!("cannot read a PEM certificate from {}", file.display())
+    })?))
 }
 
 pub fn trusting_only(fingerprint: String) -> Result<ClientConfig> {
-    let provider = CryptoProvider::get_default().context("TLS has not been set up")?.clone();
-    let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-    let verifier = Arc::new(Pinned { fingerprint, provider });
-    Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
+    let provider = CryptoProvider::get_default()
+        .context("TLS has not been set up")?
+        .clone();
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?;
+    let verifier = Arc::new(Pinned {
+        fingerprint,
+        provider,
+    });
+    Ok(builder
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
+        .with_no_client_auth())
 }
 
 fn digest(certificate: &CertificateDer<'_>) -> String {
@@ -45,7 +56,9 @@ impl ServerCertVerifier for Pinned {
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let is_pinned = digest(certificate) == self.fingerprint;
-        is_pinned.then(ServerCertVerified::assertion).ok_or(CertificateError::UnknownIssuer.into())
+        is_pinned
+            .then(ServerCertVerified::assertion)
+            .ok_or(CertificateError::UnknownIssuer.into())
     }
 
     fn verify_tls12_signature(
@@ -77,6 +90,8 @@ impl ServerCertVerifier for Pinned {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
+        self.provider
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }

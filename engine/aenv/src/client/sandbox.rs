@@ -30,13 +30,18 @@ impl Transport for Proxy {
         let request = match body.size_hint().exact() {
             Some(_) => {
                 let bytes = axum::body::to_bytes(body, usize::MAX).await;
-                request.body(bytes.map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?)
+                request.body(
+                    bytes.map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?,
+                )
             }
             None => request.body(reqwest::Body::wrap_stream(body.into_data_stream())),
         };
         match request.send().await {
             Ok(response) => Ok(http::Response::from(response).map(Body::new)),
-            Err(error) => Err(Error::new(ErrorKind::Internal, self.api.unreachable(error).to_string())),
+            Err(error) => Err(Error::new(
+                ErrorKind::Internal,
+                self.api.unreachable(error).to_string(),
+            )),
         }
     }
 }
@@ -44,7 +49,11 @@ impl Transport for Proxy {
 impl Api {
     /// Without the sandbox's access token, the API key serves as one.
     pub fn sandbox(&self, id: &str, token: Option<&str>) -> Client {
-        Client::new(Proxy { api: self.clone(), sandbox: id.to_owned(), token: token.map(str::to_owned) })
+        Client::new(Proxy {
+            api: self.clone(),
+            sandbox: id.to_owned(),
+            token: token.map(str::to_owned),
+        })
     }
 
     /// The proxy only says that a sandbox did not answer. This says why, if its state is the reason.
@@ -53,8 +62,12 @@ impl Api {
             return error;
         }
         match self.get::<SandboxRow>("/aenv/v1/sandboxes/{}", &[id]).await {
-            Ok(row) if row.state == "paused" => anyhow!("the sandbox {id} is paused: `aenv resume {id}` wakes it"),
-            Ok(SandboxRow { cause: Some(cause), .. }) => anyhow!("the sandbox {id} has stopped: {cause}"),
+            Ok(row) if row.state == "paused" => {
+                anyhow!("the sandbox {id} is paused: `aenv resume {id}` wakes it")
+            }
+            Ok(SandboxRow {
+                cause: Some(cause), ..
+            }) => anyhow!("the sandbox {id} has stopped: {cause}"),
             Err(refusal) if refusal.is::<super::Refusal>() => refusal,
             _ => error,
         }

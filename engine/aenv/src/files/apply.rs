@@ -52,9 +52,19 @@ impl Apply {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let (spec, loaded) = self.file.load()?;
         let api = connect(settings, &spec).await?;
-        let options = Options { keep_going: self.keep_going, ..self.choices.into_options() };
-        let apply =
-            async { apply_until_interrupted(&api, prepare(spec, options).await?, Some(&loaded), self.reporting).await };
+        let options = Options {
+            keep_going: self.keep_going,
+            ..self.choices.into_options()
+        };
+        let apply = async {
+            apply_until_interrupted(
+                &api,
+                prepare(spec, options).await?,
+                Some(&loaded),
+                self.reporting,
+            )
+            .await
+        };
         apply.await.map_err(|error| locate(error, &loaded))
     }
 }
@@ -89,20 +99,37 @@ pub async fn apply_until_interrupted(
 }
 
 /// Dropping this cancels the apply.
-pub(super) async fn apply(api: &Api, mut prepared: Prepared, progress: &mut Progress<'_>) -> Result<Summary> {
+pub(super) async fn apply(
+    api: &Api,
+    mut prepared: Prepared,
+    progress: &mut Progress<'_>,
+) -> Result<Summary> {
     prepared.read_secrets(|name| std::env::var(name).ok());
     upload(api, &prepared, progress).await?;
-    let request = api.stream(Method::POST, "/aenv/v1/apply", &[]).json(&prepared.request);
+    let request = api
+        .stream(Method::POST, "/aenv/v1/apply", &[])
+        .json(&prepared.request);
     let silent = || format!("the server said nothing for {} s", SILENCE.as_secs());
-    let response = tokio::time::timeout(SILENCE, api.send(request)).await.with_context(silent)??;
-    let mut lines = StreamReader::new(response.bytes_stream().map_err(std::io::Error::other)).lines();
-    while let Ok(Some(line)) = tokio::time::timeout(SILENCE, lines.next_line()).await.with_context(silent)? {
-        match serde_json::from_str(&line).context("the server sent something that is not an event")? {
+    let response = tokio::time::timeout(SILENCE, api.send(request))
+        .await
+        .with_context(silent)??;
+    let mut lines =
+        StreamReader::new(response.bytes_stream().map_err(std::io::Error::other)).lines();
+    while let Ok(Some(line)) = tokio::time::timeout(SILENCE, lines.next_line())
+        .await
+        .with_context(silent)?
+    {
+        match serde_json::from_str(&line)
+            .context("the server sent something that is not an event")?
+        {
             Event::Done { summary } => return Ok(summary),
             event => progress.show(event),
         }
     }
-    bail!("lost the connection to the server at {}. Finished steps are kept: apply again to carry on", api.url())
+    bail!(
+        "lost the connection to the server at {}. Finished steps are kept: apply again to carry on",
+        api.url()
+    )
 }
 
 async fn upload(api: &Api, prepared: &Prepared, progress: &Progress<'_>) -> Result<()> {
@@ -111,30 +138,67 @@ async fn upload(api: &Api, prepared: &Prepared, progress: &Progress<'_>) -> Resu
         return Ok(());
     }
     let missing: Blobs = api.post("/aenv/v1/blobs/missing", &[], &wanted).await?;
-    let uploads: Vec<_> =
-        missing.digests.iter().filter_map(|digest| Some((digest, prepared.upload(digest)?))).collect();
-    let bar = progress.uploading(uploads.len(), uploads.iter().map(|(_, upload)| upload.size).sum());
+    let uploads: Vec<_> = missing
+        .digests
+        .iter()
+        .filter_map(|digest| Some((digest, prepared.upload(digest)?)))
+        .collect();
+    let bar = progress.uploading(
+        uploads.len(),
+        uploads.iter().map(|(_, upload)| upload.size).sum(),
+    );
     let mut sends = Vec::new();
     for (digest, upload) in uploads {
         let bar = bar.clone();
-        let project = wanted.project.as_ref().map(|project| [("project", project)]);
+        let project = wanted
+            .project
+            .as_ref()
+            .map(|project| [("project", project)]);
         sends.push(async move {
-            let body = upload.stream().inspect_ok(move |chunk| bar.inc(chunk.len() as u64));
-            let request = api.request(Method::PUT, "/aenv/v1/blobs/{}", &[&digest.to_string()]).query(&project);
-            let sent = api.send(request.body(reqwest::Body::wrap_stream(body))).await;
-            sent.map(drop).with_context(|| format!("cannot upload {}", upload.path().display()))
+            let body = upload
+                .stream()
+                .inspect_ok(move |chunk| bar.inc(chunk.len() as u64));
+            let request = api
+                .request(Method::PUT, "/aenv/v1/blobs/{}", &[&digest.to_string()])
+                .query(&project);
+            let sent = api
+                .send(request.body(reqwest::Body::wrap_stream(body)))
+                .await;
+            sent.map(drop)
+                .with_context(|| format!("cannot upload {}", upload.path().display()))
         });
     }
-    let result = futures::stream::iter(sends).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await;
+    let result = futures::stream::iter(sends)
+        .buffer_unordered(UPLOADS_AT_ONCE)
+        .try_collect()
+        .await;
     bar.finish_and_clear();
     result
 }
 
 pub(super) fn describe(summary: &Summary) -> String {
-    let Summary { created, updated, kept, removed, undeclared, failed, skipped, cancelled } = *summary;
-    let counts =
-        [(failed, "failed"), (skipped, "skipped"), (created, "created"), (updated, "updated"), (removed, "removed")];
-    let mut parts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, what)| format!("{n} {what}")).collect();
+    let Summary {
+        created,
+        updated,
+        kept,
+        removed,
+        undeclared,
+        failed,
+        skipped,
+        cancelled,
+    } = *summary;
+    let counts = [
+        (failed, "failed"),
+        (skipped, "skipped"),
+        (created, "created"),
+        (updated, "updated"),
+        (removed, "removed"),
+    ];
+    let mut parts: Vec<_> = counts
+        .iter()
+        .filter(|(n, _)| *n > 0)
+        .map(|(n, what)| format!("{n} {what}"))
+        .collect();
     let headline = match () {
         _ if cancelled => "Stopped with the server",
         _ if !summary.succeeded() => "Apply failed",
@@ -144,8 +208,9 @@ pub(super) fn describe(summary: &Summary) -> String {
     parts.extend((kept > 0 || parts.is_empty()).then(|| format!("{kept} up to date")));
     let mut text = format!("{headline}: {}.", parts.join(", "));
     if undeclared > 0 {
-        text +=
-            &format!(" {undeclared} no longer declared: `--prune` removes them, and volumes with `--delete-volumes`.");
+        text += &format!(
+            " {undeclared} no longer declared: `--prune` removes them, and volumes with `--delete-volumes`."
+        );
     }
     text
 }

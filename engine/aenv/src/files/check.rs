@@ -25,14 +25,23 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> Result<ExitCode> {
-        let files = if self.files.is_empty() { files_here()? } else { self.files };
+        let files = if self.files.is_empty() {
+            files_here()?
+        } else {
+            self.files
+        };
         let mut found = Vec::new();
         let mut all_pass = true;
         for file in &files {
             let mut loaded = aenv_dsl::load(file, &self.vars.to_map());
-            let refusals = loaded.spec.iter().flat_map(aenv_graph::client::check).take(aenv_dsl::limits::DIAGNOSTICS);
-            let errors: Vec<_> =
-                refusals.map(|it| loaded.error_at(it.place.unwrap_or_default(), it.message, "")).collect();
+            let refusals = loaded
+                .spec
+                .iter()
+                .flat_map(aenv_graph::client::check)
+                .take(aenv_dsl::limits::DIAGNOSTICS);
+            let errors: Vec<_> = refusals
+                .map(|it| loaded.error_at(it.place.unwrap_or_default(), it.message, ""))
+                .collect();
             loaded.spec.take_if(|_| !errors.is_empty());
             loaded.diagnostics.0.extend(errors);
             let typos = loaded.diagnostics.count(Severity::LikelyTypo);
@@ -44,9 +53,17 @@ impl Check {
             output::diagnostics(&loaded.diagnostics);
             match &loaded.spec {
                 None => {
-                    note!("{}: {}", file.display(), output::count(loaded.diagnostics.count(Severity::Error), "error"))
+                    note!(
+                        "{}: {}",
+                        file.display(),
+                        output::count(loaded.diagnostics.count(Severity::Error), "error")
+                    )
                 }
-                Some(_) if typos > 0 => note!("{}: {}", file.display(), output::count(typos, "likely typo")),
+                Some(_) if typos > 0 => note!(
+                    "{}: {}",
+                    file.display(),
+                    output::count(typos, "likely typo")
+                ),
                 Some(spec) => out!("{}: ok, {}", file.display(), summary(spec)),
             }
         }
@@ -70,16 +87,38 @@ fn to_json(diagnostic: &Diagnostic) -> serde_json::Value {
 }
 
 fn summary(spec: &Spec) -> String {
-    let kinds = [Kind::Template, Kind::Snapshot, Kind::Pool, Kind::Fork, Kind::Volume];
-    let counts = kinds.map(|kind| (spec.nodes.iter().filter(|node| node.kind() == kind).count(), kind));
-    let parts: Vec<_> =
-        counts.iter().filter(|(n, _)| *n > 0).map(|(n, kind)| output::count(*n, kind.as_str())).collect();
-    let declared = if parts.is_empty() { "nothing declared".to_owned() } else { parts.join(", ") };
+    let kinds = [
+        Kind::Template,
+        Kind::Snapshot,
+        Kind::Pool,
+        Kind::Fork,
+        Kind::Volume,
+    ];
+    let counts = kinds.map(|kind| {
+        (
+            spec.nodes.iter().filter(|node| node.kind() == kind).count(),
+            kind,
+        )
+    });
+    let parts: Vec<_> = counts
+        .iter()
+        .filter(|(n, _)| *n > 0)
+        .map(|(n, kind)| output::count(*n, kind.as_str()))
+        .collect();
+    let declared = if parts.is_empty() {
+        "nothing declared".to_owned()
+    } else {
+        parts.join(", ")
+    };
     let undeclared = Vec::from_iter(spec.undeclared());
     match undeclared.len() {
         0 => declared,
         1..=5 => format!("{declared}; the server must have {}", undeclared.join(", ")),
-        many => format!("{declared}; the server must have {} and {} more", undeclared[..5].join(", "), many - 5),
+        many => format!(
+            "{declared}; the server must have {} and {} more",
+            undeclared[..5].join(", "),
+            many - 5
+        ),
     }
 }
 
@@ -94,17 +133,25 @@ pub struct Fmt {
 
 impl Fmt {
     pub fn run(self) -> Result<ExitCode> {
-        let files = if self.files.is_empty() { files_here()? } else { self.files.clone() };
+        let files = if self.files.is_empty() {
+            files_here()?
+        } else {
+            self.files.clone()
+        };
         let mut all_pass = true;
         for file in files {
-            all_pass &= self.format(&file).inspect_err(output::report).unwrap_or(false);
+            all_pass &= self
+                .format(&file)
+                .inspect_err(output::report)
+                .unwrap_or(false);
         }
         Ok(output::exit_code(all_pass))
     }
 
     fn format(&self, file: &Path) -> Result<bool> {
         if file == Path::new("-") {
-            let text = std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?;
+            let text =
+                std::io::read_to_string(std::io::stdin()).context("cannot read standard input")?;
             let formatted = aenv_dsl::format_text(&text, Path::new("<stdin>"))?;
             if !self.check {
                 output::write(formatted.as_bytes());
@@ -116,7 +163,8 @@ impl Fmt {
             return Ok(true);
         }
         if !self.check {
-            replace(file, &formatted).with_context(|| format!("cannot write {}", file.display()))?;
+            replace(file, &formatted)
+                .with_context(|| format!("cannot write {}", file.display()))?;
         }
         out!("{}", file.display());
         Ok(!self.check)

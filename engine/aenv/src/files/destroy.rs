@@ -33,25 +33,44 @@ impl Destroy {
         let loaded = aenv_dsl::load(&path, &self.file.vars.to_map());
         if loaded.may_hide_project() && settings.project.is_none() {
             output::diagnostics(&loaded.diagnostics);
-            anyhow::bail!("cannot tell the file's project: fix the file, or name the project with --project");
+            anyhow::bail!(
+                "cannot tell the file's project: fix the file, or name the project with --project"
+            );
         }
         let declared = loaded.project;
         let api = Api::connect(settings).await?;
-        let project = if self.dev { Some(dev::project(&api, declared.as_deref()).await?) } else { declared };
-        let api = project.as_deref().map_or_else(|| api.clone(), |project| api.in_project(Some(project)));
+        let project = if self.dev {
+            Some(dev::project(&api, declared.as_deref()).await?)
+        } else {
+            declared
+        };
+        let api = project
+            .as_deref()
+            .map_or_else(|| api.clone(), |project| api.in_project(Some(project)));
         let file = loaded.file.to_string_lossy().into_owned();
-        let request =
-            wire::Destroy { file, checkout: checkout::of(&loaded.file), project, delete_volumes: self.delete_volumes };
+        let request = wire::Destroy {
+            file,
+            checkout: checkout::of(&loaded.file),
+            project,
+            delete_volumes: self.delete_volumes,
+        };
         let changes: Vec<Change> = api.post("/aenv/v1/destroy", &[], &request).await?;
         if changes.is_empty() && !path.exists() {
-            anyhow::bail!("{} does not exist, and owns nothing on the server", path.display());
+            anyhow::bail!(
+                "{} does not exist, and owns nothing on the server",
+                path.display()
+            );
         }
         if self.json {
             output::json(&changes)?;
         } else {
             plan::print_changes(&changes);
         }
-        match changes.iter().filter(|change| change.action == Action::Remove).count() {
+        match changes
+            .iter()
+            .filter(|change| change.action == Action::Remove)
+            .count()
+        {
             0 => note!("Nothing to destroy."),
             removed => note!("Destroyed {}.", output::count(removed, "node")),
         }

@@ -45,7 +45,10 @@ pub(super) async fn project(api: &Api, declared: Option<&str>) -> Result<String>
         Some(declared) => declared.to_owned(),
         None => api.get::<Status>("/aenv/v1/status", &[]).await?.project,
     };
-    Ok(format!("{}{SUFFIX}", own.strip_suffix(SUFFIX).unwrap_or(&own)))
+    Ok(format!(
+        "{}{SUFFIX}",
+        own.strip_suffix(SUFFIX).unwrap_or(&own)
+    ))
 }
 
 /// An apply and the command after it.
@@ -113,7 +116,9 @@ impl Dev {
         settings: &Settings,
         session: &mut Session,
     ) -> Result<()> {
-        let Some(mut spec) = loaded.spec.clone() else { return Err(loaded.diagnostics.into()) };
+        let Some(mut spec) = loaded.spec.clone() else {
+            return Err(loaded.diagnostics.into());
+        };
         if let Some(name) = &self.run {
             check_declared(name, &spec)?;
         }
@@ -121,12 +126,24 @@ impl Dev {
         let name = project(&api, loaded.project.as_deref()).await?;
         let api = api.in_project(Some(&name));
         let declared = spec.project.take();
-        let (limits, place) = declared.map(|project| (project.limits, project.place)).unwrap_or_default();
-        spec.project = Some(Project { name: name.clone(), limits, place });
+        let (limits, place) = declared
+            .map(|project| (project.limits, project.place))
+            .unwrap_or_default();
+        spec.project = Some(Project {
+            name: name.clone(),
+            limits,
+            place,
+        });
 
         // Nothing is pruned: a file that is half saved must not take the cache with it.
-        let options = Options { adopt: true, keep_going: true, ..Options::default() };
-        let prepared = prepare(spec, options).await.map_err(|error| locate(error, &loaded))?;
+        let options = Options {
+            adopt: true,
+            keep_going: true,
+            ..Options::default()
+        };
+        let prepared = prepare(spec, options)
+            .await
+            .map_err(|error| locate(error, &loaded))?;
         let request = serde_json::to_vec(&prepared.request)?;
         let was_broken = !std::mem::take(&mut session.complaint).is_empty();
         if session.is_current(&request, change).await {
@@ -142,9 +159,16 @@ impl Dev {
         session.remember_pools(&api, &prepared.request.spec);
         output::diagnostics(&loaded.diagnostics);
         let cancel = CancellationToken::new();
-        let run = self.run.clone().map(|source| (source, self.command.clone()));
+        let run = self
+            .run
+            .clone()
+            .map(|source| (source, self.command.clone()));
         let task = tokio::spawn(play_round(api, prepared, loaded, run, cancel.clone()));
-        session.round = Some(Round { request, cancel, task });
+        session.round = Some(Round {
+            request,
+            cancel,
+            task,
+        });
         Ok(())
     }
 }
@@ -158,7 +182,9 @@ impl Session {
         }
         self.complaint = complaint;
         output::report(error);
-        note!("Nothing was applied, and the last good version keeps serving. Waiting for a change.");
+        note!(
+            "Nothing was applied, and the last good version keeps serving. Waiting for a change."
+        );
     }
 
     /// Saving a file again, unchanged, retries a round that failed.
@@ -168,7 +194,9 @@ impl Session {
         }
         match (&self.round, &self.ended) {
             (Some(round), _) => round.request == request,
-            (None, Some((ended, succeeded))) => ended == request && (*succeeded || change != Change::ToFile),
+            (None, Some((ended, succeeded))) => {
+                ended == request && (*succeeded || change != Change::ToFile)
+            }
             (None, None) => false,
         }
     }
@@ -182,56 +210,109 @@ impl Session {
     }
 
     fn remember_pools(&mut self, api: &Api, spec: &Spec) {
-        let earlier = self.emptied_pools.take().filter(|(_, earlier)| earlier.project == spec.project);
+        let earlier = self
+            .emptied_pools
+            .take()
+            .filter(|(_, earlier)| earlier.project == spec.project);
         let earlier = earlier.into_iter().flat_map(|(_, earlier)| earlier.nodes);
-        let mut pools: BTreeMap<String, Node> = earlier.map(|node| (node.name.clone(), node)).collect();
+        let mut pools: BTreeMap<String, Node> =
+            earlier.map(|node| (node.name.clone(), node)).collect();
         for node in &spec.nodes {
             pools.remove(&node.name);
             if let Body::Pool(pool) = &node.body {
-                let body = Body::Pool(Box::new(aenv_dsl::Pool { warm: 0, ..(**pool).clone() }));
-                pools.insert(node.name.clone(), Node { body, ..node.clone() });
+                let body = Body::Pool(Box::new(aenv_dsl::Pool {
+                    warm: 0,
+                    ..(**pool).clone()
+                }));
+                pools.insert(
+                    node.name.clone(),
+                    Node {
+                        body,
+                        ..node.clone()
+                    },
+                );
             }
         }
-        let Spec { version, file, files, project, outputs, .. } = spec;
+        let Spec {
+            version,
+            file,
+            files,
+            project,
+            outputs,
+            ..
+        } = spec;
         let file = file.clone();
         let files = files.clone();
         let project = project.clone();
         let nodes = pools.into_values().collect();
         self.emptied_pools = Some((
             api.clone(),
-            Spec { version: *version, file, files, rows: Vec::new(), project, nodes, outputs: outputs.clone() },
+            Spec {
+                version: *version,
+                file,
+                files,
+                rows: Vec::new(),
+                project,
+                nodes,
+                outputs: outputs.clone(),
+            },
         ));
     }
 
     /// Builds stay, as the next session's cache, but nothing is kept warm for nobody.
     async fn tidy(&mut self) {
         self.stop_round().await;
-        let Some((api, mut spec)) = self.emptied_pools.take() else { return };
+        let Some((api, mut spec)) = self.emptied_pools.take() else {
+            return;
+        };
         let empty = async {
             let status: Status = api.get("/aenv/v1/status", &[]).await?;
-            spec.nodes.retain(|node| status.pools.iter().any(|pool| pool.name == node.name));
+            spec.nodes
+                .retain(|node| status.pools.iter().any(|pool| pool.name == node.name));
             if !spec.nodes.is_empty() {
-                let prepared = prepare(spec, Options { keep_going: true, ..Options::default() }).await?;
+                let prepared = prepare(
+                    spec,
+                    Options {
+                        keep_going: true,
+                        ..Options::default()
+                    },
+                )
+                .await?;
                 apply(&api, prepared, &mut Progress::new(None, true)).await?;
             }
             anyhow::Ok(())
         };
         match empty.await {
-            Ok(()) => note!("Stopped. The builds are kept for next time: `aenv destroy --dev` removes them."),
-            Err(error) => output::report(&error.context("cannot empty the pools: `aenv destroy --dev` removes them")),
+            Ok(()) => note!(
+                "Stopped. The builds are kept for next time: `aenv destroy --dev` removes them."
+            ),
+            Err(error) => output::report(
+                &error.context("cannot empty the pools: `aenv destroy --dev` removes them"),
+            ),
         }
     }
 }
 
 /// Nothing is pruned, so a name that the file has dropped would go on serving its last build.
 fn check_declared(name: &str, spec: &Spec) -> Result<()> {
-    let declared = spec.nodes.iter().filter(|node| node.kind() != Kind::Volume).map(|node| node.name.as_str());
+    let declared = spec
+        .nodes
+        .iter()
+        .filter(|node| node.kind() != Kind::Volume)
+        .map(|node| node.name.as_str());
     let plain_name = name.strip_suffix(":default").unwrap_or(name);
-    if declared.clone().chain(BUILT_IN_TEMPLATES).any(|known| known == plain_name) {
+    if declared
+        .clone()
+        .chain(BUILT_IN_TEMPLATES)
+        .any(|known| known == plain_name)
+    {
         return Ok(());
     }
     let hint = aenv_dsl::suggest(name, declared).map(|close| format!("; did you mean {close:?}?"));
-    bail!("--run {name}: the file declares no such name{}", hint.unwrap_or_default())
+    bail!(
+        "--run {name}: the file declares no such name{}",
+        hint.unwrap_or_default()
+    )
 }
 
 async fn play_round(
@@ -242,7 +323,13 @@ async fn play_round(
     cancel: CancellationToken,
 ) -> bool {
     let play = async {
-        let applied = cancel.run_until_cancelled(apply(&api, prepared, &mut Progress::new(Some(&loaded), false))).await;
+        let applied = cancel
+            .run_until_cancelled(apply(
+                &api,
+                prepared,
+                &mut Progress::new(Some(&loaded), false),
+            ))
+            .await;
         let Some(summary) = applied.transpose()? else {
             note!("Cancelled the apply.");
             return Ok(false);
@@ -253,7 +340,10 @@ async fn play_round(
             None => Ok(summary.succeeded()),
         }
     };
-    let succeeded = play.await.map_err(|error| output::report(&locate(error, &loaded))).unwrap_or(false);
+    let succeeded = play
+        .await
+        .map_err(|error| output::report(&locate(error, &loaded)))
+        .unwrap_or(false);
     if !cancel.is_cancelled() {
         note!("Waiting for a change.");
     }
@@ -261,12 +351,29 @@ async fn play_round(
 }
 
 /// The sandbox is deleted however the command ends.
-async fn run_once(api: &Api, source: String, command: Vec<String>, cancel: &CancellationToken) -> Result<bool> {
-    let (id, sandbox) = sandboxes::start_one(api, native::Fork { source, ..Default::default() }).await?;
-    let run = async { sandboxes::relay_output(&mut sandbox.start(&aenv_guest::Command::argv(command)).await?).await };
+async fn run_once(
+    api: &Api,
+    source: String,
+    command: Vec<String>,
+    cancel: &CancellationToken,
+) -> Result<bool> {
+    let (id, sandbox) = sandboxes::start_one(
+        api,
+        native::Fork {
+            source,
+            ..Default::default()
+        },
+    )
+    .await?;
+    let run = async {
+        sandboxes::relay_output(&mut sandbox.start(&aenv_guest::Command::argv(command)).await?)
+            .await
+    };
     let exit = cancel.run_until_cancelled(run).await;
     sandboxes::delete(api, &id).await?;
-    let Some(exit) = exit.transpose()? else { return Ok(false) };
+    let Some(exit) = exit.transpose()? else {
+        return Ok(false);
+    };
     note!("The command ended with {exit}.");
     Ok(exit.success())
 }

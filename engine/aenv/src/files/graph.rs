@@ -73,8 +73,11 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
         parent: None,
         mounted: Vec::new(),
     };
-    let mut vertices: Vec<_> =
-        spec.nodes.iter().map(|it| vertex(Some(it.kind()), it.name.as_str(), detail(it))).collect();
+    let mut vertices: Vec<_> = spec
+        .nodes
+        .iter()
+        .map(|it| vertex(Some(it.kind()), it.name.as_str(), detail(it)))
+        .collect();
     let mut index: HashMap<_, _> = spec
         .nodes
         .iter()
@@ -83,7 +86,11 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
         .collect();
     for (at, node) in spec.nodes.iter().enumerate() {
         let from = node.parent().map(|parent| parent.name.as_str());
-        let volumes: Vec<&str> = node.mounts().iter().map(|mount| mount.volume.name.as_str()).collect();
+        let volumes: Vec<&str> = node
+            .mounts()
+            .iter()
+            .map(|mount| mount.volume.name.as_str())
+            .collect();
         let mut find = |is_volume, name| {
             *index.entry((is_volume, name)).or_insert_with(|| {
                 vertices.push(vertex(None, name, "on the server".to_owned()));
@@ -102,7 +109,13 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
 }
 
 fn detail(node: &Node) -> String {
-    let direction = |pick| if pick == Pick::Highest { "highest" } else { "lowest" };
+    let direction = |pick| {
+        if pick == Pick::Highest {
+            "highest"
+        } else {
+            "lowest"
+        }
+    };
     let mut parts = Vec::new();
     match &node.body {
         Body::Template(template) => parts.extend(match &template.source {
@@ -112,13 +125,20 @@ fn detail(node: &Node) -> String {
             Source::Template(_) => None,
             _ => Some("local image".to_owned()),
         }),
-        Body::Snapshot(snapshot) => parts.extend(snapshot.pick.map(|pick| format!("the {}", direction(pick)))),
+        Body::Snapshot(snapshot) => {
+            parts.extend(snapshot.pick.map(|pick| format!("the {}", direction(pick))))
+        }
         Body::Pool(pool) => {
             parts.push(format!("{} warm", pool.warm));
             parts.extend(pool.max.map(|max| format!("at most {max}")));
         }
         Body::Fork(fork) => parts.push(match fork.pick {
-            Some(pick) => format!("{} of each of the {} {}", fork.count, fork.keep, direction(pick)),
+            Some(pick) => format!(
+                "{} of each of the {} {}",
+                fork.count,
+                fork.keep,
+                direction(pick)
+            ),
             None => format!("count {}", fork.count),
         }),
         Body::Volume => {}
@@ -130,11 +150,18 @@ fn detail(node: &Node) -> String {
 
 impl Vertex<'_> {
     fn title(&self) -> String {
-        self.kind.map_or_else(|| self.name.to_owned(), |kind| format!("{kind} {}", self.name))
+        self.kind.map_or_else(
+            || self.name.to_owned(),
+            |kind| format!("{kind} {}", self.name),
+        )
     }
 
     fn label(&self, line_break: &str) -> String {
-        if self.detail.is_empty() { self.title() } else { format!("{}{line_break}{}", self.title(), self.detail) }
+        if self.detail.is_empty() {
+            self.title()
+        } else {
+            format!("{}{line_break}{}", self.title(), self.detail)
+        }
     }
 }
 
@@ -150,22 +177,38 @@ fn text(vertices: &[Vertex]) -> String {
     let mut out = String::new();
     while let Some((at, mut indent, branch)) = stack.pop() {
         let vertex = &vertices[at];
-        let mounts = vertex.volumes.iter().map(|volume| format!("mounts {volume}"));
-        let notes: Vec<String> =
-            [vertex.detail.clone()].into_iter().chain(mounts).filter(|it| !it.is_empty()).collect();
-        let notes = if notes.is_empty() { String::new() } else { format!("  ({})", notes.join(", ")) };
+        let mounts = vertex
+            .volumes
+            .iter()
+            .map(|volume| format!("mounts {volume}"));
+        let notes: Vec<String> = [vertex.detail.clone()]
+            .into_iter()
+            .chain(mounts)
+            .filter(|it| !it.is_empty())
+            .collect();
+        let notes = if notes.is_empty() {
+            String::new()
+        } else {
+            format!("  ({})", notes.join(", "))
+        };
         out += &format!("{indent}{branch}{}{notes}\n", vertex.title());
         if !branch.is_empty() && indent.chars().count() < 3 * DEEPEST_INDENT {
             indent += if branch == "└─ " { "   " } else { "│  " };
         }
         let branches = std::iter::once("└─ ").chain(std::iter::repeat("├─ "));
-        stack.extend(children[at].iter().zip(branches).map(|(child, branch)| (*child, indent.clone(), branch)));
+        stack.extend(
+            children[at]
+                .iter()
+                .zip(branches)
+                .map(|(child, branch)| (*child, indent.clone(), branch)),
+        );
     }
     out
 }
 
 fn dot(vertices: &[Vertex]) -> String {
-    let is_mounted: std::collections::HashSet<_> = vertices.iter().flat_map(|vertex| &vertex.mounted).collect();
+    let is_mounted: std::collections::HashSet<_> =
+        vertices.iter().flat_map(|vertex| &vertex.mounted).collect();
     let id = |at: usize| match vertices[at].kind == Some(Kind::Volume) || is_mounted.contains(&at) {
         true => format!("\"volume {}\"", vertices[at].name),
         false => format!("\"{}\"", vertices[at].name),
@@ -179,9 +222,22 @@ fn dot(vertices: &[Vertex]) -> String {
             Some(Kind::Volume) => "cylinder",
             None => "plaintext",
         };
-        out += &format!("    {} [label=\"{}\", shape={shape}];\n", id(at), vertex.label("\\n"));
-        out.extend(vertex.parent.map(|parent| format!("    {} -> {};\n", id(parent), id(at))));
-        out.extend(vertex.mounted.iter().map(|volume| format!("    {} -> {} [style=dashed];\n", id(*volume), id(at))));
+        out += &format!(
+            "    {} [label=\"{}\", shape={shape}];\n",
+            id(at),
+            vertex.label("\\n")
+        );
+        out.extend(
+            vertex
+                .parent
+                .map(|parent| format!("    {} -> {};\n", id(parent), id(at))),
+        );
+        out.extend(
+            vertex
+                .mounted
+                .iter()
+                .map(|volume| format!("    {} -> {} [style=dashed];\n", id(*volume), id(at))),
+        );
     }
     out + "}\n"
 }
@@ -200,8 +256,17 @@ fn mermaid(vertices: &[Vertex]) -> String {
         out += &format!("    n{at}{open}\"{}\"{close}\n", vertex.label("<br>"));
     }
     for (at, vertex) in vertices.iter().enumerate() {
-        out.extend(vertex.parent.map(|parent| format!("    n{parent} --> n{at}\n")));
-        out.extend(vertex.mounted.iter().map(|volume| format!("    n{volume} -.-> n{at}\n")));
+        out.extend(
+            vertex
+                .parent
+                .map(|parent| format!("    n{parent} --> n{at}\n")),
+        );
+        out.extend(
+            vertex
+                .mounted
+                .iter()
+                .map(|volume| format!("    n{volume} -.-> n{at}\n")),
+        );
     }
     out
 }

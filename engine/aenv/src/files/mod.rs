@@ -66,7 +66,9 @@ impl FileArgs {
     /// Prints any warnings.
     fn load(&self) -> Result<(Spec, Loaded)> {
         let loaded = aenv_dsl::load(&self.path()?, &self.vars.to_map());
-        let Some(spec) = loaded.spec.clone() else { return Err(loaded.diagnostics.into()) };
+        let Some(spec) = loaded.spec.clone() else {
+            return Err(loaded.diagnostics.into());
+        };
         output::diagnostics(&loaded.diagnostics);
         Ok((spec, loaded))
     }
@@ -75,8 +77,13 @@ impl FileArgs {
 /// At least one.
 fn files_here() -> Result<Vec<PathBuf>> {
     let entries = std::fs::read_dir(".").context("cannot list the working directory")?;
-    let names = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok());
-    let mut files: Vec<PathBuf> = names.filter(|name| name.ends_with(".aenv.kdl")).map(PathBuf::from).collect();
+    let names = entries
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    let mut files: Vec<PathBuf> = names
+        .filter(|name| name.ends_with(".aenv.kdl"))
+        .map(PathBuf::from)
+        .collect();
     if files.is_empty() {
         bail!("there is no .aenv.kdl file here: name one");
     }
@@ -87,12 +94,19 @@ fn files_here() -> Result<Vec<PathBuf>> {
 /// The file's own project wins over `--project`.
 async fn connect(settings: &Settings, spec: &Spec) -> Result<Api> {
     let api = Api::connect_hiding(settings, &Vec::from_iter(spec.secrets())).await?;
-    Ok(spec.project.as_ref().map_or_else(|| api.clone(), |project| api.in_project(Some(&project.name))))
+    Ok(spec.project.as_ref().map_or_else(
+        || api.clone(),
+        |project| api.in_project(Some(&project.name)),
+    ))
 }
 
 pub async fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
     let prepare = move || {
-        let checkout = if options.unowned { None } else { checkout::of(&spec.file) };
+        let checkout = if options.unowned {
+            None
+        } else {
+            checkout::of(&spec.file)
+        };
         let mut prepared = aenv_graph::client::prepare(spec, options)?;
         prepared.request.checkout = checkout;
         Ok(prepared)
@@ -102,9 +116,13 @@ pub async fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
 
 /// Turns an error that has a place into one that shows the text there.
 fn locate(error: anyhow::Error, loaded: &Loaded) -> anyhow::Error {
-    let refused = error.downcast_ref::<Refusal>().and_then(|refusal| refusal.place);
+    let refused = error
+        .downcast_ref::<Refusal>()
+        .and_then(|refusal| refusal.place);
     match refused.or_else(|| error.downcast_ref::<aenv_model::Error>()?.place) {
-        Some(place) => Diagnostics::from(loaded.error_at(place, output::plain(&error.to_string()), "")).into(),
+        Some(place) => {
+            Diagnostics::from(loaded.error_at(place, output::plain(&error.to_string()), "")).into()
+        }
         None => error,
     }
 }

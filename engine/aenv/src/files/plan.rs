@@ -36,8 +36,23 @@ pub struct Choices {
 
 impl Choices {
     pub fn into_options(self) -> Options {
-        let Self { targets, rerun, refresh, adopt, prune, delete_volumes } = self;
-        Options { targets, rerun, refresh, adopt, prune, delete_volumes, ..Options::default() }
+        let Self {
+            targets,
+            rerun,
+            refresh,
+            adopt,
+            prune,
+            delete_volumes,
+        } = self;
+        Options {
+            targets,
+            rerun,
+            refresh,
+            adopt,
+            prune,
+            delete_volumes,
+            ..Options::default()
+        }
     }
 }
 
@@ -57,24 +72,43 @@ impl Plan {
         let (spec, loaded) = self.file.load()?;
         let api = connect(settings, &spec).await?;
         let options = self.choices.into_options();
-        let plan = async { api.post("/aenv/v1/plan", &[], &prepare(spec, options.clone()).await?.request).await };
+        let plan = async {
+            api.post(
+                "/aenv/v1/plan",
+                &[],
+                &prepare(spec, options.clone()).await?.request,
+            )
+            .await
+        };
         let changes: Vec<Change> = plan.await.map_err(|error| locate(error, &loaded))?;
         if self.json {
             output::json(&changes)?;
             return Ok(ExitCode::SUCCESS);
         }
         print_changes(&changes);
-        let count = |action| changes.iter().filter(|change| change.action == action).count();
-        let [create, update, keep, remove] = [Action::Create, Action::Update, Action::Keep, Action::Remove].map(count);
+        let count = |action| {
+            changes
+                .iter()
+                .filter(|change| change.action == action)
+                .count()
+        };
+        let [create, update, keep, remove] =
+            [Action::Create, Action::Update, Action::Keep, Action::Remove].map(count);
         if create + update + remove == 0 {
             out!("No changes: {keep} up to date.");
         } else {
-            out!("Plan: {create} to create, {update} to update, {remove} to remove, {keep} to keep.");
+            out!(
+                "Plan: {create} to create, {update} to update, {remove} to remove, {keep} to keep."
+            );
         }
         if remove > 0 && !options.prune {
             out!("Only `apply --prune` removes anything.");
         }
-        if !options.delete_volumes && changes.iter().any(|it| it.action == Action::Remove && it.kind == Kind::Volume) {
+        if !options.delete_volumes
+            && changes
+                .iter()
+                .any(|it| it.action == Action::Remove && it.kind == Kind::Volume)
+        {
             out!("A volume also needs `--delete-volumes`.");
         }
         Ok(ExitCode::SUCCESS)
@@ -83,9 +117,20 @@ impl Plan {
 
 pub fn print_changes(changes: &[Change]) {
     let has_colour = output::has_colour(&std::io::stdout());
-    let width = changes.iter().map(|change| change.name.len()).max().unwrap_or(0).min(40);
+    let width = changes
+        .iter()
+        .map(|change| change.name.len())
+        .max()
+        .unwrap_or(0)
+        .min(40);
     let mut text = String::new();
-    for Change { kind, name, action, reason } in changes {
+    for Change {
+        kind,
+        name,
+        action,
+        reason,
+    } in changes
+    {
         let (sign, colour) = match action {
             Action::Create => ('+', Colour::Green),
             Action::Update => ('~', Colour::Yellow),
@@ -93,7 +138,11 @@ pub fn print_changes(changes: &[Change]) {
             Action::Keep => ('=', Colour::Dim),
         };
         let action = colour.paint(&format!("{sign} {action:6}"), has_colour);
-        text += &format!("{action}  {kind:8}  {:width$}  {}\n", output::plain(name), output::plain(reason));
+        text += &format!(
+            "{action}  {kind:8}  {:width$}  {}\n",
+            output::plain(name),
+            output::plain(reason)
+        );
     }
     output::write(text.as_bytes());
 }

@@ -62,10 +62,17 @@ impl<'a> Progress<'a> {
             return ProgressBar::hidden();
         }
         let Some(live) = &self.live else {
-            self.say(format!("Uploading {} ({})", output::count(inputs, "input"), HumanBytes(bytes)));
+            self.say(format!(
+                "Uploading {} ({})",
+                output::count(inputs, "input"),
+                HumanBytes(bytes)
+            ));
             return ProgressBar::hidden();
         };
-        live.add(ProgressBar::new(bytes).with_style(style("Uploading {bar:30} {bytes} of {total_bytes}")))
+        live.add(
+            ProgressBar::new(bytes)
+                .with_style(style("Uploading {bar:30} {bytes} of {total_bytes}")),
+        )
     }
 
     pub fn show(&mut self, event: Event) {
@@ -74,19 +81,41 @@ impl<'a> Progress<'a> {
             Event::Declared { count } if count > 0 => self.declared(count),
             Event::Started { kind, name } => self.started(kind, name),
             Event::Step { name, text, cached } => {
-                self.step(&name, format!("{}{}", plain(&text), if cached { " (cached)" } else { "" }));
+                self.step(
+                    &name,
+                    format!("{}{}", plain(&text), if cached { " (cached)" } else { "" }),
+                );
             }
             Event::Output { name, line } => match self.bars.get(&name) {
                 Some(_) if line.trim().is_empty() => {}
                 Some((bar, step)) => {
-                    bar.set_message(format!("{step}  {}", Colour::Dim.paint(&plain(&line), self.has_colour)));
+                    bar.set_message(format!(
+                        "{step}  {}",
+                        Colour::Dim.paint(&plain(&line), self.has_colour)
+                    ));
                 }
                 None => self.say(format!("[{name}] | {}", plain(&line))),
             },
-            Event::Child { name, result, finished, total } => {
-                self.step(&name, format!("{finished} of {total} children done; {}", describe_child(&result)));
+            Event::Child {
+                name,
+                result,
+                finished,
+                total,
+            } => {
+                self.step(
+                    &name,
+                    format!(
+                        "{finished} of {total} children done; {}",
+                        describe_child(&result)
+                    ),
+                );
             }
-            Event::Finished { kind, name, action, millis } => {
+            Event::Finished {
+                kind,
+                name,
+                action,
+                millis,
+            } => {
                 let done = match action {
                     Action::Create => "created",
                     Action::Update => "updated",
@@ -95,9 +124,16 @@ impl<'a> Progress<'a> {
                 };
                 self.ended(kind, &name, "ok");
                 let done = Colour::Green.paint(done, self.has_colour);
-                self.say(format!("[{name}] {kind} {done} in {}", output::duration(millis)));
+                self.say(format!(
+                    "[{name}] {kind} {done} in {}",
+                    output::duration(millis)
+                ));
             }
-            Event::Failed { kind, name, failure } => self.failed(kind, &name, failure),
+            Event::Failed {
+                kind,
+                name,
+                failure,
+            } => self.failed(kind, &name, failure),
             Event::Skipped { kind, name, reason } => {
                 self.ended(kind, &name, "skipped");
                 let skipped = Colour::Yellow.paint("skipped", self.has_colour);
@@ -108,28 +144,58 @@ impl<'a> Progress<'a> {
     }
 
     fn expect(&mut self, change: Change) {
-        self.positions.insert((change.kind == Kind::Volume, change.name.clone()), self.outcomes.len());
-        let status = if change.action == Action::Keep { "ok" } else { "pending" };
-        self.outcomes.push(Outcome { change, status, error: None, exit_code: None });
+        self.positions.insert(
+            (change.kind == Kind::Volume, change.name.clone()),
+            self.outcomes.len(),
+        );
+        let status = if change.action == Action::Keep {
+            "ok"
+        } else {
+            "pending"
+        };
+        self.outcomes.push(Outcome {
+            change,
+            status,
+            error: None,
+            exit_code: None,
+        });
     }
 
     fn outcome(&mut self, kind: Kind, name: &str) -> Option<&mut Outcome> {
-        self.outcomes.get_mut(*self.positions.get(&(kind == Kind::Volume, name.to_owned()))?)
+        self.outcomes.get_mut(
+            *self
+                .positions
+                .get(&(kind == Kind::Volume, name.to_owned()))?,
+        )
     }
 
     fn declared(&mut self, count: usize) {
-        let nodes = self.loaded.and_then(|loaded| loaded.spec.as_ref()).map_or(&[][..], |spec| &spec.nodes);
+        let nodes = self
+            .loaded
+            .and_then(|loaded| loaded.spec.as_ref())
+            .map_or(&[][..], |spec| &spec.nodes);
         for node in nodes.iter().filter(|node| node.is_lazy()) {
-            self.outcome(node.kind(), &node.name).into_iter().for_each(|outcome| outcome.status = "ok");
+            self.outcome(node.kind(), &node.name)
+                .into_iter()
+                .for_each(|outcome| outcome.status = "ok");
         }
-        self.say(format!("Declared {}, to be built on first use", output::count(count, "lazy node")));
+        self.say(format!(
+            "Declared {}, to be built on first use",
+            output::count(count, "lazy node")
+        ));
     }
 
     fn started(&mut self, kind: Kind, name: String) {
-        let reason = self.outcome(kind, &name).map(|outcome| plain(&outcome.change.reason).into_owned());
+        let reason = self
+            .outcome(kind, &name)
+            .map(|outcome| plain(&outcome.change.reason).into_owned());
         let reason = reason.unwrap_or_default();
-        let Some(live) = &self.live else { return self.say(format!("[{name}] {kind}: {reason}")) };
-        let bar = ProgressBar::new_spinner().with_style(style("{spinner} {prefix:.bold} {elapsed:>3.dim} {wide_msg}"));
+        let Some(live) = &self.live else {
+            return self.say(format!("[{name}] {kind}: {reason}"));
+        };
+        let bar = ProgressBar::new_spinner().with_style(style(
+            "{spinner} {prefix:.bold} {elapsed:>3.dim} {wide_msg}",
+        ));
         let bar = live.add(bar.with_prefix(name.clone()).with_message(reason.clone()));
         bar.enable_steady_tick(Duration::from_millis(120));
         self.bars.insert(name, (bar, reason));
@@ -159,7 +225,10 @@ impl<'a> Progress<'a> {
     fn failed(&mut self, kind: Kind, name: &str, failure: aenv_model::Error) {
         let lines: Vec<_> = failure.message.lines().map(plain).collect();
         let message = format!("the {kind} {name} failed: {}", lines.join("\n"));
-        let label = failure.exit_code.map(|code| format!("exit code {code}")).unwrap_or_default();
+        let label = failure
+            .exit_code
+            .map(|code| format!("exit code {code}"))
+            .unwrap_or_default();
         let diagnostic = match (self.loaded, failure.place) {
             (Some(loaded), Some(place)) => loaded.error_at(place, message, &label),
             _ => Diagnostic::error(message),
@@ -167,7 +236,12 @@ impl<'a> Progress<'a> {
         let mut text = diagnostic.render(self.has_colour);
         if !failure.output.trim().is_empty() {
             text += "  The end of its output:\n";
-            text.extend(failure.output.lines().map(|line| format!("  | {}\n", plain(line))));
+            text.extend(
+                failure
+                    .output
+                    .lines()
+                    .map(|line| format!("  | {}\n", plain(line))),
+            );
         }
         if let Some(outcome) = self.ended(kind, name, "failed") {
             outcome.error = Some(failure.message);
@@ -193,7 +267,9 @@ impl<'a> Progress<'a> {
 /// An interrupted apply leaves no spinner on the screen.
 impl Drop for Progress<'_> {
     fn drop(&mut self) {
-        self.bars.values().for_each(|(bar, _)| bar.finish_and_clear());
+        self.bars
+            .values()
+            .for_each(|(bar, _)| bar.finish_and_clear());
     }
 }
 

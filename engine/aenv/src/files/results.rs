@@ -38,10 +38,15 @@ impl Results {
         let api = Api::connect(settings).await?;
         let children: Vec<ChildResult> = api.get("/aenv/v1/results/{}", &[&self.name]).await?;
         if let Some(folder) = self.out {
-            let response = api.send(api.request(Method::GET, "/aenv/v1/results/{}/files", &[&self.name])).await?;
-            let tar = SyncIoBridge::new(StreamReader::new(response.bytes_stream().map_err(std::io::Error::other)));
+            let response = api
+                .send(api.request(Method::GET, "/aenv/v1/results/{}/files", &[&self.name]))
+                .await?;
+            let tar = SyncIoBridge::new(StreamReader::new(
+                response.bytes_stream().map_err(std::io::Error::other),
+            ));
             let target = folder.clone();
-            let unpacked = tokio::task::spawn_blocking(move || tar::Archive::new(tar).unpack(target)).await?;
+            let unpacked =
+                tokio::task::spawn_blocking(move || tar::Archive::new(tar).unpack(target)).await?;
             unpacked.with_context(|| format!("cannot put the files in {}", folder.display()))?;
             note!("The collected files are in {}.", folder.display());
         }
@@ -54,9 +59,19 @@ impl Results {
                 let index = child.index.to_string();
                 let status = child.status.to_string();
                 let time = output::duration(child.millis);
-                [index, status, or_empty(child.score), or_empty(child.parent), time, or_empty(child.error.as_ref())]
+                [
+                    index,
+                    status,
+                    or_empty(child.score),
+                    or_empty(child.parent),
+                    time,
+                    or_empty(child.error.as_ref()),
+                ]
             };
-            output::table(["INDEX", "STATUS", "SCORE", "PARENT", "TIME", "ERROR"], children.iter().map(row));
+            output::table(
+                ["INDEX", "STATUS", "SCORE", "PARENT", "TIME", "ERROR"],
+                children.iter().map(row),
+            );
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -34,7 +34,11 @@ pub struct Changes {
 impl Changes {
     pub fn new() -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
-        Self { sender, receiver, watcher: None }
+        Self {
+            sender,
+            receiver,
+            watcher: None,
+        }
     }
 
     /// Replaces what is watched, with no gap between the old and the new.
@@ -44,11 +48,26 @@ impl Changes {
         let targets: Vec<PathBuf> = links.filter_map(|link| link.canonicalize().ok()).collect();
         watched.files.extend(targets);
 
-        let within_tree = |path: &Path| path.ancestors().any(|ancestor| watched.trees.contains(ancestor));
-        let trees = watched.trees.iter().filter(|tree| !tree.parent().is_some_and(within_tree));
-        let everything = watched.files.iter().chain(&watched.trees).chain(&watched.listings);
+        let within_tree = |path: &Path| {
+            path.ancestors()
+                .any(|ancestor| watched.trees.contains(ancestor))
+        };
+        let trees = watched
+            .trees
+            .iter()
+            .filter(|tree| !tree.parent().is_some_and(within_tree));
+        let everything = watched
+            .files
+            .iter()
+            .chain(&watched.trees)
+            .chain(&watched.listings);
         // The two nearest folders that exist, so that a folder that is itself replaced is noticed.
-        let parents = everything.flat_map(|path| path.ancestors().skip(1).filter(|folder| folder.is_dir()).take(2));
+        let parents = everything.flat_map(|path| {
+            path.ancestors()
+                .skip(1)
+                .filter(|folder| folder.is_dir())
+                .take(2)
+        });
         let folders = parents.chain(watched.listings.iter().map(PathBuf::as_path));
         let folders: BTreeSet<&Path> = folders.filter(|folder| !within_tree(folder)).collect();
 
@@ -58,7 +77,11 @@ impl Changes {
             // After an error or an overflow, anything may have changed.
             let change = match event {
                 Ok(event) if event.kind.is_access() => None,
-                Ok(event) if !event.need_rescan() => event.paths.iter().filter_map(|it| classify(&filter, it)).max(),
+                Ok(event) if !event.need_rescan() => event
+                    .paths
+                    .iter()
+                    .filter_map(|it| classify(&filter, it))
+                    .max(),
                 _ => Some(Change::InFolder),
             };
             if let Some(change) = change {
@@ -66,10 +89,21 @@ impl Changes {
             }
         })?;
         let recursive = trees.map(|tree| (tree.as_path(), RecursiveMode::Recursive));
-        for (path, mode) in recursive.chain(folders.into_iter().map(|folder| (folder, RecursiveMode::NonRecursive))) {
+        for (path, mode) in recursive.chain(
+            folders
+                .into_iter()
+                .map(|folder| (folder, RecursiveMode::NonRecursive)),
+        ) {
             // Any other failure means that it is gone or unreadable, which the load reports.
-            if let Err(notify::Error { kind: notify::ErrorKind::MaxFilesWatch, .. }) = watcher.watch(path, mode) {
-                return Err(anyhow!("cannot watch {}: raise the sysctl fs.inotify.max_user_watches", path.display()));
+            if let Err(notify::Error {
+                kind: notify::ErrorKind::MaxFilesWatch,
+                ..
+            }) = watcher.watch(path, mode)
+            {
+                return Err(anyhow!(
+                    "cannot watch {}: raise the sysctl fs.inotify.max_user_watches",
+                    path.display()
+                ));
             }
         }
         self.watcher = Some(watcher);
@@ -80,7 +114,8 @@ impl Changes {
         let mut change = self.receiver.recv().await.unwrap_or(Change::InFolder);
         let deadline = Instant::now() + LONGEST_BURST;
         while Instant::now() < deadline
-            && let Ok(Ok(Some(another))) = timeout_at(deadline, timeout(QUIET, self.receiver.recv())).await
+            && let Ok(Ok(Some(another))) =
+                timeout_at(deadline, timeout(QUIET, self.receiver.recv())).await
         {
             change = change.max(another);
         }
@@ -92,10 +127,19 @@ fn classify(watched: &Watched, path: &Path) -> Option<Change> {
     if watched.files.contains(path) {
         return Some(Change::ToFile);
     }
-    let holds_one =
-        |set: &BTreeSet<PathBuf>| set.range(path.to_owned()..).next().is_some_and(|it| it.starts_with(path));
-    let matters = path.ancestors().any(|ancestor| watched.trees.contains(ancestor))
-        || path.parent().is_some_and(|parent| watched.listings.contains(parent))
-        || [&watched.files, &watched.trees, &watched.listings].into_iter().any(holds_one);
+    let holds_one = |set: &BTreeSet<PathBuf>| {
+        set.range(path.to_owned()..)
+            .next()
+            .is_some_and(|it| it.starts_with(path))
+    };
+    let matters = path
+        .ancestors()
+        .any(|ancestor| watched.trees.contains(ancestor))
+        || path
+            .parent()
+            .is_some_and(|parent| watched.listings.contains(parent))
+        || [&watched.files, &watched.trees, &watched.listings]
+            .into_iter()
+            .any(holds_one);
     matters.then_some(Change::InFolder)
 }

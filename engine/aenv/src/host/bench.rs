@@ -34,7 +34,10 @@ impl Bench {
         require_root("bench")?;
         // In the home, so that it measures the disk that sandboxes would use.
         std::fs::create_dir_all(&settings.home).context("cannot make the home")?;
-        let home = tempfile::Builder::new().prefix("bench-").tempdir_in(&settings.home)?.keep();
+        let home = tempfile::Builder::new()
+            .prefix("bench-")
+            .tempdir_in(&settings.home)?
+            .keep();
         let settings = settings.for_private_server(home.clone());
         let mut interrupts = Interrupts::new()?;
         let outcome = tokio::select! {
@@ -43,7 +46,8 @@ impl Bench {
         };
         delete_leftovers(&settings).await;
         Shutdown::default().run(&settings).await?;
-        std::fs::remove_dir_all(&home).with_context(|| format!("cannot remove {}", home.display()))?;
+        std::fs::remove_dir_all(&home)
+            .with_context(|| format!("cannot remove {}", home.display()))?;
         match outcome {
             Ok(rows) if self.json => output::json(&rows?)?,
             Ok(rows) => output::table(Row::HEADER, rows?.iter().map(Row::cells)),
@@ -69,7 +73,9 @@ impl Bench {
 
 /// Otherwise a shutdown would pause them.
 async fn delete_leftovers(settings: &Settings) {
-    if let Some(api) = local::find(&settings.home).and_then(|server| Api::at(&server.url, settings).ok()) {
+    if let Some(api) =
+        local::find(&settings.home).and_then(|server| Api::at(&server.url, settings).ok())
+    {
         let _ = PrivateServer(api).delete_all().await;
     }
 }
@@ -83,15 +89,23 @@ impl Server for PrivateServer {
     }
 
     async fn post(&self, route: &str, values: &[&str], body: Value) -> Result<Bytes> {
-        self.0.bytes(self.0.request(Method::POST, route, values).json(&body)).await
+        self.0
+            .bytes(self.0.request(Method::POST, route, values).json(&body))
+            .await
     }
 
     async fn apply(&self, file: &Path) -> Result<()> {
         let spec = aenv_dsl::load(file, &BTreeMap::new()).into_result()?;
         let prepared = prepare(spec, Default::default()).await?;
-        let quietly = Reporting { quiet: true, ..Reporting::default() };
+        let quietly = Reporting {
+            quiet: true,
+            ..Reporting::default()
+        };
         let code = apply_until_interrupted(&self.0, prepared, None, quietly).await?;
-        ensure!(code == ExitCode::SUCCESS, "the benchmark's template was not built");
+        ensure!(
+            code == ExitCode::SUCCESS,
+            "the benchmark's template was not built"
+        );
         Ok(())
     }
 
@@ -104,6 +118,15 @@ impl Server for PrivateServer {
     }
 
     async fn delete_all(&self) -> Result<()> {
-        self.0.call("/aenv/v1/sandboxes/delete", &[], &DeleteSandboxes { all: true, ..Default::default() }).await
+        self.0
+            .call(
+                "/aenv/v1/sandboxes/delete",
+                &[],
+                &DeleteSandboxes {
+                    all: true,
+                    ..Default::default()
+                },
+            )
+            .await
     }
 }

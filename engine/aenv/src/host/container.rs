@@ -32,27 +32,46 @@ pub fn find_criu(settings: &Settings) -> Result<Criu> {
 /// A line that describes it, or why it cannot be used.
 pub fn check(settings: &Settings) -> Result<String> {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    ensure!(is_recent(&release), "containers need Linux 5.19 or later, and this is {}", release.trim());
+    ensure!(
+        is_recent(&release),
+        "containers need Linux 5.19 or later, and this is {}",
+        release.trim()
+    );
     let filesystems = std::fs::read_to_string("/proc/filesystems").unwrap_or_default();
     let has_overlay = filesystems.contains("\toverlay\n")
-        || std::process::Command::new("modprobe").arg("overlay").output().is_ok_and(|it| it.status.success());
+        || std::process::Command::new("modprobe")
+            .arg("overlay")
+            .output()
+            .is_ok_and(|it| it.status.success());
     ensure!(has_overlay, "this kernel has no overlayfs");
-    let user_namespaces = std::fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();
+    let user_namespaces =
+        std::fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();
     ensure!(
-        user_namespaces.trim().parse().is_ok_and(|most: u64| most > 0),
+        user_namespaces
+            .trim()
+            .parse()
+            .is_ok_and(|most: u64| most > 0),
         "user namespaces are turned off: raise the sysctl user.max_user_namespaces"
     );
     let criu = find_criu(settings)?;
     let memory = match criu.shares_memory() {
         true => "with aenv's changes: forks share memory",
-        false => "without aenv's changes: each fork copies its memory, until `aenv setup` builds one with them",
+        false => {
+            "without aenv's changes: each fork copies its memory, until `aenv setup` builds one with them"
+        }
     };
-    Ok(format!("CRIU {} at {}, {memory}", criu.version, criu.path.display()))
+    Ok(format!(
+        "CRIU {} at {}, {memory}",
+        criu.version,
+        criu.path.display()
+    ))
 }
 
 /// Before 5.19, overlayfs takes no layer whose ids are mapped.
 fn is_recent(kernel_release: &str) -> bool {
-    let numbers = kernel_release.split(|letter: char| !letter.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok());
+    let numbers = kernel_release
+        .split(|letter: char| !letter.is_ascii_digit())
+        .map_while(|it| it.parse::<u32>().ok());
     numbers.ge([5, 19])
 }
 
@@ -77,7 +96,16 @@ pub async fn open(settings: &Settings, host: &aenv_node::Host) -> Result<Arc<dyn
 mod tests {
     #[test]
     fn a_kernel_before_5_19_is_too_old() {
-        let releases = ["4.19.0-26-amd64", "5.15.0-122-generic", "5.19.0", "5.19-rc1", "6.1.0-40-cloud-amd64"];
-        assert_eq!(releases.map(super::is_recent), [false, false, true, true, true]);
+        let releases = [
+            "4.19.0-26-amd64",
+            "5.15.0-122-generic",
+            "5.19.0",
+            "5.19-rc1",
+            "6.1.0-40-cloud-amd64",
+        ];
+        assert_eq!(
+            releases.map(super::is_recent),
+            [false, false, true, true, true]
+        );
     }
 }

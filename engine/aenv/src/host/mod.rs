@@ -30,7 +30,9 @@ const INTERNAL: &str = "internal";
 /// The command for one of the server's helper processes. It names this very program, even after an upgrade has
 /// replaced its file.
 fn helper(name: &str) -> Vec<OsString> {
-    ["/proc/self/exe", INTERNAL, name].map(OsString::from).into()
+    ["/proc/self/exe", INTERNAL, name]
+        .map(OsString::from)
+        .into()
 }
 
 /// Runs a helper, if that is what this process is for. It comes before any thread is started.
@@ -66,7 +68,10 @@ fn images_config(settings: &Settings) -> ImagesConfig {
             ..defaults.registry
         },
         overlaybd_registries: settings.overlaybd_registries,
-        object_store: settings.object_store.map(|url| ObjectStoreConfig { url, endpoint: settings.s3_endpoint }),
+        object_store: settings.object_store.map(|url| ObjectStoreConfig {
+            url,
+            endpoint: settings.s3_endpoint,
+        }),
         ..defaults
     }
 }
@@ -85,10 +90,15 @@ fn control_config(settings: &Settings, home: PathBuf) -> aenv_control::Config {
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    folders.map(|folder| folder.join(name)).find(|program| program.is_absolute() && program.is_file())
+    folders
+        .map(|folder| folder.join(name))
+        .find(|program| program.is_absolute() && program.is_file())
 }
 
 fn require_root(verb: &str) -> Result<()> {
-    ensure!(nix::unistd::geteuid().is_root(), "`aenv {verb}` needs root: run it with sudo");
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "`aenv {verb}` needs root: run it with sudo"
+    );
     Ok(())
 }

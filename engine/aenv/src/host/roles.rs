@@ -36,13 +36,23 @@ pub struct Cluster {
     #[arg(long)]
     pub role: Option<Role>,
     /// The cluster's PostgreSQL, as postgres://USER:PASSWORD@HOST/NAME
-    #[arg(long, value_name = "URL", env = "AENV_DATABASE", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "AENV_DATABASE",
+        hide_env_values = true
+    )]
     pub database: Option<String>,
     /// Where the other roles reach this one [default: where it listens]
     #[arg(long, value_name = "HOST:PORT", env = "AENV_ADVERTISE")]
     advertise: Option<String>,
     /// How long a node or a scheduler may be silent before it is given up
-    #[arg(long, value_name = "DURATION", env = "AENV_LEASE", default_value = "30s")]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        env = "AENV_LEASE",
+        default_value = "30s"
+    )]
     lease: String,
     /// A node's name [default: the host's]
     #[arg(long, value_name = "NAME", env = "AENV_NODE_NAME")]
@@ -58,14 +68,30 @@ impl Cluster {
         start_logging();
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-        let listener = listen(settings.listen)
-            .with_context(|| format!("cannot listen on {}; set AENV_LISTEN to another address", settings.listen))?;
+        let listener = listen(settings.listen).with_context(|| {
+            format!(
+                "cannot listen on {}; set AENV_LISTEN to another address",
+                settings.listen
+            )
+        })?;
         let mut interrupts = Interrupts::new()?;
         let terminate = async { _ = interrupts.next().await };
-        let api = aenv_api::Config { domain: settings.domain.clone(), ..Default::default() };
+        let api = aenv_api::Config {
+            domain: settings.domain.clone(),
+            ..Default::default()
+        };
         match role {
             Role::Gateway => {
-                gateway::serve(listener, config, aenv_api::Config { tls: tls(settings)?, ..api }, terminate).await
+                gateway::serve(
+                    listener,
+                    config,
+                    aenv_api::Config {
+                        tls: tls(settings)?,
+                        ..api
+                    },
+                    terminate,
+                )
+                .await
             }
             Role::Scheduler => {
                 ensure!(
@@ -74,10 +100,22 @@ impl Cluster {
                 );
                 let object_store = object_store(settings)?;
                 let (home, _lock) = own_home(settings).await?;
-                let images = Images::new(LayerStore::new(home.join("layers"))?, images_config(settings))?;
-                let bucket = images.bucket().context("the object store cannot be used")?.clone();
+                let images = Images::new(
+                    LayerStore::new(home.join("layers"))?,
+                    images_config(settings),
+                )?;
+                let bucket = images
+                    .bucket()
+                    .context("the object store cannot be used")?
+                    .clone();
                 let control = control_config(settings, home);
-                let options = scheduler::Options { control, api, bucket, object_store, node_pods: self.node_pods };
+                let options = scheduler::Options {
+                    control,
+                    api,
+                    bucket,
+                    object_store,
+                    node_pods: self.node_pods,
+                };
                 scheduler::serve(listener, config, options, terminate).await
             }
             Role::Node => {
@@ -86,39 +124,73 @@ impl Cluster {
                 let object_store = object_store(settings)?;
                 let (home, _lock) = own_home(settings).await?;
                 let local = open_node(settings, &home).await?;
-                let identity = node::Identity { name, home, object_store };
-                let served = node::serve(listener, local.clone(), config, identity, terminate).await;
+                let identity = node::Identity {
+                    name,
+                    home,
+                    object_store,
+                };
+                let served =
+                    node::serve(listener, local.clone(), config, identity, terminate).await;
                 served.and(local.close().await.context("cannot release the host"))
             }
         }
     }
 
     fn config(&self) -> Result<aenv_cluster::Config> {
-        let database = self.database.clone().context("a role needs the cluster's PostgreSQL: set AENV_DATABASE")?;
-        let is_postgres = ["postgres://", "postgresql://"].iter().any(|scheme| database.starts_with(scheme));
-        ensure!(is_postgres, "--database: expected postgres://USER:PASSWORD@HOST/NAME");
-        let lease = aenv_dsl::parse_duration(&self.lease).map_err(|why| anyhow::anyhow!("--lease: {why}"))?;
-        ensure!((SHORTEST_LEASE..=LONGEST_LEASE).contains(&lease), "--lease: expected 3s to 1d, not {}", self.lease);
+        let database = self
+            .database
+            .clone()
+            .context("a role needs the cluster's PostgreSQL: set AENV_DATABASE")?;
+        let is_postgres = ["postgres://", "postgresql://"]
+            .iter()
+            .any(|scheme| database.starts_with(scheme));
+        ensure!(
+            is_postgres,
+            "--database: expected postgres://USER:PASSWORD@HOST/NAME"
+        );
+        let lease = aenv_dsl::parse_duration(&self.lease)
+            .map_err(|why| anyhow::anyhow!("--lease: {why}"))?;
+        ensure!(
+            (SHORTEST_LEASE..=LONGEST_LEASE).contains(&lease),
+            "--lease: expected 3s to 1d, not {}",
+            self.lease
+        );
         if let Some(address) = &self.advertise {
-            let has_port = address.parse::<http::uri::Authority>().is_ok_and(|address| address.port().is_some());
-            ensure!(has_port, "--advertise: expected a host and a port, such as 10.0.0.5:8000, not {address:?}");
+            let has_port = address
+                .parse::<http::uri::Authority>()
+                .is_ok_and(|address| address.port().is_some());
+            ensure!(
+                has_port,
+                "--advertise: expected a host and a port, such as 10.0.0.5:8000, not {address:?}"
+            );
         }
-        Ok(aenv_cluster::Config { database, lease: Duration::from_secs(lease), advertise: self.advertise.clone() })
+        Ok(aenv_cluster::Config {
+            database,
+            lease: Duration::from_secs(lease),
+            advertise: self.advertise.clone(),
+        })
     }
 
     fn name(&self) -> Result<String> {
         let host = || nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned());
         let name = self.node_name.clone().map_or_else(host, Ok)?;
         let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-        ensure!(is_plain && name.len() <= 253, "--node-name: expected a name such as a host has, not {name:?}");
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+        ensure!(
+            is_plain && name.len() <= 253,
+            "--node-name: expected a name such as a host has, not {name:?}"
+        );
         Ok(name)
     }
 }
 
 fn object_store(settings: &Settings) -> Result<String> {
     let store = settings.object_store.as_ref();
-    let store = store.context("a cluster moves snapshots through S3: set AENV_OBJECT_STORE to s3://BUCKET/PREFIX")?;
+    let store = store.context(
+        "a cluster moves snapshots through S3: set AENV_OBJECT_STORE to s3://BUCKET/PREFIX",
+    )?;
     Ok(store.trim_end_matches('/').to_owned())
 }
 
@@ -126,7 +198,11 @@ fn object_store(settings: &Settings) -> Result<String> {
 async fn own_home(settings: &Settings) -> Result<(PathBuf, File)> {
     let home = &settings.home;
     let unusable = || format!("cannot use the home {}", home.display());
-    DirBuilder::new().recursive(true).mode(0o700).create(home).with_context(unusable)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(home)
+        .with_context(unusable)?;
     ensure!(
         !home.join("catalog.db").exists(),
         "{} is the home of a server of its own, whose sandboxes a cluster would delete: set AENV_HOME to another",

@@ -19,7 +19,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing_subscriber::EnvFilter;
 
-use super::{choose_backend, container, control_config, firecracker, helper, images_config, require_root};
+use super::{
+    choose_backend, container, control_config, firecracker, helper, images_config, require_root,
+};
 use crate::client::local::ServerRecord;
 use crate::client::pinned;
 use crate::interrupt::Interrupts;
@@ -39,27 +41,50 @@ pub struct Serve {
 impl Serve {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         if let Some(role) = self.cluster.role {
-            return self.cluster.run(role, settings).await.map(|()| ExitCode::SUCCESS);
+            return self
+                .cluster
+                .run(role, settings)
+                .await
+                .map(|()| ExitCode::SUCCESS);
         }
-        ensure!(self.cluster.database.is_none(), "only a cluster has a database: add --role, or unset AENV_DATABASE");
+        ensure!(
+            self.cluster.database.is_none(),
+            "only a cluster has a database: add --role, or unset AENV_DATABASE"
+        );
         require_root("serve")?;
         start_logging();
         let tls = tls(settings)?;
         let home = &settings.home;
         let unusable = || format!("cannot use the home {}", home.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(home).with_context(unusable)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(home)
+            .with_context(unusable)?;
         let home = home.canonicalize().with_context(unusable)?;
         let _lock = lock(&home).await?;
         let _ = fs::remove_file(home.join("server.json"));
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-        let listener = listen(settings.listen)
-            .with_context(|| format!("cannot listen on {}; set AENV_LISTEN to another address", settings.listen))?;
+        let listener = listen(settings.listen).with_context(|| {
+            format!(
+                "cannot listen on {}; set AENV_LISTEN to another address",
+                settings.listen
+            )
+        })?;
         let mut interrupts = Interrupts::new()?;
         Layout(home.clone()).check_catalog().await?;
         let node = open_node(settings, &home).await?;
-        let served = serve(settings, &home, listener, tls, node.clone(), &mut interrupts).await;
+        let served = serve(
+            settings,
+            &home,
+            listener,
+            tls,
+            node.clone(),
+            &mut interrupts,
+        )
+        .await;
         let closed = node.close().await.context("cannot release the host");
         let _ = fs::remove_file(home.join("server.json"));
         served.and(closed).map(|()| ExitCode::SUCCESS)
@@ -67,10 +92,17 @@ impl Serve {
 }
 
 pub(super) fn start_logging() {
-    let filter = EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new("warn,aenv=info"));
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    let filter =
+        EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new("warn,aenv=info"));
+    let logger = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(std::io::stderr);
     // Otherwise a log on a full disk would be reported to the same full disk, by a call that panics.
-    logger.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+    logger
+        .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .init();
 }
 
 pub(super) fn tls(settings: &Settings) -> Result<Option<aenv_api::Tls>> {
@@ -82,7 +114,11 @@ pub(super) fn tls(settings: &Settings) -> Result<Option<aenv_api::Tls>> {
 }
 
 pub(super) async fn lock(home: &Path) -> Result<File> {
-    let file = OpenOptions::new().create(true).append(true).mode(0o600).open(home.join("server.lock"))?;
+    let file = OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(home.join("server.lock"))?;
     let started = Instant::now();
     loop {
         match file.try_lock() {
@@ -100,7 +136,11 @@ pub(super) async fn lock(home: &Path) -> Result<File> {
 }
 
 pub(super) fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
@@ -115,7 +155,13 @@ pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalN
         resolvers: settings.resolvers.clone(),
         ..aenv_net::Config::new(Layout(home.to_owned()).network())
     };
-    let host = Host::open(home.to_owned(), network, helper("block"), settings.block_transport).await?;
+    let host = Host::open(
+        home.to_owned(),
+        network,
+        helper("block"),
+        settings.block_transport,
+    )
+    .await?;
     let opened = async {
         super::backend_choice::check_no_other_guests(&host, kind).await?;
         let backend = match kind {
@@ -155,12 +201,28 @@ async fn serve(
     let catalog = Catalog::in_home(home).await?;
     let config = control_config(settings, home.to_owned());
     let (control, requests) = Control::open(config, Arc::new(node), catalog.clone()).await?;
-    let url = format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?);
+    let url = format!(
+        "{}://{}",
+        if tls.is_some() { "https" } else { "http" },
+        listener.local_addr()?
+    );
     let served = async {
-        let certificate = settings.tls_certificate.as_deref().map(pinned::fingerprint).transpose()?;
-        let config = aenv_api::Config { domain: settings.domain.clone(), tls, cluster: None };
+        let certificate = settings
+            .tls_certificate
+            .as_deref()
+            .map(pinned::fingerprint)
+            .transpose()?;
+        let config = aenv_api::Config {
+            domain: settings.domain.clone(),
+            tls,
+            cluster: None,
+        };
         let graph = Graph::open(control.clone(), catalog, requests, home, None).await?;
-        let record = ServerRecord { pid: std::process::id(), url: url.clone(), certificate };
+        let record = ServerRecord {
+            pid: std::process::id(),
+            url: url.clone(),
+            certificate,
+        };
         announce(home, &record).context("cannot write server.json")?;
         tracing::info!("listening at {url}");
         let terminate = async { _ = interrupts.next().await };
@@ -168,7 +230,9 @@ async fn serve(
     };
     match served.await {
         Ok(aenv_api::Exit::Shutdown) => tracing::info!("shut down"),
-        Ok(aenv_api::Exit::Terminated) => tracing::info!("stopped; sandboxes run on, for the next server to adopt"),
+        Ok(aenv_api::Exit::Terminated) => {
+            tracing::info!("stopped; sandboxes run on, for the next server to adopt")
+        }
         Err(error) => {
             control.sandboxes.stop().await;
             return Err(error);

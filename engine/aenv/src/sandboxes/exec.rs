@@ -53,7 +53,11 @@ pub struct Exec {
 
 impl Exec {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        Ok(self.exec(settings).await.inspect_err(output::report).unwrap_or(COULD_NOT_RUN.into()))
+        Ok(self
+            .exec(settings)
+            .await
+            .inspect_err(output::report)
+            .unwrap_or(COULD_NOT_RUN.into()))
     }
 
     async fn exec(self, settings: &Settings) -> Result<ExitCode> {
@@ -92,8 +96,19 @@ pub struct Connect {
 impl Connect {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
-        let access: Access = api.post("/aenv/v1/sandboxes/{}/connect", &[&self.id], &serde_json::json!({})).await?;
-        match shell(&api.sandbox(&access.id, Some(&access.access_token)), self.user).await {
+        let access: Access = api
+            .post(
+                "/aenv/v1/sandboxes/{}/connect",
+                &[&self.id],
+                &serde_json::json!({}),
+            )
+            .await?;
+        match shell(
+            &api.sandbox(&access.id, Some(&access.access_token)),
+            self.user,
+        )
+        .await
+        {
             Err(error) => Err(api.explain(&self.id, error).await),
             exit => exit,
         }
@@ -103,7 +118,11 @@ impl Connect {
 /// Without a terminal here, the shell reads its commands from standard input.
 pub(super) async fn shell(sandbox: &Client, user: Option<String>) -> Result<ExitCode> {
     let on_terminal = std::io::stdin().is_terminal();
-    let mut command = if on_terminal { terminal::give_to(Command::login_shell()) } else { Command::login_shell() };
+    let mut command = if on_terminal {
+        terminal::give_to(Command::login_shell())
+    } else {
+        Command::login_shell()
+    };
     if let Some(user) = user {
         command = command.user(user);
     }
@@ -112,7 +131,11 @@ pub(super) async fn shell(sandbox: &Client, user: Option<String>) -> Result<Exit
 
 async fn attach(sandbox: &Client, command: Command, on_terminal: bool) -> Result<ExitCode> {
     let mut interrupts = Interrupts::new()?;
-    let command = if on_terminal { command } else { command.stdin() };
+    let command = if on_terminal {
+        command
+    } else {
+        command.stdin()
+    };
     let mut process = tokio::select! {
         process = sandbox.start(&command) => process?,
         signal = interrupts.next() => return Ok(interrupt::exit_code(signal)),
@@ -134,7 +157,11 @@ async fn attach(sandbox: &Client, command: Command, on_terminal: bool) -> Result
             Ok(TIMED_OUT.into())
         }
         Ok(exit) => Ok((exit.code as u8).into()),
-        Err(error) if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
+        {
             send_signal(&control, libc::SIGKILL).await;
             Ok(interrupt::exit_code(libc::SIGPIPE))
         }
@@ -150,8 +177,12 @@ pub async fn relay_output(process: &mut Process) -> Result<Exit> {
     }
     loop {
         match process.next().await? {
-            Event::Stdout(bytes) => pass(tokio::io::stdout(), &bytes).await.context("cannot write the output")?,
-            Event::Stderr(bytes) => pass(tokio::io::stderr(), &bytes).await.context("cannot write the output")?,
+            Event::Stdout(bytes) => pass(tokio::io::stdout(), &bytes)
+                .await
+                .context("cannot write the output")?,
+            Event::Stderr(bytes) => pass(tokio::io::stderr(), &bytes)
+                .await
+                .context("cannot write the output")?,
             Event::Cut(bytes) => note!("warning: {bytes} bytes of output were lost"),
             Event::Exit(exit) => return Ok(exit),
         }
@@ -174,7 +205,12 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
         match control.send(&buffer[..length]).await {
             Ok(()) => {}
             // Carrying on would leave a gap in the input.
-            Err(error) if matches!(error.kind, aenv_model::ErrorKind::Internal | aenv_model::ErrorKind::NotRunning) => {
+            Err(error)
+                if matches!(
+                    error.kind,
+                    aenv_model::ErrorKind::Internal | aenv_model::ErrorKind::NotRunning
+                ) =>
+            {
                 return Err(anyhow::Error::new(error).context("cannot pass on the input"));
             }
             // The command has ended, or has closed its input.
@@ -182,12 +218,20 @@ async fn relay_input(control: &Control, on_terminal: bool) -> Result<()> {
         }
     }
     const END_OF_FILE: &[u8] = b"\x04";
-    let _ = if on_terminal { control.send(END_OF_FILE).await } else { control.close_stdin().await };
+    let _ = if on_terminal {
+        control.send(END_OF_FILE).await
+    } else {
+        control.close_stdin().await
+    };
     Ok(())
 }
 
 /// Passes the first signal on, and gives up on the command at the second. Returns that signal.
-async fn relay_signals(control: &Control, mut interrupts: Interrupts, on_terminal: bool) -> Result<i32> {
+async fn relay_signals(
+    control: &Control,
+    mut interrupts: Interrupts,
+    on_terminal: bool,
+) -> Result<i32> {
     if !on_terminal {
         let first = interrupts.next().await;
         send_signal(control, first).await;

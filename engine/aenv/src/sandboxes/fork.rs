@@ -78,7 +78,9 @@ impl Start {
         if self.rm {
             delete(&api, &id).await?;
         } else {
-            note!("{id} runs until its timeout: `aenv connect {id}` goes back, and `aenv rm {id}` deletes it.");
+            note!(
+                "{id} runs until its timeout: `aenv connect {id}` goes back, and `aenv rm {id}` deletes it."
+            );
         }
         result
     }
@@ -134,16 +136,35 @@ impl Fork {
         }
         let count = Some(self.count);
         let memory = self.no_memory.then_some(false);
-        let request = native::Fork { count, memory, seed: self.seed, ..self.sandbox.request(&self.source) };
+        let request = native::Fork {
+            count,
+            memory,
+            seed: self.seed,
+            ..self.sandbox.request(&self.source)
+        };
         let children: Vec<Child> = api.post("/aenv/v1/fork", &[], &request).await?;
 
         // All at once, since children may wait for each other. Printing comes last: a closed pipe ends this process.
-        let reports = futures::future::join_all(children.into_iter().map(|it| self.run_in(&api, it, &cancel))).await;
-        let mut succeeded = reports.iter().all(|it| it.error.is_none() && it.ran.iter().all(|ran| ran.exit_code == 0));
+        let reports = futures::future::join_all(
+            children
+                .into_iter()
+                .map(|it| self.run_in(&api, it, &cancel)),
+        )
+        .await;
+        let mut succeeded = reports
+            .iter()
+            .all(|it| it.error.is_none() && it.ran.iter().all(|ran| ran.exit_code == 0));
         if self.rm {
             let ids = reports.iter().filter_map(|report| report.id.as_deref());
-            let deletions = futures::stream::iter(ids).map(|id| delete(&api, id)).buffer_unordered(AT_ONCE);
-            for error in deletions.collect::<Vec<_>>().await.into_iter().filter_map(Result::err) {
+            let deletions = futures::stream::iter(ids)
+                .map(|id| delete(&api, id))
+                .buffer_unordered(AT_ONCE);
+            for error in deletions
+                .collect::<Vec<_>>()
+                .await
+                .into_iter()
+                .filter_map(Result::err)
+            {
                 output::report(&error);
                 succeeded = false;
             }
@@ -153,15 +174,29 @@ impl Fork {
         } else {
             reports.iter().try_for_each(Report::print)?;
         }
-        Ok(if cancel.is_cancelled() { interrupt::exit_code(libc::SIGINT) } else { output::exit_code(succeeded) })
+        Ok(if cancel.is_cancelled() {
+            interrupt::exit_code(libc::SIGINT)
+        } else {
+            output::exit_code(succeeded)
+        })
     }
 
     async fn run_in(&self, api: &Api, child: Child, cancel: &CancellationToken) -> Report {
-        let mut report = Report { index: child.index, id: child.id, error: child.error, ran: None };
-        let Some(id) = report.id.as_deref().filter(|_| !self.command.is_empty()) else { return report };
+        let mut report = Report {
+            index: child.index,
+            id: child.id,
+            error: child.error,
+            ran: None,
+        };
+        let Some(id) = report.id.as_deref().filter(|_| !self.command.is_empty()) else {
+            return report;
+        };
         let run = async {
             anyhow::ensure!(!cancel.is_cancelled(), "interrupted");
-            let process = api.sandbox(id, child.access_token.as_deref()).start(&Command::argv(&self.command)).await?;
+            let process = api
+                .sandbox(id, child.access_token.as_deref())
+                .start(&Command::argv(&self.command))
+                .await?;
             let control = process.control();
             let Some(ran) = cancel.run_until_cancelled(gather(process)).await else {
                 control.signal(libc::SIGKILL).await?;
@@ -186,7 +221,13 @@ async fn gather(mut process: Process) -> Result<Ran> {
             Event::Stderr(bytes) => stderr.push(&bytes)?,
             // The command then ends in an error.
             Event::Cut(_) => {}
-            Event::Exit(exit) => return Ok(Ran { exit_code: exit.code, stdout, stderr }),
+            Event::Exit(exit) => {
+                return Ok(Ran {
+                    exit_code: exit.code,
+                    stdout,
+                    stderr,
+                });
+            }
         }
     }
 }
@@ -203,7 +244,11 @@ impl Report {
         let index = self.index;
         let id = self.id.as_deref().unwrap_or_default();
         match (&self.error, &self.ran) {
-            (Some(error), _) => note!("error: child {}: {}", format!("{index} {id}").trim_end(), output::plain(error)),
+            (Some(error), _) => note!(
+                "error: child {}: {}",
+                format!("{index} {id}").trim_end(),
+                output::plain(error)
+            ),
             (None, None) => out!("{id}"),
             (None, Some(ran)) => {
                 let prefix = format!("[{index}] ");

@@ -19,14 +19,25 @@ use crate::settings::Settings;
 
 /// One failure stops no other. Gives the ids for which it worked.
 async fn for_each(ids: &[String], action: impl AsyncFn(&str) -> Result<()>) -> Vec<String> {
-    let results: Vec<_> = futures::stream::iter(ids).map(|id| action(id)).buffered(AT_ONCE).collect().await;
-    let worked =
-        ids.iter().zip(results).filter_map(|(id, result)| result.inspect_err(output::report).ok().map(|()| id));
+    let results: Vec<_> = futures::stream::iter(ids)
+        .map(|id| action(id))
+        .buffered(AT_ONCE)
+        .collect()
+        .await;
+    let worked = ids
+        .iter()
+        .zip(results)
+        .filter_map(|(id, result)| result.inspect_err(output::report).ok().map(|()| id));
     worked.cloned().collect()
 }
 
 fn print_ids(ids: &[String]) {
-    output::write(ids.iter().map(|id| format!("{id}\n")).collect::<String>().as_bytes());
+    output::write(
+        ids.iter()
+            .map(|id| format!("{id}\n"))
+            .collect::<String>()
+            .as_bytes(),
+    );
 }
 
 #[derive(Args)]
@@ -43,10 +54,21 @@ impl Pause {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
         let paused = for_each(&self.ids, async |id| {
-            match api.call("/sandboxes/{}/pause", &[id], &json!({ "memory": !self.no_memory })).await {
+            match api
+                .call(
+                    "/sandboxes/{}/pause",
+                    &[id],
+                    &json!({ "memory": !self.no_memory }),
+                )
+                .await
+            {
                 Err(error) if is_status(&error, StatusCode::CONFLICT) => {
                     let row: SandboxRow = api.get("/aenv/v1/sandboxes/{}", &[id]).await?;
-                    if row.state == "paused" { Ok(()) } else { Err(error) }
+                    if row.state == "paused" {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    }
                 }
                 result => result,
             }
@@ -70,9 +92,14 @@ pub struct Resume {
 impl Resume {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
-        let request = native::Connect { memory: Some(!self.no_memory) };
-        let resumed =
-            for_each(&self.ids, async |id| api.call("/aenv/v1/sandboxes/{}/connect", &[id], &request).await).await;
+        let request = native::Connect {
+            memory: Some(!self.no_memory),
+        };
+        let resumed = for_each(&self.ids, async |id| {
+            api.call("/aenv/v1/sandboxes/{}/connect", &[id], &request)
+                .await
+        })
+        .await;
         print_ids(&resumed);
         Ok(output::exit_code(resumed.len() == self.ids.len()))
     }
@@ -91,7 +118,12 @@ pub struct Timeout {
 impl Timeout {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
-        api.call("/sandboxes/{}/timeout", &[&self.id], &json!({ "timeout": self.seconds })).await?;
+        api.call(
+            "/sandboxes/{}/timeout",
+            &[&self.id],
+            &json!({ "timeout": self.seconds }),
+        )
+        .await?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -121,7 +153,9 @@ impl Snapshot {
         }
         let api = Api::connect(settings).await?;
         let request = json!({ "name": self.name, "memory": !self.no_memory });
-        let taken: Taken = api.post("/sandboxes/{}/snapshots", &[&self.id], &request).await?;
+        let taken: Taken = api
+            .post("/sandboxes/{}/snapshots", &[&self.id], &request)
+            .await?;
         if self.json {
             output::json(&json!({ "id": taken.id, "name": self.name }))?;
         } else {
@@ -143,7 +177,14 @@ pub struct Rollback {
 impl Rollback {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
-        api.call("/aenv/v1/sandboxes/{}/rollback", &[&self.id], &native::Rollback { snapshot: self.snapshot }).await?;
+        api.call(
+            "/aenv/v1/sandboxes/{}/rollback",
+            &[&self.id],
+            &native::Rollback {
+                snapshot: self.snapshot,
+            },
+        )
+        .await?;
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -168,19 +209,31 @@ pub struct Delete {
 impl Delete {
     pub async fn run(mut self, settings: &Settings) -> Result<ExitCode> {
         let labels: BTreeMap<_, _> = self.labels.iter().cloned().collect();
-        if let Some((key, _)) = self.labels.iter().find(|(key, value)| labels[key] != *value) {
-            bail!("no sandbox has two values for the label {key:?}: delete them one value at a time");
+        if let Some((key, _)) = self
+            .labels
+            .iter()
+            .find(|(key, value)| labels[key] != *value)
+        {
+            bail!(
+                "no sandbox has two values for the label {key:?}: delete them one value at a time"
+            );
         }
         let mut seen = std::collections::HashSet::new();
         self.ids.retain(|id| seen.insert(id.clone()));
         let api = Api::connect(settings).await?;
         let deleted = if self.ids.is_empty() {
-            let request = DeleteSandboxes { labels, all: self.all };
+            let request = DeleteSandboxes {
+                labels,
+                all: self.all,
+            };
             let Deleted { deleted } = api.post("/aenv/v1/sandboxes/delete", &[], &request).await?;
             note!("Deleted {}.", output::count(deleted.len(), "sandbox"));
             deleted
         } else {
-            for_each(&self.ids, async |id| api.delete("/sandboxes/{}", &[id]).await).await
+            for_each(&self.ids, async |id| {
+                api.delete("/sandboxes/{}", &[id]).await
+            })
+            .await
         };
         if self.json {
             output::json(&deleted)?;

@@ -27,24 +27,60 @@ pub struct Ls {
 impl Ls {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
-        let query: Vec<_> = self.labels.iter().map(|(key, value)| ("label", format!("{key}={value}"))).collect();
-        let rows: Vec<SandboxRow> = api.json(api.request(Method::GET, "/aenv/v1/sandboxes", &[]).query(&query)).await?;
+        let query: Vec<_> = self
+            .labels
+            .iter()
+            .map(|(key, value)| ("label", format!("{key}={value}")))
+            .collect();
+        let rows: Vec<SandboxRow> = api
+            .json(
+                api.request(Method::GET, "/aenv/v1/sandboxes", &[])
+                    .query(&query),
+            )
+            .await?;
         if self.json {
             output::json(&rows)?;
         } else if self.quiet {
-            output::write(rows.iter().map(|row| format!("{}\n", row.id)).collect::<String>().as_bytes());
+            output::write(
+                rows.iter()
+                    .map(|row| format!("{}\n", row.id))
+                    .collect::<String>()
+                    .as_bytes(),
+            );
         } else {
-            output::table(["ID", "STATE", "SOURCE", "AGE", "LEFT", "LABELS"], rows.into_iter().map(cells));
+            output::table(
+                ["ID", "STATE", "SOURCE", "AGE", "LEFT", "LABELS"],
+                rows.into_iter().map(cells),
+            );
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
 fn cells(row: SandboxRow) -> [String; 6] {
-    let left = row.ends_at.filter(|_| row.state == "running").map(|end| (end - chrono::Utc::now()).num_milliseconds());
-    let left = left.map_or("-".to_owned(), |millis| output::duration(millis.max(0) as u64));
-    let ran_out = (!row.limits_hit.is_empty()).then(|| format!("ran out of {}", row.limits_hit.join(", ")));
-    let state = row.cause.or(ran_out).map_or(row.state.clone(), |cause| format!("{} ({cause})", row.state));
-    let labels: Vec<_> = row.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    [row.id, state, row.source, output::age(row.started_at), left, labels.join(" ")]
+    let left = row
+        .ends_at
+        .filter(|_| row.state == "running")
+        .map(|end| (end - chrono::Utc::now()).num_milliseconds());
+    let left = left.map_or("-".to_owned(), |millis| {
+        output::duration(millis.max(0) as u64)
+    });
+    let ran_out =
+        (!row.limits_hit.is_empty()).then(|| format!("ran out of {}", row.limits_hit.join(", ")));
+    let state = row.cause.or(ran_out).map_or(row.state.clone(), |cause| {
+        format!("{} ({cause})", row.state)
+    });
+    let labels: Vec<_> = row
+        .labels
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
+    [
+        row.id,
+        state,
+        row.source,
+        output::age(row.started_at),
+        left,
+        labels.join(" "),
+    ]
 }

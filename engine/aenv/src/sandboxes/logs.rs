@@ -30,7 +30,10 @@ impl Logs {
         if events.last().is_some_and(|last| last.state == "running") {
             match api.sandbox(&self.id, None).logs().await {
                 Ok(logs) => commands = logs,
-                Err(error) => note!("warning: cannot get its commands' output: {}", plain(&error.message)),
+                Err(error) => note!(
+                    "warning: cannot get its commands' output: {}",
+                    plain(&error.message)
+                ),
             }
         }
         if self.json {
@@ -38,10 +41,20 @@ impl Logs {
             return Ok(ExitCode::SUCCESS);
         }
         for Event { at, state, cause } in events {
-            let cause = cause.map(|cause| format!(": {}", plain(&cause))).unwrap_or_default();
-            out!("{}  {state}{cause}", at.to_rfc3339_opts(SecondsFormat::Millis, true));
+            let cause = cause
+                .map(|cause| format!(": {}", plain(&cause)))
+                .unwrap_or_default();
+            out!(
+                "{}  {state}{cause}",
+                at.to_rfc3339_opts(SecondsFormat::Millis, true)
+            );
         }
-        for CommandLog { pid, status, output } in commands {
+        for CommandLog {
+            pid,
+            status,
+            output,
+        } in commands
+        {
             out!("\nProcess {pid}, {}:", plain(&status));
             output.lines().for_each(|line| out!("  | {}", plain(line)));
         }

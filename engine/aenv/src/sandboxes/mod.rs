@@ -28,15 +28,25 @@ const AT_ONCE: usize = 128;
 pub async fn start_one(api: &Api, request: native::Fork) -> Result<(String, aenv_guest::Client)> {
     let children: Vec<Child> = api.post("/aenv/v1/fork", &[], &request).await?;
     match children.into_iter().next() {
-        Some(Child { id: Some(id), access_token, .. }) => Ok((id.clone(), api.sandbox(&id, access_token.as_deref()))),
-        other => Err(anyhow!(other.and_then(|child| child.error).unwrap_or("the server started nothing".to_owned()))),
+        Some(Child {
+            id: Some(id),
+            access_token,
+            ..
+        }) => Ok((id.clone(), api.sandbox(&id, access_token.as_deref()))),
+        other => Err(anyhow!(
+            other
+                .and_then(|child| child.error)
+                .unwrap_or("the server started nothing".to_owned())
+        )),
     }
 }
 
 /// For a sandbox of our own making, which may have timed out meanwhile.
 pub async fn delete(api: &Api, id: &str) -> Result<()> {
     match api.delete("/sandboxes/{}", &[id]).await {
-        Err(error) if !is_status(&error, StatusCode::NOT_FOUND) => Err(error.context(format!("cannot delete {id}"))),
+        Err(error) if !is_status(&error, StatusCode::NOT_FOUND) => {
+            Err(error.context(format!("cannot delete {id}")))
+        }
         _ => Ok(()),
     }
 }

@@ -19,7 +19,10 @@ impl Spool {
     }
 
     pub fn push(&mut self, bytes: &[u8]) -> Result<()> {
-        self.0.get_mut().write_all(bytes).context("cannot keep the output; TMPDIR chooses where it goes")
+        self.0
+            .get_mut()
+            .write_all(bytes)
+            .context("cannot keep the output; TMPDIR chooses where it goes")
     }
 
     /// Writes every line after `prefix`, and ends the last one.
@@ -51,7 +54,9 @@ impl Serialize for Spool {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut file = self.0.borrow_mut();
         let mut bytes = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map_err(serde::ser::Error::custom)?;
+        file.rewind()
+            .and_then(|()| file.read_to_end(&mut bytes))
+            .map_err(serde::ser::Error::custom)?;
         serializer.serialize_str(&String::from_utf8_lossy(&bytes))
     }
 }

@@ -58,7 +58,11 @@ pub struct Settings {
     /// With `vm`, the server never falls back to containers
     #[arg(long, value_name = "LEVEL", value_parser = parse::isolation)]
     pub isolation: Option<Isolation>,
-    #[arg(long, value_name = "NAME", help = "Sandboxes' ports are served at <port>-<id>.<domain>")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        help = "Sandboxes' ports are served at <port>-<id>.<domain>"
+    )]
     pub domain: Option<String>,
     /// A PEM certificate chain, with which the port speaks TLS
     #[arg(long, value_name = "FILE")]

@@ -30,7 +30,9 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
 }
 
 fn http_url(text: &str) -> Option<Url> {
-    text.parse().ok().filter(|url: &Url| ["http", "https"].contains(&url.scheme()))
+    text.parse()
+        .ok()
+        .filter(|url: &Url| ["http", "https"].contains(&url.scheme()))
 }
 
 /// Without a last `/`.
@@ -89,14 +91,24 @@ pub fn on_or_off(text: &str) -> Parsed<bool> {
 }
 
 pub fn private_ranges(text: &str) -> Parsed<Vec<Ipv4Net>> {
-    let range = |item: &str| item.parse().or_else(|_| item.parse::<Ipv4Addr>().map(Ipv4Net::from)).ok();
-    let ranges: Option<_> = items(text).map(|item| range(item).filter(aenv_model::is_private)).collect();
+    let range = |item: &str| {
+        item.parse()
+            .or_else(|_| item.parse::<Ipv4Addr>().map(Ipv4Net::from))
+            .ok()
+    };
+    let ranges: Option<_> = items(text)
+        .map(|item| range(item).filter(aenv_model::is_private))
+        .collect();
     ranges.ok_or_else(|| expected("blocks inside a private range, such as 10.1.0.0/16", text))
 }
 
 pub fn resolvers(text: &str) -> Parsed<Vec<SocketAddr>> {
-    let resolver =
-        |item: &str| item.parse().or_else(|_| item.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, DNS_PORT)));
+    let resolver = |item: &str| {
+        item.parse().or_else(|_| {
+            item.parse::<IpAddr>()
+                .map(|ip| SocketAddr::new(ip, DNS_PORT))
+        })
+    };
     let resolvers: Result<_, _> = items(text).map(resolver).collect();
     resolvers.map_err(|_| expected("addresses, such as 10.0.0.2", text))
 }
@@ -143,8 +155,11 @@ pub fn daemon_address(text: &str) -> Parsed<String> {
 pub fn mirrors(text: &str) -> Parsed<Mirrors> {
     let mut mirrors = Mirrors::new();
     for item in items(text) {
-        let pair = item.split_once('=').filter(|(_, url)| http_url(url).is_some());
-        let (name, url) = pair.ok_or_else(|| expected("the likes of docker.io=https://mirror.example.com", text))?;
+        let pair = item
+            .split_once('=')
+            .filter(|(_, url)| http_url(url).is_some());
+        let (name, url) = pair
+            .ok_or_else(|| expected("the likes of docker.io=https://mirror.example.com", text))?;
         mirrors.entry(name.into()).or_default().push(url.into());
     }
     Ok(mirrors)
@@ -156,7 +171,10 @@ pub fn words(text: &str) -> Parsed<Vec<String>> {
 
 pub fn registries(text: &str) -> Parsed<Vec<String>> {
     if text.contains('/') {
-        return Err(expected("registries such as registry.example.com:5000", text));
+        return Err(expected(
+            "registries such as registry.example.com:5000",
+            text,
+        ));
     }
     words(text)
 }

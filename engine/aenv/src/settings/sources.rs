@@ -21,7 +21,9 @@ static DECLARED: LazyLock<Command> = LazyLock::new(Settings::command);
 
 /// Each setting, with its name.
 fn declared() -> impl Iterator<Item = (&'static str, &'static Arg)> {
-    DECLARED.get_arguments().filter_map(|setting| Some((setting.get_long()?, setting)))
+    DECLARED
+        .get_arguments()
+        .filter_map(|setting| Some((setting.get_long()?, setting)))
 }
 
 fn is_for_server(setting: &Arg) -> bool {
@@ -35,8 +37,15 @@ fn variable(name: &str) -> String {
 /// The flags, which every verb takes. They hold text and have no defaults, which would hide the other two sources.
 pub fn flags() -> impl Iterator<Item = Arg> {
     declared().map(|(name, setting)| {
-        let mut help = setting.get_help().map(ToString::to_string).unwrap_or_default();
-        for default in setting.get_default_values().iter().filter(|default| !default.is_empty()) {
+        let mut help = setting
+            .get_help()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        for default in setting
+            .get_default_values()
+            .iter()
+            .filter(|default| !default.is_empty())
+        {
             help += &format!(" [default: {}]", default.display());
         }
         Arg::new(name)
@@ -55,16 +64,31 @@ impl Settings {
         let (home, mut written) = read_home(given.remove("home"))?;
         written.extend(given);
         let mut arguments = vec![OsString::from("--home"), home.into()];
-        arguments.extend(written.iter().map(|(name, value)| format!("--{name}={value}").into()));
-        let settings = Self::try_parse_from(arguments).map_err(|error| anyhow!(complaint(&error)))?;
-        Ok(Self { written, ..settings })
+        arguments.extend(
+            written
+                .iter()
+                .map(|(name, value)| format!("--{name}={value}").into()),
+        );
+        let settings =
+            Self::try_parse_from(arguments).map_err(|error| anyhow!(complaint(&error)))?;
+        Ok(Self {
+            written,
+            ..settings
+        })
     }
 
     /// These settings for a server of its own, in another home and on any free port.
     pub fn for_private_server(&self, home: PathBuf) -> Self {
         let mut written = self.written.clone();
         written.insert("listen".into(), "127.0.0.1:0".into());
-        Self { home, url: None, api_key: None, project: None, written, ..self.clone() }
+        Self {
+            home,
+            url: None,
+            api_key: None,
+            project: None,
+            written,
+            ..self.clone()
+        }
     }
 
     /// Gives another run of `aenv` this home and these server settings, and none of the client's.
@@ -84,13 +108,17 @@ fn check(name: &str, value: &str) -> Result<(), String> {
     if value.is_empty() {
         return Err("the value is empty".to_owned());
     }
-    let parsed = DECLARED.clone().try_get_matches_from([format!("--{name}={value}")]);
+    let parsed = DECLARED
+        .clone()
+        .try_get_matches_from([format!("--{name}={value}")]);
     parsed.map(drop).map_err(|error| complaint(&error))
 }
 
 /// The parser's own words, without clap's copy of the value.
 fn complaint(error: &clap::Error) -> String {
-    error.source().map_or_else(|| error.kind().to_string(), ToString::to_string)
+    error
+        .source()
+        .map_or_else(|| error.kind().to_string(), ToString::to_string)
 }
 
 fn from_flags_and_environment(flags: &ArgMatches) -> Result<Values> {
@@ -110,12 +138,17 @@ fn from_flags_and_environment(flags: &ArgMatches) -> Result<Values> {
 /// An empty one counts as unset.
 fn read_variable(variable: &str) -> Result<Option<String>> {
     let value = std::env::var_os(variable).filter(|value| !value.is_empty());
-    value.map(OsString::into_string).transpose().map_err(|_| anyhow!("{variable} is not UTF-8"))
+    value
+        .map(OsString::into_string)
+        .transpose()
+        .map_err(|_| anyhow!("{variable} is not UTF-8"))
 }
 
 /// The home, and what its file sets. The default home's file may move the home, and then that one's file counts too.
 fn read_home(given: Option<String>) -> Result<(PathBuf, Values)> {
-    let mut home = given.as_ref().map_or_else(default_home, |home| Ok(home.into()))?;
+    let mut home = given
+        .as_ref()
+        .map_or_else(default_home, |home| Ok(home.into()))?;
     let mut values = read_config(&home)?;
     if let Some(moved) = values.get("home").filter(|_| given.is_none()) {
         home = moved.into();
@@ -129,9 +162,13 @@ fn default_home() -> Result<PathBuf> {
     if nix::unistd::geteuid().is_root() {
         return Ok("/var/lib/aenv".into());
     }
-    let data = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|data| data.is_absolute());
+    let data = std::env::var_os("XDG_DATA_HOME")
+        .map(PathBuf::from)
+        .filter(|data| data.is_absolute());
     let data = data.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-    Ok(data.context("you have no home folder: set AENV_HOME")?.join("aenv"))
+    Ok(data
+        .context("you have no home folder: set AENV_HOME")?
+        .join("aenv"))
 }
 
 fn read_config(home: &Path) -> Result<Values> {
@@ -145,10 +182,18 @@ fn read_config(home: &Path) -> Result<Values> {
 
 fn with_absolute_paths(mut values: Values, base: &Path) -> Result<Values> {
     // Clap gives this hint to each field that is a path.
-    for (name, _) in declared().filter(|(_, setting)| setting.get_value_hint() == ValueHint::AnyPath) {
-        let Some(value) = values.get_mut(name) else { continue };
-        let path = std::path::absolute(base.join(&value)).with_context(|| format!("cannot resolve {value:?}"))?;
-        *value = path.into_os_string().into_string().map_err(|path| anyhow!("{path:?} is not UTF-8"))?;
+    for (name, _) in
+        declared().filter(|(_, setting)| setting.get_value_hint() == ValueHint::AnyPath)
+    {
+        let Some(value) = values.get_mut(name) else {
+            continue;
+        };
+        let path = std::path::absolute(base.join(&value))
+            .with_context(|| format!("cannot resolve {value:?}"))?;
+        *value = path
+            .into_os_string()
+            .into_string()
+            .map_err(|path| anyhow!("{path:?} is not UTF-8"))?;
     }
     Ok(values)
 }
@@ -162,7 +207,11 @@ mod tests {
     fn resolve(home: &Path, config: &str, arguments: &[&str]) -> Result<Settings> {
         std::fs::write(home.join("config.kdl"), config)?;
         let start = ["aenv", "--home", home.to_str().unwrap()];
-        Settings::resolve(&Command::new("aenv").args(flags()).get_matches_from(start.iter().chain(arguments)))
+        Settings::resolve(
+            &Command::new("aenv")
+                .args(flags())
+                .get_matches_from(start.iter().chain(arguments)),
+        )
     }
 
     #[test]
@@ -172,34 +221,62 @@ mod tests {
         let settings = resolve(home.path(), config, &["--spare-disks", "2"]).unwrap();
         assert_eq!(settings.spare_disks, 2);
         assert!(settings.merge_pages);
-        assert_eq!(settings.resolvers, ["10.0.0.2:53".parse().unwrap(), "10.0.0.3:54".parse().unwrap()]);
+        assert_eq!(
+            settings.resolvers,
+            [
+                "10.0.0.2:53".parse().unwrap(),
+                "10.0.0.3:54".parse().unwrap()
+            ]
+        );
         assert_eq!(settings.hang_timeout, Duration::from_secs(300));
     }
 
     #[test]
     fn a_path_starts_where_it_was_written() {
         let home = tempfile::tempdir().unwrap();
-        let settings = resolve(home.path(), "tls-key \"key.pem\"\n", &["--registry-ca", "ca.pem"]).unwrap();
+        let settings = resolve(
+            home.path(),
+            "tls-key \"key.pem\"\n",
+            &["--registry-ca", "ca.pem"],
+        )
+        .unwrap();
         assert_eq!(settings.tls_key, Some(home.path().join("key.pem")));
-        assert_eq!(settings.registry_ca, Some(std::env::current_dir().unwrap().join("ca.pem")));
+        assert_eq!(
+            settings.registry_ca,
+            Some(std::env::current_dir().unwrap().join("ca.pem"))
+        );
     }
 
     #[test]
     fn a_complaint_names_the_flag_and_repeats_no_key() {
         let home = tempfile::tempdir().unwrap();
         let refusal = |flag| resolve(home.path(), "", &[flag]).err().unwrap().to_string();
-        assert_eq!(refusal("--merge-pages=yes"), "--merge-pages: expected on or off, not \"yes\"");
+        assert_eq!(
+            refusal("--merge-pages=yes"),
+            "--merge-pages: expected on or off, not \"yes\""
+        );
         assert_eq!(refusal("--domain="), "--domain: the value is empty");
-        assert_eq!(refusal("--s3-endpoint=key:secret"), "--s3-endpoint: expected a URL such as https://s3.example.com");
+        assert_eq!(
+            refusal("--s3-endpoint=key:secret"),
+            "--s3-endpoint: expected a URL such as https://s3.example.com"
+        );
     }
 
     #[test]
     fn a_server_is_given_the_servers_settings_only() {
         let home = tempfile::tempdir().unwrap();
-        let settings = resolve(home.path(), "cache-size \"1GiB\"\n", &["--api-key", "secret"]).unwrap();
+        let settings = resolve(
+            home.path(),
+            "cache-size \"1GiB\"\n",
+            &["--api-key", "secret"],
+        )
+        .unwrap();
         let mut server = std::process::Command::new("aenv");
         settings.pass_to(&mut server);
-        let passed: BTreeMap<_, _> = server.get_envs().map(|(name, value)| (name.to_str().unwrap(), value)).collect();
+        let passed: BTreeMap<_, _> = server
+            .get_envs()
+            .map(|(name, value)| (name.to_str().unwrap(), value))
+            .collect();
         assert_eq!(passed["AENV_CACHE_SIZE"].unwrap(), "1GiB");
         assert_eq!(passed["AENV_HOME"].unwrap(), home.path());
         assert_eq!(passed["AENV_API_KEY"], None);

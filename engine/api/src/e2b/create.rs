@@ -22,7 +22,10 @@ pub(super) const DEFAULT_TIMEOUT: u64 = 300;
 const DEFAULT_FORK_TIMEOUT: u64 = 15;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(create)).routes(routes!(create_v1)).routes(routes!(fork))
+    OpenApiRouter::new()
+        .routes(routes!(create))
+        .routes(routes!(create_v1))
+        .routes(routes!(fork))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -75,7 +78,12 @@ impl NewSandbox {
             labels: self.metadata.unwrap_or_default(),
             cpus: self.cpu_count,
             memory_mib: self.memory_mb,
-            mounts: mounts.map(|mount| Mount { volume: mount.name, path: mount.path }).collect(),
+            mounts: mounts
+                .map(|mount| Mount {
+                    volume: mount.name,
+                    path: mount.path,
+                })
+                .collect(),
             egress: network.egress(self.allow_internet_access)?,
             ingress: Some(network.ingress()?),
             lifecycle: Some(Lifecycle {
@@ -104,14 +112,31 @@ async fn create(
     Json(body): Json<NewSandbox>,
 ) -> ApiResult<(StatusCode, Json<Sandbox>)> {
     let idempotency = headers.get("idempotency-key").map(|key| {
-        let key = key.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
-        let key = key.ok_or_else(|| ApiError::bad_request("Idempotency-Key must be 1 to 255 ASCII characters"))?;
-        let fingerprint = hex::encode(Sha256::digest(serde_json::to_vec(&body).unwrap_or_default()));
-        ApiResult::Ok(Idempotency { key: key.to_owned(), fingerprint })
+        let key = key
+            .to_str()
+            .ok()
+            .filter(|key| (1..=255).contains(&key.len()));
+        let key = key.ok_or_else(|| {
+            ApiError::bad_request("Idempotency-Key must be 1 to 255 ASCII characters")
+        })?;
+        let fingerprint = hex::encode(Sha256::digest(
+            serde_json::to_vec(&body).unwrap_or_default(),
+        ));
+        ApiResult::Ok(Idempotency {
+            key: key.to_owned(),
+            fingerprint,
+        })
     });
     let template = body.template_id.clone();
-    let sandbox =
-        app.control.starts.create(&caller.project, &template, body.into_request(idempotency.transpose()?)?).await?;
+    let sandbox = app
+        .control
+        .starts
+        .create(
+            &caller.project,
+            &template,
+            body.into_request(idempotency.transpose()?)?,
+        )
+        .await?;
     Ok((StatusCode::CREATED, Json(Sandbox::new(&sandbox, &domain))))
 }
 
@@ -156,9 +181,17 @@ async fn fork(
     Json(body): Json<SandboxFork>,
 ) -> ApiResult<(StatusCode, Json<Vec<SandboxForkResult>>)> {
     refuse(&body.others)?;
-    let request = Request { timeout: body.timeout, fallback_timeout: Some(DEFAULT_FORK_TIMEOUT), ..Request::default() };
+    let request = Request {
+        timeout: body.timeout,
+        fallback_timeout: Some(DEFAULT_FORK_TIMEOUT),
+        ..Request::default()
+    };
     app.upstreams.close(&id);
-    let children = app.control.starts.fork_sandbox(&caller.project, &id, body.count.unwrap_or(1), request).await?;
+    let children = app
+        .control
+        .starts
+        .fork_sandbox(&caller.project, &id, body.count.unwrap_or(1), request)
+        .await?;
     let results = children.into_iter().map(|child| match child {
         Ok(sandbox) => SandboxForkResult::Sandbox(Sandbox::new(&sandbox, &domain)),
         Err(error) => SandboxForkResult::Error(ApiError::from(error).body()),

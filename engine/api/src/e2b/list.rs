@@ -19,7 +19,9 @@ use crate::extract::{Caller, Domain, Json, Query};
 use crate::paging::{self, Page};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(list)).routes(routes!(list_v1))
+    OpenApiRouter::new()
+        .routes(routes!(list))
+        .routes(routes!(list_v1))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -40,30 +42,54 @@ struct Filter {
 }
 
 impl Filter {
-    fn select(&self, app: &App, project: &Project, limit: usize) -> ApiResult<Vec<(Arc<Sandbox>, SandboxState)>> {
+    fn select(
+        &self,
+        app: &App,
+        project: &Project,
+        limit: usize,
+    ) -> ApiResult<Vec<(Arc<Sandbox>, SandboxState)>> {
         let newest_first = match self.order.as_deref() {
             None | Some("desc") => true,
             Some("asc") => false,
-            Some(other) => return Err(ApiError::bad_request(format!("{other:?} is not an order: use asc or desc"))),
+            Some(other) => {
+                return Err(ApiError::bad_request(format!(
+                    "{other:?} is not an order: use asc or desc"
+                )));
+            }
         };
         let labels = metadata(self.metadata.as_deref().unwrap_or_default())?;
-        let states = self.state.iter().flat_map(|states| states.split(',')).filter(|state| !state.is_empty());
+        let states = self
+            .state
+            .iter()
+            .flat_map(|states| states.split(','))
+            .filter(|state| !state.is_empty());
         let states = states.map(|state| match state {
             "running" => Ok(SandboxState::Running),
             "paused" => Ok(SandboxState::Paused),
-            other => Err(ApiError::bad_request(format!("{other:?} is not a state: use running or paused"))),
+            other => Err(ApiError::bad_request(format!(
+                "{other:?} is not a state: use running or paused"
+            ))),
         });
         let states = states.collect::<ApiResult<Vec<_>>>()?;
-        let template = self.template.as_deref().map(|template| split_reference(project, template).0);
-        let template_id = template.and_then(|name| app.control.names.get(project, name)).map(|entry| entry.id.clone());
+        let template = self
+            .template
+            .as_deref()
+            .map(|template| split_reference(project, template).0);
+        let template_id = template
+            .and_then(|name| app.control.names.get(project, name))
+            .map(|entry| entry.id.clone());
         let is_wanted = |state| states.is_empty() || states.contains(&state);
         let matches = |sandbox: &Sandbox| {
-            let is_from =
-                |name| sandbox.template == name || sandbox.template_id == template_id.as_deref().unwrap_or(name);
+            let is_from = |name| {
+                sandbox.template == name
+                    || sandbox.template_id == template_id.as_deref().unwrap_or(name)
+            };
             SandboxState::of(sandbox).is_some_and(is_wanted)
                 && sandbox.has_labels(&labels)
                 && template.is_none_or(is_from)
-                && self.started_after.is_none_or(|time| sandbox.started_at >= time)
+                && self
+                    .started_after
+                    .is_none_or(|time| sandbox.started_at >= time)
         };
         let query = PageQuery {
             // One that is pausing still counts as running in control, and as paused for E2B.
@@ -75,7 +101,9 @@ impl Filter {
             matches: &matches,
         };
         let page = app.control.sandboxes.page(project, &query).into_iter();
-        Ok(page.filter_map(|sandbox| SandboxState::of(&sandbox).map(|state| (sandbox, state))).collect())
+        Ok(page
+            .filter_map(|sandbox| SandboxState::of(&sandbox).map(|state| (sandbox, state)))
+            .collect())
     }
 }
 
@@ -83,10 +111,15 @@ impl Filter {
 fn metadata(filter: &str) -> ApiResult<Labels> {
     let once = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let twice = |text: &str| once(&once(&text.replace('+', " ")));
-    let pairs = filter.split('&').filter(|pair| !pair.is_empty()).map(|pair| match pair.split_once('=') {
-        Some((key, value)) => Ok((twice(key), twice(value))),
-        None => Err(ApiError::bad_request(format!("the metadata filter {pair:?} is not key=value"))),
-    });
+    let pairs = filter
+        .split('&')
+        .filter(|pair| !pair.is_empty())
+        .map(|pair| match pair.split_once('=') {
+            Some((key, value)) => Ok((twice(key), twice(value))),
+            None => Err(ApiError::bad_request(format!(
+                "the metadata filter {pair:?} is not key=value"
+            ))),
+        });
     pairs.collect()
 }
 
@@ -99,7 +132,11 @@ async fn list(
     Query(filter): Query<Filter>,
 ) -> ApiResult<Page<SandboxInfo>> {
     let limit = paging::length(filter.limit)?;
-    let page = paging::cut(filter.select(&app, &caller.project, limit + 1)?, |(sandbox, _)| sandbox.cursor(), limit);
+    let page = paging::cut(
+        filter.select(&app, &caller.project, limit + 1)?,
+        |(sandbox, _)| sandbox.cursor(),
+        limit,
+    );
     Ok(page.map(|(sandbox, state)| SandboxInfo::new(&sandbox, state, &domain)))
 }
 
@@ -114,6 +151,15 @@ async fn list_v1(
     Domain(domain): Domain,
     Query(filter): Query<Filter>,
 ) -> ApiResult<Json<Vec<SandboxInfo>>> {
-    let running = Filter { state: Some("running".into()), ..filter }.select(&app, &caller.project, usize::MAX)?;
-    Ok(Json(running.iter().map(|(sandbox, state)| SandboxInfo::new(sandbox, *state, &domain)).collect()))
+    let running = Filter {
+        state: Some("running".into()),
+        ..filter
+    }
+    .select(&app, &caller.project, usize::MAX)?;
+    Ok(Json(
+        running
+            .iter()
+            .map(|(sandbox, state)| SandboxInfo::new(sandbox, *state, &domain))
+            .collect(),
+    ))
 }

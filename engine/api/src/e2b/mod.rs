@@ -12,6 +12,14 @@ use utoipa_axum::router::OpenApiRouter;
 use crate::App;
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
-    let routers = [create::routes(), list::routes(), sandboxes::routes(), snapshots::routes(), volumes::routes()];
-    routers.into_iter().fold(OpenApiRouter::new(), OpenApiRouter::merge)
+    let routers = [
+        create::routes(),
+        list::routes(),
+        sandboxes::routes(),
+        snapshots::routes(),
+        volumes::routes(),
+    ];
+    routers
+        .into_iter()
+        .fold(OpenApiRouter::new(), OpenApiRouter::merge)
 }

@@ -48,8 +48,13 @@ async fn info(
 ) -> ApiResult<Json<SandboxInfo>> {
     let sandbox = app.control.sandboxes.get(&caller.project, &id)?;
     let Some(state) = SandboxState::of(&sandbox) else {
-        let cause = sandbox.cause().map(|cause| format!(": it stopped ({cause})")).unwrap_or_default();
-        return Err(ApiError::not_found(format!("sandbox {id} was not found{cause}")));
+        let cause = sandbox
+            .cause()
+            .map(|cause| format!(": it stopped ({cause})"))
+            .unwrap_or_default();
+        return Err(ApiError::not_found(format!(
+            "sandbox {id} was not found{cause}"
+        )));
     };
     let mut info = SandboxInfo::new(&sandbox, state, &domain);
     info.envd_access_token = Some(sandbox.access_token.clone());
@@ -95,15 +100,32 @@ async fn connect(
     Json(body): Json<ConnectSandbox>,
 ) -> ApiResult<(StatusCode, Json<Sandbox>)> {
     refuse(&body.others)?;
-    let declared = app.control.sandboxes.get(&caller.project, &id)?.profile.timeouts.default;
+    let declared = app
+        .control
+        .sandboxes
+        .get(&caller.project, &id)?
+        .profile
+        .timeouts
+        .default;
     let options = Connect {
         timeout: Some(body.timeout.or(declared).unwrap_or(DEFAULT_TIMEOUT)),
         boot: body.memory == Some(false),
         cpus: body.cpu_count,
         memory_mib: body.memory_mb,
     };
-    let (sandbox, resumed) = app.control.sandboxes.connect(&caller.project, &id, options).await?;
-    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(Sandbox::new(&sandbox, &domain))))
+    let (sandbox, resumed) = app
+        .control
+        .sandboxes
+        .connect(&caller.project, &id, options)
+        .await?;
+    Ok((
+        if resumed {
+            StatusCode::CREATED
+        } else {
+            StatusCode::OK
+        },
+        Json(Sandbox::new(&sandbox, &domain)),
+    ))
 }
 
 /// Connect to a sandbox, for older SDKs
@@ -134,9 +156,15 @@ async fn resume(
     body: Json<ConnectSandbox>,
 ) -> ApiResult<(StatusCode, Json<Sandbox>)> {
     if app.control.sandboxes.get(&caller.project, &id.0)?.is_live() {
-        return Err(ApiError::new(StatusCode::CONFLICT, format!("sandbox {} is already running", id.0)));
+        return Err(ApiError::new(
+            StatusCode::CONFLICT,
+            format!("sandbox {} is already running", id.0),
+        ));
     }
-    Ok((StatusCode::CREATED, connect(caller, app, id, domain, body).await?.1))
+    Ok((
+        StatusCode::CREATED,
+        connect(caller, app, id, domain, body).await?.1,
+    ))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -163,19 +191,24 @@ async fn pause(
 ) -> ApiResult<StatusCode> {
     refuse(&body.others)?;
     let sandbox = app.control.sandboxes.get(&caller.project, &id)?;
-    if body.require_healthy_guest == Some(true) && sandbox.is_live() && !is_healthy(&app, &id).await {
+    if body.require_healthy_guest == Some(true) && sandbox.is_live() && !is_healthy(&app, &id).await
+    {
         let message = format!("envd in sandbox {id} does not answer, so it was not paused");
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message));
     }
     app.upstreams.close(&id);
-    app.control.sandboxes.pause(&caller.project, &id, body.memory != Some(false)).await?;
+    app.control
+        .sandboxes
+        .pause(&caller.project, &id, body.memory != Some(false))
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn is_healthy(app: &App, id: &SandboxId) -> bool {
     let mut request = http::Request::new(Body::empty());
     *request.uri_mut() = Uri::from_static("/health");
-    let response = tokio::time::timeout(HEALTH_CHECK, app.control.traffic.envd(id.clone(), request)).await;
+    let response =
+        tokio::time::timeout(HEALTH_CHECK, app.control.traffic.envd(id.clone(), request)).await;
     matches!(response, Ok(Ok(response)) if response.status().is_success())
 }
 
@@ -196,7 +229,10 @@ async fn set_timeout(
     Id(id): Id,
     Json(body): Json<SandboxTimeout>,
 ) -> ApiResult<StatusCode> {
-    app.control.sandboxes.set_timeout(&caller.project, &id, body.timeout).await?;
+    app.control
+        .sandboxes
+        .set_timeout(&caller.project, &id, body.timeout)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -226,8 +262,14 @@ async fn set_network(
     refuse(&body.others)?;
     let allow = body.allow_out.unwrap_or_default();
     let deny = body.deny_out.unwrap_or_default();
-    let egress = Egress { rules: NetworkRules::parse(&allow, &deny)?, internet_access: body.allow_internet_access };
-    app.control.sandboxes.set_egress(&caller.project, &id, egress).await?;
+    let egress = Egress {
+        rules: NetworkRules::parse(&allow, &deny)?,
+        internet_access: body.allow_internet_access,
+    };
+    app.control
+        .sandboxes
+        .set_egress(&caller.project, &id, egress)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -249,7 +291,10 @@ async fn set_retention(
     Id(id): Id,
     Json(body): Json<SandboxRetention>,
 ) -> ApiResult<StatusCode> {
-    app.control.sandboxes.set_retention(&caller.project, &id, body.paused_retention_seconds).await?;
+    app.control
+        .sandboxes
+        .set_retention(&caller.project, &id, body.paused_retention_seconds)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -281,7 +326,11 @@ impl From<Usage> for SandboxMetric {
             timestamp: DateTime::from_timestamp(usage.unix_seconds, 0).unwrap_or_default(),
             timestamp_unix: usage.unix_seconds,
             cpu_count: usage.cpus,
-            cpu_used_pct: if usage.cpu_percent.is_finite() { usage.cpu_percent } else { 0.0 },
+            cpu_used_pct: if usage.cpu_percent.is_finite() {
+                usage.cpu_percent
+            } else {
+                0.0
+            },
             mem_used: usage.memory_used,
             mem_total: usage.memory_total,
             mem_cache: usage.memory_cache,
@@ -303,6 +352,16 @@ async fn metrics(
     Query(range): Query<Range>,
 ) -> ApiResult<Json<Vec<SandboxMetric>>> {
     let range = range.start.unwrap_or(i64::MIN)..=range.end.unwrap_or(i64::MAX);
-    let samples = app.control.sandboxes.measure(&caller.project, &id).await?.into_iter();
-    Ok(Json(samples.filter(|usage| range.contains(&usage.unix_seconds)).map(SandboxMetric::from).collect()))
+    let samples = app
+        .control
+        .sandboxes
+        .measure(&caller.project, &id)
+        .await?
+        .into_iter();
+    Ok(Json(
+        samples
+            .filter(|usage| range.contains(&usage.unix_seconds))
+            .map(SandboxMetric::from)
+            .collect(),
+    ))
 }

@@ -16,7 +16,9 @@ use crate::extract::{Caller, Id, Json, Query};
 use crate::paging::{Page, page};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(take)).routes(routes!(list))
+    OpenApiRouter::new()
+        .routes(routes!(take))
+        .routes(routes!(list))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -40,10 +42,16 @@ struct SnapshotInfo {
 impl SnapshotInfo {
     fn new(project: &Project, entry: &Entry, tag: &str) -> Self {
         if entry.name() == entry.id {
-            return Self { snapshot_id: format!("{}:{tag}", entry.id), names: Vec::new() };
+            return Self {
+                snapshot_id: format!("{}:{tag}", entry.id),
+                names: Vec::new(),
+            };
         }
         let name = format!("{project}/{}:{tag}", entry.name());
-        Self { snapshot_id: name.clone(), names: vec![name] }
+        Self {
+            snapshot_id: name.clone(),
+            names: vec![name],
+        }
     }
 }
 
@@ -61,9 +69,16 @@ async fn take(
     refuse(&body.others)?;
     app.upstreams.close(&id);
     let name = body.name.filter(|name| !name.is_empty());
-    let (entry, build) = app.control.sandboxes.snapshot(&caller.project, &id, name, body.memory != Some(false)).await?;
+    let (entry, build) = app
+        .control
+        .sandboxes
+        .snapshot(&caller.project, &id, name, body.memory != Some(false))
+        .await?;
     let tag = build.tags.first().map_or(DEFAULT_TAG, String::as_str);
-    Ok((StatusCode::CREATED, Json(SnapshotInfo::new(&caller.project, &entry, tag))))
+    Ok((
+        StatusCode::CREATED,
+        Json(SnapshotInfo::new(&caller.project, &entry, tag)),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -81,27 +96,50 @@ struct Filter {
 
 /// List snapshots, newest first
 #[utoipa::path(get, path = "/snapshots", tag = "snapshots", params(Filter), responses((status = 200, body = [SnapshotInfo])))]
-async fn list(caller: Caller, State(app): State<App>, Query(filter): Query<Filter>) -> ApiResult<Page<SnapshotInfo>> {
+async fn list(
+    caller: Caller,
+    State(app): State<App>,
+    Query(filter): Query<Filter>,
+) -> ApiResult<Page<SnapshotInfo>> {
     let project = &caller.project;
-    let (name, wanted_tag) = filter.name.as_deref().map(|name| split_reference(project, name)).unzip();
+    let (name, wanted_tag) = filter
+        .name
+        .as_deref()
+        .map(|name| split_reference(project, name))
+        .unzip();
     let entries = match name {
         Some(name) => app.control.names.get(project, name).into_iter().collect(),
         None => app.control.names.list(project),
     };
     let mut found = Vec::new();
     for entry in &entries {
-        let is_declared = entry.definition.kind == Kind::Snapshot && entry.declared_target().is_some();
+        let is_declared =
+            entry.definition.kind == Kind::Snapshot && entry.declared_target().is_some();
         let declared = is_declared.then_some((DEFAULT_TAG, None, entry.updated_at));
-        let taken = entry.tags().into_iter().filter(|(_, build)| build.sandbox.is_some() && build.target.is_some());
+        let taken = entry
+            .tags()
+            .into_iter()
+            .filter(|(_, build)| build.sandbox.is_some() && build.target.is_some());
         let taken = taken.map(|(tag, build)| (tag, build.sandbox.as_ref(), build.created_at));
         for (tag, sandbox, time) in declared.into_iter().chain(taken) {
             if wanted_tag.flatten().is_none_or(|wanted| wanted == tag)
-                && filter.sandbox_id.as_ref().is_none_or(|wanted| Some(wanted) == sandbox)
+                && filter
+                    .sandbox_id
+                    .as_ref()
+                    .is_none_or(|wanted| Some(wanted) == sandbox)
             {
-                found.push((-time.timestamp_micros(), SnapshotInfo::new(project, entry, tag)));
+                found.push((
+                    -time.timestamp_micros(),
+                    SnapshotInfo::new(project, entry, tag),
+                ));
             }
         }
     }
-    let page = page(found, |(age, info)| (*age, info.snapshot_id.clone()), filter.limit, filter.next_token.as_deref())?;
+    let page = page(
+        found,
+        |(age, info)| (*age, info.snapshot_id.clone()),
+        filter.limit,
+        filter.next_token.as_deref(),
+    )?;
     Ok(page.map(|(_, info)| info))
 }

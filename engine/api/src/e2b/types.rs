@@ -31,7 +31,9 @@ pub(super) fn refuse(others: &Others) -> ApiResult<()> {
             _ => false,
         }
     }
-    let Some((field, _)) = others.iter().find(|(field, value)| !is_empty(value) || *field == "mcp" && !value.is_null())
+    let Some((field, _)) = others
+        .iter()
+        .find(|(field, value)| !is_empty(value) || *field == "mcp" && !value.is_null())
     else {
         return Ok(());
     };
@@ -44,7 +46,9 @@ pub(super) fn refuse(others: &Others) -> ApiResult<()> {
         "httpsPorts" => "ports that serve HTTPS",
         _ => "this field",
     };
-    Err(ApiError::bad_request(format!("aenv does not support {feature}: leave out {field:?}")))
+    Err(ApiError::bad_request(format!(
+        "aenv does not support {feature}: leave out {field:?}"
+    )))
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -71,8 +75,12 @@ impl SandboxNetwork {
         let allow = self.allow_out.clone().unwrap_or_default();
         let deny = self.deny_out.clone().unwrap_or_default();
         // Older SDKs say `true` on every create, which must not undo what a snapshot inherited.
-        let says_something = self.allow_out.is_some() || self.deny_out.is_some() || internet_access == Some(false);
-        Ok(says_something.then_some(Egress { rules: NetworkRules::parse(&allow, &deny)?, internet_access }))
+        let says_something =
+            self.allow_out.is_some() || self.deny_out.is_some() || internet_access == Some(false);
+        Ok(says_something.then_some(Egress {
+            rules: NetworkRules::parse(&allow, &deny)?,
+            internet_access,
+        }))
     }
 
     pub(super) fn ingress(&self) -> ApiResult<Ingress> {
@@ -82,12 +90,23 @@ impl SandboxNetwork {
                 "aenv does not support hiding localhost ports: set allowPublicTraffic to false instead",
             ));
         }
-        let host_mask = self.mask_request_host.clone().filter(|mask| !mask.is_empty());
-        if host_mask.as_ref().is_some_and(|mask| mask.replace("${PORT}", "1").parse::<http::uri::Authority>().is_err())
-        {
-            return Err(ApiError::bad_request("maskRequestHost must be a host, such as localhost:${PORT}"));
+        let host_mask = self
+            .mask_request_host
+            .clone()
+            .filter(|mask| !mask.is_empty());
+        if host_mask.as_ref().is_some_and(|mask| {
+            mask.replace("${PORT}", "1")
+                .parse::<http::uri::Authority>()
+                .is_err()
+        }) {
+            return Err(ApiError::bad_request(
+                "maskRequestHost must be a host, such as localhost:${PORT}",
+            ));
         }
-        Ok(Ingress { private: self.allow_public_traffic == Some(false), host_mask })
+        Ok(Ingress {
+            private: self.allow_public_traffic == Some(false),
+            host_mask,
+        })
     }
 }
 
@@ -163,7 +182,9 @@ impl SandboxState {
         match sandbox.state() {
             State::Creating | State::Stopped => None,
             State::Pausing | State::Paused => Some(Self::Paused),
-            State::Running | State::Resuming | State::Snapshotting | State::Forking => Some(Self::Running),
+            State::Running | State::Resuming | State::Snapshotting | State::Forking => {
+                Some(Self::Running)
+            }
         }
     }
 }
@@ -207,30 +228,43 @@ impl SandboxInfo {
     pub(super) fn new(sandbox: &aenv_control::Sandbox, state: SandboxState, domain: &str) -> Self {
         let rules = &sandbox.profile.network.requested;
         let ingress = &sandbox.ingress;
-        let listed = |rules: &[Rule]| (!rules.is_empty()).then(|| rules.iter().map(Rule::to_string).collect());
-        let network = (*rules != Default::default() || *ingress != Ingress::default()).then(|| SandboxNetwork {
-            allow_out: listed(&rules.allow),
-            deny_out: listed(&rules.deny),
-            allow_public_traffic: Some(!ingress.private),
-            mask_request_host: ingress.host_mask.clone(),
-            ..SandboxNetwork::default()
+        let listed = |rules: &[Rule]| {
+            (!rules.is_empty()).then(|| rules.iter().map(Rule::to_string).collect())
+        };
+        let network = (*rules != Default::default() || *ingress != Ingress::default()).then(|| {
+            SandboxNetwork {
+                allow_out: listed(&rules.allow),
+                deny_out: listed(&rules.deny),
+                allow_public_traffic: Some(!ingress.private),
+                mask_request_host: ingress.host_mask.clone(),
+                ..SandboxNetwork::default()
+            }
         });
         let mounts = sandbox.profile.mounts.iter();
         let paused_at = sandbox.halted_at.filter(|_| !sandbox.wakes_on_use);
         Self {
             common: SandboxCommon::new(sandbox, domain),
             started_at: sandbox.started_at,
-            end_at: paused_at.or(sandbox.ends_at).unwrap_or(sandbox.started_at + NEVER),
+            end_at: paused_at
+                .or(sandbox.ends_at)
+                .unwrap_or(sandbox.started_at + NEVER),
             disk_size_mb: sandbox.profile.machine.disk_mib,
             state,
             paused_retention_seconds: sandbox.lifecycle.retention,
             expires_at: sandbox.expires_at(),
             metadata: sandbox.labels.clone(),
             volume_mounts: mounts
-                .map(|mount| SandboxVolumeMount { name: mount.volume.clone(), path: mount.path.clone() })
+                .map(|mount| SandboxVolumeMount {
+                    name: mount.volume.clone(),
+                    path: mount.path.clone(),
+                })
                 .collect(),
             lifecycle: SandboxLifecycle {
-                on_timeout: if sandbox.lifecycle.on_timeout == OnTimeout::Kill { "kill" } else { "pause" },
+                on_timeout: if sandbox.lifecycle.on_timeout == OnTimeout::Kill {
+                    "kill"
+                } else {
+                    "pause"
+                },
                 auto_resume: sandbox.lifecycle.auto_resume,
             },
             allow_internet_access: sandbox.internet_access,

@@ -41,11 +41,20 @@ struct Volume {
 
 impl Volume {
     fn listed(volume: &aenv_control::Volume) -> Self {
-        Self { volume_id: volume.id.to_string(), name: volume.name.clone(), token: None, domain: None }
+        Self {
+            volume_id: volume.id.to_string(),
+            name: volume.name.clone(),
+            token: None,
+            domain: None,
+        }
     }
 
     fn with_access(volume: &aenv_control::Volume, Domain(domain): Domain) -> Self {
-        Self { token: Some(volume.token.clone()), domain: Some(domain), ..Self::listed(volume) }
+        Self {
+            token: Some(volume.token.clone()),
+            domain: Some(domain),
+            ..Self::listed(volume)
+        }
     }
 }
 
@@ -57,14 +66,28 @@ async fn create(
     domain: Domain,
     Json(body): Json<NewVolume>,
 ) -> ApiResult<(StatusCode, Json<Volume>)> {
-    let volume = app.control.volumes.create(&caller.project, &body.name).await?;
-    Ok((StatusCode::CREATED, Json(Volume::with_access(&volume, domain))))
+    let volume = app
+        .control
+        .volumes
+        .create(&caller.project, &body.name)
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(Volume::with_access(&volume, domain)),
+    ))
 }
 
 /// List volumes
 #[utoipa::path(get, path = "/volumes", tag = "volumes", responses((status = 200, body = [Volume])))]
 async fn list(caller: Caller, State(app): State<App>) -> Json<Vec<Volume>> {
-    Json(app.control.volumes.list(&caller.project).iter().map(|volume| Volume::listed(volume)).collect())
+    Json(
+        app.control
+            .volumes
+            .list(&caller.project)
+            .iter()
+            .map(|volume| Volume::listed(volume))
+            .collect(),
+    )
 }
 
 /// Describe a volume, by id or name
@@ -79,15 +102,26 @@ async fn info(
     Path(id): Path<String>,
 ) -> ApiResult<Json<Volume>> {
     let volume = app.control.volumes.get(&caller.project, &id);
-    let volume = volume.ok_or_else(|| ApiError::not_found(format!("volume {id:?} does not exist")))?;
+    let volume =
+        volume.ok_or_else(|| ApiError::not_found(format!("volume {id:?} does not exist")))?;
     Ok(Json(Volume::with_access(&volume, domain)))
 }
 
 /// Delete a volume and its files
 #[utoipa::path(delete, path = "/volumes/{volumeID}", tag = "volumes", params(("volumeID" = String, Path)), responses((status = 204)))]
-async fn delete(caller: Caller, State(app): State<App>, Path(id): Path<String>) -> ApiResult<StatusCode> {
-    if let Some(file) = app.control.volumes.get(&caller.project, &id).and_then(|volume| volume.file.clone()) {
-        let message = format!("volume {id:?} is declared by {file}: use `aenv destroy --delete-volumes`");
+async fn delete(
+    caller: Caller,
+    State(app): State<App>,
+    Path(id): Path<String>,
+) -> ApiResult<StatusCode> {
+    if let Some(file) = app
+        .control
+        .volumes
+        .get(&caller.project, &id)
+        .and_then(|volume| volume.file.clone())
+    {
+        let message =
+            format!("volume {id:?} is declared by {file}: use `aenv destroy --delete-volumes`");
         return Err(ApiError::new(StatusCode::CONFLICT, message));
     }
     app.control.volumes.delete(&caller.project, &id).await?;
@@ -127,12 +161,19 @@ async fn content(
     route: &str,
     mut request: Request,
 ) -> ApiResult<Response> {
-    let refused = || ApiError::unauthorized("send this volume's token as `Authorization: Bearer <token>`");
-    let token = text(request.headers(), "authorization").and_then(|value| value.strip_prefix("Bearer "));
-    let volume = app.control.volumes.open(&id, token.ok_or_else(refused)?)?.ok_or_else(refused)?;
+    let refused =
+        || ApiError::unauthorized("send this volume's token as `Authorization: Bearer <token>`");
+    let token =
+        text(request.headers(), "authorization").and_then(|value| value.strip_prefix("Bearer "));
+    let volume = app
+        .control
+        .volumes
+        .open(&id, token.ok_or_else(refused)?)?
+        .ok_or_else(refused)?;
     let uri = format!("{route}?{}", request.uri().query().unwrap_or_default());
-    *request.uri_mut() =
-        uri.parse().map_err(|error| ApiError::bad_request(format!("the query is not valid: {error}")))?;
+    *request.uri_mut() = uri
+        .parse()
+        .map_err(|error| ApiError::bad_request(format!("the query is not valid: {error}")))?;
     request.headers_mut().remove(http::header::AUTHORIZATION);
     request.headers_mut().remove(API_KEY);
     request.extensions_mut().clear();

@@ -61,13 +61,21 @@ impl NewBuild {
         let refusal = if !CPUS.contains(&cpus) {
             format!("cpuCount must be from {} to {}", CPUS.start(), CPUS.end())
         } else if !MEMORY_MIB.contains(&memory_mib) {
-            format!("memoryMB must be from {} to {}", MEMORY_MIB.start(), MEMORY_MIB.end())
+            format!(
+                "memoryMB must be from {} to {}",
+                MEMORY_MIB.start(),
+                MEMORY_MIB.end()
+            )
         } else if free_mib > MOST_FREE_DISK_MIB {
             format!("minFreeDiskMb may be at most {MOST_FREE_DISK_MIB}")
         } else if self.max_cpu_count > Some(cpus) || self.max_memory_mb > Some(memory_mib) {
             "maxCpuCount and maxMemoryMB are not supported: build a tag for each size".to_owned()
         } else {
-            return Ok(Machine { cpus, memory_mib, disk_mib: default.disk_mib + free_mib });
+            return Ok(Machine {
+                cpus,
+                memory_mib,
+                disk_mib: default.disk_mib + free_mib,
+            });
         };
         Err(ApiError::bad_request(refusal))
     }
@@ -96,9 +104,16 @@ async fn request_build(
     Json(request): Json<NewBuild>,
 ) -> ApiResult<(StatusCode, Json<RequestedBuild>)> {
     let machine = request.machine()?;
-    let name = request.name.or(request.alias).ok_or_else(|| ApiError::bad_request("a template needs a name"))?;
+    let name = request
+        .name
+        .or(request.alias)
+        .ok_or_else(|| ApiError::bad_request("a template needs a name"))?;
     let tags = request.tags.unwrap_or_default();
-    let (entry, build) = graph.control().names.create_build(&caller.project, &name, tags, machine).await?;
+    let (entry, build) = graph
+        .control()
+        .names
+        .create_build(&caller.project, &name, tags, machine)
+        .await?;
     let names = vec![entry.name().to_owned()];
     let requested = RequestedBuild {
         template_id: entry.id.clone(),
@@ -130,9 +145,18 @@ async fn upload_link(
     Path((template, hash)): Path<(String, String)>,
 ) -> ApiResult<(StatusCode, Json<UploadLink>)> {
     find(&graph, &caller, &template)?;
-    let ticket = graph.sdk_builds().upload_ticket(&caller.project, &hash).await?;
+    let ticket = graph
+        .sdk_builds()
+        .upload_ticket(&caller.project, &hash)
+        .await?;
     let url = format!("{origin}/aenv/v1/uploads?token={}", ticket.token);
-    Ok((StatusCode::CREATED, Json(UploadLink { present: ticket.present, url })))
+    Ok((
+        StatusCode::CREATED,
+        Json(UploadLink {
+            present: ticket.present,
+            url,
+        }),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -148,17 +172,37 @@ struct UploadToken {
     request_body(content_type = "application/octet-stream"),
     responses((status = 200, description = "Stored")),
 )]
-async fn upload(State(graph): State<Graph>, Query(query): Query<UploadToken>, body: Body) -> ApiResult<StatusCode> {
-    let is_stored = graph.sdk_builds().upload(&query.token.unwrap_or_default(), body).await?;
+async fn upload(
+    State(graph): State<Graph>,
+    Query(query): Query<UploadToken>,
+    body: Body,
+) -> ApiResult<StatusCode> {
+    let is_stored = graph
+        .sdk_builds()
+        .upload(&query.token.unwrap_or_default(), body)
+        .await?;
     if is_stored {
         return Ok(StatusCode::OK);
     }
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, "this upload link is unknown, used or expired: ask for another"))
+    Err(ApiError::new(
+        StatusCode::UNAUTHORIZED,
+        "this upload link is unknown, used or expired: ask for another",
+    ))
 }
 
-fn find_build(graph: &Graph, caller: &Caller, template: &str, build: &str) -> ApiResult<(Arc<Entry>, Version)> {
+fn find_build(
+    graph: &Graph,
+    caller: &Caller,
+    template: &str,
+    build: &str,
+) -> ApiResult<(Arc<Entry>, Version)> {
     let entry = find(graph, caller, template)?;
-    let absent = || ApiError::not_found(format!("build {build:?} of {:?} does not exist", entry.name()));
+    let absent = || {
+        ApiError::not_found(format!(
+            "build {build:?} of {:?} does not exist",
+            entry.name()
+        ))
+    };
     let build = entry.version(build).ok_or_else(absent)?.clone();
     Ok((entry, build))
 }
@@ -177,7 +221,10 @@ async fn start_build(
     Json(request): Json<BuildRequest>,
 ) -> ApiResult<StatusCode> {
     let (entry, build) = find_build(&graph, &caller, &template, &build)?;
-    graph.sdk_builds().start(&caller.project, caller.authority(), &entry, &build, request).await?;
+    graph
+        .sdk_builds()
+        .start(&caller.project, caller.authority(), &entry, &build, request)
+        .await?;
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -231,13 +278,24 @@ async fn build_status(
 ) -> ApiResult<Json<BuildProgress>> {
     let (entry, build) = find_build(&graph, &caller, &template, &build)?;
     let limit = page.limit.unwrap_or(LOG_PAGE).min(LOG_PAGE);
-    let log = graph.sdk_builds().log(&caller.project, &build, page.logs_offset.unwrap_or(0), limit).await?;
+    let log = graph
+        .sdk_builds()
+        .log(
+            &caller.project,
+            &build,
+            page.logs_offset.unwrap_or(0),
+            limit,
+        )
+        .await?;
     Ok(Json(BuildProgress {
         template_id: entry.id.clone(),
         build_id: build.id,
         status: build.status,
         logs: Vec::new(),
         log_entries: log.entries,
-        reason: build.error.map(|message| BuildFailure { message, step: log.failed_step }),
+        reason: build.error.map(|message| BuildFailure {
+            message,
+            step: log.failed_step,
+        }),
     }))
 }

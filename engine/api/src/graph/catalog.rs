@@ -29,18 +29,29 @@ pub(super) fn routes() -> OpenApiRouter<Graph> {
 
 /// By id or name. A tag is ignored.
 pub(super) fn find(graph: &Graph, caller: &Caller, reference: &str) -> ApiResult<Arc<Entry>> {
-    let entry = graph.control().names.get(&caller.project, split_reference(&caller.project, reference).0);
+    let entry = graph.control().names.get(
+        &caller.project,
+        split_reference(&caller.project, reference).0,
+    );
     let absent = || ApiError::not_found(format!("template {reference:?} does not exist"));
-    entry.filter(|entry| entry.definition.kind != Kind::Fork).ok_or_else(absent)
+    entry
+        .filter(|entry| entry.definition.kind != Kind::Fork)
+        .ok_or_else(absent)
 }
 
 /// Oldest first. A lazy declaration comes last, as a build that waits until it is first used.
 pub(super) fn builds_of(entry: &Entry) -> Vec<Version> {
-    let unbuilt = entry.definition.declaration.as_ref().filter(|_| entry.declared_target().is_none());
+    let unbuilt = entry
+        .definition
+        .declaration
+        .as_ref()
+        .filter(|_| entry.declared_target().is_none());
     let declared = unbuilt.map(|declaration| {
         let hash = Sha256::digest(declaration.as_bytes());
         Version {
-            id: uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index])).into_uuid().to_string(),
+            id: uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index]))
+                .into_uuid()
+                .to_string(),
             status: BuildStatus::Waiting,
             tags: [DEFAULT_TAG.to_owned()].into(),
             machine: Default::default(),
@@ -142,7 +153,9 @@ struct Template {
 impl From<&Entry> for Template {
     fn from(entry: &Entry) -> Self {
         let builds = builds_of(entry);
-        let default = builds.iter().rfind(|build| build.tags.contains(DEFAULT_TAG) && build.target.is_some());
+        let default = builds
+            .iter()
+            .rfind(|build| build.tags.contains(DEFAULT_TAG) && build.target.is_some());
         let shown = default.or(builds.last());
         Self {
             template_id: entry.id.clone(),
@@ -156,7 +169,9 @@ impl From<&Entry> for Template {
             last_spawned_at: None,
             spawn_count: 0,
             build_count: builds.len(),
-            build_status: builds.last().map_or(BuildStatus::Error, |build| build.status),
+            build_status: builds
+                .last()
+                .map_or(BuildStatus::Error, |build| build.status),
             default_build: default.map(Into::into),
             build_id: shown.map_or_else(|| uuid::Uuid::nil().to_string(), |build| build.id.clone()),
             machine: shown.map(|build| build.machine).unwrap_or_default().into(),
@@ -189,7 +204,10 @@ async fn list_templates(
     let mut entries = graph.control().names.list(&caller.project);
     entries.retain(|entry| entry.definition.kind == Kind::Template);
     let key = |entry: &Arc<Entry>| newest_first(entry.created_at, &entry.id);
-    Ok(page(entries, key, paging.limit, paging.next_token.as_deref())?.map(|entry| Template::from(&*entry)))
+    Ok(
+        page(entries, key, paging.limit, paging.next_token.as_deref())?
+            .map(|entry| Template::from(&*entry)),
+    )
 }
 
 /// Get a template
@@ -228,19 +246,29 @@ async fn list_builds(
     Query(paging): Query<Paging>,
 ) -> ApiResult<Page<TemplateBuild>> {
     let words = |list: Option<String>| {
-        list.iter().flat_map(|list| list.split_terminator(',')).map(str::to_owned).collect::<Vec<_>>()
+        list.iter()
+            .flat_map(|list| list.split_terminator(','))
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
     };
     let status = |word: String| {
-        let unknown = |_| ApiError::bad_request(format!("{word:?} is not waiting, building, ready or error"));
+        let unknown =
+            |_| ApiError::bad_request(format!("{word:?} is not waiting, building, ready or error"));
         serde_json::from_value::<BuildStatus>(word.as_str().into()).map_err(unknown)
     };
-    let statuses = words(filter.statuses).into_iter().map(status).collect::<ApiResult<Vec<_>>>()?;
+    let statuses = words(filter.statuses)
+        .into_iter()
+        .map(status)
+        .collect::<ApiResult<Vec<_>>>()?;
     let tags = words(filter.tags);
     let mut builds = builds_of(&*find(&graph, &caller, &template)?);
     builds.retain(|build| statuses.is_empty() || statuses.contains(&build.status));
     builds.retain(|build| tags.is_empty() || tags.iter().any(|tag| build.tags.contains(tag)));
     let key = |build: &Version| newest_first(build.created_at, &build.id);
-    Ok(page(builds, key, paging.limit, paging.next_token.as_deref())?.map(|build| TemplateBuild::from(&build)))
+    Ok(
+        page(builds, key, paging.limit, paging.next_token.as_deref())?
+            .map(|build| TemplateBuild::from(&build)),
+    )
 }
 
 #[derive(Serialize, ToSchema)]
@@ -261,15 +289,28 @@ async fn get_alias(
     Path(reference): Path<String>,
 ) -> ApiResult<Json<TemplateAlias>> {
     let (name, tag) = split_reference(&caller.project, &reference);
-    let has_tag = |entry: &Entry, tag| builds_of(entry).iter().any(|build| build.id == tag || build.tags.contains(tag));
+    let has_tag = |entry: &Entry, tag| {
+        builds_of(entry)
+            .iter()
+            .any(|build| build.id == tag || build.tags.contains(tag))
+    };
     match find(&graph, &caller, name) {
-        Ok(entry) if tag.is_none_or(|tag| has_tag(&entry, tag)) => {
-            Ok(Json(TemplateAlias { template_id: entry.id.clone(), public: false }))
+        Ok(entry) if tag.is_none_or(|tag| has_tag(&entry, tag)) => Ok(Json(TemplateAlias {
+            template_id: entry.id.clone(),
+            public: false,
+        })),
+        Err(_)
+            if graph.control().names.is_built_in(name)
+                && tag.is_none_or(|tag| tag == DEFAULT_TAG) =>
+        {
+            Ok(Json(TemplateAlias {
+                template_id: name.to_owned(),
+                public: true,
+            }))
         }
-        Err(_) if graph.control().names.is_built_in(name) && tag.is_none_or(|tag| tag == DEFAULT_TAG) => {
-            Ok(Json(TemplateAlias { template_id: name.to_owned(), public: true }))
-        }
-        _ => Err(ApiError::not_found(format!("template {reference:?} does not exist"))),
+        _ => Err(ApiError::not_found(format!(
+            "template {reference:?} does not exist"
+        ))),
     }
 }
 
@@ -283,6 +324,9 @@ async fn delete_template(
     caller: Caller,
     Path(template): Path<String>,
 ) -> ApiResult<StatusCode> {
-    graph.sdk_builds().delete_template(&caller.project, &template).await?;
+    graph
+        .sdk_builds()
+        .delete_template(&caller.project, &template)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }

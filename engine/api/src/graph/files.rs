@@ -45,7 +45,13 @@ struct InProject {
 }
 
 fn project_of(caller: &Caller, request: &Request) -> ApiResult<Project> {
-    caller.select(request.spec.project.as_ref().map(|project| project.name.as_str()))
+    caller.select(
+        request
+            .spec
+            .project
+            .as_ref()
+            .map(|project| project.name.as_str()),
+    )
 }
 
 /// The usual error, with the place in the file if there is one.
@@ -53,8 +59,14 @@ fn refusal(error: aenv_model::Error) -> Response {
     let place = error.place;
     let message = error.message.clone();
     let plain = ApiError::from(error).into_response();
-    let (status, Some(place)) = (plain.status(), place) else { return plain };
-    (status, Json(json!({ "code": status.as_u16(), "message": message, "place": place }))).into_response()
+    let (status, Some(place)) = (plain.status(), place) else {
+        return plain;
+    };
+    (
+        status,
+        Json(json!({ "code": status.as_u16(), "message": message, "place": place })),
+    )
+        .into_response()
 }
 
 /// Say what applying a file would do
@@ -62,8 +74,14 @@ fn refusal(error: aenv_model::Error) -> Response {
     post, path = "/aenv/v1/plan", tag = "files", request_body = Object,
     responses((status = 200, description = "`{kind, name, action, reason}` for each node", body = Vec<Object>)),
 )]
-async fn plan(State(graph): State<Graph>, caller: Caller, Json(request): Json<Request>) -> ApiResult<Response> {
-    let changes = graph.plan(&project_of(&caller, &request)?, caller.authority(), request).await;
+async fn plan(
+    State(graph): State<Graph>,
+    caller: Caller,
+    Json(request): Json<Request>,
+) -> ApiResult<Response> {
+    let changes = graph
+        .plan(&project_of(&caller, &request)?, caller.authority(), request)
+        .await;
     Ok(changes.map_or_else(refusal, |changes| Json(changes).into_response()))
 }
 
@@ -74,16 +92,29 @@ async fn plan(State(graph): State<Graph>, caller: Caller, Json(request): Json<Re
     post, path = "/aenv/v1/apply", tag = "files", request_body = Object,
     responses((status = 200, description = "An event a line, the last one `done`", content_type = "application/x-ndjson")),
 )]
-async fn apply(State(graph): State<Graph>, caller: Caller, Json(request): Json<Request>) -> ApiResult<Response> {
-    let events = match graph.apply(&project_of(&caller, &request)?, caller.authority(), request).await {
+async fn apply(
+    State(graph): State<Graph>,
+    caller: Caller,
+    Json(request): Json<Request>,
+) -> ApiResult<Response> {
+    let events = match graph
+        .apply(&project_of(&caller, &request)?, caller.authority(), request)
+        .await
+    {
         Ok(events) => events,
         Err(error) => return Ok(refusal(error)),
     };
     let chunks = events.ready_chunks(EVENTS_A_CHUNK).map(|events| {
-        let lines = events.iter().filter_map(|event| serde_json::to_string(event).ok());
+        let lines = events
+            .iter()
+            .filter_map(|event| serde_json::to_string(event).ok());
         Ok::<String, Infallible>(lines.map(|line| line + "\n").collect())
     });
-    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)).into_response())
+    Ok((
+        [(CONTENT_TYPE, "application/x-ndjson")],
+        Body::from_stream(chunks),
+    )
+        .into_response())
 }
 
 /// Remove what a file owns
@@ -96,7 +127,11 @@ async fn destroy(
     caller: Caller,
     Json(request): Json<Destroy>,
 ) -> ApiResult<Json<Vec<Change>>> {
-    Ok(Json(graph.destroy(&caller.select(request.project.as_deref())?, request).await?))
+    Ok(Json(
+        graph
+            .destroy(&caller.select(request.project.as_deref())?, request)
+            .await?,
+    ))
 }
 
 /// Say which blobs have to be uploaded
@@ -104,9 +139,18 @@ async fn destroy(
     post, path = "/aenv/v1/blobs/missing", tag = "files", request_body = Object,
     responses((status = 200, description = "`{digests}` that the project lacks", body = Object)),
 )]
-async fn missing_blobs(State(graph): State<Graph>, caller: Caller, Json(blobs): Json<Blobs>) -> ApiResult<Json<Blobs>> {
-    let digests = graph.missing_blobs(&caller.select(blobs.project.as_deref())?, blobs.digests).await?;
-    Ok(Json(Blobs { digests, project: blobs.project }))
+async fn missing_blobs(
+    State(graph): State<Graph>,
+    caller: Caller,
+    Json(blobs): Json<Blobs>,
+) -> ApiResult<Json<Blobs>> {
+    let digests = graph
+        .missing_blobs(&caller.select(blobs.project.as_deref())?, blobs.digests)
+        .await?;
+    Ok(Json(Blobs {
+        digests,
+        project: blobs.project,
+    }))
 }
 
 /// Upload a blob
@@ -123,7 +167,9 @@ async fn put_blob(
     Query(query): Query<InProject>,
     body: Body,
 ) -> ApiResult<StatusCode> {
-    graph.put_blob(&caller.select(query.project.as_deref())?, digest, body).await?;
+    graph
+        .put_blob(&caller.select(query.project.as_deref())?, digest, body)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -138,7 +184,11 @@ async fn results(
     Path(name): Path<String>,
     Query(query): Query<InProject>,
 ) -> ApiResult<Json<Vec<ChildResult>>> {
-    Ok(Json(graph.results(&caller.select(query.project.as_deref())?, &name).await?))
+    Ok(Json(
+        graph
+            .results(&caller.select(query.project.as_deref())?, &name)
+            .await?,
+    ))
 }
 
 /// Download the files that a job collected
@@ -152,6 +202,8 @@ async fn result_files(
     Path(name): Path<String>,
     Query(query): Query<InProject>,
 ) -> ApiResult<Response> {
-    let tar = graph.result_files(&caller.select(query.project.as_deref())?, &name).await?;
+    let tar = graph
+        .result_files(&caller.select(query.project.as_deref())?, &name)
+        .await?;
     Ok(([(CONTENT_TYPE, "application/x-tar")], tar).into_response())
 }

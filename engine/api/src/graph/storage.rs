@@ -10,7 +10,9 @@ use crate::extract::{Admin, Json};
 use crate::native::Collected;
 
 pub(super) fn routes() -> OpenApiRouter<Graph> {
-    OpenApiRouter::new().routes(routes!(verify)).routes(routes!(gc))
+    OpenApiRouter::new()
+        .routes(routes!(verify))
+        .routes(routes!(gc))
 }
 
 /// Read all that is stored, and compare it with its checksums
@@ -23,5 +25,8 @@ async fn verify(_: Admin, State(graph): State<Graph>) -> ApiResult<Json<Verified
 #[utoipa::path(post, path = "/aenv/v1/gc", tag = "admin", responses((status = 200, body = Collected)))]
 async fn gc(_: Admin, State(graph): State<Graph>) -> ApiResult<Json<Collected>> {
     let collected = graph.collector().gc().await?;
-    Ok(Json(Collected { snapshots_deleted: collected.deleted, snapshots_kept: collected.kept }))
+    Ok(Json(Collected {
+        snapshots_deleted: collected.deleted,
+        snapshots_kept: collected.kept,
+    }))
 }

@@ -15,7 +15,9 @@ use crate::error::ApiResult;
 use crate::extract::{Caller, Json, Path};
 
 pub(super) fn routes() -> OpenApiRouter<Graph> {
-    OpenApiRouter::new().routes(routes!(assign_tags, remove_tags)).routes(routes!(list_tags))
+    OpenApiRouter::new()
+        .routes(routes!(assign_tags, remove_tags))
+        .routes(routes!(list_tags))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -42,8 +44,18 @@ async fn assign_tags(
     caller: Caller,
     Json(AssignTags { target, tags }): Json<AssignTags>,
 ) -> ApiResult<(StatusCode, Json<AssignedTags>)> {
-    let build = graph.control().names.assign_tags(&caller.project, &target, tags.clone()).await?;
-    Ok((StatusCode::CREATED, Json(AssignedTags { build_id: build.id, tags })))
+    let build = graph
+        .control()
+        .names
+        .assign_tags(&caller.project, &target, tags.clone())
+        .await?;
+    Ok((
+        StatusCode::CREATED,
+        Json(AssignedTags {
+            build_id: build.id,
+            tags,
+        }),
+    ))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -62,7 +74,11 @@ async fn remove_tags(
     caller: Caller,
     Json(request): Json<RemoveTags>,
 ) -> ApiResult<StatusCode> {
-    graph.control().names.remove_tags(&caller.project, &request.name, request.tags).await?;
+    graph
+        .control()
+        .names
+        .remove_tags(&caller.project, &request.name, request.tags)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -88,7 +104,12 @@ async fn list_tags(
     let entry = find(&graph, &caller, &template)?;
     let builds = builds_of(&entry);
     let mut tags = entry.tags();
-    tags.extend(builds.iter().rfind(|build| build.tags.contains(DEFAULT_TAG)).map(|build| (DEFAULT_TAG, build)));
+    tags.extend(
+        builds
+            .iter()
+            .rfind(|build| build.tags.contains(DEFAULT_TAG))
+            .map(|build| (DEFAULT_TAG, build)),
+    );
     let tags = tags.into_iter().map(|(tag, build)| TemplateTag {
         tag: tag.to_owned(),
         build_id: build.id.clone(),

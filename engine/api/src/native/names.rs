@@ -17,7 +17,10 @@ const DEFAULT_TTL: u64 = 15 * 60;
 const NAMES_AT_ONCE: usize = 32;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(status)).routes(routes!(list)).routes(routes!(warm))
+    OpenApiRouter::new()
+        .routes(routes!(status))
+        .routes(routes!(list))
+        .routes(routes!(warm))
 }
 
 /// The server, and the project's pools
@@ -26,11 +29,31 @@ async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<
     let control = &app.control;
     let (running, paused) = control.sandboxes.running_and_paused(&project);
     let pools = control.pools.statuses(&project).into_iter().map(|pool| {
-        let aenv_control::PoolStatus { name, ready, claimed, warm, max, error } = pool;
-        PoolStatus { name, ready, claimed, warm, max, error }
+        let aenv_control::PoolStatus {
+            name,
+            ready,
+            claimed,
+            warm,
+            max,
+            error,
+        } = pool;
+        PoolStatus {
+            name,
+            ready,
+            claimed,
+            warm,
+            max,
+            error,
+        }
     });
-    let spares =
-        control.pools.spares(&project).into_iter().map(|spare| SpareStatus { name: spare.name, ready: spare.ready });
+    let spares = control
+        .pools
+        .spares(&project)
+        .into_iter()
+        .map(|spare| SpareStatus {
+            name: spare.name,
+            ready: spare.ready,
+        });
     Json(Status {
         pid: std::process::id(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -47,7 +70,14 @@ async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<
 /// List templates, snapshots, pools and forks
 #[utoipa::path(get, path = "/aenv/v1/names", tag = "aenv", responses((status = 200, body = [NameRow])))]
 async fn list(caller: Caller, State(app): State<App>) -> Json<Vec<NameRow>> {
-    Json(app.control.names.list(&caller.project).iter().map(|entry| row(entry)).collect())
+    Json(
+        app.control
+            .names
+            .list(&caller.project)
+            .iter()
+            .map(|entry| row(entry))
+            .collect(),
+    )
 }
 
 fn row(entry: &Entry) -> NameRow {
@@ -64,7 +94,10 @@ fn row(entry: &Entry) -> NameRow {
     } else {
         "error"
     };
-    let tags = entry.tags().into_iter().filter(|(tag, version)| !(*tag == DEFAULT_TAG && version.is_declared));
+    let tags = entry
+        .tags()
+        .into_iter()
+        .filter(|(tag, version)| !(*tag == DEFAULT_TAG && version.is_declared));
     NameRow {
         name: definition.name.clone(),
         kind: definition.kind.to_string(),
@@ -87,26 +120,51 @@ async fn warm(
     State(app): State<App>,
     Json(body): Json<Warm>,
 ) -> ApiResult<(StatusCode, Json<Vec<Warmed>>)> {
-    let Warm { names, count, ttl, detach } = body;
+    let Warm {
+        names,
+        count,
+        ttl,
+        detach,
+    } = body;
     let warm_one = move |name: String| {
         let app = app.clone();
         let project = caller.project.clone();
         async move {
-            match app.control.pools.warm(&project, &name, count, ttl.unwrap_or(DEFAULT_TTL)).await {
-                Ok(ready) => Warmed { name, ready, error: None },
+            match app
+                .control
+                .pools
+                .warm(&project, &name, count, ttl.unwrap_or(DEFAULT_TTL))
+                .await
+            {
+                Ok(ready) => Warmed {
+                    name,
+                    ready,
+                    error: None,
+                },
                 Err(error) => {
                     if detach {
                         tracing::warn!(%project, name, %error, "cannot warm a name");
                     }
-                    Warmed { name, ready: 0, error: Some(error.message) }
+                    Warmed {
+                        name,
+                        ready: 0,
+                        error: Some(error.message),
+                    }
                 }
             }
         }
     };
-    let work = tokio::spawn(stream::iter(names).map(warm_one).buffered(NAMES_AT_ONCE).collect());
+    let work = tokio::spawn(
+        stream::iter(names)
+            .map(warm_one)
+            .buffered(NAMES_AT_ONCE)
+            .collect(),
+    );
     if detach {
         return Ok((StatusCode::ACCEPTED, Json(Vec::new())));
     }
-    let warmed = work.await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    let warmed = work
+        .await
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     Ok((StatusCode::OK, Json(warmed)))
 }

@@ -22,7 +22,10 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 
 impl Grants {
     fn parse(self) -> aenv_model::Result<aenv_model::Grants> {
-        let ranges = self.private_ranges.iter().map(|range| aenv_model::Grants::parse_range(range));
+        let ranges = self
+            .private_ranges
+            .iter()
+            .map(|range| aenv_model::Grants::parse_range(range));
         Ok(aenv_model::Grants {
             host_ports: self.host_ports.into_iter().collect(),
             private_ranges: ranges.collect::<Result<_, _>>()?,
@@ -36,12 +39,20 @@ fn describe(app: &App, project: Project) -> Json<ProjectInfo> {
     let control = &app.control;
     let aenv_control::Limits { sandboxes, builds } = control.projects.limits(&project.owner());
     let grants = control.projects.grants(&project);
-    let logins = control.projects.logins(&project).into_iter().map(|(registry, username)| Login { registry, username });
+    let logins = control
+        .projects
+        .logins(&project)
+        .into_iter()
+        .map(|(registry, username)| Login { registry, username });
     Json(ProjectInfo {
         limits: Limits { sandboxes, builds },
         grants: Grants {
             host_ports: grants.host_ports.into_iter().collect(),
-            private_ranges: grants.private_ranges.iter().map(ToString::to_string).collect(),
+            private_ranges: grants
+                .private_ranges
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             server_logins: grants.server_logins,
             dockerfiles: grants.dockerfiles,
         },
@@ -67,7 +78,10 @@ async fn grant(
     State(app): State<App>,
     Json(body): Json<Grants>,
 ) -> ApiResult<Json<ProjectInfo>> {
-    app.control.projects.grant(&caller.project, body.parse()?).await?;
+    app.control
+        .projects
+        .grant(&caller.project, body.parse()?)
+        .await?;
     Ok(describe(&app, caller.project))
 }
 
@@ -82,7 +96,10 @@ async fn revoke(
     State(app): State<App>,
     Json(body): Json<Grants>,
 ) -> ApiResult<Json<ProjectInfo>> {
-    app.control.sandboxes.revoke(&caller.project, body.parse()?).await?;
+    app.control
+        .sandboxes
+        .revoke(&caller.project, body.parse()?)
+        .await?;
     Ok(describe(&app, caller.project))
 }
 
@@ -97,7 +114,14 @@ async fn log_in(
     Path(registry): Path<String>,
     Json(NewLogin { username, password }): Json<NewLogin>,
 ) -> ApiResult<StatusCode> {
-    app.control.projects.log_in(&caller.project, &registry, Credentials { username, password }).await?;
+    app.control
+        .projects
+        .log_in(
+            &caller.project,
+            &registry,
+            Credentials { username, password },
+        )
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -106,7 +130,14 @@ async fn log_in(
     delete, path = "/aenv/v1/project/logins/{registry}", tag = "aenv", params(("registry" = String, Path)),
     responses((status = 204))
 )]
-async fn log_out(caller: Caller, State(app): State<App>, Path(registry): Path<String>) -> ApiResult<StatusCode> {
-    app.control.projects.log_out(&caller.project, &registry).await?;
+async fn log_out(
+    caller: Caller,
+    State(app): State<App>,
+    Path(registry): Path<String>,
+) -> ApiResult<StatusCode> {
+    app.control
+        .projects
+        .log_out(&caller.project, &registry)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }

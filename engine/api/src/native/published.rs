@@ -19,16 +19,27 @@ pub(super) fn routes() -> OpenApiRouter<App> {
     post, path = "/aenv/v1/published/{name}", tag = "aenv", params(("name" = String, Path)),
     responses((status = 200, body = Published))
 )]
-async fn publish(caller: Caller, State(app): State<App>, Path(name): Path<String>) -> ApiResult<Json<Published>> {
+async fn publish(
+    caller: Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> ApiResult<Json<Published>> {
     let (name, uploaded_bytes) = app.control.names.publish(&caller.project, &name).await?;
-    Ok(Json(Published { name, uploaded_bytes }))
+    Ok(Json(Published {
+        name,
+        uploaded_bytes,
+    }))
 }
 
 /// Withdraw a published name
 #[utoipa::path(
     delete, path = "/aenv/v1/published/{name}", tag = "aenv", params(("name" = String, Path)), responses((status = 204))
 )]
-async fn unpublish(caller: Caller, State(app): State<App>, Path(name): Path<String>) -> ApiResult<StatusCode> {
+async fn unpublish(
+    caller: Caller,
+    State(app): State<App>,
+    Path(name): Path<String>,
+) -> ApiResult<StatusCode> {
     app.control.names.unpublish(&caller.project, &name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -8,7 +8,9 @@ use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::{Access, Child, Connect, DeleteSandboxes, Deleted, Event, Fork, Latency, Rollback, SandboxRow};
+use super::{
+    Access, Child, Connect, DeleteSandboxes, Deleted, Event, Fork, Latency, Rollback, SandboxRow,
+};
 use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Caller, Id, Json, Query};
@@ -40,7 +42,9 @@ fn row(sandbox: &Sandbox) -> SandboxRow {
         cpus: sandbox.profile.machine.cpus,
         memory_mib: sandbox.profile.machine.memory_mib,
         started_at: sandbox.started_at,
-        ends_at: sandbox.ends_at.filter(|_| sandbox.is_live() || sandbox.wakes_on_use),
+        ends_at: sandbox
+            .ends_at
+            .filter(|_| sandbox.is_live() || sandbox.wakes_on_use),
         cause: sandbox.cause().map(String::from),
         limits_hit: sandbox.limits_hit().names().map(String::from).collect(),
     }
@@ -57,12 +61,22 @@ async fn list(
     State(app): State<App>,
     Query(query): Query<Vec<(String, String)>>,
 ) -> ApiResult<Json<Vec<SandboxRow>>> {
-    let labels = query.iter().map(|(name, label)| match label.split_once('=').filter(|_| name == "label") {
-        Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
-        None => Err(ApiError::bad_request(format!("{name}={label} is not a filter: use label=key=value"))),
-    });
+    let labels =
+        query.iter().map(
+            |(name, label)| match label.split_once('=').filter(|_| name == "label") {
+                Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
+                None => Err(ApiError::bad_request(format!(
+                    "{name}={label} is not a filter: use label=key=value"
+                ))),
+            },
+        );
     let labels: Labels = labels.collect::<ApiResult<_>>()?;
-    let chosen = app.control.sandboxes.list(&caller.project).into_iter().filter(|sandbox| sandbox.has_labels(&labels));
+    let chosen = app
+        .control
+        .sandboxes
+        .list(&caller.project)
+        .into_iter()
+        .filter(|sandbox| sandbox.has_labels(&labels));
     Ok(Json(chosen.map(|sandbox| row(&sandbox)).collect()))
 }
 
@@ -85,15 +99,35 @@ async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<J
     responses((status = 200, body = [Event]))
 )]
 async fn events(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Vec<Event>>> {
-    let events = app.control.sandboxes.events(&caller.project, &id)?.into_iter();
-    Ok(Json(events.map(|event| Event { at: event.at, state: event.state.to_string(), cause: event.cause }).collect()))
+    let events = app
+        .control
+        .sandboxes
+        .events(&caller.project, &id)?
+        .into_iter();
+    Ok(Json(
+        events
+            .map(|event| Event {
+                at: event.at,
+                state: event.state.to_string(),
+                cause: event.cause,
+            })
+            .collect(),
+    ))
 }
 
 /// List how long the project's latest starts, pauses and captures took
 #[utoipa::path(get, path = "/aenv/v1/latencies", tag = "aenv", responses((status = 200, body = [Latency])))]
 async fn latencies(caller: Caller, State(app): State<App>) -> Json<Vec<Latency>> {
     let phases = app.control.sandboxes.phases(&caller.project).into_iter();
-    Json(phases.map(|it| Latency { phase: it.state.to_string(), at: it.began, millis: it.seconds * 1000.0 }).collect())
+    Json(
+        phases
+            .map(|it| Latency {
+                phase: it.state.to_string(),
+                at: it.began,
+                millis: it.seconds * 1000.0,
+            })
+            .collect(),
+    )
 }
 
 /// Start children of a template, a snapshot, a pool or a sandbox
@@ -103,20 +137,51 @@ async fn fork(
     State(app): State<App>,
     Json(body): Json<Fork>,
 ) -> ApiResult<(StatusCode, Json<Vec<Child>>)> {
-    let Fork { source, count, timeout, seed, env, labels, cpus, memory_mib, memory } = body;
+    let Fork {
+        source,
+        count,
+        timeout,
+        seed,
+        env,
+        labels,
+        cpus,
+        memory_mib,
+        memory,
+    } = body;
     let fallback_timeout = Some(DEFAULT_TIMEOUT);
     let boot = memory == Some(false);
-    let request =
-        Request { timeout, fallback_timeout, seed, env, labels, boot, cpus, memory_mib, ..Request::default() };
+    let request = Request {
+        timeout,
+        fallback_timeout,
+        seed,
+        env,
+        labels,
+        boot,
+        cpus,
+        memory_mib,
+        ..Request::default()
+    };
     if let Ok(parent) = source.parse() {
         app.upstreams.close(&parent);
     }
-    let children = app.control.starts.fork(&caller.project, &source, count.unwrap_or(1), request).await?;
+    let children = app
+        .control
+        .starts
+        .fork(&caller.project, &source, count.unwrap_or(1), request)
+        .await?;
     let children = (0..).zip(children).map(|(index, child)| match child {
-        Ok(child) => {
-            Child { index, id: Some(child.id.to_string()), access_token: Some(child.access_token.clone()), error: None }
-        }
-        Err(error) => Child { index, id: None, access_token: None, error: Some(error.message) },
+        Ok(child) => Child {
+            index,
+            id: Some(child.id.to_string()),
+            access_token: Some(child.access_token.clone()),
+            error: None,
+        },
+        Err(error) => Child {
+            index,
+            id: None,
+            access_token: None,
+            error: Some(error.message),
+        },
     });
     Ok((StatusCode::CREATED, Json(children.collect())))
 }
@@ -132,9 +197,20 @@ async fn connect(
     Id(id): Id,
     Json(body): Json<Connect>,
 ) -> ApiResult<Json<Access>> {
-    let options = aenv_control::Connect { boot: body.memory == Some(false), ..Default::default() };
-    let (sandbox, resumed) = app.control.sandboxes.connect(&caller.project, &id, options).await?;
-    Ok(Json(Access { id: id.into(), access_token: sandbox.access_token.clone(), resumed }))
+    let options = aenv_control::Connect {
+        boot: body.memory == Some(false),
+        ..Default::default()
+    };
+    let (sandbox, resumed) = app
+        .control
+        .sandboxes
+        .connect(&caller.project, &id, options)
+        .await?;
+    Ok(Json(Access {
+        id: id.into(),
+        access_token: sandbox.access_token.clone(),
+        resumed,
+    }))
 }
 
 /// Put a sandbox back to a snapshot, under the same id
@@ -148,7 +224,10 @@ async fn rollback(
     Id(id): Id,
     Json(body): Json<Rollback>,
 ) -> ApiResult<StatusCode> {
-    app.control.sandboxes.rollback(&caller.project, &id, &body.snapshot).await?;
+    app.control
+        .sandboxes
+        .rollback(&caller.project, &id, &body.snapshot)
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -157,11 +236,22 @@ async fn rollback(
     post, path = "/aenv/v1/sandboxes/delete", tag = "aenv", request_body = DeleteSandboxes,
     responses((status = 200, body = Deleted))
 )]
-async fn delete(caller: Caller, State(app): State<App>, Json(body): Json<DeleteSandboxes>) -> ApiResult<Json<Deleted>> {
+async fn delete(
+    caller: Caller,
+    State(app): State<App>,
+    Json(body): Json<DeleteSandboxes>,
+) -> ApiResult<Json<Deleted>> {
     if body.labels.is_empty() && !body.all {
-        return Err(ApiError::bad_request("give labels, or set `all` to delete every sandbox of the project"));
+        return Err(ApiError::bad_request(
+            "give labels, or set `all` to delete every sandbox of the project",
+        ));
     }
-    let deleted =
-        app.control.sandboxes.kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels)).await?;
-    Ok(Json(Deleted { deleted: deleted.into_iter().map(String::from).collect() }))
+    let deleted = app
+        .control
+        .sandboxes
+        .kill_matching(&caller.project, |sandbox| sandbox.has_labels(&body.labels))
+        .await?;
+    Ok(Json(Deleted {
+        deleted: deleted.into_iter().map(String::from).collect(),
+    }))
 }

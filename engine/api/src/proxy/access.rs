@@ -30,9 +30,10 @@ pub(super) fn check(
     request: &mut Request<Body>,
 ) -> ApiResult<Access> {
     let headers = request.headers_mut();
-    let has_token = text(headers, ACCESS_TOKEN).is_some_and(|token| same_secret(token, &sandbox.access_token));
-    let has_traffic_token =
-        text(headers, TRAFFIC_TOKEN).is_some_and(|token| same_secret(token, &sandbox.traffic_token));
+    let has_token =
+        text(headers, ACCESS_TOKEN).is_some_and(|token| same_secret(token, &sandbox.access_token));
+    let has_traffic_token = text(headers, TRAFFIC_TOKEN)
+        .is_some_and(|token| same_secret(token, &sandbox.traffic_token));
     // With other values, these two may be the application's own.
     if principal.is_some() {
         headers.remove(API_KEY);
@@ -41,13 +42,19 @@ pub(super) fn check(
         headers.remove(ACCESS_TOKEN);
     }
     headers.remove(TRAFFIC_TOKEN);
-    let is_owner = has_token || principal.is_some_and(|principal| principal.may_act_in(&sandbox.project));
+    let is_owner =
+        has_token || principal.is_some_and(|principal| principal.may_act_in(&sandbox.project));
 
     if port != ENVD_PORT {
-        if is_owner || has_traffic_token || !(sandbox.ingress.private || port == CODE_INTERPRETER_PORT) {
+        if is_owner
+            || has_traffic_token
+            || !(sandbox.ingress.private || port == CODE_INTERPRETER_PORT)
+        {
             return Ok(Access::Full);
         }
-        let message = format!("port {port} of this sandbox needs its token in the header E2B-Traffic-Access-Token");
+        let message = format!(
+            "port {port} of this sandbox needs its token in the header E2B-Traffic-Access-Token"
+        );
         return Err(ApiError::new(StatusCode::FORBIDDEN, message));
     }
     let path = request.uri().path();
@@ -56,19 +63,27 @@ pub(super) fn check(
             return Ok(Access::HealthOnly);
         }
         let signature = Signature::of(request).filter(|_| path == "/files");
-        let signature =
-            signature.ok_or_else(|| ApiError::unauthorized("send this sandbox's token in X-Access-Token"))??;
+        let signature = signature.ok_or_else(|| {
+            ApiError::unauthorized("send this sandbox's token in X-Access-Token")
+        })??;
         signature.verify(sandbox)?;
     }
     if !is_for_clients(path) {
-        return Err(ApiError::not_found(format!("envd has no route {path} for clients")));
+        return Err(ApiError::not_found(format!(
+            "envd has no route {path} for clients"
+        )));
     }
     Ok(Access::Full)
 }
 
 /// A list of what is open, so that the routes with which the host controls the guest stay closed however spelt.
 fn is_for_clients(path: &str) -> bool {
-    let method = path.strip_prefix("/process.Process/").or_else(|| path.strip_prefix("/filesystem.Filesystem/"));
+    let method = path
+        .strip_prefix("/process.Process/")
+        .or_else(|| path.strip_prefix("/filesystem.Filesystem/"));
     method.is_some_and(|method| method.bytes().all(|byte| byte.is_ascii_alphabetic()))
-        || matches!(path, "/health" | "/files" | "/metrics" | "/envs" | "/logs" | "/aenv/archive")
+        || matches!(
+            path,
+            "/health" | "/files" | "/metrics" | "/envs" | "/logs" | "/aenv/archive"
+        )
 }

@@ -51,7 +51,13 @@ pub async fn serve(
 ) {
     let tls = config.tls.clone();
     let gateway = Arc::new(Gateway { directory, config });
-    crate::run(listener, tls.as_ref(), move |request| gateway.clone().handle(request), terminate).await;
+    crate::run(
+        listener,
+        tls.as_ref(),
+        move |request| gateway.clone().handle(request),
+        terminate,
+    )
+    .await;
 }
 
 struct Gateway {
@@ -83,14 +89,23 @@ impl Gateway {
     }
 
     fn health(&self) -> ApiResult<StatusCode> {
-        let unwell = || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway cannot reach the database");
-        self.directory.is_healthy().then_some(StatusCode::NO_CONTENT).ok_or_else(unwell)
+        let unwell = || {
+            ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the gateway cannot reach the database",
+            )
+        };
+        self.directory
+            .is_healthy()
+            .then_some(StatusCode::NO_CONTENT)
+            .ok_or_else(unwell)
     }
 
     async fn find_direct(&self, id: &str) -> Option<(Sandbox, Box<dyn Traffic>)> {
         let (sandbox, node) = self.directory.locate(&id.parse().ok()?).await?;
         // The scheduler can tell that a sandbox is idle only if it sees all of its traffic.
-        let is_watched = sandbox.profile.timeouts.idle.is_some() && self.directory.scheduler_answers().await;
+        let is_watched =
+            sandbox.profile.timeouts.idle.is_some() && self.directory.scheduler_answers().await;
         (!is_watched).then_some((sandbox, node))
     }
 
@@ -117,27 +132,47 @@ impl Gateway {
             // No connection is kept, since a gateway does not hear of the captures that would cut it.
             let stream = TokioIo::new(node.dial(sandbox.id.clone(), port).await?);
             let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(failed)?;
+            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream)
+                .await
+                .map_err(failed)?;
             tokio::spawn(connection.with_upgrades());
-            Ok(sender.send_request(request).await.map_err(failed)?.map(Body::new))
+            Ok(sender
+                .send_request(request)
+                .await
+                .map_err(failed)?
+                .map(Body::new))
         };
-        conclude(sent.await.map_err(|error| explain(Some(sandbox), port, error))?, client, ())
+        conclude(
+            sent.await
+                .map_err(|error| explain(Some(sandbox), port, error))?,
+            client,
+            (),
+        )
     }
 
     async fn pass(&self, mut request: Request<Body>, is_traffic: bool) -> ApiResult<Response> {
         let client = prepare(&mut request, true);
-        request.headers_mut().entry("x-forwarded-proto").or_insert(HeaderValue::from_static(self.config.scheme()));
+        request
+            .headers_mut()
+            .entry("x-forwarded-proto")
+            .or_insert(HeaderValue::from_static(self.config.scheme()));
         let answer = if is_repeatable(&request, is_traffic) {
             let (head, body) = request.into_parts();
-            let unread = |error| ApiError::bad_request(format!("the request's body was cut short: {error}"));
-            let body = axum::body::to_bytes(body, LONGEST_BODY).await.map_err(unread)?;
-            self.pass_until_answered(Request::from_parts(head, body)).await
+            let unread =
+                |error| ApiError::bad_request(format!("the request's body was cut short: {error}"));
+            let body = axum::body::to_bytes(body, LONGEST_BODY)
+                .await
+                .map_err(unread)?;
+            self.pass_until_answered(Request::from_parts(head, body))
+                .await
         } else {
             self.directory.pass(request).await
         };
         match answer {
             Ok(response) => conclude(response, client, ()),
-            Err(Unanswered::NotSent(why)) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why)),
+            Err(Unanswered::NotSent(why)) => {
+                Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why))
+            }
             Err(Unanswered::Cut(why)) => Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, why)),
         }
     }

@@ -33,7 +33,11 @@ use crate::App;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{API_KEY, text};
 
-pub(crate) async fn forward(app: &App, route: ApiResult<Route>, request: Request<Body>) -> Response {
+pub(crate) async fn forward(
+    app: &App,
+    route: ApiResult<Route>,
+    request: Request<Body>,
+) -> Response {
     let id = match &route {
         Ok(Route::Port { id, .. }) => Some(id.clone()),
         _ => None,
@@ -58,17 +62,30 @@ async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult
             (app.signers.find(&app.control, signature).await?, ENVD_PORT)
         }
         Route::Port { id, port } => {
-            let sandbox = id.parse().ok().and_then(|id: SandboxId| app.control.sandboxes.find(&id));
+            let sandbox = id
+                .parse()
+                .ok()
+                .and_then(|id: SandboxId| app.control.sandboxes.find(&id));
             (sandbox.ok_or_else(|| not_found(None))?, port)
         }
     };
-    let principal = text(request.headers(), API_KEY).and_then(|key| app.control.keys.authenticate(key));
+    let principal =
+        text(request.headers(), API_KEY).and_then(|key| app.control.keys.authenticate(key));
     if access::check(principal, &sandbox, port, &mut request)? == Access::HealthOnly {
         let answers = sandbox.is_live() || sandbox.state() == State::Paused && sandbox.wakes_on_use;
-        return if answers { Ok(StatusCode::NO_CONTENT.into_response()) } else { Err(not_found(Some(&sandbox))) };
+        return if answers {
+            Ok(StatusCode::NO_CONTENT.into_response())
+        } else {
+            Err(not_found(Some(&sandbox)))
+        };
     }
     let failed = |error: aenv_model::Error| failure(app, &sandbox.id, port, error);
-    let visit = app.control.sandboxes.visit(&sandbox.id).await.map_err(failed)?;
+    let visit = app
+        .control
+        .sandboxes
+        .visit(&sandbox.id)
+        .await
+        .map_err(failed)?;
 
     let client = prepare(&mut request, port != ENVD_PORT);
     if port == ENVD_PORT {
@@ -77,9 +94,13 @@ async fn relay(app: &App, route: Route, mut request: Request<Body>) -> ApiResult
     }
 
     set_forwarded(app.scheme(), &sandbox, port, request.headers_mut());
-    let sent = app.upstreams.send(&app.control, &visit.sandbox(), port, request).await;
+    let sent = app
+        .upstreams
+        .send(&app.control, &visit.sandbox(), port, request)
+        .await;
     let (response, connection) = sent.map_err(failed)?;
-    let connection = Some(connection).filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS);
+    let connection =
+        Some(connection).filter(|_| response.status() != StatusCode::SWITCHING_PROTOCOLS);
     conclude(response.map(Body::new), client, (visit, connection))
 }
 
@@ -89,7 +110,9 @@ fn prepare(request: &mut Request<Body>, may_switch: bool) -> Option<OnUpgrade> {
     let protocol = upgrade(request.headers()).filter(|_| may_switch);
     strip_hop_headers(request.headers_mut());
     request.headers_mut().insert(header::UPGRADE, protocol?);
-    request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    request
+        .headers_mut()
+        .insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
     Some(hyper::upgrade::on(request))
 }
 
@@ -102,14 +125,20 @@ fn conclude(
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Ok(answer(response, guard));
     }
-    let client =
-        client.ok_or_else(|| ApiError::new(StatusCode::BAD_GATEWAY, "the sandbox switched protocols unasked"))?;
+    let client = client.ok_or_else(|| {
+        ApiError::new(
+            StatusCode::BAD_GATEWAY,
+            "the sandbox switched protocols unasked",
+        )
+    })?;
     let server = hyper::upgrade::on(&mut response);
     tokio::spawn(async move {
         let _guard = guard;
         if let Ok((client, server)) = tokio::try_join!(client, server) {
             // Either side may hang up, and that is all that an error here means.
-            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await;
+            let _ =
+                tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
+                    .await;
         }
     });
     Ok(response.map(|_| Body::empty()))
@@ -120,7 +149,12 @@ fn answer(mut response: Response, guard: impl Send + Unpin + 'static) -> Respons
     *response.version_mut() = Version::HTTP_11;
     strip_hop_headers(response.headers_mut());
     response.headers_mut().remove(header::TRANSFER_ENCODING);
-    response.map(|body| Body::new(Guarded { body, _guard: guard }))
+    response.map(|body| {
+        Body::new(Guarded {
+            body,
+            _guard: guard,
+        })
+    })
 }
 
 /// The SDKs tell a sandbox that is gone or paused by this status and the words "was not found".
@@ -130,7 +164,10 @@ fn not_found(sandbox: Option<&Sandbox>) -> ApiError {
         Some((State::Stopped, Some(cause))) => format!(": it stopped ({cause})"),
         _ => String::new(),
     };
-    ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox was not found{why}"))
+    ApiError::new(
+        StatusCode::BAD_GATEWAY,
+        format!("The sandbox was not found{why}"),
+    )
 }
 
 fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_model::Error) -> ApiError {
@@ -140,43 +177,72 @@ fn failure(app: &App, id: &SandboxId, port: u16, error: aenv_model::Error) -> Ap
 fn explain(sandbox: Option<&Sandbox>, port: u16, error: aenv_model::Error) -> ApiError {
     let stopped = sandbox.is_none_or(|sandbox| sandbox.state() == State::Stopped);
     match error.kind {
-        kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => not_found(sandbox),
-        ErrorKind::PortClosed => {
-            ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox is running but port is not open: {port}"))
+        kind if stopped || matches!(kind, ErrorKind::NotFound | ErrorKind::NotRunning) => {
+            not_found(sandbox)
         }
-        ErrorKind::Exhausted | ErrorKind::Invalid | ErrorKind::Forbidden | ErrorKind::Unavailable => error.into(),
-        _ => ApiError::new(StatusCode::BAD_GATEWAY, format!("The sandbox did not answer: {error}")),
+        ErrorKind::PortClosed => ApiError::new(
+            StatusCode::BAD_GATEWAY,
+            format!("The sandbox is running but port is not open: {port}"),
+        ),
+        ErrorKind::Exhausted
+        | ErrorKind::Invalid
+        | ErrorKind::Forbidden
+        | ErrorKind::Unavailable => error.into(),
+        _ => ApiError::new(
+            StatusCode::BAD_GATEWAY,
+            format!("The sandbox did not answer: {error}"),
+        ),
     }
 }
 
 fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = HeaderName> {
-    let lists = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    lists.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok())
+    let lists = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
+    lists
+        .flat_map(|list| list.split(','))
+        .filter_map(|name| name.trim().parse().ok())
 }
 
 fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     let protocol = headers.get(header::UPGRADE)?;
-    connection_options(headers).any(|option| option == header::UPGRADE).then(|| protocol.clone())
+    connection_options(headers)
+        .any(|option| option == header::UPGRADE)
+        .then(|| protocol.clone())
 }
 
 fn strip_hop_headers(headers: &mut HeaderMap) {
     for name in connection_options(headers).collect::<Vec<_>>() {
         headers.remove(name);
     }
-    for name in [header::CONNECTION, header::UPGRADE, header::EXPECT, header::PROXY_AUTHORIZATION] {
+    for name in [
+        header::CONNECTION,
+        header::UPGRADE,
+        header::EXPECT,
+        header::PROXY_AUTHORIZATION,
+    ] {
         headers.remove(name);
     }
 }
 
 fn set_forwarded(scheme: &'static str, sandbox: &Sandbox, port: u16, headers: &mut HeaderMap) {
-    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(scheme));
-    let mask = sandbox.ingress.host_mask.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()));
+    headers
+        .entry("x-forwarded-proto")
+        .or_insert(HeaderValue::from_static(scheme));
+    let mask = sandbox
+        .ingress
+        .host_mask
+        .as_ref()
+        .map(|mask| mask.replace("${PORT}", &port.to_string()));
     let mask = mask.and_then(|mask| HeaderValue::try_from(mask).ok());
     let masked_host = mask.and_then(|mask| headers.insert(header::HOST, mask));
     if let Some(host) = masked_host {
         headers.insert("x-forwarded-host", host);
     }
-    headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+    headers
+        .entry(header::HOST)
+        .or_insert(HeaderValue::from_static("localhost"));
 }
 
 struct Guarded<G> {

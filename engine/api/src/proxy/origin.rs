@@ -53,11 +53,18 @@ impl Site {
                     headers.remove(name);
                 }
                 // Policies add up, so none of the page's own can lift this one.
-                headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(OWN_ORIGIN));
+                headers.append(
+                    header::CONTENT_SECURITY_POLICY,
+                    HeaderValue::from_static(OWN_ORIGIN),
+                );
                 Some(path.as_str())
             }
         };
-        let cookies: Vec<_> = headers.get_all(header::SET_COOKIE).iter().filter_map(|it| scoped(it, path)).collect();
+        let cookies: Vec<_> = headers
+            .get_all(header::SET_COOKIE)
+            .iter()
+            .filter_map(|it| scoped(it, path))
+            .collect();
         headers.remove(header::SET_COOKIE);
         for cookie in cookies {
             headers.append(header::SET_COOKIE, cookie);
@@ -69,12 +76,20 @@ impl Site {
 /// A cookie that goes back only to the host that set it, and with a `path` only there.
 fn scoped(cookie: &HeaderValue, path: Option<&str>) -> Option<HeaderValue> {
     let is_kept = |attribute: &&[u8]| {
-        let name = attribute.split(|byte| *byte == b'=').next().unwrap_or_default().trim_ascii();
-        !(name.eq_ignore_ascii_case(b"domain") || path.is_some() && name.eq_ignore_ascii_case(b"path"))
+        let name = attribute
+            .split(|byte| *byte == b'=')
+            .next()
+            .unwrap_or_default()
+            .trim_ascii();
+        !(name.eq_ignore_ascii_case(b"domain")
+            || path.is_some() && name.eq_ignore_ascii_case(b"path"))
     };
     let mut parts = cookie.as_bytes().split(|byte| *byte == b';');
     let pair = parts.next()?;
-    let mut scoped = std::iter::once(pair).chain(parts.filter(is_kept)).collect::<Vec<_>>().join(&b';');
+    let mut scoped = std::iter::once(pair)
+        .chain(parts.filter(is_kept))
+        .collect::<Vec<_>>()
+        .join(&b';');
     match path {
         Some(path) if path.contains(';') => return None,
         Some(path) => scoped.extend_from_slice(format!("; Path={path}").as_bytes()),

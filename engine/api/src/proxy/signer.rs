@@ -27,12 +27,20 @@ pub(crate) struct Signers {
 
 impl Signers {
     /// The sandbox whose token reproduces a URL's signature.
-    pub(super) async fn find(&self, control: &Control, signature: Signature) -> ApiResult<Arc<Sandbox>> {
+    pub(super) async fn find(
+        &self,
+        control: &Control,
+        signature: Signature,
+    ) -> ApiResult<Arc<Sandbox>> {
         let turn = self.turn.clone().lock_owned().await;
         let control = control.clone();
         let search = move || {
             let began = Instant::now();
-            let signer = control.sandboxes.all().into_iter().find(|sandbox| signature.is_by(sandbox));
+            let signer = control
+                .sandboxes
+                .all()
+                .into_iter()
+                .find(|sandbox| signature.is_by(sandbox));
             metrics::looked_up("signer", signer.is_some());
             if signer.is_none() {
                 let rest = began.elapsed() * REST_PER_WORK;
@@ -43,7 +51,11 @@ impl Signers {
             }
             signer
         };
-        tokio::task::spawn_blocking(search).await.ok().flatten().ok_or_else(invalid_signature)
+        tokio::task::spawn_blocking(search)
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(invalid_signature)
     }
 }
 
@@ -74,13 +86,30 @@ impl Signature {
             Method::POST => "write",
             _ => return None,
         };
-        Some(Self::new(serde_urlencoded::from_str(request.uri().query()?).ok()?, operation))
+        Some(Self::new(
+            serde_urlencoded::from_str(request.uri().query()?).ok()?,
+            operation,
+        ))
     }
 
-    fn new(Query { path, username, signature, signature_expiration }: Query, operation: &str) -> ApiResult<Self> {
+    fn new(
+        Query {
+            path,
+            username,
+            signature,
+            signature_expiration,
+        }: Query,
+        operation: &str,
+    ) -> ApiResult<Self> {
         // A `+` that was sent unescaped has been read as a space.
-        let encoded = signature.strip_prefix(VERSION).ok_or_else(invalid_signature)?.replace(' ', "+");
-        if !BASE64_STANDARD_NO_PAD.decode(&encoded).is_ok_and(|digest| digest.len() == Sha256::output_size()) {
+        let encoded = signature
+            .strip_prefix(VERSION)
+            .ok_or_else(invalid_signature)?
+            .replace(' ', "+");
+        if !BASE64_STANDARD_NO_PAD
+            .decode(&encoded)
+            .is_ok_and(|digest| digest.len() == Sha256::output_size())
+        {
             return Err(invalid_signature());
         }
         if signature_expiration.is_some_and(|time| time < chrono::Utc::now().timestamp()) {
@@ -88,18 +117,29 @@ impl Signature {
         }
         Ok(Self {
             before: Sha256::new_with_prefix(format!("{path}:{operation}:{username}:")),
-            after: signature_expiration.map(|time| format!(":{time}")).unwrap_or_default(),
+            after: signature_expiration
+                .map(|time| format!(":{time}"))
+                .unwrap_or_default(),
             encoded,
         })
     }
 
     fn is_by(&self, sandbox: &Sandbox) -> bool {
-        let digest = self.before.clone().chain_update(&sandbox.access_token).chain_update(&self.after).finalize();
+        let digest = self
+            .before
+            .clone()
+            .chain_update(&sandbox.access_token)
+            .chain_update(&self.after)
+            .finalize();
         same_secret(&self.encoded, &BASE64_STANDARD_NO_PAD.encode(digest))
     }
 
     pub(super) fn verify(&self, sandbox: &Sandbox) -> ApiResult<()> {
-        if self.is_by(sandbox) { Ok(()) } else { Err(invalid_signature()) }
+        if self.is_by(sandbox) {
+            Ok(())
+        } else {
+            Err(invalid_signature())
+        }
     }
 }
 

@@ -39,13 +39,20 @@ pub(super) struct InUse {
 
 impl Drop for InUse {
     fn drop(&mut self) {
-        let Some(connection) = self.connection.take().filter(|connection| !connection.sender.is_closed()) else {
+        let Some(connection) = self
+            .connection
+            .take()
+            .filter(|connection| !connection.sender.is_closed())
+        else {
             return;
         };
         let mut all = self.upstreams.0.lock();
         let idle = all.entry(self.sandbox.clone()).or_default();
         if idle.len() < MOST_IDLE_PER_SANDBOX {
-            idle.push(Idle { since: Instant::now(), ..connection });
+            idle.push(Idle {
+                since: Instant::now(),
+                ..connection
+            });
         }
     }
 }
@@ -61,21 +68,34 @@ impl Upstreams {
         let in_use = |sender| InUse {
             upstreams: self.clone(),
             sandbox: sandbox.id.clone(),
-            connection: Some(Idle { port, version: sandbox.version(), since: Instant::now(), sender }),
+            connection: Some(Idle {
+                port,
+                version: sandbox.version(),
+                since: Instant::now(),
+                sender,
+            }),
         };
         let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
 
         let kept = self.take(sandbox, port);
         if let Some(mut sender) = kept {
             // The server may be closing this connection, so a request that is safe to repeat is kept for a new one.
-            let again = (request.method().is_safe() && request.body().is_end_stream()).then(|| without_body(&request));
+            let again = (request.method().is_safe() && request.body().is_end_stream())
+                .then(|| without_body(&request));
             match sender.try_send_request(request).await {
                 Ok(response) => return Ok((response, in_use(sender))),
-                Err(mut error) => request = error.take_message().or(again).ok_or_else(|| failed(error.into_error()))?,
+                Err(mut error) => {
+                    request = error
+                        .take_message()
+                        .or(again)
+                        .ok_or_else(|| failed(error.into_error()))?
+                }
             }
         }
         let stream = control.traffic.dial(sandbox.id.clone(), port).await?;
-        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(failed)?;
         tokio::spawn(connection.with_upgrades());
         let response = sender.send_request(request).await.map_err(failed)?;
         Ok((response, in_use(sender)))
@@ -84,7 +104,9 @@ impl Upstreams {
     fn take(&self, sandbox: &Sandbox, port: u16) -> Option<SendRequest<Body>> {
         let mut all = self.0.lock();
         let idle = all.get_mut(&sandbox.id)?;
-        let usable = |idle: &Idle| idle.port == port && idle.version == sandbox.version() && idle.sender.is_ready();
+        let usable = |idle: &Idle| {
+            idle.port == port && idle.version == sandbox.version() && idle.sender.is_ready()
+        };
         let position = idle.iter().rposition(usable)?;
         Some(idle.remove(position).sender)
     }

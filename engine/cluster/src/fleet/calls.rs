@@ -12,34 +12,59 @@ use crate::placement::Want;
 
 impl Fleet {
     async fn answer(&self, call: Call) -> Result<Answer> {
-        let Self { shared, volumes, sandboxes, snapshots, launcher, .. } = self;
+        let Self {
+            shared,
+            volumes,
+            sandboxes,
+            snapshots,
+            launcher,
+            ..
+        } = self;
         Ok(match call {
             Call::Start(request) => Answer::Start(launcher.start(request).await?),
             Call::Configure(request) => Answer::Configure(sandboxes.configure(request).await?),
             Call::Capture(request) => Answer::Capture(snapshots.capture(request).await?),
             Call::Pause(request) => Answer::Pause(sandboxes.pause(request).await?),
             Call::Resume(request) => Answer::Resume(launcher.resume(request).await?),
-            Call::Rollback(Rollback(request)) => Answer::Rollback(launcher.rollback(request).await?),
+            Call::Rollback(Rollback(request)) => {
+                Answer::Rollback(launcher.rollback(request).await?)
+            }
             Call::Kill(Kill(id)) => Answer::Kill(sandboxes.kill(&id).await?),
             Call::GetSandbox(GetSandbox(id)) => Answer::GetSandbox(sandboxes.placed(&id)?.status),
-            Call::ListSandboxes(_) => {
-                Answer::ListSandboxes(shared.state().sandboxes.values().map(|it| it.status.clone()).collect())
-            }
+            Call::ListSandboxes(_) => Answer::ListSandboxes(
+                shared
+                    .state()
+                    .sandboxes
+                    .values()
+                    .map(|it| it.status.clone())
+                    .collect(),
+            ),
             Call::Measure(Measure(id)) => Answer::Measure(sandboxes.measure(id).await?),
             Call::ResolveImage(request) => {
                 Answer::ResolveImage(shared.ask_any(Want::default(), request, None).await?.0)
             }
-            Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(snapshots.stored(&id)?.info.clone()),
-            Call::ListSnapshots(_) => {
-                Answer::ListSnapshots(shared.state().snapshots.values().map(|it| it.info.clone()).collect())
+            Call::GetSnapshot(GetSnapshot(id)) => {
+                Answer::GetSnapshot(snapshots.stored(&id)?.info.clone())
             }
-            Call::DeleteSnapshot(DeleteSnapshot(id)) => Answer::DeleteSnapshot(snapshots.delete(id).await?),
+            Call::ListSnapshots(_) => Answer::ListSnapshots(
+                shared
+                    .state()
+                    .snapshots
+                    .values()
+                    .map(|it| it.info.clone())
+                    .collect(),
+            ),
+            Call::DeleteSnapshot(DeleteSnapshot(id)) => {
+                Answer::DeleteSnapshot(snapshots.delete(id).await?)
+            }
             Call::Publish(request) => Answer::Publish(snapshots.publish(request).await?),
             Call::Unpublish(request) => {
                 shared.ask_any(Want::default(), request, None).await?;
                 Answer::Unpublish(())
             }
-            Call::FetchPublished(request) => Answer::FetchPublished(snapshots.fetch(request).await?),
+            Call::FetchPublished(request) => {
+                Answer::FetchPublished(snapshots.fetch(request).await?)
+            }
             Call::CreateVolume(CreateVolume(id)) => Answer::CreateVolume(volumes.create(id).await?),
             Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(volumes.delete(id).await?),
             // Each node looks after its own disk.
@@ -72,14 +97,24 @@ impl Node for Fleet {
         self.shared.state().listeners.add()
     }
 
-    async fn import_image(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
+    async fn import_image(
+        &self,
+        request: ImportImage,
+        progress: Progress,
+    ) -> Result<ImportedImage> {
         let snapshots = self.snapshots.clone();
         tokio::spawn(async move { snapshots.import(request, progress).await }).await?
     }
 
-    async fn volume_content(&self, volume: VolumeId, request: Request<Body>) -> Result<Response<Body>> {
+    async fn volume_content(
+        &self,
+        volume: VolumeId,
+        request: Request<Body>,
+    ) -> Result<Response<Body>> {
         let node = self.volumes.node_of(&volume)?;
-        Ok(node.until_lost(node.remote().relay("volume", volume.as_str(), request)).await?)
+        Ok(node
+            .until_lost(node.remote().relay("volume", volume.as_str(), request))
+            .await?)
     }
 }
 
@@ -89,7 +124,9 @@ impl Health for Fleet {}
 impl Traffic for Fleet {
     async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> Result<Response<Body>> {
         let node = self.sandboxes.node_of(&sandbox)?;
-        Ok(node.until_lost(node.remote().relay("envd", sandbox.as_str(), request)).await?)
+        Ok(node
+            .until_lost(node.remote().relay("envd", sandbox.as_str(), request))
+            .await?)
     }
 
     async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection> {

@@ -26,7 +26,10 @@ pub struct Reservation<'a> {
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.shared.state().placement.end_start(self.member.index, self.memory_mib);
+        self.shared
+            .state()
+            .placement
+            .end_start(self.member.index, self.memory_mib);
     }
 }
 
@@ -55,7 +58,11 @@ impl Tries {
             Some(Remedy::Wait) => 1,
             _ => 0,
         };
-        if self.best.as_ref().is_none_or(|best| hope(remedy) >= hope(best.remedy)) {
+        if self
+            .best
+            .as_ref()
+            .is_none_or(|best| hope(remedy) >= hope(best.remedy))
+        {
             self.best = Some(Error::new(ErrorKind::Exhausted, message).with_remedy(remedy));
         }
         Ok(())
@@ -73,39 +80,69 @@ pub fn harmless(failure: Failure) -> Failure {
 impl FleetState {
     fn explain_no_choice(&self, want: Want<'_>) -> Error {
         let is_candidate = |index: NodeIndex| want.only.is_none_or(|only| only == index);
-        let mut ready = self.nodes.iter().filter(|it| is_candidate(it.member.index) && self.state_of(it) == "ready");
+        let mut ready = self
+            .nodes
+            .iter()
+            .filter(|it| is_candidate(it.member.index) && self.state_of(it) == "ready");
         let mismatch = ready.find_map(|entry| {
-            let mismatch = self.placement.platform(entry.member.index)?.mismatch(want.platform?)?;
-            Some(format!("no ready node can restore its memory: node {} {mismatch}", entry.member.name))
+            let mismatch = self
+                .placement
+                .platform(entry.member.index)?
+                .mismatch(want.platform?)?;
+            Some(format!(
+                "no ready node can restore its memory: node {} {mismatch}",
+                entry.member.name
+            ))
         });
         if let Some(why) = mismatch {
-            let message = format!("{why}. Bring back a node like the one that captured it, or build it again");
+            let message = format!(
+                "{why}. Bring back a node like the one that captured it, or build it again"
+            );
             return Error::new(ErrorKind::Invalid, message).with_remedy(Remedy::WithoutMemory);
         }
         let why = match want.only.map(|index| &self.nodes[index]) {
-            Some(entry) => format!("this needs node {}, which is {}", entry.member.name, self.state_of(entry)),
+            Some(entry) => format!(
+                "this needs node {}, which is {}",
+                entry.member.name,
+                self.state_of(entry)
+            ),
             None => "no node is ready".to_owned(),
         };
-        Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`")).with_remedy(Remedy::Wait)
+        Error::new(ErrorKind::Exhausted, format!("{why}: see `aenv node ls`"))
+            .with_remedy(Remedy::Wait)
     }
 }
 
 impl Shared {
     pub fn reserve(&self, want: Want<'_>, tries: &Tries) -> Result<Reservation<'_>> {
         let mut state = self.state();
-        let chosen = state.placement.choose(Want { avoid: &tries.nodes, ..want });
+        let chosen = state.placement.choose(Want {
+            avoid: &tries.nodes,
+            ..want
+        });
         let Some((index, _)) = chosen.filter(|_| tries.nodes.len() < MOST_TRIES) else {
-            return Err(tries.best.clone().unwrap_or_else(|| state.explain_no_choice(want)));
+            return Err(tries
+                .best
+                .clone()
+                .unwrap_or_else(|| state.explain_no_choice(want)));
         };
         state.placement.begin_start(index, want.memory_mib);
         if let Some(snapshot) = want.snapshot {
             state.placement.add_copy(snapshot, want.image, index);
         }
-        Ok(Reservation { shared: self, member: state.nodes[index].member.clone(), memory_mib: want.memory_mib })
+        Ok(Reservation {
+            shared: self,
+            member: state.nodes[index].member.clone(),
+            memory_mib: want.memory_mib,
+        })
     }
 
     /// Gives an order that starts nothing, and gives the node that answered.
-    pub async fn order_any<T: DeserializeOwned>(&self, want: Want<'_>, order: &Order) -> Result<(T, Arc<Member>)> {
+    pub async fn order_any<T: DeserializeOwned>(
+        &self,
+        want: Want<'_>,
+        order: &Order,
+    ) -> Result<(T, Arc<Member>)> {
         let mut tries = Tries::default();
         loop {
             let reservation = self.reserve(want, &tries)?;
@@ -123,7 +160,9 @@ impl Shared {
         request: R,
         published: Option<Exported>,
     ) -> Result<(R::Answer, Arc<Member>)> {
-        let (answer, member) = self.order_any(want, &Order::node(request, published)).await?;
+        let (answer, member) = self
+            .order_any(want, &Order::node(request, published))
+            .await?;
         Ok((R::read(answer)?, member))
     }
 }

@@ -30,16 +30,24 @@ pub struct Drain {
 
 impl Drain {
     pub fn new(fleet: &Fleet, control: &Control) -> Self {
-        Self { shared: fleet.shared.clone(), members: fleet.members.clone(), control: control.clone() }
+        Self {
+            shared: fleet.shared.clone(),
+            members: fleet.members.clone(),
+            control: control.clone(),
+        }
     }
 
     pub async fn drain(&self, name: &str) -> Result<Drained> {
         self.members.set_drained(name, true).await?;
         let member = self.shared.state().member(name)?;
-        let mut drained = tokio::spawn(self.clone().empty(member, false)).await.map_err(internal)?;
+        let mut drained = tokio::spawn(self.clone().empty(member, false))
+            .await
+            .map_err(internal)?;
         let state = self.shared.state();
         let volumes = state.volumes.iter().filter(|(_, node)| *node == name);
-        drained.left.extend(volumes.map(|(id, _)| format!("volume {id}: volumes do not move")));
+        drained
+            .left
+            .extend(volumes.map(|(id, _)| format!("volume {id}: volumes do not move")));
         Ok(drained)
     }
 
@@ -49,9 +57,15 @@ impl Drain {
         loop {
             sleep(TICK).await;
             let state = self.shared.state();
-            let leavers = state.nodes.iter().filter(|entry| entry.leaving && !entry.member.lost.is_cancelled());
+            let leavers = state
+                .nodes
+                .iter()
+                .filter(|entry| entry.leaving && !entry.member.lost.is_cancelled());
             let leavers: Vec<_> = leavers.map(|entry| entry.member.clone()).collect();
-            for member in leavers.iter().filter(|member| !seen.contains(&member.epoch)) {
+            for member in leavers
+                .iter()
+                .filter(|member| !seen.contains(&member.epoch))
+            {
                 tokio::spawn(self.clone().empty_and_end_lease(member.clone()));
             }
             seen = leavers.iter().map(|member| member.epoch).collect();
@@ -64,10 +78,16 @@ impl Drain {
         if self.control.stopping().is_cancelled() {
             return;
         }
-        tracing::info!("node {} is leaving, and {moved} sandboxes were taken off it", member.name);
-        left.iter().for_each(|line| tracing::warn!("lost with node {}: {line}", member.name));
-        let end =
-            || sqlx::query("UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND leaving").bind(member.epoch);
+        tracing::info!(
+            "node {} is leaving, and {moved} sandboxes were taken off it",
+            member.name
+        );
+        left.iter()
+            .for_each(|line| tracing::warn!("lost with node {}: {line}", member.name));
+        let end = || {
+            sqlx::query("UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND leaving")
+                .bind(member.epoch)
+        };
         while end().execute(self.shared.database()).await.is_err() {
             sleep(TICK).await;
         }
@@ -82,13 +102,19 @@ impl Drain {
             let is_starting = self.shared.state().placement.is_starting(member.index);
             let mut live = self.placed_on(&member);
             live.retain(|placed| placed.is_live() && !stuck.contains_key(&placed.status.id));
-            if live.is_empty() && !is_starting || Instant::now() > deadline || self.control.stopping().is_cancelled() {
+            if live.is_empty() && !is_starting
+                || Instant::now() > deadline
+                || self.control.stopping().is_cancelled()
+            {
                 break;
             }
             // These are waited for, since control may take one for paused.
             live.retain(|placed| !placed.is_changing);
             let moves = stream::iter(live).map(|placed| self.clone().relocate(placed, force));
-            for (id, outcome) in moves.buffer_unordered(member.record.info.parallelism.max(1)).collect::<Vec<_>>().await
+            for (id, outcome) in moves
+                .buffer_unordered(member.record.info.parallelism.max(1))
+                .collect::<Vec<_>>()
+                .await
             {
                 match outcome {
                     Ok(true) => {
@@ -111,7 +137,14 @@ impl Drain {
             };
             Some(format!("sandbox {}: {why}", placed.status.id))
         };
-        Drained { moved, left: self.placed_on(&member).into_iter().filter_map(explain).collect() }
+        Drained {
+            moved,
+            left: self
+                .placed_on(&member)
+                .into_iter()
+                .filter_map(explain)
+                .collect(),
+        }
     }
 
     async fn relocate(self, placed: Placed, force: bool) -> (SandboxId, Result<bool, String>) {
@@ -122,16 +155,39 @@ impl Drain {
         let is_users = self.control.sandboxes.find(&id).is_some();
         let has_room = {
             let state = self.shared.state();
-            let platform = placed.node.as_ref().and_then(|node| state.placement.platform(node.index));
-            state.placement.choose(Want { platform, ..Want::default() }).is_some()
+            let platform = placed
+                .node
+                .as_ref()
+                .and_then(|node| state.placement.platform(node.index));
+            state
+                .placement
+                .choose(Want {
+                    platform,
+                    ..Want::default()
+                })
+                .is_some()
         };
-        let how = Relocation { resume: has_room && !placed.has_volumes, force };
+        let how = Relocation {
+            resume: has_room && !placed.has_volumes,
+            force,
+        };
         let outcome = self.control.sandboxes.relocate(id.clone(), how).await;
-        (id, outcome.map(|is_off| is_off && is_users).map_err(|error| error.message))
+        (
+            id,
+            outcome
+                .map(|is_off| is_off && is_users)
+                .map_err(|error| error.message),
+        )
     }
 
     fn placed_on(&self, member: &Member) -> Vec<Placed> {
         let state = self.shared.state();
-        member.sandboxes.lock().iter().filter_map(|id| state.sandboxes.get(id)).cloned().collect()
+        member
+            .sandboxes
+            .lock()
+            .iter()
+            .filter_map(|id| state.sandboxes.get(id))
+            .cloned()
+            .collect()
     }
 }

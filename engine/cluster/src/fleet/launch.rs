@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use aenv_model::{Error, Machine, Result};
 use aenv_node::Exported;
-use aenv_node_api::{GetSandbox, Request, Resume, Rollback, SandboxId, SandboxStatus, SnapshotId, Start};
+use aenv_node_api::{
+    GetSandbox, Request, Resume, Rollback, SandboxId, SandboxStatus, SnapshotId, Start,
+};
 
 use super::Shared;
 use super::choice::{Tries, harmless};
@@ -36,14 +38,20 @@ struct Needs {
 
 impl Launcher {
     pub async fn start(&self, request: Start) -> Result<SandboxStatus> {
-        self.sandboxes.operate(&request.sandbox, self.start_anywhere(&request)).await
+        self.sandboxes
+            .operate(&request.sandbox, self.start_anywhere(&request))
+            .await
     }
 
     pub async fn resume(&self, request: Resume) -> Result<SandboxStatus> {
         let id = &request.sandbox.clone();
         let resume = async {
             if !self.sandboxes.placed(id)?.is_live() {
-                let needs = Needs { machine: request.machine, boot: request.boot, snapshot: None };
+                let needs = Needs {
+                    machine: request.machine,
+                    boot: request.boot,
+                    snapshot: None,
+                };
                 return self.launch_paused(id, needs, request).await;
             }
             // It runs, or its node has evicted it.
@@ -62,12 +70,24 @@ impl Launcher {
             let placed = self.sandboxes.placed(id)?;
             if !placed.is_live() {
                 let snapshot = Some((request.snapshot.clone(), published));
-                let needs = Needs { machine: Some(request.machine), boot: request.boot, snapshot };
+                let needs = Needs {
+                    machine: Some(request.machine),
+                    boot: request.boot,
+                    snapshot,
+                };
                 return self.launch_paused(id, needs, Rollback(request)).await;
             }
             let node = self.sandboxes.node_of(id)?;
-            self.shared.state().placement.add_copy(&stored.info.id, &stored.image, node.index);
-            self.sandboxes.record(Placed { is_changing: true, ..placed }).await?;
+            self.shared
+                .state()
+                .placement
+                .add_copy(&stored.info.id, &stored.image, node.index);
+            self.sandboxes
+                .record(Placed {
+                    is_changing: true,
+                    ..placed
+                })
+                .await?;
             let outcome = node.ask_with(Rollback(request), Some(published)).await;
             Ok(self.sandboxes.finish_change(&node, id, outcome).await?)
         };
@@ -76,7 +96,10 @@ impl Launcher {
 
     async fn start_anywhere(&self, request: &Start) -> Result<()> {
         if self.sandboxes.placed(&request.sandbox).is_ok() {
-            return Err(Error::conflict(format!("there already is a sandbox {}", request.sandbox)));
+            return Err(Error::conflict(format!(
+                "there already is a sandbox {}",
+                request.sandbox
+            )));
         }
         let stored = self.snapshots.stored(&request.snapshot)?;
         let has_volumes = !request.mounts.is_empty();
@@ -125,7 +148,9 @@ impl Launcher {
                 Some(_) => self.shared.state().volumes_node(placed.has_volumes)?,
                 None => Some(self.sandboxes.node_of(id)?.index),
             };
-            let restored = published.or(placed.paused.as_deref()).filter(|_| !needs.boot);
+            let restored = published
+                .or(placed.paused.as_deref())
+                .filter(|_| !needs.boot);
             let want = Want {
                 memory_mib: needs.machine.unwrap_or(placed.status.machine).memory_mib,
                 paused_on: placed.node.as_ref().map(|node| node.index),
@@ -138,22 +163,49 @@ impl Launcher {
             let member = &reservation.member;
 
             // Until the node has shown that it is there, the copy must stand.
-            let prepared = match placed.paused.as_deref().filter(|_| !placed.is_on(member)).cloned() {
-                Some(paused) => member.try_order(&Order::ImportPaused { sandbox: id.clone(), paused }).await,
+            let prepared = match placed
+                .paused
+                .as_deref()
+                .filter(|_| !placed.is_on(member))
+                .cloned()
+            {
+                Some(paused) => {
+                    member
+                        .try_order(&Order::ImportPaused {
+                            sandbox: id.clone(),
+                            paused,
+                        })
+                        .await
+                }
                 None => member.try_ask(GetSandbox(id.clone())).await.map(drop),
             };
             if let Err(failure) = prepared {
                 tries.pass_over(member, harmless(failure))?;
                 continue;
             }
-            let placed = Placed { node: Some(member.clone()), node_version: 0, ..placed };
+            let placed = Placed {
+                node: Some(member.clone()),
+                node_version: 0,
+                ..placed
+            };
             if let Some((snapshot, _)) = &needs.snapshot {
-                self.shared.state().placement.add_copy(snapshot, &placed.image, member.index);
+                self.shared
+                    .state()
+                    .placement
+                    .add_copy(snapshot, &placed.image, member.index);
             }
             let keeping = self.parts.keep().await;
-            self.sandboxes.record(Placed { paused: None, is_changing: true, ..placed.clone() }).await?;
+            self.sandboxes
+                .record(Placed {
+                    paused: None,
+                    is_changing: true,
+                    ..placed.clone()
+                })
+                .await?;
             let slot = member.starts.acquire().await;
-            let outcome = member.try_ask_with(request.clone(), published.cloned()).await;
+            let outcome = member
+                .try_ask_with(request.clone(), published.cloned())
+                .await;
             drop(slot);
             let outcome = if let Err(Failure::NotSent(_)) = outcome {
                 self.sandboxes.note(placed).await;
@@ -172,14 +224,23 @@ impl Launcher {
 
 /// A node that is lost may run on behind a partition, so no other may be given a start that this one was sent. It is
 /// sent only to a node that has just answered, which leaves one that has gone silent free to be passed over.
-async fn start_once(member: &Member, request: &Start, published: Option<Exported>) -> Result<SandboxStatus, Failure> {
+async fn start_once(
+    member: &Member,
+    request: &Start,
+    published: Option<Exported>,
+) -> Result<SandboxStatus, Failure> {
     let _slot = member.starts.acquire().await;
     match member.try_ask(GetSandbox(request.sandbox.clone())).await {
         Ok(_) | Err(Failure::Refused(_)) => {}
         Err(failure) => return Err(harmless(failure)),
     }
-    member.try_ask_with(request.clone(), published).await.map_err(|failure| match failure {
-        Failure::Lost(error) => Failure::Cut(internal(format!("{error} while it started the sandbox: try again"))),
-        other => other,
-    })
+    member
+        .try_ask_with(request.clone(), published)
+        .await
+        .map_err(|failure| match failure {
+            Failure::Lost(error) => Failure::Cut(internal(format!(
+                "{error} while it started the sandbox: try again"
+            ))),
+            other => other,
+        })
 }

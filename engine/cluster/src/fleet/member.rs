@@ -35,7 +35,14 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(config: &Config, name: &str, address: &str, index: NodeIndex, epoch: i64, record: NodeRecord) -> Self {
+    pub fn new(
+        config: &Config,
+        name: &str,
+        address: &str,
+        index: NodeIndex,
+        epoch: i64,
+        record: NodeRecord,
+    ) -> Self {
         let remote = Remote {
             name: name.into(),
             peer: Peer::new(address.into()),
@@ -67,9 +74,20 @@ impl Member {
         self.remote.lock().clone()
     }
 
-    pub async fn until_lost<T>(&self, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-        let lost = || Err(Failure::Lost(internal(format!("node {} was lost", self.name))));
-        self.lost.run_until_cancelled(call).await.unwrap_or_else(lost)
+    pub async fn until_lost<T>(
+        &self,
+        call: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let lost = || {
+            Err(Failure::Lost(internal(format!(
+                "node {} was lost",
+                self.name
+            ))))
+        };
+        self.lost
+            .run_until_cancelled(call)
+            .await
+            .unwrap_or_else(lost)
     }
 
     pub async fn try_order<T: DeserializeOwned>(&self, order: &Order) -> Result<T, Failure> {
@@ -104,7 +122,11 @@ impl Member {
         self.ask_with(request, None).await
     }
 
-    pub async fn ask_with<R: Request>(&self, request: R, published: Option<Exported>) -> Result<R::Answer, Failure> {
+    pub async fn ask_with<R: Request>(
+        &self,
+        request: R,
+        published: Option<Exported>,
+    ) -> Result<R::Answer, Failure> {
         R::read(self.order(&Order::node(request, published)).await?).map_err(Failure::Cut)
     }
 }

@@ -42,20 +42,35 @@ pub struct Members {
 impl Members {
     pub fn rows(&self) -> Vec<NodeRow> {
         let state = self.shared.state();
-        let rows = state.nodes.iter().filter(|entry| entry.is_listed).map(|entry| {
-            let member = &entry.member;
-            let is_live = |id: &&SandboxId| state.sandboxes.get(id).is_some_and(Placed::is_live);
-            NodeRow {
-                name: member.name.clone(),
-                address: member.remote().peer.address.clone(),
-                state: state.state_of(entry).into(),
-                epoch: member.epoch,
-                memory_mib: member.record.memory_mib,
-                used_mib: state.placement.used_mib(member.index),
-                volumes: state.volumes.values().filter(|node| **node == member.name).count(),
-                sandboxes: member.sandboxes.lock().iter().filter(is_live).map(ToString::to_string).collect(),
-            }
-        });
+        let rows = state
+            .nodes
+            .iter()
+            .filter(|entry| entry.is_listed)
+            .map(|entry| {
+                let member = &entry.member;
+                let is_live =
+                    |id: &&SandboxId| state.sandboxes.get(id).is_some_and(Placed::is_live);
+                NodeRow {
+                    name: member.name.clone(),
+                    address: member.remote().peer.address.clone(),
+                    state: state.state_of(entry).into(),
+                    epoch: member.epoch,
+                    memory_mib: member.record.memory_mib,
+                    used_mib: state.placement.used_mib(member.index),
+                    volumes: state
+                        .volumes
+                        .values()
+                        .filter(|node| **node == member.name)
+                        .count(),
+                    sandboxes: member
+                        .sandboxes
+                        .lock()
+                        .iter()
+                        .filter(is_live)
+                        .map(ToString::to_string)
+                        .collect(),
+                }
+            });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_by(|a, b| a.name.cmp(&b.name));
         rows
@@ -64,8 +79,12 @@ impl Members {
     pub async fn set_drained(&self, name: &str, drained: bool) -> Result<()> {
         let index = self.shared.state().member(name)?.index;
         const SAVE: &str = "UPDATE cluster_nodes SET drained = $2 WHERE name = $1";
-        self.shared.write(|| sqlx::query(SAVE).bind(name).bind(drained)).await?;
-        self.shared.state().change_entry(index, |entry| entry.drained = drained);
+        self.shared
+            .write(|| sqlx::query(SAVE).bind(name).bind(drained))
+            .await?;
+        self.shared
+            .state()
+            .change_entry(index, |entry| entry.drained = drained);
         Ok(())
     }
 
@@ -102,37 +121,71 @@ impl Members {
 
     /// A node that the database or this scheduler has heard within a lease runs on, so it must not be given up.
     async fn give_up_silent_members(&self) -> sqlx::Result<()> {
-        const GIVE_UP: &str = "UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND expires_at < now()";
-        const FORGET: &str = "DELETE FROM cluster_nodes WHERE lost AND expires_at < now() - interval '1 day'";
+        const GIVE_UP: &str =
+            "UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND expires_at < now()";
+        const FORGET: &str =
+            "DELETE FROM cluster_nodes WHERE lost AND expires_at < now() - interval '1 day'";
         let is_silent = |entry: &&NodeEntry| {
             entry.has_expired
                 && entry.heard_at.elapsed() > self.shared.config.lease
                 && !entry.member.lost.is_cancelled()
         };
-        let silent: Vec<_> =
-            self.shared.state().nodes.iter().filter(is_silent).map(|entry| entry.member.epoch).collect();
+        let silent: Vec<_> = self
+            .shared
+            .state()
+            .nodes
+            .iter()
+            .filter(is_silent)
+            .map(|entry| entry.member.epoch)
+            .collect();
         for epoch in silent {
-            sqlx::query(GIVE_UP).bind(epoch).execute(self.shared.database()).await?;
+            sqlx::query(GIVE_UP)
+                .bind(epoch)
+                .execute(self.shared.database())
+                .await?;
         }
-        sqlx::query(FORGET).execute(self.shared.database()).await.map(drop)
+        sqlx::query(FORGET)
+            .execute(self.shared.database())
+            .await
+            .map(drop)
     }
 
     /// Makes the entries match the rows, and gives the members that are new.
     pub(super) async fn read(&self) -> Result<Vec<Arc<Member>>> {
-        const READ: &str =
-            "SELECT name, address, record, epoch, lost, leaving, drained, expires_at < now() FROM cluster_nodes";
-        let rows: Vec<_> = sqlx::query_as(READ).fetch_all(self.shared.database()).await?;
+        const READ: &str = "SELECT name, address, record, epoch, lost, leaving, drained, expires_at < now() FROM cluster_nodes";
+        let rows: Vec<_> = sqlx::query_as(READ)
+            .fetch_all(self.shared.database())
+            .await?;
         let mut state = self.shared.state();
         let mut joined = Vec::new();
-        let known: HashMap<_, _> = state.nodes.iter().map(|it| (it.member.name.clone(), it.member.clone())).collect();
-        state.nodes.iter_mut().for_each(|entry| entry.is_listed = false);
+        let known: HashMap<_, _> = state
+            .nodes
+            .iter()
+            .map(|it| (it.member.name.clone(), it.member.clone()))
+            .collect();
+        state
+            .nodes
+            .iter_mut()
+            .for_each(|entry| entry.is_listed = false);
         for (name, address, description, epoch, lost, leaving, drained, has_expired) in rows {
-            let row = Row { name, address, description, epoch, lost, leaving, drained, has_expired };
+            let row = Row {
+                name,
+                address,
+                description,
+                epoch,
+                lost,
+                leaving,
+                drained,
+                has_expired,
+            };
             let member = match known.get(&row.name) {
                 Some(member) if member.epoch == row.epoch => member.clone(),
                 earlier => {
                     earlier.iter().for_each(|member| member.lost.cancel());
-                    let Some(member) = self.add(&mut state, &row, earlier.map(|it| it.index)) else { continue };
+                    let Some(member) = self.add(&mut state, &row, earlier.map(|it| it.index))
+                    else {
+                        continue;
+                    };
                     joined.push(member.clone());
                     member
                 }
@@ -143,18 +196,35 @@ impl Members {
     }
 
     /// `index` is that of the name's earlier lease. A row that cannot be read gives no member.
-    fn add(&self, state: &mut FleetState, row: &Row, index: Option<NodeIndex>) -> Option<Arc<Member>> {
+    fn add(
+        &self,
+        state: &mut FleetState,
+        row: &Row,
+        index: Option<NodeIndex>,
+    ) -> Option<Arc<Member>> {
         let config = &self.shared.config;
         let record: NodeRecord = serde_json::from_str(&row.description).ok()?;
         let index = index.unwrap_or_else(|| state.placement.add_node());
-        state.placement.describe(index, record.memory_mib, record.info.parallelism);
+        state
+            .placement
+            .describe(index, record.memory_mib, record.info.parallelism);
         state.placement.remove_copies_on(index);
-        let is_compatible =
-            record.info.backend == self.shared.info.backend && record.object_store == config.object_store;
+        let is_compatible = record.info.backend == self.shared.info.backend
+            && record.object_store == config.object_store;
         if !is_compatible && !row.lost {
-            tracing::warn!("node {} is not used: its backend or its object store is not the cluster's", row.name);
+            tracing::warn!(
+                "node {} is not used: its backend or its object store is not the cluster's",
+                row.name
+            );
         }
-        let member = Arc::new(Member::new(config, &row.name, &row.address, index, row.epoch, record));
+        let member = Arc::new(Member::new(
+            config,
+            &row.name,
+            &row.address,
+            index,
+            row.epoch,
+            record,
+        ));
         let entry = NodeEntry {
             member: member.clone(),
             answers: None,
@@ -175,8 +245,20 @@ impl Members {
     }
 
     pub(super) fn follow(&self, member: Arc<Member>) {
-        let Self { shared, sandboxes, snapshots } = self.clone();
-        tokio::spawn(Watch { shared, sandboxes, snapshots, member }.run());
+        let Self {
+            shared,
+            sandboxes,
+            snapshots,
+        } = self.clone();
+        tokio::spawn(
+            Watch {
+                shared,
+                sandboxes,
+                snapshots,
+                member,
+            }
+            .run(),
+        );
     }
 }
 
@@ -188,7 +270,9 @@ fn update(state: &mut FleetState, member: &Member, row: Row) {
     // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
     if state.nodes[member.index].description != row.description {
         let record = serde_json::from_str::<NodeRecord>(&row.description).ok();
-        state.placement.set_platform(member.index, record.and_then(|record| record.platform));
+        state
+            .placement
+            .set_platform(member.index, record.and_then(|record| record.platform));
     }
     // Only this scheduler changes `drained`, and it may have done so since the rows were read.
     state.change_entry(member.index, |entry| {

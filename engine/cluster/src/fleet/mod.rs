@@ -82,18 +82,32 @@ impl Fleet {
     /// Returns once every node has answered under this scheduler's epoch, or has had its time.
     pub async fn open(config: Config) -> anyhow::Result<Self> {
         let info = describe(&config).await?;
-        let shared = Arc::new(Shared { config, info, state: Mutex::default() });
+        let shared = Arc::new(Shared {
+            config,
+            info,
+            state: Mutex::default(),
+        });
         let parts = Parts::new(shared.clone());
-        let volumes = Volumes { shared: shared.clone() };
+        let volumes = Volumes {
+            shared: shared.clone(),
+        };
         let sandboxes = Sandboxes::new(shared.clone(), parts.clone());
-        let snapshots = Snapshots { shared: shared.clone(), parts: parts.clone(), sandboxes: sandboxes.clone() };
+        let snapshots = Snapshots {
+            shared: shared.clone(),
+            parts: parts.clone(),
+            sandboxes: sandboxes.clone(),
+        };
         let launcher = Launcher {
             shared: shared.clone(),
             parts: parts.clone(),
             sandboxes: sandboxes.clone(),
             snapshots: snapshots.clone(),
         };
-        let members = Members { shared: shared.clone(), sandboxes: sandboxes.clone(), snapshots: snapshots.clone() };
+        let members = Members {
+            shared: shared.clone(),
+            sandboxes: sandboxes.clone(),
+            snapshots: snapshots.clone(),
+        };
         let joined = members.read().await?;
         snapshots.load().await?;
         volumes.load().await?;
@@ -101,10 +115,23 @@ impl Fleet {
         joined.into_iter().for_each(|member| members.follow(member));
         tokio::spawn(members.clone().keep());
         let began = std::time::Instant::now();
-        while shared.state().nodes.iter().any(|entry| entry.is_awaited(began.elapsed() > shared.config.patience())) {
+        while shared
+            .state()
+            .nodes
+            .iter()
+            .any(|entry| entry.is_awaited(began.elapsed() > shared.config.patience()))
+        {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        Ok(Self { shared, parts, volumes, sandboxes, snapshots, launcher, members })
+        Ok(Self {
+            shared,
+            parts,
+            volumes,
+            sandboxes,
+            snapshots,
+            launcher,
+            members,
+        })
     }
 
     pub async fn until_writable(&self) {
@@ -125,7 +152,9 @@ impl Shared {
     async fn write<'a>(&self, statement: impl Fn() -> Query<'a>) -> aenv_model::Result<()> {
         loop {
             match statement().execute(self.database()).await {
-                Err(error) if is_outage(&error) => tokio::time::sleep(Duration::from_millis(250)).await,
+                Err(error) if is_outage(&error) => {
+                    tokio::time::sleep(Duration::from_millis(250)).await
+                }
                 outcome => return outcome.map(drop).map_err(Into::into),
             }
         }
@@ -138,12 +167,20 @@ async fn describe(config: &Config) -> anyhow::Result<NodeInfo> {
     loop {
         let query = sqlx::query_as("SELECT record, lost FROM cluster_nodes ORDER BY lost, epoch");
         let rows: Vec<(String, bool)> = query.fetch_all(&config.database).await?;
-        let read = |(record, lost): &(String, bool)| Some((serde_json::from_str::<NodeRecord>(record).ok()?, *lost));
+        let read = |(record, lost): &(String, bool)| {
+            Some((serde_json::from_str::<NodeRecord>(record).ok()?, *lost))
+        };
         let nodes: Vec<_> = rows.iter().filter_map(read).collect();
         if let Some((first, _)) = nodes.first() {
-            let parallelism: usize =
-                nodes.iter().filter(|(_, lost)| !lost).map(|(node, _)| node.info.parallelism).sum();
-            return Ok(NodeInfo { parallelism: parallelism.max(LEAST_PARALLELISM), ..first.info.clone() });
+            let parallelism: usize = nodes
+                .iter()
+                .filter(|(_, lost)| !lost)
+                .map(|(node, _)| node.info.parallelism)
+                .sum();
+            return Ok(NodeInfo {
+                parallelism: parallelism.max(LEAST_PARALLELISM),
+                ..first.info.clone()
+            });
         }
         if !has_said {
             has_said = true;

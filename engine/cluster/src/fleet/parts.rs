@@ -32,7 +32,10 @@ pub struct Parts {
 
 impl Parts {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, lock: Arc::default() }
+        Self {
+            shared,
+            lock: Arc::default(),
+        }
     }
 
     /// Held from when parts in the object store are counted on until the records say so.
@@ -44,14 +47,17 @@ impl Parts {
     pub async fn export(&self, member: &Member, order: Order) -> Result<Exported> {
         const SAVE: &str = "INSERT INTO cluster_parts SELECT unnest(string_to_array($1, ' ')) ON CONFLICT DO NOTHING";
         let exported: Exported = member.order(&order).await?;
-        let keys = [&exported.parts[..], &exported.own_layers].concat().join(" ");
+        let keys = [&exported.parts[..], &exported.own_layers]
+            .concat()
+            .join(" ");
         self.shared.write(|| sqlx::query(SAVE).bind(&keys)).await?;
         Ok(exported)
     }
 
     /// For a snapshot that is about to be published. Nobody knows which hosts will read its layers.
     pub async fn keep_for_good(&self, exported: &Exported) -> Result<()> {
-        const KEEP: &str = "INSERT INTO cluster_parts SELECT DISTINCT unnest(string_to_array($1, ' ')), true
+        const KEEP: &str =
+            "INSERT INTO cluster_parts SELECT DISTINCT unnest(string_to_array($1, ' ')), true
             ON CONFLICT (key) DO UPDATE SET published = true";
         let keys = exported.layers.join(" ");
         self.shared.write(|| sqlx::query(KEEP).bind(&keys)).await
@@ -77,8 +83,7 @@ impl Parts {
 
     /// Says whether every node answered.
     async fn delete(&self, bucket: Bucket, mut keys: Vec<String>) -> Result<bool> {
-        const ERASE: &str =
-            "DELETE FROM cluster_parts WHERE key = ANY(string_to_array($1, ' ')) AND NOT published RETURNING key";
+        const ERASE: &str = "DELETE FROM cluster_parts WHERE key = ANY(string_to_array($1, ' ')) AND NOT published RETURNING key";
         let _alone = self.lock.write().await;
         // In this order, because a node gets a layer only from what the records need.
         self.drop_needed(&mut keys);
@@ -98,24 +103,52 @@ impl Parts {
 
     fn drop_needed(&self, keys: &mut Vec<String>) {
         let state = self.shared.state();
-        let snapshots = state.snapshots.values().filter_map(|stored| stored.published.get());
-        let pauses = state.sandboxes.values().filter_map(|placed| placed.paused.as_deref());
-        let needed: HashSet<_> = snapshots.chain(pauses).flat_map(|it| it.parts.iter().chain(&it.layers)).collect();
+        let snapshots = state
+            .snapshots
+            .values()
+            .filter_map(|stored| stored.published.get());
+        let pauses = state
+            .sandboxes
+            .values()
+            .filter_map(|placed| placed.paused.as_deref());
+        let needed: HashSet<_> = snapshots
+            .chain(pauses)
+            .flat_map(|it| it.parts.iter().chain(&it.layers))
+            .collect();
         keys.retain(|key| !needed.contains(key));
     }
 
     /// Drops the layers that a node has, and says whether every node answered. One that did not may have any.
     async fn drop_held(&self, keys: &mut Vec<String>) -> bool {
-        let layers: Vec<_> = keys.iter().filter(|key| Bucket::layer_at(key).is_some()).cloned().collect();
+        let layers: Vec<_> = keys
+            .iter()
+            .filter(|key| Bucket::layer_at(key).is_some())
+            .cloned()
+            .collect();
         if layers.is_empty() {
             return true;
         }
-        let mut members: Vec<_> = self.shared.state().nodes.iter().map(|entry| entry.member.clone()).collect();
+        let mut members: Vec<_> = self
+            .shared
+            .state()
+            .nodes
+            .iter()
+            .map(|entry| entry.member.clone())
+            .collect();
         members.retain(|member| !member.lost.is_cancelled());
         let order = Order::LayersAmong(layers.clone());
-        let answers = try_join_all(members.iter().map(|member| member.try_order::<Vec<String>>(&order)));
-        let answers = timeout(LONGEST_ANSWER, answers).await.ok().and_then(Result::ok);
-        let held: HashSet<_> = answers.as_ref().map_or(layers.iter().collect(), |held| held.iter().flatten().collect());
+        let answers = try_join_all(
+            members
+                .iter()
+                .map(|member| member.try_order::<Vec<String>>(&order)),
+        );
+        let answers = timeout(LONGEST_ANSWER, answers)
+            .await
+            .ok()
+            .and_then(Result::ok);
+        let held: HashSet<_> = answers.as_ref().map_or(layers.iter().collect(), |held| {
+            held.iter().flatten().collect()
+        });
         keys.retain(|key| !held.contains(key));
         answers.is_some()
     }

@@ -36,16 +36,27 @@ impl Placed {
     }
 
     pub fn with_status(self, status: SandboxStatus) -> Self {
-        Self { node_version: status.version, status, is_changing: false, ..self }
+        Self {
+            node_version: status.version,
+            status,
+            is_changing: false,
+            ..self
+        }
     }
 
     /// Whatever their versions.
     pub fn has_status(&self, status: &SandboxStatus) -> bool {
-        self.status == SandboxStatus { version: self.status.version, ..status.clone() }
+        self.status
+            == SandboxStatus {
+                version: self.status.version,
+                ..status.clone()
+            }
     }
 
     pub fn is_on(&self, member: &Member) -> bool {
-        self.node.as_ref().is_some_and(|node| node.epoch == member.epoch)
+        self.node
+            .as_ref()
+            .is_some_and(|node| node.epoch == member.epoch)
     }
 
     /// Whether it may have a guest, now or without being asked.
@@ -60,7 +71,11 @@ impl Placed {
 
     /// What it adds to its node's load. While it is being resumed, its start counts instead.
     pub fn load_mib(&self) -> u64 {
-        if self.status.is_active() { self.status.machine.memory_mib } else { 0 }
+        if self.status.is_active() {
+            self.status.machine.memory_mib
+        } else {
+            0
+        }
     }
 
     /// Whether nothing is to be done about a status in its node's list.
@@ -106,14 +121,23 @@ mod tests {
         for state in ["pausing", "resuming"] {
             let placed = stored(state, "null");
             assert!(placed.is_live() && !placed.takes_traffic(), "{state}");
-            assert!(!placed.agrees_with(&stored("running", "null").status), "{state}");
+            assert!(
+                !placed.agrees_with(&stored("running", "null").status),
+                "{state}"
+            );
         }
     }
 
     #[test]
     fn only_a_pause_in_the_object_store_outlasts_its_node() {
         let copy = r#"{"parts": [], "version": 1, "content": {}}"#;
-        assert_eq!(stored("paused", copy).without_node("lost".into()).status.state(), State::Paused);
+        assert_eq!(
+            stored("paused", copy)
+                .without_node("lost".into())
+                .status
+                .state(),
+            State::Paused
+        );
         for state in ["running", "resuming", "paused"] {
             let lost = stored(state, "null").without_node("lost".into());
             assert_eq!(lost.status.state(), State::Stopped, "{state}");
@@ -139,7 +163,9 @@ mod tests {
             placed.status.version = node_version;
             state.set_sandbox(placed);
         }
-        let told: Vec<_> = std::iter::from_fn(|| changes.try_recv().ok()).map(|it| (it.state(), it.version)).collect();
+        let told: Vec<_> = std::iter::from_fn(|| changes.try_recv().ok())
+            .map(|it| (it.state(), it.version))
+            .collect();
         assert_eq!(told, [(State::Running, 1), (State::Paused, 2)]);
     }
 }

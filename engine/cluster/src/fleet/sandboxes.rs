@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aenv_model::{Error, ErrorKind, Result};
-use aenv_node_api::{Configure, GetSandbox, Kill, Measure, Measured, Pause, SandboxId, SandboxStatus, State};
+use aenv_node_api::{
+    Configure, GetSandbox, Kill, Measure, Measured, Pause, SandboxId, SandboxStatus, State,
+};
 use tokio::task::JoinHandle;
 
 use super::Shared;
@@ -25,19 +27,32 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     pub fn new(shared: Arc<Shared>, parts: Parts) -> Self {
-        Self { shared, parts, locks: Arc::default() }
+        Self {
+            shared,
+            parts,
+            locks: Arc::default(),
+        }
     }
 
     pub async fn load(&self) -> Result<()> {
         let query = sqlx::query_as("SELECT node_epoch, record FROM cluster_sandboxes");
         let rows: Vec<(i64, String)> = query.fetch_all(self.shared.database()).await?;
         let mut state = self.shared.state();
-        let members = state.nodes.iter().map(|entry| &entry.member).filter(|member| !member.lost.is_cancelled());
-        let members: HashMap<_, _> = members.map(|member| (member.epoch, member.clone())).collect();
+        let members = state
+            .nodes
+            .iter()
+            .map(|entry| &entry.member)
+            .filter(|member| !member.lost.is_cancelled());
+        let members: HashMap<_, _> = members
+            .map(|member| (member.epoch, member.clone()))
+            .collect();
         for (epoch, record) in rows {
             let placed = Placed::read(&record)?;
             state.set_sandbox(match members.get(&epoch) {
-                Some(member) => Placed { node: Some(member.clone()), ..placed },
+                Some(member) => Placed {
+                    node: Some(member.clone()),
+                    ..placed
+                },
                 None => placed.without_node("it was lost with its node".into()),
             });
         }
@@ -53,7 +68,9 @@ impl Sandboxes {
     pub fn node_of(&self, id: &SandboxId) -> Result<Arc<Member>> {
         let Placed { node, status, .. } = self.placed(id)?;
         node.ok_or_else(|| {
-            let what = status.cause.map_or("is paused".into(), |cause| format!("has stopped: {cause}"));
+            let what = status
+                .cause
+                .map_or("is paused".into(), |cause| format!("has stopped: {cause}"));
             Error::new(ErrorKind::NotRunning, format!("sandbox {id} {what}"))
         })
     }
@@ -65,7 +82,15 @@ impl Sandboxes {
         let id = placed.status.id.as_str();
         let epoch = placed.node.as_ref().map_or(0, |node| node.epoch);
         let record = serde_json::to_string(&placed)?;
-        self.shared.write(|| sqlx::query(SAVE).bind(id).bind(epoch).bind(placed.takes_traffic()).bind(&record)).await?;
+        self.shared
+            .write(|| {
+                sqlx::query(SAVE)
+                    .bind(id)
+                    .bind(epoch)
+                    .bind(placed.takes_traffic())
+                    .bind(&record)
+            })
+            .await?;
         self.shared.state().set_sandbox(placed);
         Ok(())
     }
@@ -79,7 +104,11 @@ impl Sandboxes {
     }
 
     /// Runs an operation under the sandbox's lock. The caller must not drop this before it ends.
-    pub async fn operate(&self, id: &SandboxId, operation: impl Future<Output = Result<()>>) -> Result<SandboxStatus> {
+    pub async fn operate(
+        &self,
+        id: &SandboxId,
+        operation: impl Future<Output = Result<()>>,
+    ) -> Result<SandboxStatus> {
         let _lock = self.locks.lock(id.as_str()).await;
         let outcome = operation.await;
         // Its node may have been given up before the record named it.
@@ -107,10 +136,24 @@ impl Sandboxes {
         let id = &request.sandbox;
         let node = self.node_of(id)?;
         if let Some(has_volumes) = request.mounts.as_ref().map(|mounts| !mounts.is_empty()) {
-            if self.shared.state().volumes_node(has_volumes)?.is_some_and(|only| only != node.index) {
-                return Err(Error::conflict(format!("sandbox {id} is not on the volumes' node")));
+            if self
+                .shared
+                .state()
+                .volumes_node(has_volumes)?
+                .is_some_and(|only| only != node.index)
+            {
+                return Err(Error::conflict(format!(
+                    "sandbox {id} is not on the volumes' node"
+                )));
             }
-            self.operate(id, async { self.record(Placed { has_volumes, ..self.placed(id)? }).await }).await?;
+            self.operate(id, async {
+                self.record(Placed {
+                    has_volumes,
+                    ..self.placed(id)?
+                })
+                .await
+            })
+            .await?;
         }
         // Without the lock, so that a kill can cut an `on-fork` command short.
         let status = node.try_ask(request).await?;
@@ -119,9 +162,17 @@ impl Sandboxes {
 
     pub async fn measure(&self, id: SandboxId) -> Result<Measured> {
         let placed = self.placed(&id)?;
-        let Some(node) = placed.node else { return Ok(Measured { samples: Vec::new(), status: placed.status }) };
+        let Some(node) = placed.node else {
+            return Ok(Measured {
+                samples: Vec::new(),
+                status: placed.status,
+            });
+        };
         let Measured { samples, status } = node.try_ask(Measure(id)).await?;
-        Ok(Measured { samples, status: self.hear(&node, status).await? })
+        Ok(Measured {
+            samples,
+            status: self.hear(&node, status).await?,
+        })
     }
 
     pub async fn pause(&self, request: Pause) -> Result<SandboxStatus> {
@@ -133,15 +184,25 @@ impl Sandboxes {
             }
             let node = self.node_of(id)?;
             // From here gateways leave its traffic to the scheduler, which may wake it.
-            self.record(Placed { is_changing: true, ..placed }).await?;
+            self.record(Placed {
+                is_changing: true,
+                ..placed
+            })
+            .await?;
             let outcome = node.ask(request).await;
             let outcome = self.finish_change(&node, id, outcome).await;
             // The node may have paused it even though its answer was lost.
-            if self.placed(id)?.is_live() { Ok(outcome?) } else { Ok(()) }
+            if self.placed(id)?.is_live() {
+                Ok(outcome?)
+            } else {
+                Ok(())
+            }
         };
         let status = self.operate(id, pause).await?;
         match &status.cause {
-            Some(cause) => Err(Error::internal(format!("sandbox {id} has stopped: {cause}"))),
+            Some(cause) => Err(Error::internal(format!(
+                "sandbox {id} has stopped: {cause}"
+            ))),
             None => Ok(status),
         }
     }
@@ -152,14 +213,24 @@ impl Sandboxes {
         if let Some(node) = &placed.node {
             let kill = Kill(id.clone());
             // A paused copy on a node that does not answer is removed when it does.
-            let killed = if placed.is_live() { node.ask(kill).await } else { node.try_ask(kill).await };
+            let killed = if placed.is_live() {
+                node.ask(kill).await
+            } else {
+                node.try_ask(kill).await
+            };
             match killed {
-                Err(Failure::Refused(error)) if error.kind != ErrorKind::NotFound => return Err(error),
-                Err(Failure::Cut(error) | Failure::NotSent(error)) if placed.is_live() => return Err(error),
+                Err(Failure::Refused(error)) if error.kind != ErrorKind::NotFound => {
+                    return Err(error);
+                }
+                Err(Failure::Cut(error) | Failure::NotSent(error)) if placed.is_live() => {
+                    return Err(error);
+                }
                 _ => {}
             }
         }
-        self.shared.write(|| sqlx::query("DELETE FROM cluster_sandboxes WHERE id = $1").bind(id.as_str())).await?;
+        self.shared
+            .write(|| sqlx::query("DELETE FROM cluster_sandboxes WHERE id = $1").bind(id.as_str()))
+            .await?;
         self.shared.state().remove_sandbox(id);
         Ok(())
     }
@@ -181,14 +252,20 @@ impl Sandboxes {
     /// Asks its node about a sandbox, and records the answer. The caller has the lock.
     async fn settle(&self, id: &SandboxId) {
         let Ok(placed) = self.placed(id) else { return };
-        let Some(node) = placed.node.clone() else { return };
+        let Some(node) = placed.node.clone() else {
+            return;
+        };
         match node.ask(GetSandbox(id.clone())).await {
             Ok(status) => self.accept(&node, placed, status).await,
             Err(Failure::Lost(_)) => {
-                self.note(placed.without_node(format!("it was lost with its node, {}", node.name))).await;
+                self.note(placed.without_node(format!("it was lost with its node, {}", node.name)))
+                    .await;
             }
             Err(Failure::Refused(error)) if error.kind == ErrorKind::NotFound => {
-                self.note(placed.without_node(format!("its node, {}, no longer has it", node.name))).await;
+                self.note(
+                    placed.without_node(format!("its node, {}, no longer has it", node.name)),
+                )
+                .await;
             }
             Err(_) => {}
         }
@@ -206,20 +283,36 @@ impl Sandboxes {
             // Gateways need not know, and the next scheduler asks the node.
             self.shared.state().set_sandbox(placed);
         } else if placed.is_live() {
-            self.note(Placed { paused: None, ..placed }).await;
+            self.note(Placed {
+                paused: None,
+                ..placed
+            })
+            .await;
         } else if placed.status.state() == State::Stopped {
             // What the node keeps of it is a stray from here on.
-            self.note(Placed { node: None, paused: None, ..placed }).await;
+            self.note(Placed {
+                node: None,
+                paused: None,
+                ..placed
+            })
+            .await;
         } else if placed.paused.is_some() {
             self.shared.state().set_sandbox(placed);
         } else {
             let id = &placed.status.id;
             let _keeping = self.parts.keep().await;
-            let exported = self.parts.export(node, Order::ExportPaused(id.clone())).await;
+            let exported = self
+                .parts
+                .export(node, Order::ExportPaused(id.clone()))
+                .await;
             if let Err(error) = &exported {
                 tracing::warn!(sandbox = %id, %error, "a pause is only on its node so far");
             }
-            self.note(Placed { paused: exported.ok().map(Arc::new), ..placed }).await;
+            self.note(Placed {
+                paused: exported.ok().map(Arc::new),
+                ..placed
+            })
+            .await;
         }
     }
 
@@ -239,7 +332,9 @@ impl Sandboxes {
         let mut doubtful = member.sandboxes.lock().clone();
         for status in listed {
             match state.sandboxes.get(&status.id) {
-                Some(placed) if placed.is_on(member) && placed.agrees_with(status) => doubtful.remove(&status.id),
+                Some(placed) if placed.is_on(member) && placed.agrees_with(status) => {
+                    doubtful.remove(&status.id)
+                }
                 _ => doubtful.insert(status.id.clone()),
             };
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use aenv_model::{Error, ErrorKind, Platform, Result};
 use aenv_node::Exported;
 use aenv_node_api::{
-    Capture, Captured, DeleteSnapshot, FetchPublished, GetSnapshot, ImportImage, ImportedImage, ListSnapshots,
-    Progress, Publish, SnapshotId, SnapshotInfo,
+    Capture, Captured, DeleteSnapshot, FetchPublished, GetSnapshot, ImportImage, ImportedImage,
+    ListSnapshots, Progress, Publish, SnapshotId, SnapshotInfo,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -35,12 +35,21 @@ pub struct Stored {
 
 impl Stored {
     fn new(info: SnapshotInfo, image: String, origin: Arc<Member>) -> Self {
-        Self { info, image, origin: Some(origin), platform: None, published: OnceCell::new() }
+        Self {
+            info,
+            image,
+            origin: Some(origin),
+            platform: None,
+            published: OnceCell::new(),
+        }
     }
 
     /// Absent if it has no memory, or aenv 0.1.0 captured it.
     pub fn platform(&self) -> Option<&Platform> {
-        self.published.get().map_or(&self.platform, |published| &published.platform).as_ref()
+        self.published
+            .get()
+            .map_or(&self.platform, |published| &published.platform)
+            .as_ref()
     }
 }
 
@@ -64,18 +73,28 @@ impl Snapshots {
         if let Some(published) = stored.published.get() {
             return Ok(published.clone());
         }
-        let origin = stored.origin.as_ref().ok_or_else(|| internal("the snapshot is on no node"))?;
+        let origin = stored
+            .origin
+            .as_ref()
+            .ok_or_else(|| internal("the snapshot is on no node"))?;
         let _keeping = self.parts.keep().await;
         stored
             .published
-            .get_or_try_init(|| self.parts.export(origin, Order::ExportSnapshot(stored.info.id.clone())))
+            .get_or_try_init(|| {
+                self.parts
+                    .export(origin, Order::ExportSnapshot(stored.info.id.clone()))
+            })
             .await
             .cloned()
     }
 
     /// What a node needs to start it. A fork whose children stay with their parent is never uploaded.
     pub async fn share_with(&self, stored: &Stored, member: &Member) -> Result<Option<Exported>> {
-        match stored.origin.as_ref().is_some_and(|origin| origin.epoch == member.epoch) {
+        match stored
+            .origin
+            .as_ref()
+            .is_some_and(|origin| origin.epoch == member.epoch)
+        {
             true => Ok(stored.published.get().cloned()),
             false => self.share(stored).await.map(Some),
         }
@@ -85,9 +104,22 @@ impl Snapshots {
         let query = sqlx::query_scalar("SELECT record FROM cluster_snapshots");
         let rows: Vec<String> = query.fetch_all(self.shared.database()).await?;
         for row in rows {
-            let Record { info, image, published } = serde_json::from_str(&row)?;
-            let stored = Stored { info, image, origin: None, platform: None, published: published.into() };
-            self.shared.state().snapshots.insert(stored.info.id.clone(), Arc::new(stored));
+            let Record {
+                info,
+                image,
+                published,
+            } = serde_json::from_str(&row)?;
+            let stored = Stored {
+                info,
+                image,
+                origin: None,
+                platform: None,
+                published: published.into(),
+            };
+            self.shared
+                .state()
+                .snapshots
+                .insert(stored.info.id.clone(), Arc::new(stored));
         }
         Ok(())
     }
@@ -99,17 +131,31 @@ impl Snapshots {
 
     pub async fn capture(&self, request: Capture) -> Result<Captured> {
         let id = request.sandbox.clone();
-        let Placed { node, image, paused, .. } = self.sandboxes.placed(&id)?;
+        let Placed {
+            node,
+            image,
+            paused,
+            ..
+        } = self.sandboxes.placed(&id)?;
         let is_durable = !request.kind.is_fork();
         let platform = match &paused {
             Some(paused) => paused.platform.clone(),
-            None => node.as_ref().and_then(|node| self.shared.state().placement.platform(node.index).cloned()),
+            None => node
+                .as_ref()
+                .and_then(|node| self.shared.state().placement.platform(node.index).cloned()),
         };
         let (info, origin): (SnapshotInfo, _) = match paused {
             // Any node can read a pause from the object store, so its own may be drained or lost.
             Some(paused) => {
-                let want = Want { paused_on: node.map(|node| node.index), image: &image, ..Want::default() };
-                let order = Order::CapturePaused { request, paused: Arc::unwrap_or_clone(paused) };
+                let want = Want {
+                    paused_on: node.map(|node| node.index),
+                    image: &image,
+                    ..Want::default()
+                };
+                let order = Order::CapturePaused {
+                    request,
+                    paused: Arc::unwrap_or_clone(paused),
+                };
                 self.shared.order_any(want, &order).await?
             }
             None => {
@@ -121,20 +167,40 @@ impl Snapshots {
             }
         };
         let platform = platform.filter(|_| info.memory.is_some());
-        self.add(Stored { platform, ..Stored::new(info.clone(), image, origin) }, is_durable).await?;
-        Ok(Captured { snapshot: info, status: self.sandboxes.placed(&id)?.status })
+        self.add(
+            Stored {
+                platform,
+                ..Stored::new(info.clone(), image, origin)
+            },
+            is_durable,
+        )
+        .await?;
+        Ok(Captured {
+            snapshot: info,
+            status: self.sandboxes.placed(&id)?.status,
+        })
     }
 
     pub async fn import(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
         let mut tries = Tries::default();
         let image = request.digest.as_deref().unwrap_or_default();
         loop {
-            let reservation = self.shared.reserve(Want { image, ..Want::default() }, &tries)?;
+            let reservation = self.shared.reserve(
+                Want {
+                    image,
+                    ..Want::default()
+                },
+                &tries,
+            )?;
             let member = reservation.member.clone();
             let remote = reservation.member.remote();
-            match member.until_lost(remote.import(request.clone(), &progress, &self.shared.config.scratch)).await {
+            match member
+                .until_lost(remote.import(request.clone(), &progress, &self.shared.config.scratch))
+                .await
+            {
                 Ok(imported) => {
-                    let stored = Stored::new(imported.snapshot.clone(), imported.digest.clone(), member);
+                    let stored =
+                        Stored::new(imported.snapshot.clone(), imported.digest.clone(), member);
                     self.add(stored, true).await?;
                     return Ok(imported);
                 }
@@ -147,13 +213,20 @@ impl Snapshots {
         let stored = self.stored(&request.snapshot)?;
         let published = self.share(&stored).await?;
         self.parts.keep_for_good(&published).await?;
-        let want = Want { snapshot: Some(&stored.info.id), image: &stored.image, ..Want::default() };
+        let want = Want {
+            snapshot: Some(&stored.info.id),
+            image: &stored.image,
+            ..Want::default()
+        };
         Ok(self.shared.ask_any(want, request, Some(published)).await?.0)
     }
 
     pub async fn fetch(&self, request: FetchPublished) -> Result<Option<String>> {
         let id = request.snapshot.clone();
-        let (Some(notes), member) = self.shared.ask_any(Want::default(), request, None).await? else { return Ok(None) };
+        let (Some(notes), member) = self.shared.ask_any(Want::default(), request, None).await?
+        else {
+            return Ok(None);
+        };
         let info = member.ask(GetSnapshot(id.clone())).await?;
         // Its image is not known, so it counts as one of its own.
         self.add(Stored::new(info, id.into(), member), true).await?;
@@ -164,9 +237,15 @@ impl Snapshots {
         let id = stored.info.id.clone();
         let stored = Arc::new(stored);
         if let Some(origin) = &stored.origin {
-            self.shared.state().placement.add_copy(&id, &stored.image, origin.index);
+            self.shared
+                .state()
+                .placement
+                .add_copy(&id, &stored.image, origin.index);
         }
-        self.shared.state().snapshots.insert(id.clone(), stored.clone());
+        self.shared
+            .state()
+            .snapshots
+            .insert(id.clone(), stored.clone());
         if !is_durable {
             return Ok(());
         }
@@ -180,15 +259,27 @@ impl Snapshots {
     async fn save(&self, stored: &Stored) -> Result<()> {
         const SAVE: &str = "INSERT INTO cluster_snapshots VALUES ($1, $2) ON CONFLICT DO NOTHING";
         let published = self.share(stored).await?;
-        let record = Record { info: stored.info.clone(), image: stored.image.clone(), published };
+        let record = Record {
+            info: stored.info.clone(),
+            image: stored.image.clone(),
+            published,
+        };
         let record = serde_json::to_string(&record)?;
-        self.shared.write(|| sqlx::query(SAVE).bind(stored.info.id.as_str()).bind(&record)).await
+        self.shared
+            .write(|| {
+                sqlx::query(SAVE)
+                    .bind(stored.info.id.as_str())
+                    .bind(&record)
+            })
+            .await
     }
 
     /// A node that misses this drops its copy when it or a scheduler next joins.
     pub async fn delete(&self, id: SnapshotId) -> Result<()> {
         self.stored(&id)?;
-        self.shared.write(|| sqlx::query("DELETE FROM cluster_snapshots WHERE id = $1").bind(id.as_str())).await?;
+        self.shared
+            .write(|| sqlx::query("DELETE FROM cluster_snapshots WHERE id = $1").bind(id.as_str()))
+            .await?;
         let mut state = self.shared.state();
         state.snapshots.remove(&id);
         for node in state.placement.remove_snapshot(&id) {

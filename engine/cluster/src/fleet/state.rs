@@ -49,7 +49,9 @@ pub struct NodeEntry {
 impl NodeEntry {
     /// Whether a new scheduler still waits for it. With `is_late`, it waits only for those that answer.
     pub fn is_awaited(&self, is_late: bool) -> bool {
-        !self.is_settled && !self.member.lost.is_cancelled() && (!is_late || self.answers != Some(false))
+        !self.is_settled
+            && !self.member.lost.is_cancelled()
+            && (!is_late || self.answers != Some(false))
     }
 }
 
@@ -57,36 +59,54 @@ impl FleetState {
     pub fn state_of(&self, entry: &NodeEntry) -> &'static str {
         match entry {
             _ if entry.member.lost.is_cancelled() => "lost",
-            NodeEntry { answers: None | Some(false), .. } => "unreachable",
+            NodeEntry {
+                answers: None | Some(false),
+                ..
+            } => "unreachable",
             NodeEntry { leaving: true, .. } => "leaving",
             NodeEntry { drained: true, .. } => "drained",
-            NodeEntry { is_compatible: false, .. } => "incompatible",
+            NodeEntry {
+                is_compatible: false,
+                ..
+            } => "incompatible",
             _ => self.barred.get(&entry.member.name).unwrap_or(&"ready"),
         }
     }
 
     pub fn change_entry(&mut self, index: NodeIndex, change: impl FnOnce(&mut NodeEntry)) {
         change(&mut self.nodes[index]);
-        self.placement.set_open(index, self.state_of(&self.nodes[index]) == "ready");
+        self.placement
+            .set_open(index, self.state_of(&self.nodes[index]) == "ready");
     }
 
     pub fn member(&self, name: &str) -> Result<Arc<Member>> {
-        let entry = self.nodes.iter().find(|entry| entry.is_listed && entry.member.name == name);
-        let unknown =
-            || Error::new(ErrorKind::NotFound, format!("there is no node {name:?}: `aenv node ls` lists them"));
+        let entry = self
+            .nodes
+            .iter()
+            .find(|entry| entry.is_listed && entry.member.name == name);
+        let unknown = || {
+            Error::new(
+                ErrorKind::NotFound,
+                format!("there is no node {name:?}: `aenv node ls` lists them"),
+            )
+        };
         entry.map(|entry| entry.member.clone()).ok_or_else(unknown)
     }
 
     /// The only node that will do, if volumes are needed and there are any.
     pub fn volumes_node(&self, is_needed: bool) -> Result<Option<NodeIndex>> {
         let name = self.volumes.values().next().filter(|_| is_needed);
-        name.map(|name| self.member(name).map(|member| member.index)).transpose()
+        name.map(|name| self.member(name).map(|member| member.index))
+            .transpose()
     }
 
     /// Versions of different nodes cannot be compared, so each status that is news gets one of the fleet's.
     pub fn set_sandbox(&mut self, mut new: Placed) {
         let id = new.status.id.clone();
-        match self.remove_sandbox(&id).filter(|old| old.has_status(&new.status)) {
+        match self
+            .remove_sandbox(&id)
+            .filter(|old| old.has_status(&new.status))
+        {
             Some(old) => new.status.version = old.status.version,
             None => {
                 self.last_version += 1;

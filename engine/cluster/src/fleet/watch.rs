@@ -50,20 +50,27 @@ impl Watch {
                     self.snapshots.compare(member).await?;
                     has_listed = true;
                 }
-                Ok(member.try_order::<Report>(&Order::Watch { changes }).await?)
+                Ok(member
+                    .try_order::<Report>(&Order::Watch { changes })
+                    .await?)
             };
             let silent = |_| Err(Error::internal(format!("node {} is silent", member.name)));
             let report = timeout(WATCH_TIMEOUT, round).await.unwrap_or_else(silent);
             if let Ok(Report { sandboxes, .. }) = &report {
                 let repairs = self.sandboxes.compare(member, sandboxes);
                 if !is_settled {
-                    let is_busy = sandboxes.iter().any(|it| matches!(it.state(), State::Pausing | State::Resuming));
+                    let is_busy = sandboxes
+                        .iter()
+                        .any(|it| matches!(it.state(), State::Pausing | State::Resuming));
                     let _ = timeout(LEFTOVER_WORK, join_all(repairs)).await;
                     is_settled = !is_busy || began.elapsed() > LEFTOVER_WORK;
                 }
             }
             self.note_round(&report, is_settled);
-            changes = report.ok().filter(|_| is_settled).map(|report| report.changes);
+            changes = report
+                .ok()
+                .filter(|_| is_settled)
+                .map(|report| report.changes);
             if changes.is_none() {
                 sleep(RETRY).await;
             }
@@ -71,17 +78,19 @@ impl Watch {
     }
 
     fn note_round(&self, report: &Result<Report>, is_settled: bool) {
-        self.shared.state().change_entry(self.member.index, |entry| {
-            if entry.member.epoch != self.member.epoch {
-                return;
-            }
-            match report {
-                Ok(_) => entry.heard_at = Instant::now(),
-                Err(error) if entry.answers != Some(false) => tracing::warn!("{error}"),
-                Err(_) => {}
-            }
-            entry.answers = Some(report.is_ok());
-            entry.is_settled = is_settled;
-        });
+        self.shared
+            .state()
+            .change_entry(self.member.index, |entry| {
+                if entry.member.epoch != self.member.epoch {
+                    return;
+                }
+                match report {
+                    Ok(_) => entry.heard_at = Instant::now(),
+                    Err(error) if entry.answers != Some(false) => tracing::warn!("{error}"),
+                    Err(_) => {}
+                }
+                entry.answers = Some(report.is_ok());
+                entry.is_settled = is_settled;
+            });
     }
 }

@@ -19,7 +19,8 @@ use crate::protocol::{self, Importing};
 
 pub async fn import(node: LocalNode, imports: &Path, body: Body) -> Result<Response> {
     let received = receive(imports, body).await;
-    let (request, folder) = received.map_err(|error| internal(format!("cannot send the image to a node: {error}")))?;
+    let (request, folder) =
+        received.map_err(|error| internal(format!("cannot send the image to a node: {error}")))?;
     let (progress, lines) = mpsc::unbounded_channel();
     let importing = tokio::spawn(async move {
         let _until_done = folder;
@@ -33,7 +34,10 @@ pub async fn import(node: LocalNode, imports: &Path, body: Body) -> Result<Respo
             done = &mut importing => Importing::Done(done.map_err(internal).flatten()),
         };
         let line = serde_json::to_string(&event).map(|line| line + "\n");
-        Some((line, matches!(event, Importing::Line(_)).then_some((lines, importing))))
+        Some((
+            line,
+            matches!(event, Importing::Line(_)).then_some((lines, importing)),
+        ))
     });
     Ok(Response::new(Body::from_stream(events)))
 }

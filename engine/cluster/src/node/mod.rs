@@ -85,8 +85,19 @@ pub async fn serve(
     terminate: impl Future<Output = ()>,
 ) -> Result<()> {
     let standing = Arc::new(Standing::new(&identity.home, config.lease));
-    let service = Service::new(node.clone(), standing.clone(), identity.home.join("imports"))?;
-    let role = Role { config, identity, node, service: service.clone(), standing, greeting: OnceCell::new() };
+    let service = Service::new(
+        node.clone(),
+        standing.clone(),
+        identity.home.join("imports"),
+    )?;
+    let role = Role {
+        config,
+        identity,
+        node,
+        service: service.clone(),
+        standing,
+        greeting: OnceCell::new(),
+    };
     let listening = listener.local_addr()?;
     let life = async {
         tokio::select! {
@@ -95,7 +106,13 @@ pub async fn serve(
             never = keep_room(role.node()) => match never {},
         }
     };
-    aenv_api::run(listener, None, move |request| service.clone().handle(request), life).await
+    aenv_api::run(
+        listener,
+        None,
+        move |request| service.clone().handle(request),
+        life,
+    )
+    .await
 }
 
 impl Role {
@@ -125,7 +142,9 @@ impl Role {
                 Some(membership) => self.unless_alone(self.renew(membership)).await?,
                 None => {
                     let name = &self.identity.name;
-                    tracing::warn!("another host holds the name {name}: waiting for it to be lost; see --node-name");
+                    tracing::warn!(
+                        "another host holds the name {name}: waiting for it to be lost; see --node-name"
+                    );
                     sleep(self.config.lease / 4).await;
                 }
             }
@@ -148,7 +167,10 @@ impl Role {
     async fn carry_on_from_memory(&self) -> std::convert::Infallible {
         sleep(self.config.lease / 4).await;
         if let Some(membership) = self.standing.membership() {
-            tracing::info!("carrying on with epoch {} until the database answers", membership.epoch);
+            tracing::info!(
+                "carrying on with epoch {} until the database answers",
+                membership.epoch
+            );
             self.service.open(&membership);
         }
         std::future::pending().await
@@ -177,9 +199,20 @@ impl Role {
     }
 
     /// Waits for the database, and opens the node if the statement grants it an epoch.
-    async fn join(&self, listening: SocketAddr, statement: &'static str) -> Result<Option<Membership>> {
-        let greeting = self.greeting.get_or_try_init(|| database::greet(&self.config, listening)).await?;
-        let Identity { name, home, object_store } = &self.identity;
+    async fn join(
+        &self,
+        listening: SocketAddr,
+        statement: &'static str,
+    ) -> Result<Option<Membership>> {
+        let greeting = self
+            .greeting
+            .get_or_try_init(|| database::greet(&self.config, listening))
+            .await?;
+        let Identity {
+            name,
+            home,
+            object_store,
+        } = &self.identity;
         let record = NodeRecord {
             info: self.node.info().clone(),
             memory_mib: nix::sys::sysinfo::sysinfo()?.ram_total() >> 20,
@@ -191,7 +224,11 @@ impl Role {
         let mut session = Session::new(&self.config);
         let seconds = self.config.lease.as_secs_f64();
         loop {
-            let query = sqlx::query(statement).bind(name).bind(&home).bind(&greeting.address).bind(&record);
+            let query = sqlx::query(statement)
+                .bind(name)
+                .bind(&home)
+                .bind(&greeting.address)
+                .bind(&record);
             let asked = Instant::now();
             match session.fetch(query.bind(seconds)).await {
                 Ok(None) => return Ok(None),
@@ -216,12 +253,16 @@ impl Role {
             }
         };
         let sandboxes = self.node().ask(ListSandboxes()).await.unwrap_or_default();
-        stream::iter(sandboxes).for_each_concurrent(KILLS_AT_ONCE, |status| kill(status.id)).await;
+        stream::iter(sandboxes)
+            .for_each_concurrent(KILLS_AT_ONCE, |status| kill(status.id))
+            .await;
     }
 
     /// Has the scheduler move the sandboxes. If there is none, they are paused here for this home's next process.
     async fn leave(&self) {
-        let Some(epoch) = self.service.begin_leaving() else { return self.stop_sandboxes().await };
+        let Some(epoch) = self.service.begin_leaving() else {
+            return self.stop_sandboxes().await;
+        };
         let mut session = Session::new(&self.config);
         let mut scheduler_seen = Instant::now();
         while scheduler_seen.elapsed() < self.config.lease / 2 {
@@ -233,16 +274,26 @@ impl Role {
             }
             sleep(RETRY).await;
         }
-        tracing::warn!("no scheduler is there to move this node's sandboxes, so they are paused here");
+        tracing::warn!(
+            "no scheduler is there to move this node's sandboxes, so they are paused here"
+        );
         self.service.close();
         let sandboxes = self.node().ask(ListSandboxes()).await.unwrap_or_default();
         let running = sandboxes.into_iter().filter(SandboxStatus::is_active);
-        stream::iter(running).for_each_concurrent(aenv_node::parallelism(), |it| self.pause_or_kill(it.id)).await;
+        stream::iter(running)
+            .for_each_concurrent(aenv_node::parallelism(), |it| self.pause_or_kill(it.id))
+            .await;
     }
 
     async fn pause_or_kill(&self, id: SandboxId) {
         for memory in [true, false] {
-            let paused = self.node().ask(Pause { sandbox: id.clone(), memory }).await;
+            let paused = self
+                .node()
+                .ask(Pause {
+                    sandbox: id.clone(),
+                    memory,
+                })
+                .await;
             if paused.is_ok() {
                 return;
             }
@@ -272,7 +323,8 @@ async fn keep_room(node: &dyn Node) -> std::convert::Infallible {
 fn home_id(home: &Path) -> Result<String> {
     let path = home.join("node-id");
     if std::fs::metadata(&path).is_ok_and(|file| file.len() > 0) {
-        return std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()));
+        return std::fs::read_to_string(&path)
+            .with_context(|| format!("cannot read {}", path.display()));
     }
     let id = hex::encode(rand::random::<[u8; 16]>());
     std::fs::write(&path, &id).with_context(|| format!("cannot write {}", path.display()))?;

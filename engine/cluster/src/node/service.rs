@@ -10,8 +10,8 @@ use std::time::Duration;
 use aenv_model::{Error, ErrorKind, Result};
 use aenv_node::{Exported, LocalNode};
 use aenv_node_api::{
-    Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Node, Publish, Resume, Rollback, SandboxId,
-    SandboxStatus, SnapshotId, Start, State, Traffic,
+    Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Node, Publish, Resume, Rollback,
+    SandboxId, SandboxStatus, SnapshotId, Start, State, Traffic,
 };
 use axum::Json;
 use axum::body::Body;
@@ -47,7 +47,11 @@ pub struct Service {
 
 impl Service {
     /// `imports` is a folder for images on their way in.
-    pub fn new(node: LocalNode, standing: Arc<Standing>, imports: PathBuf) -> std::io::Result<Arc<Self>> {
+    pub fn new(
+        node: LocalNode,
+        standing: Arc<Standing>,
+        imports: PathBuf,
+    ) -> std::io::Result<Arc<Self>> {
         let _ = std::fs::remove_dir_all(&imports);
         std::fs::create_dir_all(&imports)?;
         let (counter, changes) = watch::channel(0);
@@ -99,8 +103,12 @@ impl Service {
 
     pub async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
         if request.uri().path() == "/health" {
-            return if self.is_open() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE }
-                .into_response();
+            return if self.is_open() {
+                StatusCode::NO_CONTENT
+            } else {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            .into_response();
         }
         let (epoch, is_scheduler) = match self.admit(&mut request) {
             Ok(admitted) => admitted,
@@ -118,9 +126,22 @@ impl Service {
 
     /// Checks a request's credentials and removes them. Gives the node's epoch, and whether the scheduler sent it.
     fn admit(&self, request: &mut Request<Body>) -> Result<(i64, bool), Denial> {
-        let mut take = |name| Some(request.headers_mut().remove(name)?.to_str().ok()?.to_owned());
-        let [secret, epoch, scheduler] =
-            [protocol::SECRET, protocol::NODE_EPOCH, protocol::SCHEDULER_EPOCH].map(&mut take);
+        let mut take = |name| {
+            Some(
+                request
+                    .headers_mut()
+                    .remove(name)?
+                    .to_str()
+                    .ok()?
+                    .to_owned(),
+            )
+        };
+        let [secret, epoch, scheduler] = [
+            protocol::SECRET,
+            protocol::NODE_EPOCH,
+            protocol::SCHEDULER_EPOCH,
+        ]
+        .map(&mut take);
         let own = self.secret.lock().clone().ok_or(Denial::NotJoined)?;
         if !secret.is_some_and(|secret| aenv_control::same_secret(&secret, &own)) {
             return Err(Denial::Stranger);
@@ -129,23 +150,46 @@ impl Service {
         if own == NO_LEASE || epoch != Some(own.to_string()) {
             return Err(Denial::OtherLease);
         }
-        let Some(scheduler) = scheduler.map(|epoch| epoch.parse().unwrap_or(-1)) else { return Ok((own, false)) };
+        let Some(scheduler) = scheduler.map(|epoch| epoch.parse().unwrap_or(-1)) else {
+            return Ok((own, false));
+        };
         let highest = self.scheduler_epoch.fetch_max(scheduler, SeqCst);
-        if scheduler < highest { Err(Denial::Replaced) } else { Ok((own, true)) }
+        if scheduler < highest {
+            Err(Denial::Replaced)
+        } else {
+            Ok((own, true))
+        }
     }
 
-    async fn route(self: Arc<Self>, epoch: i64, is_scheduler: bool, mut request: Request<Body>) -> Result<Response> {
+    async fn route(
+        self: Arc<Self>,
+        epoch: i64,
+        is_scheduler: bool,
+        mut request: Request<Body>,
+    ) -> Result<Response> {
         let invalid = |why: &str| Error::new(ErrorKind::Invalid, why);
-        let unknown = || invalid("the node does not know that request: do all roles run the same aenv?");
-        let target = request.uri().path_and_query().map(ToString::to_string).unwrap_or_default();
-        let parts: Vec<_> = target.strip_prefix(protocol::PREFIX).ok_or_else(unknown)?.splitn(3, '/').collect();
+        let unknown =
+            || invalid("the node does not know that request: do all roles run the same aenv?");
+        let target = request
+            .uri()
+            .path_and_query()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        let parts: Vec<_> = target
+            .strip_prefix(protocol::PREFIX)
+            .ok_or_else(unknown)?
+            .splitn(3, '/')
+            .collect();
         if let [_, _, rest] = parts[..] {
             *request.uri_mut() = format!("/{rest}").parse().map_err(|_| unknown())?;
         }
         match parts[..] {
             ["envd", sandbox, _] => self.node.envd(sandbox.parse()?, request).await,
             ["dial", sandbox, port] => {
-                let guest = self.node.dial(sandbox.parse()?, port.parse().map_err(|_| unknown())?).await?;
+                let guest = self
+                    .node
+                    .dial(sandbox.parse()?, port.parse().map_err(|_| unknown())?)
+                    .await?;
                 tokio::spawn(tunnel(request, guest));
                 let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
                 Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
@@ -153,11 +197,17 @@ impl Service {
             ["database"] => Ok(Json(self.standing.has_database()).into_response()),
             _ if !is_scheduler => Err(invalid("only the scheduler may ask that of a node")),
             ["volume", volume, _] => self.node.volume_content(volume.parse()?, request).await,
-            ["import"] => super::import::import(self.node.clone(), &self.imports, request.into_body()).await,
+            ["import"] => {
+                super::import::import(self.node.clone(), &self.imports, request.into_body()).await
+            }
             ["call"] => {
-                let body = axum::body::to_bytes(request.into_body(), LARGEST_CALL).await.map_err(internal)?;
+                let body = axum::body::to_bytes(request.into_body(), LARGEST_CALL)
+                    .await
+                    .map_err(internal)?;
                 let order = serde_json::from_slice(&body).map_err(|_| unknown())?;
-                tokio::spawn(async move { self.obey(epoch, order).await }).await.map_err(internal)?
+                tokio::spawn(async move { self.obey(epoch, order).await })
+                    .await
+                    .map_err(internal)?
             }
             _ => Err(unknown()),
         }
@@ -171,7 +221,9 @@ impl Service {
         match order {
             Order::Node { call, published } => json(self.call(epoch, call, published).await),
             Order::Watch { changes } => json(self.watch(changes).await),
-            Order::CapturePaused { request, paused } => json(node.capture_paused(request, paused).await),
+            Order::CapturePaused { request, paused } => {
+                json(node.capture_paused(request, paused).await)
+            }
             Order::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
             Order::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),
             Order::LayersAmong(keys) => json(Ok(node.layers_among(keys))),
@@ -193,7 +245,9 @@ impl Service {
         match &call {
             Call::Start(Start { sandbox, .. })
             | Call::Rollback(Rollback(Start { sandbox, .. }))
-            | Call::Resume(Resume { sandbox, .. }) => self.under_lease(epoch, sandbox.clone(), call).await,
+            | Call::Resume(Resume { sandbox, .. }) => {
+                self.under_lease(epoch, sandbox.clone(), call).await
+            }
             _ => self.node.call(call).await,
         }
     }
@@ -204,7 +258,10 @@ impl Service {
         let longest = LONGEST_WATCH.min(self.standing.lease() / 4);
         let _ = tokio::time::timeout(longest, changes.wait_for(|count| Some(*count) != seen)).await;
         let changes = *changes.borrow();
-        Ok(Report { changes, sandboxes: <dyn Node>::ask(&self.node, ListSandboxes()).await? })
+        Ok(Report {
+            changes,
+            sandboxes: <dyn Node>::ask(&self.node, ListSandboxes()).await?,
+        })
     }
 
     async fn load(&self, snapshot: &SnapshotId, published: Exported) -> Result<()> {
@@ -239,8 +296,14 @@ async fn count_changes(
     while let Some(status) = statuses.recv().await {
         if status.is_evicted != evicted.contains(&status.id) {
             // It is listed afresh, as a sandbox that is killed gets no last status.
-            let sandboxes = <dyn Node>::ask(&node, ListSandboxes()).await.unwrap_or_default();
-            evicted = sandboxes.into_iter().filter(|it| it.is_evicted).map(|it| it.id).collect();
+            let sandboxes = <dyn Node>::ask(&node, ListSandboxes())
+                .await
+                .unwrap_or_default();
+            evicted = sandboxes
+                .into_iter()
+                .filter(|it| it.is_evicted)
+                .map(|it| it.id)
+                .collect();
         } else if status.state() != State::Stopped {
             continue;
         }
@@ -250,8 +313,12 @@ async fn count_changes(
 
 /// A connection that breaks is reset. Were it closed, a response that a capture cut short could pass for a whole one.
 async fn tunnel(request: Request<Body>, mut guest: Connection) {
-    let Ok(mut caller) = hyper::upgrade::on(request).await.map(TokioIo::new) else { return };
-    if tokio::io::copy_bidirectional(&mut caller, &mut guest).await.is_err()
+    let Ok(mut caller) = hyper::upgrade::on(request).await.map(TokioIo::new) else {
+        return;
+    };
+    if tokio::io::copy_bidirectional(&mut caller, &mut guest)
+        .await
+        .is_err()
         && let Ok(caller) = caller.into_inner().downcast::<TokioIo<TcpStream>>()
     {
         let _ = caller.io.inner().set_zero_linger();
@@ -270,13 +337,16 @@ impl IntoResponse for Denial {
         let unavailable = |why| refusal(StatusCode::SERVICE_UNAVAILABLE, internal(why));
         match self {
             Self::NotJoined => unavailable("the node has not joined its cluster yet"),
-            Self::Stranger => {
-                refusal(StatusCode::UNAUTHORIZED, internal("this is a node of a cluster: send requests to a gateway"))
-            }
+            Self::Stranger => refusal(
+                StatusCode::UNAUTHORIZED,
+                internal("this is a node of a cluster: send requests to a gateway"),
+            ),
             Self::OtherLease => unavailable("the node no longer holds that lease"),
-            Self::Replaced => {
-                ([(protocol::REPLACED, "1")], unavailable("another scheduler has taken over")).into_response()
-            }
+            Self::Replaced => (
+                [(protocol::REPLACED, "1")],
+                unavailable("another scheduler has taken over"),
+            )
+                .into_response(),
         }
     }
 }

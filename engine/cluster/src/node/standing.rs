@@ -47,7 +47,9 @@ impl Standing {
     /// Sandboxes that were adopted from the last process may run for as long as its lease could have lasted.
     pub fn new(home: &Path, lease: Duration) -> Self {
         let file = home.join("membership.json");
-        let membership = std::fs::read(&file).ok().and_then(|json| serde_json::from_slice(&json).ok());
+        let membership = std::fs::read(&file)
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok());
         Self {
             lease,
             file,
@@ -107,24 +109,46 @@ impl Standing {
         loop {
             sleep(self.lease / 16).await;
             let asked = Instant::now();
-            let is_in_doubt = !self.has_database() && *self.vouched_at.lock() + self.lease / 8 < asked;
-            if is_in_doubt && timeout(self.lease / 4, self.most_witnesses_lack_the_database()).await == Ok(true) {
+            let is_in_doubt =
+                !self.has_database() && *self.vouched_at.lock() + self.lease / 8 < asked;
+            if is_in_doubt
+                && timeout(self.lease / 4, self.most_witnesses_lack_the_database()).await
+                    == Ok(true)
+            {
                 self.vouch(asked);
             }
         }
     }
 
     async fn most_witnesses_lack_the_database(&self) -> bool {
-        let Some(Membership { secret, witnesses, .. }) = self.membership() else { return false };
-        let Ok(secret) = http::HeaderValue::try_from(secret) else { return false };
+        let Some(Membership {
+            secret, witnesses, ..
+        }) = self.membership()
+        else {
+            return false;
+        };
+        let Ok(secret) = http::HeaderValue::try_from(secret) else {
+            return false;
+        };
         let majority = witnesses.len() / 2 + 1;
         let ask = |Witness { epoch, address }| {
             let peer = Peer::new(address.clone());
-            let remote = Remote { name: address, peer, secret: secret.clone(), epoch, scheduler: None };
+            let remote = Remote {
+                name: address,
+                peer,
+                secret: secret.clone(),
+                epoch,
+                scheduler: None,
+            };
             async move { matches!(remote.has_database().await, Ok(false)) }
         };
         let answers: FuturesUnordered<_> = witnesses.into_iter().map(ask).collect();
-        answers.filter(|lacks_it| future::ready(*lacks_it)).take(majority).count().await == majority
+        answers
+            .filter(|lacks_it| future::ready(*lacks_it))
+            .take(majority)
+            .count()
+            .await
+            == majority
     }
 
     fn save(&self, membership: &Membership) -> std::io::Result<()> {

@@ -23,14 +23,25 @@ pub struct Files {
 impl Files {
     /// Fetches those that the home lacks.
     pub async fn restore(home: PathBuf, bucket: Bucket, database: AnyPool) -> Result<Self> {
-        let files = Self { home, bucket, database };
+        let files = Self {
+            home,
+            bucket,
+            database,
+        };
         // Whatever is here without a copy is left from an earlier lease, and must not pass for having one.
         let rows = files.rows().await?;
-        let known: HashSet<_> = rows.iter().map(|(path, ..)| files.home.join(path)).collect();
+        let known: HashSet<_> = rows
+            .iter()
+            .map(|(path, ..)| files.home.join(path))
+            .collect();
         remove_others(&files.home.join("graph"), &known)?;
         let downloads = stream::iter(rows).map(|(path, key, bytes)| {
             let files = files.clone();
-            spawn_blocking(move || files.download(&path, &key, bytes).with_context(|| format!("cannot fetch {path}")))
+            spawn_blocking(move || {
+                files
+                    .download(&path, &key, bytes)
+                    .with_context(|| format!("cannot fetch {path}"))
+            })
         });
         let mut downloads = downloads.buffer_unordered(DOWNLOADS_AT_ONCE);
         while let Some(downloaded) = downloads.next().await {
@@ -47,9 +58,13 @@ impl Files {
         let path = file.strip_prefix(&self.home)?.to_string_lossy();
         let mut source = File::open(file)?;
         let key = format!("files/{}", hex::encode(rand::random::<[u8; 16]>()));
-        let save = sqlx::query_scalar(SAVE).bind(&*path).bind(key.clone()).bind(source.metadata()?.len() as i64);
+        let save = sqlx::query_scalar(SAVE)
+            .bind(&*path)
+            .bind(key.clone())
+            .bind(source.metadata()?.len() as i64);
         let bucket = self.bucket.clone();
-        spawn_blocking(move || bucket.put_stream(&key, |out| io::copy(&mut source, out).map(drop))).await??;
+        spawn_blocking(move || bucket.put_stream(&key, |out| io::copy(&mut source, out).map(drop)))
+            .await??;
         let replaced: Option<String> = save.fetch_one(&self.database).await?;
         if let Some(key) = replaced {
             self.delete(key).await?;
@@ -58,7 +73,9 @@ impl Files {
     }
 
     async fn rows(&self) -> Result<Vec<(String, String, i64)>> {
-        Ok(sqlx::query_as("SELECT path, key, bytes FROM cluster_files").fetch_all(&self.database).await?)
+        Ok(sqlx::query_as("SELECT path, key, bytes FROM cluster_files")
+            .fetch_all(&self.database)
+            .await?)
     }
 
     fn download(&self, path: &str, key: &str, bytes: i64) -> io::Result<()> {

@@ -34,10 +34,10 @@ const IS_FREE: &str = "SELECT expires_at = '-infinity', expires_at < now() FROM 
 const TAKE: &str = "UPDATE cluster_scheduler
     SET epoch = nextval('cluster_epochs'), expires_at = now() + $1 * interval '1 second', address = NULL
     WHERE expires_at < now() RETURNING epoch";
-const RENEW: &str =
-    "UPDATE cluster_scheduler SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 RETURNING 1";
+const RENEW: &str = "UPDATE cluster_scheduler SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 RETURNING 1";
 const ANNOUNCE: &str = "UPDATE cluster_scheduler SET address = $2, admin_key = $3 WHERE epoch = $1";
-const RELEASE: &str = "UPDATE cluster_scheduler SET expires_at = '-infinity', address = NULL WHERE epoch = $1";
+const RELEASE: &str =
+    "UPDATE cluster_scheduler SET expires_at = '-infinity', address = NULL WHERE epoch = $1";
 const REPLACED: &str = "this scheduler has lost its lease: another has taken over";
 const RETRY: Duration = Duration::from_millis(250);
 const FLEET_CONNECTIONS: u32 = 4;
@@ -73,7 +73,11 @@ pub async fn serve(
     options: Options,
     terminate: impl Future<Output = ()>,
 ) -> Result<()> {
-    let kubernetes = options.node_pods.as_deref().map(Kubernetes::from_pod).transpose()?;
+    let kubernetes = options
+        .node_pods
+        .as_deref()
+        .map(Kubernetes::from_pod)
+        .transpose()?;
     let listener = listener.into_std()?;
     let terminating = CancellationToken::new();
     let mut terminate = pin!(async {
@@ -87,9 +91,14 @@ pub async fn serve(
             () = &mut terminate => Ok(None),
         }
     };
-    let Some((greeting, epoch)) = aenv_api::run(listen()?, None, stand_by, taking).await? else { return Ok(()) };
+    let Some((greeting, epoch)) = aenv_api::run(listen()?, None, stand_by, taking).await? else {
+        return Ok(());
+    };
     tracing::info!("taking over, with epoch {epoch}");
-    let leadership = Leadership { epoch, replaced: CancellationToken::new() };
+    let leadership = Leadership {
+        epoch,
+        replaced: CancellationToken::new(),
+    };
 
     let lead = async {
         let opening = terminate.as_mut();
@@ -100,13 +109,37 @@ pub async fn serve(
             }
         };
         let leader = aenv_api::run(listen()?, None, stand_by, opening).await?;
-        let Some(Leader { control, graph, catalog, scheduler }) = leader else { return Ok(()) };
+        let Some(Leader {
+            control,
+            graph,
+            catalog,
+            scheduler,
+        }) = leader
+        else {
+            return Ok(());
+        };
         // Gateways check keys by their hashes, and the administrator's is not in the catalog.
-        let admin_key = serde_json::to_string(&control.keys.list().into_iter().find(|key| key.id == ADMIN_KEY_ID))?;
-        sqlx::query(ANNOUNCE).bind(epoch).bind(&greeting.address).bind(admin_key).execute(catalog.pool()).await?;
+        let admin_key = serde_json::to_string(
+            &control
+                .keys
+                .list()
+                .into_iter()
+                .find(|key| key.id == ADMIN_KEY_ID),
+        )?;
+        sqlx::query(ANNOUNCE)
+            .bind(epoch)
+            .bind(&greeting.address)
+            .bind(admin_key)
+            .execute(catalog.pool())
+            .await?;
         tracing::info!("serving at {}", greeting.address);
-        let api = aenv_api::Config { cluster: Some(scheduler), ..options.api.clone() };
-        aenv_api::serve(listen()?, control, graph, api, terminate).await.map(drop)
+        let api = aenv_api::Config {
+            cluster: Some(scheduler),
+            ..options.api.clone()
+        };
+        aenv_api::serve(listen()?, control, graph, api, terminate)
+            .await
+            .map(drop)
     };
     let led = tokio::select! {
         led = lead => led,
@@ -116,7 +149,9 @@ pub async fn serve(
         () = async { terminating.cancelled().await; until_database_is_away(&config).await } => return Ok(()),
     };
     // It would expire anyway, and this only spares the next scheduler the wait.
-    let _ = Session::new(&config).fetch(sqlx::query(RELEASE).bind(epoch)).await;
+    let _ = Session::new(&config)
+        .fetch(sqlx::query(RELEASE).bind(epoch))
+        .await;
     led
 }
 
@@ -124,8 +159,10 @@ async fn stand_by(request: Request<Body>) -> Response {
     if request.uri().path() == "/health" && !request.headers().contains_key(protocol::LEADER_ONLY) {
         return StatusCode::NO_CONTENT.into_response();
     }
-    let body =
-        aenv_api::ErrorBody { code: 503, message: "this scheduler stands by: send requests to a gateway".into() };
+    let body = aenv_api::ErrorBody {
+        code: 503,
+        message: "this scheduler stands by: send requests to a gateway".into(),
+    };
     (StatusCode::SERVICE_UNAVAILABLE, axum::Json(body)).into_response()
 }
 
@@ -143,12 +180,18 @@ async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<
     let mut last_outage = greeting.had_to_wait.then(Instant::now);
     loop {
         let attempt = async {
-            let Some(row) = session.fetch(sqlx::query(IS_FREE)).await? else { return Ok(None) };
+            let Some(row) = session.fetch(sqlx::query(IS_FREE)).await? else {
+                return Ok(None);
+            };
             let is_released: bool = row.try_get(0)?;
             let has_expired: bool = row.try_get(1)?;
             let had_its_time = last_outage.is_none_or(|outage| outage.elapsed() > config.lease);
             match is_released || has_expired && had_its_time {
-                true => session.fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64())).await,
+                true => {
+                    session
+                        .fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64()))
+                        .await
+                }
                 false => Ok(None),
             }
         };
@@ -189,21 +232,48 @@ async fn take_over(
         kubernetes.follow(fleet.members.clone()).await;
     }
     let catalog = Catalog::in_postgres(database::fenced(&url, leadership.epoch, 1).await?);
-    let (control, requests) = Control::open(options.control.clone(), Arc::new(fleet.clone()), catalog.clone()).await?;
+    let (control, requests) = Control::open(
+        options.control.clone(),
+        Arc::new(fleet.clone()),
+        catalog.clone(),
+    )
+    .await?;
     tokio::spawn(Drain::new(&fleet, &control).empty_leaving_nodes());
-    let scheduler = Arc::new(Scheduler { fleet, files, bucket: options.bucket.clone() });
-    let graph = Graph::open(control.clone(), catalog.clone(), requests, home, Some(scheduler.clone())).await?;
-    Ok(Leader { control, graph, catalog, scheduler })
+    let scheduler = Arc::new(Scheduler {
+        fleet,
+        files,
+        bucket: options.bucket.clone(),
+    });
+    let graph = Graph::open(
+        control.clone(),
+        catalog.clone(),
+        requests,
+        home,
+        Some(scheduler.clone()),
+    )
+    .await?;
+    Ok(Leader {
+        control,
+        graph,
+        catalog,
+        scheduler,
+    })
 }
 
 #[async_trait]
 impl aenv_graph::Mirror for Scheduler {
     async fn keep(&self, file: &Path) -> aenv_model::Result<()> {
-        self.files.keep(file).await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))
+        self.files
+            .keep(file)
+            .await
+            .map_err(|error| aenv_model::Error::internal(format!("{error:#}")))
     }
 
     async fn collect(&self) -> aenv_model::Result<()> {
-        self.files.sweep().await.map_err(|error| aenv_model::Error::internal(format!("{error:#}")))?;
+        self.files
+            .sweep()
+            .await
+            .map_err(|error| aenv_model::Error::internal(format!("{error:#}")))?;
         self.fleet.parts.collect(&self.bucket).await
     }
 }

@@ -26,7 +26,11 @@ pub fn start(config: &Config, home: &Path) -> Result<String> {
     let options: PgConnectOptions = config.database.parse()?;
     let path = home.join("database");
     let unusable = || format!("cannot use {}", path.display());
-    DirBuilder::new().recursive(true).mode(0o700).create(&path).with_context(unusable)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&path)
+        .with_context(unusable)?;
     // A socket's path must be short, and a home's need not be.
     let folder = File::open(&path).with_context(unusable)?;
     let short_path = format!("/proc/self/fd/{}", folder.as_raw_fd());
@@ -66,18 +70,29 @@ async fn relay(mut pool: UnixStream, config: Config, options: PgConnectOptions) 
 }
 
 async fn has_hung_up(pool: &UnixStream) -> bool {
-    !pool.ready(tokio::io::Interest::WRITABLE).await.is_ok_and(|ready| !ready.is_write_closed())
+    !pool
+        .ready(tokio::io::Interest::WRITABLE)
+        .await
+        .is_ok_and(|ready| !ready.is_write_closed())
 }
 
 async fn dial(config: &Config, options: &PgConnectOptions) -> io::Result<Connection> {
     let host = options.get_host();
-    if let Some(folder) = options.get_socket().map(PathBuf::as_path).or(host.starts_with('/').then(|| Path::new(host)))
+    if let Some(folder) = options
+        .get_socket()
+        .map(PathBuf::as_path)
+        .or(host.starts_with('/').then(|| Path::new(host)))
     {
-        return Ok(Box::pin(UnixStream::connect(socket_in(folder, options)).await?));
+        return Ok(Box::pin(
+            UnixStream::connect(socket_in(folder, options)).await?,
+        ));
     }
     // sqlx honours this, and does not give it back.
     let url = Url::parse(&config.database).map_err(io::Error::other)?;
-    let address = url.query_pairs().find(|(name, _)| name == "hostaddr").map(|(_, value)| value.into_owned());
+    let address = url
+        .query_pairs()
+        .find(|(name, _)| name == "hostaddr")
+        .map(|(_, value)| value.into_owned());
     let address = address.or_else(|| std::env::var("PGHOSTADDR").ok());
     let host = address.unwrap_or_else(|| host.trim_matches(['[', ']']).to_owned());
     Ok(Box::pin(peer::dial((host, options.get_port())).await?))

@@ -33,8 +33,13 @@ pub(crate) struct Resolved {
 
 /// Splits `name`, `name:tag` or `project/name:tag` into a name and a tag.
 pub fn split_reference<'a>(project: &Project, reference: &'a str) -> (&'a str, Option<&'a str>) {
-    let local = reference.strip_prefix(project.as_str()).and_then(|rest| rest.strip_prefix('/')).unwrap_or(reference);
-    local.split_once(':').map_or((local, None), |(name, tag)| (name, Some(tag)))
+    let local = reference
+        .strip_prefix(project.as_str())
+        .and_then(|rest| rest.strip_prefix('/'))
+        .unwrap_or(reference);
+    local
+        .split_once(':')
+        .map_or((local, None), |(name, tag)| (name, Some(tag)))
 }
 
 impl Names {
@@ -47,12 +52,22 @@ impl Names {
         self.built_in.lock().contains_key(name)
     }
 
-    pub(crate) async fn resolve_named(self: &Arc<Self>, project: &Project, reference: &str) -> Result<Resolved> {
-        self.try_resolve(project, reference).await?.ok_or_else(|| no_template(project, reference))
+    pub(crate) async fn resolve_named(
+        self: &Arc<Self>,
+        project: &Project,
+        reference: &str,
+    ) -> Result<Resolved> {
+        self.try_resolve(project, reference)
+            .await?
+            .ok_or_else(|| no_template(project, reference))
     }
 
     /// Absent if nothing has that name.
-    pub(crate) async fn try_resolve(self: &Arc<Self>, project: &Project, reference: &str) -> Result<Option<Resolved>> {
+    pub(crate) async fn try_resolve(
+        self: &Arc<Self>,
+        project: &Project,
+        reference: &str,
+    ) -> Result<Option<Resolved>> {
         let (name, tag) = split_reference(project, reference);
         let tag = tag.unwrap_or(DEFAULT_TAG);
         if tag == DEFAULT_TAG && self.get(project, name).is_none() && !self.is_built_in(name) {
@@ -72,34 +87,57 @@ impl Names {
                 self.first_use(project, &name, Some(entry)).await?
             }
             (None, Some(_)) => {
-                return Err(Error::not_found(format!("a finished build of \"{name}:{tag}\" does not exist")));
+                return Err(Error::not_found(format!(
+                    "a finished build of \"{name}:{tag}\" does not exist"
+                )));
             }
-            (None, None) if tag == DEFAULT_TAG && self.is_built_in(&name) => match self.built(project, &name, true) {
-                Some(held) => held,
-                None => self.first_use(project, &name, None).await?,
-            },
+            (None, None) if tag == DEFAULT_TAG && self.is_built_in(&name) => {
+                match self.built(project, &name, true) {
+                    Some(held) => held,
+                    None => self.first_use(project, &name, None).await?,
+                }
+            }
             (None, None) => return Ok(None),
         };
-        Ok(Some(Resolved { name, template_id, held }))
+        Ok(Some(Resolved {
+            name,
+            template_id,
+            held,
+        }))
     }
 
     /// The entry, and what the tag stands for if it is built.
-    pub(crate) fn look_up(&self, project: &Project, name: &str, tag: &str) -> Option<(Arc<Entry>, Option<Held>)> {
+    pub(crate) fn look_up(
+        &self,
+        project: &Project,
+        name: &str,
+        tag: &str,
+    ) -> Option<(Arc<Entry>, Option<Held>)> {
         let projects = self.projects.read();
         let named = projects.get(project)?.get(name)?;
         let held = named.entry.target(tag).and_then(|target| {
-            let reference = named.references.iter().find(|reference| *reference.id() == target.snapshot)?;
-            Some(Held { target: target.clone(), reference: reference.clone() })
+            let reference = named
+                .references
+                .iter()
+                .find(|reference| *reference.id() == target.snapshot)?;
+            Some(Held {
+                target: target.clone(),
+                reference: reference.clone(),
+            })
         });
         Some((named.entry.clone(), held))
     }
 
     /// A pool has the id of what it is a pool of, so that one warm sandbox suits both names. A built-in's is its name.
     pub(crate) fn template_id(&self, project: &Project, name: &str) -> String {
-        let Some(entry) = self.get(project, name) else { return name.to_owned() };
+        let Some(entry) = self.get(project, name) else {
+            return name.to_owned();
+        };
         match &entry.definition.pool {
             None => entry.id.clone(),
-            Some(pool) => self.get(project, &pool.from).map_or_else(|| pool.from.clone(), |of| of.id.clone()),
+            Some(pool) => self
+                .get(project, &pool.from)
+                .map_or_else(|| pool.from.clone(), |of| of.id.clone()),
         }
     }
 
@@ -111,34 +149,64 @@ impl Names {
         self.look_up(project, name, DEFAULT_TAG)?.1
     }
 
-    fn first_use(self: &Arc<Self>, project: &Project, name: &str, entry: Option<Arc<Entry>>) -> FirstUse {
-        let declaration = entry.as_ref().and_then(|entry| entry.definition.declaration.clone());
-        let key = (name.to_owned(), declaration.map(|declaration| (project.clone(), declaration)));
+    fn first_use(
+        self: &Arc<Self>,
+        project: &Project,
+        name: &str,
+        entry: Option<Arc<Entry>>,
+    ) -> FirstUse {
+        let declaration = entry
+            .as_ref()
+            .and_then(|entry| entry.definition.declaration.clone());
+        let key = (
+            name.to_owned(),
+            declaration.map(|declaration| (project.clone(), declaration)),
+        );
         let start = || {
             let this = self.clone();
             let project = project.clone();
             let key = key.clone();
             let build = tokio::spawn(async move {
-                let built = this.tasks.unless_stopping(this.build_and_store(&project, &key.0, entry)).await;
+                let built = this
+                    .tasks
+                    .unless_stopping(this.build_and_store(&project, &key.0, entry))
+                    .await;
                 this.first_uses.lock().remove(&key);
                 built?
             });
             async move { build.await? }.boxed().shared()
         };
-        self.first_uses.lock().entry(key.clone()).or_insert_with(start).clone()
+        self.first_uses
+            .lock()
+            .entry(key.clone())
+            .or_insert_with(start)
+            .clone()
     }
 
-    async fn build_and_store(&self, project: &Project, name: &str, entry: Option<Arc<Entry>>) -> Result<Held> {
+    async fn build_and_store(
+        &self,
+        project: &Project,
+        name: &str,
+        entry: Option<Arc<Entry>>,
+    ) -> Result<Held> {
         // Another call may have finished between the caller's look and the start of this one.
         if let Some(held) = self.built(project, name, entry.is_none()) {
             return Ok(held);
         }
         let (built, until_built) = oneshot::channel();
-        let _ =
-            self.builds.send(BuildRequest { project: project.clone(), name: name.into(), entry: entry.clone(), built });
-        let held = until_built.await.map_err(|_| Error::internal("the build was cut short"))??;
+        let _ = self.builds.send(BuildRequest {
+            project: project.clone(),
+            name: name.into(),
+            entry: entry.clone(),
+            built,
+        });
+        let held = until_built
+            .await
+            .map_err(|_| Error::internal("the build was cut short"))??;
         let Some(asked) = entry else {
-            self.built_in.lock().insert(name.to_owned(), Some(held.clone()));
+            self.built_in
+                .lock()
+                .insert(name.to_owned(), Some(held.clone()));
             return Ok(held);
         };
         let _writing = self.writing.lock().await;
@@ -155,5 +223,7 @@ impl Names {
 }
 
 pub(super) fn no_template(project: &Project, reference: &str) -> Error {
-    Error::not_found(format!("template {reference:?} does not exist in project {project:?}"))
+    Error::not_found(format!(
+        "template {reference:?} does not exist in project {project:?}"
+    ))
 }

@@ -11,8 +11,12 @@ pub(super) fn read(record: &str) -> Result<Entry> {
 
 /// It kept a declared target in the definition, and only the other versions in `builds`.
 fn read_first_form(mut record: Value) -> Result<Entry> {
-    let target: Option<Target> =
-        serde_json::from_value(record.pointer("/definition/target").cloned().unwrap_or_default())?;
+    let target: Option<Target> = serde_json::from_value(
+        record
+            .pointer("/definition/target")
+            .cloned()
+            .unwrap_or_default(),
+    )?;
     if let Some(fields) = record.as_object_mut() {
         let builds = fields.remove("builds").unwrap_or_default();
         fields.insert("versions".into(), builds);
@@ -20,10 +24,23 @@ fn read_first_form(mut record: Value) -> Result<Entry> {
     let mut entry: Entry = serde_json::from_value(record)?;
     if let Some(target) = target {
         // The id and the times that its API showed.
-        let hash = Sha256::digest(entry.definition.declaration.as_deref().unwrap_or(target.snapshot.as_str()));
-        let id = uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index])).into_uuid().to_string();
+        let hash = Sha256::digest(
+            entry
+                .definition
+                .declaration
+                .as_deref()
+                .unwrap_or(target.snapshot.as_str()),
+        );
+        let id = uuid::Builder::from_random_bytes(std::array::from_fn(|index| hash[index]))
+            .into_uuid()
+            .to_string();
         let times = entry.updated_at;
-        entry.versions.push(Version { id, created_at: times, finished_at: Some(times), ..Version::declared(target) });
+        entry.versions.push(Version {
+            id,
+            created_at: times,
+            finished_at: Some(times),
+            ..Version::declared(target)
+        });
     }
     Ok(entry)
 }

@@ -9,7 +9,9 @@ use chrono::{TimeDelta, Utc};
 
 use super::resolve::no_template;
 use super::{Names, check_owner, new_entry, new_template_id, split_reference};
-use crate::{BuildStatus, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Result, Target, Version};
+use crate::{
+    BuildStatus, DEFAULT_TAG, Definition, Entry, Error, Held, Kind, Result, Target, Version,
+};
 
 /// A build that its client never started stops blocking others after this long.
 const START_WITHIN: TimeDelta = TimeDelta::minutes(10);
@@ -33,7 +35,10 @@ impl Version {
     pub(super) fn declared(target: Target) -> Self {
         let mut version = Self::new([DEFAULT_TAG.to_owned()].into(), target.profile.machine);
         version.succeed(target);
-        Self { is_declared: true, ..version }
+        Self {
+            is_declared: true,
+            ..version
+        }
     }
 
     fn succeed(&mut self, target: Target) {
@@ -57,8 +62,16 @@ impl Version {
 
 impl Entry {
     fn position(&self, build: &str) -> Result<usize> {
-        let position = self.versions.iter().position(|candidate| candidate.id == build);
-        position.ok_or_else(|| Error::not_found(format!("build {build:?} of {:?} does not exist", self.name())))
+        let position = self
+            .versions
+            .iter()
+            .position(|candidate| candidate.id == build);
+        position.ok_or_else(|| {
+            Error::not_found(format!(
+                "build {build:?} of {:?} does not exist",
+                self.name()
+            ))
+        })
     }
 
     /// Gives tags to one build, and takes them from the others that have finished.
@@ -87,16 +100,24 @@ impl Entry {
     }
 
     fn drop_replaced_declarations(&mut self) {
-        self.versions.retain(|version| !(version.is_declared && version.tags.is_empty()));
+        self.versions
+            .retain(|version| !(version.is_declared && version.tags.is_empty()));
     }
 
     /// At start. A power cut can leave a name whose snapshot is gone. A declared one is then built again on first use.
     pub(super) fn recover(&mut self, exists: impl Fn(&SnapshotId) -> bool) {
-        if self.declared_target().is_some_and(|target| !exists(&target.snapshot)) {
+        if self
+            .declared_target()
+            .is_some_and(|target| !exists(&target.snapshot))
+        {
             self.declare(None);
         }
         for version in &mut self.versions {
-            if version.target.as_ref().is_some_and(|target| !exists(&target.snapshot)) {
+            if version
+                .target
+                .as_ref()
+                .is_some_and(|target| !exists(&target.snapshot))
+            {
                 version.target = None;
                 version.fail("its snapshot was lost".into());
             } else if matches!(version.status, BuildStatus::Waiting | BuildStatus::Building) {
@@ -124,9 +145,15 @@ impl Names {
         let build = Version::new(tag_set(tags)?, machine);
         self.edit(project, name, Some(Kind::Template), move |entry| {
             entry.check_unowned()?;
-            if entry.versions.iter().any(|other| other.in_flight() && !other.tags.is_disjoint(&build.tags)) {
+            if entry
+                .versions
+                .iter()
+                .any(|other| other.in_flight() && !other.tags.is_disjoint(&build.tags))
+            {
                 let name = entry.name();
-                return Err(Error::conflict(format!("a build of {name:?} with the same tag is already in progress")));
+                return Err(Error::conflict(format!(
+                    "a build of {name:?} with the same tag is already in progress"
+                )));
             }
             entry.versions.push(build.clone());
             Ok(build)
@@ -134,13 +161,20 @@ impl Names {
         .await
     }
 
-    pub async fn start_build(self: &Arc<Self>, project: &Project, template: &str, build: &str) -> Result<Version> {
+    pub async fn start_build(
+        self: &Arc<Self>,
+        project: &Project,
+        template: &str,
+        build: &str,
+    ) -> Result<Version> {
         let id = build.to_owned();
         let start = move |entry: &mut Entry| {
             let position = entry.position(&id)?;
             let build = &mut entry.versions[position];
             if build.status != BuildStatus::Waiting {
-                return Err(Error::conflict(format!("build {id} has already been started")));
+                return Err(Error::conflict(format!(
+                    "build {id} has already been started"
+                )));
             }
             build.status = BuildStatus::Building;
             Ok(build.clone())
@@ -192,8 +226,16 @@ impl Names {
             if tags.contains(DEFAULT_TAG) {
                 entry.check_unowned()?;
             }
-            let usable = entry.versions.iter().rposition(|it| it.is_called(&tag) && it.target.is_some());
-            let unfinished = || entry.versions.iter().rposition(|it| it.is_called(&tag) && it.in_flight());
+            let usable = entry
+                .versions
+                .iter()
+                .rposition(|it| it.is_called(&tag) && it.target.is_some());
+            let unfinished = || {
+                entry
+                    .versions
+                    .iter()
+                    .rposition(|it| it.is_called(&tag) && it.in_flight())
+            };
             let position = usable.or_else(unfinished).ok_or(missing)?;
             let id = entry.versions[position].id.clone();
             if entry.versions[position].in_flight() {
@@ -206,20 +248,33 @@ impl Names {
         Ok(self.edit(project, name, None, assign).await?.1)
     }
 
-    pub async fn remove_tags(self: &Arc<Self>, project: &Project, template: &str, tags: Vec<String>) -> Result<()> {
+    pub async fn remove_tags(
+        self: &Arc<Self>,
+        project: &Project,
+        template: &str,
+        tags: Vec<String>,
+    ) -> Result<()> {
         let remove = move |entry: &mut Entry| {
             for build in &mut entry.versions {
                 let is_declaration = build.is_current_declaration();
-                build.tags.retain(|tag| !tags.contains(tag) || is_declaration && tag == DEFAULT_TAG);
+                build
+                    .tags
+                    .retain(|tag| !tags.contains(tag) || is_declaration && tag == DEFAULT_TAG);
             }
             entry.drop_replaced_declarations();
             Ok(())
         };
-        self.edit(project, split_reference(project, template).0, None, remove).await.map(drop)
+        self.edit(project, split_reference(project, template).0, None, remove)
+            .await
+            .map(drop)
     }
 
     /// Deletes a template or snapshot that no file declares. With a tag, other tags of the name stay.
-    pub async fn delete_template(self: &Arc<Self>, project: &Project, reference: &str) -> Result<()> {
+    pub async fn delete_template(
+        self: &Arc<Self>,
+        project: &Project,
+        reference: &str,
+    ) -> Result<()> {
         let this = self.clone();
         let project = project.clone();
         let reference = reference.to_owned();
@@ -227,7 +282,9 @@ impl Names {
             .finish(async move {
                 let _writing = this.writing.lock().await;
                 let (name, tag) = split_reference(&project, &reference);
-                let entry = this.get(&project, name).ok_or_else(|| no_template(&project, &reference))?;
+                let entry = this
+                    .get(&project, name)
+                    .ok_or_else(|| no_template(&project, &reference))?;
                 entry.check_unowned()?;
                 if let Some(tag) = tag {
                     if entry.target(tag).is_none() && !entry.tags().contains_key(tag) {
@@ -237,7 +294,8 @@ impl Names {
                     if tag == DEFAULT_TAG {
                         rest.definition.declaration = None;
                     }
-                    rest.versions.retain(|it| it.id != tag && !it.tags.iter().eq([tag]));
+                    rest.versions
+                        .retain(|it| it.id != tag && !it.tags.iter().eq([tag]));
                     for version in &mut rest.versions {
                         version.tags.remove(tag);
                     }
@@ -245,7 +303,8 @@ impl Names {
                         return this.commit(&project, vec![rest], Vec::new()).await;
                     }
                 }
-                this.commit(&project, Vec::new(), vec![entry.name().to_owned()]).await
+                this.commit(&project, Vec::new(), vec![entry.name().to_owned()])
+                    .await
             })
             .await
     }
@@ -254,7 +313,10 @@ impl Names {
     pub(crate) fn check_snapshot_name(&self, project: &Project, reference: &str) -> Result<()> {
         let (name, tag) = split_reference(project, reference);
         tag_set(tag.map(str::to_owned))?;
-        self.get(project, name).map_or_else(|| check_catalog_name("snapshot", name), |entry| entry.check_unowned())
+        self.get(project, name).map_or_else(
+            || check_catalog_name("snapshot", name),
+            |entry| entry.check_unowned(),
+        )
     }
 
     /// Records a sandbox's snapshot as a ready build. Without a name, its id is its name.
@@ -265,7 +327,9 @@ impl Names {
         sandbox: &SandboxId,
         held: &Held,
     ) -> Result<(Arc<Entry>, Version)> {
-        let (name, tag) = reference.map(|reference| split_reference(project, reference)).unzip();
+        let (name, tag) = reference
+            .map(|reference| split_reference(project, reference))
+            .unzip();
         let tags = tag_set(tag.flatten().map(str::to_owned))?;
         let mut build = Version::new(tags.clone(), held.target.profile.machine);
         build.succeed(held.target.clone());
@@ -279,16 +343,27 @@ impl Names {
             entry.move_tags(entry.versions.len() - 1, &tags);
             Ok(build)
         };
-        self.edit_now(project, &name.map_or_else(new_template_id, str::to_owned), Some(Kind::Snapshot), add).await
+        self.edit_now(
+            project,
+            &name.map_or_else(new_template_id, str::to_owned),
+            Some(Kind::Snapshot),
+            add,
+        )
+        .await
     }
 
     pub async fn drop_untagged_versions(&self) -> Result<()> {
         let wanted = |build: &Version| build.in_flight() || !build.tags.is_empty();
         let _writing = self.writing.lock().await;
         for project in self.projects() {
-            let untidy = self.list(&project).into_iter().filter(|entry| !entry.versions.iter().all(wanted));
+            let untidy = self
+                .list(&project)
+                .into_iter()
+                .filter(|entry| !entry.versions.iter().all(wanted));
             let mut entries: Vec<_> = untidy.map(Arc::unwrap_or_clone).collect();
-            entries.iter_mut().for_each(|entry| entry.versions.retain(wanted));
+            entries
+                .iter_mut()
+                .for_each(|entry| entry.versions.retain(wanted));
             self.commit(&project, entries, Vec::new()).await?;
         }
         Ok(())
@@ -304,7 +379,9 @@ impl Names {
         let this = self.clone();
         let project = project.clone();
         let name = name.to_owned();
-        self.tasks.finish(async move { this.edit_now(&project, &name, create, change).await }).await
+        self.tasks
+            .finish(async move { this.edit_now(&project, &name, create, change).await })
+            .await
     }
 
     /// Changes one entry. If it is missing, `create` says what kind to make.
@@ -321,12 +398,19 @@ impl Names {
             (None, None) => return Err(no_template(project, name)),
             (None, Some(kind)) => {
                 check_catalog_name(&kind.to_string(), name)?;
-                new_entry(Definition { name: name.into(), kind, file: None, declaration: None, pool: None })
+                new_entry(Definition {
+                    name: name.into(),
+                    kind,
+                    file: None,
+                    declaration: None,
+                    pool: None,
+                })
             }
         };
         let output = change(&mut entry)?;
         entry.updated_at = Utc::now();
-        self.commit(project, vec![entry.clone()], Vec::new()).await?;
+        self.commit(project, vec![entry.clone()], Vec::new())
+            .await?;
         Ok((Arc::new(entry), output))
     }
 }
@@ -334,7 +418,8 @@ impl Names {
 /// No tag at all means the default one.
 fn tag_set(tags: impl IntoIterator<Item = String>) -> Result<BTreeSet<String>> {
     let mut tags: BTreeSet<_> = tags.into_iter().collect();
-    tags.iter().try_for_each(|tag| check_catalog_name("tag", tag))?;
+    tags.iter()
+        .try_for_each(|tag| check_catalog_name("tag", tag))?;
     if tags.is_empty() {
         tags.insert(DEFAULT_TAG.into());
     }

@@ -37,10 +37,18 @@ impl Pools {
     }
 
     async fn follow_names(self: Arc<Self>, mut changes: mpsc::UnboundedReceiver<NamesChanged>) {
-        while let Some(NamesChanged { project, names, followed }) = changes.recv().await {
+        while let Some(NamesChanged {
+            project,
+            names,
+            followed,
+        }) = changes.recv().await
+        {
             let mut rows = self.launcher.table.lock();
             let mut sets = self.sets.lock();
-            let surplus = names.iter().flat_map(|name| self.follow_name(&mut sets, &project, name)).collect();
+            let surplus = names
+                .iter()
+                .flat_map(|name| self.follow_name(&mut sets, &project, name))
+                .collect();
             let surplus = end_all(&mut rows, surplus);
             let launcher = self.launcher.clone();
             self.launcher.tasks.room_changed();
@@ -52,11 +60,18 @@ impl Pools {
     }
 
     /// When the node is short of memory, the owner with the most spares gives one up.
-    async fn give_way(self: Arc<Self>, mut shortages: mpsc::UnboundedReceiver<oneshot::Sender<bool>>) {
+    async fn give_way(
+        self: Arc<Self>,
+        mut shortages: mpsc::UnboundedReceiver<oneshot::Sender<bool>>,
+    ) {
         while let Some(reply) = shortages.recv().await {
             let this = self.clone();
             self.launcher.tasks.spawn(async move {
-                let most = this.ready_spares().into_values().max_by_key(Vec::len).unwrap_or_default();
+                let most = this
+                    .ready_spares()
+                    .into_values()
+                    .max_by_key(Vec::len)
+                    .unwrap_or_default();
                 let _ = reply.send(this.end_first_of(&most).await);
             });
         }
@@ -76,7 +91,10 @@ impl Pools {
         let mut rows = self.launcher.table.lock();
         let mut sets = self.sets.lock();
         while let Some((_, id)) = sets.next_timer().filter(|(time, _)| *time <= now) {
-            if sets.get(id).is_some_and(|set| matches!(set.purpose, Purpose::Warm { until } if until <= now)) {
+            if sets
+                .get(id)
+                .is_some_and(|set| matches!(set.purpose, Purpose::Warm { until } if until <= now))
+            {
                 self.discard_later(&mut rows, sets.remove(id));
                 self.launcher.tasks.room_changed();
             } else {
@@ -99,9 +117,18 @@ impl Pools {
 
     /// Ends the spares that their project's limit no longer has room for.
     fn end_surplus(&self, rows: &mut Rows, sets: &mut Sets, owner: &Project) {
-        let Some(limit) = self.launcher.projects.sandbox_limit(owner) else { return };
+        let Some(limit) = self.launcher.projects.sandbox_limit(owner) else {
+            return;
+        };
         while rows.counts(owner).staying() > limit {
-            let Some(spare) = sets.fullest(owner).next().and_then(|set| set.ready().back()).cloned() else { return };
+            let Some(spare) = sets
+                .fullest(owner)
+                .next()
+                .and_then(|set| set.ready().back())
+                .cloned()
+            else {
+                return;
+            };
             sets.take_spare(&spare);
             self.discard_later(rows, vec![spare]);
         }
@@ -118,13 +145,24 @@ impl Pools {
                 let counts = rows.counts(&owner);
                 let limit = self.launcher.projects.sandbox_limit(&owner);
                 let has_room = limit.is_none_or(|limit| counts.staying() + counts.leaving < limit);
-                let permit = if has_room { self.queues.try_refill(&owner) } else { None };
+                let permit = if has_room {
+                    self.queues.try_refill(&owner)
+                } else {
+                    None
+                };
                 let Some(permit) = permit else {
                     passed.insert(owner);
                     continue;
                 };
                 let profile = held.target.profile.clone();
-                let row = rows.insert(Sandbox::new(Role::Spare, &set.project, &set.template_id, profile, None, None));
+                let row = rows.insert(Sandbox::new(
+                    Role::Spare,
+                    &set.project,
+                    &set.template_id,
+                    profile,
+                    None,
+                    None,
+                ));
                 self.launcher.tasks.spawn(async move {
                     let outcome = this.start_spare(&row, &held).await;
                     this.spare_started(id, row, outcome);
@@ -153,12 +191,31 @@ impl Pools {
     /// that took.
     async fn start_spare(&self, row: &Row, held: &Held) -> Result<Duration> {
         let spare = row.get();
-        self.launcher.check_profile(&spare.project, &spare.profile)?;
-        self.launcher.ask(self.launcher.start_request(&spare, &held.target.snapshot)?).await?;
-        let empty = Hook { command: ":".into(), user: None, timeout_ms: FIRST_COMMAND_TIMEOUT.as_millis() as u64 };
-        let init = Some(Init { run: vec![empty], ..Init::default() });
+        self.launcher
+            .check_profile(&spare.project, &spare.profile)?;
+        self.launcher
+            .ask(self.launcher.start_request(&spare, &held.target.snapshot)?)
+            .await?;
+        let empty = Hook {
+            command: ":".into(),
+            user: None,
+            timeout_ms: FIRST_COMMAND_TIMEOUT.as_millis() as u64,
+        };
+        let init = Some(Init {
+            run: vec![empty],
+            ..Init::default()
+        });
         let began = Instant::now();
-        match self.launcher.ask(Configure { sandbox: spare.id.clone(), network: None, mounts: None, init }).await {
+        match self
+            .launcher
+            .ask(Configure {
+                sandbox: spare.id.clone(),
+                network: None,
+                mounts: None,
+                init,
+            })
+            .await
+        {
             // An image need not have a shell.
             Err(error) if error.kind != ErrorKind::Invalid => Err(error),
             _ => Ok(began.elapsed()),
@@ -194,7 +251,11 @@ impl Pools {
             sets.put_spare(id, spare.id.clone());
         } else {
             // A grant's revocation may have discarded it before the node had it.
-            let row = if rows.has(&row) { row } else { rows.insert(Sandbox::clone(&spare)) };
+            let row = if rows.has(&row) {
+                row
+            } else {
+                rows.insert(Sandbox::clone(&spare))
+            };
             self.discard_later(&mut rows, vec![row.get().id.clone()]);
         }
         self.launcher.tasks.room_changed();

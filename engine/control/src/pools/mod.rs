@@ -67,7 +67,14 @@ impl Pools {
         queues: Queues,
     ) -> Arc<Self> {
         let no_refill_before = Mutex::new(Instant::now());
-        Arc::new(Self { launcher, names, snapshots, queues, sets: Mutex::default(), no_refill_before })
+        Arc::new(Self {
+            launcher,
+            names,
+            snapshots,
+            queues,
+            sets: Mutex::default(),
+            no_refill_before,
+        })
     }
 
     pub fn statuses(&self, project: &Project) -> Vec<PoolStatus> {
@@ -76,7 +83,8 @@ impl Pools {
         let sets = self.sets.lock();
         let statuses = specs.into_iter().map(|(name, spec)| {
             let set = sets.pool(project, &name).map(|(_, set)| set);
-            let error = set.and_then(|set| set.error.clone().or_else(|| self.limit_reached(&rows, set)));
+            let error =
+                set.and_then(|set| set.error.clone().or_else(|| self.limit_reached(&rows, set)));
             PoolStatus {
                 ready: set.map_or(0, |set| set.ready().len()),
                 claimed: rows.claimed(project, &name),
@@ -92,9 +100,15 @@ impl Pools {
     /// What `warm` has left ready.
     pub fn spares(&self, project: &Project) -> Vec<SpareStatus> {
         let sets = self.sets.lock();
-        let warm = sets.all().filter(|set| set.is_warm() && set.project == *project && set.wanted > 0);
-        let mut spares: Vec<_> =
-            warm.map(|set| SpareStatus { name: set.name.clone(), ready: set.ready().len() }).collect();
+        let warm = sets
+            .all()
+            .filter(|set| set.is_warm() && set.project == *project && set.wanted > 0);
+        let mut spares: Vec<_> = warm
+            .map(|set| SpareStatus {
+                name: set.name.clone(),
+                ready: set.ready().len(),
+            })
+            .collect();
         spares.sort_by(|a, b| a.name.cmp(&b.name));
         spares
     }
@@ -110,21 +124,29 @@ impl Pools {
         adopt: bool,
     ) -> Result<()> {
         let targets = definitions.iter().filter_map(|(_, target)| target.as_ref());
-        let references: Vec<_> = targets.filter_map(|target| self.snapshots.reference(&target.snapshot)).collect();
+        let references: Vec<_> = targets
+            .filter_map(|target| self.snapshots.reference(&target.snapshot))
+            .collect();
         let this = self.clone();
         let project = project.clone();
         let define = async move {
             let _references = references;
-            this.names.check_definitions(&project, &definitions, adopt)?;
+            this.names
+                .check_definitions(&project, &definitions, adopt)?;
             let next_versions = this.add_next_versions(&project, &definitions);
             // A failure shows in the pool's status. It must not keep the old version in service.
-            let fills = next_versions.iter().map(|(id, enough)| this.until_filled(*id, *enough));
+            let fills = next_versions
+                .iter()
+                .map(|(id, enough)| this.until_filled(*id, *enough));
             let _ = tokio::time::timeout(ROLL_OVER, join_all(fills)).await;
             let defined = this.names.define(&project, definitions, adopt).await;
             let mut rows = this.launcher.table.lock();
             let mut sets = this.sets.lock();
             for (id, _) in next_versions {
-                if sets.get(id).is_some_and(|set| set.purpose == Purpose::NextVersion) {
+                if sets
+                    .get(id)
+                    .is_some_and(|set| set.purpose == Purpose::NextVersion)
+                {
                     this.discard_later(&mut rows, sets.remove(id));
                 }
             }
@@ -148,38 +170,68 @@ impl Pools {
 
     /// Builds a name if need be and tops its spares up to `count`. They last `ttl` seconds and are not refilled.
     /// Returns how many are ready.
-    pub async fn warm(&self, project: &Project, reference: &str, count: u32, ttl: u64) -> Result<usize> {
+    pub async fn warm(
+        &self,
+        project: &Project,
+        reference: &str,
+        count: u32,
+        ttl: u64,
+    ) -> Result<usize> {
         if count > MAX_FORKS {
-            return Err(Error::invalid(format!("the count must be 0 to {MAX_FORKS}, not {count}")));
+            return Err(Error::invalid(format!(
+                "the count must be 0 to {MAX_FORKS}, not {count}"
+            )));
         }
         let resolved = self.names.resolve_named(project, reference).await?;
         let target = resolved.held.target.clone();
         self.launcher.check_profile(project, &target.profile)?;
         if count > 0 {
-            let purpose = Purpose::Warm { until: Instant::now() + seconds(ttl).to_std().unwrap_or_default() };
+            let purpose = Purpose::Warm {
+                until: Instant::now() + seconds(ttl).to_std().unwrap_or_default(),
+            };
             let id = {
                 let mut rows = self.launcher.table.lock();
                 let mut sets = self.sets.lock();
-                let own =
-                    sets.named(project, &resolved.name).into_iter().find(|(_, it)| it.is_warm() && it.suits(&target));
-                let id = own.map(|(id, _)| id).unwrap_or_else(|| sets.add(project, &resolved.name, purpose));
-                let others = sets.suiting(project, &target).filter(|(other, _)| *other != id);
+                let own = sets
+                    .named(project, &resolved.name)
+                    .into_iter()
+                    .find(|(_, it)| it.is_warm() && it.suits(&target));
+                let id = own
+                    .map(|(id, _)| id)
+                    .unwrap_or_else(|| sets.add(project, &resolved.name, purpose));
+                let others = sets
+                    .suiting(project, &target)
+                    .filter(|(other, _)| *other != id);
                 let elsewhere: usize = others.map(|(_, set)| set.ready().len()).sum();
                 sets.edit(id, |set| {
                     let wanted = set.wanted.max((count as usize).saturating_sub(elsewhere));
-                    self.aim(set, purpose, wanted, resolved.template_id, Some(resolved.held));
+                    self.aim(
+                        set,
+                        purpose,
+                        wanted,
+                        resolved.template_id,
+                        Some(resolved.held),
+                    );
                     set.no_refill_before = None;
                     set.failures = 0;
                     set.error = None;
                 });
                 // The name may have changed since it was resolved.
-                self.discard_later(&mut rows, self.follow_name(&mut sets, project, &resolved.name));
+                self.discard_later(
+                    &mut rows,
+                    self.follow_name(&mut sets, project, &resolved.name),
+                );
                 id
             };
             self.launcher.tasks.room_changed();
             self.until_filled(id, usize::MAX).await?;
         }
-        Ok(self.sets.lock().suiting(project, &target).map(|(_, set)| set.ready().len()).sum())
+        Ok(self
+            .sets
+            .lock()
+            .suiting(project, &target)
+            .map(|(_, set)| set.ready().len())
+            .sum())
     }
 
     /// Takes a spare of the target: one that would expire if there is one, then the named pool's, then any.
@@ -193,7 +245,8 @@ impl Pools {
         let mut sets = self.sets.lock();
         let first = sets.suiting(project, target).next()?;
         let named = pool.and_then(|pool| sets.pool(project, pool));
-        let named = named.filter(|(_, set)| !first.1.is_warm() && !set.ready().is_empty() && set.suits(target));
+        let named = named
+            .filter(|(_, set)| !first.1.is_warm() && !set.ready().is_empty() && set.suits(target));
         let (id, set) = named.unwrap_or(first);
         let spare = set.ready().front()?.clone();
         if !set.is_warm() && set.ready().len() >= set.wanted {
@@ -213,18 +266,26 @@ impl Pools {
             let mut spares = Vec::new();
             for set in sets.fullest(owner) {
                 spares.extend(
-                    set.ready().iter().enumerate().map(|(depth, spare)| ((set.project.is_dev(), depth), spare)),
+                    set.ready()
+                        .iter()
+                        .enumerate()
+                        .map(|(depth, spare)| ((set.project.is_dev(), depth), spare)),
                 );
             }
             spares.sort_by_key(|(rank, _)| Reverse(*rank));
             spares.into_iter().map(|(_, spare)| spare.clone()).collect()
         };
-        sets.owners_with_spares().into_iter().map(|owner| (owner.clone(), in_order(&owner))).collect()
+        sets.owners_with_spares()
+            .into_iter()
+            .map(|owner| (owner.clone(), in_order(&owner)))
+            .collect()
     }
 
     /// Makes room by ending the first of these that is still a spare. False if none is.
     pub(crate) async fn end_first_of(&self, spares: &[SandboxId]) -> bool {
-        let Some(row) = spares.iter().find_map(|spare| self.withdraw(spare)) else { return false };
+        let Some(row) = spares.iter().find_map(|spare| self.withdraw(spare)) else {
+            return false;
+        };
         *self.no_refill_before.lock() = Instant::now() + AFTER_GIVING_WAY;
         let _ = self.launcher.discard(&row).await;
         true
@@ -243,7 +304,9 @@ impl Pools {
     pub(crate) fn spare_stopped(&self, spare: &SandboxId, cause: &str) -> bool {
         let mut rows = self.launcher.table.lock();
         let mut sets = self.sets.lock();
-        let Some(id) = sets.take_spare(spare) else { return false };
+        let Some(id) = sets.take_spare(spare) else {
+            return false;
+        };
         sets.edit(id, |set| {
             // Those that stop together, as with their node, are one failure.
             set.failures = 0;
@@ -264,11 +327,17 @@ impl Pools {
             {
                 let rows = self.launcher.table.lock();
                 let mut sets = self.sets.lock();
-                let Some(set) = sets.get(id) else { return Ok(()) };
+                let Some(set) = sets.get(id) else {
+                    return Ok(());
+                };
                 if let Some(error) = &set.error {
                     return Err(error.clone());
                 }
-                if set.ready().back().is_some_and(|last| Some(last) != newest.as_ref()) {
+                if set
+                    .ready()
+                    .back()
+                    .is_some_and(|last| Some(last) != newest.as_ref())
+                {
                     newest = set.ready().back().cloned();
                     grown += 1;
                     deadline = Instant::now() + STALLED;
@@ -283,9 +352,13 @@ impl Pools {
                     None => {}
                 }
             }
-            let stalled = |_| Error::internal("no warm sandbox has started for ten minutes: the host is too busy");
-            let _ =
-                tasks.unless_stopping(tokio::time::timeout_at(deadline, changed.changed())).await?.map_err(stalled)?;
+            let stalled = |_| {
+                Error::internal("no warm sandbox has started for ten minutes: the host is too busy")
+            };
+            let _ = tasks
+                .unless_stopping(tokio::time::timeout_at(deadline, changed.changed()))
+                .await?
+                .map_err(stalled)?;
         }
     }
 
@@ -295,7 +368,15 @@ impl Pools {
         let limit = self.launcher.projects.sandbox_limit(&owner)?;
         let staying = rows.counts(&owner).staying();
         let is_reached = staying >= limit && set.lacks() && set.held.is_some() && set.starting == 0;
-        is_reached.then(|| over_limit("project", owner.as_str(), limit, staying, set.wanted - set.ready().len()))
+        is_reached.then(|| {
+            over_limit(
+                "project",
+                owner.as_str(),
+                limit,
+                staying,
+                set.wanted - set.ready().len(),
+            )
+        })
     }
 
     /// For each pool whose target is about to change. Gives the sets, each with as many spares as the old one has.
@@ -306,17 +387,35 @@ impl Pools {
     ) -> Vec<(SetId, usize)> {
         let mut added = Vec::new();
         for (definition, target) in definitions {
-            let (Some(spec), Some(target)) = (&definition.pool, target) else { continue };
-            let Some(reference) = self.snapshots.reference(&target.snapshot) else { continue };
+            let (Some(spec), Some(target)) = (&definition.pool, target) else {
+                continue;
+            };
+            let Some(reference) = self.snapshots.reference(&target.snapshot) else {
+                continue;
+            };
             let mut sets = self.sets.lock();
-            let Some((_, old)) = sets.pool(project, &definition.name).filter(|(_, old)| !old.suits(target)) else {
+            let Some((_, old)) = sets
+                .pool(project, &definition.name)
+                .filter(|(_, old)| !old.suits(target))
+            else {
                 continue;
             };
             let enough = old.ready().len().max(1);
             let template_id = self.names.template_id(project, &spec.from);
-            let held = Some(Held { target: target.clone(), reference });
+            let held = Some(Held {
+                target: target.clone(),
+                reference,
+            });
             let id = sets.add(project, &definition.name, Purpose::NextVersion);
-            sets.edit(id, |set| self.aim(set, Purpose::NextVersion, spec.warm as usize, template_id, held));
+            sets.edit(id, |set| {
+                self.aim(
+                    set,
+                    Purpose::NextVersion,
+                    spec.warm as usize,
+                    template_id,
+                    held,
+                )
+            });
             added.push((id, enough));
             self.launcher.tasks.room_changed();
         }
@@ -327,17 +426,30 @@ impl Pools {
     fn follow_name(&self, sets: &mut Sets, project: &Project, name: &str) -> Vec<SandboxId> {
         let (entry, held) = self.names.look_up(project, name, DEFAULT_TAG).unzip();
         let held = held.flatten();
-        let warm = entry.as_ref().and_then(|entry| entry.definition.pool.as_ref()).map_or(0, |spec| spec.warm as usize);
+        let warm = entry
+            .as_ref()
+            .and_then(|entry| entry.definition.pool.as_ref())
+            .map_or(0, |spec| spec.warm as usize);
         let mut current = None;
         let mut stale = Vec::new();
         for (id, set) in sets.named(project, name) {
-            let is_same = held.as_ref().map_or(set.held.is_none(), |held| set.suits(&held.target));
-            let is_version =
-                |held: &Held| entry.iter().flat_map(|it| it.snapshots()).any(|it| it == held.reference.id());
+            let is_same = held
+                .as_ref()
+                .map_or(set.held.is_none(), |held| set.suits(&held.target));
+            let is_version = |held: &Held| {
+                entry
+                    .iter()
+                    .flat_map(|it| it.snapshots())
+                    .any(|it| it == held.reference.id())
+            };
             match set.purpose {
                 Purpose::Warm { .. } if set.held.as_ref().is_some_and(is_version) => {}
                 Purpose::Warm { .. } if entry.is_none() && self.names.is_built_in(name) => {}
-                Purpose::Pool | Purpose::NextVersion if is_same && warm > 0 && current.is_none() => current = Some(id),
+                Purpose::Pool | Purpose::NextVersion
+                    if is_same && warm > 0 && current.is_none() =>
+                {
+                    current = Some(id)
+                }
                 Purpose::NextVersion => {}
                 Purpose::Pool | Purpose::Warm { .. } => stale.push(id),
             }
@@ -358,9 +470,24 @@ impl Pools {
         surplus
     }
 
-    fn aim(&self, set: &mut SpareSet, purpose: Purpose, wanted: usize, template_id: String, held: Option<Held>) {
-        let mounts = held.as_ref().map(|held| &held.target.profile.mounts).filter(|mounts| !mounts.is_empty());
-        let by = || format!("the warm sandboxes of {:?}: remove that name first", set.name);
+    fn aim(
+        &self,
+        set: &mut SpareSet,
+        purpose: Purpose,
+        wanted: usize,
+        template_id: String,
+        held: Option<Held>,
+    ) {
+        let mounts = held
+            .as_ref()
+            .map(|held| &held.target.profile.mounts)
+            .filter(|mounts| !mounts.is_empty());
+        let by = || {
+            format!(
+                "the warm sandboxes of {:?}: remove that name first",
+                set.name
+            )
+        };
         set.volumes = mounts.map(|mounts| self.launcher.volumes.keep(&set.project, mounts, by()));
         set.purpose = purpose;
         set.wanted = wanted;

@@ -71,7 +71,8 @@ impl SpareSet {
         if self.error.is_none() {
             tracing::warn!(project = %self.project, name = self.name, %error, "cannot keep sandboxes warm");
         }
-        self.no_refill_before = Some(Instant::now() + (FIRST_RETRY * (1 << self.failures.min(8))).min(LONGEST_RETRY));
+        self.no_refill_before =
+            Some(Instant::now() + (FIRST_RETRY * (1 << self.failures.min(8))).min(LONGEST_RETRY));
         self.failures += 1;
         self.error = Some(error);
         if self.is_warm() {
@@ -80,7 +81,9 @@ impl SpareSet {
     }
 
     fn suits_key(&self) -> Option<Suits> {
-        self.held.as_ref().map(|held| suits(&self.project, &held.target))
+        self.held
+            .as_ref()
+            .map(|held| suits(&self.project, &held.target))
     }
 
     fn timers(&self) -> impl Iterator<Item = Instant> + use<> {
@@ -93,7 +96,11 @@ impl SpareSet {
 }
 
 fn suits(project: &Project, target: &Target) -> Suits {
-    (project.clone(), target.snapshot.clone(), target.profile.machine)
+    (
+        project.clone(),
+        target.snapshot.clone(),
+        target.profile.machine,
+    )
 }
 
 /// Ordered sets under keys. A key is here only while its set has something.
@@ -155,7 +162,8 @@ impl Sets {
             volumes: None,
         };
         self.last_id += 1;
-        self.by_name.set((project.clone(), name.to_owned()), self.last_id, true);
+        self.by_name
+            .set((project.clone(), name.to_owned()), self.last_id, true);
         self.index(self.last_id, &set, true);
         self.by_id.insert(self.last_id, set);
         self.last_id
@@ -163,7 +171,9 @@ impl Sets {
 
     /// Gives its spares.
     pub fn remove(&mut self, id: SetId) -> Vec<SandboxId> {
-        let Some(set) = self.by_id.remove(&id) else { return Vec::new() };
+        let Some(set) = self.by_id.remove(&id) else {
+            return Vec::new();
+        };
         self.index(id, &set, false);
         self.by_name.set((set.project, set.name), id, false);
         for spare in &set.ready {
@@ -207,11 +217,16 @@ impl Sets {
     }
 
     pub fn named(&self, project: &Project, name: &str) -> Vec<(SetId, &SpareSet)> {
-        self.by_name.get(&(project.clone(), name.to_owned())).map(|id| (*id, &self.by_id[id])).collect()
+        self.by_name
+            .get(&(project.clone(), name.to_owned()))
+            .map(|id| (*id, &self.by_id[id]))
+            .collect()
     }
 
     pub fn pool(&self, project: &Project, name: &str) -> Option<(SetId, &SpareSet)> {
-        self.named(project, name).into_iter().find(|(_, set)| set.purpose == Purpose::Pool)
+        self.named(project, name)
+            .into_iter()
+            .find(|(_, set)| set.purpose == Purpose::Pool)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &SpareSet> {
@@ -219,8 +234,14 @@ impl Sets {
     }
 
     /// Those that have a spare of the target ready, the ones that would expire first.
-    pub fn suiting(&self, project: &Project, target: &Target) -> impl Iterator<Item = (SetId, &SpareSet)> {
-        self.with_spares.get(&suits(project, target)).map(|(_, id)| (*id, &self.by_id[id]))
+    pub fn suiting(
+        &self,
+        project: &Project,
+        target: &Target,
+    ) -> impl Iterator<Item = (SetId, &SpareSet)> {
+        self.with_spares
+            .get(&suits(project, target))
+            .map(|(_, id)| (*id, &self.by_id[id]))
     }
 
     pub fn owners_with_spares(&self) -> Vec<Project> {
@@ -229,12 +250,20 @@ impl Sets {
 
     /// An owner's that have a spare ready, in the order in which they give way.
     pub fn fullest(&self, owner: &Project) -> impl Iterator<Item = &SpareSet> {
-        self.fullest.get(owner).rev().map(|(.., id)| &self.by_id[id])
+        self.fullest
+            .get(owner)
+            .rev()
+            .map(|(.., id)| &self.by_id[id])
     }
 
     /// The emptiest that may be refilled now, of the owners that `is_open` passes. Unbuilt ones come first.
     pub fn emptiest(&self, is_open: impl Fn(&Project) -> bool) -> Option<SetId> {
-        let firsts = self.lacking.0.iter().filter(|(owner, _)| is_open(owner)).filter_map(|(_, sets)| sets.first());
+        let firsts = self
+            .lacking
+            .0
+            .iter()
+            .filter(|(owner, _)| is_open(owner))
+            .filter_map(|(_, sets)| sets.first());
         firsts.min().map(|(.., id)| *id)
     }
 
@@ -245,10 +274,18 @@ impl Sets {
     fn index(&mut self, id: SetId, set: &SpareSet, is_member: bool) {
         if let Some(suits) = set.suits_key().filter(|_| !set.ready.is_empty()) {
             self.with_spares.set(suits, (!set.is_warm(), id), is_member);
-            self.fullest.set(set.project.owner(), (set.project.is_dev(), set.ready.len(), id), is_member);
+            self.fullest.set(
+                set.project.owner(),
+                (set.project.is_dev(), set.ready.len(), id),
+                is_member,
+            );
         }
         if set.lacks() && set.no_refill_before.is_none() {
-            self.lacking.set(set.project.owner(), (set.held.is_some(), set.ready.len() + set.starting, id), is_member);
+            self.lacking.set(
+                set.project.owner(),
+                (set.held.is_some(), set.ready.len() + set.starting, id),
+                is_member,
+            );
         }
         for time in set.timers() {
             if is_member {

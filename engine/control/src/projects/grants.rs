@@ -13,14 +13,23 @@ use crate::{Error, ErrorKind, Result};
 
 impl Projects {
     pub fn grants(&self, project: &Project) -> Grants {
-        self.grants.read().get(&project.owner()).cloned().unwrap_or_default()
+        self.grants
+            .read()
+            .get(&project.owner())
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub async fn grant(self: &Arc<Self>, project: &Project, more: Grants) -> Result<()> {
         more.check()?;
         let this = self.clone();
         let project = project.clone();
-        self.tasks.finish(async move { this.change_grants(&project, |grants| Ok(grants.with(&more))).await }).await
+        self.tasks
+            .finish(async move {
+                this.change_grants(&project, |grants| Ok(grants.with(&more)))
+                    .await
+            })
+            .await
     }
 
     /// Refuses unless the project has all of `needs`.
@@ -45,27 +54,57 @@ impl Projects {
         mut source: ImageSource,
     ) -> Result<ImageSource> {
         let owner = project.owner();
-        if let ImageSource::Registry { reference, credentials: credentials @ None } = &mut source {
+        if let ImageSource::Registry {
+            reference,
+            credentials: credentials @ None,
+        } = &mut source
+        {
             *credentials = self.login_for(&owner, reference);
         }
         if authority.is_admin() {
             return Ok(source);
         }
         let dockerfiles = matches!(source, ImageSource::Dockerfile { .. });
-        self.check_grants(project, &Grants { dockerfiles, ..Grants::default() })?;
-        let Grants { host_ports, private_ranges, server_logins, .. } = self.effective_grants(project);
+        self.check_grants(
+            project,
+            &Grants {
+                dockerfiles,
+                ..Grants::default()
+            },
+        )?;
+        let Grants {
+            host_ports,
+            private_ranges,
+            server_logins,
+            ..
+        } = self.effective_grants(project);
         let private_ranges = private_ranges.into_iter().collect();
-        let tenant = Tenant { name: owner.to_string(), host_logins: server_logins, host_ports, private_ranges };
-        Ok(ImageSource::ForTenant { tenant, source: Box::new(source) })
+        let tenant = Tenant {
+            name: owner.to_string(),
+            host_logins: server_logins,
+            host_ports,
+            private_ranges,
+        };
+        Ok(ImageSource::ForTenant {
+            tenant,
+            source: Box::new(source),
+        })
     }
 
     pub(crate) fn missing_grants(&self, project: &Project, needs: &Grants) -> Grants {
-        if needs.is_empty() { Grants::default() } else { needs.beyond(&self.effective_grants(project)) }
+        if needs.is_empty() {
+            Grants::default()
+        } else {
+            needs.beyond(&self.effective_grants(project))
+        }
     }
 
     fn effective_grants(&self, project: &Project) -> Grants {
         let private_ranges = self.open_ranges.iter().copied().collect();
-        self.grants(project).with(&Grants { private_ranges, ..Grants::default() })
+        self.grants(project).with(&Grants {
+            private_ranges,
+            ..Grants::default()
+        })
     }
 
     pub(crate) async fn change_grants(
@@ -73,7 +112,8 @@ impl Projects {
         owner: &Project,
         change: impl FnOnce(Grants) -> Result<Grants>,
     ) -> Result<()> {
-        const SAVE: &str = "INSERT INTO grants VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2";
+        const SAVE: &str =
+            "INSERT INTO grants VALUES ($1, $2) ON CONFLICT (project) DO UPDATE SET record = $2";
         check_is_owner(owner, "grants")?;
         let _writing = self.writing.lock().await;
         let grants = change(self.grants(owner))?;

@@ -40,13 +40,21 @@ pub struct BuildPermit {
 
 impl Drop for BuildPermit {
     fn drop(&mut self) {
-        self.projects.builds.lock().entry(self.owner.clone()).and_modify(|running| *running -= 1);
+        self.projects
+            .builds
+            .lock()
+            .entry(self.owner.clone())
+            .and_modify(|running| *running -= 1);
         self.projects.room_for_builds.notify_waiters();
     }
 }
 
 impl Projects {
-    pub(crate) async fn load(open_ranges: Vec<Ipv4Net>, catalog: Catalog, tasks: Tasks) -> Result<Arc<Self>> {
+    pub(crate) async fn load(
+        open_ranges: Vec<Ipv4Net>,
+        catalog: Catalog,
+        tasks: Tasks,
+    ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             limits: by_project(&catalog, "SELECT name, record FROM projects").await?,
             grants: by_project(&catalog, "SELECT project, record FROM grants").await?,
@@ -69,7 +77,8 @@ impl Projects {
     }
 
     pub async fn set_limits(self: &Arc<Self>, project: &Project, limits: Limits) -> Result<()> {
-        const SAVE: &str = "INSERT INTO projects VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2";
+        const SAVE: &str =
+            "INSERT INTO projects VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = $2";
         let this = self.clone();
         let project = project.clone();
         let set = async move {
@@ -91,9 +100,16 @@ impl Projects {
             {
                 let mut builds = self.builds.lock();
                 let running = builds.entry(owner.clone()).or_default();
-                if self.limits(&owner).builds.is_none_or(|limit| *running < limit.max(1)) {
+                if self
+                    .limits(&owner)
+                    .builds
+                    .is_none_or(|limit| *running < limit.max(1))
+                {
                     *running += 1;
-                    return BuildPermit { projects: self.clone(), owner };
+                    return BuildPermit {
+                        projects: self.clone(),
+                        owner,
+                    };
                 }
             }
             room.await;
@@ -101,16 +117,24 @@ impl Projects {
     }
 }
 
-async fn by_project<T: DeserializeOwned>(catalog: &Catalog, query: &'static str) -> Result<ByProject<T>> {
+async fn by_project<T: DeserializeOwned>(
+    catalog: &Catalog,
+    query: &'static str,
+) -> Result<ByProject<T>> {
     let rows = catalog.load(query).await?.into_iter();
-    Ok(RwLock::new(rows.map(|(project, record)| (Project::stored(&project), record)).collect()))
+    Ok(RwLock::new(
+        rows.map(|(project, record)| (Project::stored(&project), record))
+            .collect(),
+    ))
 }
 
 /// `P.dev` uses what `P` has, and changes none of it.
 fn check_is_owner(project: &Project, what: &str) -> Result<()> {
     if project.is_dev() {
         let owner = project.owner();
-        return Err(Error::invalid(format!("{project:?} has the {what} of {owner:?}: change them in that project")));
+        return Err(Error::invalid(format!(
+            "{project:?} has the {what} of {owner:?}: change them in that project"
+        )));
     }
     Ok(())
 }

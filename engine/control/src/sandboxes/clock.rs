@@ -31,7 +31,9 @@ pub(super) async fn watch_clock(sandboxes: Arc<Sandboxes>) {
             });
         }
         let next = launcher.table.lock().next_due_time();
-        let wait = next.map_or(LONGEST_SLEEP, |next| (next - now).to_std().unwrap_or_default());
+        let wait = next.map_or(LONGEST_SLEEP, |next| {
+            (next - now).to_std().unwrap_or_default()
+        });
         let _ = tokio::time::timeout(wait.min(LONGEST_SLEEP), due_sooner.notified()).await;
     }
 }
@@ -40,7 +42,11 @@ async fn expire_if_due(locked: &LockedSandbox) -> Result<()> {
     let launcher = &locked.sandboxes.launcher;
     let now = Utc::now();
     let is_visited = locked.row.visits.load(Ordering::Acquire) > 0;
-    let last_active = if is_visited { now } else { *locked.row.last_active.lock() };
+    let last_active = if is_visited {
+        now
+    } else {
+        *locked.row.last_active.lock()
+    };
     // Traffic does not touch the table, so this is where the table learns of it.
     let is_due = {
         let mut rows = launcher.table.lock();

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use aenv_model::NetworkPolicy;
-use aenv_node_api::{Capture, CaptureKind, Configure, Pause, Request, Resume, Rollback, SandboxStatus, State};
+use aenv_node_api::{
+    Capture, CaptureKind, Configure, Pause, Request, Resume, Rollback, SandboxStatus, State,
+};
 use chrono::Utc;
 use tokio::sync::OwnedMutexGuard;
 
@@ -25,12 +27,24 @@ pub(crate) struct LockedSandbox {
 
 impl LockedSandbox {
     pub async fn wait_for(sandboxes: Arc<Sandboxes>, row: Arc<Row>) -> Self {
-        Self { _guard: row.operations.clone().lock_owned().await, sandboxes, row }
+        Self {
+            _guard: row.operations.clone().lock_owned().await,
+            sandboxes,
+            row,
+        }
     }
 
     /// For a row that has just been made, while the table is still locked.
     pub fn of_new(sandboxes: Arc<Sandboxes>, row: Arc<Row>) -> Self {
-        Self { _guard: row.operations.clone().try_lock_owned().expect("nobody else has it yet"), sandboxes, row }
+        Self {
+            _guard: row
+                .operations
+                .clone()
+                .try_lock_owned()
+                .expect("nobody else has it yet"),
+            sandboxes,
+            row,
+        }
     }
 
     pub fn get(&self) -> Arc<Sandbox> {
@@ -42,7 +56,11 @@ impl LockedSandbox {
     }
 
     pub fn update(&self, change: impl FnOnce(&mut Sandbox)) {
-        self.sandboxes.launcher.table.lock().update(&self.row, change);
+        self.sandboxes
+            .launcher
+            .table
+            .lock()
+            .update(&self.row, change);
     }
 
     pub async fn save(&self) -> Result<()> {
@@ -57,9 +75,18 @@ impl LockedSandbox {
         self.save().await
     }
 
-    pub async fn set_network(&self, network: NetworkPolicy, also: impl FnOnce(&mut Sandbox)) -> Result<()> {
+    pub async fn set_network(
+        &self,
+        network: NetworkPolicy,
+        also: impl FnOnce(&mut Sandbox),
+    ) -> Result<()> {
         let sandbox = self.get().id.clone();
-        let change = Configure { sandbox, network: Some(network.clone()), mounts: None, init: None };
+        let change = Configure {
+            sandbox,
+            network: Some(network.clone()),
+            mounts: None,
+            init: None,
+        };
         self.sandboxes.launcher.ask(change).await?;
         self.update(|sandbox| {
             sandbox.profile.network = network;
@@ -74,20 +101,30 @@ impl LockedSandbox {
         if !sandbox.takes_room() {
             return Ok(());
         }
-        let missing = self.sandboxes.launcher.projects.missing_grants(&sandbox.project, &sandbox.profile.needs);
+        let missing = self
+            .sandboxes
+            .launcher
+            .projects
+            .missing_grants(&sandbox.project, &sandbox.profile.needs);
         let mut network = sandbox.profile.network.clone();
         missing.close_in(&mut network.declared);
         let close = |sandbox: &mut Sandbox| {
             let needs = &mut sandbox.profile.needs;
-            needs.host_ports.retain(|port| !missing.host_ports.contains(port));
-            needs.private_ranges.retain(|range| !missing.private_ranges.contains(range));
+            needs
+                .host_ports
+                .retain(|port| !missing.host_ports.contains(port));
+            needs
+                .private_ranges
+                .retain(|range| !missing.private_ranges.contains(range));
         };
         self.set_network(network, close).await
     }
 
     /// It shows as stopped first: a client whose stream is cut asks at once why, and must hear that the sandbox is gone.
     pub async fn destroy(&self, cause: Option<String>) -> Result<()> {
-        let Sandboxes { launcher, departed, .. } = &*self.sandboxes;
+        let Sandboxes {
+            launcher, departed, ..
+        } = &*self.sandboxes;
         self.update(|sandbox| sandbox.end(cause));
         let id = self.get().id.clone();
         // A full disk can fail the catalog, and killing is how room is made.
@@ -97,9 +134,9 @@ impl LockedSandbox {
                 departed.add(&self.get());
                 launcher.table.lock().remove(&self.row);
             }
-            Err(error) => {
-                self.update(|sandbox| sandbox.retry_after_failure(format!("it could not be deleted: {error}")))
-            }
+            Err(error) => self.update(|sandbox| {
+                sandbox.retry_after_failure(format!("it could not be deleted: {error}"))
+            }),
         }
         launcher.tasks.room_changed();
         if let Err(error) = erased {
@@ -109,10 +146,18 @@ impl LockedSandbox {
     }
 
     pub async fn capture(&self, kind: CaptureKind) -> Result<Held> {
-        let Sandboxes { launcher, snapshots, .. } = &*self.sandboxes;
+        let Sandboxes {
+            launcher,
+            snapshots,
+            ..
+        } = &*self.sandboxes;
         let sandbox = self.get();
         let reference = snapshots.new_reference();
-        let request = Capture { sandbox: sandbox.id.clone(), snapshot: reference.id().clone(), kind };
+        let request = Capture {
+            sandbox: sandbox.id.clone(),
+            snapshot: reference.id().clone(),
+            kind,
+        };
         let outcome = launcher.node.ask(request).await;
         self.row.touch();
         let captured = match outcome {
@@ -127,13 +172,22 @@ impl LockedSandbox {
         if captured.snapshot.memory.is_none() {
             profile.drop_processes();
         }
-        Ok(Held { target: Target { snapshot: reference.id().clone(), profile }, reference })
+        Ok(Held {
+            target: Target {
+                snapshot: reference.id().clone(),
+                profile,
+            },
+            reference,
+        })
     }
 
     /// With `wakes_on_use` its user is not to notice. One that is paused already only stops waking by itself.
     pub async fn pause(&self, memory: bool, wakes_on_use: bool) -> Result<()> {
         let launcher = &self.sandboxes.launcher;
-        let request = Pause { sandbox: self.get().id.clone(), memory };
+        let request = Pause {
+            sandbox: self.get().id.clone(),
+            memory,
+        };
         self.update(|sandbox| sandbox.holds_traffic = true);
         let outcome = launcher.ask(request).await;
         if outcome.is_err() {
@@ -166,8 +220,19 @@ impl LockedSandbox {
         if !(sandbox.wakes_on_use || sandbox.lifecycle.auto_resume && sandbox.has_memory()) {
             return Err(paused(&sandbox.id));
         }
-        let request = Resume { sandbox: sandbox.id.clone(), boot: !sandbox.has_memory(), machine: None };
-        self.resume(request, sandbox.lifecycle.timeout.map(|timeout| timeout.max(WAKE_SECONDS))).await
+        let request = Resume {
+            sandbox: sandbox.id.clone(),
+            boot: !sandbox.has_memory(),
+            machine: None,
+        };
+        self.resume(
+            request,
+            sandbox
+                .lifecycle
+                .timeout
+                .map(|timeout| timeout.max(WAKE_SECONDS)),
+        )
+        .await
     }
 
     pub async fn resume(&self, request: Resume, timeout: Option<u64>) -> Result<()> {
@@ -182,8 +247,20 @@ impl LockedSandbox {
     pub async fn rollback(&self, held: Held) -> Result<()> {
         let launcher = &self.sandboxes.launcher;
         let mut wanted = Sandbox::clone(&self.get());
-        let Profile { machine, on_fork, optional_on_fork, defaults, .. } = held.target.profile.clone();
-        wanted.profile = Profile { machine, on_fork, optional_on_fork, defaults, ..wanted.profile };
+        let Profile {
+            machine,
+            on_fork,
+            optional_on_fork,
+            defaults,
+            ..
+        } = held.target.profile.clone();
+        wanted.profile = Profile {
+            machine,
+            on_fork,
+            optional_on_fork,
+            defaults,
+            ..wanted.profile
+        };
         wanted.profile.defaults.env.extend(wanted.env.clone());
         let mut request = launcher.start_request(&wanted, &held.target.snapshot)?;
         // The node stops at the first command that fails, so it runs them only if none may.
@@ -203,11 +280,17 @@ impl LockedSandbox {
         request: impl Request<Answer = SandboxStatus> + Clone,
         timeout: Option<u64>,
     ) -> Result<()> {
-        let Sandboxes { launcher, admission, .. } = &*self.sandboxes;
+        let Sandboxes {
+            launcher,
+            admission,
+            ..
+        } = &*self.sandboxes;
         let before = self.get();
         {
             let mut rows = launcher.table.lock();
-            launcher.projects.check_grants(&before.project, &before.profile.needs)?;
+            launcher
+                .projects
+                .check_grants(&before.project, &before.profile.needs)?;
             if !self.get().takes_room() {
                 admission.check_project_limit(&rows, &before.project, 1)?;
                 if let Some(pool) = &before.pool {

@@ -73,7 +73,11 @@ impl Sandboxes {
     /// A project's sandboxes in every state, oldest first.
     pub fn list(&self, project: &Project) -> Vec<Arc<Sandbox>> {
         let rows = self.launcher.table.lock().of_project(project);
-        let mut listed: Vec<_> = rows.iter().map(|row| row.get()).filter(|it| it.role == Role::Listed).collect();
+        let mut listed: Vec<_> = rows
+            .iter()
+            .map(|row| row.get())
+            .filter(|it| it.role == Role::Listed)
+            .collect();
         listed.sort_by(|a, b| (a.created_at, a.index, &a.id).cmp(&(b.created_at, b.index, &b.id)));
         listed
     }
@@ -89,7 +93,10 @@ impl Sandboxes {
     /// Every project's, in no order.
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
         let rows = self.launcher.table.lock().all();
-        rows.iter().map(|row| row.get()).filter(|sandbox| sandbox.role == Role::Listed).collect()
+        rows.iter()
+            .map(|row| row.get())
+            .filter(|sandbox| sandbox.role == Role::Listed)
+            .collect()
     }
 
     /// A project's sandbox, in any state.
@@ -123,7 +130,14 @@ impl Sandboxes {
         match sandbox.state() {
             State::Stopped => return Err(gone(&sandbox)),
             State::Running | State::Snapshotting | State::Forking if !sandbox.holds_traffic => {}
-            _ => self.operate(&sandbox.project, id, |locked| async move { locked.wake().await }).await?,
+            _ => {
+                self.operate(
+                    &sandbox.project,
+                    id,
+                    |locked| async move { locked.wake().await },
+                )
+                .await?
+            }
         }
         Ok(visit)
     }
@@ -138,14 +152,28 @@ impl Sandboxes {
         self.operate(project, id, move |locked| async move {
             let sandbox = locked.get();
             let was_paused = sandbox.state() == State::Paused;
-            let machine = sandbox.profile.machine.resized(options.cpus, options.memory_mib)?;
+            let machine = sandbox
+                .profile
+                .machine
+                .resized(options.cpus, options.memory_mib)?;
             let boot = was_paused && (options.boot || !sandbox.has_memory());
             if machine != sandbox.profile.machine && !boot {
-                return Err(Error::invalid("a sandbox changes size only when it is paused and resumed without memory"));
+                return Err(Error::invalid(
+                    "a sandbox changes size only when it is paused and resumed without memory",
+                ));
             }
             if was_paused {
                 let machine = Some(machine).filter(|machine| *machine != sandbox.profile.machine);
-                locked.resume(Resume { sandbox: sandbox.id.clone(), boot, machine }, options.timeout).await?;
+                locked
+                    .resume(
+                        Resume {
+                            sandbox: sandbox.id.clone(),
+                            boot,
+                            machine,
+                        },
+                        options.timeout,
+                    )
+                    .await?;
             }
             locked.row.touch();
             let sandbox = locked.get();
@@ -161,7 +189,12 @@ impl Sandboxes {
     }
 
     /// Sets the end to this many seconds from now, or to the profile's `max` if that comes first.
-    pub async fn set_timeout(self: &Arc<Self>, project: &Project, id: &SandboxId, seconds: u64) -> Result<()> {
+    pub async fn set_timeout(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        seconds: u64,
+    ) -> Result<()> {
         self.operate(project, id, move |locked| async move {
             if locked.get().is_held_paused() {
                 return Err(paused(&locked.get().id));
@@ -186,7 +219,12 @@ impl Sandboxes {
     }
 
     /// Replaces the rules that requests have given.
-    pub async fn set_egress(self: &Arc<Self>, project: &Project, id: &SandboxId, egress: Egress) -> Result<()> {
+    pub async fn set_egress(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        egress: Egress,
+    ) -> Result<()> {
         self.operate(project, id, move |locked| async move {
             if locked.get().is_held_paused() {
                 return Err(paused(&locked.get().id));
@@ -194,16 +232,28 @@ impl Sandboxes {
             locked.wake().await?;
             let mut network = locked.get().profile.network.clone();
             network.requested = egress.rules();
-            locked.set_network(network, |sandbox| sandbox.internet_access = egress.internet_access).await
+            locked
+                .set_network(network, |sandbox| {
+                    sandbox.internet_access = egress.internet_access
+                })
+                .await
         })
         .await
     }
 
-    pub async fn pause(self: &Arc<Self>, project: &Project, id: &SandboxId, memory: bool) -> Result<()> {
+    pub async fn pause(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        memory: bool,
+    ) -> Result<()> {
         self.operate(project, id, move |locked| async move {
             let sandbox = locked.get();
             if sandbox.is_held_paused() {
-                return Err(Error::conflict(format!("sandbox {} is already paused", sandbox.id)));
+                return Err(Error::conflict(format!(
+                    "sandbox {} is already paused",
+                    sandbox.id
+                )));
             }
             locked.pause(memory, false).await
         })
@@ -224,19 +274,40 @@ impl Sandboxes {
         }
         self.operate(project, id, move |locked| async move {
             let sandbox = locked.get();
-            let mut held = locked.capture(if memory { CaptureKind::Memory } else { CaptureKind::Disk }).await?;
-            held.target.profile.mounts.retain(|mount| !sandbox.requested_mounts.contains(&mount.path));
-            names.add_snapshot(&sandbox.project, name.as_deref(), &sandbox.id, &held).await
+            let mut held = locked
+                .capture(if memory {
+                    CaptureKind::Memory
+                } else {
+                    CaptureKind::Disk
+                })
+                .await?;
+            held.target
+                .profile
+                .mounts
+                .retain(|mount| !sandbox.requested_mounts.contains(&mount.path));
+            names
+                .add_snapshot(&sandbox.project, name.as_deref(), &sandbox.id, &held)
+                .await
         })
         .await
     }
 
     /// Replaces the sandbox's files and processes with a snapshot's. It keeps its id, tokens, network and volumes.
-    pub async fn rollback(self: &Arc<Self>, project: &Project, id: &SandboxId, snapshot: &str) -> Result<()> {
+    pub async fn rollback(
+        self: &Arc<Self>,
+        project: &Project,
+        id: &SandboxId,
+        snapshot: &str,
+    ) -> Result<()> {
         self.get(project, id)?;
         let held = self.admission.names.resolve(project, snapshot).await?;
-        held.target.profile.check_isolation(self.launcher.node.info())?;
-        self.operate(project, id, move |locked| async move { locked.rollback(held).await }).await
+        held.target
+            .profile
+            .check_isolation(self.launcher.node.info())?;
+        self.operate(project, id, move |locked| async move {
+            locked.rollback(held).await
+        })
+        .await
     }
 
     /// Recent samples, oldest first. It also brings the limits that the sandbox has hit up to date.
@@ -250,7 +321,11 @@ impl Sandboxes {
 
     /// Ends a sandbox in any state. Returns once nothing of it is left.
     pub async fn kill(self: &Arc<Self>, project: &Project, id: &SandboxId) -> Result<()> {
-        self.launcher.tasks.finish(self.clone().kill_row(self.row_of(project, id)?)).await.map(drop)
+        self.launcher
+            .tasks
+            .finish(self.clone().kill_row(self.row_of(project, id)?))
+            .await
+            .map(drop)
     }
 
     /// Kills every matching sandbox, those still starting included. One failure stops no other.
@@ -261,11 +336,20 @@ impl Sandboxes {
     ) -> Result<Vec<SandboxId>> {
         let mut rows = self.launcher.table.lock().of_project(project);
         rows.retain(|row| row.get().role == Role::Listed && matches(&row.get()));
-        let kills: Vec<_> = rows.into_iter().map(|row| self.clone().kill_row(row)).collect();
+        let kills: Vec<_> = rows
+            .into_iter()
+            .map(|row| self.clone().kill_row(row))
+            .collect();
         let kill_all = async move {
-            let outcomes: Vec<_> = stream::iter(kills).buffer_unordered(KILLS_AT_ONCE).collect().await;
+            let outcomes: Vec<_> = stream::iter(kills)
+                .buffer_unordered(KILLS_AT_ONCE)
+                .collect()
+                .await;
             let is_gone = |outcome: &Result<_>| matches!(outcome, Err(error) if error.kind == ErrorKind::NotFound);
-            outcomes.into_iter().filter(|outcome| !is_gone(outcome)).collect()
+            outcomes
+                .into_iter()
+                .filter(|outcome| !is_gone(outcome))
+                .collect()
         };
         self.launcher.tasks.finish(kill_all).await
     }
@@ -273,8 +357,13 @@ impl Sandboxes {
     /// Pauses a sandbox without its user's noticing, or drops it if it is a warm spare. False for one that is
     /// neither, such as a build's: it goes when its work is done.
     pub async fn relocate(self: &Arc<Self>, id: SandboxId, how: Relocation) -> Result<bool> {
-        let was_spare = self.admission.pools.spare_stopped(&id, "its node is being drained");
-        let Some(row) = self.row(&id) else { return Ok(was_spare) };
+        let was_spare = self
+            .admission
+            .pools
+            .spare_stopped(&id, "its node is being drained");
+        let Some(row) = self.row(&id) else {
+            return Ok(was_spare);
+        };
         let this = self.clone();
         let relocate = async move {
             let locked = LockedSandbox::wait_for(this, row).await;
@@ -288,7 +377,11 @@ impl Sandboxes {
                 }
                 outcome => outcome?,
             }
-            let woken = if how.resume { locked.wake().await } else { Ok(()) };
+            let woken = if how.resume {
+                locked.wake().await
+            } else {
+                Ok(())
+            };
             if let Err(error) = woken {
                 tracing::warn!(sandbox = %id, %error, "a sandbox stays paused until it is used");
             }
@@ -304,24 +397,39 @@ impl Sandboxes {
         let owner = project.clone();
         let revoke = async move {
             let projects = &this.launcher.projects;
-            projects.change_grants(&owner, |grants| grants.without(&less)).await?;
+            projects
+                .change_grants(&owner, |grants| grants.without(&less))
+                .await?;
             let mut rows = this.launcher.table.lock().all();
             rows.retain(|row| {
                 let sandbox = row.get();
-                sandbox.project.owner() == owner && !projects.missing_grants(&owner, &sandbox.profile.needs).is_empty()
+                sandbox.project.owner() == owner
+                    && !projects
+                        .missing_grants(&owner, &sandbox.profile.needs)
+                        .is_empty()
             });
             let this = &this;
             let close = |id: SandboxId| async move {
                 this.admission.pools.withdraw(&id);
                 // A spare may have been claimed meanwhile.
-                let Some(row) = this.launcher.table.row(&id) else { return Ok(()) };
+                let Some(row) = this.launcher.table.row(&id) else {
+                    return Ok(());
+                };
                 match row.get().role {
-                    Role::Listed => LockedSandbox::wait_for(this.clone(), row).await.close_ungranted().await,
+                    Role::Listed => {
+                        LockedSandbox::wait_for(this.clone(), row)
+                            .await
+                            .close_ungranted()
+                            .await
+                    }
                     Role::Spare | Role::Work => this.launcher.discard(&row).await,
                 }
             };
             let ids: Vec<_> = rows.iter().map(|row| row.get().id.clone()).collect();
-            join_all(ids.into_iter().map(close)).await.into_iter().collect()
+            join_all(ids.into_iter().map(close))
+                .await
+                .into_iter()
+                .collect()
         };
         self.launcher.tasks.finish(revoke).await
     }
@@ -340,7 +448,11 @@ impl Sandboxes {
         let locked = LockedSandbox::wait_for(self.clone(), self.row_of(project, id)?);
         let operate = async move {
             let locked = locked.await;
-            if locked.get().state() == State::Stopped { Err(gone(&locked.get())) } else { operation(locked).await }
+            if locked.get().state() == State::Stopped {
+                Err(gone(&locked.get()))
+            } else {
+                operation(locked).await
+            }
         };
         self.launcher.tasks.finish(operate).await
     }
@@ -348,29 +460,44 @@ impl Sandboxes {
     pub(crate) async fn save_all(&self, sandboxes: &[Arc<Sandbox>]) -> Result<()> {
         const SAVE: &str = "INSERT INTO sandboxes VALUES {} ON CONFLICT (id) DO UPDATE SET record = excluded.record";
         for batch in sandboxes.chunks(catalog::BATCH) {
-            let rows = batch.iter().map(|sandbox| Ok([sandbox.id.to_string(), serde_json::to_string(sandbox)?]));
+            let rows = batch
+                .iter()
+                .map(|sandbox| Ok([sandbox.id.to_string(), serde_json::to_string(sandbox)?]));
             let rows: Vec<_> = rows.collect::<Result<_>>()?;
-            catalog::with_rows(SAVE, rows).execute(self.catalog.pool()).await?;
+            catalog::with_rows(SAVE, rows)
+                .execute(self.catalog.pool())
+                .await?;
         }
         Ok(())
     }
 
     async fn erase(&self, id: &SandboxId) -> Result<()> {
-        self.catalog.delete("DELETE FROM sandboxes WHERE id = $1", id.as_str()).await
+        self.catalog
+            .delete("DELETE FROM sandboxes WHERE id = $1", id.as_str())
+            .await
     }
 
     async fn kill_row(self: Arc<Self>, row: Arc<Row>) -> Result<SandboxId> {
         let id = row.get().id.clone();
         let locked = LockedSandbox::wait_for(self, row).await;
-        if locked.is_listed() { locked.destroy(None).await.map(|()| id) } else { Err(no_sandbox(&id)) }
+        if locked.is_listed() {
+            locked.destroy(None).await.map(|()| id)
+        } else {
+            Err(no_sandbox(&id))
+        }
     }
 
     fn row(&self, id: &SandboxId) -> Option<Arc<Row>> {
-        self.launcher.table.row(id).filter(|row| row.get().role == Role::Listed)
+        self.launcher
+            .table
+            .row(id)
+            .filter(|row| row.get().role == Role::Listed)
     }
 
     fn row_of(&self, project: &Project, id: &SandboxId) -> Result<Arc<Row>> {
-        self.row(id).filter(|row| row.get().project == *project).ok_or_else(|| no_sandbox(id))
+        self.row(id)
+            .filter(|row| row.get().project == *project)
+            .ok_or_else(|| no_sandbox(id))
     }
 }
 
@@ -380,11 +507,17 @@ fn no_sandbox(id: &SandboxId) -> Error {
 
 fn gone(sandbox: &Sandbox) -> Error {
     match sandbox.cause() {
-        Some(cause) => Error::not_found(format!("sandbox {} was not found: it stopped ({cause})", sandbox.id)),
+        Some(cause) => Error::not_found(format!(
+            "sandbox {} was not found: it stopped ({cause})",
+            sandbox.id
+        )),
         None => no_sandbox(&sandbox.id),
     }
 }
 
 fn paused(id: &SandboxId) -> Error {
-    Error::new(ErrorKind::NotRunning, format!("sandbox {id} is paused: resume it first"))
+    Error::new(
+        ErrorKind::NotRunning,
+        format!("sandbox {id} is paused: resume it first"),
+    )
 }

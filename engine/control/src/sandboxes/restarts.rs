@@ -24,29 +24,56 @@ pub struct ShutDown {
 
 impl Sandboxes {
     /// Takes over the node's sandboxes that the catalog has a record of, and ends the others.
-    pub(crate) async fn adopt(admission: Admission, snapshots: Arc<Snapshots>, catalog: Catalog) -> Result<Arc<Self>> {
+    pub(crate) async fn adopt(
+        admission: Admission,
+        snapshots: Arc<Snapshots>,
+        catalog: Catalog,
+    ) -> Result<Arc<Self>> {
         let launcher = admission.launcher.clone();
         let changes = launcher.node.changes();
         let statuses = launcher.node.ask(ListSandboxes()).await?;
-        let mut statuses: HashMap<_, _> = statuses.into_iter().map(|status| (status.id.clone(), status)).collect();
-        let sandboxes = Arc::new(Self { launcher, admission, snapshots, catalog, departed: Departed::default() });
+        let mut statuses: HashMap<_, _> = statuses
+            .into_iter()
+            .map(|status| (status.id.clone(), status))
+            .collect();
+        let sandboxes = Arc::new(Self {
+            launcher,
+            admission,
+            snapshots,
+            catalog,
+            departed: Departed::default(),
+        });
         let launcher = &sandboxes.launcher;
-        for (_, mut sandbox) in sandboxes.catalog.load::<Sandbox>("SELECT id, record FROM sandboxes").await? {
+        for (_, mut sandbox) in sandboxes
+            .catalog
+            .load::<Sandbox>("SELECT id, record FROM sandboxes")
+            .await?
+        {
             match statuses.remove(&sandbox.id) {
                 Some(status) => {
                     // The last server ended before it had recorded a resume.
-                    if sandbox.halted_at.is_some() && !sandbox.wakes_on_use && status.state() == State::Running {
+                    if sandbox.halted_at.is_some()
+                        && !sandbox.wakes_on_use
+                        && status.state() == State::Running
+                    {
                         sandbox.begin_run(None);
                     }
-                    sandbox.follow(SandboxStatus { passed: None, ..status });
+                    sandbox.follow(SandboxStatus {
+                        passed: None,
+                        ..status
+                    });
                     launcher.table.lock().insert(sandbox);
                 }
                 None => sandboxes.erase(&sandbox.id).await?,
             }
         }
         kill_unlisted(&sandboxes, statuses.into_values().collect()).await;
-        launcher.tasks.in_background(follow_node(sandboxes.clone(), changes));
-        launcher.tasks.in_background(clock::watch_clock(sandboxes.clone()));
+        launcher
+            .tasks
+            .in_background(follow_node(sandboxes.clone(), changes));
+        launcher
+            .tasks
+            .in_background(clock::watch_clock(sandboxes.clone()));
         Ok(sandboxes)
     }
 
@@ -68,23 +95,43 @@ impl Sandboxes {
         self.stop().await;
         let mut rows = self.launcher.table.lock().all();
         rows.retain(|row| row.get().role == Role::Listed && !row.get().is_held_paused());
-        let pauses: Vec<_> = rows.into_iter().map(|row| put_away(LockedSandbox::wait_for(self.clone(), row))).collect();
+        let pauses: Vec<_> = rows
+            .into_iter()
+            .map(|row| put_away(LockedSandbox::wait_for(self.clone(), row)))
+            .collect();
         let parallelism = self.launcher.node.info().parallelism.max(1);
-        let outcomes: Vec<_> = stream::iter(pauses).buffer_unordered(parallelism).collect().await;
+        let outcomes: Vec<_> = stream::iter(pauses)
+            .buffer_unordered(parallelism)
+            .collect()
+            .await;
         let paused = outcomes.iter().map(|outcome| outcome.paused).sum();
-        ShutDown { paused, warnings: outcomes.into_iter().flat_map(|outcome| outcome.warnings).collect() }
+        ShutDown {
+            paused,
+            warnings: outcomes
+                .into_iter()
+                .flat_map(|outcome| outcome.warnings)
+                .collect(),
+        }
     }
 }
 
-async fn follow_node(sandboxes: Arc<Sandboxes>, mut changes: mpsc::UnboundedReceiver<SandboxStatus>) {
+async fn follow_node(
+    sandboxes: Arc<Sandboxes>,
+    mut changes: mpsc::UnboundedReceiver<SandboxStatus>,
+) {
     let launcher = &sandboxes.launcher;
     while let Some(status) = changes.recv().await {
         let state = status.state();
-        let Some(row) = launcher.table.lock().hear(status) else { continue };
+        let Some(row) = launcher.table.lock().hear(status) else {
+            continue;
+        };
         let sandbox = row.get();
         if state == State::Stopped && sandbox.state() == State::Stopped {
             metrics::sandbox_died();
-            sandboxes.admission.pools.spare_stopped(&sandbox.id, sandbox.cause().unwrap_or("no cause is known"));
+            sandboxes
+                .admission
+                .pools
+                .spare_stopped(&sandbox.id, sandbox.cause().unwrap_or("no cause is known"));
         }
         if matches!(state, State::Paused | State::Stopped) {
             launcher.tasks.room_changed();
@@ -100,15 +147,26 @@ async fn kill_unlisted(sandboxes: &Sandboxes, statuses: Vec<SandboxStatus>) {
         let id = status.id.clone();
         let mut rows = launcher.table.lock();
         // Nothing says whose a stray was, so it counts against no user's project.
-        let stray =
-            || Sandbox { id, ..Sandbox::new(Role::Work, &Project::built_in(), "", Profile::default(), None, None) };
+        let stray = || Sandbox {
+            id,
+            ..Sandbox::new(
+                Role::Work,
+                &Project::built_in(),
+                "",
+                Profile::default(),
+                None,
+                None,
+            )
+        };
         let row = rows.hear(status).unwrap_or_else(|| rows.insert(stray()));
         if row.get().role != Role::Listed {
             unlisted.push(row);
         }
     }
     stream::iter(unlisted)
-        .for_each_concurrent(KILLS_AT_ONCE, |row| async move { drop(launcher.discard(&row).await) })
+        .for_each_concurrent(KILLS_AT_ONCE, |row| async move {
+            drop(launcher.discard(&row).await)
+        })
         .await;
 }
 
@@ -116,7 +174,10 @@ async fn put_away(locked: impl Future<Output = LockedSandbox>) -> ShutDown {
     let locked = locked.await;
     let sandbox = locked.get();
     let id = &sandbox.id;
-    let warn = |paused, warning| ShutDown { paused, warnings: vec![warning] };
+    let warn = |paused, warning| ShutDown {
+        paused,
+        warnings: vec![warning],
+    };
     if sandbox.state() == State::Stopped {
         return match locked.destroy(None).await {
             Ok(()) => ShutDown::default(),
@@ -126,9 +187,20 @@ async fn put_away(locked: impl Future<Output = LockedSandbox>) -> ShutDown {
     if !sandbox.takes_room() {
         return ShutDown::default();
     }
-    let Err(cause) = locked.pause(true, true).await else { return ShutDown { paused: 1, warnings: Vec::new() } };
+    let Err(cause) = locked.pause(true, true).await else {
+        return ShutDown {
+            paused: 1,
+            warnings: Vec::new(),
+        };
+    };
     match locked.pause(false, true).await {
-        Ok(()) => warn(1, format!("sandbox {id} kept its files but not its processes: {cause}")),
-        Err(error) => warn(0, format!("sandbox {id} could not be paused and was left as it is: {error}")),
+        Ok(()) => warn(
+            1,
+            format!("sandbox {id} kept its files but not its processes: {cause}"),
+        ),
+        Err(error) => warn(
+            0,
+            format!("sandbox {id} could not be paused and was left as it is: {error}"),
+        ),
     }
 }

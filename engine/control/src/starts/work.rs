@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use aenv_model::Project;
-use aenv_node_api::{Capture, CaptureKind, Configure, GetSandbox, Measured, SandboxId, SandboxStatus};
+use aenv_node_api::{
+    Capture, CaptureKind, Configure, GetSandbox, Measured, SandboxId, SandboxStatus,
+};
 use aenv_wire::init::Init;
 
 use super::Starts;
@@ -46,13 +48,30 @@ impl WorkSandbox {
 
     /// Adds the account, if the image lacks it.
     pub async fn add_account(&self, name: String) -> Result<()> {
-        let init = Some(Init { accounts: vec![name], ..Init::default() });
-        self.launcher.ask(Configure { sandbox: self.id.clone(), network: None, mounts: None, init }).await
+        let init = Some(Init {
+            accounts: vec![name],
+            ..Init::default()
+        });
+        self.launcher
+            .ask(Configure {
+                sandbox: self.id.clone(),
+                network: None,
+                mounts: None,
+                init,
+            })
+            .await
     }
 
     pub async fn capture(&self, kind: CaptureKind) -> Result<SnapshotRef> {
         let reference = self.snapshots.new_reference();
-        self.launcher.node.ask(Capture { sandbox: self.id.clone(), snapshot: reference.id().clone(), kind }).await?;
+        self.launcher
+            .node
+            .ask(Capture {
+                sandbox: self.id.clone(),
+                snapshot: reference.id().clone(),
+                kind,
+            })
+            .await?;
         Ok(reference)
     }
 
@@ -68,7 +87,10 @@ impl WorkSandbox {
 impl Drop for WorkSandbox {
     fn drop(&mut self) {
         if let Some(row) = self.row.take() {
-            self.launcher.table.lock().update(&row, |sandbox| sandbox.end(None));
+            self.launcher
+                .table
+                .lock()
+                .update(&row, |sandbox| sandbox.end(None));
             self.launcher.discard_later(row);
         }
     }
@@ -93,25 +115,44 @@ impl Starts {
             }
         };
         // From here on, dropping it gives its room back.
-        let sandbox =
-            WorkSandbox { launcher: launcher.clone(), snapshots, id: row.get().id.clone(), row: Some(row.clone()) };
+        let sandbox = WorkSandbox {
+            launcher: launcher.clone(),
+            snapshots,
+            id: row.get().id.clone(),
+            row: Some(row.clone()),
+        };
         let this = self.clone();
         let snapshot = target.snapshot.clone();
         let start = async move {
             let _reference = reference;
             let wanted = row.get();
-            let hooks = if options.on_fork { Hooks::of(&wanted.profile) } else { Hooks::default() };
-            this.sandboxes.admission.displace_spares(&wanted.project).await?;
-            this.launch(&wanted, &snapshot, options.boot, spare, hooks).await?;
+            let hooks = if options.on_fork {
+                Hooks::of(&wanted.profile)
+            } else {
+                Hooks::default()
+            };
+            this.sandboxes
+                .admission
+                .displace_spares(&wanted.project)
+                .await?;
+            this.launch(&wanted, &snapshot, options.boot, spare, hooks)
+                .await?;
             // A revocation may have discarded it before the node had it.
-            this.sandboxes.launcher.check_profile(&wanted.project, &wanted.profile)?;
+            this.sandboxes
+                .launcher
+                .check_profile(&wanted.project, &wanted.profile)?;
             Ok(sandbox)
         };
         launcher.tasks.finish(start).await
     }
 
     /// Takes room within the project's limit, and a spare if one will do. Absent while there is no room.
-    fn enter_work(&self, project: &Project, target: &Target, options: &WorkOptions) -> Result<Option<Entered>> {
+    fn enter_work(
+        &self,
+        project: &Project,
+        target: &Target,
+        options: &WorkOptions,
+    ) -> Result<Option<Entered>> {
         let launcher = &self.sandboxes.launcher;
         let admission = &self.sandboxes.admission;
         let mut rows = launcher.table.lock();
@@ -124,9 +165,20 @@ impl Starts {
             Err(error) => return Err(error),
         }
         let warm_will_do = options.on_fork && !options.boot;
-        let spare = if warm_will_do { admission.pools.claim(&rows, project, target, None) } else { None };
+        let spare = if warm_will_do {
+            admission.pools.claim(&rows, project, target, None)
+        } else {
+            None
+        };
         let spare = spare.map(|row| row.get());
-        let sandbox = Sandbox::new(Role::Work, project, "", target.profile.clone(), options.position, spare.as_deref());
+        let sandbox = Sandbox::new(
+            Role::Work,
+            project,
+            "",
+            target.profile.clone(),
+            options.position,
+            spare.as_deref(),
+        );
         Ok(Some((rows.insert(sandbox), spare)))
     }
 }

@@ -97,13 +97,21 @@ struct Mishap {
 impl Mishap {
     fn draw(chance: &mut StdRng, call: &Call) -> Self {
         let needs_room = matches!(call, Call::Start(_) | Call::Resume(_) | Call::Rollback(_));
-        let remedies =
-            [None, Some(Remedy::Wait), Some(Remedy::Evict), Some(Remedy::Free { memory_mib: 2 * GUEST_MIB })];
+        let remedies = [
+            None,
+            Some(Remedy::Wait),
+            Some(Remedy::Evict),
+            Some(Remedy::Free {
+                memory_mib: 2 * GUEST_MIB,
+            }),
+        ];
         let mut mishap = Self::default();
         match chance.random_range(0..100) {
             0..5 => mishap.refusal = Some(Error::internal("the node failed")),
             5..11 => mishap.loses_answer = true,
-            11..23 if needs_room => mishap.refusal = Some(full(remedies[chance.random_range(0..remedies.len())])),
+            11..23 if needs_room => {
+                mishap.refusal = Some(full(remedies[chance.random_range(0..remedies.len())]))
+            }
             23..35 => mishap.stall_before = Duration::from_millis(chance.random_range(1..12)),
             35..47 => mishap.stall_after = Duration::from_millis(chance.random_range(1..12)),
             47..70 => mishap.delays_stream = true,
@@ -152,7 +160,9 @@ impl World {
     /// How many of an owner's sandboxes have a guest or are evicted, apart from those that are being killed.
     pub fn active(&self, owner: &Project) -> usize {
         let guests = self.guests.values().filter(|guest| guest.owner == *owner);
-        guests.filter(|guest| guest.status.is_active() && !guest.is_unwanted).count()
+        guests
+            .filter(|guest| guest.status.is_active() && !guest.is_unwanted)
+            .count()
     }
 
     /// Brings the stream up to date.
@@ -175,7 +185,12 @@ impl World {
         status.ok_or_else(|| Error::new(ErrorKind::NotRunning, "it has stopped"))
     }
 
-    fn show(&mut self, id: &SandboxId, state: State, change: impl FnOnce(&mut SandboxStatus)) -> SandboxStatus {
+    fn show(
+        &mut self,
+        id: &SandboxId,
+        state: State,
+        change: impl FnOnce(&mut SandboxStatus),
+    ) -> SandboxStatus {
         self.last_version += 1;
         let guest = self.guests.get_mut(id).unwrap();
         let before = guest.status.state();
@@ -213,7 +228,10 @@ impl World {
         if let Some(remedy) = self.refused.get(&request.snapshot) {
             return Err(full(*remedy));
         }
-        if self.capacity.is_some_and(|capacity| self.guests.len() >= capacity) {
+        if self
+            .capacity
+            .is_some_and(|capacity| self.guests.len() >= capacity)
+        {
             return Err(full(Some(Remedy::Evict)));
         }
         if self.guests.contains_key(&request.sandbox) {
@@ -229,7 +247,11 @@ impl World {
         if !self.snapshots.contains_key(&request.snapshot) {
             return Err(self.mistake("a snapshot was deleted before its start"));
         }
-        if !request.mounts.iter().all(|mount| self.volumes.contains(&mount.volume)) {
+        if !request
+            .mounts
+            .iter()
+            .all(|mount| self.volumes.contains(&mount.volume))
+        {
             return Err(not_found());
         }
         let mut guest = Guest::new(request);
@@ -238,8 +260,14 @@ impl World {
     }
 
     fn rollback(&mut self, request: Start) -> Result<SandboxStatus> {
-        let status = SandboxStatus { machine: request.machine, ..self.status(&request.sandbox)? };
-        let guest = Guest { status, ..self.launch(&request)? };
+        let status = SandboxStatus {
+            machine: request.machine,
+            ..self.status(&request.sandbox)?
+        };
+        let guest = Guest {
+            status,
+            ..self.launch(&request)?
+        };
         self.guests.insert(request.sandbox.clone(), guest);
         Ok(self.run_after(&request.sandbox, State::Resuming))
     }
@@ -253,7 +281,11 @@ impl World {
         if guest.status.state() == State::Paused {
             return Err(Error::new(ErrorKind::NotRunning, "it is paused"));
         }
-        if request.init.as_ref().is_some_and(|init| matches!(&init.run[..], [hook] if hook.command == ":")) {
+        if request
+            .init
+            .as_ref()
+            .is_some_and(|init| matches!(&init.run[..], [hook] if hook.command == ":"))
+        {
             guest.rehearsals += 1;
         } else {
             guest.configured += 1;
@@ -263,13 +295,33 @@ impl World {
         Ok(guest.status.clone())
     }
 
-    fn capture(&mut self, Capture { sandbox, snapshot, kind }: Capture) -> Result<Captured> {
+    fn capture(
+        &mut self,
+        Capture {
+            sandbox,
+            snapshot,
+            kind,
+        }: Capture,
+    ) -> Result<Captured> {
         let mut status = self.unstopped(&sandbox)?;
         if status.state() == State::Running {
-            status = self.run_after(&sandbox, if kind.is_fork() { State::Forking } else { State::Snapshotting });
+            status = self.run_after(
+                &sandbox,
+                if kind.is_fork() {
+                    State::Forking
+                } else {
+                    State::Snapshotting
+                },
+            );
         }
-        self.snapshots.insert(snapshot.clone(), (kind.has_memory() && status.has_memory).then_some(status.machine));
-        Ok(Captured { snapshot: self.snapshot(&snapshot)?, status })
+        self.snapshots.insert(
+            snapshot.clone(),
+            (kind.has_memory() && status.has_memory).then_some(status.machine),
+        );
+        Ok(Captured {
+            snapshot: self.snapshot(&snapshot)?,
+            status,
+        })
     }
 
     fn pause(&mut self, Pause { sandbox, memory }: Pause) -> Result<SandboxStatus> {
@@ -300,7 +352,11 @@ impl World {
     }
 
     fn snapshot(&self, id: &SnapshotId) -> Result<SnapshotInfo> {
-        Ok(SnapshotInfo { id: id.clone(), backend: None, memory: *self.snapshots.get(id).ok_or_else(not_found)? })
+        Ok(SnapshotInfo {
+            id: id.clone(),
+            backend: None,
+            memory: *self.snapshots.get(id).ok_or_else(not_found)?,
+        })
     }
 
     fn mistake(&mut self, what: &str) -> Error {
@@ -317,17 +373,30 @@ impl World {
             Call::Resume(request) => Answer::Resume(self.resume(request)?),
             Call::Rollback(Rollback(request)) => Answer::Rollback(self.rollback(request)?),
             Call::Kill(_) if self.fail_kills => return Err(Error::internal("it does not end")),
-            Call::Kill(Kill(id)) => Answer::Kill(self.guests.remove(&id).map(drop).ok_or_else(not_found)?),
+            Call::Kill(Kill(id)) => {
+                Answer::Kill(self.guests.remove(&id).map(drop).ok_or_else(not_found)?)
+            }
             Call::GetSandbox(GetSandbox(id)) => Answer::GetSandbox(self.status(&id)?),
-            Call::ListSandboxes(_) => Answer::ListSandboxes(self.guests.values().map(|it| it.status.clone()).collect()),
+            Call::ListSandboxes(_) => {
+                Answer::ListSandboxes(self.guests.values().map(|it| it.status.clone()).collect())
+            }
             Call::Measure(Measure(id)) => {
-                let samples = vec![Usage { memory_used: GUEST_MIB << 20, ..Usage::default() }];
-                Answer::Measure(Measured { samples, status: self.status(&id)? })
+                let samples = vec![Usage {
+                    memory_used: GUEST_MIB << 20,
+                    ..Usage::default()
+                }];
+                Answer::Measure(Measured {
+                    samples,
+                    status: self.status(&id)?,
+                })
             }
             Call::GetSnapshot(GetSnapshot(id)) => Answer::GetSnapshot(self.snapshot(&id)?),
-            Call::ListSnapshots(_) => {
-                Answer::ListSnapshots(self.snapshots.keys().flat_map(|id| self.snapshot(id)).collect())
-            }
+            Call::ListSnapshots(_) => Answer::ListSnapshots(
+                self.snapshots
+                    .keys()
+                    .flat_map(|id| self.snapshot(id))
+                    .collect(),
+            ),
             Call::DeleteSnapshot(DeleteSnapshot(id)) => {
                 Answer::DeleteSnapshot(self.snapshots.remove(&id).map(drop).ok_or_else(not_found)?)
             }
@@ -367,8 +436,17 @@ pub struct FakeNode {
 
 impl FakeNode {
     pub fn new(backend: BackendKind) -> Arc<Self> {
-        let info = NodeInfo { backend, reason: "a test".into(), runtime: "1".into(), parallelism: PARALLELISM };
-        Arc::new(Self { info, world: Mutex::default(), gate: RwLock::default() })
+        let info = NodeInfo {
+            backend,
+            reason: "a test".into(),
+            runtime: "1".into(),
+            parallelism: PARALLELISM,
+        };
+        Arc::new(Self {
+            info,
+            world: Mutex::default(),
+            gate: RwLock::default(),
+        })
     }
 
     pub fn guest(&self, id: &SandboxId) -> Guest {
@@ -385,7 +463,9 @@ impl FakeNode {
 
     /// It does nothing to a sandbox without a guest.
     pub fn crash(&self, id: &SandboxId, cause: &str) {
-        self.take_guest(id, State::Stopped, |status| status.cause = Some(cause.into()));
+        self.take_guest(id, State::Stopped, |status| {
+            status.cause = Some(cause.into())
+        });
     }
 
     pub fn evict(&self, id: &SandboxId) {
@@ -395,8 +475,14 @@ impl FakeNode {
     /// As when there is room again.
     pub fn wake_evicted(&self) {
         let mut world = self.world.lock();
-        let evicted = world.guests.values().filter(|guest| guest.status.is_evicted);
-        for id in evicted.map(|guest| guest.status.id.clone()).collect::<Vec<_>>() {
+        let evicted = world
+            .guests
+            .values()
+            .filter(|guest| guest.status.is_evicted);
+        for id in evicted
+            .map(|guest| guest.status.id.clone())
+            .collect::<Vec<_>>()
+        {
             world.run_after(&id, State::Resuming);
         }
         world.tell();
@@ -425,12 +511,18 @@ impl FakeNode {
         world.open_calls = 0;
         world.untold.clear();
         // The next server may still have a record of one whose kill was cut short.
-        world.guests.values_mut().for_each(|guest| guest.is_unwanted = false);
+        world
+            .guests
+            .values_mut()
+            .for_each(|guest| guest.is_unwanted = false);
     }
 
     fn take_guest(&self, id: &SandboxId, state: State, change: impl FnOnce(&mut SandboxStatus)) {
         let mut world = self.world.lock();
-        if world.status(id).is_ok_and(|status| status.state() == State::Running) {
+        if world
+            .status(id)
+            .is_ok_and(|status| status.state() == State::Running)
+        {
             world.show(id, state, change);
             world.tell();
         }
@@ -459,7 +551,11 @@ impl FakeNode {
 }
 
 async fn stall(time: Duration) {
-    if time.is_zero() { tokio::task::yield_now().await } else { sleep(time).await }
+    if time.is_zero() {
+        tokio::task::yield_now().await
+    } else {
+        sleep(time).await
+    }
 }
 
 fn full(remedy: Option<Remedy>) -> Error {
@@ -489,7 +585,11 @@ impl Node for FakeNode {
             {
                 guest.is_unwanted = true;
             }
-            world.chance.as_mut().map(|chance| Mishap::draw(chance, &call)).unwrap_or_default()
+            world
+                .chance
+                .as_mut()
+                .map(|chance| Mishap::draw(chance, &call))
+                .unwrap_or_default()
         };
         self.take_time_over(&call).await;
         stall(mishap.stall_before).await;
@@ -506,7 +606,11 @@ impl Node for FakeNode {
         };
         stall(mishap.stall_after).await;
         self.world.lock().open_calls -= 1;
-        if mishap.loses_answer { Err(Error::internal("the answer was lost")) } else { answer }
+        if mishap.loses_answer {
+            Err(Error::internal("the answer was lost"))
+        } else {
+            answer
+        }
     }
 
     fn changes(&self) -> mpsc::UnboundedReceiver<SandboxStatus> {
@@ -517,7 +621,11 @@ impl Node for FakeNode {
         no_guest()
     }
 
-    async fn volume_content(&self, _: VolumeId, _: http::Request<Body>) -> Result<http::Response<Body>> {
+    async fn volume_content(
+        &self,
+        _: VolumeId,
+        _: http::Request<Body>,
+    ) -> Result<http::Response<Body>> {
         no_guest()
     }
 }

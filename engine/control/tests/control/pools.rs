@@ -10,7 +10,10 @@ async fn a_plain_claim_takes_a_spare_without_calling_it_and_the_pool_refills() {
     rig.pool(Profile::default(), 3, None).await;
     rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     let spares = rig.node.ids();
-    assert_eq!((spares.len(), rig.control.sandboxes.list(&PROJECT).len()), (3, 0));
+    assert_eq!(
+        (spares.len(), rig.control.sandboxes.list(&PROJECT).len()),
+        (3, 0)
+    );
 
     for name in ["snap", "pool"] {
         let sandbox = rig.create(name).await;
@@ -41,14 +44,37 @@ async fn a_spares_hooks_run_once_at_the_claim_with_the_final_values() {
     let rig = Rig::new().await;
     rig.pool(with_hook("reseed"), 2, None).await;
     rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
-    assert!(rig.node.ids().iter().all(|id| rig.node.guest(id).hook_runs.is_empty()));
+    assert!(
+        rig.node
+            .ids()
+            .iter()
+            .all(|id| rig.node.guest(id).hook_runs.is_empty())
+    );
 
-    let egress = Some(Egress { internet_access: Some(false), ..Egress::default() });
-    let request = Request { env: pairs(&[("TASK", "7")]), egress, ..Request::default() };
-    for (index, child) in rig.control.starts.fork(&PROJECT, "snap", 4, request).await.unwrap().into_iter().enumerate() {
+    let egress = Some(Egress {
+        internet_access: Some(false),
+        ..Egress::default()
+    });
+    let request = Request {
+        env: pairs(&[("TASK", "7")]),
+        egress,
+        ..Request::default()
+    };
+    for (index, child) in rig
+        .control
+        .starts
+        .fork(&PROJECT, "snap", 4, request)
+        .await
+        .unwrap()
+        .into_iter()
+        .enumerate()
+    {
         let guest = rig.node.guest(&child.unwrap().id);
         assert_eq!(guest.hook_runs, std::slice::from_ref(&guest.env));
-        assert_eq!((&*guest.env["TASK"], &guest.env["AENV_FORK_INDEX"]), ("7", &index.to_string()));
+        assert_eq!(
+            (&*guest.env["TASK"], &guest.env["AENV_FORK_INDEX"]),
+            ("7", &index.to_string())
+        );
         assert_eq!(guest.network.requested.deny, [Rule::everything()]);
     }
 }
@@ -62,14 +88,24 @@ async fn no_sandbox_is_handed_out_twice() {
         tokio::spawn(async move {
             let mut ids = Vec::new();
             for _ in 0..10 {
-                let id = control.starts.create(&PROJECT, "pool", Request::default()).await.unwrap().id.clone();
+                let id = control
+                    .starts
+                    .create(&PROJECT, "pool", Request::default())
+                    .await
+                    .unwrap()
+                    .id
+                    .clone();
                 control.sandboxes.kill(&PROJECT, &id).await.unwrap();
                 ids.push(id);
             }
             ids
         })
     });
-    let ids: BTreeSet<_> = join_all(claimers).await.into_iter().flat_map(Result::unwrap).collect();
+    let ids: BTreeSet<_> = join_all(claimers)
+        .await
+        .into_iter()
+        .flat_map(Result::unwrap)
+        .collect();
     assert_eq!(ids.len(), 80);
     assert!(rig.node.ids().is_disjoint(&ids));
 }
@@ -82,7 +118,10 @@ async fn a_change_rolls_over_with_no_empty_moment_and_no_stale_claim() {
 
     let gate = rig.node.gate.write().await;
     let meanwhile = async {
-        eventually("a new spare starting", || rig.node.world.lock().starting > 0).await;
+        eventually("a new spare starting", || {
+            rig.node.world.lock().starting > 0
+        })
+        .await;
         assert_eq!(rig.status().ready, 3);
         let claimed = rig.create("pool").await;
         assert_eq!(rig.node.guest(&claimed.id).snapshot, old);
@@ -95,8 +134,17 @@ async fn a_change_rolls_over_with_no_empty_moment_and_no_stale_claim() {
     for _ in 0..6 {
         assert_eq!(rig.node.guest(&rig.create("pool").await.id).snapshot, new);
     }
-    let of_old = || rig.node.ids().into_iter().filter(|id| rig.node.guest(id).snapshot == old).collect::<Vec<_>>();
-    eventually("the old version going", || of_old() == [claimed.id.clone()] && !rig.node.has_snapshot(&old)).await;
+    let of_old = || {
+        rig.node
+            .ids()
+            .into_iter()
+            .filter(|id| rig.node.guest(id).snapshot == old)
+            .collect::<Vec<_>>()
+    };
+    eventually("the old version going", || {
+        of_old() == [claimed.id.clone()] && !rig.node.has_snapshot(&old)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -104,7 +152,15 @@ async fn failing_refills_back_off_show_their_cause_and_recover() {
     let rig = Rig::new().await;
     rig.node.world.lock().fail_starts = true;
     rig.pool(Profile::default(), 16, None).await;
-    assert_eq!(rig.control.pools.filled(&PROJECT, "pool").await.unwrap_err().message, "the disk is full");
+    assert_eq!(
+        rig.control
+            .pools
+            .filled(&PROJECT, "pool")
+            .await
+            .unwrap_err()
+            .message,
+        "the disk is full"
+    );
     assert_eq!(rig.status().error.as_deref(), Some("the disk is full"));
 
     // With no pause between tries, the count would be far past 2 by the time that it is read.
@@ -125,10 +181,19 @@ async fn max_bounds_what_is_out() {
     rig.pool(Profile::default(), 1, Some(2)).await;
     let first = rig.create("pool").await;
     rig.create("snap").await;
-    let error = rig.control.starts.create(&PROJECT, "pool", Request::default()).await.unwrap_err();
+    let error = rig
+        .control
+        .starts
+        .create(&PROJECT, "pool", Request::default())
+        .await
+        .unwrap_err();
     assert_eq!(error.kind, ErrorKind::Exhausted);
     assert!(error.message.contains("maximum number of concurrent"));
-    rig.control.sandboxes.kill(&PROJECT, &first.id).await.unwrap();
+    rig.control
+        .sandboxes
+        .kill(&PROJECT, &first.id)
+        .await
+        .unwrap();
     rig.create("pool").await;
 }
 
@@ -138,15 +203,28 @@ async fn refills_wait_for_callers() {
     let cold = rig.template("cold", Profile::default()).await;
     let gate = rig.node.gate.write().await;
     let meanwhile = async {
-        eventually("the fork starting", || rig.node.world.lock().starting == fake::PARALLELISM).await;
+        eventually("the fork starting", || {
+            rig.node.world.lock().starting == fake::PARALLELISM
+        })
+        .await;
         rig.pool(Profile::default(), 2, None).await;
         drop(gate);
     };
-    tokio::join!(rig.control.starts.fork(&PROJECT, "cold", 8, Request::default()), meanwhile).0.unwrap();
+    tokio::join!(
+        rig.control
+            .starts
+            .fork(&PROJECT, "cold", 8, Request::default()),
+        meanwhile
+    )
+    .0
+    .unwrap();
     rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     let world = rig.node.world.lock();
     assert!(world.starts[..8].iter().all(|snapshot| *snapshot == cold));
-    assert_eq!((world.starts.len(), world.most_starting), (10, fake::PARALLELISM));
+    assert_eq!(
+        (world.starts.len(), world.most_starting),
+        (10, fake::PARALLELISM)
+    );
 }
 
 #[tokio::test]
@@ -156,10 +234,17 @@ async fn a_dead_spare_is_replaced_and_a_removed_pool_leaves_nothing() {
     rig.control.pools.filled(&PROJECT, "pool").await.unwrap();
     let dead = rig.node.ids().pop_first().unwrap();
     rig.node.crash(&dead, "out of memory");
-    eventually("a replacement", || !rig.node.ids().contains(&dead) && rig.status().ready == 1).await;
+    eventually("a replacement", || {
+        !rig.node.ids().contains(&dead) && rig.status().ready == 1
+    })
+    .await;
 
     assert_eq!(
-        rig.control.names.remove(&PROJECT, vec!["pool".into(), "snap".into(), "other".into()]).await.unwrap(),
+        rig.control
+            .names
+            .remove(&PROJECT, vec!["pool".into(), "snap".into(), "other".into()])
+            .await
+            .unwrap(),
         2
     );
     assert!(rig.node.ids().is_empty());
@@ -170,16 +255,55 @@ async fn a_dead_spare_is_replaced_and_a_removed_pool_leaves_nothing() {
 async fn warm_tops_up_is_not_refilled_and_expires() {
     let rig = Rig::new().await;
     rig.template("task", Profile::default()).await;
-    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 0, 600).await.unwrap(), 0);
-    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 2, 600).await.unwrap(), 2);
-    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 3, 600).await.unwrap(), 3);
+    assert_eq!(
+        rig.control
+            .pools
+            .warm(&PROJECT, "task", 0, 600)
+            .await
+            .unwrap(),
+        0
+    );
+    assert_eq!(
+        rig.control
+            .pools
+            .warm(&PROJECT, "task", 2, 600)
+            .await
+            .unwrap(),
+        2
+    );
+    assert_eq!(
+        rig.control
+            .pools
+            .warm(&PROJECT, "task", 3, 600)
+            .await
+            .unwrap(),
+        3
+    );
     let claimed = rig.create("task").await;
-    assert_eq!(rig.control.pools.spares(&PROJECT), [SpareStatus { name: "task".into(), ready: 2 }]);
+    assert_eq!(
+        rig.control.pools.spares(&PROJECT),
+        [SpareStatus {
+            name: "task".into(),
+            ready: 2
+        }]
+    );
 
-    rig.control.pools.warm(&PROJECT, "task", 1, 1).await.unwrap();
+    rig.control
+        .pools
+        .warm(&PROJECT, "task", 1, 1)
+        .await
+        .unwrap();
     eventually("expiry", || rig.node.ids() == [claimed.id.clone()].into()).await;
     assert_eq!(rig.node.world.lock().starts.len(), 3);
 
     rig.node.world.lock().fail_starts = true;
-    assert_eq!(rig.control.pools.warm(&PROJECT, "task", 2, 600).await.unwrap_err().message, "the disk is full");
+    assert_eq!(
+        rig.control
+            .pools
+            .warm(&PROJECT, "task", 2, 600)
+            .await
+            .unwrap_err()
+            .message,
+        "the disk is full"
+    );
 }

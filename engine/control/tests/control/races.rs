@@ -26,9 +26,16 @@ async fn race<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>
         })
     });
     let outcomes = tokio::time::timeout(DEADLOCK, join_all(tasks.collect::<Vec<_>>())).await;
-    let outcomes = outcomes.unwrap_or_else(|_| panic!("seed {seed} deadlocked")).into_iter().map(Result::unwrap);
+    let outcomes = outcomes
+        .unwrap_or_else(|_| panic!("seed {seed} deadlocked"))
+        .into_iter()
+        .map(Result::unwrap);
     let allowed = |outcome: Result<T>| {
-        outcome.inspect_err(|error| assert_ne!(error.kind, ErrorKind::Internal, "seed {seed}: {error}")).ok()
+        outcome
+            .inspect_err(|error| {
+                assert_ne!(error.kind, ErrorKind::Internal, "seed {seed}: {error}")
+            })
+            .ok()
     };
     outcomes.filter_map(allowed).collect()
 }
@@ -38,7 +45,10 @@ fn is_legal(from: State, to: State) -> bool {
     matches!(
         (from, to),
         (Creating | Snapshotting | Forking | Resuming, Running)
-            | (Running, Pausing | Snapshotting | Forking | Resuming | Stopped)
+            | (
+                Running,
+                Pausing | Snapshotting | Forking | Resuming | Stopped
+            )
             | (Pausing, Paused)
             | (Paused, Resuming | Stopped)
     )
@@ -56,9 +66,21 @@ async fn one_sandbox_only_ever_makes_legal_moves() {
             async move {
                 match choice {
                     0..20 => control.sandboxes.pause(&PROJECT, &id, choice < 15).await,
-                    20..45 => control.sandboxes.connect(&PROJECT, &id, Connect::default()).await.map(drop),
-                    45..55 => control.sandboxes.snapshot(&PROJECT, &id, None, true).await.map(drop),
-                    55..70 => control.starts.fork_sandbox(&PROJECT, &id, 2, Request::default()).await.map(drop),
+                    20..45 => control
+                        .sandboxes
+                        .connect(&PROJECT, &id, Connect::default())
+                        .await
+                        .map(drop),
+                    45..55 => control
+                        .sandboxes
+                        .snapshot(&PROJECT, &id, None, true)
+                        .await
+                        .map(drop),
+                    55..70 => control
+                        .starts
+                        .fork_sandbox(&PROJECT, &id, 2, Request::default())
+                        .await
+                        .map(drop),
                     70..80 => control.sandboxes.rollback(&PROJECT, &id, "snap").await,
                     80..88 => control.sandboxes.set_timeout(&PROJECT, &id, 600).await,
                     88..98 => control.sandboxes.visit(&id).await.map(drop),
@@ -73,7 +95,10 @@ async fn one_sandbox_only_ever_makes_legal_moves() {
         // The history keeps its first event even when it drops the next ones.
         let events = rig.control.sandboxes.events(&PROJECT, &id).unwrap();
         for pair in events[1..].windows(2) {
-            assert!(is_legal(pair[0].state, pair[1].state), "seed {seed}: {events:#?}");
+            assert!(
+                is_legal(pair[0].state, pair[1].state),
+                "seed {seed}: {events:#?}"
+            );
         }
         let ours: BTreeSet<_> = rig
             .control
@@ -82,9 +107,17 @@ async fn one_sandbox_only_ever_makes_legal_moves() {
             .into_iter()
             .map(|it| (it.id.clone(), it.state().to_string()))
             .collect();
-        let nodes = rig.node.ids().into_iter().map(|id| (id.clone(), rig.node.guest(&id).status.state().to_string()));
+        let nodes = rig
+            .node
+            .ids()
+            .into_iter()
+            .map(|id| (id.clone(), rig.node.guest(&id).status.state().to_string()));
         assert_eq!(ours, nodes.collect(), "seed {seed}");
-        rig.control.sandboxes.kill_matching(&PROJECT, |_| true).await.unwrap();
+        rig.control
+            .sandboxes
+            .kill_matching(&PROJECT, |_| true)
+            .await
+            .unwrap();
     }
 }
 
@@ -100,15 +133,34 @@ async fn one_pool_hands_no_sandbox_out_twice_and_never_passes_its_max() {
             async move {
                 let control = &rig.control;
                 let handed_out = match choice {
-                    0..50 => vec![control.starts.create(&PROJECT, "pool", Request::default()).await?.id.clone()],
+                    0..50 => vec![
+                        control
+                            .starts
+                            .create(&PROJECT, "pool", Request::default())
+                            .await?
+                            .id
+                            .clone(),
+                    ],
                     50..65 => {
-                        let children = control.starts.fork(&PROJECT, "snap", 3, Request::default()).await?;
-                        children.into_iter().map(|child| child.unwrap().id.clone()).collect()
+                        let children = control
+                            .starts
+                            .fork(&PROJECT, "snap", 3, Request::default())
+                            .await?;
+                        children
+                            .into_iter()
+                            .map(|child| child.unwrap().id.clone())
+                            .collect()
                     }
-                    65..85 => {
-                        control.sandboxes.kill_matching(&PROJECT, |it| it.seed % 2 == 0).await.map(|_| Vec::new())?
-                    }
-                    85..95 => control.pools.warm(&PROJECT, "snap", 4, 1).await.map(|_| Vec::new())?,
+                    65..85 => control
+                        .sandboxes
+                        .kill_matching(&PROJECT, |it| it.seed % 2 == 0)
+                        .await
+                        .map(|_| Vec::new())?,
+                    85..95 => control
+                        .pools
+                        .warm(&PROJECT, "snap", 4, 1)
+                        .await
+                        .map(|_| Vec::new())?,
                     _ => {
                         rig.pool(Profile::default(), choice - 94, Some(MAX)).await;
                         Vec::new()
@@ -121,9 +173,17 @@ async fn one_pool_hands_no_sandbox_out_twice_and_never_passes_its_max() {
         for id in race(seed, operation).await.into_iter().flatten() {
             assert!(seen.insert(id), "seed {seed}");
         }
-        rig.control.sandboxes.kill_matching(&PROJECT, |_| true).await.unwrap();
+        rig.control
+            .sandboxes
+            .kill_matching(&PROJECT, |_| true)
+            .await
+            .unwrap();
     }
     assert!(seen.len() as u64 > SEEDS);
-    rig.control.names.remove(&PROJECT, vec!["pool".into(), "snap".into()]).await.unwrap();
+    rig.control
+        .names
+        .remove(&PROJECT, vec!["pool".into(), "snap".into()])
+        .await
+        .unwrap();
     eventually("no guest is left", || rig.node.ids().is_empty()).await;
 }

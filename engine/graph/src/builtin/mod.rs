@@ -62,7 +62,11 @@ pub fn built_in_names() -> Vec<String> {
 
 /// The built-ins as declared, with their files laid out under `scratch`.
 pub fn builtin_specs(scratch: &Path) -> Result<Vec<Spec>> {
-    FILES.iter().enumerate().map(|(index, embedded)| embedded.spec(&scratch.join(index.to_string()))).collect()
+    FILES
+        .iter()
+        .enumerate()
+        .map(|(index, embedded)| embedded.spec(&scratch.join(index.to_string())))
+        .collect()
 }
 
 pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Result<Builtins> {
@@ -70,17 +74,36 @@ pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Re
     for embedded in FILES {
         let folder = tempfile::tempdir_in(scratch)?;
         let prepared = prepare(embedded.spec(folder.path())?, Options::default())?;
-        for digest in
-            prepared.blobs().digests.into_iter().filter(|digest| !blobs.contains(&Project::built_in(), *digest))
+        for digest in prepared
+            .blobs()
+            .digests
+            .into_iter()
+            .filter(|digest| !blobs.contains(&Project::built_in(), *digest))
         {
             if let Some(upload) = prepared.upload(&digest) {
-                blobs.put(&Project::built_in(), Body::from_stream(upload.stream()), Some(digest)).await?;
+                blobs
+                    .put(
+                        &Project::built_in(),
+                        Body::from_stream(upload.stream()),
+                        Some(digest),
+                    )
+                    .await?;
             }
         }
         for node in prepared.request.spec.nodes {
             let recipe = Arc::new(Recipe::from_node(node, &prepared.request.contents)?);
-            let parent = recipe.parent().and_then(|name| builtins.get(name)).map(|parent| parent.keys);
-            let keys = Keys::of(&recipe, &Context { parent, runtime: runtime.to_owned(), ..Context::default() });
+            let parent = recipe
+                .parent()
+                .and_then(|name| builtins.get(name))
+                .map(|parent| parent.keys);
+            let keys = Keys::of(
+                &recipe,
+                &Context {
+                    parent,
+                    runtime: runtime.to_owned(),
+                    ..Context::default()
+                },
+            );
             builtins.insert(recipe.name.clone(), Builtin { recipe, keys });
         }
     }
@@ -125,7 +148,12 @@ mod tests {
                     .flat_map(|one| one.recipe.blobs())
                     .all(|blob| blobs.contains(&Project::built_in(), blob))
             );
-            keys.push(builtins.into_values().map(|builtin| builtin.keys).collect::<Vec<_>>());
+            keys.push(
+                builtins
+                    .into_values()
+                    .map(|builtin| builtin.keys)
+                    .collect::<Vec<_>>(),
+            );
         }
         assert_eq!(keys[0], keys[1]);
     }

@@ -35,8 +35,9 @@ pub fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
         let digest = match hashed.get(&packing) {
             Some(digest) => *digest,
             None => {
-                let (digest, upload) =
-                    packing.measure().map_err(|error| Error::invalid(error.to_string()).at(place))?;
+                let (digest, upload) = packing
+                    .measure()
+                    .map_err(|error| Error::invalid(error.to_string()).at(place))?;
                 hashed.insert(packing, digest);
                 uploads.insert(digest, upload);
                 digest
@@ -44,7 +45,16 @@ pub fn prepare(spec: Spec, options: Options) -> Result<Prepared> {
         };
         contents.insert(key, digest);
     }
-    Ok(Prepared { request: Request { spec, contents, options, secrets: Secrets::default(), checkout: None }, uploads })
+    Ok(Prepared {
+        request: Request {
+            spec,
+            contents,
+            options,
+            secrets: Secrets::default(),
+            checkout: None,
+        },
+        uploads,
+    })
 }
 
 /// What [`prepare`] or the server would refuse, as far as that shows without reading every file. It blocks.
@@ -53,21 +63,35 @@ pub fn check(spec: &Spec) -> Vec<Error> {
     let contents = spec.nodes.iter().flat_map(Content::of);
     let packings = contents.map(|(content, place)| (Packing::of(content), place));
     let failures = packings.filter(|(packing, _)| seen.insert(packing.clone()));
-    failures.filter_map(|(packing, place)| Some(Error::invalid(packing.check().err()?.to_string()).at(place))).collect()
+    failures
+        .filter_map(|(packing, place)| {
+            Some(Error::invalid(packing.check().err()?.to_string()).at(place))
+        })
+        .collect()
 }
 
 impl Prepared {
     /// Adds the secrets that the file names. One that is unset fails only a step that has to run.
     pub fn read_secrets(&mut self, read: impl Fn(&str) -> Option<String>) {
         let names = self.request.spec.secrets();
-        let values = names.into_iter().filter_map(|name| Some((name.to_owned(), read(name)?)));
+        let values = names
+            .into_iter()
+            .filter_map(|name| Some((name.to_owned(), read(name)?)));
         self.request.secrets = Secrets(values.collect());
     }
 
     /// What an apply needs the server to have.
     pub fn blobs(&self) -> Blobs {
-        let project = self.request.spec.project.as_ref().map(|project| project.name.clone());
-        Blobs { project, digests: self.uploads.keys().copied().collect() }
+        let project = self
+            .request
+            .spec
+            .project
+            .as_ref()
+            .map(|project| project.name.clone());
+        Blobs {
+            project,
+            digests: self.uploads.keys().copied().collect(),
+        }
     }
 
     pub fn upload(&self, digest: &Digest) -> Option<&Upload> {
@@ -77,7 +101,10 @@ impl Prepared {
 
 /// A Spec of one template with no steps, to be applied with [`Options::unowned`].
 pub fn single(name: &str, source: Source, machine: Machine) -> Spec {
-    let place = Place { line: 1, ..Place::default() };
+    let place = Place {
+        line: 1,
+        ..Place::default()
+    };
     let template = Template {
         source,
         source_place: place,
@@ -87,7 +114,11 @@ pub fn single(name: &str, source: Source, machine: Machine) -> Spec {
         settings: Default::default(),
     };
     let file = PathBuf::from("<command line>");
-    let nodes = vec![Node { name: name.to_owned(), place, body: Body::Template(Box::new(template)) }];
+    let nodes = vec![Node {
+        name: name.to_owned(),
+        place,
+        body: Body::Template(Box::new(template)),
+    }];
     Spec {
         version: SPEC_VERSION,
         files: vec![file.clone()],

@@ -50,7 +50,9 @@ struct ChannelWriter(mpsc::Sender<io::Result<Bytes>>);
 
 impl Write for ChannelWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes))).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.0
+            .blocking_send(Ok(Bytes::copy_from_slice(bytes)))
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         Ok(bytes.len())
     }
 
@@ -87,16 +89,28 @@ impl Packing {
             Content::Copy { exclude, .. } => (Shape::Item, Some(usual), exclude.to_vec()),
             Content::Context { dockerfile, .. } => {
                 let own = dockerfile.with_added_extension("dockerignore");
-                (Shape::Contents, Some(if own.is_file() { own } else { usual }), Vec::new())
+                (
+                    Shape::Contents,
+                    Some(if own.is_file() { own } else { usual }),
+                    Vec::new(),
+                )
             }
         };
-        Self { path, shape, ignore_file, exclude }
+        Self {
+            path,
+            shape,
+            ignore_file,
+            exclude,
+        }
     }
 
     pub fn measure(&self) -> io::Result<(Digest, Upload)> {
         let mut hasher = Hasher::default();
         self.write(&mut hasher)?;
-        let upload = Upload { size: hasher.size, packing: self.clone() };
+        let upload = Upload {
+            size: hasher.size,
+            packing: self.clone(),
+        };
         Ok((hasher.finish(), upload))
     }
 
@@ -104,7 +118,9 @@ impl Packing {
     pub fn check(&self) -> io::Result<()> {
         let path = &self.path;
         if !path.is_file() && !path.is_dir() {
-            return Err(naming(path)(io::Error::other("it is neither a file nor a folder")));
+            return Err(naming(path)(io::Error::other(
+                "it is neither a file nor a folder",
+            )));
         }
         File::open(path).map_err(naming(path))?;
         self.ignore().map(drop)
@@ -114,16 +130,35 @@ impl Packing {
         let path = &self.path;
         let metadata = fs::metadata(path).map_err(naming(path))?;
         if !metadata.is_file() && !metadata.is_dir() {
-            return Err(naming(path)(io::Error::other("it is neither a file nor a folder")));
+            return Err(naming(path)(io::Error::other(
+                "it is neither a file nor a folder",
+            )));
         }
         if self.shape == Shape::Raw {
-            return File::open(path).and_then(|mut file| io::copy(&mut file, out)).map(drop).map_err(naming(path));
+            return File::open(path)
+                .and_then(|mut file| io::copy(&mut file, out))
+                .map(drop)
+                .map_err(naming(path));
         }
-        let mut packer = Packer { tar: tar::Builder::new(out), ignore: self.ignore()?, packing: self };
+        let mut packer = Packer {
+            tar: tar::Builder::new(out),
+            ignore: self.ignore()?,
+            packing: self,
+        };
         if self.shape == Shape::Item && metadata.is_file() {
-            packer.append(path, Path::new(path.file_name().unwrap_or_default()), &metadata).map_err(naming(path))?;
+            packer
+                .append(
+                    path,
+                    Path::new(path.file_name().unwrap_or_default()),
+                    &metadata,
+                )
+                .map_err(naming(path))?;
         } else {
-            let prefix = Path::new(if self.shape == Shape::Item { FOLDER } else { "" });
+            let prefix = Path::new(if self.shape == Shape::Item {
+                FOLDER
+            } else {
+                ""
+            });
             if self.shape == Shape::Item {
                 packer.append(path, prefix, &metadata)?;
             }
@@ -134,10 +169,15 @@ impl Packing {
 
     fn ignore(&self) -> io::Result<Ignore> {
         let text = match self.ignore_file.as_deref().filter(|file| file.is_file()) {
-            Some(file) => String::from_utf8_lossy(&fs::read(file).map_err(naming(file))?).into_owned(),
+            Some(file) => {
+                String::from_utf8_lossy(&fs::read(file).map_err(naming(file))?).into_owned()
+            }
             None => String::new(),
         };
-        let lines = text.trim_start_matches('\u{feff}').lines().chain(self.exclude.iter().map(String::as_str));
+        let lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .chain(self.exclude.iter().map(String::as_str));
         Ignore::new(lines).map_err(naming(&self.path))
     }
 }
@@ -149,9 +189,15 @@ struct Packer<'a, W: Write> {
 }
 
 impl<W: Write> Packer<'_, W> {
-    fn append_children(&mut self, prefix: &Path, folder: &Path, verdict: Verdict) -> io::Result<()> {
+    fn append_children(
+        &mut self,
+        prefix: &Path,
+        folder: &Path,
+        verdict: Verdict,
+    ) -> io::Result<()> {
         let directory = self.packing.path.join(folder);
-        let names = fs::read_dir(&directory).and_then(|list| list.map(|entry| Ok(entry?.file_name())).collect());
+        let names = fs::read_dir(&directory)
+            .and_then(|list| list.map(|entry| Ok(entry?.file_name())).collect());
         let mut names: Vec<_> = names.map_err(naming(&directory))?;
         names.sort();
         for name in names {
@@ -163,9 +209,15 @@ impl<W: Write> Packer<'_, W> {
                 continue;
             }
             let follow = self.packing.shape == Shape::Layout && path.is_file();
-            let metadata = if follow { path.metadata() } else { path.symlink_metadata() }.map_err(naming(&path))?;
+            let metadata = if follow {
+                path.metadata()
+            } else {
+                path.symlink_metadata()
+            }
+            .map_err(naming(&path))?;
             if !excluded {
-                self.append(&path, &prefix.join(&relative), &metadata).map_err(naming(&path))?;
+                self.append(&path, &prefix.join(&relative), &metadata)
+                    .map_err(naming(&path))?;
             }
             if metadata.is_dir() {
                 self.append_children(prefix, &relative, verdict)?;
@@ -188,13 +240,18 @@ impl<W: Write> Packer<'_, W> {
         } else if metadata.is_symlink() {
             header.set_entry_type(EntryType::Symlink);
             header.set_mode(0o777);
-            self.tar.append_link(&mut header, name, fs::read_link(path)?)
+            self.tar
+                .append_link(&mut header, name, fs::read_link(path)?)
         } else if metadata.is_file() {
             header.set_entry_type(EntryType::Regular);
             header.set_size(metadata.len());
             let mut file = File::open(path)?.take(metadata.len());
             self.tar.append_data(&mut header, name, &mut file)?;
-            if file.limit() > 0 { Err(io::Error::other("it shrank while it was being read")) } else { Ok(()) }
+            if file.limit() > 0 {
+                Err(io::Error::other("it shrank while it was being read"))
+            } else {
+                Ok(())
+            }
         } else {
             Ok(())
         }
@@ -202,7 +259,12 @@ impl<W: Write> Packer<'_, W> {
 }
 
 fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
+    move |error| {
+        io::Error::new(
+            error.kind(),
+            format!("cannot read {}: {error}", path.display()),
+        )
+    }
 }
 
 #[cfg(test)]
@@ -225,7 +287,10 @@ mod tests {
 
     fn copy(path: &Path, exclude: &[&str]) -> Packing {
         let exclude: Vec<_> = exclude.iter().map(ToString::to_string).collect();
-        Packing::of(Content::Copy { path, exclude: &exclude })
+        Packing::of(Content::Copy {
+            path,
+            exclude: &exclude,
+        })
     }
 
     fn files(packing: &Packing) -> Vec<String> {
@@ -234,7 +299,16 @@ mod tests {
         let mut archive = tar::Archive::new(&bytes[..]);
         let entries = archive.entries().unwrap().map(Result::unwrap);
         let files = entries.filter(|entry| !entry.header().entry_type().is_dir());
-        files.map(|entry| entry.path().unwrap().display().to_string().replace("folder/", "")).collect()
+        files
+            .map(|entry| {
+                entry
+                    .path()
+                    .unwrap()
+                    .display()
+                    .to_string()
+                    .replace("folder/", "")
+            })
+            .collect()
     }
 
     #[test]
@@ -243,7 +317,10 @@ mod tests {
         let two = tree(&[("d/b", "2"), ("a", "1")]);
         let digest = |root: &tempfile::TempDir| copy(root.path(), &[]).measure().unwrap().0;
         let file = two.path().join("a");
-        File::open(&file).unwrap().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(5)).unwrap();
+        File::open(&file)
+            .unwrap()
+            .set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(5))
+            .unwrap();
         assert_eq!(digest(&one), digest(&two));
 
         fs::write(&file, "3").unwrap();
@@ -255,17 +332,47 @@ mod tests {
 
     #[test]
     fn patterns_mean_what_they_do_to_docker() {
-        let ignore = "\u{feff}# note\r\n*.log\r\n/build/\n!build/keep\n**/*.pyc\n{a}\n.dockerignore\n";
-        let names = ["x.log", "d/y.log", "build/out", "build/keep", "d/e/z.pyc", "a", "{a}", ".git/HEAD"];
-        let root = tree(&[&names.map(|name| (name, ""))[..], &[(".dockerignore", ignore)]].concat());
-        assert_eq!(files(&copy(root.path(), &[".git"])), ["a", "build/keep", "d/y.log"]);
+        let ignore =
+            "\u{feff}# note\r\n*.log\r\n/build/\n!build/keep\n**/*.pyc\n{a}\n.dockerignore\n";
+        let names = [
+            "x.log",
+            "d/y.log",
+            "build/out",
+            "build/keep",
+            "d/e/z.pyc",
+            "a",
+            "{a}",
+            ".git/HEAD",
+        ];
+        let root = tree(
+            &[
+                &names.map(|name| (name, ""))[..],
+                &[(".dockerignore", ignore)],
+            ]
+            .concat(),
+        );
+        assert_eq!(
+            files(&copy(root.path(), &[".git"])),
+            ["a", "build/keep", "d/y.log"]
+        );
     }
 
     #[test]
     fn a_dockerfile_may_have_an_ignore_file_of_its_own() {
-        let root = tree(&[("a", ""), ("b", ""), (".dockerignore", "a"), ("x.Dockerfile.dockerignore", "*\n!a")]);
+        let root = tree(&[
+            ("a", ""),
+            ("b", ""),
+            (".dockerignore", "a"),
+            ("x.Dockerfile.dockerignore", "*\n!a"),
+        ]);
         let dockerfile = root.path().join("x.Dockerfile");
-        assert_eq!(files(&Packing::of(Content::Context { path: root.path(), dockerfile: &dockerfile })), ["a"]);
+        assert_eq!(
+            files(&Packing::of(Content::Context {
+                path: root.path(),
+                dockerfile: &dockerfile
+            })),
+            ["a"]
+        );
     }
 
     #[test]
@@ -280,7 +387,13 @@ mod tests {
         let root = tree(&[("big", &"x".repeat(3 * CHUNK))]);
         let (digest, upload) = copy(root.path(), &[]).measure().unwrap();
         let mut hasher = Hasher::default();
-        upload.stream().try_collect::<Vec<_>>().await.unwrap().iter().for_each(|chunk| hasher.update(chunk));
+        upload
+            .stream()
+            .try_collect::<Vec<_>>()
+            .await
+            .unwrap()
+            .iter()
+            .for_each(|chunk| hasher.update(chunk));
         assert_eq!((hasher.size, hasher.finish()), (upload.size, digest));
     }
 }

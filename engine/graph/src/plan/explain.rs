@@ -13,7 +13,8 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
     let new = new.0;
     let mut parts: Vec<Part> = Vec::new();
     let differing = after.iter().filter(|input| !before.contains(input));
-    for Input { part, .. } in differing.chain(before.iter().filter(|input| !after.contains(input))) {
+    for Input { part, .. } in differing.chain(before.iter().filter(|input| !after.contains(input)))
+    {
         // Later steps follow from the first that differs, and a parent from the `from` line.
         let implied = |earlier: &Part| {
             earlier == part
@@ -36,10 +37,17 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
             Part::Source => source(old, new),
             Part::Pin => match new.image() {
                 Some(Image::Debian { .. }) => "its packages are refreshed".to_owned(),
-                Some(Image::Dockerfile { .. }) => "the images that its Dockerfile names are refreshed".to_owned(),
-                _ => format!("{:?} has moved to another digest", new.registry_reference().unwrap_or_default()),
+                Some(Image::Dockerfile { .. }) => {
+                    "the images that its Dockerfile names are refreshed".to_owned()
+                }
+                _ => format!(
+                    "{:?} has moved to another digest",
+                    new.registry_reference().unwrap_or_default()
+                ),
             },
-            Part::SourceNetwork => format!("the network that its steps get from {parent:?} changed"),
+            Part::SourceNetwork => {
+                format!("the network that its steps get from {parent:?} changed")
+            }
             Part::Parent(Tier::Build) => format!("its parent {parent:?} changed"),
             Part::Parent(_) => format!("the settings of its parent {parent:?} changed"),
             Part::Runtime => "the backend, guest kernel or envd changed".to_owned(),
@@ -62,22 +70,36 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
     if parts.len() > MOST_REASONS {
         reasons.push(format!("and {} more", parts.len() - MOST_REASONS));
     }
-    if reasons.is_empty() { "it was declared by another version of aenv".to_owned() } else { reasons.join("; ") }
+    if reasons.is_empty() {
+        "it was declared by another version of aenv".to_owned()
+    } else {
+        reasons.join("; ")
+    }
 }
 
 fn source(old: &Recipe, new: &Recipe) -> String {
     use Image::{Debian, Dockerfile};
     match (&old.origin, &new.origin) {
         (
-            Origin::Image(Dockerfile { dockerfile: old_file, context: old_context, .. }),
-            Origin::Image(Dockerfile { dockerfile, context, .. }),
+            Origin::Image(Dockerfile {
+                dockerfile: old_file,
+                context: old_context,
+                ..
+            }),
+            Origin::Image(Dockerfile {
+                dockerfile,
+                context,
+                ..
+            }),
         ) => match (old_file == dockerfile, old_context == context) {
             (false, _) => "the Dockerfile changed",
             (_, false) => "the files of the Dockerfile's context changed",
             _ => "the Dockerfile's arguments or target changed",
         }
         .to_owned(),
-        (Origin::Image(Debian { suite: old, .. }), Origin::Image(Debian { suite, .. })) if old == suite => {
+        (Origin::Image(Debian { suite: old, .. }), Origin::Image(Debian { suite, .. }))
+            if old == suite =>
+        {
             "`packages` changed".to_owned()
         }
         (Origin::Image(old), Origin::Image(new)) if old.to_string() == new.to_string() => {
@@ -93,7 +115,10 @@ fn source(old: &Recipe, new: &Recipe) -> String {
 
 fn step(old: &Recipe, new: &Recipe, index: usize) -> String {
     let number = index + 1;
-    let same = |old_index: usize, new_index: usize| match (old.steps.get(old_index), new.steps.get(new_index)) {
+    let same = |old_index: usize, new_index: usize| match (
+        old.steps.get(old_index),
+        new.steps.get(new_index),
+    ) {
         (Some(old), Some(new)) => old.op == new.op,
         _ => false,
     };
@@ -101,10 +126,16 @@ fn step(old: &Recipe, new: &Recipe, index: usize) -> String {
     let longer = new.steps.len() > old.steps.len();
     match (old.steps.get(index), new.steps.get(index)) {
         (Some(gone), None) => format!("step {number} was removed: {gone}"),
-        (Some(gone), Some(_)) if shorter && same(index + 1, index) => format!("step {number} was removed: {gone}"),
+        (Some(gone), Some(_)) if shorter && same(index + 1, index) => {
+            format!("step {number} was removed: {gone}")
+        }
         (None, Some(step)) => format!("step {number} was added: {step}"),
-        (Some(_), Some(step)) if longer && same(index, index + 1) => format!("step {number} was added: {step}"),
-        (Some(was), Some(step)) if matches!(step.op, Op::Copy { .. }) && was.to_string() == step.to_string() => {
+        (Some(_), Some(step)) if longer && same(index, index + 1) => {
+            format!("step {number} was added: {step}")
+        }
+        (Some(was), Some(step))
+            if matches!(step.op, Op::Copy { .. }) && was.to_string() == step.to_string() =>
+        {
             format!("the files of step {number} changed: {step}")
         }
         (Some(_), Some(step)) => format!("step {number} changed: {step}"),

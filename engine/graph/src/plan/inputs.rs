@@ -71,11 +71,20 @@ struct Walk(Vec<Input>);
 
 impl Walk {
     fn add(&mut self, tier: Tier, part: Part, value: &impl Serialize) {
-        self.0.push(Input { part, tier, value: json(value) });
+        self.0.push(Input {
+            part,
+            tier,
+            value: json(value),
+        });
     }
 
     /// What is absent is no input, so that a new kind of line changes no existing key.
-    fn line<T: Serialize + Default + PartialEq>(&mut self, tier: Tier, name: &'static str, value: &T) {
+    fn line<T: Serialize + Default + PartialEq>(
+        &mut self,
+        tier: Tier,
+        name: &'static str,
+        value: &T,
+    ) {
         if *value != T::default() {
             self.add(tier, Part::Named(name), value);
         }
@@ -86,8 +95,18 @@ impl Walk {
 pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     use Tier::{All, Behavior, Build};
     // A fork's product is what its children do.
-    let behavior = if recipe.kind == Kind::Fork { Build } else { Behavior };
-    let command = |command: &Command| (command.command.clone(), command.user.clone(), command.timeout_secs);
+    let behavior = if recipe.kind == Kind::Fork {
+        Build
+    } else {
+        Behavior
+    };
+    let command = |command: &Command| {
+        (
+            command.command.clone(),
+            command.user.clone(),
+            command.timeout_secs,
+        )
+    };
     let mut walk = Walk::default();
 
     walk.add(Build, Part::Named("kind"), &recipe.kind);
@@ -101,9 +120,11 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
         walk.add(Build, Part::Pin, digest);
     }
     if let Some(parent) = &context.parent {
-        for (tier, of_parent, key) in
-            [(Build, Build, parent.build), (behavior, Behavior, parent.behavior), (All, All, parent.all)]
-        {
+        for (tier, of_parent, key) in [
+            (Build, Build, parent.build),
+            (behavior, Behavior, parent.behavior),
+            (All, All, parent.all),
+        ] {
             walk.add(tier, Part::Parent(of_parent), &key);
         }
     }
@@ -111,8 +132,19 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
         walk.add(Build, Part::Step(index), &step.op);
     }
     walk.line(Build, "start", &recipe.start.as_ref().map(command));
-    walk.line(Build, "ready", &recipe.ready.iter().map(|ready| ready.probe.clone()).collect::<Vec<_>>());
-    let build_network = recipe.build_network.clone().filter(|_| recipe.runs_commands());
+    walk.line(
+        Build,
+        "ready",
+        &recipe
+            .ready
+            .iter()
+            .map(|ready| ready.probe.clone())
+            .collect::<Vec<_>>(),
+    );
+    let build_network = recipe
+        .build_network
+        .clone()
+        .filter(|_| recipe.runs_commands());
     walk.line::<NetworkRules>(Build, "build-network", &build_network.unwrap_or_default());
     if let Some(network) = &context.source_network {
         walk.add(Build, Part::SourceNetwork, network);
@@ -125,10 +157,18 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     }
 
     let settings = &recipe.settings;
-    let mounts: Vec<_> = settings.mounts.iter().map(|mount| (&mount.volume.name, &mount.path)).collect();
+    let mounts: Vec<_> = settings
+        .mounts
+        .iter()
+        .map(|mount| (&mount.volume.name, &mount.path))
+        .collect();
     walk.line(Build, "mount", &mounts);
     walk.line(behavior, "network", &settings.network);
-    walk.line(behavior, "on-fork", &settings.on_fork.iter().map(command).collect::<Vec<_>>());
+    walk.line(
+        behavior,
+        "on-fork",
+        &settings.on_fork.iter().map(command).collect::<Vec<_>>(),
+    );
     walk.line(All, "isolation", &recipe.machine.isolation);
     walk.line(All, "timeout", &settings.timeout);
     walk.line(All, "label", &settings.labels);
@@ -144,8 +184,20 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
         walk.line(if fork.is_job { Build } else { All }, "count", &fork.count);
         walk.line(Build, "seed", &fork.seed);
         walk.line(Build, "score", &fork.score.as_ref().map(command));
-        walk.line(Build, "score", &fork.grading.iter().map(|step| &step.op).collect::<Vec<_>>());
-        walk.line(Build, "collect", &fork.collect.iter().map(|collect| &collect.path).collect::<Vec<_>>());
+        walk.line(
+            Build,
+            "score",
+            &fork.grading.iter().map(|step| &step.op).collect::<Vec<_>>(),
+        );
+        walk.line(
+            Build,
+            "collect",
+            &fork
+                .collect
+                .iter()
+                .map(|collect| &collect.path)
+                .collect::<Vec<_>>(),
+        );
         walk.line(All, "parallel", &fork.parallel);
         walk.line(All, "retries", &fork.retries);
     }
@@ -175,18 +227,30 @@ impl Keys {
             hasher.update(earlier);
             // JSON holds no raw newline, so the lines cannot run together.
             for input in inputs.iter().filter(|input| input.tier == tier) {
-                hasher.update([input.part.tag(), " ", &input.value, "\n"].concat().as_bytes());
+                hasher.update(
+                    [input.part.tag(), " ", &input.value, "\n"]
+                        .concat()
+                        .as_bytes(),
+                );
             }
             hasher.finish()
         };
         let build = key(Tier::Build, b"aenv node 1\n");
         let behavior = key(Tier::Behavior, build.as_bytes());
-        Self { build, behavior, all: key(Tier::All, behavior.as_bytes()) }
+        Self {
+            build,
+            behavior,
+            all: key(Tier::All, behavior.as_bytes()),
+        }
     }
 
     /// For a parent that has no recipe, and is known only by what it is.
     pub fn opaque(identity: &impl Serialize) -> Self {
         let key = Digest::of(identity);
-        Self { build: key, behavior: key, all: key }
+        Self {
+            build: key,
+            behavior: key,
+            all: key,
+        }
     }
 }

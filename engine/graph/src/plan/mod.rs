@@ -71,7 +71,10 @@ impl Planned {
     }
 
     pub fn volumes(&self) -> impl Iterator<Item = &str> {
-        self.inherited.mounts.iter().map(|mount| mount.volume.as_str())
+        self.inherited
+            .mounts
+            .iter()
+            .map(|mount| mount.volume.as_str())
     }
 }
 
@@ -114,12 +117,23 @@ pub(crate) fn plan(
         let recipe = &recipes[cycle.node_id().index()];
         Error::invalid(format!("{:?} depends on itself", recipe.name)).at(recipe.origin_place)
     })?;
-    for index in order.into_iter().map(NodeIndex::index).filter(|index| selected[*index]) {
+    for index in order
+        .into_iter()
+        .map(NodeIndex::index)
+        .filter(|index| selected[*index])
+    {
         let recipe = &recipes[index];
-        let planned = if recipe.kind == Kind::Volume { planner.volume(recipe) } else { planner.node(recipe) };
+        let planned = if recipe.kind == Kind::Volume {
+            planner.volume(recipe)
+        } else {
+            planner.node(recipe)
+        };
         planner.planned[index] = Some(planned.map_err(|error| error.at(recipe.place))?);
     }
-    let dag = graph.filter_map(|index, ()| planner.planned[index.index()].take(), |_, ()| Some(()));
+    let dag = graph.filter_map(
+        |index, ()| planner.planned[index.index()].take(),
+        |_, ()| Some(()),
+    );
     Ok(Plan { dag, removals })
 }
 
@@ -144,15 +158,33 @@ struct Parent {
 }
 
 impl<'a> Planner<'a> {
-    fn new(recipes: &'a [Arc<Recipe>], file: Option<&'a str>, options: &'a Options, observed: &'a Observed) -> Self {
+    fn new(
+        recipes: &'a [Arc<Recipe>],
+        file: Option<&'a str>,
+        options: &'a Options,
+        observed: &'a Observed,
+    ) -> Self {
         let mut names = HashMap::with_capacity(recipes.len());
         let mut volumes = HashMap::new();
         for (index, recipe) in recipes.iter().enumerate() {
-            let of_its_kind = if recipe.kind == Kind::Volume { &mut volumes } else { &mut names };
+            let of_its_kind = if recipe.kind == Kind::Volume {
+                &mut volumes
+            } else {
+                &mut names
+            };
             of_its_kind.insert(recipe.name.as_str(), index);
         }
         let rerun = options.rerun.iter().map(String::as_str).collect();
-        Self { recipes, file, options, observed, names, volumes, rerun, planned: vec![None; recipes.len()] }
+        Self {
+            recipes,
+            file,
+            options,
+            observed,
+            names,
+            volumes,
+            rerun,
+            planned: vec![None; recipes.len()],
+        }
     }
 
     fn graph(&self) -> DiGraph<(), ()> {
@@ -160,7 +192,11 @@ impl<'a> Planner<'a> {
         let nodes: Vec<_> = self.recipes.iter().map(|_| graph.add_node(())).collect();
         for (recipe, node) in self.recipes.iter().zip(&nodes) {
             let parent = recipe.parent().and_then(|name| self.names.get(name));
-            let volumes = recipe.settings.mounts.iter().filter_map(|mount| self.volumes.get(&*mount.volume.name));
+            let volumes = recipe
+                .settings
+                .mounts
+                .iter()
+                .filter_map(|mount| self.volumes.get(&*mount.volume.name));
             for need in parent.into_iter().chain(volumes) {
                 graph.add_edge(nodes[*need], *node, ());
             }
@@ -172,22 +208,36 @@ impl<'a> Planner<'a> {
         let mut selected = vec![self.options.targets.is_empty(); self.recipes.len()];
         let mut search = Dfs::empty(graph);
         for name in &self.options.targets {
-            let found: Vec<_> = self.names.get(&**name).into_iter().chain(self.volumes.get(&**name)).collect();
+            let found: Vec<_> = self
+                .names
+                .get(&**name)
+                .into_iter()
+                .chain(self.volumes.get(&**name))
+                .collect();
             if found.is_empty() && !removals.iter().any(|removal| removal.name == *name) {
                 return Err(self.undeclared("--target", name));
             }
-            search.stack.extend(found.into_iter().map(|index| NodeIndex::new(*index)));
+            search
+                .stack
+                .extend(found.into_iter().map(|index| NodeIndex::new(*index)));
         }
         while let Some(index) = search.next(Reversed(graph)) {
             selected[index.index()] = true;
         }
         for name in &self.options.rerun {
-            let index = *self.names.get(&**name).ok_or_else(|| self.undeclared("--rerun", name))?;
+            let index = *self
+                .names
+                .get(&**name)
+                .ok_or_else(|| self.undeclared("--rerun", name))?;
             if self.recipes[index].kind == Kind::Pool {
-                return Err(Error::invalid(format!("--rerun {name}: a pool runs nothing; name what it is from")));
+                return Err(Error::invalid(format!(
+                    "--rerun {name}: a pool runs nothing; name what it is from"
+                )));
             }
             if !selected[index] {
-                return Err(Error::invalid(format!("--rerun {name}: --target leaves it out")));
+                return Err(Error::invalid(format!(
+                    "--rerun {name}: --target leaves it out"
+                )));
             }
         }
         Ok(selected)
@@ -195,22 +245,37 @@ impl<'a> Planner<'a> {
 
     fn undeclared(&self, flag: &str, name: &str) -> Error {
         let hint = hint(name, self.recipes.iter().map(|recipe| recipe.name.as_str()));
-        Error::invalid(format!("{flag} {name}: the file declares no such name{hint}"))
+        Error::invalid(format!(
+            "{flag} {name}: the file declares no such name{hint}"
+        ))
     }
 
     fn removals(&self) -> Vec<Change> {
-        let Some(file) = self.file else { return Vec::new() };
-        let Options { prune, delete_volumes, .. } = *self.options;
+        let Some(file) = self.file else {
+            return Vec::new();
+        };
+        let Options {
+            prune,
+            delete_volumes,
+            ..
+        } = *self.options;
         let mut removals = owned(self.observed, file);
         removals.retain_mut(|removal| {
             let is_volume = removal.kind == Kind::Volume;
             removal.reason = match (prune, is_volume) {
-                (_, true) if !(prune && delete_volumes) => "no longer declared; --prune --delete-volumes removes it",
+                (_, true) if !(prune && delete_volumes) => {
+                    "no longer declared; --prune --delete-volumes removes it"
+                }
                 (false, _) => "no longer declared; --prune removes it",
                 (true, _) => "no longer declared",
             }
             .to_owned();
-            !if is_volume { &self.volumes } else { &self.names }.contains_key(&*removal.name)
+            !if is_volume {
+                &self.volumes
+            } else {
+                &self.names
+            }
+            .contains_key(&*removal.name)
         });
         removals
     }
@@ -222,9 +287,15 @@ impl<'a> Planner<'a> {
         let refusal = match owner {
             _ if owner == self.file => return Ok(None),
             _ if self.options.adopt => return Ok(Some(format!("adopted from {from}"))),
-            Some(owner) if self.file.is_none() => format!("{name:?} is declared by {owner}: choose another name"),
-            Some(owner) => format!("{name:?} is declared by {owner}: rename it, or take it over with --adopt"),
-            None => format!("{name:?} exists and no file declares it: rename it, or take it over with --adopt"),
+            Some(owner) if self.file.is_none() => {
+                format!("{name:?} is declared by {owner}: choose another name")
+            }
+            Some(owner) => {
+                format!("{name:?} is declared by {owner}: rename it, or take it over with --adopt")
+            }
+            None => format!(
+                "{name:?} exists and no file declares it: rename it, or take it over with --adopt"
+            ),
         };
         Err(Error::conflict(refusal))
     }
@@ -253,15 +324,24 @@ impl<'a> Planner<'a> {
 
     fn node(&self, recipe: &Arc<Recipe>) -> Result<Planned> {
         self.check_mounts(recipe)?;
-        let parent = self.parent(recipe).map_err(|error| error.at(recipe.origin_place))?;
+        let parent = self
+            .parent(recipe)
+            .map_err(|error| error.at(recipe.origin_place))?;
         let entry = self.observed.names.get(&recipe.name);
         let head = entry.map(|entry| Head::read(entry)).transpose()?.flatten();
         let forced = self.rerun.contains(&*recipe.name);
-        let source = parent.as_ref().map(|parent| parent.inherited.clone()).unwrap_or_default();
+        let source = parent
+            .as_ref()
+            .map(|parent| parent.inherited.clone())
+            .unwrap_or_default();
         let mut context = Context {
             parent: parent.as_ref().map(|parent| parent.keys),
             moved_to: self.moved_to(recipe),
-            runtime: if recipe.kind == Kind::Template { self.observed.runtime.clone() } else { String::new() },
+            runtime: if recipe.kind == Kind::Template {
+                self.observed.runtime.clone()
+            } else {
+                String::new()
+            },
             run: head.map_or(0, |head| head.run.saturating_add(forced.into())),
             source_network: source.build_network_of(recipe),
             changed_volumes: Vec::new(),
@@ -269,20 +349,34 @@ impl<'a> Planner<'a> {
         let mut keys = Keys::of(recipe, &context);
         // A volume's files are in no key, since the node itself may write to them. A change makes another run of it.
         while !self.observed.outdated.is_empty()
-            && let Some(volumes) = self.observed.outdated.get(&version_name(&recipe.name, keys.build))
+            && let Some(volumes) = self
+                .observed
+                .outdated
+                .get(&version_name(&recipe.name, keys.build))
             && let Some(next) = context.run.checked_add(1)
         {
             context.run = next;
             context.changed_volumes.extend_from_slice(volumes);
             keys = Keys::of(recipe, &context);
         }
-        let unbuilt = recipe.kind != Kind::Fork && entry.is_none_or(|entry| entry.declared_target().is_none());
+        let unbuilt = recipe.kind != Kind::Fork
+            && entry.is_none_or(|entry| entry.declared_target().is_none());
         let is_damaged = self.observed.damaged.contains(&recipe.name);
-        let rebuild = unbuilt || is_damaged || head.is_none_or(|head| head.keys.build != keys.build);
+        let rebuild =
+            unbuilt || is_damaged || head.is_none_or(|head| head.keys.build != keys.build);
         let action = Action::Create;
         let reason = "new".to_owned();
         let inherited = source.under(recipe);
-        let mut planned = Planned { recipe: recipe.clone(), context, keys, action, reason, rebuild, forced, inherited };
+        let mut planned = Planned {
+            recipe: recipe.clone(),
+            context,
+            keys,
+            action,
+            reason,
+            rebuild,
+            forced,
+            inherited,
+        };
 
         if let Some(entry) = entry {
             let adoption = self.adoption(recipe, entry.definition.file.as_deref())?;
@@ -304,35 +398,70 @@ impl<'a> Planner<'a> {
 
     fn moved_to(&self, recipe: &Recipe) -> Option<String> {
         let moved = &self.observed.moved;
-        moved.get(&recipe.image().filter(|_| !moved.is_empty()).and_then(Image::pin_name)?).cloned()
+        moved
+            .get(
+                &recipe
+                    .image()
+                    .filter(|_| !moved.is_empty())
+                    .and_then(Image::pin_name)?,
+            )
+            .cloned()
     }
 
     /// Why a declared name is out of date, if it is.
-    fn change(&self, planned: &Planned, entry: &Entry, head: Head, parent: Option<&Parent>) -> Result<Option<String>> {
+    fn change(
+        &self,
+        planned: &Planned,
+        entry: &Entry,
+        head: Head,
+        parent: Option<&Parent>,
+    ) -> Result<Option<String>> {
         let recipe = &*planned.recipe;
         if head.keys != planned.keys {
-            let old = Declaration::read(entry)?.ok_or_else(|| Error::internal("a declaration has no recipe"))?;
+            let old = Declaration::read(entry)?
+                .ok_or_else(|| Error::internal("a declaration has no recipe"))?;
             let reason = explain::explain((&old.recipe, &old.context), (recipe, &planned.context));
             let cheap = !planned.rebuild && matches!(recipe.kind, Kind::Template | Kind::Snapshot);
-            return Ok(Some(if cheap { format!("{reason} (nothing is rebuilt)") } else { reason }));
+            return Ok(Some(if cheap {
+                format!("{reason} (nothing is rebuilt)")
+            } else {
+                reason
+            }));
         }
         if self.observed.damaged.contains(&recipe.name) {
             return Ok(Some("what was stored of it is damaged".to_owned()));
         }
         if head.unfinished {
-            return Ok(Some("its run was interrupted; finished children are kept".to_owned()));
+            return Ok(Some(
+                "its run was interrupted; finished children are kept".to_owned(),
+            ));
         }
         if recipe.kind == Kind::Fork && !recipe.is_job() {
-            let running =
-                self.observed.children.get(&children_owner(&recipe.name, planned.keys.build)).copied().unwrap_or(0);
+            let running = self
+                .observed
+                .children
+                .get(&children_owner(&recipe.name, planned.keys.build))
+                .copied()
+                .unwrap_or(0);
             let wanted = head.children;
-            return Ok((running < wanted).then(|| format!("{} of its {wanted} children are gone", wanted - running)));
+            return Ok((running < wanted)
+                .then(|| format!("{} of its {wanted} children are gone", wanted - running)));
         }
         if let (Some(_), Some(name), Some(parent)) = (recipe.pool, recipe.parent(), parent) {
             // The same recipe, built a second time, is another snapshot, and only that one is asked for by name.
-            let snapshot = |entry: &Entry| entry.target(DEFAULT_TAG).map(|target| target.snapshot.clone());
-            let stale = self.observed.names.get(name).is_some_and(|parent| snapshot(parent) != snapshot(entry));
-            return Ok((parent.rebuild || stale).then(|| format!("its parent {name:?} was built anew")));
+            let snapshot = |entry: &Entry| {
+                entry
+                    .target(DEFAULT_TAG)
+                    .map(|target| target.snapshot.clone())
+            };
+            let stale = self
+                .observed
+                .names
+                .get(name)
+                .is_some_and(|parent| snapshot(parent) != snapshot(entry));
+            return Ok(
+                (parent.rebuild || stale).then(|| format!("its parent {name:?} was built anew"))
+            );
         }
         Ok(None)
     }
@@ -340,9 +469,14 @@ impl<'a> Planner<'a> {
     fn check_mounts(&self, recipe: &Recipe) -> Result<()> {
         for volume in recipe.settings.mounts.iter().map(|mount| &mount.volume) {
             let name = &volume.name;
-            let elsewhere = self.observed.volumes.get(name).is_some_and(|owner| !self.owns(owner.as_deref()));
+            let elsewhere = self
+                .observed
+                .volumes
+                .get(name)
+                .is_some_and(|owner| !self.owns(owner.as_deref()));
             if !self.volumes.contains_key(&**name) && !elsewhere {
-                let message = format!("there is no volume {name:?}: declare it with `volume {name:?}`");
+                let message =
+                    format!("there is no volume {name:?}: declare it with `volume {name:?}`");
                 return Err(Error::invalid(message).at(volume.place));
             }
         }
@@ -354,9 +488,21 @@ impl<'a> Planner<'a> {
     }
 
     fn parent(&self, recipe: &Recipe) -> Result<Option<Parent>> {
-        let Some(name) = recipe.parent() else { return Ok(None) };
-        let parent = match self.names.get(name).and_then(|index| self.planned[*index].as_ref()) {
-            Some(Planned { recipe, keys, rebuild, inherited, .. }) => Parent {
+        let Some(name) = recipe.parent() else {
+            return Ok(None);
+        };
+        let parent = match self
+            .names
+            .get(name)
+            .and_then(|index| self.planned[*index].as_ref())
+        {
+            Some(Planned {
+                recipe,
+                keys,
+                rebuild,
+                inherited,
+                ..
+            }) => Parent {
                 keys: *keys,
                 kind: recipe.kind,
                 scored: recipe.is_scored(),
@@ -366,9 +512,15 @@ impl<'a> Planner<'a> {
             None => self.existing(name)?,
         };
         let refusal = match (&recipe.origin, parent.kind) {
-            (Origin::Picked { .. }, _) if !parent.scored => "is not a fork with a `score`, so there is nothing to pick",
-            (Origin::Parent(_), Kind::Fork) => "is a fork: choose among its children with pick=\"highest\"",
-            (_, Kind::Pool) if recipe.kind == Kind::Pool => "is a pool itself: name the snapshot that it is from",
+            (Origin::Picked { .. }, _) if !parent.scored => {
+                "is not a fork with a `score`, so there is nothing to pick"
+            }
+            (Origin::Parent(_), Kind::Fork) => {
+                "is a fork: choose among its children with pick=\"highest\""
+            }
+            (_, Kind::Pool) if recipe.kind == Kind::Pool => {
+                "is a pool itself: name the snapshot that it is from"
+            }
             _ => return Ok(Some(parent)),
         };
         Err(Error::invalid(format!("{name:?} {refusal}")))
@@ -376,38 +528,79 @@ impl<'a> Planner<'a> {
 
     /// A parent that the file does not declare.
     fn existing(&self, reference: &str) -> Result<Parent> {
-        let (name, tag) = reference.split_once(':').unwrap_or((reference, DEFAULT_TAG));
+        let (name, tag) = reference
+            .split_once(':')
+            .unwrap_or((reference, DEFAULT_TAG));
         let inherited = Inherited::of_existing(self.observed, reference)?;
-        let plain = |keys, kind| Parent { keys, kind, scored: false, rebuild: false, inherited: inherited.clone() };
+        let plain = |keys, kind| Parent {
+            keys,
+            kind,
+            scored: false,
+            rebuild: false,
+            inherited: inherited.clone(),
+        };
         let Some(entry) = self.observed.names.get(name) else {
-            let known = (self.names.keys().copied())
-                .chain(self.observed.names.keys().chain(self.observed.builtins.keys()).map(String::as_str));
-            let unknown = || Error::invalid(format!("nothing is named {name:?}{}", hint(name, known)));
-            return self.observed.builtins.get(name).map(|keys| plain(*keys, Kind::Template)).ok_or_else(unknown);
+            let known = (self.names.keys().copied()).chain(
+                self.observed
+                    .names
+                    .keys()
+                    .chain(self.observed.builtins.keys())
+                    .map(String::as_str),
+            );
+            let unknown =
+                || Error::invalid(format!("nothing is named {name:?}{}", hint(name, known)));
+            return self
+                .observed
+                .builtins
+                .get(name)
+                .map(|keys| plain(*keys, Kind::Template))
+                .ok_or_else(unknown);
         };
         if self.owns(entry.definition.file.as_deref()) {
-            return Err(Error::invalid(format!("the file no longer declares {name:?}")));
+            return Err(Error::invalid(format!(
+                "the file no longer declares {name:?}"
+            )));
         }
         let kind = kind_of(entry);
-        match (Head::read(entry)?.filter(|_| tag == DEFAULT_TAG), entry.target(tag)) {
-            (Some(head), _) if head.unfinished => Err(Error::conflict(format!("the job {name:?} has not finished"))),
-            (Some(head), _) => Ok(Parent { scored: head.scored, ..plain(head.keys, kind) }),
+        match (
+            Head::read(entry)?.filter(|_| tag == DEFAULT_TAG),
+            entry.target(tag),
+        ) {
+            (Some(head), _) if head.unfinished => Err(Error::conflict(format!(
+                "the job {name:?} has not finished"
+            ))),
+            (Some(head), _) => Ok(Parent {
+                scored: head.scored,
+                ..plain(head.keys, kind)
+            }),
             (None, Some(target)) => Ok(plain(Keys::opaque(&target.snapshot), kind)),
-            (None, None) => Err(Error::invalid(format!("{reference:?} has no finished build"))),
+            (None, None) => Err(Error::invalid(format!(
+                "{reference:?} has no finished build"
+            ))),
         }
     }
 }
 
 /// The removal of everything that `file` owns, with the reasons left to fill in.
 pub(crate) fn owned(observed: &Observed, file: &str) -> Vec<Change> {
-    let names = observed.names.values().filter(|entry| entry.definition.file.as_deref() == Some(file));
-    let volumes = observed.volumes.iter().filter(|(_, owner)| owner.as_deref() == Some(file));
+    let names = observed
+        .names
+        .values()
+        .filter(|entry| entry.definition.file.as_deref() == Some(file));
+    let volumes = observed
+        .volumes
+        .iter()
+        .filter(|(_, owner)| owner.as_deref() == Some(file));
     let mut owned: Vec<_> = (names.map(|entry| (kind_of(entry), entry.name())))
         .chain(volumes.map(|(name, _)| (Kind::Volume, name.as_str())))
         .collect();
     owned.sort_unstable();
-    let removal =
-        |(kind, name): (Kind, &str)| Change { kind, name: name.into(), action: Action::Remove, reason: String::new() };
+    let removal = |(kind, name): (Kind, &str)| Change {
+        kind,
+        name: name.into(),
+        action: Action::Remove,
+        reason: String::new(),
+    };
     owned.into_iter().map(removal).collect()
 }
 
@@ -421,5 +614,7 @@ fn kind_of(entry: &Entry) -> Kind {
 }
 
 fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    aenv_dsl::suggest(name, known).map(|close| format!("; did you mean {close:?}?")).unwrap_or_default()
+    aenv_dsl::suggest(name, known)
+        .map(|close| format!("; did you mean {close:?}?"))
+        .unwrap_or_default()
 }

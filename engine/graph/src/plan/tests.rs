@@ -26,13 +26,21 @@ snapshot "best" from="tries" pick="highest"
 "#;
 
 fn recipes(text: &str) -> Vec<Arc<Recipe>> {
-    let spec = aenv_dsl::load_text(text, Path::new(FILE), &BTreeMap::new()).into_result().unwrap();
-    spec.nodes.into_iter().map(|node| Arc::new(Recipe::from_node(node, &BTreeMap::new()).unwrap())).collect()
+    let spec = aenv_dsl::load_text(text, Path::new(FILE), &BTreeMap::new())
+        .into_result()
+        .unwrap();
+    spec.nodes
+        .into_iter()
+        .map(|node| Arc::new(Recipe::from_node(node, &BTreeMap::new()).unwrap()))
+        .collect()
 }
 
 impl Observed {
     fn after(text: &str) -> Self {
-        let mut observed = Self { runtime: "runtime 1".into(), ..Self::default() };
+        let mut observed = Self {
+            runtime: "runtime 1".into(),
+            ..Self::default()
+        };
         observed.apply(text, FILE, &Options::default());
         observed
     }
@@ -41,7 +49,11 @@ impl Observed {
     fn apply(&mut self, text: &str, file: &str, options: &Options) {
         let plan = plan(&recipes(text), Some(file), options, self).unwrap();
         let order = petgraph::algo::toposort(&plan.dag, None).unwrap();
-        for node in order.into_iter().map(|index| &plan.dag[index]).filter(|node| node.action != Action::Keep) {
+        for node in order
+            .into_iter()
+            .map(|index| &plan.dag[index])
+            .filter(|node| node.action != Action::Keep)
+        {
             let recipe = &node.recipe;
             let name = node.recipe.name.clone();
             if recipe.kind == Kind::Volume {
@@ -54,11 +66,30 @@ impl Observed {
                 Kind::Fork => None,
                 Kind::Pool => target_of(recipe.parent().unwrap()),
                 _ if !node.rebuild => target_of(&name),
-                _ => Some(Target { snapshot: SnapshotId::random(), profile: Profile::default() }),
+                _ => Some(Target {
+                    snapshot: SnapshotId::random(),
+                    profile: Profile::default(),
+                }),
             };
-            let children = recipe.fork.as_ref().filter(|fork| !fork.is_job).map_or(0, |fork| fork.count);
-            self.children.insert(children_owner(&name, node.keys.build), children);
-            self.define(definition(node, Some(file), file.into(), Outcome { children, ..Outcome::default() }), target);
+            let children = recipe
+                .fork
+                .as_ref()
+                .filter(|fork| !fork.is_job)
+                .map_or(0, |fork| fork.count);
+            self.children
+                .insert(children_owner(&name, node.keys.build), children);
+            self.define(
+                definition(
+                    node,
+                    Some(file),
+                    file.into(),
+                    Outcome {
+                        children,
+                        ..Outcome::default()
+                    },
+                ),
+                target,
+            );
         }
     }
 
@@ -78,15 +109,26 @@ impl Observed {
             finished_at: Some(now),
         });
         let versions = declared.into_iter().collect();
-        let entry = Entry { id: name.clone(), definition, versions, created_at: now, updated_at: now };
+        let entry = Entry {
+            id: name.clone(),
+            definition,
+            versions,
+            created_at: now,
+            updated_at: now,
+        };
         self.names.insert(name, Arc::new(entry));
     }
 
     /// The plan, less what is kept.
     fn changes(&self, text: &str, options: &Options) -> Vec<String> {
-        let changes = plan(&recipes(text), Some(FILE), options, self).unwrap().changes().into_iter();
+        let changes = plan(&recipes(text), Some(FILE), options, self)
+            .unwrap()
+            .changes()
+            .into_iter();
         let changes = changes.filter(|change| change.action != Action::Keep);
-        changes.map(|change| format!("{} {}: {}", change.action, change.name, change.reason)).collect()
+        changes
+            .map(|change| format!("{} {}: {}", change.action, change.name, change.reason))
+            .collect()
     }
 
     fn edited(&self, text: &str, old: &str, new: &str) -> Vec<String> {
@@ -101,8 +143,17 @@ impl Observed {
 
 #[test]
 fn a_second_plan_keeps_everything_however_the_file_is_laid_out() {
-    assert_eq!(Observed::default().changes(CHAIN, &Options::default()).len(), 4);
-    assert!(Observed::after(CHAIN).edited(CHAIN, "\n", "\n\n// a note\n  ").is_empty());
+    assert_eq!(
+        Observed::default()
+            .changes(CHAIN, &Options::default())
+            .len(),
+        4
+    );
+    assert!(
+        Observed::after(CHAIN)
+            .edited(CHAIN, "\n", "\n\n// a note\n  ")
+            .is_empty()
+    );
 }
 
 #[test]
@@ -122,15 +173,42 @@ fn each_kind_of_edit_has_its_own_reason() {
     let observed = Observed::after(CHAIN);
     for (old, new, reason) in [
         ("run \"one\"", "", r#"py: step 1 was removed: run "one""#),
-        ("run \"one\"", "run \"zero\"; run \"one\"", r#"py: step 1 was added: run "zero""#),
-        ("run \"two\"", "run \"two\"; env A=\"b\"", "py: step 3 was added: env A"),
-        ("\"python\"", "\"pypy\"", r#"py: it is now from image "pypy""#),
-        ("run \"two\"", "run \"two\"; cpus 1; start \"serve\"", "py: `start` was added; `cpus` was added"),
-        ("team=\"a\"", "team=\"b\"", "py: `label` changed (nothing is rebuilt)"),
+        (
+            "run \"one\"",
+            "run \"zero\"; run \"one\"",
+            r#"py: step 1 was added: run "zero""#,
+        ),
+        (
+            "run \"two\"",
+            "run \"two\"; env A=\"b\"",
+            "py: step 3 was added: env A",
+        ),
+        (
+            "\"python\"",
+            "\"pypy\"",
+            r#"py: it is now from image "pypy""#,
+        ),
+        (
+            "run \"two\"",
+            "run \"two\"; cpus 1; start \"serve\"",
+            "py: `start` was added; `cpus` was added",
+        ),
+        (
+            "team=\"a\"",
+            "team=\"b\"",
+            "py: `label` changed (nothing is rebuilt)",
+        ),
         ("warm=2", "warm=3", "warm: `warm` changed"),
-        ("from=\"py\"", "from=\"other\"", r#"snap: it is now from "other""#),
+        (
+            "from=\"py\"",
+            "from=\"other\"",
+            r#"snap: it is now from "other""#,
+        ),
     ] {
-        assert_eq!(observed.edited(CHAIN, old, new)[0], format!("update {reason}"));
+        assert_eq!(
+            observed.edited(CHAIN, old, new)[0],
+            format!("update {reason}")
+        );
     }
 }
 
@@ -139,7 +217,10 @@ fn a_new_runtime_or_a_moved_tag_rebuilds() {
     let mut observed = Observed::after(CHAIN);
     observed.moved.insert("python".into(), "sha256:new".into());
     let changes = observed.changes(CHAIN, &Options::default());
-    assert_eq!((&*changes[0], changes.len()), (r#"update py: "python" has moved to another digest"#, 3));
+    assert_eq!(
+        (&*changes[0], changes.len()),
+        (r#"update py: "python" has moved to another digest"#, 3)
+    );
 
     observed.runtime = "runtime 2".into();
     assert_eq!(
@@ -152,12 +233,25 @@ fn a_new_runtime_or_a_moved_tag_rebuilds() {
 fn a_job_runs_again_only_for_what_its_children_could_notice() {
     let observed = Observed::after(JOBS);
     let reruns = |old: &str, new: &str| {
-        let plan = plan(&recipes(&JOBS.replace(old, new)), Some(FILE), &Options::default(), &observed).unwrap();
-        plan.dag.node_weights().filter(|node| node.rebuild).map(|node| node.recipe.name.clone()).collect::<Vec<_>>()
+        let plan = plan(
+            &recipes(&JOBS.replace(old, new)),
+            Some(FILE),
+            &Options::default(),
+            &observed,
+        )
+        .unwrap();
+        plan.dag
+            .node_weights()
+            .filter(|node| node.rebuild)
+            .map(|node| node.recipe.name.clone())
+            .collect::<Vec<_>>()
     };
     assert!(reruns("team=\"a\"", "team=\"b\"").is_empty());
     assert!(reruns("parallel=2", "parallel=3").is_empty());
-    assert_eq!(reruns("label team=\"a\"", "on-fork \"reseed\""), ["tries", "best"]);
+    assert_eq!(
+        reruns("label team=\"a\"", "on-fork \"reseed\""),
+        ["tries", "best"]
+    );
     assert_eq!(reruns("grade", "mark"), ["tries", "best"]);
     assert_eq!(reruns("highest", "lowest"), ["best"]);
 }
@@ -165,10 +259,16 @@ fn a_job_runs_again_only_for_what_its_children_could_notice() {
 #[test]
 fn a_rerun_reaches_descendants_and_is_then_up_to_date() {
     let mut observed = Observed::after(JOBS);
-    let rerun = Options { rerun: vec!["tries".into()], ..Options::default() };
+    let rerun = Options {
+        rerun: vec!["tries".into()],
+        ..Options::default()
+    };
     assert_eq!(
         observed.changes(JOBS, &rerun),
-        ["update tries: asked to run again", r#"update best: its parent "tries" changed"#]
+        [
+            "update tries: asked to run again",
+            r#"update best: its parent "tries" changed"#
+        ]
     );
     observed.apply(JOBS, FILE, &rerun);
     assert!(observed.changes(JOBS, &Options::default()).is_empty());
@@ -178,13 +278,27 @@ fn a_rerun_reaches_descendants_and_is_then_up_to_date() {
 fn a_target_takes_its_ancestors_and_leaves_the_rest_for_later() {
     let mut observed = Observed::after(CHAIN);
     let edited = CHAIN.replace("one", "1");
-    let target = Options { targets: vec!["snap".into()], ..Options::default() };
+    let target = Options {
+        targets: vec!["snap".into()],
+        ..Options::default()
+    };
     assert_eq!(observed.changes(&edited, &target).len(), 2);
     observed.apply(&edited, FILE, &target);
-    assert_eq!(observed.changes(&edited, &Options::default()), [r#"update warm: its parent "snap" changed"#]);
+    assert_eq!(
+        observed.changes(&edited, &Options::default()),
+        [r#"update warm: its parent "snap" changed"#]
+    );
 
-    let typo = Options { targets: vec!["snapp".into()], ..Options::default() };
-    assert!(observed.refusal(CHAIN, &typo).message.contains(r#"did you mean "snap"?"#));
+    let typo = Options {
+        targets: vec!["snapp".into()],
+        ..Options::default()
+    };
+    assert!(
+        observed
+            .refusal(CHAIN, &typo)
+            .message
+            .contains(r#"did you mean "snap"?"#)
+    );
 }
 
 #[test]
@@ -193,14 +307,31 @@ fn another_files_name_is_refused_unless_adopted_and_may_be_built_on() {
     observed.apply(CHAIN, "/b.aenv.kdl", &Options::default());
     let same = r#"template "other" { from debian="bookworm"; }"#;
     let refusal = observed.refusal(same, &Options::default());
-    assert!(refusal.message.contains("/b.aenv.kdl") && refusal.message.contains("--adopt") && refusal.place.is_some());
-    let adopt = Options { adopt: true, ..Options::default() };
-    assert_eq!(observed.changes(same, &adopt), ["update other: adopted from /b.aenv.kdl"]);
+    assert!(
+        refusal.message.contains("/b.aenv.kdl")
+            && refusal.message.contains("--adopt")
+            && refusal.place.is_some()
+    );
+    let adopt = Options {
+        adopt: true,
+        ..Options::default()
+    };
+    assert_eq!(
+        observed.changes(same, &adopt),
+        ["update other: adopted from /b.aenv.kdl"]
+    );
 
     let child = r#"snapshot "mine" from="py" { run "x"; }"#;
     observed.apply(child, FILE, &Options::default());
-    observed.apply(&CHAIN.replace("one", "1"), "/b.aenv.kdl", &Options::default());
-    assert_eq!(observed.changes(child, &Options::default()), [r#"update mine: its parent "py" changed"#]);
+    observed.apply(
+        &CHAIN.replace("one", "1"),
+        "/b.aenv.kdl",
+        &Options::default(),
+    );
+    assert_eq!(
+        observed.changes(child, &Options::default()),
+        [r#"update mine: its parent "py" changed"#]
+    );
 }
 
 #[test]
@@ -223,30 +354,63 @@ fn missing_children_are_a_reason_to_update_a_fork() {
     let text = "template \"py\" { from image=\"x\"; }\nfork \"kids\" from=\"py\" count=3";
     let mut observed = Observed::after(text);
     assert!(observed.changes(text, &Options::default()).is_empty());
-    observed.children.values_mut().for_each(|running| *running = 1);
-    assert_eq!(observed.changes(text, &Options::default()), ["update kids: 2 of its 3 children are gone"]);
+    observed
+        .children
+        .values_mut()
+        .for_each(|running| *running = 1);
+    assert_eq!(
+        observed.changes(text, &Options::default()),
+        ["update kids: 2 of its 3 children are gone"]
+    );
 }
 
 #[test]
 fn lazy_templates_are_deferred_and_kept_while_unbuilt() {
     let text = r#"each "n" { values "a" "b"; template "t-{{n}}" lazy=#true { from image="x"; }; }"#;
     let changes = Observed::default().changes(text, &Options::default());
-    assert_eq!(changes, ["create t-a: new; built on first use", "create t-b: new; built on first use"]);
+    assert_eq!(
+        changes,
+        [
+            "create t-a: new; built on first use",
+            "create t-b: new; built on first use"
+        ]
+    );
     let observed = Observed::after(text);
     assert!(observed.changes(text, &Options::default()).is_empty());
-    assert_eq!(observed.edited(text, " lazy=#true", "")[0], "update t-a: `lazy` was removed");
+    assert_eq!(
+        observed.edited(text, " lazy=#true", "")[0],
+        "update t-a: `lazy` was removed"
+    );
 }
 
 #[test]
 fn a_path_without_uploaded_content_is_refused() {
-    let source = aenv_dsl::Source::OciArchive { file: "/srv/image.tar".into() };
-    let node = crate::client::single("t", source, Default::default()).nodes.remove(0);
-    assert!(Recipe::from_node(node, &BTreeMap::new()).unwrap_err().message.contains("no content for /srv/image.tar"));
+    let source = aenv_dsl::Source::OciArchive {
+        file: "/srv/image.tar".into(),
+    };
+    let node = crate::client::single("t", source, Default::default())
+        .nodes
+        .remove(0);
+    assert!(
+        Recipe::from_node(node, &BTreeMap::new())
+            .unwrap_err()
+            .message
+            .contains("no content for /srv/image.tar")
+    );
 }
 
 /// If this changes, an upgrade rebuilds everything that everyone has.
 #[test]
 fn keys_are_the_same_in_every_release() {
-    let plan = plan(&recipes(JOBS), Some(FILE), &Options::default(), &Observed::default()).unwrap();
-    assert_eq!(format!("{:.16}", plan.dag.node_weights().last().unwrap().keys.all), "da2520688b7ee56b");
+    let plan = plan(
+        &recipes(JOBS),
+        Some(FILE),
+        &Options::default(),
+        &Observed::default(),
+    )
+    .unwrap();
+    assert_eq!(
+        format!("{:.16}", plan.dag.node_weights().last().unwrap().keys.all),
+        "da2520688b7ee56b"
+    );
 }

@@ -35,7 +35,10 @@ impl Log {
             self.bytes += message.len() + size_of::<LogEntry>();
             self.push(level, message);
             if self.bytes >= MOST_BYTES {
-                self.push(Level::Warn, "the log is full; the build carries on".to_owned());
+                self.push(
+                    Level::Warn,
+                    "the log is full; the build carries on".to_owned(),
+                );
             }
         }
     }
@@ -46,11 +49,25 @@ impl Log {
     }
 
     pub(super) fn page(&self, offset: usize, limit: usize) -> Self {
-        let entries = self.entries.iter().skip(offset).take(limit).cloned().collect();
-        Self { entries, failed_step: self.failed_step.clone(), bytes: 0 }
+        let entries = self
+            .entries
+            .iter()
+            .skip(offset)
+            .take(limit)
+            .cloned()
+            .collect();
+        Self {
+            entries,
+            failed_step: self.failed_step.clone(),
+            bytes: 0,
+        }
     }
 
     fn push(&mut self, level: Level, message: String) {
-        self.entries.push(LogEntry { timestamp: Utc::now(), level, message });
+        self.entries.push(LogEntry {
+            timestamp: Utc::now(),
+            level,
+            message,
+        });
     }
 }

@@ -54,24 +54,45 @@ impl SdkBuilds {
     /// `hash` is the SDK's name for a `COPY` step's files.
     pub async fn upload_ticket(&self, project: &Project, hash: &str) -> Result<UploadTicket> {
         if hash.len() > 128 || !hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-            return Err(Error::invalid("a hash of files is at most 128 letters and digits"));
+            return Err(Error::invalid(
+                "a hash of files is at most 128 letters and digits",
+            ));
         }
         let known: Option<Digest> = self.0.records(project, Space::Upload).get(hash).await?;
-        let present = known.is_some() && self.0.missing_blobs(project, known.into_iter().collect()).await?.is_empty();
+        let present = known.is_some()
+            && self
+                .0
+                .missing_blobs(project, known.into_iter().collect())
+                .await?
+                .is_empty();
         let token = hex::encode(rand::random::<[u8; 24]>());
         let mut tickets = self.0.0.sdk.tickets.lock();
         tickets.retain(|_, ticket| ticket.issued.elapsed() < TICKET_LIFETIME);
-        tickets.insert(token.clone(), Ticket { project: project.clone(), hash: hash.into(), issued: Instant::now() });
+        tickets.insert(
+            token.clone(),
+            Ticket {
+                project: project.clone(),
+                hash: hash.into(),
+                issued: Instant::now(),
+            },
+        );
         Ok(UploadTicket { present, token })
     }
 
     /// False if the token is not one that was issued, or has been used or has expired.
     pub async fn upload(&self, token: &str, archive: Body) -> Result<bool> {
         let ticket = self.0.0.sdk.tickets.lock().get(token).cloned();
-        let Some(ticket) = ticket.filter(|ticket| ticket.issued.elapsed() < TICKET_LIFETIME) else { return Ok(false) };
+        let Some(ticket) = ticket.filter(|ticket| ticket.issued.elapsed() < TICKET_LIFETIME) else {
+            return Ok(false);
+        };
         let digest = self.0.0.blobs.put(&ticket.project, archive, None).await?;
-        self.0.mirror(&self.0.0.blobs.path(&ticket.project, digest)?).await?;
-        self.0.records(&ticket.project, Space::Upload).put(&ticket.hash, &digest).await?;
+        self.0
+            .mirror(&self.0.0.blobs.path(&ticket.project, digest)?)
+            .await?;
+        self.0
+            .records(&ticket.project, Space::Upload)
+            .put(&ticket.hash, &digest)
+            .await?;
         self.0.0.sdk.tickets.lock().remove(token);
         Ok(true)
     }
@@ -91,12 +112,30 @@ impl SdkBuilds {
         let build = build.clone();
         let starting = async move {
             let control = graph.control();
-            control.names.start_build(&project, &name, &build.id).await?;
-            let running = Arc::new(Running { log: Mutex::default(), cancel: control.stopping().child_token() });
-            graph.0.sdk.running.lock().insert(build.id.clone(), running.clone());
-            let work = graph.sdk_builds().work(&project, authority, &name, &build, request, &running).await;
+            control
+                .names
+                .start_build(&project, &name, &build.id)
+                .await?;
+            let running = Arc::new(Running {
+                log: Mutex::default(),
+                cancel: control.stopping().child_token(),
+            });
+            graph
+                .0
+                .sdk
+                .running
+                .lock()
+                .insert(build.id.clone(), running.clone());
+            let work = graph
+                .sdk_builds()
+                .work(&project, authority, &name, &build, request, &running)
+                .await;
             let refusal = work.as_ref().err().cloned();
-            let finishing = tokio::spawn(graph.sdk_builds().finish(project, name, build.id, work, running));
+            let finishing = tokio::spawn(
+                graph
+                    .sdk_builds()
+                    .finish(project, name, build.id, work, running),
+            );
             match refusal {
                 Some(error) => finishing.await.map_err(Error::from).and(Err(error)),
                 None => Ok(()),
@@ -115,19 +154,30 @@ impl SdkBuilds {
         running: &Arc<Running>,
     ) -> Result<Work> {
         let mut uploads = HashMap::new();
-        for hash in request.steps.iter().filter_map(|step| step.files_hash.as_ref()) {
+        for hash in request
+            .steps
+            .iter()
+            .filter_map(|step| step.files_hash.as_ref())
+        {
             if let Some(digest) = self.0.records(project, Space::Upload).get(hash).await? {
                 uploads.insert(hash.clone(), digest);
             }
         }
         let forced = request.force;
         let credentials = request.credentials()?;
-        let recipe =
-            Arc::new(self.0.authorise(project, authority, request.into_recipe(name, build.machine, &uploads)?)?);
+        let recipe = Arc::new(self.0.authorise(
+            project,
+            authority,
+            request.into_recipe(name, build.machine, &uploads)?,
+        )?);
         let log = running.clone();
         let report: Reporter = Arc::new(move |event| match event {
-            Event::Step { text, cached: true, .. } => log.log.lock().add(Level::Info, format!("{text} (cached)")),
-            Event::Step { text, .. } | Event::Output { line: text, .. } => log.log.lock().add(Level::Info, text),
+            Event::Step {
+                text, cached: true, ..
+            } => log.log.lock().add(Level::Info, format!("{text} (cached)")),
+            Event::Step { text, .. } | Event::Output { line: text, .. } => {
+                log.log.lock().add(Level::Info, text)
+            }
             _ => {}
         });
         let work = Work::new(&self.0, project, recipe, report, running.cancel.clone());
@@ -135,12 +185,26 @@ impl SdkBuilds {
             work.marks.mark(crate::blobs::mark(project, digest));
             self.0.0.blobs.arrived(project, digest);
         }
-        Ok(Work { forced, refresh: forced, credentials, ..work })
+        Ok(Work {
+            forced,
+            refresh: forced,
+            credentials,
+            ..work
+        })
     }
 
-    async fn finish(self, project: Project, name: String, id: String, work: Result<Work>, running: Arc<Running>) {
+    async fn finish(
+        self,
+        project: Project,
+        name: String,
+        id: String,
+        work: Result<Work>,
+        running: Arc<Running>,
+    ) {
         // A task of its own, so that not even a panic leaves the build unfinished.
-        let built = tokio::spawn(async move { work?.build().await }).await.unwrap_or_else(|error| Err(error.into()));
+        let built = tokio::spawn(async move { work?.build().await })
+            .await
+            .unwrap_or_else(|error| Err(error.into()));
         // The log is complete before the status says so.
         let log = {
             let mut log = running.log.lock();
@@ -151,8 +215,16 @@ impl SdkBuilds {
             log.clone()
         };
         let saved = self.0.records(&project, Space::Log).put(&id, &log).await;
-        let outcome = built.as_ref().map(|held| held.target.clone()).map_err(|error| error.in_full(None));
-        let finished = self.0.control().names.finish_build(&project, &name, &id, outcome).await;
+        let outcome = built
+            .as_ref()
+            .map(|held| held.target.clone())
+            .map_err(|error| error.in_full(None));
+        let finished = self
+            .0
+            .control()
+            .names
+            .finish_build(&project, &name, &id, outcome)
+            .await;
         self.0.0.sdk.running.lock().remove(&id);
         if let Err(error) = saved.and(finished)
             && !running.cancel.is_cancelled()
@@ -162,13 +234,23 @@ impl SdkBuilds {
     }
 
     /// At most `limit` entries, from `offset` on.
-    pub async fn log(&self, project: &Project, build: &Version, offset: usize, limit: usize) -> Result<Log> {
+    pub async fn log(
+        &self,
+        project: &Project,
+        build: &Version,
+        offset: usize,
+        limit: usize,
+    ) -> Result<Log> {
         let running = self.0.0.sdk.running.lock().get(&build.id).cloned();
         Ok(match running {
             Some(running) => running.log.lock().page(offset, limit),
-            None => {
-                self.0.records(project, Space::Log).get::<Log>(&build.id).await?.unwrap_or_default().page(offset, limit)
-            }
+            None => self
+                .0
+                .records(project, Space::Log)
+                .get::<Log>(&build.id)
+                .await?
+                .unwrap_or_default()
+                .page(offset, limit),
         })
     }
 
@@ -179,8 +261,17 @@ impl SdkBuilds {
         let before = control.names.get(project, name);
         control.names.delete_template(project, reference).await?;
         let after = control.names.get(project, name);
-        let builds = before.iter().flat_map(|entry| &entry.versions).map(|build| build.id.clone());
-        let gone: Vec<_> = builds.filter(|id| after.as_ref().is_none_or(|entry| entry.version(id).is_none())).collect();
+        let builds = before
+            .iter()
+            .flat_map(|entry| &entry.versions)
+            .map(|build| build.id.clone());
+        let gone: Vec<_> = builds
+            .filter(|id| {
+                after
+                    .as_ref()
+                    .is_none_or(|entry| entry.version(id).is_none())
+            })
+            .collect();
         for id in &gone {
             if let Some(running) = self.0.0.sdk.running.lock().get(id) {
                 running.cancel.cancel();
@@ -195,13 +286,18 @@ impl SdkBuilds {
         let uploads = self.0.records(project, Space::Upload);
         let mut ids = logs.keys("").await?;
         let entries = self.0.control().names.list(project);
-        let builds: std::collections::HashSet<_> =
-            entries.iter().flat_map(|entry| &entry.versions).map(|build| &build.id).collect();
+        let builds: std::collections::HashSet<_> = entries
+            .iter()
+            .flat_map(|entry| &entry.versions)
+            .map(|build| &build.id)
+            .collect();
         ids.retain(|id| !builds.contains(id));
         logs.delete(&ids).await?;
 
         let known = uploads.list::<Digest>("").await?.into_iter();
         let gone = known.filter(|(_, digest)| !self.0.0.blobs.contains(project, *digest));
-        uploads.delete(&gone.map(|(hash, _)| hash).collect::<Vec<_>>()).await
+        uploads
+            .delete(&gone.map(|(hash, _)| hash).collect::<Vec<_>>())
+            .await
     }
 }

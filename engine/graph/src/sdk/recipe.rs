@@ -41,7 +41,11 @@ pub struct Instruction {
 }
 
 #[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+#[serde(
+    tag = "type",
+    rename_all = "lowercase",
+    rename_all_fields = "camelCase"
+)]
 pub enum Registry {
     Registry { username: String, password: String },
     Gcp { service_account_json: String },
@@ -49,7 +53,10 @@ pub enum Registry {
 }
 
 fn place(line: u32) -> Place {
-    Place { line, ..Place::default() }
+    Place {
+        line,
+        ..Place::default()
+    }
 }
 
 /// What the SDK calls the part of a build that a place is in.
@@ -66,7 +73,9 @@ impl BuildRequest {
         let (username, password) = match &self.from_image_registry {
             None => return Ok(None),
             Some(Registry::Registry { username, password }) => (username.as_str(), password),
-            Some(Registry::Gcp { service_account_json }) => ("_json_key", service_account_json),
+            Some(Registry::Gcp {
+                service_account_json,
+            }) => ("_json_key", service_account_json),
             Some(Registry::Aws) => {
                 return Err(Error::invalid(
                     "AWS access keys are not supported: give from_image the user AWS and the password that \
@@ -74,7 +83,10 @@ impl BuildRequest {
                 ));
             }
         };
-        Ok(Some(Credentials { username: username.to_owned(), password: password.clone() }))
+        Ok(Some(Credentials {
+            username: username.to_owned(),
+            password: password.clone(),
+        }))
     }
 
     pub(super) fn into_recipe(
@@ -84,7 +96,9 @@ impl BuildRequest {
         uploads: &HashMap<String, Digest>,
     ) -> Result<Recipe> {
         if self.steps.len() > MOST_STEPS {
-            return Err(Error::invalid(format!("a template may have at most {MOST_STEPS} steps")));
+            return Err(Error::invalid(format!(
+                "a template may have at most {MOST_STEPS} steps"
+            )));
         }
         let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
         let mut recipe = Recipe::new(name.to_owned(), Kind::Template, place(SOURCE));
@@ -95,8 +109,13 @@ impl BuildRequest {
             isolation: None,
         };
         let mut accounts = HashSet::from(["root".to_owned()]);
-        recipe.origin = match (given(self.from_image).filter(|image| !is_e2b_base(image)), given(self.from_template)) {
-            (Some(_), Some(_)) => return Err(Error::invalid("give fromImage or fromTemplate, not both")),
+        recipe.origin = match (
+            given(self.from_image).filter(|image| !is_e2b_base(image)),
+            given(self.from_template),
+        ) {
+            (Some(_), Some(_)) => {
+                return Err(Error::invalid("give fromImage or fromTemplate, not both"));
+            }
             (None, Some(template)) if template != BASE => Origin::Parent(template),
             (None, _) => {
                 accounts.insert(DEFAULT_USER.to_owned());
@@ -105,28 +124,50 @@ impl BuildRequest {
             (Some(reference), None) => {
                 // As on E2B, steps start as `user`, at home, whatever the image says.
                 accounts.insert(DEFAULT_USER.to_owned());
-                let ops = [Op::Account(DEFAULT_USER.into()), Op::User(DEFAULT_USER.into()), Op::Home];
-                recipe.steps.extend(ops.map(|op| Step::new(op, place(SOURCE))));
+                let ops = [
+                    Op::Account(DEFAULT_USER.into()),
+                    Op::User(DEFAULT_USER.into()),
+                    Op::Home,
+                ];
+                recipe
+                    .steps
+                    .extend(ops.map(|op| Step::new(op, place(SOURCE))));
                 Origin::Image(Image::Registry { reference })
             }
         };
 
         for (instruction, number) in self.steps.into_iter().zip(1..) {
             let step = instruction.into_step(place(number), uploads);
-            let step = step.map_err(|error| error.during(format_args!("step {number}")).at(place(number)))?;
+            let step = step.map_err(|error| {
+                error
+                    .during(format_args!("step {number}"))
+                    .at(place(number))
+            })?;
             if let Op::User(Phrase::Plain(user)) = &step.op
                 && user.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && !user.contains([':', '$'])
                 && !accounts.contains(user)
             {
                 accounts.insert(user.clone());
-                recipe.steps.push(Step { op: Op::Account(user.clone()), ..step.clone() });
+                recipe.steps.push(Step {
+                    op: Op::Account(user.clone()),
+                    ..step.clone()
+                });
             }
             recipe.steps.push(step);
         }
         let place = place(FINISH);
-        recipe.start = given(self.start_cmd).map(|command| Command { command, user: None, timeout_secs: None, place });
-        let ready = |command| Ready { probe: probe(command), timeout_secs: Some(READY_TIMEOUT_SECS), place };
+        recipe.start = given(self.start_cmd).map(|command| Command {
+            command,
+            user: None,
+            timeout_secs: None,
+            place,
+        });
+        let ready = |command| Ready {
+            probe: probe(command),
+            timeout_secs: Some(READY_TIMEOUT_SECS),
+            place,
+        };
         recipe.ready.extend(given(self.ready_cmd).map(ready));
         Ok(recipe)
     }
@@ -139,9 +180,12 @@ fn is_e2b_base(image: &str) -> bool {
 
 /// The SDKs wait for a port with `ss`, which E2B installs in every image and we do not.
 fn probe(command: String) -> Probe {
-    let port = command.strip_prefix("[ -n \"$(ss -Htuln sport = :").and_then(|rest| rest.strip_suffix(")\" ]"));
+    let port = command
+        .strip_prefix("[ -n \"$(ss -Htuln sport = :")
+        .and_then(|rest| rest.strip_suffix(")\" ]"));
     let port = port.or_else(|| command.strip_prefix("ss -tuln | grep :"));
-    port.and_then(|port| port.parse().ok()).map_or(Probe::Run(command), Probe::Port)
+    port.and_then(|port| port.parse().ok())
+        .map_or(Probe::Run(command), Probe::Port)
 }
 
 impl Instruction {
@@ -149,26 +193,45 @@ impl Instruction {
         let given = |text: Option<&String>| text.filter(|text| !text.is_empty()).cloned();
         let mut source_name = String::new();
         let op = match (self.kind.to_ascii_uppercase().as_str(), &self.args[..]) {
-            ("RUN", [command, rest @ ..]) => {
-                Op::Run { command: command.clone(), user: given(rest.first()), timeout_secs: None, secrets: Vec::new() }
-            }
+            ("RUN", [command, rest @ ..]) => Op::Run {
+                command: command.clone(),
+                user: given(rest.first()),
+                timeout_secs: None,
+                secrets: Vec::new(),
+            },
             ("COPY", [source, destination, rest @ ..]) => {
                 let blob = self.files_hash.as_ref().and_then(|hash| uploads.get(hash));
-                let blob = *blob.ok_or_else(|| Error::invalid(format!("the files of {source:?} were not uploaded")))?;
+                let blob = *blob.ok_or_else(|| {
+                    Error::invalid(format!("the files of {source:?} were not uploaded"))
+                })?;
                 let mode = given(rest.get(1)).map(|mode| {
-                    let bits = u32::from_str_radix(&mode, 8).ok().filter(|bits| *bits <= 0o7777);
-                    bits.ok_or_else(|| Error::invalid(format!("{mode:?} is not an octal mode, such as 0755")))
+                    let bits = u32::from_str_radix(&mode, 8)
+                        .ok()
+                        .filter(|bits| *bits <= 0o7777);
+                    bits.ok_or_else(|| {
+                        Error::invalid(format!("{mode:?} is not an octal mode, such as 0755"))
+                    })
                 });
                 source_name.clone_from(source);
                 let pattern = source.clone();
                 let destination = Phrase::parse(destination);
                 let owner = given(rest.first());
                 let owner = owner.as_deref().map(Phrase::parse);
-                Op::Copy { blob, pattern, destination, owner, mode: mode.transpose()? }
+                Op::Copy {
+                    blob,
+                    pattern,
+                    destination,
+                    owner,
+                    mode: mode.transpose()?,
+                }
             }
             ("ENV", pairs) if pairs.len() % 2 == 0 => {
-                let values = pairs.chunks(2).map(|pair| (pair[0].clone(), Phrase::parse(&pair[1])));
-                if let Some((name, _)) = values.clone().find(|(name, _)| name.is_empty() || name.contains(['=', '\0']))
+                let values = pairs
+                    .chunks(2)
+                    .map(|pair| (pair[0].clone(), Phrase::parse(&pair[1])));
+                if let Some((name, _)) = values
+                    .clone()
+                    .find(|(name, _)| name.is_empty() || name.contains(['=', '\0']))
                 {
                     return Err(Error::invalid(format!("{name:?} cannot name a variable")));
                 }
@@ -177,11 +240,23 @@ impl Instruction {
             ("WORKDIR", [path]) if !path.is_empty() => Op::Workdir(Phrase::parse(path)),
             ("USER", [user, ..]) if !user.is_empty() => Op::User(Phrase::parse(user)),
             (kind @ ("RUN" | "COPY" | "ENV" | "WORKDIR" | "USER"), args) => {
-                return Err(Error::invalid(format!("{kind} cannot take these {} arguments", args.len())));
+                return Err(Error::invalid(format!(
+                    "{kind} cannot take these {} arguments",
+                    args.len()
+                )));
             }
-            (kind, _) => return Err(Error::invalid(format!("{kind:?} is not RUN, COPY, ENV, WORKDIR or USER"))),
+            (kind, _) => {
+                return Err(Error::invalid(format!(
+                    "{kind:?} is not RUN, COPY, ENV, WORKDIR or USER"
+                )));
+            }
         };
-        Ok(Step { op, place, source_name, force: self.force.unwrap_or(false) })
+        Ok(Step {
+            op,
+            place,
+            source_name,
+            force: self.force.unwrap_or(false),
+        })
     }
 }
 
@@ -192,7 +267,9 @@ mod tests {
     use super::*;
 
     fn recipe(body: serde_json::Value) -> Result<Recipe> {
-        serde_json::from_value::<BuildRequest>(body).unwrap().into_recipe("t", Default::default(), &HashMap::new())
+        serde_json::from_value::<BuildRequest>(body)
+            .unwrap()
+            .into_recipe("t", Default::default(), &HashMap::new())
     }
 
     fn steps(recipe: &Recipe) -> Vec<String> {
@@ -202,12 +279,25 @@ mod tests {
     #[test]
     fn the_default_image_is_our_base_and_any_other_gets_the_account() {
         let user = |name| json!({"type": "USER", "args": [name]});
-        let base =
-            recipe(json!({"fromImage": "e2bdev/base", "steps": [user("user"), user("1000"), user("me")]})).unwrap();
+        let base = recipe(
+            json!({"fromImage": "e2bdev/base", "steps": [user("user"), user("1000"), user("me")]}),
+        )
+        .unwrap();
         assert_eq!(base.parent(), Some(BASE));
-        assert_eq!(steps(&base), ["user \"user\"", "user \"1000\"", "add the account \"me\"", "user \"me\""]);
+        assert_eq!(
+            steps(&base),
+            [
+                "user \"user\"",
+                "user \"1000\"",
+                "add the account \"me\"",
+                "user \"me\""
+            ]
+        );
 
-        let other = recipe(json!({"fromImage": "alpine", "readyCmd": "[ -n \"$(ss -Htuln sport = :80)\" ]"})).unwrap();
+        let other = recipe(
+            json!({"fromImage": "alpine", "readyCmd": "[ -n \"$(ss -Htuln sport = :80)\" ]"}),
+        )
+        .unwrap();
         assert_eq!(other.steps[0].op, Op::Account("user".into()));
         assert_eq!(other.ready[0].probe, Probe::Port(80));
     }
@@ -217,9 +307,13 @@ mod tests {
         for (instruction, complaint) in [
             (json!({"type": "VOLUME", "args": []}), "is not RUN"),
             (json!({"type": "ENV", "args": ["A"]}), "1 arguments"),
-            (json!({"type": "COPY", "args": ["a", "/b"], "filesHash": "0"}), "not uploaded"),
+            (
+                json!({"type": "COPY", "args": ["a", "/b"], "filesHash": "0"}),
+                "not uploaded",
+            ),
         ] {
-            let error = recipe(json!({"steps": [{"type": "RUN", "args": ["true"]}, instruction]})).unwrap_err();
+            let error = recipe(json!({"steps": [{"type": "RUN", "args": ["true"]}, instruction]}))
+                .unwrap_err();
             assert!(error.message.contains(complaint), "{error}");
             assert_eq!(stage(error.place), "2");
         }

@@ -25,7 +25,13 @@ pub(super) struct Collected {
 }
 
 impl Guest<'_> {
-    pub async fn collect(&self, paths: &[String], defaults: &Defaults, run: Run<'_>, index: u32) -> Result<Collected> {
+    pub async fn collect(
+        &self,
+        paths: &[String],
+        defaults: &Defaults,
+        run: Run<'_>,
+        index: u32,
+    ) -> Result<Collected> {
         let mut collected = Collected::default();
         if paths.is_empty() {
             return Ok(collected);
@@ -53,8 +59,14 @@ impl Guest<'_> {
             }
             match outcome {
                 Ok(()) => collected.files.push(name.to_string_lossy().into_owned()),
-                Err(error) if error.fault != Fault::Guest => return Err(error.during(format_args!("collect {path:?}"))),
-                Err(error) => drop(collected.problem.get_or_insert(format!("collect {path:?}: {error}"))),
+                Err(error) if error.fault != Fault::Guest => {
+                    return Err(error.during(format_args!("collect {path:?}")));
+                }
+                Err(error) => drop(
+                    collected
+                        .problem
+                        .get_or_insert(format!("collect {path:?}: {error}")),
+                ),
             }
         }
         let destination = run.archive(index);
@@ -70,12 +82,31 @@ impl Guest<'_> {
         Ok(collected)
     }
 
-    async fn download(&self, path: &str, defaults: &Defaults, to: &mut tokio::fs::File, room: &mut u64) -> Result<()> {
-        let pack = Pack { path: path.to_owned(), workdir: Some(self.workdir(defaults).await?) };
-        let mut chunks = self.client.get_archive(&pack).await.map_err(refusal)?.into_data_stream();
+    async fn download(
+        &self,
+        path: &str,
+        defaults: &Defaults,
+        to: &mut tokio::fs::File,
+        room: &mut u64,
+    ) -> Result<()> {
+        let pack = Pack {
+            path: path.to_owned(),
+            workdir: Some(self.workdir(defaults).await?),
+        };
+        let mut chunks = self
+            .client
+            .get_archive(&pack)
+            .await
+            .map_err(refusal)?
+            .into_data_stream();
         while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(|error| Error::guest(format!("it was cut short: {error}")))?;
-            let full = || Error::guest(format!("a child may bring back at most {MOST_GIB_A_CHILD} GiB"));
+            let chunk =
+                chunk.map_err(|error| Error::guest(format!("it was cut short: {error}")))?;
+            let full = || {
+                Error::guest(format!(
+                    "a child may bring back at most {MOST_GIB_A_CHILD} GiB"
+                ))
+            };
             *room = room.checked_sub(chunk.len() as u64).ok_or_else(full)?;
             to.write_all(&chunk).await?;
         }
@@ -86,26 +117,50 @@ impl Guest<'_> {
 /// What each path is called once collected: its last part, or all of it if another path ends the same way.
 fn names(paths: &[String]) -> Vec<PathBuf> {
     let whole = |path: &str| -> PathBuf {
-        Path::new(path).components().filter(|part| matches!(part, Component::Normal(_))).collect()
+        Path::new(path)
+            .components()
+            .filter(|part| matches!(part, Component::Normal(_)))
+            .collect()
     };
     let last = |path: &str| PathBuf::from(whole(path).file_name().unwrap_or("files".as_ref()));
     let mut uses: HashMap<_, u32> = HashMap::new();
-    paths.iter().for_each(|path| *uses.entry(last(path)).or_default() += 1);
-    paths.iter().map(|path| if uses[&last(path)] > 1 { whole(path) } else { last(path) }).collect()
+    paths
+        .iter()
+        .for_each(|path| *uses.entry(last(path)).or_default() += 1);
+    paths
+        .iter()
+        .map(|path| {
+            if uses[&last(path)] > 1 {
+                whole(path)
+            } else {
+                last(path)
+            }
+        })
+        .collect()
 }
 
 /// The path, if it cannot lead out of the folder that it is joined to.
 pub(super) fn contained(path: &Path) -> Option<PathBuf> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
-    parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect()
+    parts
+        .map(|part| matches!(part, Component::Normal(_)).then_some(part))
+        .collect()
 }
 
 /// Adds a guest's entries under `root`, all or none, and leaves the tar open for more.
 fn append(archive: &mut std::fs::File, mut download: std::fs::File, root: &Path) -> io::Result<()> {
     let start = archive.stream_position()?;
     download.rewind()?;
-    let copied = copy_entries(io::BufReader::new(download), io::BufWriter::new(&mut *archive), root);
-    let end = if copied.is_ok() { archive.stream_position()? - 1024 } else { start };
+    let copied = copy_entries(
+        io::BufReader::new(download),
+        io::BufWriter::new(&mut *archive),
+        root,
+    );
+    let end = if copied.is_ok() {
+        archive.stream_position()? - 1024
+    } else {
+        start
+    };
     archive.set_len(end)?;
     archive.seek(io::SeekFrom::Start(end))?;
     copied
@@ -116,12 +171,19 @@ fn copy_entries(from: impl Read, to: impl Write, root: &Path) -> io::Result<()> 
     for entry in tar::Archive::new(from).entries()? {
         let entry = entry?;
         let kind = entry.header().entry_type();
-        let Some(name) = contained(&entry.path()?).filter(|_| kind.is_file() || kind.is_dir()) else { continue };
+        let Some(name) = contained(&entry.path()?).filter(|_| kind.is_file() || kind.is_dir())
+        else {
+            continue;
+        };
         // The first part is the guest's name for the collected path itself.
         let name: PathBuf = root.components().chain(name.components().skip(1)).collect();
         let mut header = Header::new_gnu();
         let executable = kind.is_dir() || entry.header().mode()? & 0o100 != 0;
-        header.set_entry_type(if kind.is_dir() { EntryType::Directory } else { EntryType::Regular });
+        header.set_entry_type(if kind.is_dir() {
+            EntryType::Directory
+        } else {
+            EntryType::Regular
+        });
         header.set_mode(if executable { 0o755 } else { 0o644 });
         header.set_uid(0);
         header.set_gid(0);
@@ -151,7 +213,9 @@ mod tests {
             header.set_mtime(1);
             header.set_size(if kind.is_file() { 4 } else { 0 });
             header.set_cksum();
-            builder.append(&header, if kind.is_file() { &b"text"[..] } else { &[] }).unwrap();
+            builder
+                .append(&header, if kind.is_file() { &b"text"[..] } else { &[] })
+                .unwrap();
         }
         builder.into_inner().unwrap()
     }
@@ -160,8 +224,13 @@ mod tests {
     fn only_plain_files_with_contained_names_come_back_and_a_broken_tar_adds_nothing() {
         use EntryType::{Directory, Regular, Symlink};
         let mut archive = tempfile::tempfile().unwrap();
-        let entries =
-            [("out", Directory), ("out/a", Regular), ("out/l", Symlink), ("out/../../b", Regular), ("/c", Regular)];
+        let entries = [
+            ("out", Directory),
+            ("out/a", Regular),
+            ("out/l", Symlink),
+            ("out/../../b", Regular),
+            ("/c", Regular),
+        ];
         append(&mut archive, guest_tar(&entries), Path::new("3/out")).unwrap();
         let broken = guest_tar(&[("x", Regular)]);
         broken.set_len(514).unwrap();
@@ -171,15 +240,27 @@ mod tests {
         archive.rewind().unwrap();
         let mut archive = tar::Archive::new(archive);
         let entries = archive.entries().unwrap().map(Result::unwrap);
-        let found: Vec<_> =
-            entries.map(|one| (one.path().unwrap().into_owned(), one.header().mode().unwrap())).collect();
-        assert_eq!(found, ["3/out", "3/out/a", "3/y"].map(|name| (PathBuf::from(name), 0o755)));
+        let found: Vec<_> = entries
+            .map(|one| {
+                (
+                    one.path().unwrap().into_owned(),
+                    one.header().mode().unwrap(),
+                )
+            })
+            .collect();
+        assert_eq!(
+            found,
+            ["3/out", "3/out/a", "3/y"].map(|name| (PathBuf::from(name), 0o755))
+        );
     }
 
     #[test]
     fn paths_that_end_alike_keep_their_folders() {
         let paths = ["/a/log", "/b/log/", "../patch.diff", "/"];
         let paths = paths.map(String::from);
-        assert_eq!(names(&paths), ["a/log", "b/log", "patch.diff", "files"].map(PathBuf::from));
+        assert_eq!(
+            names(&paths),
+            ["a/log", "b/log", "patch.diff", "files"].map(PathBuf::from)
+        );
     }
 }

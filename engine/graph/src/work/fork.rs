@@ -12,7 +12,10 @@ const PARENT_LABEL: &str = "aenv.parent";
 
 /// The fork that a sandbox counts towards.
 pub(crate) fn living_owner(sandbox: &Sandbox) -> Option<String> {
-    sandbox.owner.clone().filter(|_| sandbox.state() != State::Stopped)
+    sandbox
+        .owner
+        .clone()
+        .filter(|_| sandbox.state() != State::Stopped)
 }
 
 impl Work {
@@ -20,10 +23,19 @@ impl Work {
     pub async fn keep_running(&self, key: Digest) -> Result<u32> {
         let control = self.graph.control();
         let recipe = &self.recipe;
-        let fork = recipe.fork.as_deref().ok_or_else(|| Error::internal("a fork has no count"))?;
+        let fork = recipe
+            .fork
+            .as_deref()
+            .ok_or_else(|| Error::internal("a fork has no count"))?;
         let owner = Some(children_owner(&recipe.name, key));
-        let surplus = |child: &Sandbox| child.index >= fork.count || child.state() == State::Stopped;
-        control.sandboxes.kill_matching(&self.project, |sandbox| sandbox.owner == owner && surplus(sandbox)).await?;
+        let surplus =
+            |child: &Sandbox| child.index >= fork.count || child.state() == State::Stopped;
+        control
+            .sandboxes
+            .kill_matching(&self.project, |sandbox| {
+                sandbox.owner == owner && surplus(sandbox)
+            })
+            .await?;
 
         let parents = self.parents().await?;
         for parent in &parents {
@@ -37,7 +49,9 @@ impl Work {
                     present[child.index as usize] = true;
                 }
             }
-            let missing: Vec<_> = (0..fork.count).filter(|index| !present[*index as usize]).collect();
+            let missing: Vec<_> = (0..fork.count)
+                .filter(|index| !present[*index as usize])
+                .collect();
             if missing.is_empty() {
                 continue;
             }
@@ -45,17 +59,32 @@ impl Work {
 
             let profile = self.profile(Some(parent))?;
             let reference = parent.held.reference.clone();
-            let held = Held { target: Target { snapshot: reference.id().clone(), profile }, reference };
+            let held = Held {
+                target: Target {
+                    snapshot: reference.id().clone(),
+                    profile,
+                },
+                reference,
+            };
             let request = Request {
-                labels: family.iter().map(|index| (PARENT_LABEL.to_owned(), index.clone())).collect(),
-                seed: fork
-                    .seed
-                    .map(|seed| parent.child.as_ref().map_or(seed, |child| Digest::of(&(seed, child.seed)).to_u64())),
+                labels: family
+                    .iter()
+                    .map(|index| (PARENT_LABEL.to_owned(), index.clone()))
+                    .collect(),
+                seed: fork.seed.map(|seed| {
+                    parent
+                        .child
+                        .as_ref()
+                        .map_or(seed, |child| Digest::of(&(seed, child.seed)).to_u64())
+                }),
                 owner: owner.clone(),
                 indexes: Some(missing),
                 ..Request::default()
             };
-            let children = control.starts.fork_target(&self.project, &recipe.name, held, fork.count, request).await?;
+            let children = control
+                .starts
+                .fork_target(&self.project, &recipe.name, held, fork.count, request)
+                .await?;
             let tried = children.len();
             let mut failures = Vec::new();
             for child in children {
@@ -65,7 +94,10 @@ impl Work {
                 }
             }
             if let Some(first) = failures.first() {
-                return Err(first.clone().during(format_args!("{} of {tried} children did not start", failures.len())));
+                return Err(first.clone().during(format_args!(
+                    "{} of {tried} children did not start",
+                    failures.len()
+                )));
             }
         }
         Ok(fork.count.saturating_mul(parents.len() as u32))

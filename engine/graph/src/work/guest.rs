@@ -58,7 +58,10 @@ pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> 
 pub(super) fn refusal(error: aenv_model::Error) -> Error {
     match error.kind {
         ErrorKind::Invalid | ErrorKind::NotFound | ErrorKind::Conflict | ErrorKind::Exhausted => {
-            Error { fault: Fault::Guest, ..error }
+            Error {
+                fault: Fault::Guest,
+                ..error
+            }
         }
         _ => error,
     }
@@ -66,38 +69,77 @@ pub(super) fn refusal(error: aenv_model::Error) -> Error {
 
 impl<'a> Guest<'a> {
     pub fn new(work: &'a Work, sandbox: &'a WorkSandbox) -> Self {
-        let client = Client::for_sandbox(work.graph.control().traffic.clone(), sandbox.id().clone());
-        Self { work, sandbox, client, quiet: false }
+        let client =
+            Client::for_sandbox(work.graph.control().traffic.clone(), sandbox.id().clone());
+        Self {
+            work,
+            sandbox,
+            client,
+            quiet: false,
+        }
     }
 
     /// `defaults` are as the step leaves them.
     pub async fn perform(&self, op: &Op, defaults: &Defaults) -> Result<Performed> {
-        if let Op::Run { command: script, user, timeout_secs, secrets } = op {
+        if let Op::Run {
+            command: script,
+            user,
+            timeout_secs,
+            secrets,
+        } = op
+        {
             let mut command = command(script, user.as_deref(), defaults);
             for name in secrets {
-                let unset = || Error::invalid(format!("the secret {name} is not set: export it, and apply again"));
+                let unset = || {
+                    Error::invalid(format!(
+                        "the secret {name} is not set: export it, and apply again"
+                    ))
+                };
                 command = command.env(name, self.work.secrets.0.get(name).ok_or_else(unset)?);
             }
-            return Ok(Performed { changed_files: true, output: self.run(command, *timeout_secs).await?.tail.text() });
+            return Ok(Performed {
+                changed_files: true,
+                output: self.run(command, *timeout_secs).await?.tail.text(),
+            });
         }
-        let changed_files = self.within(FILES_TIMEOUT, self.change_files(op, defaults)).await?;
-        Ok(Performed { changed_files, output: String::new() })
+        let changed_files = self
+            .within(FILES_TIMEOUT, self.change_files(op, defaults))
+            .await?;
+        Ok(Performed {
+            changed_files,
+            output: String::new(),
+        })
     }
 
     async fn change_files(&self, op: &Op, defaults: &Defaults) -> Result<bool> {
         let user = defaults.user.as_deref().unwrap_or("0");
         match op {
             Op::Run { .. } | Op::Env(_) | Op::User(_) | Op::Home => return Ok(false),
-            Op::Copy { blob, pattern, destination, owner, mode } => {
-                let tar = blobs::file_body(&self.work.graph.0.blobs.path(&self.work.project, *blob)?).await?;
+            Op::Copy {
+                blob,
+                pattern,
+                destination,
+                owner,
+                mode,
+            } => {
+                let tar =
+                    blobs::file_body(&self.work.graph.0.blobs.path(&self.work.project, *blob)?)
+                        .await?;
                 let extract = Extract {
                     destination: destination.to_string(),
                     sources: Some(vec![pattern.clone()]),
-                    owner: Some(owner.as_ref().map_or_else(|| user.to_owned(), ToString::to_string)),
+                    owner: Some(
+                        owner
+                            .as_ref()
+                            .map_or_else(|| user.to_owned(), ToString::to_string),
+                    ),
                     mode: *mode,
                     workdir: Some(self.workdir(defaults).await?),
                 };
-                self.client.put_archive(&extract, tar).await.map_err(refusal)?;
+                self.client
+                    .put_archive(&extract, tar)
+                    .await
+                    .map_err(refusal)?;
             }
             Op::Write { path, text } => {
                 let path = path.to_string();
@@ -105,12 +147,19 @@ impl<'a> Guest<'a> {
                     Some(workdir) if !path.starts_with(['/', '~']) => format!("{workdir}/{path}"),
                     _ => path,
                 };
-                self.client.write_file(&path, Some(user), Body::from(text.clone())).await.map_err(refusal)?;
+                self.client
+                    .write_file(&path, Some(user), Body::from(text.clone()))
+                    .await
+                    .map_err(refusal)?;
             }
             Op::Workdir(path) => match self.client.stat(&path.to_string(), Some(user)).await {
                 Ok(entry) if entry.kind == FileType::Directory => return Ok(false),
                 Err(error) if error.kind != ErrorKind::NotFound => return Err(refusal(error)),
-                _ => self.client.make_dir(&path.to_string(), Some(user)).await.map_err(refusal)?,
+                _ => self
+                    .client
+                    .make_dir(&path.to_string(), Some(user))
+                    .await
+                    .map_err(refusal)?,
             },
             Op::Account(name) => self.sandbox.add_account(name.clone()).await?,
         }
@@ -122,7 +171,11 @@ impl<'a> Guest<'a> {
         if let Some(workdir) = &defaults.workdir {
             return Ok(workdir.clone());
         }
-        match self.client.stat("~", Some(defaults.user.as_deref().unwrap_or("0"))).await {
+        match self
+            .client
+            .stat("~", Some(defaults.user.as_deref().unwrap_or("0")))
+            .await
+        {
             Err(error) if error.kind == ErrorKind::NotFound => Ok("/".to_owned()),
             home => Ok(home.map_err(refusal)?.path),
         }
@@ -132,9 +185,15 @@ impl<'a> Guest<'a> {
     pub async fn run(&self, command: Command, timeout_secs: Option<u64>) -> Result<Running> {
         let timeout = Duration::from_secs(timeout_secs.unwrap_or(RUN_TIMEOUT_SECS));
         let mut running = self.start(command.timeout(timeout)).await?;
-        match self.within(timeout.saturating_add(GRACE), self.wait(&mut running)).await {
+        match self
+            .within(timeout.saturating_add(GRACE), self.wait(&mut running))
+            .await
+        {
             Ok(exit) if exit.timed_out => {
-                let message = format!("it did not end within {} s; `timeout=` gives it longer", timeout.as_secs());
+                let message = format!(
+                    "it did not end within {} s; `timeout=` gives it longer",
+                    timeout.as_secs()
+                );
                 Err(running.blame(Error::guest(message)))
             }
             Ok(exit) => self.check(&mut running, exit).await.map(|()| running),
@@ -143,9 +202,20 @@ impl<'a> Guest<'a> {
     }
 
     pub async fn start(&self, command: Command) -> Result<Running> {
-        let process = self.within(4 * GRACE, async { self.client.start(&command).await.map_err(refusal) }).await?;
+        let process = self
+            .within(4 * GRACE, async {
+                self.client.start(&command).await.map_err(refusal)
+            })
+            .await?;
         let lines = || Lines::new(&self.work.secrets);
-        Ok(Running { process, stdout: lines(), stderr: lines(), shown: 0, tail: Tail::default(), last_line: "".into() })
+        Ok(Running {
+            process,
+            stdout: lines(),
+            stderr: lines(),
+            shown: 0,
+            tail: Tail::default(),
+            last_line: "".into(),
+        })
     }
 
     /// Cancel-safe.
@@ -166,7 +236,8 @@ impl<'a> Guest<'a> {
                     running.shown += line.len() + 64;
                     self.work.line(line.clone());
                     if running.shown >= MOST_BYTES_SHOWN {
-                        self.work.line("(the rest of this command's output is not shown)".to_owned());
+                        self.work
+                            .line("(the rest of this command's output is not shown)".to_owned());
                     }
                 }
                 running.tail.push(line);
@@ -178,15 +249,30 @@ impl<'a> Guest<'a> {
     }
 
     /// The guest is not trusted to answer.
-    pub async fn within<T>(&self, limit: Duration, future: impl Future<Output = Result<T>>) -> Result<T> {
-        let silent = |_| Error::internal(format!("the sandbox did not answer within {} s", limit.as_secs()));
-        self.work.or_cancel(tokio::time::timeout(limit, future)).await?.map_err(silent)?
+    pub async fn within<T>(
+        &self,
+        limit: Duration,
+        future: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let silent = |_| {
+            Error::internal(format!(
+                "the sandbox did not answer within {} s",
+                limit.as_secs()
+            ))
+        };
+        self.work
+            .or_cancel(tokio::time::timeout(limit, future))
+            .await?
+            .map_err(silent)?
     }
 }
 
 impl Running {
     pub fn blame(&self, error: Error) -> Error {
-        Error { output: self.tail.text(), ..error }
+        Error {
+            output: self.tail.text(),
+            ..error
+        }
     }
 
     pub fn pid(&self) -> u32 {

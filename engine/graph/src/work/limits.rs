@@ -20,7 +20,12 @@ impl Guest<'_> {
             return Ok(());
         }
         let mut message = format!("it ended with {exit}");
-        if let Ok(SandboxStatus { limits_hit, machine, .. }) = self.status().await {
+        if let Ok(SandboxStatus {
+            limits_hit,
+            machine,
+            ..
+        }) = self.status().await
+        {
             if limits_hit.host_disk {
                 return Err(running.blame(full_host_disk().during(message)));
             }
@@ -37,12 +42,19 @@ impl Guest<'_> {
                 message += ", and the sandbox's disk is full; a larger `disk` in the template gives it more";
             }
         }
-        Err(running.blame(Error { exit_code: Some(exit.code), ..Error::guest(message) }))
+        Err(running.blame(Error {
+            exit_code: Some(exit.code),
+            ..Error::guest(message)
+        }))
     }
 
     /// Nothing may be kept of a sandbox whose writes the host has refused.
     pub async fn check_host_disk(&self) -> Result<()> {
-        if self.status().await?.limits_hit.host_disk { Err(full_host_disk()) } else { Ok(()) }
+        if self.status().await?.limits_hit.host_disk {
+            Err(full_host_disk())
+        } else {
+            Ok(())
+        }
     }
 
     pub async fn check_alive(&self) -> Result<()> {
@@ -51,8 +63,15 @@ impl Guest<'_> {
         if status.is_active() {
             return Ok(());
         }
-        let cause = status.cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default();
-        Err(Error::new(ErrorKind::NotRunning, format!("the sandbox is {}{cause}", status.state())))
+        let cause = status
+            .cause
+            .as_ref()
+            .map(|cause| format!(": {cause}"))
+            .unwrap_or_default();
+        Err(Error::new(
+            ErrorKind::NotRunning,
+            format!("the sandbox is {}{cause}", status.state()),
+        ))
     }
 
     /// As fresh as the sandbox will tell.
@@ -65,8 +84,13 @@ impl Guest<'_> {
 
     async fn sample(&self) -> Result<LimitsHit> {
         let samples = tokio::time::timeout(PATIENCE, self.sandbox.measure()).await;
-        let samples = samples.map_err(|_| Error::internal("the sandbox does not answer"))??.samples;
-        Ok(samples.last().map(|usage| usage.limits_hit).unwrap_or_default())
+        let samples = samples
+            .map_err(|_| Error::internal("the sandbox does not answer"))??
+            .samples;
+        Ok(samples
+            .last()
+            .map(|usage| usage.limits_hit)
+            .unwrap_or_default())
     }
 }
 

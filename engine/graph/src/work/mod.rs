@@ -83,8 +83,14 @@ impl Work {
         for digest in self.recipe.blobs() {
             self.marks.mark(crate::blobs::mark(&self.project, digest));
         }
-        self.graph.check_blobs(&self.project, self.recipe.blobs().collect()).await?;
-        if self.recipe.kind == Kind::Template { self.template().await } else { self.snapshot().await }
+        self.graph
+            .check_blobs(&self.project, self.recipe.blobs().collect())
+            .await?;
+        if self.recipe.kind == Kind::Template {
+            self.template().await
+        } else {
+            self.snapshot().await
+        }
     }
 
     /// The snapshot that was built before, with today's settings.
@@ -93,28 +99,50 @@ impl Work {
             return self.build().await;
         };
         let parent = self.parents().await?.into_iter().next();
-        let profile = Profile { defaults: old.profile.defaults.clone(), ..self.profile(parent.as_ref())? };
-        Ok(Held { target: Target { snapshot: old.snapshot.clone(), profile }, reference })
+        let profile = Profile {
+            defaults: old.profile.defaults.clone(),
+            ..self.profile(parent.as_ref())?
+        };
+        Ok(Held {
+            target: Target {
+                snapshot: old.snapshot.clone(),
+                profile,
+            },
+            reference,
+        })
     }
 
     pub fn step(&self, text: String, cached: bool) {
-        (self.report)(Event::Step { name: self.recipe.name.clone(), text, cached });
+        (self.report)(Event::Step {
+            name: self.recipe.name.clone(),
+            text,
+            cached,
+        });
     }
 
     fn line(&self, line: String) {
-        (self.report)(Event::Output { name: self.recipe.name.clone(), line });
+        (self.report)(Event::Output {
+            name: self.recipe.name.clone(),
+            line,
+        });
     }
 
     /// For waits that may be abandoned halfway.
     pub async fn or_cancel<T>(&self, future: impl Future<Output = T>) -> Result<T> {
-        self.cancel.run_until_cancelled(future).await.ok_or_else(|| Error::conflict("it was cancelled"))
+        self.cancel
+            .run_until_cancelled(future)
+            .await
+            .ok_or_else(|| Error::conflict("it was cancelled"))
     }
 
     /// None for a template of an image, several only with `keep`. A lazy parent is built now.
     async fn parents(&self) -> Result<Vec<Parent>> {
         let parents = match &self.recipe.origin {
             Origin::Nothing | Origin::Image(_) => Ok(Vec::new()),
-            Origin::Parent(name) => self.resolve(name).await.map(|held| vec![Parent { held, child: None }]),
+            Origin::Parent(name) => self
+                .resolve(name)
+                .await
+                .map(|held| vec![Parent { held, child: None }]),
             Origin::Picked { job, pick, keep } => self.pick(job, *pick, *keep).await,
         };
         parents.map_err(|error| error.at(self.recipe.origin_place))
@@ -122,7 +150,8 @@ impl Work {
 
     async fn resolve(&self, name: &str) -> Result<Held> {
         let mut lines = self.graph.0.lazy_lines.subscribe();
-        let mut resolving = std::pin::pin!(self.or_cancel(self.graph.control().names.resolve(&self.project, name)));
+        let mut resolving =
+            std::pin::pin!(self.or_cancel(self.graph.control().names.resolve(&self.project, name)));
         loop {
             tokio::select! {
                 held = &mut resolving => return held?,
@@ -138,24 +167,45 @@ impl Work {
 
     async fn pick(&self, job: &str, pick: aenv_dsl::Pick, keep: u32) -> Result<Vec<Parent>> {
         let (run, declaration) = self.graph.job(&self.project, job)?;
-        let profile = declaration.profile.ok_or_else(|| Error::conflict(format!("{job:?} has not finished")))?;
+        let profile = declaration
+            .profile
+            .ok_or_else(|| Error::conflict(format!("{job:?} has not finished")))?;
         let best = results::best(run.results().await?, pick, keep);
         if best.is_empty() {
-            return Err(Error::invalid(format!("no child of {job:?} has a score: `aenv results {job}` says why")));
+            return Err(Error::invalid(format!(
+                "no child of {job:?} has a score: `aenv results {job}` says why"
+            )));
         }
         let parent = |child: ChildResult| {
-            let gone = || Error::conflict(format!("child {} of {job:?} is gone: use --rerun {job}", child.index));
+            let gone = || {
+                Error::conflict(format!(
+                    "child {} of {job:?} is gone: use --rerun {job}",
+                    child.index
+                ))
+            };
             let reference = run.snapshot(child.index).ok_or_else(gone)?;
-            self.line(format!("picked child {} of {job}, which scored {}", child.index, child.score.unwrap_or(0.0)));
-            let target = Target { snapshot: reference.id().clone(), profile: profile.clone() };
-            Ok(Parent { held: Held { target, reference }, child: Some(child) })
+            self.line(format!(
+                "picked child {} of {job}, which scored {}",
+                child.index,
+                child.score.unwrap_or(0.0)
+            ));
+            let target = Target {
+                snapshot: reference.id().clone(),
+                profile: profile.clone(),
+            };
+            Ok(Parent {
+                held: Held { target, reference },
+                child: Some(child),
+            })
         };
         best.into_iter().map(parent).collect()
     }
 
     /// Its parent's profile under its own settings. The steps are still to change the defaults.
     fn profile(&self, parent: Option<&Parent>) -> Result<Profile> {
-        let inherited = parent.map(|parent| parent.held.target.profile.clone()).unwrap_or_default();
+        let inherited = parent
+            .map(|parent| parent.held.target.profile.clone())
+            .unwrap_or_default();
         let profile = profile::settle(inherited, &self.recipe);
         profile.check_isolation(&self.graph.control().info)?;
         Ok(profile)
@@ -163,13 +213,33 @@ impl Work {
 
     /// A place within the project's limit, and then the host's. Never taken while waiting for a parent.
     async fn build_permits(&self) -> Result<(BuildPermit, Option<OwnedSemaphorePermit>)> {
-        let of_project = self.or_cancel(self.graph.control().projects.build_permit(&self.project)).await?;
-        Ok((of_project, self.or_cancel(self.graph.0.builds.take(&self.project)).await?))
+        let of_project = self
+            .or_cancel(self.graph.control().projects.build_permit(&self.project))
+            .await?;
+        Ok((
+            of_project,
+            self.or_cancel(self.graph.0.builds.take(&self.project))
+                .await?,
+        ))
     }
 
-    async fn launch(&self, snapshot: &SnapshotRef, profile: Profile, options: WorkOptions) -> Result<WorkSandbox> {
-        let target = Target { snapshot: snapshot.id().clone(), profile: self.recipe.with_build_needs(profile) };
-        self.or_cancel(self.graph.control().starts.start_work(&self.project, &target, options)).await?
+    async fn launch(
+        &self,
+        snapshot: &SnapshotRef,
+        profile: Profile,
+        options: WorkOptions,
+    ) -> Result<WorkSandbox> {
+        let target = Target {
+            snapshot: snapshot.id().clone(),
+            profile: self.recipe.with_build_needs(profile),
+        };
+        self.or_cancel(
+            self.graph
+                .control()
+                .starts
+                .start_work(&self.project, &target, options),
+        )
+        .await?
     }
 
     /// Not cancelled: what it captures has been paid for.

@@ -20,10 +20,17 @@ pub(super) struct Lines {
 impl Lines {
     pub fn new(secrets: &Secrets) -> Self {
         // A value read from a file often ends in a newline that the command drops.
-        let values = secrets.0.values().map(|value| value.trim().as_bytes().to_vec());
+        let values = secrets
+            .0
+            .values()
+            .map(|value| value.trim().as_bytes().to_vec());
         let mut secrets: Vec<_> = values.filter(|value| !value.is_empty()).collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        Self { secrets, undecided: Vec::new(), line: Vec::new() }
+        Self {
+            secrets,
+            undecided: Vec::new(),
+            line: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, bytes: &[u8]) -> Vec<String> {
@@ -48,7 +55,12 @@ impl Lines {
         let mut rest = &input[..];
         let mut masked = Vec::new();
         while let Some(first) = rest.first() {
-            if !at_end && self.secrets.iter().any(|secret| secret.len() > rest.len() && secret.starts_with(rest)) {
+            if !at_end
+                && self
+                    .secrets
+                    .iter()
+                    .any(|secret| secret.len() > rest.len() && secret.starts_with(rest))
+            {
                 break;
             }
             let secret = self.secrets.iter().find(|secret| rest.starts_with(secret));
@@ -63,7 +75,9 @@ impl Lines {
         let mut lines = Vec::new();
         for byte in bytes {
             let is_continuation = byte & 0xc0 == 0x80;
-            if *byte == b'\n' || self.line.len() >= LONGEST_LINE + if is_continuation { 3 } else { 0 } {
+            if *byte == b'\n'
+                || self.line.len() >= LONGEST_LINE + if is_continuation { 3 } else { 0 }
+            {
                 lines.push(self.take_line());
             }
             if *byte != b'\n' {
@@ -76,7 +90,12 @@ impl Lines {
     /// Of a line that was redrawn, such as a progress bar, only the last drawing.
     fn take_line(&mut self) -> String {
         let line = std::mem::take(&mut self.line);
-        String::from_utf8_lossy(line.rsplit(|byte| *byte == b'\r').find(|part| !part.is_empty()).unwrap_or(&[])).into()
+        String::from_utf8_lossy(
+            line.rsplit(|byte| *byte == b'\r')
+                .find(|part| !part.is_empty())
+                .unwrap_or(&[]),
+        )
+        .into()
     }
 }
 
@@ -92,7 +111,11 @@ impl Tail {
     }
 
     pub fn text(&self) -> String {
-        self.0.iter().map(String::as_str).collect::<Vec<_>>().join("\n")
+        self.0
+            .iter()
+            .map(String::as_str)
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 }
 
@@ -102,12 +125,24 @@ mod tests {
 
     #[test]
     fn a_secret_is_masked_wherever_the_stream_is_cut() {
-        let values = [("A", "hunter"), ("B", "hunter2\n"), ("C", "two\nlines"), ("D", "")];
-        let secrets = Secrets(values.map(|(name, value)| (name.into(), value.into())).into());
+        let values = [
+            ("A", "hunter"),
+            ("B", "hunter2\n"),
+            ("C", "two\nlines"),
+            ("D", ""),
+        ];
+        let secrets = Secrets(
+            values
+                .map(|(name, value)| (name.into(), value.into()))
+                .into(),
+        );
         let text = b"a hunter2 b hunter c\r\n1%\rtwo\nlines hunt";
         for size in 1..=text.len() {
             let mut lines = Lines::new(&secrets);
-            let mut all: Vec<_> = text.chunks(size).flat_map(|chunk| lines.push(chunk)).collect();
+            let mut all: Vec<_> = text
+                .chunks(size)
+                .flat_map(|chunk| lines.push(chunk))
+                .collect();
             all.extend(lines.finish());
             assert_eq!(all, ["a *** b *** c", "*** hunt"], "in chunks of {size}");
         }

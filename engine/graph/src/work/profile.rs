@@ -19,7 +19,9 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     profile.machine.cpus = machine.cpus.unwrap_or(profile.machine.cpus);
     profile.machine.memory_mib = machine.memory_mib.unwrap_or(profile.machine.memory_mib);
     profile.machine.disk_mib = machine.disk_mib.unwrap_or(profile.machine.disk_mib);
-    profile.require_vm = machine.isolation.map_or(profile.require_vm, |isolation| isolation == Isolation::Vm);
+    profile.require_vm = machine
+        .isolation
+        .map_or(profile.require_vm, |isolation| isolation == Isolation::Vm);
     if let Some(network) = &settings.network {
         profile.network.declared = network.clone();
         profile.needs = recipe.needs_for(&settings.network);
@@ -29,14 +31,24 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     timeouts.max = settings.timeout.max_secs.or(timeouts.max);
     timeouts.idle = settings.timeout.idle_secs.or(timeouts.idle);
     for mount in &settings.mounts {
-        profile.mounts.retain(|inherited| inherited.path != mount.path);
-        profile.mounts.push(Mount { volume: mount.volume.name.clone(), path: mount.path.clone() });
+        profile
+            .mounts
+            .retain(|inherited| inherited.path != mount.path);
+        profile.mounts.push(Mount {
+            volume: mount.volume.name.clone(),
+            path: mount.path.clone(),
+        });
     }
     profile.labels.extend(settings.labels.clone());
-    profile.on_fork.extend(settings.on_fork.iter().map(|hook| Hook {
-        command: hook.command.clone(),
-        user: hook.user.clone(),
-        timeout_ms: hook.timeout_secs.unwrap_or(ON_FORK_TIMEOUT_SECS).saturating_mul(1000),
+    profile.on_fork.extend(settings.on_fork.iter().map(|hook| {
+        Hook {
+            command: hook.command.clone(),
+            user: hook.user.clone(),
+            timeout_ms: hook
+                .timeout_secs
+                .unwrap_or(ON_FORK_TIMEOUT_SECS)
+                .saturating_mul(1000),
+        }
     }));
     profile
 }
@@ -44,7 +56,10 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
 /// The policy of the sandbox that a template or a snapshot is built in. `source` is its parent's.
 pub(super) fn build_network(recipe: &Recipe, source: Option<&Profile>) -> NetworkPolicy {
     match (&recipe.build_network, source) {
-        (Some(network), _) => NetworkPolicy { declared: network.clone(), ..NetworkPolicy::default() },
+        (Some(network), _) => NetworkPolicy {
+            declared: network.clone(),
+            ..NetworkPolicy::default()
+        },
         (None, Some(source)) => restrictions(source.network.clone()),
         (None, None) => NetworkPolicy::default(),
     }
@@ -66,7 +81,10 @@ pub(super) fn advance<'a>(defaults: &mut Defaults, step: &'a Step) -> Cow<'a, Op
     let text = |phrase: &Phrase| expand(phrase, defaults);
     match &step.op {
         Op::Env(values) => {
-            let values: BTreeMap<_, _> = values.iter().map(|(name, value)| (name.clone(), text(value))).collect();
+            let values: BTreeMap<_, _> = values
+                .iter()
+                .map(|(name, value)| (name.clone(), text(value)))
+                .collect();
             defaults.env.extend(values);
         }
         Op::User(user) => defaults.user = Some(text(user)),
@@ -76,13 +94,31 @@ pub(super) fn advance<'a>(defaults: &mut Defaults, step: &'a Step) -> Cow<'a, Op
             defaults.workdir = Some(path.clone());
             return Cow::Owned(Op::Workdir(path.into()));
         }
-        Op::Copy { blob, pattern, destination, owner, mode } => {
+        Op::Copy {
+            blob,
+            pattern,
+            destination,
+            owner,
+            mode,
+        } => {
             let destination = text(destination).into();
             let owner = owner.as_ref().map(|owner| text(owner).into());
-            return Cow::Owned(Op::Copy { blob: *blob, pattern: pattern.clone(), destination, owner, mode: *mode });
+            return Cow::Owned(Op::Copy {
+                blob: *blob,
+                pattern: pattern.clone(),
+                destination,
+                owner,
+                mode: *mode,
+            });
         }
-        Op::Write { path: path @ Phrase::Parts(_), text: content } => {
-            return Cow::Owned(Op::Write { path: text(path).into(), text: content.clone() });
+        Op::Write {
+            path: path @ Phrase::Parts(_),
+            text: content,
+        } => {
+            return Cow::Owned(Op::Write {
+                path: text(path).into(),
+                text: content.clone(),
+            });
         }
         _ => {}
     }
@@ -90,7 +126,11 @@ pub(super) fn advance<'a>(defaults: &mut Defaults, step: &'a Step) -> Cow<'a, Op
 }
 
 fn user_name(defaults: &Defaults) -> &str {
-    defaults.user.as_deref().and_then(|user| user.split(':').next()).unwrap_or("root")
+    defaults
+        .user
+        .as_deref()
+        .and_then(|user| user.split(':').next())
+        .unwrap_or("root")
 }
 
 /// Where a home usually is. Keys are made without a sandbox to ask.
@@ -102,10 +142,16 @@ fn home(defaults: &Defaults) -> String {
 }
 
 fn absolute(path: &str, defaults: &Defaults) -> String {
-    let whole = match path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+    let whole = match path
+        .strip_prefix('~')
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    {
         Some(rest) => home(defaults) + rest,
         None if path.starts_with('/') => path.to_owned(),
-        None => format!("{}/{path}", defaults.workdir.clone().unwrap_or_else(|| home(defaults))),
+        None => format!(
+            "{}/{path}",
+            defaults.workdir.clone().unwrap_or_else(|| home(defaults))
+        ),
     };
     let mut parts = Vec::new();
     for part in whole.split('/') {
@@ -140,8 +186,19 @@ mod tests {
     #[test]
     fn plain_values_stay_literal_and_working_directories_add_up() {
         let mut defaults = Defaults::default();
-        let env = Op::Env([("A".into(), "$PATH".into()), ("B".into(), Phrase::parse("/opt/bin:$PATH"))].into());
-        for op in [env, Op::User("me:staff".into()), Op::Workdir("a/b".into()), Op::Workdir("../$A".into())] {
+        let env = Op::Env(
+            [
+                ("A".into(), "$PATH".into()),
+                ("B".into(), Phrase::parse("/opt/bin:$PATH")),
+            ]
+            .into(),
+        );
+        for op in [
+            env,
+            Op::User("me:staff".into()),
+            Op::Workdir("a/b".into()),
+            Op::Workdir("../$A".into()),
+        ] {
             advance(&mut defaults, &Step::new(op, Place::default()));
         }
         assert_eq!(defaults.env["A"], "$PATH");

@@ -31,11 +31,15 @@ impl Guest<'_> {
         ready: &[Ready],
         defaults: &Defaults,
     ) -> Result<()> {
-        let Some(start) = start else { return self.all_ready(ready, defaults).await };
+        let Some(start) = start else {
+            return self.all_ready(ready, defaults).await;
+        };
         let title = format!("start {}", brief(&start.command));
         let blame = |error: Error| error.during(&title).at(start.place);
         self.announce(&title);
-        let launch = command(&start.command, start.user.as_deref(), defaults).background().tag("start");
+        let launch = command(&start.command, start.user.as_deref(), defaults)
+            .background()
+            .tag("start");
         let mut running = self.start(launch).await.map_err(blame)?;
 
         let mut waiting = std::pin::pin!(async {
@@ -69,7 +73,10 @@ impl Guest<'_> {
                 Probe::Run(script) => format!("ready run={}", brief(script)),
             };
             self.announce(&title);
-            let waited = self.work.or_cancel(self.until_ready(ready, defaults)).await?;
+            let waited = self
+                .work
+                .or_cancel(self.until_ready(ready, defaults))
+                .await?;
             waited.map_err(|error| error.during(title).at(ready.place))?;
         }
         Ok(())
@@ -81,13 +88,21 @@ impl Guest<'_> {
         let mut pause = FIRST_PAUSE;
         loop {
             let left = seconds.saturating_sub(began.elapsed().as_secs()).max(1);
-            let Err(error) = self.probe(&ready.probe, defaults, left).await else { return Ok(()) };
+            let Err(error) = self.probe(&ready.probe, defaults, left).await else {
+                return Ok(());
+            };
             if error.kind == ErrorKind::NotRunning {
                 return Err(error);
             }
             if began.elapsed().as_secs() >= seconds {
-                let error = Error { kind: ErrorKind::Invalid, fault: Fault::Guest, ..error };
-                return Err(error.during(format_args!("not ready after {seconds} s (`timeout=` waits longer)")));
+                let error = Error {
+                    kind: ErrorKind::Invalid,
+                    fault: Fault::Guest,
+                    ..error
+                };
+                return Err(error.during(format_args!(
+                    "not ready after {seconds} s (`timeout=` waits longer)"
+                )));
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 3 / 2).min(LONGEST_PAUSE);
@@ -95,15 +110,29 @@ impl Guest<'_> {
     }
 
     async fn probe(&self, probe: &Probe, defaults: &Defaults, seconds_left: u64) -> Result<()> {
-        let dial = |port| self.work.graph.control().traffic.dial(self.sandbox.id().clone(), port);
+        let dial = |port| {
+            self.work
+                .graph
+                .control()
+                .traffic
+                .dial(self.sandbox.id().clone(), port)
+        };
         match probe {
             Probe::Run(script) => {
-                let quiet = Guest { quiet: true, ..Guest::new(self.work, self.sandbox) };
-                quiet.run(command(script, None, defaults), Some(seconds_left)).await.map(drop)
+                let quiet = Guest {
+                    quiet: true,
+                    ..Guest::new(self.work, self.sandbox)
+                };
+                quiet
+                    .run(command(script, None, defaults), Some(seconds_left))
+                    .await
+                    .map(drop)
             }
             Probe::Port(port) => self.within(CONNECTION_TIMEOUT, dial(*port)).await.map(drop),
             Probe::Http(url) => {
-                let url: http::Uri = url.parse().map_err(|_| Error::invalid(format!("{url:?} is not a URL")))?;
+                let url: http::Uri = url
+                    .parse()
+                    .map_err(|_| Error::invalid(format!("{url:?} is not a URL")))?;
                 let exchange = async { get(dial(url.port_u16().unwrap_or(80)).await?, &url).await };
                 self.within(CONNECTION_TIMEOUT, exchange).await
             }
@@ -114,19 +143,32 @@ impl Guest<'_> {
 /// Fails unless the answer is a success or a redirection.
 async fn get(connection: Connection, url: &http::Uri) -> Result<()> {
     let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str()))
-        .header(header::HOST, url.authority().map_or("localhost", |authority| authority.as_str()))
+        .header(
+            header::HOST,
+            url.authority()
+                .map_or("localhost", |authority| authority.as_str()),
+        )
         .header(header::CONNECTION, "close")
         .body(Body::empty())
         .map_err(|error| Error::invalid(error.to_string()))?;
     let unanswered = |error| Error::invalid(format!("there was no answer: {error}"));
     let mut client = hyper::client::conn::http1::Builder::new();
-    client.title_case_headers(true).ignore_invalid_headers_in_responses(true);
-    let (mut sender, connection) = client.handshake(TokioIo::new(connection)).await.map_err(unanswered)?;
+    client
+        .title_case_headers(true)
+        .ignore_invalid_headers_in_responses(true);
+    let (mut sender, connection) = client
+        .handshake(TokioIo::new(connection))
+        .await
+        .map_err(unanswered)?;
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
     let response = sender.send_request(request).await.map_err(unanswered)?;
     let status = response.status();
     // Read to the end, so that the server is not captured halfway through an answer.
-    let _ = timeout(LONGEST_PAUSE, Body::new(response.into_body()).into_data_stream().count()).await;
+    let _ = timeout(
+        LONGEST_PAUSE,
+        Body::new(response.into_body()).into_data_stream().count(),
+    )
+    .await;
     if status.is_success() || status.is_redirection() {
         return Ok(());
     }
@@ -136,5 +178,8 @@ async fn get(connection: Connection, url: &http::Uri) -> Result<()> {
 /// Why a server is not up is usually in what it printed.
 fn with_output_of(start: &Running, error: Error) -> Error {
     let output = [start.tail.text(), error.output.clone()].join("\n");
-    Error { output: output.trim_matches('\n').to_owned(), ..error }
+    Error {
+        output: output.trim_matches('\n').to_owned(),
+        ..error
+    }
 }

@@ -13,17 +13,32 @@ impl Work {
     /// A node that runs nothing, such as a pool, has its parent's snapshot.
     pub(super) async fn snapshot(&self) -> Result<Held> {
         let recipe = &self.recipe;
-        let parent = self.parents().await?.into_iter().next().ok_or_else(|| Error::invalid("it needs a `from`"))?;
+        let parent = self
+            .parents()
+            .await?
+            .into_iter()
+            .next()
+            .ok_or_else(|| Error::invalid("it needs a `from`"))?;
         let before = self.profile(Some(&parent))?;
         let mut reference = parent.held.reference;
 
         if recipe.serves() || recipe.steps.iter().any(|step| step.op.needs_sandbox()) {
             let _permits = self.build_permits().await?;
             let network = profile::build_network(recipe, Some(&parent.held.target.profile));
-            let sandbox =
-                self.launch(&reference, Profile { network, ..before.clone() }, WorkOptions::default()).await?;
+            let sandbox = self
+                .launch(
+                    &reference,
+                    Profile {
+                        network,
+                        ..before.clone()
+                    },
+                    WorkOptions::default(),
+                )
+                .await?;
             let captured = async {
-                Guest::new(self, &sandbox).live_steps(before.defaults.clone()).await?;
+                Guest::new(self, &sandbox)
+                    .live_steps(before.defaults.clone())
+                    .await?;
                 self.step("capturing".to_owned(), false);
                 self.capture(&sandbox, CaptureKind::Memory).await
             };
@@ -31,7 +46,13 @@ impl Work {
             discard(Some(sandbox)).await;
             reference = captured?;
         }
-        Ok(Held { target: Target { snapshot: reference.id().clone(), profile: self.after_steps(before) }, reference })
+        Ok(Held {
+            target: Target {
+                snapshot: reference.id().clone(),
+                profile: self.after_steps(before),
+            },
+            reference,
+        })
     }
 
     pub(super) fn after_steps(&self, mut profile: Profile) -> Profile {
@@ -47,7 +68,8 @@ impl Guest<'_> {
     pub async fn live_steps(&self, mut defaults: Defaults) -> Result<String> {
         let recipe = &self.work.recipe;
         let output = self.steps(&recipe.steps, &mut defaults).await?;
-        self.bring_up(recipe.start.as_ref(), &recipe.ready, &defaults).await?;
+        self.bring_up(recipe.start.as_ref(), &recipe.ready, &defaults)
+            .await?;
         Ok(output)
     }
 
@@ -58,8 +80,10 @@ impl Guest<'_> {
             if op.needs_sandbox() {
                 let title = format!("step {}/{}: {step}", index + 1, steps.len());
                 self.announce(&title);
-                let performed =
-                    self.perform(&op, defaults).await.map_err(|error| error.during(title).at(step.place))?;
+                let performed = self
+                    .perform(&op, defaults)
+                    .await
+                    .map_err(|error| error.during(title).at(step.place))?;
                 if !performed.output.is_empty() {
                     output = performed.output;
                 }

@@ -55,13 +55,23 @@ impl Work {
         let parent = self.parents().await?.into_iter().next();
         let mut profile = self.profile(parent.as_ref())?;
         let _permits = self.build_permits().await?;
-        let mut lineage = Lineage { blobs: self.recipe.blobs().collect(), ..Lineage::default() };
+        let mut lineage = Lineage {
+            blobs: self.recipe.blobs().collect(),
+            ..Lineage::default()
+        };
         let files = match (&self.recipe.origin, &parent) {
             (Origin::Image(image), _) => {
-                let imported = self.import(image).await.map_err(|error| error.at(self.recipe.origin_place))?;
+                let imported = self
+                    .import(image)
+                    .await
+                    .map_err(|error| error.at(self.recipe.origin_place))?;
                 let aenv_node_api::ImageConfig { env, user, workdir } = imported.config;
                 let given = |text: Option<String>| text.filter(|text| !text.is_empty());
-                profile.defaults = Defaults { env, user: given(user), workdir: given(workdir) };
+                profile.defaults = Defaults {
+                    env,
+                    user: given(user),
+                    workdir: given(workdir),
+                };
                 lineage.holders.push(imported.holder);
                 imported.reference
             }
@@ -70,9 +80,16 @@ impl Work {
         };
 
         // Layers that a sandbox wrote suit only the backend that it ran on.
-        let key = Digest::of(&("aenv steps 1", self.graph.control().info.backend, files.id()));
+        let key = Digest::of(&(
+            "aenv steps 1",
+            self.graph.control().info.backend,
+            files.id(),
+        ));
         let first_workdir = profile.defaults.workdir.clone();
-        let network = profile::build_network(&self.recipe, parent.as_ref().map(|parent| &parent.held.target.profile));
+        let network = profile::build_network(
+            &self.recipe,
+            parent.as_ref().map(|parent| &parent.held.target.profile),
+        );
         let mut builder = Builder {
             work: self,
             profile,
@@ -92,8 +109,11 @@ impl Work {
     async fn inherit(&self, parent: &Parent, lineage: &mut Lineage) -> Result<SnapshotRef> {
         let snapshot = &parent.held.target.snapshot;
         for project in [&self.project, &Project::built_in()] {
-            if let Some(Lineage { service, .. }) =
-                self.graph.records(project, Space::Lineage).get(snapshot.as_str()).await?
+            if let Some(Lineage { service, .. }) = self
+                .graph
+                .records(project, Space::Lineage)
+                .get(snapshot.as_str())
+                .await?
             {
                 lineage.service = service;
             }
@@ -101,9 +121,11 @@ impl Work {
         // The places are in another file.
         let service = &mut lineage.service;
         let places = service.start.iter_mut().map(|start| &mut start.place);
-        places.chain(service.ready.iter_mut().map(|ready| &mut ready.place)).for_each(|place| {
-            *place = self.recipe.origin_place;
-        });
+        places
+            .chain(service.ready.iter_mut().map(|ready| &mut ready.place))
+            .for_each(|place| {
+                *place = self.recipe.origin_place;
+            });
         Ok(self
             .graph
             .control()
@@ -131,24 +153,41 @@ impl Builder<'_> {
         self.finish().await
     }
 
-    async fn step(&mut self, op: &Op, title: &str, forced: bool, lock: &mut Option<Lock>) -> Result<()> {
+    async fn step(
+        &mut self,
+        op: &Op,
+        title: &str,
+        forced: bool,
+        lock: &mut Option<Lock>,
+    ) -> Result<()> {
         let work = self.work;
         let defaults = self.profile.defaults.clone();
         let control = work.graph.control();
         self.key = match op {
             // A longer timeout makes the same files.
-            Op::Run { command, user, secrets, .. } => Digest::of(&(self.key, command, user, secrets, &defaults)),
+            Op::Run {
+                command,
+                user,
+                secrets,
+                ..
+            } => Digest::of(&(self.key, command, user, secrets, &defaults)),
             _ => Digest::of(&(self.key, op, &defaults.user, &defaults.workdir)),
         };
         if matches!(op, Op::Run { .. }) && self.network != NetworkPolicy::default() {
             self.key = Digest::of(&(self.key, &self.network));
         }
-        let holder = Holder::Step { project: work.project.clone(), key: self.key.to_string() };
+        let holder = Holder::Step {
+            project: work.project.clone(),
+            key: self.key.to_string(),
+        };
         work.marks.mark(holder.to_string());
         self.lineage.holders.push(holder.clone());
         // The last step's lock is let go only now. So builds with the same steps stay in order: the one that has a
         // sandbox runs them all, and the others find them cached.
-        *lock = Some(work.or_cancel(work.graph.0.locks.lock(&holder.to_string())).await?);
+        *lock = Some(
+            work.or_cancel(work.graph.0.locks.lock(&holder.to_string()))
+                .await?,
+        );
 
         let cached = control.snapshots.held_by(&holder).filter(|_| !forced);
         aenv_control::metrics::looked_up("step", cached.is_some());
@@ -167,7 +206,11 @@ impl Builder<'_> {
         };
         let sandbox = self.sandbox.insert(sandbox);
         self.saw_secret |= matches!(op, Op::Run { secrets, .. } if !secrets.is_empty());
-        if Guest::new(work, sandbox).perform(op, &defaults).await?.changed_files {
+        if Guest::new(work, sandbox)
+            .perform(op, &defaults)
+            .await?
+            .changed_files
+        {
             self.files = work.capture(sandbox, CaptureKind::Step).await?;
         }
         control.snapshots.hold(holder, self.files.clone()).await
@@ -175,17 +218,35 @@ impl Builder<'_> {
 
     /// Steps see no volume, since a volume's files are in no key.
     async fn boot(&mut self, with_volumes: bool) -> Result<WorkSandbox> {
-        let mut profile = Profile { network: self.network.clone(), ..self.profile.clone() };
+        let mut profile = Profile {
+            network: self.network.clone(),
+            ..self.profile.clone()
+        };
         profile.defaults = Defaults::default();
         if !with_volumes {
             profile.mounts.clear();
         }
         self.saw_secret = false;
-        let sandbox =
-            self.work.launch(&self.files, profile, WorkOptions { boot: true, ..WorkOptions::default() }).await?;
+        let sandbox = self
+            .work
+            .launch(
+                &self.files,
+                profile,
+                WorkOptions {
+                    boot: true,
+                    ..WorkOptions::default()
+                },
+            )
+            .await?;
         let defaults = &self.profile.defaults;
-        if let Some(workdir) = self.first_workdir.clone().filter(|_| self.first_workdir == defaults.workdir) {
-            Guest::new(self.work, &sandbox).perform(&Op::Workdir(workdir.into()), defaults).await?;
+        if let Some(workdir) = self
+            .first_workdir
+            .clone()
+            .filter(|_| self.first_workdir == defaults.workdir)
+        {
+            Guest::new(self.work, &sandbox)
+                .perform(&Op::Workdir(workdir.into()), defaults)
+                .await?;
         }
         Ok(sandbox)
     }
@@ -196,7 +257,11 @@ impl Builder<'_> {
         // Containers share the page cache only of files that were there when they booted.
         let is_container = work.graph.control().info.backend == BackendKind::Container;
         let sandbox = match self.sandbox.take() {
-            Some(sandbox) if !is_container && !self.saw_secret && self.profile.mounts.is_empty() => sandbox,
+            Some(sandbox)
+                if !is_container && !self.saw_secret && self.profile.mounts.is_empty() =>
+            {
+                sandbox
+            }
             unfit => {
                 discard(unfit).await;
                 work.step("booting".to_owned(), false);
@@ -215,14 +280,33 @@ impl Builder<'_> {
             service.start = recipe.start.clone().or(service.start.take());
             service.ready.clone_from(&recipe.ready);
         }
-        let of_service = Defaults { user: service.user.clone(), workdir: service.workdir.clone(), ..defaults.clone() };
-        Guest::new(work, sandbox).bring_up(service.start.as_ref(), &service.ready, &of_service).await?;
+        let of_service = Defaults {
+            user: service.user.clone(),
+            workdir: service.workdir.clone(),
+            ..defaults.clone()
+        };
+        Guest::new(work, sandbox)
+            .bring_up(service.start.as_ref(), &service.ready, &of_service)
+            .await?;
 
         work.step("capturing".to_owned(), false);
         let reference = work.capture(sandbox, CaptureKind::Memory).await?;
         let snapshot = reference.id().clone();
-        work.graph.records(&work.project, Space::Lineage).put(snapshot.as_str(), &self.lineage).await?;
-        work.graph.control().snapshots.hold(Holder::Files(snapshot.clone()), self.files.clone()).await?;
-        Ok(Held { target: Target { snapshot, profile: self.profile.clone() }, reference })
+        work.graph
+            .records(&work.project, Space::Lineage)
+            .put(snapshot.as_str(), &self.lineage)
+            .await?;
+        work.graph
+            .control()
+            .snapshots
+            .hold(Holder::Files(snapshot.clone()), self.files.clone())
+            .await?;
+        Ok(Held {
+            target: Target {
+                snapshot,
+                profile: self.profile.clone(),
+            },
+            reference,
+        })
     }
 }

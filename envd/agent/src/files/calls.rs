@@ -5,7 +5,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use aenv_wire::Empty;
-use aenv_wire::filesystem::{EntryResponse, ListDirRequest, ListDirResponse, MoveRequest, PathRequest};
+use aenv_wire::filesystem::{
+    EntryResponse, ListDirRequest, ListDirResponse, MoveRequest, PathRequest,
+};
 use serde::Serialize;
 
 use super::{children, entry, make_directories, make_parents, not_a_directory};
@@ -16,15 +18,21 @@ use crate::users::{Accounts, User};
 
 const MAX_ENTRIES: usize = 100_000;
 
-async fn answer<T: Serialize + Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Response> {
+async fn answer<T: Serialize + Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<Response> {
     Ok(http::json(&blocking::run(work).await?))
 }
 
 fn entry_response(path: &Path) -> Result<EntryResponse> {
     match entry::describe(path, &Accounts::read()) {
         // A path that leads through a file does not exist either.
-        Err(error) if error.kind() == ErrorKind::NotADirectory => Err(nix::Error::ENOENT).on("find", path),
-        other => Ok(EntryResponse { entry: other.on("find", path)? }),
+        Err(error) if error.kind() == ErrorKind::NotADirectory => {
+            Err(nix::Error::ENOENT).on("find", path)
+        }
+        other => Ok(EntryResponse {
+            entry: other.on("find", path)?,
+        }),
     }
 }
 
@@ -36,7 +44,10 @@ pub async fn make_dir(request: PathRequest, user: User) -> Result<Response> {
     answer(move || {
         let path = user.resolve(&request.path);
         if path.is_dir() {
-            return Err(Failure::new(Code::AlreadyExists, format!("directory {} already exists", path.display())));
+            return Err(Failure::new(
+                Code::AlreadyExists,
+                format!("directory {} already exists", path.display()),
+            ));
         }
         make_directories(&path, &user)?;
         entry_response(&path)
@@ -52,10 +63,16 @@ pub async fn rename(request: MoveRequest, user: User) -> Result<Response> {
         make_parents(&destination, &user)?;
         match fs::rename(&source, &destination) {
             // Between a volume and the disk, and for any directory of the image on overlayfs.
-            Err(error) if error.kind() == ErrorKind::CrossesDevices => super::relocate::relocate(&source, &destination),
+            Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+                super::relocate::relocate(&source, &destination)
+            }
             other => other,
         }
-        .doing(&format!("move {} to {}", source.display(), destination.display()))?;
+        .doing(&format!(
+            "move {} to {}",
+            source.display(),
+            destination.display()
+        ))?;
         entry_response(&destination)
     })
     .await
@@ -76,13 +93,18 @@ pub async fn list_dir(request: ListDirRequest, user: User) -> Result<Response> {
                 continue;
             };
             // Files come and go during a listing.
-            let Ok(entry) = entry::describe(&path, &accounts) else { continue };
+            let Ok(entry) = entry::describe(&path, &accounts) else {
+                continue;
+            };
             if levels.len() < request.depth as usize && !entry.is_symlink {
                 levels.extend(children(&path).map(Vec::into_iter));
             }
             entries.push(entry);
             if entries.len() > MAX_ENTRIES {
-                let message = format!("{} has over {MAX_ENTRIES} entries: list less of it", root.display());
+                let message = format!(
+                    "{} has over {MAX_ENTRIES} entries: list less of it",
+                    root.display()
+                );
                 return Err(Failure::invalid(message));
             }
         }
@@ -95,10 +117,16 @@ pub async fn remove(request: PathRequest, user: User) -> Result<Response> {
     answer(move || {
         let path = user.resolve(&request.path);
         if request.path.is_empty() || path.parent().is_none() {
-            return Err(Failure::invalid("give the path of what to remove; it may be neither empty nor /"));
+            return Err(Failure::invalid(
+                "give the path of what to remove; it may be neither empty nor /",
+            ));
         }
         match super::relocate::remove_all(&path) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(Empty {}),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                Ok(Empty {})
+            }
             other => other.on("remove", &path).map(|()| Empty {}),
         }
     })

@@ -26,8 +26,14 @@ pub fn describe(path: &Path, accounts: &Accounts) -> io::Result<Entry> {
         libc::S_IFLNK => FileType::Symlink,
         _ => FileType::File,
     };
-    let link = own.is_symlink().then(|| fs::canonicalize(path).or_else(|_| fs::read_link(path))).transpose()?;
-    let modified = DateTime::from_timestamp(own.mtime().clamp(0, LAST_TIMESTAMP), own.mtime_nsec() as u32);
+    let link = own
+        .is_symlink()
+        .then(|| fs::canonicalize(path).or_else(|_| fs::read_link(path)))
+        .transpose()?;
+    let modified = DateTime::from_timestamp(
+        own.mtime().clamp(0, LAST_TIMESTAMP),
+        own.mtime_nsec() as u32,
+    );
     Ok(Entry {
         name: name(path),
         kind,
@@ -37,7 +43,9 @@ pub fn describe(path: &Path, accounts: &Accounts) -> io::Result<Entry> {
         permissions: permissions(&own),
         owner: accounts.user_name(own.uid()),
         group: accounts.group_name(own.gid()),
-        modified_time: modified.unwrap_or_default().to_rfc3339_opts(SecondsFormat::AutoSi, true),
+        modified_time: modified
+            .unwrap_or_default()
+            .to_rfc3339_opts(SecondsFormat::AutoSi, true),
         is_symlink: own.is_symlink(),
         symlink_target: link.map(|link| link.to_string_lossy().into_owned()),
         metadata: metadata(path),
@@ -45,7 +53,10 @@ pub fn describe(path: &Path, accounts: &Accounts) -> io::Result<Entry> {
 }
 
 pub fn name(path: &Path) -> String {
-    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or(path.as_os_str())
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn permissions(file: &Metadata) -> String {
@@ -58,14 +69,27 @@ fn permissions(file: &Metadata) -> String {
         libc::S_IFBLK => 'b',
         _ => '-',
     };
-    let bits = "rwxrwxrwx".char_indices().map(|(at, letter)| if file.mode() & 0o400 >> at != 0 { letter } else { '-' });
+    let bits = "rwxrwxrwx".char_indices().map(|(at, letter)| {
+        if file.mode() & 0o400 >> at != 0 {
+            letter
+        } else {
+            '-'
+        }
+    });
     std::iter::once(kind).chain(bits).collect()
 }
 
 fn metadata(path: &Path) -> BTreeMap<String, String> {
     let read = |name: std::ffi::OsString| {
         let key = name.to_str()?.strip_prefix(METADATA_PREFIX)?;
-        Some((key.to_owned(), String::from_utf8_lossy(&xattr::get_deref(path, &name).ok()??).into_owned()))
+        Some((
+            key.to_owned(),
+            String::from_utf8_lossy(&xattr::get_deref(path, &name).ok()??).into_owned(),
+        ))
     };
-    xattr::list_deref(path).into_iter().flatten().filter_map(read).collect()
+    xattr::list_deref(path)
+        .into_iter()
+        .flatten()
+        .filter_map(read)
+        .collect()
 }

@@ -28,9 +28,16 @@ pub async fn extract(agent: &Agent, head: &Head, body: Incoming) -> Result<Respo
     let unpacker = Unpacker::new(agent, head);
     blocking::consume(body, move |mut body| {
         let mut magic = Vec::new();
-        body.by_ref().take(2).read_to_end(&mut magic).doing(READING)?;
+        body.by_ref()
+            .take(2)
+            .read_to_end(&mut magic)
+            .doing(READING)?;
         let body = magic.chain(body);
-        let tar: Box<dyn Read> = if magic == GZIP_MAGIC { Box::new(MultiGzDecoder::new(body)) } else { Box::new(body) };
+        let tar: Box<dyn Read> = if magic == GZIP_MAGIC {
+            Box::new(MultiGzDecoder::new(body))
+        } else {
+            Box::new(body)
+        };
         unpacker?.unpack(tar)
     })
     .await?;
@@ -39,10 +46,19 @@ pub async fn extract(agent: &Agent, head: &Head, body: Incoming) -> Result<Respo
 
 /// A path within the archive, without `.` or a leading `/`.
 fn normalise(path: &Path) -> Result<PathBuf> {
-    if path.components().any(|component| component == Component::ParentDir) {
-        return Err(Failure::invalid(format!("'{}' leads out of the archive", path.display())));
+    if path
+        .components()
+        .any(|component| component == Component::ParentDir)
+    {
+        return Err(Failure::invalid(format!(
+            "'{}' leads out of the archive",
+            path.display()
+        )));
     }
-    Ok(path.components().filter(|component| matches!(component, Component::Normal(_))).collect())
+    Ok(path
+        .components()
+        .filter(|component| matches!(component, Component::Normal(_)))
+        .collect())
 }
 
 struct Source {
@@ -55,16 +71,30 @@ impl Source {
     fn new(text: &str) -> Result<Self> {
         let path = normalise(text.as_ref())?;
         let matched = path.as_os_str().is_empty();
-        Ok(Self { pattern: Pattern::new(&path.to_string_lossy()).ok(), path, matched })
+        Ok(Self {
+            pattern: Pattern::new(&path.to_string_lossy()).ok(),
+            path,
+            matched,
+        })
     }
 
     /// If the source names this entry or a directory above it, the entry's path from there.
     fn select<'a>(&mut self, entry: &'a Path) -> Option<&'a Path> {
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let globbed = |path: &Path| {
-            !path.as_os_str().is_empty() && self.pattern.as_ref().is_some_and(|it| it.matches_path_with(path, options))
+        let options = MatchOptions {
+            require_literal_separator: true,
+            ..MatchOptions::new()
         };
-        let outermost = entry.ancestors().filter(|path| *path == self.path || globbed(path)).last()?;
+        let globbed = |path: &Path| {
+            !path.as_os_str().is_empty()
+                && self
+                    .pattern
+                    .as_ref()
+                    .is_some_and(|it| it.matches_path_with(path, options))
+        };
+        let outermost = entry
+            .ancestors()
+            .filter(|path| *path == self.path || globbed(path))
+            .last()?;
         self.matched = true;
         entry.strip_prefix(outermost).ok()
     }
@@ -92,11 +122,21 @@ impl Unpacker {
     fn new(agent: &Agent, head: &Head) -> Result<Self> {
         let options: Extract = archive_options(head)?;
         let sources = options.sources.unwrap_or_else(|| vec![".".into()]);
-        let names_directory = matches!(options.destination.rsplit('/').next(), Some("" | "." | ".."));
+        let names_directory = matches!(
+            options.destination.rsplit('/').next(),
+            Some("" | "." | "..")
+        );
         Ok(Self {
             destination: archive_path(agent, options.workdir.as_deref(), &options.destination)?,
-            shape: if names_directory || sources.len() > 1 { Shape::Directory } else { Shape::Undecided },
-            sources: sources.iter().map(|source| Source::new(source)).collect::<Result<_>>()?,
+            shape: if names_directory || sources.len() > 1 {
+                Shape::Directory
+            } else {
+                Shape::Undecided
+            },
+            sources: sources
+                .iter()
+                .map(|source| Source::new(source))
+                .collect::<Result<_>>()?,
             owner: agent.user(options.owner.as_deref())?,
             mode: options.mode,
             placed: BTreeMap::new(),
@@ -110,11 +150,19 @@ impl Unpacker {
                 continue;
             }
             let name = normalise(&entry.path().doing(READING)?)?;
-            let mut selections: Vec<_> = self.sources.iter_mut().filter_map(|source| source.select(&name)).collect();
+            let mut selections: Vec<_> = self
+                .sources
+                .iter_mut()
+                .filter_map(|source| source.select(&name))
+                .collect();
             selections.dedup();
             let mut first: Option<PathBuf> = None;
             for rest in selections {
-                let Some(target) = self.target(&name, rest, entry.header().entry_type().is_dir())? else { continue };
+                let Some(target) =
+                    self.target(&name, rest, entry.header().entry_type().is_dir())?
+                else {
+                    continue;
+                };
                 if first.as_ref() != Some(&target) {
                     self.place(&mut entry, &target, first.as_deref())?;
                     first.get_or_insert(target);
@@ -125,15 +173,26 @@ impl Unpacker {
             }
         }
         if let Some(source) = self.sources.iter().find(|source| !source.matched) {
-            return Err(Failure::invalid(format!("nothing to copy matches '{}'", source.path.display())));
+            return Err(Failure::invalid(format!(
+                "nothing to copy matches '{}'",
+                source.path.display()
+            )));
         }
-        if matches!(self.shape, Shape::File(_)) { Ok(()) } else { make_directories(&self.destination, &self.owner) }
+        if matches!(self.shape, Shape::File(_)) {
+            Ok(())
+        } else {
+            make_directories(&self.destination, &self.owner)
+        }
     }
 
     /// Where an entry goes. A directory that a source names gives only its contents.
     fn target(&mut self, name: &Path, rest: &Path, is_directory: bool) -> Result<Option<PathBuf>> {
         let is_named = rest.as_os_str().is_empty();
-        if is_named && !is_directory && matches!(self.shape, Shape::Undecided) && !self.destination.is_dir() {
+        if is_named
+            && !is_directory
+            && matches!(self.shape, Shape::Undecided)
+            && !self.destination.is_dir()
+        {
             self.shape = Shape::File(name.to_owned());
             return Ok(Some(self.destination.clone()));
         }
@@ -141,13 +200,19 @@ impl Unpacker {
         if let Shape::File(first) = earlier {
             self.move_into_directory(first)?;
         }
-        let rest = if is_named { name.file_name().filter(|_| !is_directory).map(Path::new) } else { Some(rest) };
+        let rest = if is_named {
+            name.file_name().filter(|_| !is_directory).map(Path::new)
+        } else {
+            Some(rest)
+        };
         Ok(rest.map(|rest| self.destination.join(rest)))
     }
 
     /// A second match shows that the file which became the destination belongs inside it.
     fn move_into_directory(&mut self, name: PathBuf) -> Result<()> {
-        let aside = self.destination.with_file_name(format!(".aenv-copy-{}", nix::unistd::gettid()));
+        let aside = self
+            .destination
+            .with_file_name(format!(".aenv-copy-{}", nix::unistd::gettid()));
         let target = self.destination.join(name.file_name().unwrap_or_default());
         fs::rename(&self.destination, &aside).on("move", &self.destination)?;
         make_directories(&self.destination, &self.owner)?;
@@ -157,10 +222,19 @@ impl Unpacker {
     }
 
     /// `earlier` is where this entry has already gone, if two sources select it.
-    fn place(&self, entry: &mut Entry<impl Read>, target: &Path, earlier: Option<&Path>) -> Result<()> {
+    fn place(
+        &self,
+        entry: &mut Entry<impl Read>,
+        target: &Path,
+        earlier: Option<&Path>,
+    ) -> Result<()> {
         let uid = Some(self.owner.uid);
         let gid = Some(self.owner.gid);
-        let permissions = Permissions::from_mode(self.mode.map_or_else(|| entry.header().mode(), Ok).doing(READING)?);
+        let permissions = Permissions::from_mode(
+            self.mode
+                .map_or_else(|| entry.header().mode(), Ok)
+                .doing(READING)?,
+        );
         let kind = entry.header().entry_type();
         if kind.is_dir() {
             make_directories(target, &self.owner)?;
@@ -170,10 +244,16 @@ impl Unpacker {
         }
         make_parents(target, &self.owner)?;
         match fs::remove_file(target) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error).on("replace", target),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(error).on("replace", target);
+            }
             _ => {}
         }
-        let link = entry.link_name().doing(READING)?.unwrap_or_default().into_owned();
+        let link = entry
+            .link_name()
+            .doing(READING)?
+            .unwrap_or_default()
+            .into_owned();
         match kind {
             EntryType::Symlink => symlink(link, target).and_then(|()| lchown(target, uid, gid)),
             EntryType::Link => match self.placed.get(&normalise(&link)?) {
@@ -181,7 +261,10 @@ impl Unpacker {
                     fs::copy(original, target)?;
                     chown(target, uid, gid).and_then(|()| fs::set_permissions(target, permissions))
                 }),
-                None => Err(io::Error::other(format!("it is a hard link to {}, which is not copied", link.display()))),
+                None => Err(io::Error::other(format!(
+                    "it is a hard link to {}, which is not copied",
+                    link.display()
+                ))),
             },
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 File::create_new(target).and_then(|mut file| {
@@ -189,7 +272,10 @@ impl Unpacker {
                     let written = match earlier {
                         Some(earlier) => io::copy(&mut File::open(earlier)?, &mut file)?,
                         None => io::copy(
-                            &mut BufReader::with_capacity(CHUNK.min(size as usize).max(1), &mut *entry),
+                            &mut BufReader::with_capacity(
+                                CHUNK.min(size as usize).max(1),
+                                &mut *entry,
+                            ),
                             &mut file,
                         )?,
                     };
@@ -201,11 +287,14 @@ impl Unpacker {
                     file.set_permissions(permissions)?;
                     // Reproducible archives have no times, and 1970 would confuse make, zip and Python's caches.
                     let seconds = entry.header().mtime().ok().filter(|seconds| *seconds > 0);
-                    let modified = seconds.and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
+                    let modified = seconds
+                        .and_then(|seconds| UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
                     modified.map_or(Ok(()), |time| file.set_modified(time))
                 })
             }
-            _ => Err(io::Error::other("only files, directories and links can be copied")),
+            _ => Err(io::Error::other(
+                "only files, directories and links can be copied",
+            )),
         }
         .on("create", target)
     }

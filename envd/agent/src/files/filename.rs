@@ -43,7 +43,12 @@ impl Escaping {
     fn escape_at(self, text: &str) -> Option<(char, usize)> {
         match *text.as_bytes() {
             [b'\\', byte @ (b'\\' | b'"'), ..] if self != Self::Html => Some((byte.into(), 2)),
-            [b'%', high @ b'0'..=b'2', low @ (b'0'..=b'9' | b'A'..=b'F'), ..] => {
+            [
+                b'%',
+                high @ b'0'..=b'2',
+                low @ (b'0'..=b'9' | b'A'..=b'F'),
+                ..,
+            ] => {
                 let byte = (high - b'0') * 16 + char::from(low).to_digit(16)? as u8;
                 let by_all = matches!(byte, b'"' | b'\n' | b'\r');
                 let by_httpx = matches!(byte, 0x01..=0x1a | 0x1c..=0x1f);
@@ -65,12 +70,22 @@ mod tests {
         let go = "0a".repeat(30);
         for (boundary, sent, meant) in [
             (undici, r"é%22%0A%09%20\\b\", "é\"\n%09%20\\\\b\\"),
-            (&httpx, r"é%22%0A%09%20%0a%00%1B%\\", "é\"\n\t%20%0a%00%1B%\\"),
+            (
+                &httpx,
+                r"é%22%0A%09%20%0a%00%1B%\\",
+                "é\"\n\t%20%0a%00%1B%\\",
+            ),
             (&go, r#"a\"%09\\\b"#, "a\"%09\\\\b"),
         ] {
             let header = format!("form-data; name=\"file\"; filename=\"{sent}\"; more=\"x\"");
-            assert_eq!(Escaping::of_boundary(boundary).filename(&header).as_deref(), Some(meant));
+            assert_eq!(
+                Escaping::of_boundary(boundary).filename(&header).as_deref(),
+                Some(meant)
+            );
         }
-        assert_eq!(Escaping::Mime.filename("form-data; filename=\"unended"), None);
+        assert_eq!(
+            Escaping::Mime.filename("form-data; filename=\"unended"),
+            None
+        );
     }
 }

@@ -31,13 +31,20 @@ use crate::users::User;
 
 /// Makes a directory and its missing parents, all owned by `owner`.
 pub fn make_directories(path: &Path, owner: &User) -> Result<()> {
-    let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.is_dir()).collect();
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|folder| !folder.is_dir())
+        .collect();
     for folder in missing.into_iter().rev() {
         match fs::create_dir(folder) {
-            Ok(()) => chown(folder, Some(owner.uid), Some(owner.gid)).on("set the owner of", folder)?,
+            Ok(()) => {
+                chown(folder, Some(owner.uid), Some(owner.gid)).on("set the owner of", folder)?
+            }
             // Another request made it meanwhile.
             Err(_) if folder.is_dir() => {}
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(not_a_directory(folder)),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                return Err(not_a_directory(folder));
+            }
             Err(error) => return Err(error).on("create", folder),
         }
     }
@@ -45,7 +52,8 @@ pub fn make_directories(path: &Path, owner: &User) -> Result<()> {
 }
 
 fn make_parents(path: &Path, owner: &User) -> Result<()> {
-    path.parent().map_or(Ok(()), |parent| make_directories(parent, owner))
+    path.parent()
+        .map_or(Ok(()), |parent| make_directories(parent, owner))
 }
 
 fn not_a_directory(path: &Path) -> Failure {
@@ -54,7 +62,9 @@ fn not_a_directory(path: &Path) -> Failure {
 
 /// The paths in a directory, sorted by name.
 fn children(directory: &Path) -> std::io::Result<Vec<PathBuf>> {
-    let mut paths = fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    let mut paths = fs::read_dir(directory)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
 }

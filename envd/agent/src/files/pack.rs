@@ -53,15 +53,28 @@ fn add(archive: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::Resul
     Ok(Vec::new())
 }
 
-fn add_file(archive: &mut Builder<impl Write>, mut header: Header, file: File, name: &Path) -> io::Result<()> {
+fn add_file(
+    archive: &mut Builder<impl Write>,
+    mut header: Header,
+    file: File,
+    name: &Path,
+) -> io::Result<()> {
     // Files in `/proc` and `/sys` misstate their size, so the header waits for the first bytes.
     let mut start = Vec::new();
     let read = (&file).take(CHUNK as u64).read_to_end(&mut start)? as u64;
-    let size = if read < CHUNK as u64 { read } else { header.size()?.max(read) };
+    let size = if read < CHUNK as u64 {
+        read
+    } else {
+        header.size()?.max(read)
+    };
     header.set_size(size);
     let mut content = start.as_slice().chain(file).take(size);
     archive.append_data(&mut header, name, &mut content)?;
-    if content.limit() > 0 { Err(io::Error::other("a file shrank while it was read")) } else { Ok(()) }
+    if content.limit() > 0 {
+        Err(io::Error::other("a file shrank while it was read"))
+    } else {
+        Ok(())
+    }
 }
 
 fn header(metadata: &Metadata) -> Header {

@@ -10,7 +10,11 @@ use nix::sys::stat::{Mode, SFlag, mknod};
 use super::children;
 
 pub fn remove_all(path: &Path) -> io::Result<()> {
-    if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+    if path.symlink_metadata()?.is_dir() {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    }
 }
 
 /// Copies beside the destination and renames from there, so that a failure leaves both sides as they were.
@@ -19,9 +23,11 @@ pub fn relocate(source: &Path, destination: &Path) -> io::Result<()> {
         return Err(io::Error::other("a directory cannot move into itself"));
     }
     let staged = destination.with_file_name(format!(".aenv-move-{}", nix::unistd::gettid()));
-    copy(source, &staged).and_then(|()| fs::rename(&staged, destination)).inspect_err(|_| {
-        let _ = remove_all(&staged);
-    })?;
+    copy(source, &staged)
+        .and_then(|()| fs::rename(&staged, destination))
+        .inspect_err(|_| {
+            let _ = remove_all(&staged);
+        })?;
     remove_all(source)
 }
 
@@ -34,18 +40,30 @@ fn copy(source: &Path, destination: &Path) -> io::Result<()> {
     if old.is_dir() {
         fs::create_dir(destination)?;
         for child in children(source)? {
-            copy(&child, &destination.join(child.file_name().unwrap_or_default()))?;
+            copy(
+                &child,
+                &destination.join(child.file_name().unwrap_or_default()),
+            )?;
         }
     } else if old.is_file() {
         fs::copy(source, destination)?;
     } else {
-        mknod(destination, SFlag::from_bits_truncate(old.mode() & libc::S_IFMT), Mode::empty(), old.rdev())?;
+        mknod(
+            destination,
+            SFlag::from_bits_truncate(old.mode() & libc::S_IFMT),
+            Mode::empty(),
+            old.rdev(),
+        )?;
     }
     lchown(destination, Some(old.uid()), Some(old.gid()))?;
     fs::set_permissions(destination, old.permissions())?;
     for name in xattr::list(source).into_iter().flatten() {
         // As with mv, a filesystem that has no attributes is no reason to fail.
-        let _ = xattr::set(destination, &name, &xattr::get(source, &name)?.unwrap_or_default());
+        let _ = xattr::set(
+            destination,
+            &name,
+            &xattr::get(source, &name)?.unwrap_or_default(),
+        );
     }
     if old.is_dir() || old.is_file() {
         File::open(destination)?.set_modified(old.modified()?)?;

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use aenv_wire::Empty;
 use aenv_wire::connect::Frame;
-use aenv_wire::filesystem::{EventType, FilesystemEvent, WatchMessage, WatchRequest, WatcherEvents, WatcherId};
+use aenv_wire::filesystem::{
+    EventType, FilesystemEvent, WatchMessage, WatchRequest, WatcherEvents, WatcherId,
+};
 use aenv_wire::route::header;
 use futures_util::{StreamExt, stream};
 use nix::sys::statfs::{self, FsType};
@@ -32,7 +34,11 @@ const MAX_EVENTS: usize = 16_384;
 const GRACE: Duration = Duration::from_secs(10);
 /// Bounds one call's reading, against a guest that never stops writing.
 const MAX_BATCHES: usize = 256;
-const NETWORK_FILESYSTEMS: [FsType; 3] = [statfs::NFS_SUPER_MAGIC, statfs::SMB_SUPER_MAGIC, statfs::FUSE_SUPER_MAGIC];
+const NETWORK_FILESYSTEMS: [FsType; 3] = [
+    statfs::NFS_SUPER_MAGIC,
+    statfs::SMB_SUPER_MAGIC,
+    statfs::FUSE_SUPER_MAGIC,
+];
 
 enum Source {
     Armed(AsyncFd<Armed>),
@@ -58,9 +64,16 @@ impl Events {
     fn take(&mut self) -> Result<Option<FilesystemEvent>> {
         let Some(index) = self.taken.checked_sub(self.start) else {
             let dropped = self.start - std::mem::replace(&mut self.taken, self.start);
-            return Err(Failure::new(Code::OutOfRange, format!("{dropped} events were dropped before they were read")));
+            return Err(Failure::new(
+                Code::OutOfRange,
+                format!("{dropped} events were dropped before they were read"),
+            ));
         };
-        Ok(self.queue.get(index as usize).cloned().inspect(|_| self.taken += 1))
+        Ok(self
+            .queue
+            .get(index as usize)
+            .cloned()
+            .inspect(|_| self.taken += 1))
     }
 }
 
@@ -80,12 +93,22 @@ impl Watcher {
         let mut events = self.events.borrow_mut();
         for (name, kind) in changes {
             let exists = !matches!(kind, EventType::Remove | EventType::Rename);
-            let describe = |accounts| entry::describe(&self.scope.root.join(&name), accounts).ok().map(Box::new);
+            let describe = |accounts| {
+                entry::describe(&self.scope.root.join(&name), accounts)
+                    .ok()
+                    .map(Box::new)
+            };
             let entry = accounts.as_ref().filter(|_| exists).and_then(describe);
-            let event = FilesystemEvent { name: name.to_string_lossy().into_owned(), kind, entry };
+            let event = FilesystemEvent {
+                name: name.to_string_lossy().into_owned(),
+                kind,
+                entry,
+            };
             // As the kernel does, fold an event into an equal one that nobody has seen yet.
             if events.taken < events.end() {
-                events.queue.pop_back_if(|last| last.name == event.name && last.kind == kind);
+                events
+                    .queue
+                    .pop_back_if(|last| last.name == event.name && last.kind == kind);
             }
             events.queue.push_back(event);
             if events.queue.len() > MAX_EVENTS {
@@ -131,7 +154,9 @@ impl Watcher {
         spawn_local(async move {
             while matches!(*self.source.borrow(), Source::Armed(_)) {
                 let readable = std::future::poll_fn(|context| match &*self.source.borrow() {
-                    Source::Armed(armed) => armed.poll_read_ready(context).map_ok(|mut ready| ready.clear_ready()),
+                    Source::Armed(armed) => armed
+                        .poll_read_ready(context)
+                        .map_ok(|mut ready| ready.clear_ready()),
                     _ => std::task::Poll::Ready(Ok(())),
                 });
                 tokio::select! {
@@ -144,7 +169,8 @@ impl Watcher {
 }
 
 fn arm(scope: &Scope) -> Result<Source> {
-    let armed = Armed::new(scope.clone()).and_then(|armed| crate::readiness::register(armed, Interest::READABLE));
+    let armed = Armed::new(scope.clone())
+        .and_then(|armed| crate::readiness::register(armed, Interest::READABLE));
     armed.map(Source::Armed).on("watch", &scope.root)
 }
 
@@ -156,7 +182,11 @@ pub struct Watchers {
 
 impl Watchers {
     pub fn new(clock: Rc<Clock>) -> Self {
-        Self { clock, all: RefCell::default(), created: Cell::default() }
+        Self {
+            clock,
+            all: RefCell::default(),
+            created: Cell::default(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -173,12 +203,17 @@ impl Watchers {
         if !root.metadata().on("find", &root)?.is_dir() {
             return Err(not_a_directory(&root));
         }
-        let filesystem = statfs::statfs(&root).on("examine", &root)?.filesystem_type();
+        let filesystem = statfs::statfs(&root)
+            .on("examine", &root)?
+            .filesystem_type();
         if NETWORK_FILESYSTEMS.contains(&filesystem) && !request.allow_network_mounts {
             let why = "is on a network mount, where others' changes go unseen: allow network mounts to watch it anyway";
             return Err(Failure::invalid(format!("{} {why}", root.display())));
         }
-        let scope = Scope { root, recursive: request.recursive };
+        let scope = Scope {
+            root,
+            recursive: request.recursive,
+        };
         let watcher = Rc::new(Watcher {
             source: RefCell::new(arm(&scope)?),
             scope,
@@ -209,25 +244,54 @@ impl Watchers {
         let mut events = Vec::from_iter(watcher.take()?);
         events.extend(std::iter::from_fn(|| watcher.take().ok().flatten()));
         let taken = watcher.events.borrow().taken;
-        watcher.events.replace(Events { queue: VecDeque::new(), start: taken, taken });
+        watcher.events.replace(Events {
+            queue: VecDeque::new(),
+            start: taken,
+            taken,
+        });
         Ok(WatcherEvents { events })
     }
 
     pub fn remove(&self, request: WatcherId) -> Result<Empty> {
         let watcher = self.get(&request.watcher_id)?;
         self.all.borrow_mut().remove(&request.watcher_id);
-        watcher.replace_source(Source::Failed(Failure::new(Code::NotFound, "the watcher was removed")));
+        watcher.replace_source(Source::Failed(Failure::new(
+            Code::NotFound,
+            "the watcher was removed",
+        )));
         Ok(Empty {})
     }
 
-    pub fn stream(self: &Rc<Self>, head: &Head, request: WatchRequest, user: &User) -> Result<Response> {
-        let id = http::number(head, header::READER)?.map_or_else(|| self.new_id(), |reader| format!("r{reader}"));
-        let watcher = if request.offset.is_some() { self.get(&id)? } else { self.insert(&id, &request, user)? };
-        let offset = request.offset.unwrap_or(0).min(watcher.events.borrow().end());
+    pub fn stream(
+        self: &Rc<Self>,
+        head: &Head,
+        request: WatchRequest,
+        user: &User,
+    ) -> Result<Response> {
+        let id = http::number(head, header::READER)?
+            .map_or_else(|| self.new_id(), |reader| format!("r{reader}"));
+        let watcher = if request.offset.is_some() {
+            self.get(&id)?
+        } else {
+            self.insert(&id, &request, user)?
+        };
+        let offset = request
+            .offset
+            .unwrap_or(0)
+            .min(watcher.events.borrow().end());
         watcher.events.borrow_mut().taken = offset;
         watcher.streams.update(|count| count + 1);
-        let follower = Follower { watchers: self.clone(), number: watcher.streams.get(), id, watcher };
-        let start = Frame::message(&WatchMessage { start: Some(Empty {}), offset: Some(offset), ..Default::default() });
+        let follower = Follower {
+            watchers: self.clone(),
+            number: watcher.streams.get(),
+            id,
+            watcher,
+        };
+        let start = Frame::message(&WatchMessage {
+            start: Some(Empty {}),
+            offset: Some(offset),
+            ..Default::default()
+        });
         let rest = stream::unfold(Some(follower), |follower| async {
             let frame = follower.as_ref()?.next().await?;
             let follower = follower.filter(|_| !frame.is_end());
@@ -237,7 +301,12 @@ impl Watchers {
     }
 
     pub fn disarm(&self) {
-        for watcher in self.all.borrow().values().filter(|it| matches!(*it.source.borrow(), Source::Armed(_))) {
+        for watcher in self
+            .all
+            .borrow()
+            .values()
+            .filter(|it| matches!(*it.source.borrow(), Source::Armed(_)))
+        {
             // In this order a change in between is reported twice, rather than never.
             let listing = Listing::take(&watcher.scope);
             watcher.catch_up();
@@ -248,8 +317,15 @@ impl Watchers {
     }
 
     pub fn rearm(&self) {
-        for watcher in self.all.borrow().values().filter(|it| matches!(*it.source.borrow(), Source::Listed(_))) {
-            let earlier = watcher.source.replace(arm(&watcher.scope).unwrap_or_else(Source::Failed));
+        for watcher in self
+            .all
+            .borrow()
+            .values()
+            .filter(|it| matches!(*it.source.borrow(), Source::Listed(_)))
+        {
+            let earlier = watcher
+                .source
+                .replace(arm(&watcher.scope).unwrap_or_else(Source::Failed));
             if let Source::Listed(before) = earlier {
                 watcher.record(before.changes_to(&Listing::take(&watcher.scope)));
                 watcher.clone().listen();
@@ -273,7 +349,11 @@ impl Follower {
                 Ok(None) => self.watcher.changed.notified().await,
                 Ok(filesystem) => {
                     let offset = Some(self.watcher.events.borrow().taken);
-                    return Some(Frame::message(&WatchMessage { filesystem, offset, ..Default::default() }));
+                    return Some(Frame::message(&WatchMessage {
+                        filesystem,
+                        offset,
+                        ..Default::default()
+                    }));
                 }
                 Err(failure) => return Some(Frame::end(Some(failure))),
             }
@@ -289,7 +369,10 @@ impl Drop for Follower {
         let number = self.number;
         let watcher_id = std::mem::take(&mut self.id);
         spawn_local(async move {
-            watchers.clock.sleep_until(Some(watchers.clock.now() + GRACE)).await;
+            watchers
+                .clock
+                .sleep_until(Some(watchers.clock.now() + GRACE))
+                .await;
             if watcher.streams.get() == number {
                 let _ = watchers.remove(WatcherId { watcher_id });
             }

@@ -16,8 +16,10 @@ const OURS: &str = " # this sandbox";
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const MTAB: &str = "/etc/mtab";
 /// Each address of the loopback, with its line.
-const LOCALHOST: [(&str, &str); 2] =
-    [("127.0.0.1", "127.0.0.1\tlocalhost"), ("::1", "::1\tlocalhost ip6-localhost ip6-loopback")];
+const LOCALHOST: [(&str, &str); 2] = [
+    ("127.0.0.1", "127.0.0.1\tlocalhost"),
+    ("::1", "::1\tlocalhost ip6-localhost ip6-loopback"),
+];
 
 pub fn set_identity(identity: &Identity) -> Result<()> {
     // A container may not, and gets its name from the host.
@@ -42,7 +44,11 @@ fn adapt_image() {
 
 fn add_permissions(path: &Path, bits: u32) -> io::Result<()> {
     let mode = path.metadata()?.mode() & 0o7777;
-    if mode & bits == bits { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(mode | bits)) }
+    if mode & bits == bits {
+        Ok(())
+    } else {
+        fs::set_permissions(path, Permissions::from_mode(mode | bits))
+    }
 }
 
 /// `earlier` is what this envd was last given, so it is empty after a boot.
@@ -54,18 +60,33 @@ pub fn set_nameservers(nameservers: &[Ipv4Addr], earlier: &[Ipv4Addr]) -> Result
     if has_nameservers(nameservers) {
         return Ok(());
     }
-    write(RESOLV_CONF, &nameservers.iter().map(|address| format!("nameserver {address}\n")).collect::<String>())
+    write(
+        RESOLV_CONF,
+        &nameservers
+            .iter()
+            .map(|address| format!("nameserver {address}\n"))
+            .collect::<String>(),
+    )
 }
 
 pub fn has_nameservers(nameservers: &[Ipv4Addr]) -> bool {
-    names_all(&String::from_utf8_lossy(&read_config(RESOLV_CONF)), nameservers)
+    names_all(
+        &String::from_utf8_lossy(&read_config(RESOLV_CONF)),
+        nameservers,
+    )
 }
 
 /// Tells a file that a sandbox has used, and perhaps added to, from one that came with an image.
 fn names_all(resolv_conf: &str, nameservers: &[Ipv4Addr]) -> bool {
     let named: Vec<Ipv4Addr> = resolv_conf
         .lines()
-        .filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok())
+        .filter_map(|line| {
+            line.strip_prefix("nameserver")?
+                .split_whitespace()
+                .next()?
+                .parse()
+                .ok()
+        })
         .collect();
     nameservers.iter().all(|address| named.contains(address))
 }
@@ -75,14 +96,24 @@ fn hosts(old: &str, hostname: &str) -> String {
     let kept: Vec<_> = old.lines().filter(|line| !line.ends_with(OURS)).collect();
     let has_localhost = |address: &str| kept.iter().any(|line| names_localhost(line, address));
     // A sandbox that has taken one of the two out meant to.
-    let is_settled = kept.len() < old.lines().count() && LOCALHOST.iter().any(|(address, _)| has_localhost(address));
-    let missing = LOCALHOST.iter().filter(|(address, _)| !is_settled && !has_localhost(address));
-    let lines: Vec<_> = missing.map(|(_, line)| *line).chain(kept.iter().copied()).collect();
+    let is_settled = kept.len() < old.lines().count()
+        && LOCALHOST.iter().any(|(address, _)| has_localhost(address));
+    let missing = LOCALHOST
+        .iter()
+        .filter(|(address, _)| !is_settled && !has_localhost(address));
+    let lines: Vec<_> = missing
+        .map(|(_, line)| *line)
+        .chain(kept.iter().copied())
+        .collect();
     format!("{}\n127.0.1.1\t{hostname}{OURS}\n", lines.join("\n"))
 }
 
 fn names_localhost(line: &str, address: &str) -> bool {
-    let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
+    let mut words = line
+        .split('#')
+        .next()
+        .unwrap_or_default()
+        .split_whitespace();
     words.next() == Some(address) && words.any(|word| word == "localhost")
 }
 
@@ -92,8 +123,15 @@ fn write(path: &str, text: &str) -> Result<()> {
     remove_unless_plain_file(path).on("replace", path)?;
     // In place, which needs no new block on a full disk and makes ext4 flush nothing.
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
-    let mut file = OpenOptions::new().write(true).create(true).custom_flags(flags).open(path).on("open", path)?;
-    file.write_all(text.as_bytes()).and_then(|()| file.set_len(text.len() as u64)).on("write", path)?;
+    let mut file = OpenOptions::new()
+        .write(true)
+        .create(true)
+        .custom_flags(flags)
+        .open(path)
+        .on("open", path)?;
+    file.write_all(text.as_bytes())
+        .and_then(|()| file.set_len(text.len() as u64))
+        .on("write", path)?;
     add_permissions(path, 0o444).on("set the mode of", path)
 }
 
@@ -130,7 +168,13 @@ mod tests {
     #[test]
     fn only_a_line_that_names_the_very_nameserver_counts() {
         let ours = [Ipv4Addr::new(192, 0, 0, 1)];
-        assert!(names_all("search team.test\nnameserver\t192.0.0.1 # ours\n", &ours));
-        assert!(!names_all("# nameserver 192.0.0.1\nnameserver 192.0.0.10\n", &ours));
+        assert!(names_all(
+            "search team.test\nnameserver\t192.0.0.1 # ours\n",
+            &ours
+        ));
+        assert!(!names_all(
+            "# nameserver 192.0.0.1\nnameserver 192.0.0.10\n",
+            &ours
+        ));
     }
 }

@@ -11,15 +11,28 @@ use crate::error::{Context, Result};
 
 pub fn bring_up(name: &str) -> Result<()> {
     let flags = (libc::IFF_UP | libc::IFF_MULTICAST) as libc::c_short;
-    set(name, libc::SIOCSIFFLAGS, |request| request.ifr_ifru.ifru_flags = flags).doing(&format!("bring {name} up"))
+    set(name, libc::SIOCSIFFLAGS, |request| {
+        request.ifr_ifru.ifru_flags = flags
+    })
+    .doing(&format!("bring {name} up"))
 }
 
 pub fn configure(interface: &Interface) -> Result<()> {
     let mask = Ipv4Addr::from(!u32::MAX.checked_shr(interface.prefix.into()).unwrap_or(0));
-    set("eth0", libc::SIOCSIFADDR, |request| request.ifr_ifru.ifru_addr = address(interface.address))
-        .and_then(|()| set("eth0", libc::SIOCSIFNETMASK, |request| request.ifr_ifru.ifru_netmask = address(mask)))
-        .and_then(|()| set("eth0", libc::SIOCSIFMTU, |request| request.ifr_ifru.ifru_mtu = interface.mtu as i32))
-        .doing("configure eth0")?;
+    set("eth0", libc::SIOCSIFADDR, |request| {
+        request.ifr_ifru.ifru_addr = address(interface.address)
+    })
+    .and_then(|()| {
+        set("eth0", libc::SIOCSIFNETMASK, |request| {
+            request.ifr_ifru.ifru_netmask = address(mask)
+        })
+    })
+    .and_then(|()| {
+        set("eth0", libc::SIOCSIFMTU, |request| {
+            request.ifr_ifru.ifru_mtu = interface.mtu as i32
+        })
+    })
+    .doing("configure eth0")?;
     bring_up("eth0")?;
 
     // SAFETY: all zeroes are a valid rtentry, with no device named.
@@ -39,13 +52,20 @@ fn address(address: Ipv4Addr) -> libc::sockaddr {
     let mut sa_data = [0; 14];
     // The port comes first.
     sa_data[2..6].copy_from_slice(&address.octets().map(|octet| octet as libc::c_char));
-    libc::sockaddr { sa_family: libc::AF_INET as libc::sa_family_t, sa_data }
+    libc::sockaddr {
+        sa_family: libc::AF_INET as libc::sa_family_t,
+        sa_data,
+    }
 }
 
 fn set(name: &str, call: libc::Ioctl, fill: impl FnOnce(&mut libc::ifreq)) -> io::Result<()> {
     // SAFETY: all zeroes are a valid ifreq.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    request
+        .ifr_name
+        .iter_mut()
+        .zip(name.bytes())
+        .for_each(|(slot, byte)| *slot = byte as libc::c_char);
     fill(&mut request);
     // SAFETY: this file passes only calls that take an ifreq.
     unsafe { ioctl(call, &mut request) }
@@ -54,8 +74,17 @@ fn set(name: &str, call: libc::Ioctl, fill: impl FnOnce(&mut libc::ifreq)) -> io
 /// # Safety
 /// `T` must be the type that `call` takes.
 unsafe fn ioctl<T>(call: libc::Ioctl, argument: &mut T) -> io::Result<()> {
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let socket = socket(
+        AddressFamily::Inet,
+        SockType::Datagram,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
     // SAFETY: the caller vouches for the type, and the reference for its lifetime.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), call, std::ptr::from_mut(argument)) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
 }

@@ -90,7 +90,8 @@ impl Command {
 pub fn describe(status: ExitStatus) -> End {
     let text = match (status.code(), status.signal().unwrap_or(0)) {
         (Some(code), _) => format!("exit status {code}"),
-        (None, number) => Signal::try_from(number).map_or(format!("signal {number}"), |name| format!("signal {name}")),
+        (None, number) => Signal::try_from(number)
+            .map_or(format!("signal {number}"), |name| format!("signal {name}")),
     };
     End {
         exit_code: status.code().unwrap_or(-1),

@@ -43,24 +43,45 @@ pub struct Launched {
     pub terminal: Option<Descriptor>,
 }
 
-pub fn launch(agent: &Agent, request: &StartRequest, user: &User, label: Option<Label>) -> Result<Launched> {
+pub fn launch(
+    agent: &Agent,
+    request: &StartRequest,
+    user: &User,
+    label: Option<Label>,
+) -> Result<Launched> {
     let mut env = environment(agent, request, user)?;
     let directory = directory(agent, request, user)?;
     let path = env.get("PATH").cloned().unwrap_or_default();
     let shell = request.aenv.and_then(|options| options.shell);
     let (program, name, args) = invocation(&request.process, shell, user, &path, &directory)?;
-    let is_login = name.ends_with("sh") && args.iter().take_while(|arg| arg.starts_with('-')).any(|arg| arg == "-l");
+    let is_login = name.ends_with("sh")
+        && args
+            .iter()
+            .take_while(|arg| arg.starts_with('-'))
+            .any(|arg| arg == "-l");
     if is_login && path != DEFAULT_PATH && install_path_script() {
         env.insert("AENV_LOGIN_PATH".into(), path);
     }
 
     let mut command = std::process::Command::new(program);
-    command.arg0(&name).args(args).env_clear().envs(env).current_dir(directory);
+    command
+        .arg0(&name)
+        .args(args)
+        .env_clear()
+        .envs(env)
+        .current_dir(directory);
     let mut launched = match request.pty {
         Some(pty) => connect_terminal(&mut command, pty.size, user).doing("open a terminal")?,
-        None => connect_pipes(&mut command, request.stdin.unwrap_or(true), user).doing("make pipes")?,
+        None => {
+            connect_pipes(&mut command, request.stdin.unwrap_or(true), user).doing("make pipes")?
+        }
     };
-    let setup = child_setup(user, request.pty.is_some(), agent.processes.remembered_pids(), label);
+    let setup = child_setup(
+        user,
+        request.pty.is_some(),
+        agent.processes.remembered_pids(),
+        label,
+    );
     // SAFETY: `setup` only makes system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(setup) };
     launched.pid = loop {
@@ -72,7 +93,11 @@ pub fn launch(agent: &Agent, request: &StartRequest, user: &User, label: Option<
     Ok(launched)
 }
 
-fn environment(agent: &Agent, request: &StartRequest, user: &User) -> Result<BTreeMap<String, String>> {
+fn environment(
+    agent: &Agent,
+    request: &StartRequest,
+    user: &User,
+) -> Result<BTreeMap<String, String>> {
     let home = user.home.to_string_lossy();
     let hostname = unistd::gethostname().unwrap_or_default();
     let hostname = hostname.to_string_lossy();
@@ -83,12 +108,21 @@ fn environment(agent: &Agent, request: &StartRequest, user: &User) -> Result<BTr
         ("USER", &user.name),
         ("LOGNAME", &user.name),
     ];
-    let basics = basics.into_iter().chain(request.pty.map(|_| ("TERM", "xterm-256color")));
-    let mut env: BTreeMap<_, _> = basics.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let basics = basics
+        .into_iter()
+        .chain(request.pty.map(|_| ("TERM", "xterm-256color")));
+    let mut env: BTreeMap<_, _> = basics
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect();
     env.extend(agent.defaults.borrow().env.clone());
     env.extend(request.process.envs.clone());
-    match env.keys().find(|name| name.is_empty() || name.contains('=')) {
-        Some(name) => Err(Failure::invalid(format!("'{name}' cannot name an environment variable"))),
+    match env
+        .keys()
+        .find(|name| name.is_empty() || name.contains('='))
+    {
+        Some(name) => Err(Failure::invalid(format!(
+            "'{name}' cannot name an environment variable"
+        ))),
         None => Ok(env),
     }
 }
@@ -104,10 +138,16 @@ fn directory(agent: &Agent, request: &StartRequest, user: &User) -> Result<PathB
             None => Ok("/".into()),
         };
     };
-    let base = workdir.as_ref().filter(|_| request.aenv.is_some()).unwrap_or(&user.home);
+    let base = workdir
+        .as_ref()
+        .filter(|_| request.aenv.is_some())
+        .unwrap_or(&user.home);
     let directory = user.resolve_from(base, cwd);
     if !directory.is_dir() {
-        return Err(Failure::invalid(format!("cwd '{}' does not exist or is no directory", directory.display())));
+        return Err(Failure::invalid(format!(
+            "cwd '{}' does not exist or is no directory",
+            directory.display()
+        )));
     }
     Ok(directory)
 }
@@ -120,20 +160,43 @@ fn invocation(
     path: &str,
     directory: &Path,
 ) -> Result<(PathBuf, String, Vec<String>)> {
-    let is_program =
-        |file: &PathBuf| fs::metadata(file).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
-    let search = |name: &str| path.split(':').map(|folder| directory.join(folder).join(name)).find(is_program);
-    let any_shell = || {
-        let find = |name| Some(Path::new("/bin").join(name)).filter(is_program).or_else(|| search(name));
-        find("bash").or_else(|| find("sh")).ok_or_else(|| Failure::invalid("the image has neither bash nor sh"))
+    let is_program = |file: &PathBuf| {
+        fs::metadata(file).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
     };
-    let named = |program: PathBuf, args| (program.clone(), program.to_string_lossy().into_owned(), args);
+    let search = |name: &str| {
+        path.split(':')
+            .map(|folder| directory.join(folder).join(name))
+            .find(is_program)
+    };
+    let any_shell = || {
+        let find = |name| {
+            Some(Path::new("/bin").join(name))
+                .filter(is_program)
+                .or_else(|| search(name))
+        };
+        find("bash")
+            .or_else(|| find("sh"))
+            .ok_or_else(|| Failure::invalid("the image has neither bash nor sh"))
+    };
+    let named = |program: PathBuf, args| {
+        (
+            program.clone(),
+            program.to_string_lossy().into_owned(),
+            args,
+        )
+    };
     let ProcessConfig { cmd, args, .. } = config;
     match shell {
         Some(Shell::Script) => Ok(named(any_shell()?, vec!["-c".into(), cmd.clone()])),
         Some(Shell::Login) => {
-            let own = user.shell.clone().filter(|shell| is_program(shell) && shell.to_string_lossy().ends_with("sh"));
-            Ok(named(own.map_or_else(any_shell, Ok)?, vec!["-i".into(), "-l".into()]))
+            let own = user
+                .shell
+                .clone()
+                .filter(|shell| is_program(shell) && shell.to_string_lossy().ends_with("sh"));
+            Ok(named(
+                own.map_or_else(any_shell, Ok)?,
+                vec!["-i".into(), "-l".into()],
+            ))
         }
         None if cmd.is_empty() => Err(Failure::invalid("the command is empty")),
         // E2B's SDKs ask for it whatever the image.
@@ -141,7 +204,9 @@ fn invocation(
         None if cmd.contains('/') => Ok((directory.join(cmd), cmd.clone(), args.clone())),
         None => match search(cmd) {
             Some(program) => Ok((program, cmd.clone(), args.clone())),
-            None => Err(Failure::invalid(format!("command '{cmd}' not found in PATH ({path})"))),
+            None => Err(Failure::invalid(format!(
+                "command '{cmd}' not found in PATH ({path})"
+            ))),
         },
     }
 }
@@ -153,10 +218,17 @@ fn install_path_script() -> bool {
 
 fn descriptor(ours: OwnedFd) -> io::Result<Descriptor> {
     fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    Ok(Rc::new(crate::readiness::register(ours.into(), Interest::READABLE | Interest::WRITABLE)?))
+    Ok(Rc::new(crate::readiness::register(
+        ours.into(),
+        Interest::READABLE | Interest::WRITABLE,
+    )?))
 }
 
-fn connect_pipes(command: &mut std::process::Command, stdin: bool, user: &User) -> io::Result<Launched> {
+fn connect_pipes(
+    command: &mut std::process::Command,
+    stdin: bool,
+    user: &User,
+) -> io::Result<Launched> {
     let pipe = || {
         let (read, write) = unistd::pipe2(OFlag::O_CLOEXEC)?;
         // Only a pipe's owner may open it again as `/dev/stdout`.
@@ -165,36 +237,72 @@ fn connect_pipes(command: &mut std::process::Command, stdin: bool, user: &User) 
     };
     let (stdout, their_stdout) = pipe()?;
     let (stderr, their_stderr) = pipe()?;
-    command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
+    command
+        .stdin(Stdio::null())
+        .stdout(their_stdout)
+        .stderr(their_stderr);
     let mut input = None;
     if stdin {
         let (theirs, ours) = pipe()?;
         command.stdin(theirs);
         input = Some(descriptor(ours)?);
     }
-    let outputs = vec![(Channel::Stdout, descriptor(stdout)?), (Channel::Stderr, descriptor(stderr)?)];
-    Ok(Launched { pid: 0, input, outputs, terminal: None })
+    let outputs = vec![
+        (Channel::Stdout, descriptor(stdout)?),
+        (Channel::Stderr, descriptor(stderr)?),
+    ];
+    Ok(Launched {
+        pid: 0,
+        input,
+        outputs,
+        terminal: None,
+    })
 }
 
-fn connect_terminal(command: &mut std::process::Command, size: PtySize, user: &User) -> io::Result<Launched> {
-    let master = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NOCTTY).open("/dev/ptmx")?;
+fn connect_terminal(
+    command: &mut std::process::Command,
+    size: PtySize,
+    user: &User,
+) -> io::Result<Launched> {
+    let master = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NOCTTY)
+        .open("/dev/ptmx")?;
     // SAFETY: both calls take a descriptor that is open, and TIOCGPTPEER returns a new one that nothing else owns.
     let slave = unsafe {
         nix::Error::result(libc::unlockpt(master.as_raw_fd()))?;
         let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
-        OwnedFd::from_raw_fd(nix::Error::result(libc::ioctl(master.as_raw_fd(), libc::TIOCGPTPEER, flags))?)
+        OwnedFd::from_raw_fd(nix::Error::result(libc::ioctl(
+            master.as_raw_fd(),
+            libc::TIOCGPTPEER,
+            flags,
+        ))?)
     };
     fchown(&slave, Some(user.uid), None)?;
     resize(&master, size)?;
-    command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
+    command
+        .stdin(slave.try_clone()?)
+        .stdout(slave.try_clone()?)
+        .stderr(slave);
     let master = descriptor(master.into())?;
     let outputs = vec![(Channel::Terminal, master.clone())];
-    Ok(Launched { pid: 0, input: Some(master.clone()), outputs, terminal: Some(master) })
+    Ok(Launched {
+        pid: 0,
+        input: Some(master.clone()),
+        outputs,
+        terminal: Some(master),
+    })
 }
 
 pub fn resize(master: &File, size: PtySize) -> io::Result<()> {
     let clamp = |cells: u32| cells.try_into().unwrap_or(u16::MAX);
-    let size = libc::winsize { ws_row: clamp(size.rows), ws_col: clamp(size.cols), ws_xpixel: 0, ws_ypixel: 0 };
+    let size = libc::winsize {
+        ws_row: clamp(size.rows),
+        ws_col: clamp(size.cols),
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
     // SAFETY: the call reads one winsize, which outlives it.
     nix::Error::result(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCSWINSZ, &size) })?;
     Ok(())
@@ -224,7 +332,9 @@ fn child_setup(
             nix::Error::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) })?;
         }
         // When memory runs out, the kernel is to pick a command and never envd.
-        if let Ok(score) = nix::fcntl::open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY, Mode::empty()) {
+        if let Ok(score) =
+            nix::fcntl::open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY, Mode::empty())
+        {
             let _ = unistd::write(score, b"500");
         }
         unistd::setgroups(&groups)?;

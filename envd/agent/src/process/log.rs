@@ -60,15 +60,28 @@ impl Cursor {
     /// How far the command may write.
     fn limit(&self) -> u64 {
         let ahead = self.offset + WINDOW;
-        if self.is_absent() { ahead.max(CAPACITY) } else { ahead }
+        if self.is_absent() {
+            ahead.max(CAPACITY)
+        } else {
+            ahead
+        }
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Piece {
-    Output { channel: Channel, bytes: Vec<u8>, offset: u64 },
-    Cut { bytes: u64, offset: u64 },
-    CaughtUp { offset: u64 },
+    Output {
+        channel: Channel,
+        bytes: Vec<u8>,
+        offset: u64,
+    },
+    Cut {
+        bytes: u64,
+        offset: u64,
+    },
+    CaughtUp {
+        offset: u64,
+    },
     Lapsed,
 }
 
@@ -89,7 +102,11 @@ pub struct Log {
 
 impl Log {
     pub fn new(keep: Keep, grace: Duration) -> Self {
-        Self { keep, grace, ..Self::default() }
+        Self {
+            keep,
+            grace,
+            ..Self::default()
+        }
     }
 
     pub fn end(&self) -> u64 {
@@ -101,14 +118,18 @@ impl Log {
     }
 
     fn holding(&self, now: Duration) -> impl Iterator<Item = &Cursor> {
-        self.cursors
-            .iter()
-            .filter(move |cursor| self.keep == Keep::All && cursor.expiry().is_none_or(|expiry| now < expiry))
+        self.cursors.iter().filter(move |cursor| {
+            self.keep == Keep::All && cursor.expiry().is_none_or(|expiry| now < expiry)
+        })
     }
 
     /// How many bytes may be appended now.
     pub fn room(&self, now: Duration) -> u64 {
-        self.holding(now).map(Cursor::limit).min().unwrap_or(u64::MAX).saturating_sub(self.end())
+        self.holding(now)
+            .map(Cursor::limit)
+            .min()
+            .unwrap_or(u64::MAX)
+            .saturating_sub(self.end())
     }
 
     /// When an absent reader next stops holding the command.
@@ -119,13 +140,22 @@ impl Log {
     /// Whether a reader is still owed some of the output. Those that left count only briefly, which bounds memory.
     pub fn is_awaited(&self, now: Duration) -> bool {
         let left_long_ago = |cursor: &Cursor| matches!(cursor.presence, Presence::Left { at, .. } if at + GRACE <= now);
-        self.holding(now).any(|cursor| cursor.offset < self.end() && !left_long_ago(cursor))
+        self.holding(now)
+            .any(|cursor| cursor.offset < self.end() && !left_long_ago(cursor))
     }
 
     pub fn append(&mut self, channel: Channel, bytes: &[u8], now: Duration) {
         let end = self.end() + bytes.len() as u64;
-        let crowded = self.runs.len().checked_sub(MAX_RUNS).map_or(0, |excess| self.runs[excess].1);
-        let held = self.holding(now).map(|cursor| cursor.offset).min().unwrap_or(u64::MAX);
+        let crowded = self
+            .runs
+            .len()
+            .checked_sub(MAX_RUNS)
+            .map_or(0, |excess| self.runs[excess].1);
+        let held = self
+            .holding(now)
+            .map(|cursor| cursor.offset)
+            .min()
+            .unwrap_or(u64::MAX);
         // Dropping first keeps the buffer from ever doubling past its capacity.
         self.drop_before(end.saturating_sub(CAPACITY).max(crowded.min(held)));
         self.bytes.extend(bytes);
@@ -155,23 +185,45 @@ impl Log {
     }
 
     pub fn tail(&self, length: usize) -> Vec<u8> {
-        self.bytes.range(self.bytes.len().saturating_sub(length)..).copied().collect()
+        self.bytes
+            .range(self.bytes.len().saturating_sub(length)..)
+            .copied()
+            .collect()
     }
 
     /// With no offset, takes over from the last reader to leave, or else joins the foremost one.
     pub fn attach(&mut self, reader: Option<u64>, offset: Option<u64>) -> (AttachmentId, u64) {
-        let same = self.cursors.iter().position(|cursor| reader.is_some() && cursor.reader == reader);
-        let successor = |cursor: &Cursor| cursor.is_absent() && offset.is_none_or(|offset| offset <= cursor.offset);
-        let replaced = same.or_else(|| self.cursors.iter().rposition(successor)).map(|at| self.cursors.remove(at));
+        let same = self
+            .cursors
+            .iter()
+            .position(|cursor| reader.is_some() && cursor.reader == reader);
+        let successor = |cursor: &Cursor| {
+            cursor.is_absent() && offset.is_none_or(|offset| offset <= cursor.offset)
+        };
+        let replaced = same
+            .or_else(|| self.cursors.iter().rposition(successor))
+            .map(|at| self.cursors.remove(at));
         let foremost = self.cursors.iter().map(|cursor| cursor.offset).max();
-        let offset = offset.or(replaced.map(|cursor| cursor.offset)).or(foremost).unwrap_or(0).min(self.end());
+        let offset = offset
+            .or(replaced.map(|cursor| cursor.offset))
+            .or(foremost)
+            .unwrap_or(0)
+            .min(self.end());
         self.attachments += 1;
-        self.cursors.push(Cursor { reader, offset, presence: Presence::Attached(AttachmentId(self.attachments)) });
+        self.cursors.push(Cursor {
+            reader,
+            offset,
+            presence: Presence::Attached(AttachmentId(self.attachments)),
+        });
         (AttachmentId(self.attachments), offset)
     }
 
     pub fn detach(&mut self, attachment: AttachmentId, now: Duration) {
-        if let Some(at) = self.cursors.iter().position(|cursor| cursor.presence == Presence::Attached(attachment)) {
+        if let Some(at) = self
+            .cursors
+            .iter()
+            .position(|cursor| cursor.presence == Presence::Attached(attachment))
+        {
             self.leave(at, now, self.grace);
         }
     }
@@ -180,7 +232,13 @@ impl Log {
     ///
     /// The host marks readers for a capture, after which it is back at once or never. So the short grace applies.
     pub fn mark(&mut self, reader: u64, offset: u64, now: Duration) {
-        let Some(at) = self.cursors.iter().position(|cursor| cursor.reader == Some(reader)) else { return };
+        let Some(at) = self
+            .cursors
+            .iter()
+            .position(|cursor| cursor.reader == Some(reader))
+        else {
+            return;
+        };
         self.cursors[at].offset = offset.min(self.end());
         match &mut self.cursors[at].presence {
             Presence::Left { grace, .. } => *grace = GRACE,
@@ -190,29 +248,53 @@ impl Log {
 
     fn leave(&mut self, at: usize, now: Duration, grace: Duration) {
         let cursor = self.cursors.remove(at);
-        self.cursors.push(Cursor { presence: Presence::Left { at: now, grace }, ..cursor });
-        if self.cursors.iter().filter(|cursor| cursor.is_absent()).count() > MAX_ABSENT {
-            self.cursors.extract_if(.., |cursor| cursor.is_absent()).next();
+        self.cursors.push(Cursor {
+            presence: Presence::Left { at: now, grace },
+            ..cursor
+        });
+        if self
+            .cursors
+            .iter()
+            .filter(|cursor| cursor.is_absent())
+            .count()
+            > MAX_ABSENT
+        {
+            self.cursors
+                .extract_if(.., |cursor| cursor.is_absent())
+                .next();
         }
     }
 
     /// The next piece for a reader. Its offset is the one that follows it.
     pub fn read(&mut self, attachment: AttachmentId) -> Piece {
-        let Some(cursor) = self.cursors.iter_mut().find(|cursor| cursor.presence == Presence::Attached(attachment))
+        let Some(cursor) = self
+            .cursors
+            .iter_mut()
+            .find(|cursor| cursor.presence == Presence::Attached(attachment))
         else {
             return Piece::Lapsed;
         };
         let from = cursor.offset;
         if from < self.start {
             cursor.offset = self.start;
-            return Piece::Cut { bytes: self.start - from, offset: self.start };
+            return Piece::Cut {
+                bytes: self.start - from,
+                offset: self.start,
+            };
         }
-        let Some(&(channel, run_end)) = self.runs.get(self.runs.partition_point(|(_, end)| *end <= from)) else {
+        let Some(&(channel, run_end)) = self
+            .runs
+            .get(self.runs.partition_point(|(_, end)| *end <= from))
+        else {
             return Piece::CaughtUp { offset: from };
         };
         cursor.offset = run_end.min(from + MAX_PIECE);
         let range = (from - self.start) as usize..(cursor.offset - self.start) as usize;
-        Piece::Output { channel, bytes: self.bytes.range(range).copied().collect(), offset: cursor.offset }
+        Piece::Output {
+            channel,
+            bytes: self.bytes.range(range).copied().collect(),
+            offset: cursor.offset,
+        }
     }
 }
 
@@ -232,11 +314,29 @@ mod tests {
     fn channels_keep_their_order() {
         let mut log = Log::new(Keep::All, GRACE);
         let (attachment, _) = log.attach(None, None);
-        for (channel, text) in [(Channel::Stdout, "a"), (Channel::Stdout, "b"), (Channel::Stderr, "c")] {
+        for (channel, text) in [
+            (Channel::Stdout, "a"),
+            (Channel::Stdout, "b"),
+            (Channel::Stderr, "c"),
+        ] {
             log.append(channel, text.as_bytes(), NOW);
         }
-        assert_eq!(log.read(attachment), Piece::Output { channel: Channel::Stdout, bytes: b"ab".into(), offset: 2 });
-        assert_eq!(log.read(attachment), Piece::Output { channel: Channel::Stderr, bytes: b"c".into(), offset: 3 });
+        assert_eq!(
+            log.read(attachment),
+            Piece::Output {
+                channel: Channel::Stdout,
+                bytes: b"ab".into(),
+                offset: 2
+            }
+        );
+        assert_eq!(
+            log.read(attachment),
+            Piece::Output {
+                channel: Channel::Stderr,
+                bytes: b"c".into(),
+                offset: 3
+            }
+        );
         assert_eq!(log.read(attachment), Piece::CaughtUp { offset: 3 });
     }
 
@@ -253,7 +353,13 @@ mod tests {
         fill(&mut log, 2048, GRACE);
         let (attachment, offset) = log.attach(Some(2), None);
         assert_eq!((offset, log.size()), (0, CAPACITY));
-        assert_eq!(log.read(attachment), Piece::Cut { bytes: 2048, offset: 2048 });
+        assert_eq!(
+            log.read(attachment),
+            Piece::Cut {
+                bytes: 2048,
+                offset: 2048
+            }
+        );
     }
 
     #[test]
@@ -288,7 +394,14 @@ mod tests {
         let (second, _) = log.attach(Some(2), None);
         log.mark(1, 2, NOW);
         log.detach(first, NOW);
-        assert_eq!(log.read(second), Piece::Output { channel: Channel::Stdout, bytes: b"cdef".into(), offset: 6 });
+        assert_eq!(
+            log.read(second),
+            Piece::Output {
+                channel: Channel::Stdout,
+                bytes: b"cdef".into(),
+                offset: 6
+            }
+        );
         assert_eq!(log.attach(Some(3), None).1, 6);
     }
 }

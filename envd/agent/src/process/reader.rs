@@ -16,14 +16,23 @@ pub fn follow(command: Rc<Command>, reader: Option<u64>, offset: Option<u64>) ->
     command.is_unheard.set(true);
     command.changed.notify_waiters();
     let start = message(ProcessEvent::Start { pid: command.pid }, offset, 0);
-    let rest = stream::unfold(Reader { command, attachment, stage: Stage::Output }, |mut reader| async {
-        reader.next().await.map(|frame| (frame, reader))
-    });
+    let rest = stream::unfold(
+        Reader {
+            command,
+            attachment,
+            stage: Stage::Output,
+        },
+        |mut reader| async { reader.next().await.map(|frame| (frame, reader)) },
+    );
     http::frames(stream::iter([start]).chain(rest))
 }
 
 fn message(event: ProcessEvent, offset: u64, cut: u64) -> Frame {
-    Frame::message(&ProcessMessage { event, offset: Some(offset), cut })
+    Frame::message(&ProcessMessage {
+        event,
+        offset: Some(offset),
+        cut,
+    })
 }
 
 enum Stage {
@@ -49,21 +58,47 @@ impl Reader {
         let (data, offset, cut) = loop {
             let piece = command.log.borrow_mut().read(self.attachment);
             match (piece, command.outcome.get()) {
-                (Piece::Output { channel: Channel::Stdout, bytes, offset }, _) => {
+                (
+                    Piece::Output {
+                        channel: Channel::Stdout,
+                        bytes,
+                        offset,
+                    },
+                    _,
+                ) => {
                     break (Data::Stdout(bytes), offset, 0);
                 }
-                (Piece::Output { channel: Channel::Stderr, bytes, offset }, _) => {
+                (
+                    Piece::Output {
+                        channel: Channel::Stderr,
+                        bytes,
+                        offset,
+                    },
+                    _,
+                ) => {
                     break (Data::Stderr(bytes), offset, 0);
                 }
-                (Piece::Output { channel: Channel::Terminal, bytes, offset }, _) => {
+                (
+                    Piece::Output {
+                        channel: Channel::Terminal,
+                        bytes,
+                        offset,
+                    },
+                    _,
+                ) => {
                     break (Data::Pty(bytes), offset, 0);
                 }
-                (Piece::Cut { bytes, offset }, _) => break (notice(bytes, command.has_terminal), offset, bytes),
+                (Piece::Cut { bytes, offset }, _) => {
+                    break (notice(bytes, command.has_terminal), offset, bytes);
+                }
                 (Piece::Lapsed, _) => return None,
                 (Piece::CaughtUp { .. }, None) => command.changed.notified().await,
                 (Piece::CaughtUp { .. }, Some(Outcome::TimedOut)) => {
                     command.is_unheard.set(false);
-                    let failure = Failure::new(Code::DeadlineExceeded, "the command ran out of time and was killed");
+                    let failure = Failure::new(
+                        Code::DeadlineExceeded,
+                        "the command ran out of time and was killed",
+                    );
                     return Some(Frame::end(Some(failure)));
                 }
                 (Piece::CaughtUp { offset }, Some(Outcome::Finished(status))) => {
@@ -81,12 +116,19 @@ impl Reader {
 
 fn notice(dropped: u64, on_terminal: bool) -> Data {
     let text = format!("[aenv: {dropped} bytes of output were dropped before they were read]");
-    if on_terminal { Data::Pty(format!("\r\n{text}\r\n").into()) } else { Data::Stderr(format!("{text}\n").into()) }
+    if on_terminal {
+        Data::Pty(format!("\r\n{text}\r\n").into())
+    } else {
+        Data::Stderr(format!("{text}\n").into())
+    }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.command.log.borrow_mut().detach(self.attachment, self.command.clock.now());
+        self.command
+            .log
+            .borrow_mut()
+            .detach(self.attachment, self.command.clock.now());
         self.command.changed.notify_waiters();
     }
 }

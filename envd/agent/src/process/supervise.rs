@@ -26,10 +26,19 @@ const LINGER: Duration = Duration::from_millis(250);
 /// The most that the dead process itself can have left in two pipes.
 const MAX_LEFT_IN_PIPES: u64 = 2 << 20;
 
-pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Option<Duration>) -> Result<Rc<Command>> {
+pub fn spawn(
+    agent: &Rc<Agent>,
+    request: StartRequest,
+    user: &User,
+    timeout: Option<Duration>,
+) -> Result<Rc<Command>> {
     let label = agent.processes.labels.issue(agent.kernel.is_some());
     let launched = launch(agent, &request, user, label.clone())?;
-    let grace = if request.aenv.is_some() { RESUMING_GRACE } else { GRACE };
+    let grace = if request.aenv.is_some() {
+        RESUMING_GRACE
+    } else {
+        GRACE
+    };
     let mut config = request.process;
     if request.aenv.is_some() {
         config.envs.clear();
@@ -37,11 +46,18 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
     let (input, feeder) = launched.input.map(start_feeding).unzip();
     let command = Rc::new(Command {
         pid: launched.pid,
-        tree: ProcessTree { leader: launched.pid, label },
+        tree: ProcessTree {
+            leader: launched.pid,
+            label,
+        },
         tag: request.tag,
         has_terminal: request.pty.is_some(),
         clock: agent.clock.clone(),
-        live: RefCell::new(Some(Live { config, input, terminal: launched.terminal })),
+        live: RefCell::new(Some(Live {
+            config,
+            input,
+            terminal: launched.terminal,
+        })),
         log: RefCell::new(Log::new(request.aenv.unwrap_or_default().keep, grace)),
         status: Cell::new(None),
         later_output: RefCell::default(),
@@ -64,7 +80,10 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
         command.changed.notify_waiters();
         agent.processes.mark_ended(&command);
         // Closing a terminal hangs up on what is left. Closing a pipe would kill a daemon at its next line.
-        for (_, pipe) in outputs.into_iter().filter(|(channel, _)| *channel != Channel::Terminal) {
+        for (_, pipe) in outputs
+            .into_iter()
+            .filter(|(channel, _)| *channel != Channel::Terminal)
+        {
             spawn_local(read_on(pipe, Rc::downgrade(&command)));
         }
     });
@@ -72,7 +91,11 @@ pub fn spawn(agent: &Rc<Agent>, request: StartRequest, user: &User, timeout: Opt
 }
 
 /// Moves output into the log until the command has ended. Outputs that are still open then stay in the list.
-async fn collect(command: &Command, outputs: &mut Vec<(Channel, Descriptor)>, deadline: Option<Duration>) -> Outcome {
+async fn collect(
+    command: &Command,
+    outputs: &mut Vec<(Channel, Descriptor)>,
+    deadline: Option<Duration>,
+) -> Outcome {
     let mut timed_out = false;
     let mut linger_until = None;
     let mut last_offset = None;
@@ -92,10 +115,15 @@ async fn collect(command: &Command, outputs: &mut Vec<(Channel, Descriptor)>, de
         let end = command.log.borrow().end();
         let room = command.log.borrow().room(now);
         let overdue = linger_until.is_some_and(|until| until <= now);
-        let drained =
-            overdue && (end == before && room > 0 || end >= *last_offset.get_or_insert(end + MAX_LEFT_IN_PIPES));
+        let drained = overdue
+            && (end == before && room > 0
+                || end >= *last_offset.get_or_insert(end + MAX_LEFT_IN_PIPES));
         if let Some(status) = status.filter(|_| outputs.is_empty() || drained) {
-            return if timed_out { Outcome::TimedOut } else { Outcome::Finished(status) };
+            return if timed_out {
+                Outcome::TimedOut
+            } else {
+                Outcome::Finished(status)
+            };
         }
         if end > before {
             command.changed.notify_waiters();
@@ -103,9 +131,15 @@ async fn collect(command: &Command, outputs: &mut Vec<(Channel, Descriptor)>, de
             continue;
         }
 
-        let alarms = [deadline, linger_until, command.log.borrow().next_expiry(now)];
+        let alarms = [
+            deadline,
+            linger_until,
+            command.log.borrow().next_expiry(now),
+        ];
         let readable = poll_fn(|context| {
-            let any = outputs.iter().any(|(_, source)| source.poll_read_ready(context).is_ready());
+            let any = outputs
+                .iter()
+                .any(|(_, source)| source.poll_read_ready(context).is_ready());
             if any { Poll::Ready(()) } else { Poll::Pending }
         });
         tokio::select! {
@@ -158,7 +192,9 @@ fn start_feeding(input: Descriptor) -> (mpsc::Sender<Vec<u8>>, tokio::task::Join
         while let Some(message) = messages.recv().await {
             let mut rest = &message[..];
             while !rest.is_empty() {
-                let Ok(mut guard) = input.writable().await else { return };
+                let Ok(mut guard) = input.writable().await else {
+                    return;
+                };
                 if guard.ready().is_write_closed() {
                     return;
                 }

@@ -46,7 +46,11 @@ impl Processes {
     }
 
     pub(super) fn mark_ended(&self, command: &Rc<Command>) {
-        let removed = self.running.borrow_mut().extract_if(.., |_, other| Rc::ptr_eq(other, command)).next();
+        let removed = self
+            .running
+            .borrow_mut()
+            .extract_if(.., |_, other| Rc::ptr_eq(other, command))
+            .next();
         if removed.is_none() {
             return;
         }
@@ -69,41 +73,75 @@ impl Processes {
     }
 
     pub(super) fn running(&self, selector: &Selector) -> Result<Rc<Command>> {
-        self.running.borrow().values().rfind(|command| matches(command, selector)).cloned().ok_or_else(|| {
-            let message = match selector {
-                Selector::Pid(pid) => format!("process with pid {pid} not found"),
-                Selector::Tag(tag) => format!("process with tag '{tag}' not found"),
-            };
-            Failure::new(Code::NotFound, message)
-        })
+        self.running
+            .borrow()
+            .values()
+            .rfind(|command| matches(command, selector))
+            .cloned()
+            .ok_or_else(|| {
+                let message = match selector {
+                    Selector::Pid(pid) => format!("process with pid {pid} not found"),
+                    Selector::Tag(tag) => format!("process with tag '{tag}' not found"),
+                };
+                Failure::new(Code::NotFound, message)
+            })
     }
 
     pub(super) fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Command>> {
-        let ended = || self.ended.borrow().iter().rfind(|command| matches(command, selector)).cloned();
-        self.running(selector).or_else(|failure| ended().ok_or(failure))
+        let ended = || {
+            self.ended
+                .borrow()
+                .iter()
+                .rfind(|command| matches(command, selector))
+                .cloned()
+        };
+        self.running(selector)
+            .or_else(|failure| ended().ok_or(failure))
     }
 
     pub(super) fn remembered_pids(&self) -> Vec<u32> {
         let ended = self.ended.borrow();
-        self.running.borrow().keys().copied().chain(ended.iter().map(|command| command.pid)).collect()
+        self.running
+            .borrow()
+            .keys()
+            .copied()
+            .chain(ended.iter().map(|command| command.pid))
+            .collect()
     }
 
     pub fn list(&self) -> ListResponse {
         let describe = |command: &Rc<Command>| {
             let config = command.live.borrow().as_ref()?.config.clone();
-            Some(ProcessInfo { config, pid: command.pid, tag: command.tag.clone() })
+            Some(ProcessInfo {
+                config,
+                pid: command.pid,
+                tag: command.tag.clone(),
+            })
         };
-        ListResponse { processes: self.running.borrow().values().filter_map(describe).collect() }
+        ListResponse {
+            processes: self
+                .running
+                .borrow()
+                .values()
+                .filter_map(describe)
+                .collect(),
+        }
     }
 
     /// Of the commands that printed something, those that run and then the latest to end.
     pub fn logs(&self) -> Vec<CommandLog> {
         let running = self.running.borrow();
         let ended = self.ended.borrow();
-        let commands = running.values().chain(ended.iter().rev()).filter(|command| command.has_output());
+        let commands = running
+            .values()
+            .chain(ended.iter().rev())
+            .filter(|command| command.has_output());
         let log = |command: &Rc<Command>| CommandLog {
             pid: command.pid,
-            status: command.status.get().map_or("running".into(), |status| describe(status).status),
+            status: command
+                .status
+                .get()
+                .map_or("running".into(), |status| describe(status).status),
             output: String::from_utf8_lossy(&command.last_output()).into_owned(),
         };
         let mut logs: Vec<_> = commands.take(LOGGED_COMMANDS).map(log).collect();
@@ -114,7 +152,10 @@ impl Processes {
     pub fn apply(&self, marks: &[Mark]) {
         for mark in marks {
             if let Ok(command) = self.running_or_ended(&Selector::Pid(mark.pid)) {
-                command.log.borrow_mut().mark(mark.reader, mark.offset, command.clock.now());
+                command
+                    .log
+                    .borrow_mut()
+                    .mark(mark.reader, mark.offset, command.clock.now());
                 command.changed.notify_waiters();
             }
         }
@@ -122,14 +163,19 @@ impl Processes {
 
     /// Whether every other process has ended, and no command's end is still news to its client.
     pub fn are_done_with(&self) -> bool {
-        !self.reap() && self.running.borrow().is_empty() && !self.ended.borrow().iter().any(|it| it.is_unheard.get())
+        !self.reap()
+            && self.running.borrow().is_empty()
+            && !self.ended.borrow().iter().any(|it| it.is_unheard.get())
     }
 
     /// Kills every other process, waits until they are gone, and forgets every command.
     pub async fn kill_all(&self) -> Result<()> {
         let started = Instant::now();
         loop {
-            self.running.borrow().values().for_each(|command| command.tree.signal_group(libc::SIGKILL));
+            self.running
+                .borrow()
+                .values()
+                .for_each(|command| command.tree.signal_group(libc::SIGKILL));
             // Anywhere but at the root of a pid namespace, "every process" would reach far beyond the sandbox.
             if crate::is_init() {
                 // SAFETY: kill has no memory effects.
@@ -142,7 +188,10 @@ impl Processes {
                 return Ok(());
             }
             if started.elapsed() > KILL_TIMEOUT {
-                return Err(Failure::new(Code::Internal, "a process in the sandbox does not die when killed"));
+                return Err(Failure::new(
+                    Code::Internal,
+                    "a process in the sandbox does not die when killed",
+                ));
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         }

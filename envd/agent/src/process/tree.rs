@@ -39,10 +39,15 @@ impl Labels {
     pub fn issue(&self, owns_kernel: bool) -> Option<Label> {
         self.issued.update(|issued| issued + 1);
         let number = self.issued.get();
-        owns_kernel.then(|| new_cgroup(number)).flatten().or_else(|| {
-            let (_, hard) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
-            hard.min(HIGHEST_LIMIT).checked_sub(number).map(Label::LockLimit)
-        })
+        owns_kernel
+            .then(|| new_cgroup(number))
+            .flatten()
+            .or_else(|| {
+                let (_, hard) = getrlimit(Resource::RLIMIT_LOCKS).ok()?;
+                hard.min(HIGHEST_LIMIT)
+                    .checked_sub(number)
+                    .map(Label::LockLimit)
+            })
     }
 }
 
@@ -54,15 +59,20 @@ fn new_cgroup(number: u64) -> Option<Label> {
         }
     }
     fs::create_dir_all(format!("{CGROUPS}/{number}")).ok()?;
-    Some(Label::Cgroup { number, procs_file: CString::new(format!("{CGROUPS}/{number}/cgroup.procs")).ok()? })
+    Some(Label::Cgroup {
+        number,
+        procs_file: CString::new(format!("{CGROUPS}/{number}/cgroup.procs")).ok()?,
+    })
 }
 
 impl Label {
     /// Labels the calling process, without allocating. If that fails, its session and its children still lead to it.
     pub fn label_self(&self) {
         let _ = match self {
-            Self::Cgroup { procs_file, .. } => open(procs_file.as_c_str(), OFlag::O_WRONLY, Mode::empty())
-                .and_then(|file| nix::unistd::write(file, b"0").map(drop)),
+            Self::Cgroup { procs_file, .. } => {
+                open(procs_file.as_c_str(), OFlag::O_WRONLY, Mode::empty())
+                    .and_then(|file| nix::unistd::write(file, b"0").map(drop))
+            }
             Self::LockLimit(limit) => setrlimit(Resource::RLIMIT_LOCKS, *limit, *limit),
         };
     }
@@ -72,12 +82,18 @@ impl Label {
             Self::Cgroup { number, .. } => {
                 let ours = format!("/commands/{number}");
                 let cgroups = read(pid, "cgroup");
-                cgroups.lines().filter_map(|line| line.strip_prefix("0::")).any(|it| Path::new(it).starts_with(&ours))
+                cgroups
+                    .lines()
+                    .filter_map(|line| line.strip_prefix("0::"))
+                    .any(|it| Path::new(it).starts_with(&ours))
             }
             Self::LockLimit(limit) => {
                 let limits = read(pid, "limits");
-                let soft_and_hard = limits.lines().find_map(|line| line.strip_prefix("Max file locks"));
-                soft_and_hard.and_then(|it| it.split_whitespace().nth(1)?.parse().ok()) == Some(*limit)
+                let soft_and_hard = limits
+                    .lines()
+                    .find_map(|line| line.strip_prefix("Max file locks"));
+                soft_and_hard.and_then(|it| it.split_whitespace().nth(1)?.parse().ok())
+                    == Some(*limit)
             }
         }
     }
@@ -127,7 +143,9 @@ impl ProcessTree {
         let mut children: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
         let mut pending = Vec::new();
         for pid in other_processes() {
-            let Some((parent, session)) = parent_and_session(&read(pid, "stat")) else { continue };
+            let Some((parent, session)) = parent_and_session(&read(pid, "stat")) else {
+                continue;
+            };
             if session == self.leader || self.label.as_ref().is_some_and(|label| label.is_on(pid)) {
                 pending.push(pid);
             } else {
@@ -145,12 +163,15 @@ impl ProcessTree {
 
 fn other_processes() -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|pid| *pid != std::process::id())
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|pid| *pid != std::process::id())
 }
 
 /// Empty if the process has gone.
 fn read(pid: u32, file: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+        .into_owned()
 }
 
 fn parent_and_session(stat: &str) -> Option<(u32, u32)> {
@@ -170,7 +191,10 @@ mod tests {
 
     #[test]
     fn a_programs_name_cannot_pass_for_its_parent_or_session() {
-        assert_eq!(parent_and_session("40 (a) S 1 1 1 \n) R 7 8 9 0 -1"), Some((7, 9)));
+        assert_eq!(
+            parent_and_session("40 (a) S 1 1 1 \n) R 7 8 9 0 -1"),
+            Some((7, 9))
+        );
         assert_eq!(parent_and_session(""), None);
     }
 }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
-    ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation,
+    INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use parking_lot::RwLock;
 
@@ -44,7 +44,11 @@ impl Table {
     fn release(&mut self, ino: INodeNo, change: impl FnOnce(&mut DiskFile)) -> Option<DiskFile> {
         let file = self.files.get_mut(&ino)?;
         change(file);
-        if file.is_named || file.lookups > 0 { None } else { self.files.remove(&ino) }
+        if file.is_named || file.lookups > 0 {
+            None
+        } else {
+            self.files.remove(&ino)
+        }
     }
 }
 
@@ -81,18 +85,36 @@ impl DiskFiles {
         let attr = attributes(ino, FileType::RegularFile, perm, backing.size());
         let open_flags = caching | FopenFlags::FOPEN_NOFLUSH;
         let mut table = self.0.write();
-        table.files.insert(ino, DiskFile { backing, attr, open_flags, is_named: true, lookups: 0 });
+        table.files.insert(
+            ino,
+            DiskFile {
+                backing,
+                attr,
+                open_flags,
+                is_named: true,
+                lookups: 0,
+            },
+        );
         table.names.insert(name.into(), ino);
     }
 
     /// Like an unlink: whoever has the file open keeps it.
     pub fn remove(&self, name: &str) {
-        let Some(ino) = self.0.write().names.remove(name) else { return };
+        let Some(ino) = self.0.write().names.remove(name) else {
+            return;
+        };
         let _file = self.0.write().release(ino, |file| file.is_named = false);
     }
 
     fn backing(&self, ino: INodeNo) -> Result<Arc<Backing>, rustix::io::Errno> {
-        Ok(self.0.read().files.get(&ino).ok_or(rustix::io::Errno::NOENT)?.backing.clone())
+        Ok(self
+            .0
+            .read()
+            .files
+            .get(&ino)
+            .ok_or(rustix::io::Errno::NOENT)?
+            .backing
+            .clone())
     }
 }
 
@@ -118,7 +140,10 @@ impl Filesystem for DiskFiles {
 
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let table = &mut *self.0.write();
-        match name.to_str().and_then(|name| table.files.get_mut(table.names.get(name)?)) {
+        match name
+            .to_str()
+            .and_then(|name| table.files.get_mut(table.names.get(name)?))
+        {
             Some(file) => {
                 file.lookups += 1;
                 reply.entry(&TTL, &file.attr, Generation(0));
@@ -128,13 +153,17 @@ impl Filesystem for DiskFiles {
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        let _file = self.0.write().release(ino, |file| file.lookups = file.lookups.saturating_sub(lookups));
+        let _file = self.0.write().release(ino, |file| {
+            file.lookups = file.lookups.saturating_sub(lookups)
+        });
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         match self.0.read().files.get(&ino) {
             Some(file) => reply.attr(&TTL, &file.attr),
-            None if ino == INodeNo::ROOT => reply.attr(&TTL, &attributes(ino, FileType::Directory, 0o555, 0)),
+            None if ino == INodeNo::ROOT => {
+                reply.attr(&TTL, &attributes(ino, FileType::Directory, 0o555, 0))
+            }
             None => reply.error(Errno::ENOENT),
         }
     }
@@ -169,9 +198,19 @@ impl Filesystem for DiskFiles {
         }
     }
 
-    fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
+    fn open(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        flags: OpenFlags,
+        _kill_suid_gid: bool,
+        reply: ReplyOpen,
+    ) {
         match self.0.read().files.get(&ino) {
-            Some(file) if file.backing.writable().is_none() && flags.acc_mode() != OpenAccMode::O_RDONLY => {
+            Some(file)
+                if file.backing.writable().is_none()
+                    && flags.acc_mode() != OpenAccMode::O_RDONLY =>
+            {
                 reply.error(Errno::EROFS)
             }
             Some(file) => reply.opened(FileHandle(0), file.open_flags),
@@ -219,20 +258,35 @@ impl Filesystem for DiskFiles {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let Ok(backing) = self.backing(ino) else { return reply.error(Errno::ENOENT) };
+        let Ok(backing) = self.backing(ino) else {
+            return reply.error(Errno::ENOENT);
+        };
         if let Some(written) = backing.write_unless_full(data, offset) {
             return answer_write(reply, data, written);
         }
         // Every other disk needs this thread. If there can be no other, dropping the reply fails the write.
         let data = data.to_vec();
-        let _ = std::thread::Builder::new().spawn(move || answer_write(reply, &data, backing.write(&data, offset)));
+        let _ = std::thread::Builder::new()
+            .spawn(move || answer_write(reply, &data, backing.write(&data, offset)));
     }
 
-    fn fallocate(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
+    fn fallocate(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
         if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return reply.error(Errno::EOPNOTSUPP);
         }
-        match self.backing(ino).and_then(|backing| backing.zero(offset, len)) {
+        match self
+            .backing(ino)
+            .and_then(|backing| backing.zero(offset, len))
+        {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(for_fuse(errno)),
         }
@@ -243,7 +297,14 @@ impl Filesystem for DiskFiles {
         reply.ok();
     }
 
-    fn readdir(&self, _: &Request, _: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+    fn readdir(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
         for ((name, &ino), next) in self.0.read().names.iter().zip(1..).skip(offset as usize) {
             if reply.add(ino, next, FileType::RegularFile, name) {
                 break;

@@ -45,23 +45,46 @@ impl FuseMount {
             .context(format_args!("mounting FUSE at {}", path.display()))?;
 
         let files = DiskFiles::default();
-        let session = device.try_clone().and_then(|device| start_session(&files, device)).and_then(Session::spawn);
+        let session = device
+            .try_clone()
+            .and_then(|device| start_session(&files, device))
+            .and_then(Session::spawn);
         let session = session.inspect_err(|_| Self::clear(&path))?;
-        Ok(Self { path, files, next_inode: first_inode()?.into(), device, session })
+        Ok(Self {
+            path,
+            files,
+            next_inode: first_inode()?.into(),
+            device,
+            session,
+        })
     }
 
     /// Takes over the mount of a server that was killed. `files` has its files, under the inodes that they had.
     pub fn resume(path: PathBuf, device: OwnedFd, files: DiskFiles) -> io::Result<Self> {
-        rustix::io::write(&device, &as_bytes(&RESEND)).context("taking over FUSE needs Linux 6.9")?;
+        rustix::io::write(&device, &as_bytes(&RESEND))
+            .context("taking over FUSE needs Linux 6.9")?;
         // The kernel greets only once, and fuser insists on it. So it is greeted on a socket, which is then swapped.
         let (kernel, stand_in) = UnixDatagram::pair()?;
         kernel.send(&as_bytes(&GREETING))?;
         let session = start_session(&files, stand_in.into())?;
         // SAFETY: both descriptors are open, and the session goes on owning the same number.
-        if unsafe { libc::dup3(device.as_raw_fd(), session.as_fd().as_raw_fd(), libc::O_CLOEXEC) } < 0 {
+        if unsafe {
+            libc::dup3(
+                device.as_raw_fd(),
+                session.as_fd().as_raw_fd(),
+                libc::O_CLOEXEC,
+            )
+        } < 0
+        {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { path, files, next_inode: first_inode()?.into(), device, session: session.spawn()? })
+        Ok(Self {
+            path,
+            files,
+            next_inode: first_inode()?.into(),
+            device,
+            session: session.spawn()?,
+        })
     }
 
     /// Removes the mount at `path`, alive or dead. Removing its folder takes it out of other mount namespaces too.
@@ -95,20 +118,29 @@ impl FuseMount {
 
     fn forget_name(&self, name: &str) {
         // This fails only when the kernel does not know the name.
-        let _ = self.session.notifier().inval_entry(INodeNo::ROOT, name.as_ref());
+        let _ = self
+            .session
+            .notifier()
+            .inval_entry(INodeNo::ROOT, name.as_ref());
     }
 }
 
 fn start_session(files: &DiskFiles, device: OwnedFd) -> io::Result<Session<DiskFiles>> {
     let mut config = fuser::Config::default();
-    config.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
+    config.n_threads =
+        Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
     Session::from_fd(files.clone(), device, SessionACL::All, config)
 }
 
 /// Above all that an earlier server used, since none made a file every microsecond.
 fn first_inode() -> io::Result<u64> {
     let uptime = fs::read_to_string("/proc/uptime")?;
-    let seconds: f64 = uptime.split(' ').next().unwrap_or_default().parse().map_err(io::Error::other)?;
+    let seconds: f64 = uptime
+        .split(' ')
+        .next()
+        .unwrap_or_default()
+        .parse()
+        .map_err(io::Error::other)?;
     Ok((seconds * 1e6) as u64)
 }
 

@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, wait, waitpid};
 
-const LOOK_AGAIN: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const LOOK_AGAIN: Timespec = Timespec {
+    tv_sec: 1,
+    tv_nsec: 0,
+};
 /// Keeps a server that dies as it starts from taking a whole processor.
 const BETWEEN_SERVERS: Duration = Duration::from_millis(20);
 
@@ -36,9 +39,13 @@ impl Keeper {
                 -1 => return Err(io::Error::last_os_error()),
                 pid => Pid::from_raw(pid),
             };
-            let Some(server) = server else { return Ok(Self { inlet, outlet }) };
+            let Some(server) = server else {
+                return Ok(Self { inlet, outlet });
+            };
             match wait_for(server)? {
-                None if socket.exists() => eprintln!("the block server was killed, and another takes over"),
+                None if socket.exists() => {
+                    eprintln!("the block server was killed, and another takes over")
+                }
                 status => std::process::exit(status.unwrap_or(1)),
             }
             std::thread::sleep(BETWEEN_SERVERS);
@@ -51,7 +58,12 @@ impl Keeper {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        sendmsg(&self.inlet, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT)?;
+        sendmsg(
+            &self.inlet,
+            &[IoSlice::new(&[0])],
+            &mut control,
+            SendFlags::DONTWAIT,
+        )?;
         Ok(())
     }
 
@@ -68,7 +80,13 @@ impl Keeper {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        recvmsg(&self.outlet, &mut [IoSliceMut::new(&mut [0])], &mut control, flags).ok()?;
+        recvmsg(
+            &self.outlet,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            flags,
+        )
+        .ok()?;
         control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
             _ => None,
@@ -82,11 +100,18 @@ impl Keeper {
 fn wait_for(server: Pid) -> io::Result<Option<i32>> {
     let process = pidfd_open(server, PidfdFlags::empty())?;
     let mut was_dying = false;
-    while !matches!(poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&LOOK_AGAIN)), Ok(1..)) {
+    while !matches!(
+        poll(
+            &mut [PollFd::new(&process, PollFlags::IN)],
+            Some(&LOOK_AGAIN)
+        ),
+        Ok(1..)
+    ) {
         if was_dying {
             return Ok(None);
         }
-        was_dying = std::fs::read_to_string(format!("/proc/{server}/status"))?.contains("State:\tZ");
+        was_dying =
+            std::fs::read_to_string(format!("/proc/{server}/status"))?.contains("State:\tZ");
     }
     let ended = waitpid(Some(server), WaitOptions::empty())?;
     while let Ok(Some(_earlier)) = wait(WaitOptions::NOHANG) {}

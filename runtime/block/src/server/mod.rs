@@ -42,7 +42,9 @@ pub fn block_server_main(args: Vec<OsString>) -> ExitCode {
         },
         _ => usage(),
     };
-    served.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    served
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 struct Server {
@@ -59,10 +61,18 @@ fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<(
     let _ = setsid();
     std::env::set_current_dir("/")?;
     let most_files = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most_files,
+            maximum: most_files,
+        },
+    );
 
     let address = SocketAddress::in_dir(&dir)?;
-    let Some(_lock) = become_only_server(&dir, &address)? else { return Ok(()) };
+    let Some(_lock) = become_only_server(&dir, &address)? else {
+        return Ok(());
+    };
     let keeper = Arc::new(Keeper::fork_servers(&dir.join(SOCKET))?);
     let disks = Disks::open(&dir, LayerStore::new(store)?, transport, keeper.clone())?;
     if let Some(reason) = disks.info().reason {
@@ -77,7 +87,11 @@ fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<(
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o600))?;
     fs::rename(draft, &socket)?;
 
-    let server = Arc::new(Server { socket, keeper, disks: RwLock::new(disks) });
+    let server = Arc::new(Server {
+        socket,
+        keeper,
+        disks: RwLock::new(disks),
+    });
     loop {
         let server = server.clone();
         let answer = |(stream, _)| thread::Builder::new().spawn(move || server.answer(&stream));
@@ -98,7 +112,10 @@ fn become_only_server(dir: &Path, address: &SocketAddress) -> io::Result<Option<
             return Ok(None);
         }
         if Instant::now() > deadline {
-            return Err(io::Error::other(format!("another block server holds {} and does not answer", dir.display())));
+            return Err(io::Error::other(format!(
+                "another block server holds {} and does not answer",
+                dir.display()
+            )));
         }
         thread::sleep(Duration::from_millis(5));
     }
@@ -117,8 +134,15 @@ impl Server {
             Ok(Request::Info) => reply(stream, Ok(disks().info())),
             Ok(Request::Attach(spec)) => reply(stream, disks().attach(spec)),
             Ok(Request::Get { name }) => reply(stream, disks().get(&name)),
-            Ok(Request::Seal { name, flush_error, is_host_full }) => {
-                let lost_in_flush = flush_error.map(|cause| LostWrite { cause, is_host_full });
+            Ok(Request::Seal {
+                name,
+                flush_error,
+                is_host_full,
+            }) => {
+                let lost_in_flush = flush_error.map(|cause| LostWrite {
+                    cause,
+                    is_host_full,
+                });
                 reply(stream, disks().seal(&name, lost_in_flush))
             }
             Ok(Request::List) => reply(stream, Ok(disks().list())),
@@ -128,7 +152,9 @@ impl Server {
             }
             Ok(Request::Shutdown) => {
                 let disks = self.disks.write();
-                let stopped = disks.shutdown().and_then(|()| fs::remove_file(&self.socket));
+                let stopped = disks
+                    .shutdown()
+                    .and_then(|()| fs::remove_file(&self.socket));
                 let _ = reply(stream, stopped.map_err(Error::from));
                 // The client reads to the end of the stream, which thus comes only as the keeper goes.
                 let _ = self.keeper.hold(stream.as_fd());
@@ -139,7 +165,8 @@ impl Server {
 }
 
 fn parse(line: &[u8]) -> Result<Request, Error> {
-    let malformed = |error| Error::Invalid(format!("the block server cannot read the request: {error}"));
+    let malformed =
+        |error| Error::Invalid(format!("the block server cannot read the request: {error}"));
     let message: Message<serde_json::Value> = serde_json::from_slice(line).map_err(malformed)?;
     if message.version != VERSION {
         return Err(Error::Unavailable(format!(

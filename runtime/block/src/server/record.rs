@@ -35,7 +35,12 @@ pub enum Place {
 
 impl Record {
     pub fn new(spec: DiskSpec, place: Place, uppers: Vec<LayerId>) -> Self {
-        Self { version: VERSION, spec, place, uppers }
+        Self {
+            version: VERSION,
+            spec,
+            place,
+            uppers,
+        }
     }
 
     pub fn path(dir: &Path, name: &str) -> PathBuf {
@@ -53,11 +58,18 @@ impl Record {
         let mut records = Vec::new();
         for entry in fs::read_dir(dir)? {
             let path = entry?.path();
-            let is_draft = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+            let is_draft = path
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
             match serde_json::from_slice::<serde_json::Value>(&fs::read(&path)?) {
-                Ok(value) if !is_draft && value["version"] == VERSION => records.push(serde_json::from_value(value)?),
+                Ok(value) if !is_draft && value["version"] == VERSION => {
+                    records.push(serde_json::from_value(value)?)
+                }
                 Ok(_) if !is_draft => {
-                    return Err(io::Error::other(format!("a newer aenv wrote {}; use that one", path.display())));
+                    return Err(io::Error::other(format!(
+                        "a newer aenv wrote {}; use that one",
+                        path.display()
+                    )));
                 }
                 // Only a crash of the server or the host cuts a file short.
                 _ => fs::remove_file(path)?,

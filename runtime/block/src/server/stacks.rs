@@ -28,9 +28,15 @@ impl StackCache {
         }
         self.stacks.retain(|_, stack| stack.strong_count() > 0);
         self.layers.retain(|_, layer| layer.strong_count() > 0);
-        let layers = ids.iter().map(|id| self.open_layer(store, id)).collect::<io::Result<Vec<_>>>()?;
+        let layers = ids
+            .iter()
+            .map(|id| self.open_layer(store, id))
+            .collect::<io::Result<Vec<_>>>()?;
         let stack = Stack::new(layers.iter().map(|layer| Layer::clone(layer)));
-        let shared = Arc::new(SharedStack { stack, _layers: layers });
+        let shared = Arc::new(SharedStack {
+            stack,
+            _layers: layers,
+        });
         self.stacks.insert(ids.to_vec(), Arc::downgrade(&shared));
         Ok(shared)
     }
@@ -39,7 +45,12 @@ impl StackCache {
         if let Some(layer) = self.layers.get(id).and_then(Weak::upgrade) {
             return Ok(layer);
         }
-        let layer = Arc::new(store.open_for_sandboxes(id).and_then(Layer::open).context(format_args!("layer {id}"))?);
+        let layer = Arc::new(
+            store
+                .open_for_sandboxes(id)
+                .and_then(Layer::open)
+                .context(format_args!("layer {id}"))?,
+        );
         self.layers.insert(id.clone(), Arc::downgrade(&layer));
         Ok(layer)
     }

@@ -106,7 +106,9 @@ pub struct IoDescriptor {
     pub address: u64,
 }
 
-const _: () = assert!(size_of::<DeviceInfo>() == 64 && size_of::<Params>() == 64 && size_of::<IoDescriptor>() == 24);
+const _: () = assert!(
+    size_of::<DeviceInfo>() == 64 && size_of::<Params>() == 64 && size_of::<IoDescriptor>() == 24
+);
 
 /// `ublksrv_ctrl_cmd`, about a whole device.
 pub fn control_command(id: u32, address: u64, len: u16, data: u64) -> [u8; 80] {

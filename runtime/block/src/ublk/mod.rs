@@ -20,8 +20,10 @@ use crate::Context;
 use crate::backing::Backing;
 
 /// With the recovery flags a device outlives its server, and holds I/O back until the next one takes over.
-const REQUIRED_FEATURES: u64 =
-    abi::F_CMD_IOCTL_ENCODE | abi::F_USER_COPY | abi::F_USER_RECOVERY | abi::F_USER_RECOVERY_REISSUE;
+const REQUIRED_FEATURES: u64 = abi::F_CMD_IOCTL_ENCODE
+    | abi::F_USER_COPY
+    | abi::F_USER_RECOVERY
+    | abi::F_USER_RECOVERY_REISSUE;
 /// How long the kernel may take to notice that a device's last server has gone.
 const RECOVERY_DEADLINE: Duration = Duration::from_secs(30);
 const ANY_ID: u32 = u32::MAX;
@@ -34,7 +36,10 @@ pub fn check_ublk() -> Result<(), String> {
 fn usable_features() -> Result<u64, String> {
     let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     if crashes_on_add(release.trim()) {
-        return Err(format!("adding a ublk device crashes Linux {}; change the kernel", release.trim()));
+        return Err(format!(
+            "adding a ublk device crashes Linux {}; change the kernel",
+            release.trim()
+        ));
     }
     let mut control = Control::open().map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => "there is no /dev/ublk-control; try `modprobe ublk_drv`".into(),
@@ -47,8 +52,12 @@ fn usable_features() -> Result<u64, String> {
 }
 
 fn crashes_on_add(release: &str) -> bool {
-    let numbers: Vec<u32> = release.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse().ok()).collect();
-    matches!(numbers[..], [6, 18, 4 | 5, ..]) || (numbers.starts_with(&[6, 17]) && release.contains("azure"))
+    let numbers: Vec<u32> = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|n| n.parse().ok())
+        .collect();
+    matches!(numbers[..], [6, 18, 4 | 5, ..])
+        || (numbers.starts_with(&[6, 17]) && release.contains("azure"))
 }
 
 pub fn device_path(id: u32) -> PathBuf {
@@ -68,7 +77,11 @@ impl Devices {
         let flags = usable_features()? & (REQUIRED_FEATURES | abi::F_NO_AUTO_PART_SCAN);
         let dir = dir.as_os_str().as_bytes();
         let mark = (u64::from(u32::from_be_bytes(*b"aenv")) << 32) | u64::from(crc32c::crc32c(dir));
-        Ok(Self { flags, mark, deletions: Mutex::default() })
+        Ok(Self {
+            flags,
+            mark,
+            deletions: Mutex::default(),
+        })
     }
 
     /// Gives the new device's id. At the kernel's limit on devices the error is `QuotaExceeded`.
@@ -82,7 +95,10 @@ impl Devices {
             .and_then(|()| control.command(abi::START_DEV, id))
             // A container's `/dev` need not show new devices.
             .and_then(|()| fs::metadata(device_path(id)).map(drop));
-        started.inspect_err(|_| self.delete(id)).context("starting a ublk device").map(|()| id)
+        started
+            .inspect_err(|_| self.delete(id))
+            .context("starting a ublk device")
+            .map(|()| id)
     }
 
     fn allocate(&self, control: &mut Control) -> io::Result<u32> {
@@ -113,10 +129,16 @@ impl Devices {
     /// The devices that an earlier server of this folder left.
     pub fn left_behind(&self) -> io::Result<Vec<u32>> {
         let mut control = Control::open()?;
-        let names = fs::read_dir("/sys/class/ublk-char").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let names = fs::read_dir("/sys/class/ublk-char")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name());
         let ids = names.filter_map(|name| name.to_str()?.strip_prefix("ublkc")?.parse().ok());
         let mut info_of = |id| control.exchange(abi::GET_DEV_INFO, id, DeviceInfo::default());
-        Ok(ids.filter(|&id| info_of(id).is_ok_and(|info| info.server_flags == self.mark)).collect())
+        Ok(ids
+            .filter(|&id| info_of(id).is_ok_and(|info| info.server_flags == self.mark))
+            .collect())
     }
 
     /// Takes over a device that was left behind. The kernel then sends again whatever was in flight.
@@ -140,13 +162,17 @@ impl Devices {
                 // Stopping is the slow half, and done first it does not hold the lock that adding needs.
                 let _ = control.command(abi::STOP_DEV, id);
                 // The plain command, which is all there is before Linux 6.9, waits until every opener has gone.
-                control.command(abi::DEL_DEV_ASYNC, id).or_else(|_| control.command(abi::DEL_DEV, id))
+                control
+                    .command(abi::DEL_DEV_ASYNC, id)
+                    .or_else(|_| control.command(abi::DEL_DEV, id))
             });
             if let Err(error) = deleted {
                 eprintln!("deleting ublk device {id}: {error}");
             }
         };
-        let Ok(deletion) = thread::Builder::new().spawn(delete) else { return delete() };
+        let Ok(deletion) = thread::Builder::new().spawn(delete) else {
+            return delete();
+        };
         let mut deletions = self.deletions.lock();
         deletions.retain(|deletion| !deletion.is_finished());
         deletions.push(deletion);
@@ -154,7 +180,9 @@ impl Devices {
 
     pub fn finish_deletions(&self) {
         let deletions = std::mem::take(&mut *self.deletions.lock());
-        deletions.into_iter().for_each(|deletion| drop(deletion.join()));
+        deletions
+            .into_iter()
+            .for_each(|deletion| drop(deletion.join()));
     }
 }
 
@@ -163,7 +191,11 @@ fn params_for(backing: &Backing) -> Params {
     let writable = backing.writable().is_some();
     Params {
         len: size_of::<Params>() as u32,
-        types: if writable { abi::PARAM_BASIC | abi::PARAM_DISCARD } else { abi::PARAM_BASIC },
+        types: if writable {
+            abi::PARAM_BASIC | abi::PARAM_DISCARD
+        } else {
+            abi::PARAM_BASIC
+        },
         attrs: if writable { 0 } else { abi::ATTR_READ_ONLY },
         logical_block_shift: 9,
         physical_block_shift: 12,
@@ -185,10 +217,23 @@ mod tests {
 
     #[test]
     fn only_the_kernels_that_crash_are_avoided() {
-        for release in ["6.18.4", "6.18.5-arch1-1", "6.18.5+deb14-amd64", "6.17.0-1008-azure"] {
+        for release in [
+            "6.18.4",
+            "6.18.5-arch1-1",
+            "6.18.5+deb14-amd64",
+            "6.17.0-1008-azure",
+        ] {
             assert!(crashes_on_add(release), "{release}");
         }
-        for release in ["6.18.3", "6.18.40", "6.18.6-4", "6.17.0-8-generic", "6.14.0-1017-azure", "7.3.0", ""] {
+        for release in [
+            "6.18.3",
+            "6.18.40",
+            "6.18.6-4",
+            "6.17.0-8-generic",
+            "6.14.0-1017-azure",
+            "7.3.0",
+            "",
+        ] {
             assert!(!crashes_on_add(release), "{release}");
         }
     }

@@ -22,21 +22,23 @@ const DESCRIPTORS_LEN: usize = DEPTH as usize * size_of::<IoDescriptor>();
 /// Returns once the thread is waiting for requests. It ends by itself when the device stops.
 pub fn serve(id: u32, backing: Arc<Backing>) -> io::Result<()> {
     let (opened, has_opened) = mpsc::channel();
-    thread::Builder::new().name(format!("ublk{id}")).spawn(move || {
-        // Writing out a page cache must not wait for the same cache to be written out. Without the capability
-        // for this, the server still works, short of exhausting the host's memory.
-        let _ = rustix::process::configure_io_flusher_behavior(true);
-        // The kernel ties a queue to the thread that first fetches from it.
-        match Queue::open(id, backing) {
-            Ok(queue) => {
-                let _ = opened.send(Ok(()));
-                if let Err(error) = queue.run() {
-                    eprintln!("ublk device {id}: {error}");
+    thread::Builder::new()
+        .name(format!("ublk{id}"))
+        .spawn(move || {
+            // Writing out a page cache must not wait for the same cache to be written out. Without the capability
+            // for this, the server still works, short of exhausting the host's memory.
+            let _ = rustix::process::configure_io_flusher_behavior(true);
+            // The kernel ties a queue to the thread that first fetches from it.
+            match Queue::open(id, backing) {
+                Ok(queue) => {
+                    let _ = opened.send(Ok(()));
+                    if let Err(error) = queue.run() {
+                        eprintln!("ublk device {id}: {error}");
+                    }
                 }
+                Err(error) => drop(opened.send(Err(error))),
             }
-            Err(error) => drop(opened.send(Err(error))),
-        }
-    })?;
+        })?;
     has_opened.recv().map_err(io::Error::other)?
 }
 
@@ -52,10 +54,23 @@ struct Queue {
 impl Queue {
     fn open(id: u32, backing: Arc<Backing>) -> io::Result<Self> {
         let path = format!("/dev/ublkc{id}");
-        let device = File::options().read(true).write(true).open(&path).context(&path)?;
+        let device = File::options()
+            .read(true)
+            .write(true)
+            .open(&path)
+            .context(&path)?;
         let descriptors = Descriptors::map(&device).context(&path)?;
-        let ring = IoUring::builder().setup_coop_taskrun().build(DEPTH.into()).context("io_uring")?;
-        let mut queue = Self { ring, descriptors, device, backing, buffer: vec![0; MAX_IO_BYTES as usize] };
+        let ring = IoUring::builder()
+            .setup_coop_taskrun()
+            .build(DEPTH.into())
+            .context("io_uring")?;
+        let mut queue = Self {
+            ring,
+            descriptors,
+            device,
+            backing,
+            buffer: vec![0; MAX_IO_BYTES as usize],
+        };
         (0..DEPTH).try_for_each(|tag| queue.push(abi::FETCH_REQ, tag, 0))?;
         queue.ring.submit()?;
         Ok(queue)
@@ -72,7 +87,9 @@ impl Queue {
                 let tag = completion.user_data() as u16;
                 match completion.result() {
                     0 => {
-                        let result = self.answer(tag).map_or_else(|errno| -errno.raw_os_error(), |len| len as i32);
+                        let result = self
+                            .answer(tag)
+                            .map_or_else(|errno| -errno.raw_os_error(), |len| len as i32);
                         self.push(abi::COMMIT_AND_FETCH_REQ, tag, result)?;
                     }
                     stopped if stopped == -libc::ENODEV => live_tags -= 1,
@@ -84,9 +101,15 @@ impl Queue {
     }
 
     fn push(&mut self, request: u32, tag: u16, result: i32) -> io::Result<()> {
-        let entry = opcode::UringCmd16::new(Fd(self.device.as_raw_fd()), request).cmd(abi::io_command(tag, result));
+        let entry = opcode::UringCmd16::new(Fd(self.device.as_raw_fd()), request)
+            .cmd(abi::io_command(tag, result));
         // SAFETY: the entry points at no memory, and the device is open for longer than the ring.
-        unsafe { self.ring.submission().push(&entry.build().user_data(tag.into())) }.map_err(io::Error::other)
+        unsafe {
+            self.ring
+                .submission()
+                .push(&entry.build().user_data(tag.into()))
+        }
+        .map_err(io::Error::other)
     }
 
     /// Gives the number of bytes moved.
@@ -98,12 +121,16 @@ impl Queue {
             abi::OP_READ => {
                 let data = self.buffer.get_mut(..len as usize).ok_or(Errno::INVAL)?;
                 self.backing.read(data, offset)?;
-                self.device.write_all_at(data, abi::data_position(tag)).map_err(|_| Errno::IO)?;
+                self.device
+                    .write_all_at(data, abi::data_position(tag))
+                    .map_err(|_| Errno::IO)?;
                 Ok(data.len())
             }
             abi::OP_WRITE => {
                 let data = self.buffer.get_mut(..len as usize).ok_or(Errno::INVAL)?;
-                self.device.read_exact_at(data, abi::data_position(tag)).map_err(|_| Errno::IO)?;
+                self.device
+                    .read_exact_at(data, abi::data_position(tag))
+                    .map_err(|_| Errno::IO)?;
                 self.backing.write(data, offset).map(|()| data.len())
             }
             abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.backing.zero(offset, len).map(|()| 0),
@@ -121,9 +148,20 @@ impl Descriptors {
     fn map(device: &File) -> io::Result<Self> {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no memory.
         let address = unsafe {
-            libc::mmap(ptr::null_mut(), DESCRIPTORS_LEN, libc::PROT_READ, libc::MAP_SHARED, device.as_raw_fd(), 0)
+            libc::mmap(
+                ptr::null_mut(),
+                DESCRIPTORS_LEN,
+                libc::PROT_READ,
+                libc::MAP_SHARED,
+                device.as_raw_fd(),
+                0,
+            )
         };
-        if address == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(Self(address.cast())) }
+        if address == libc::MAP_FAILED {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(Self(address.cast()))
+        }
     }
 
     fn get(&self, tag: u16) -> IoDescriptor {

@@ -33,7 +33,11 @@ impl Home {
         }
         // SAFETY: only the mount namespace is unshared, not the table of descriptors.
         unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.expect("this test needs root");
-        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+        mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .unwrap();
 
         let dir = tempfile::tempdir().unwrap();
         let store = LayerStore::new(dir.path().join("layers")).unwrap();
@@ -44,7 +48,12 @@ impl Home {
             helper: vec![env!("CARGO_BIN_EXE_block-server-for-tests").into()],
             transport: Some(transport),
         };
-        Self { client: BlockClient::new(config.clone()), config, store, dir }
+        Self {
+            client: BlockClient::new(config.clone()),
+            config,
+            store,
+            dir,
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -55,7 +64,9 @@ impl Home {
     pub fn layer(&self, pieces: &[(u64, &str)]) -> LayerId {
         let file = tempfile::tempfile().unwrap();
         file.set_len(SIZE / 2).unwrap();
-        pieces.iter().for_each(|(offset, text)| file.write_all_at(text.as_bytes(), *offset).unwrap());
+        pieces
+            .iter()
+            .for_each(|(offset, text)| file.write_all_at(text.as_bytes(), *offset).unwrap());
         self.layer_from(&file)
     }
 
@@ -72,16 +83,25 @@ impl Home {
     pub async fn kill_server(&self) {
         let pid = self.client.info().await.unwrap().pid;
         kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
-        eventually("the server is gone", || !Path::new(&format!("/proc/{pid}")).exists()).await;
+        eventually("the server is gone", || {
+            !Path::new(&format!("/proc/{pid}")).exists()
+        })
+        .await;
     }
 
     pub async fn kill_keeper_and_server(&self) {
         let pid = self.client.info().await.unwrap().pid;
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let keeper = status.lines().find_map(|line| line.strip_prefix("PPid:\t")?.parse().ok()).unwrap();
+        let keeper = status
+            .lines()
+            .find_map(|line| line.strip_prefix("PPid:\t")?.parse().ok())
+            .unwrap();
         for pid in [keeper, pid as i32] {
             kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
-            eventually("the process is gone", || !Path::new(&format!("/proc/{pid}/task")).exists()).await;
+            eventually("the process is gone", || {
+                !Path::new(&format!("/proc/{pid}/task")).exists()
+            })
+            .await;
         }
     }
 
@@ -89,11 +109,22 @@ impl Home {
     pub async fn finish(self) {
         let pid = self.client.info().await.unwrap().pid;
         self.client.shutdown().await.unwrap();
-        eventually("the server is gone", || !Path::new(&format!("/proc/{pid}")).exists()).await;
+        eventually("the server is gone", || {
+            !Path::new(&format!("/proc/{pid}")).exists()
+        })
+        .await;
         let home = self.dir.path().to_str().unwrap();
-        assert!(!fs::read_to_string("/proc/thread-self/mounts").unwrap().contains(home));
+        assert!(
+            !fs::read_to_string("/proc/thread-self/mounts")
+                .unwrap()
+                .contains(home)
+        );
         for folder in ["uppers", "devices"] {
-            assert_eq!(fs::read_dir(self.config.dir.join(folder)).unwrap().count(), 0, "{folder}");
+            assert_eq!(
+                fs::read_dir(self.config.dir.join(folder)).unwrap().count(),
+                0,
+                "{folder}"
+            );
         }
     }
 }
@@ -102,23 +133,39 @@ impl Drop for Home {
     /// A failed test leaves nothing behind either.
     fn drop(&mut self) {
         let client = BlockClient::new(self.config.clone());
-        let shutdown = move || tokio::runtime::Runtime::new().unwrap().block_on(client.shutdown());
+        let shutdown = move || {
+            tokio::runtime::Runtime::new()
+                .unwrap()
+                .block_on(client.shutdown())
+        };
         let _ = std::thread::spawn(shutdown).join();
     }
 }
 
 pub fn spec(name: &str, layers: &[LayerId], kind: DiskKind) -> DiskSpec {
-    DiskSpec { name: name.into(), layers: layers.to_vec(), size: SIZE, kind }
+    DiskSpec {
+        name: name.into(),
+        layers: layers.to_vec(),
+        size: SIZE,
+        kind,
+    }
 }
 
 pub fn open_rw(disk: &Attached) -> File {
-    File::options().read(true).write(true).open(&disk.path).unwrap()
+    File::options()
+        .read(true)
+        .write(true)
+        .open(&disk.path)
+        .unwrap()
 }
 
 /// The text at `offset`, up to the first zero byte.
 pub fn text_at(path: &Path, offset: u64) -> String {
     let mut bytes = [0; 64];
-    File::open(path).unwrap().read_exact_at(&mut bytes, offset).unwrap();
+    File::open(path)
+        .unwrap()
+        .read_exact_at(&mut bytes, offset)
+        .unwrap();
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap()).into()
 }
 

@@ -11,10 +11,29 @@ const MOST_PARENTS: usize = 15;
 const SLACK_BYTES: u64 = 64 << 20;
 
 /// Gives the images in `directory` a parent from `chain`, and returns all that they then stand on, oldest first.
-pub fn link(parts: &Parts, directory: &Path, chain: &[PartId], processes: &[i32]) -> io::Result<Vec<PartId>> {
-    let sizes = chain.iter().map(|part| stored_bytes(&parts.path(part))).collect::<io::Result<Vec<_>>>()?;
-    let kept = &chain[..worth_keeping(&sizes, processes.iter().filter_map(|pid| anonymous_bytes(*pid)).sum())];
-    if let Some(name) = kept.last().map(|parent| parts.path(parent)).as_deref().and_then(Path::file_name) {
+pub fn link(
+    parts: &Parts,
+    directory: &Path,
+    chain: &[PartId],
+    processes: &[i32],
+) -> io::Result<Vec<PartId>> {
+    let sizes = chain
+        .iter()
+        .map(|part| stored_bytes(&parts.path(part)))
+        .collect::<io::Result<Vec<_>>>()?;
+    let kept = &chain[..worth_keeping(
+        &sizes,
+        processes
+            .iter()
+            .filter_map(|pid| anonymous_bytes(*pid))
+            .sum(),
+    )];
+    if let Some(name) = kept
+        .last()
+        .map(|parent| parts.path(parent))
+        .as_deref()
+        .and_then(Path::file_name)
+    {
         // Parts keep their names on every host.
         std::os::unix::fs::symlink(Path::new("..").join(name), directory.join("parent"))?;
     }
@@ -32,7 +51,10 @@ fn worth_keeping(sizes: &[u64], in_memory: u64) -> usize {
         let (kept, replaced) = sizes.split_at(*count);
         fits(kept) && kept.iter().sum::<u64>() >= replaced.iter().sum::<u64>().min(in_memory / 2)
     };
-    (1..=sizes.len().min(MOST_PARENTS / 2)).rev().find(is_good_cut).unwrap_or(0)
+    (1..=sizes.len().min(MOST_PARENTS / 2))
+        .rev()
+        .find(is_good_cut)
+        .unwrap_or(0)
 }
 
 /// The pages that a dump wrote.
@@ -49,7 +71,11 @@ pub fn stored_bytes(images: &Path) -> io::Result<u64> {
 
 fn anonymous_bytes(pid: i32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?.split_whitespace().next()?;
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"))?
+        .split_whitespace()
+        .next()?;
     Some(kib.parse::<u64>().ok()? << 10)
 }
 
@@ -58,7 +84,10 @@ mod tests {
     use super::*;
 
     fn kept(sizes_mib: &[u64], in_memory_mib: u64) -> usize {
-        worth_keeping(&sizes_mib.iter().map(|mib| mib << 20).collect::<Vec<_>>(), in_memory_mib << 20)
+        worth_keeping(
+            &sizes_mib.iter().map(|mib| mib << 20).collect::<Vec<_>>(),
+            in_memory_mib << 20,
+        )
     }
 
     #[test]

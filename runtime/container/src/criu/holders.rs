@@ -50,7 +50,10 @@ impl Entry {
     }
 
     fn living(&self) -> Option<Arc<Holder>> {
-        self.holder.get()?.clone().filter(|holder| !holder.has_ended())
+        self.holder
+            .get()?
+            .clone()
+            .filter(|holder| !holder.has_ended())
     }
 
     fn is_lost(&self) -> bool {
@@ -60,25 +63,49 @@ impl Entry {
 
 impl Holders {
     pub fn new(criu: Criu, parts: Parts, merge_pages: bool) -> Arc<Self> {
-        let holders = Arc::new(Self { criu, parts, merge_pages, empty: Mutex::default(), entries: Mutex::default() });
+        let holders = Arc::new(Self {
+            criu,
+            parts,
+            merge_pages,
+            empty: Mutex::default(),
+            entries: Mutex::default(),
+        });
         tokio::spawn(Self::watch(Arc::downgrade(&holders)));
         holders
     }
 
     /// A worker that will share this memory with every other guest that is restored from it.
-    pub async fn restorer(&self, memory: &Memory, stage: Staged, cgroup: &Cgroup) -> Result<(Worker, Sharer)> {
-        let (holder, sharer) = if self.criu.shares_memory() { self.hold(memory).await } else { Default::default() };
+    pub async fn restorer(
+        &self,
+        memory: &Memory,
+        stage: Staged,
+        cgroup: &Cgroup,
+    ) -> Result<(Worker, Sharer)> {
+        let (holder, sharer) = if self.criu.shares_memory() {
+            self.hold(memory).await
+        } else {
+            Default::default()
+        };
         Ok((self.worker(holder, stage, Some(cgroup)).await?, sharer))
     }
 
     /// A worker that can tell at a glance which pages a guest still shares with the first of these that is held.
-    pub async fn dumper<'a>(&self, images: impl Iterator<Item = &'a PartId>, stage: Staged) -> Result<Worker> {
+    pub async fn dumper<'a>(
+        &self,
+        images: impl Iterator<Item = &'a PartId>,
+        stage: Staged,
+    ) -> Result<Worker> {
         self.worker(self.first_held(images), stage, None).await
     }
 
     /// By the holder of this memory, or by the one that it would be made from.
     pub fn held_bytes(&self, memory: &Memory) -> u64 {
-        self.first_held([&memory.state].into_iter().chain(memory.earlier.iter().rev())).map_or(0, |it| it.bytes)
+        self.first_held(
+            [&memory.state]
+                .into_iter()
+                .chain(memory.earlier.iter().rev()),
+        )
+        .map_or(0, |it| it.bytes)
     }
 
     pub fn forget(&self, parts: &[PartId]) {
@@ -90,9 +117,17 @@ impl Holders {
         self.empty.lock().take();
     }
 
-    async fn worker(&self, holder: Option<Arc<Holder>>, stage: Staged, cgroup: Option<&Cgroup>) -> Result<Worker> {
+    async fn worker(
+        &self,
+        holder: Option<Arc<Holder>>,
+        stage: Staged,
+        cgroup: Option<&Cgroup>,
+    ) -> Result<Worker> {
         if !self.criu.shares_memory() {
-            let confinement = Confinement { cgroup: cgroup.cloned(), merge_pages: self.merge_pages };
+            let confinement = Confinement {
+                cgroup: cgroup.cloned(),
+                merge_pages: self.merge_pages,
+            };
             let criu = self.criu.clone();
             return on_own_thread(move || Worker::spawn(&criu, stage, &confinement)).await;
         }
@@ -104,14 +139,22 @@ impl Holders {
         let (process, socket) = match forked {
             Ok(forked) => forked,
             // The holder was killed this moment. A worker of an empty one is only slower.
-            Err(_) => Holder::empty(&self.criu, self.merge_pages)?.work(namespace, cgroup).await?,
+            Err(_) => {
+                Holder::empty(&self.criu, self.merge_pages)?
+                    .work(namespace, cgroup)
+                    .await?
+            }
         };
         Ok(Worker::new(process, socket, stage.run))
     }
 
     async fn hold(&self, memory: &Memory) -> (Option<Arc<Holder>>, Sharer) {
         let (holder, sharer) = {
-            let fresh = || Entry { holder: Arc::default(), sharers: Sharer::default(), last_used: Instant::now() };
+            let fresh = || Entry {
+                holder: Arc::default(),
+                sharers: Sharer::default(),
+                last_used: Instant::now(),
+            };
             let mut entries = self.entries.lock();
             let entry = entries.entry(memory.state.clone()).or_insert_with(fresh);
             if entry.is_lost() {
@@ -122,7 +165,11 @@ impl Holders {
         };
         let load = async || {
             let loaded = self.load(memory).await;
-            loaded.inspect_err(|error| tracing::warn!("a sandbox gets its own copy of its memory: {error:#}")).ok()
+            loaded
+                .inspect_err(|error| {
+                    tracing::warn!("a sandbox gets its own copy of its memory: {error:#}")
+                })
+                .ok()
         };
         (holder.get_or_init(load).await.clone(), sharer)
     }
@@ -148,12 +195,18 @@ impl Holders {
         let mut empty = self.empty.lock();
         match empty.as_ref().filter(|holder| !holder.has_ended()) {
             Some(holder) => Ok(holder.clone()),
-            None => Ok(empty.insert(Arc::new(Holder::empty(&self.criu, self.merge_pages)?)).clone()),
+            None => Ok(empty
+                .insert(Arc::new(Holder::empty(&self.criu, self.merge_pages)?))
+                .clone()),
         }
     }
 
     async fn watch(holders: Weak<Self>) {
-        while holders.upgrade().map(|holders| holders.trim(false)).is_some() {
+        while holders
+            .upgrade()
+            .map(|holders| holders.trim(false))
+            .is_some()
+        {
             tokio::time::sleep(LOOK_AGAIN).await;
         }
     }
@@ -176,8 +229,10 @@ impl Holders {
             let is_spared = !is_short || entry.sharers() > 1 || !entry.holder.initialized();
             is_spared && !entry.is_lost() && entry.last_used.elapsed() < KEPT_FOR
         });
-        let mut by_worth: Vec<_> =
-            entries.iter().map(|(part, it)| (it.sharers(), it.last_used, part.clone())).collect();
+        let mut by_worth: Vec<_> = entries
+            .iter()
+            .map(|(part, it)| (it.sharers(), it.last_used, part.clone()))
+            .collect();
         by_worth.sort();
         for (.., part) in by_worth.iter().rev().skip(MOST_HOLDERS) {
             entries.remove(part);

@@ -64,15 +64,23 @@ pub struct Worker {
 
 /// Ours and CRIU's.
 fn socket_pair() -> Result<(UnixDatagram, OwnedFd)> {
-    let (ours, theirs) =
-        rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (ours, theirs) = rustix::net::socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     rustix::io::ioctl_fionbio(&ours, true)?;
     Ok((UnixDatagram::from_std(ours.into())?, theirs))
 }
 
 impl Worker {
     fn new(process: Process, socket: UnixDatagram, work: File) -> Self {
-        Self { process, socket, work }
+        Self {
+            process,
+            socket,
+            work,
+        }
     }
 
     /// Runs the program anew, with no holder. Call it on a thread of its own.
@@ -80,7 +88,10 @@ impl Worker {
         stage.join()?;
         let (socket, theirs) = socket_pair()?;
         // CRIU reuses descriptor 0 as it pleases, but leaves 1 alone.
-        let pid = confinement.spawn(criu.command().args(["swrk", "1"]), [None, Some(theirs.as_fd()), None])?;
+        let pid = confinement.spawn(
+            criu.command().args(["swrk", "1"]),
+            [None, Some(theirs.as_fd()), None],
+        )?;
         Ok(Self::new(Process::open(pid)?, socket, stage.run))
     }
 
@@ -95,7 +106,10 @@ impl Worker {
         let outcome = self.exchange(&task, images, external, hook).await;
         let ended = tokio::spawn(async move {
             drop(self.socket);
-            if tokio::time::timeout(Duration::from_secs(30), self.process.exited()).await.is_err() {
+            if tokio::time::timeout(Duration::from_secs(30), self.process.exited())
+                .await
+                .is_err()
+            {
                 self.process.kill().await?;
             }
             anyhow::Ok(())
@@ -120,7 +134,10 @@ impl Worker {
         let mut is_called_off = false;
         let mut buffer = [0; 4096];
         loop {
-            self.socket.send(&request.encode_to_vec()).await.context("CRIU ended early")?;
+            self.socket
+                .send(&request.encode_to_vec())
+                .await
+                .context("CRIU ended early")?;
             let length = tokio::select! {
                 biased;
                 received = self.socket.recv(&mut buffer) => received.unwrap_or(0),
@@ -131,33 +148,54 @@ impl Worker {
                 if let Some(failure) = hook_failure {
                     return Err(failure);
                 }
-                return if response.success || is_called_off { Ok(()) } else { Err(self.failure(length == 0)) };
+                return if response.success || is_called_off {
+                    Ok(())
+                } else {
+                    Err(self.failure(length == 0))
+                };
             };
             hook_failure = match notify.script.as_str() {
                 "post-dump" => hook(Hook::Dumped).await.err(),
                 "setup-namespaces" => hook(Hook::Namespaces { pid: notify.pid }).await.err(),
                 _ => hook_failure,
             };
-            is_called_off |= notify.script == "post-restore" && matches!(task, Task::TestRestore { .. });
+            is_called_off |=
+                notify.script == "post-restore" && matches!(task, Task::TestRestore { .. });
             let notify_success = hook_failure.is_none() && !is_called_off;
-            request = rpc::Request { kind: rpc::NOTIFY, options: None, notify_success };
+            request = rpc::Request {
+                kind: rpc::NOTIFY,
+                options: None,
+                notify_success,
+            };
         }
     }
 
     fn failure(&self, vanished: bool) -> anyhow::Error {
-        let log = fs::read(format!("/proc/self/fd/{}/{LOG}", self.work.as_raw_fd())).unwrap_or_default();
+        let log =
+            fs::read(format!("/proc/self/fd/{}/{LOG}", self.work.as_raw_fd())).unwrap_or_default();
         let failure = errors(&String::from_utf8_lossy(&log));
-        if failure.errors.iter().any(|error| aenv_backend::says_disk_is_full(error)) {
+        if failure
+            .errors
+            .iter()
+            .any(|error| aenv_backend::says_disk_is_full(error))
+        {
             return anyhow::Error::from(rustix::io::Errno::NOSPC).context(failure.to_string());
         }
         match vanished && failure.errors.is_empty() {
-            true => anyhow::anyhow!("CRIU was killed, perhaps because the sandbox's memory is too small"),
+            true => anyhow::anyhow!(
+                "CRIU was killed, perhaps because the sandbox's memory is too small"
+            ),
             false => failure.into(),
         }
     }
 }
 
-fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: i32) -> rpc::Request {
+fn request(
+    task: &Task,
+    external: &[External],
+    images_dir_fd: i32,
+    work_dir_fd: i32,
+) -> rpc::Request {
     let common = rpc::Options {
         images_dir_fd,
         work_dir_fd: Some(work_dir_fd),
@@ -185,7 +223,10 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
                 seize_timeout_seconds: 60,
                 // overlayfs cannot name the file behind an inotify watch, so CRIU searches. It misreads a bare `/`.
                 irmap_scan_paths: ["/home", "/root", "/tmp", "/."].map(String::from).into(),
-                external: external.iter().map(|mount| format!("mnt[{}]:{}", mount.path, mount.key)).collect(),
+                external: external
+                    .iter()
+                    .map(|mount| format!("mnt[{}]:{}", mount.path, mount.key))
+                    .collect(),
                 ..common
             },
         ),
@@ -194,18 +235,29 @@ fn request(task: &Task, external: &[External], images_dir_fd: i32, work_dir_fd: 
             rpc::Options {
                 root: stage::ROOT.to_owned(),
                 restore_sibling: true,
-                external: external.iter().map(|mount| format!("mnt[{}]:{}", mount.key, mount.path)).collect(),
+                external: external
+                    .iter()
+                    .map(|mount| format!("mnt[{}]:{}", mount.key, mount.path))
+                    .collect(),
                 ..common
             },
         ),
     };
-    rpc::Request { kind, options: Some(options), notify_success: false }
+    rpc::Request {
+        kind,
+        options: Some(options),
+        notify_success: false,
+    }
 }
 
 /// The errors of a log, without their times and source lines.
 fn errors(log: &str) -> Failure {
-    let messages = log.lines().filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1.trim()));
+    let messages = log
+        .lines()
+        .filter_map(|line| Some(line.split_once("Error (")?.1.split_once("): ")?.1.trim()));
     // CRIU logs this on hosts that withhold CAP_SYS_RESOURCE, and carries on.
     let relevant = messages.filter(|message| !message.contains("RLIMIT_NOFILE for self"));
-    Failure { errors: relevant.map(str::to_owned).collect() }
+    Failure {
+        errors: relevant.map(str::to_owned).collect(),
+    }
 }

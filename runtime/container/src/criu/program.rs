@@ -31,22 +31,39 @@ impl Criu {
     /// Fails unless it is recent enough.
     pub fn at(path: PathBuf) -> Result<Self> {
         let shown = path.display();
-        let output = Command::new(&path).arg("--version").output().with_context(|| format!("cannot run {shown}"))?;
+        let output = Command::new(&path)
+            .arg("--version")
+            .output()
+            .with_context(|| format!("cannot run {shown}"))?;
         let text = String::from_utf8_lossy(&output.stdout);
-        let field = |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()));
+        let field = |name| {
+            text.lines()
+                .find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+        };
         let version = field("Version: ").with_context(|| format!("{shown} is not CRIU"))?;
-        let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+        let numbers: Vec<u32> = version
+            .split('.')
+            .map_while(|number| number.parse().ok())
+            .collect();
         let [major, minor, patch] = OLDEST;
         ensure!(
             numbers[..] >= OLDEST[..],
             "{shown} is CRIU {version}, and {major}.{minor}.{patch} is the oldest that works"
         );
-        Ok(Self { build: field("GitID: ").unwrap_or_default(), version, path })
+        Ok(Self {
+            build: field("GitID: ").unwrap_or_default(),
+            version,
+            path,
+        })
     }
 
     /// The id for a build that this program makes, with or without its changes.
     pub fn build_id(is_changed: bool) -> String {
-        format!("{}{}", if is_changed { WITH_HOLDERS } else { "stock-" }, digest_of_changes())
+        format!(
+            "{}{}",
+            if is_changed { WITH_HOLDERS } else { "stock-" },
+            digest_of_changes()
+        )
     }
 
     /// Whether building it again would give the same.
@@ -68,14 +85,24 @@ impl Criu {
     /// Has it probe the kernel once, and returns its notes. Call it on a thread of its own.
     pub(crate) fn probe_kernel(&self, stage: &Stage) -> Result<Vec<u8>> {
         stage.enter(|_| Ok(()))?;
-        let output = self.command().arg("check").output().context("running CRIU")?;
+        let output = self
+            .command()
+            .arg("check")
+            .output()
+            .context("running CRIU")?;
         // `check` also fails for features that containers do not use. The notes are written only if the probing worked.
-        fs::read(CRIU_NOTES)
-            .with_context(|| format!("this kernel is unfit for {}", errors(&String::from_utf8_lossy(&output.stderr))))
+        fs::read(CRIU_NOTES).with_context(|| {
+            format!(
+                "this kernel is unfit for {}",
+                errors(&String::from_utf8_lossy(&output.stderr))
+            )
+        })
     }
 }
 
 fn digest_of_changes() -> String {
-    let digest = CRIU_CHANGES.iter().fold(Sha256::new(), |digest, (_, text)| digest.chain_update(text));
+    let digest = CRIU_CHANGES
+        .iter()
+        .fold(Sha256::new(), |digest, (_, text)| digest.chain_update(text));
     hex::encode(&digest.finalize()[..6])
 }

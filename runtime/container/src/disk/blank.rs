@@ -46,7 +46,10 @@ impl Blanks {
         for name in ["fs", "work"] {
             fs::create_dir_all(directory.join("blank").join(name))?;
         }
-        Ok(Self { directory, made: Mutex::default() })
+        Ok(Self {
+            directory,
+            made: Mutex::default(),
+        })
     }
 
     /// Formats a device that reads as zeroes. It blocks.
@@ -75,20 +78,39 @@ impl Blanks {
 
     fn format(&self, mib: u64) -> Result<File> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(&self.directory, flags, Mode::RUSR | Mode::WUSR)?);
-        file.set_len(device_bytes(mib)).context("the home's filesystem cannot hold a file of that size")?;
+        let file = File::from(rustix::fs::open(
+            &self.directory,
+            flags,
+            Mode::RUSR | Mode::WUSR,
+        )?);
+        file.set_len(device_bytes(mib))
+            .context("the home's filesystem cannot hold a file of that size")?;
 
         let mut command = Command::new("mke2fs");
-        command.env_clear().env("PATH", SYSTEM_PATH).env("MKE2FS_CONFIG", "/dev/null");
-        command.args(["-q", "-F", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"]);
+        command
+            .env_clear()
+            .env("PATH", SYSTEM_PATH)
+            .env("MKE2FS_CONFIG", "/dev/null");
+        command.args([
+            "-q", "-F", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+        ]);
         command.args(["-J", &format!("size={}", journal_mib(mib))]);
-        command.args(["-E", "num_backup_sb=0,lazy_itable_init=1,lazy_journal_init=1,nodiscard"]);
+        command.args([
+            "-E",
+            "num_backup_sb=0,lazy_itable_init=1,lazy_journal_init=1,nodiscard",
+        ]);
         command.arg("-d").arg(self.directory.join("blank"));
-        let output = command.arg("/proc/self/fd/0").stdin(Stdio::from(file.try_clone()?)).output();
+        let output = command
+            .arg("/proc/self/fd/0")
+            .stdin(Stdio::from(file.try_clone()?))
+            .output();
         let output = output.context("cannot run mke2fs: install e2fsprogs")?;
         if !output.status.success() {
             let printed = String::from_utf8_lossy(&output.stderr);
-            return Err(aenv_backend::program_error(format!("mke2fs: {}", printed.trim()), &printed));
+            return Err(aenv_backend::program_error(
+                format!("mke2fs: {}", printed.trim()),
+                &printed,
+            ));
         }
         Ok(file)
     }

@@ -40,7 +40,11 @@ pub struct Disks {
 
 impl Disks {
     pub fn open(directory: PathBuf, block: BlockClient) -> Result<Self> {
-        Ok(Self { block, blanks: Arc::new(Blanks::open(directory)?), adopted: Mutex::default() })
+        Ok(Self {
+            block,
+            blanks: Arc::new(Blanks::open(directory)?),
+            adopted: Mutex::default(),
+        })
     }
 
     /// A writable copy of that filesystem, or an empty one if it has no layers. Give it back to [`Self::destroy`].
@@ -48,7 +52,12 @@ impl Disks {
         let name = format!("{DRIVE_PREFIX}{:016x}", rand::random::<u64>());
         let size = device_bytes(content.mib);
         let kind = DiskKind::Drive { quota: None };
-        let spec = DiskSpec { name: name.clone(), layers: content.layers.clone(), size, kind };
+        let spec = DiskSpec {
+            name: name.clone(),
+            layers: content.layers.clone(),
+            size,
+            kind,
+        };
         let made = async {
             let drive = self.block.attach(spec).await?;
             let blanks = self.blanks.clone();
@@ -63,9 +72,20 @@ impl Disks {
     }
 
     /// Finds the disk of a running guest, and the layers that have been sealed of it.
-    pub async fn adopt(&self, device: &Path, drive: Option<&String>) -> Result<(Disk, Vec<LayerId>)> {
+    pub async fn adopt(
+        &self,
+        device: &Path,
+        drive: Option<&String>,
+    ) -> Result<(Disk, Vec<LayerId>)> {
         let layers = match drive {
-            Some(drive) => self.block.get(drive).await.context("its disk is gone")?.spec.layers,
+            Some(drive) => {
+                self.block
+                    .get(drive)
+                    .await
+                    .context("its disk is gone")?
+                    .spec
+                    .layers
+            }
             None => Vec::new(),
         };
         let disk = Disk::mount(device.to_owned(), drive.cloned())?;
@@ -80,7 +100,11 @@ impl Disks {
     }
 
     /// Lets go of a disk once `end_guest` has ended whatever uses it.
-    pub async fn destroy(&self, disk: Arc<Disk>, end_guest: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn destroy(
+        &self,
+        disk: Arc<Disk>,
+        end_guest: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         let drive = disk.drive().map(str::to_owned);
         let detach = async || match &drive {
             Some(drive) => self.block.detach(drive).await,
@@ -104,7 +128,13 @@ impl Disks {
     /// At start-up: drops the drives that no guest was adopted with.
     pub async fn sweep(&self) -> Result<()> {
         let adopted = std::mem::take(&mut *self.adopted.lock());
-        for name in self.block.list().await?.into_iter().map(|disk| disk.spec.name) {
+        for name in self
+            .block
+            .list()
+            .await?
+            .into_iter()
+            .map(|disk| disk.spec.name)
+        {
             if name.starts_with(DRIVE_PREFIX) && !adopted.contains(&name) {
                 self.block.detach(&name).await?;
             }
@@ -119,8 +149,12 @@ fn mount(drive: Attached, blanks: &Blanks, mib: u64) -> Result<Disk> {
     if drive.spec.layers.is_empty() {
         blanks.write(mib, &file)?;
     }
-    let over = (drive.transport == Transport::Fuse).then(|| LoopDevice::writable(&file)).transpose()?;
-    let device = over.as_ref().map_or(drive.path, |over| over.path().to_owned());
+    let over = (drive.transport == Transport::Fuse)
+        .then(|| LoopDevice::writable(&file))
+        .transpose()?;
+    let device = over
+        .as_ref()
+        .map_or(drive.path, |over| over.path().to_owned());
     // Some kernels refuse to mount a device that is open for writing.
     let _attached = File::open(&device)?;
     drop((file, over));

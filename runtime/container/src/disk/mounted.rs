@@ -10,10 +10,19 @@ use anyhow::{Context, Result};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 /// `discard` gives freed space back to the home. The others spare a start, and the home, work that nothing needs.
-const MOUNT_FLAGS: [&str; 5] =
-    ["discard", "nobarrier", "noblock_validity", "noinit_itable", "no_prefetch_block_bitmaps"];
+const MOUNT_FLAGS: [&str; 5] = [
+    "discard",
+    "nobarrier",
+    "noblock_validity",
+    "noinit_itable",
+    "no_prefetch_block_bitmaps",
+];
 /// Nothing here outlives a crash of the host, and a capture writes everything out first.
-const MOUNT_SETTINGS: [(&str, &str); 3] = [("data", "writeback"), ("commit", "30"), ("inode_readahead_blks", "0")];
+const MOUNT_SETTINGS: [(&str, &str); 3] = [
+    ("data", "writeback"),
+    ("commit", "30"),
+    ("inode_readahead_blks", "0"),
+];
 /// Aborting a filesystem is logged as an alert, so it is kept for disks that would take long to write out.
 const WORTH_ABORTING: u64 = 64 << 20;
 
@@ -46,12 +55,30 @@ impl Disk {
     pub fn mount(device: PathBuf, drive: Option<String>) -> Result<Self> {
         let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
         mount::fsconfig_set_string(&context, "source", &device)?;
-        MOUNT_SETTINGS.iter().try_for_each(|(name, value)| mount::fsconfig_set_string(&context, *name, *value))?;
-        MOUNT_FLAGS.iter().try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
-        mount::fsconfig_create(&context).with_context(|| format!("mounting {}", device.display()))?;
-        let mount = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NODEV)?;
-        let disk = Self { device, drive, mount, used_at_first: 0, has_refused_data: AtomicBool::new(false) };
-        Ok(Self { used_at_first: disk.space()?.used, ..disk })
+        MOUNT_SETTINGS
+            .iter()
+            .try_for_each(|(name, value)| mount::fsconfig_set_string(&context, *name, *value))?;
+        MOUNT_FLAGS
+            .iter()
+            .try_for_each(|flag| mount::fsconfig_set_flag(&context, *flag))?;
+        mount::fsconfig_create(&context)
+            .with_context(|| format!("mounting {}", device.display()))?;
+        let mount = mount::fsmount(
+            &context,
+            FsMountFlags::FSMOUNT_CLOEXEC,
+            MountAttrFlags::MOUNT_ATTR_NODEV,
+        )?;
+        let disk = Self {
+            device,
+            drive,
+            mount,
+            used_at_first: 0,
+            has_refused_data: AtomicBool::new(false),
+        };
+        Ok(Self {
+            used_at_first: disk.space()?.used,
+            ..disk
+        })
     }
 
     pub fn device(&self) -> &Path {
@@ -88,7 +115,11 @@ impl Disk {
     pub fn refuse_new_data(&self, refuse: bool) -> Result<()> {
         self.has_refused_data.fetch_or(refuse, Ordering::SeqCst);
         let blocks = rustix::fs::fstatvfs(&self.mount)?.f_blocks;
-        let held_back = if refuse { blocks } else { (blocks / 50).min(4096) };
+        let held_back = if refuse {
+            blocks
+        } else {
+            (blocks / 50).min(4096)
+        };
         self.tune("reserved_clusters", held_back)
     }
 
@@ -110,18 +141,23 @@ impl Disk {
     /// Freezing would do that too, but a server that died then would leave the disk frozen.
     pub fn write_back(&self) -> Result<()> {
         self.write_out()?;
-        self.control(EXT4_IOC_CHECKPOINT, AND_DISCARD).context("emptying the journal")
+        self.control(EXT4_IOC_CHECKPOINT, AND_DISCARD)
+            .context("emptying the journal")
     }
 
     /// Erases what deleted files held, which ext4 otherwise does in its own time.
     pub fn erase_free_blocks(&self) -> Result<()> {
         self.write_out()?;
-        self.control(FITRIM, [0, u64::MAX, 0]).context("erasing free blocks")
+        self.control(FITRIM, [0, u64::MAX, 0])
+            .context("erasing free blocks")
     }
 
     /// For the disk of a guest that has ended: spares its unmount from writing out what nobody will read.
     pub fn discard(&self) {
-        if self.space().is_ok_and(|space| space.used > self.used_at_first + WORTH_ABORTING) {
+        if self
+            .space()
+            .is_ok_and(|space| space.used > self.used_at_first + WORTH_ABORTING)
+        {
             let _ = self.control(EXT4_IOC_SHUTDOWN, WITHOUT_FLUSHING);
         }
     }

@@ -28,17 +28,26 @@ pub fn run(cgroups: &Cgroups) -> anyhow::Result<()> {
         let began = clock(libc::CLOCK_THREAD_CPUTIME_ID);
         let load = meter.sample();
         // While every processor has time to spare, nobody waits.
-        let names = if load.values().any(|busy| *busy > FULL) { cgroups.list() } else { Vec::new() };
-        let times: HashMap<_, _> =
-            names.into_iter().map(|name| (name.clone(), cgroups.get(&name).cpu_time())).collect();
+        let names = if load.values().any(|busy| *busy > FULL) {
+            cgroups.list()
+        } else {
+            Vec::new()
+        };
+        let times: HashMap<_, _> = names
+            .into_iter()
+            .map(|name| (name.clone(), cgroups.get(&name).cpu_time()))
+            .collect();
         let elapsed = earlier.0.elapsed();
         let active = |(name, time): (&String, &Duration)| {
-            let used = time.saturating_sub(*earlier.1.get(name)?).div_duration_f64(elapsed);
+            let used = time
+                .saturating_sub(*earlier.1.get(name)?)
+                .div_duration_f64(elapsed);
             let cgroup = (used > IDLE).then(|| cgroups.get(name))?;
             let processors = cgroup.processors();
             Some((cgroup, Sandbox { processors, used }))
         };
-        let (active, mut sandboxes): (Vec<Cgroup>, Vec<Sandbox>) = times.iter().filter_map(active).unzip();
+        let (active, mut sandboxes): (Vec<Cgroup>, Vec<Sandbox>) =
+            times.iter().filter_map(active).unzip();
         earlier = (Instant::now(), times);
         for index in rearrange(&load, &mut sandboxes) {
             // It may have ended meanwhile.
@@ -66,13 +75,19 @@ fn rearrange(load: &Load, sandboxes: &mut [Sandbox]) -> Vec<usize> {
     let share = |sandbox: &Sandbox, number: &usize| {
         sandbox.used * busy(number) / sandbox.processors.iter().map(busy).sum::<f64>().max(IDLE)
     };
-    let mut full: BTreeMap<usize, Shares> =
-        load.keys().filter(|number| busy(number) > FULL).map(|number| (*number, Shares::default())).collect();
+    let mut full: BTreeMap<usize, Shares> = load
+        .keys()
+        .filter(|number| busy(number) > FULL)
+        .map(|number| (*number, Shares::default()))
+        .collect();
     for sandbox in sandboxes.iter() {
         for number in &sandbox.processors {
             if let Some(shares) = full.get_mut(number) {
                 let share = share(sandbox, number);
-                *shares = Shares { all: shares.all + share, largest: shares.largest.max(share) };
+                *shares = Shares {
+                    all: shares.all + share,
+                    largest: shares.largest.max(share),
+                };
             }
         }
     }
@@ -88,10 +103,17 @@ fn rearrange(load: &Load, sandboxes: &mut [Sandbox]) -> Vec<usize> {
     for (index, sandbox) in sandboxes.iter_mut().enumerate() {
         let mut processors = sandbox.processors.clone();
         for (place, from) in sandbox.processors.iter().enumerate() {
-            let Some(shares) = full.get(from) else { continue };
+            let Some(shares) = full.get(from) else {
+                continue;
+            };
             let weight = share(sandbox, from) / shares.largest;
-            let elsewhere = crowds.iter().filter(|(number, _)| !processors.contains(number));
-            let Some((&to, &crowd)) = elsewhere.min_by(|one, other| one.1.total_cmp(other.1)) else { break };
+            let elsewhere = crowds
+                .iter()
+                .filter(|(number, _)| !processors.contains(number));
+            let Some((&to, &crowd)) = elsewhere.min_by(|one, other| one.1.total_cmp(other.1))
+            else {
+                break;
+            };
             let left_behind = crowds[from] - weight;
             if crowd + WORTHWHILE < left_behind {
                 crowds.extend([(*from, left_behind), (to, crowd + weight)]);
@@ -112,10 +134,16 @@ mod tests {
 
     /// Gives where each sandbox ends up.
     fn rearranged(load: &[f64], sandboxes: &[(&[usize], f64)]) -> Vec<Vec<usize>> {
-        let sandbox = |&(processors, used): &(&[usize], f64)| Sandbox { processors: processors.to_vec(), used };
+        let sandbox = |&(processors, used): &(&[usize], f64)| Sandbox {
+            processors: processors.to_vec(),
+            used,
+        };
         let mut sandboxes: Vec<_> = sandboxes.iter().map(sandbox).collect();
         rearrange(&load.iter().copied().enumerate().collect(), &mut sandboxes);
-        sandboxes.into_iter().map(|sandbox| sandbox.processors).collect()
+        sandboxes
+            .into_iter()
+            .map(|sandbox| sandbox.processors)
+            .collect()
     }
 
     #[test]
@@ -129,19 +157,31 @@ mod tests {
     fn one_that_has_what_it_wants_stays() {
         assert_eq!(rearranged(&[1.0, 0.0], &[(&[0], 0.95)]), [[0]]);
         assert_eq!(rearranged(&[1.0, 0.0, 0.0], &[(&[0, 1], 1.0)]), [[0, 1]]);
-        assert_eq!(rearranged(&[1.0, 1.0], &[(&[0], 0.5), (&[0], 0.5), (&[1], 1.0)]), [[0], [0], [1]]);
+        assert_eq!(
+            rearranged(&[1.0, 1.0], &[(&[0], 0.5), (&[0], 0.5), (&[1], 1.0)]),
+            [[0], [0], [1]]
+        );
     }
 
     #[test]
     fn a_light_one_leaves_a_heavy_one_or_a_program_of_the_host() {
-        assert_eq!(rearranged(&[1.0, 0.1], &[(&[0], 0.95), (&[0], 0.05)]), [[0], [1]]);
+        assert_eq!(
+            rearranged(&[1.0, 0.1], &[(&[0], 0.95), (&[0], 0.05)]),
+            [[0], [1]]
+        );
         assert_eq!(rearranged(&[1.0, 0.1], &[(&[0], 0.5)]), [[1]]);
     }
 
     #[test]
     fn a_full_host_is_shared_evenly() {
         let sandboxes = [vec![(&[0][..], 0.2); 5], vec![(&[1][..], 1.0)]].concat();
-        assert_eq!(rearranged(&[1.0, 1.0], &sandboxes).concat().iter().sum::<usize>(), 3);
+        assert_eq!(
+            rearranged(&[1.0, 1.0], &sandboxes)
+                .concat()
+                .iter()
+                .sum::<usize>(),
+            3
+        );
     }
 
     #[test]

@@ -53,7 +53,13 @@ pub enum Figure {
 }
 
 impl Figure {
-    pub const ALL: [Self; 5] = [Self::Meminfo, Self::Cpuinfo, Self::Stat, Self::Online, Self::Controllers];
+    pub const ALL: [Self; 5] = [
+        Self::Meminfo,
+        Self::Cpuinfo,
+        Self::Stat,
+        Self::Online,
+        Self::Controllers,
+    ];
 
     pub fn path(self) -> &'static str {
         match self {
@@ -79,7 +85,8 @@ impl Figure {
         static MISLEADS: LazyLock<bool> = LazyLock::new(|| {
             let lacks = |text: &str, name| !text.contains(&format!("\n{name}\t"));
             let text = fs::read_to_string(Figure::Controllers.path());
-            Cgroups::host_is_unified() && text.is_ok_and(|text| V2_CONTROLLERS.iter().any(|name| lacks(&text, name)))
+            Cgroups::host_is_unified()
+                && text.is_ok_and(|text| V2_CONTROLLERS.iter().any(|name| lacks(&text, name)))
         });
         !matches!(self, Self::Controllers) || *MISLEADS
     }
@@ -95,7 +102,11 @@ pub struct Host {
 impl Host {
     pub fn read() -> Result<Self> {
         let read = |figure: Figure| fs::read_to_string(figure.path());
-        Ok(Self { meminfo: read(Figure::Meminfo)?, cpuinfo: read(Figure::Cpuinfo)?, processors: processors::usable()? })
+        Ok(Self {
+            meminfo: read(Figure::Meminfo)?,
+            cpuinfo: read(Figure::Cpuinfo)?,
+            processors: processors::usable()?,
+        })
     }
 
     /// `reader` is the thread that asks.
@@ -107,22 +118,39 @@ impl Host {
             Figure::Online => ranges(&self.processors_of(cgroup)) + "\n",
             Figure::Controllers => {
                 let rows = V2_CONTROLLERS.map(|name| format!("{name}\t0\t1\t1\n"));
-                format!("#subsys_name\thierarchy\tnum_cgroups\tenabled\n{}", rows.concat())
+                format!(
+                    "#subsys_name\thierarchy\tnum_cgroups\tenabled\n{}",
+                    rows.concat()
+                )
             }
         }
     }
 
     fn processors_of(&self, cgroup: &Cgroup) -> Vec<usize> {
         let own = cgroup.processors();
-        if own.is_empty() { self.processors.iter().copied().take(cgroup.cpus().max(1)).collect() } else { own }
+        if own.is_empty() {
+            self.processors
+                .iter()
+                .copied()
+                .take(cgroup.cpus().max(1))
+                .collect()
+        } else {
+            own
+        }
     }
 }
 
 fn meminfo(host: &str, cgroup: &Cgroup) -> String {
     let memory = cgroup.memory();
-    let sum = |names: &[&str]| names.iter().map(|name| memory.counters.get(name)).sum::<u64>();
+    let sum = |names: &[&str]| {
+        names
+            .iter()
+            .map(|name| memory.counters.get(name))
+            .sum::<u64>()
+    };
     let free = memory.limit.saturating_sub(memory.charged);
-    let available = (free + sum(&["active_file", "inactive_file", "slab_reclaimable"])).min(memory.limit);
+    let available =
+        (free + sum(&["active_file", "inactive_file", "slab_reclaimable"])).min(memory.limit);
     let line = |line: &str| {
         let name = line.split(':').next().unwrap_or_default();
         let bytes = match name {
@@ -131,9 +159,17 @@ fn meminfo(host: &str, cgroup: &Cgroup) -> String {
             "MemFree" => free,
             "MemAvailable" => available,
             "Committed_AS" => memory.limit - available,
-            _ => COUNTED.iter().find(|counted| counted.0 == name).map_or(0, |counted| sum(counted.1)),
+            _ => COUNTED
+                .iter()
+                .find(|counted| counted.0 == name)
+                .map_or(0, |counted| sum(counted.1)),
         };
-        format!("{:<15} {:>8}{}\n", format!("{name}:"), bytes >> 10, if line.ends_with("kB") { " kB" } else { "" })
+        format!(
+            "{:<15} {:>8}{}\n",
+            format!("{name}:"),
+            bytes >> 10,
+            if line.ends_with("kB") { " kB" } else { "" }
+        )
     };
     host.lines().map(line).collect()
 }
@@ -142,7 +178,9 @@ fn meminfo(host: &str, cgroup: &Cgroup) -> String {
 fn cpuinfo(host: &str, processors: &[usize]) -> String {
     let mut text = String::new();
     for paragraph in host.split_terminator("\n\n") {
-        let number = paragraph.lines().find_map(|line| line.strip_prefix("processor")?.split_once(':'));
+        let number = paragraph
+            .lines()
+            .find_map(|line| line.strip_prefix("processor")?.split_once(':'));
         let number = number.and_then(|(_, number)| number.trim().parse::<usize>().ok());
         if number.is_some_and(|number| !processors.contains(&number)) {
             continue;
@@ -167,12 +205,19 @@ fn stat(cgroup: &Cgroup, processors: &[usize], uptime: Duration) -> String {
     let count = processors.len() as u32;
     let busy = cgroup.cpu_time();
     let system = cgroup.system_time();
-    let times = [busy.saturating_sub(system), system, (uptime * count).saturating_sub(busy)];
+    let times = [
+        busy.saturating_sub(system),
+        system,
+        (uptime * count).saturating_sub(busy),
+    ];
     let row = |label: &str, parts: u32| {
         let [user, system, idle] = times.map(|time| (time / parts).as_millis() / TICK_MILLIS);
         format!("{label} {user} 0 {system} {idle} 0 0 0 0 0 0\n")
     };
-    let rows: String = processors.iter().map(|number| row(&format!("cpu{number}"), count)).collect();
+    let rows: String = processors
+        .iter()
+        .map(|number| row(&format!("cpu{number}"), count))
+        .collect();
     let booted = clock(libc::CLOCK_REALTIME).saturating_sub(uptime).as_secs();
     format!(
         "{}{rows}intr 0\nctxt 0\nbtime {booted}\nprocesses 0\nprocs_running 1\nprocs_blocked 0\n\
@@ -185,7 +230,10 @@ fn stat(cgroup: &Cgroup, processors: &[usize], uptime: Duration) -> String {
 fn uptime(reader: u32) -> Duration {
     let offsets = fs::read_to_string(format!("/proc/{reader}/timens_offsets")).unwrap_or_default();
     let offset = offsets.lines().find_map(|line| {
-        let mut numbers = line.strip_prefix("boottime")?.split_whitespace().map(|word| word.parse::<i128>().ok());
+        let mut numbers = line
+            .strip_prefix("boottime")?
+            .split_whitespace()
+            .map(|word| word.parse::<i128>().ok());
         Some(numbers.next()?? * 1_000_000_000 + numbers.next()??)
     });
     let nanos = clock(libc::CLOCK_BOOTTIME).as_nanos() as i128 + offset.unwrap_or(0);
@@ -193,7 +241,10 @@ fn uptime(reader: u32) -> Duration {
 }
 
 pub fn clock(id: libc::clockid_t) -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: `time` outlives the call.
     unsafe { libc::clock_gettime(id, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
@@ -205,7 +256,11 @@ fn ranges(processors: &[usize]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    processors.chunk_by(|one, next| one + 1 == *next).map(range).collect::<Vec<_>>().join(",")
+    processors
+        .chunk_by(|one, next| one + 1 == *next)
+        .map(range)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 #[cfg(test)]
@@ -220,8 +275,13 @@ mod tests {
                  cpu cores\t: {count}\nflags\t\t: fpu\npower management:\n\n"
             )
         };
-        let host: String = (0..16).map(|number| paragraph(number, number / 8, number % 4, 8)).collect();
-        assert_eq!(cpuinfo(&host, &[1, 13]), paragraph(1, 0, 1, 2) + &paragraph(13, 0, 13, 2));
+        let host: String = (0..16)
+            .map(|number| paragraph(number, number / 8, number % 4, 8))
+            .collect();
+        assert_eq!(
+            cpuinfo(&host, &[1, 13]),
+            paragraph(1, 0, 1, 2) + &paragraph(13, 0, 13, 2)
+        );
     }
 
     #[test]

@@ -11,8 +11,9 @@ use std::time::{Duration, SystemTime};
 
 use aenv_backend::Cgroups;
 use fuser::{
-    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
-    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, Request,
+    Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen,
+    Request,
 };
 use parking_lot::Mutex;
 use rustix::process::Pid;
@@ -37,11 +38,19 @@ pub struct Files {
 
 impl Files {
     pub fn new(cgroups: Cgroups, host: Host) -> Self {
-        Self { cgroups, host, files: Mutex::default(), next_handle: AtomicU64::default(), texts: Mutex::default() }
+        Self {
+            cgroups,
+            host,
+            files: Mutex::default(),
+            next_handle: AtomicU64::default(),
+            texts: Mutex::default(),
+        }
     }
 
     fn of_running_sandboxes(&self) -> HashMap<INodeNo, (String, Figure)> {
-        let files = |sandbox: String| Figure::ALL.map(|figure| (inode(&sandbox, figure), (sandbox.clone(), figure)));
+        let files = |sandbox: String| {
+            Figure::ALL.map(|figure| (inode(&sandbox, figure), (sandbox.clone(), figure)))
+        };
         self.cgroups.list().into_iter().flat_map(files).collect()
     }
 
@@ -53,18 +62,29 @@ impl Files {
             }
             files.get(&ino)?.clone()
         };
-        Some(self.host.text(figure, &self.cgroups.get(&sandbox), request.pid()))
+        Some(
+            self.host
+                .text(figure, &self.cgroups.get(&sandbox), request.pid()),
+        )
     }
 }
 
 /// No two sandboxes share one, or they would share its locks and its watches.
 fn inode(sandbox: &str, figure: Figure) -> INodeNo {
     let digest = Sha256::digest(figure.file_name(sandbox));
-    INodeNo(digest[..7].iter().fold(1, |number, byte| number << 8 | u64::from(*byte)))
+    INodeNo(
+        digest[..7]
+            .iter()
+            .fold(1, |number, byte| number << 8 | u64::from(*byte)),
+    )
 }
 
 fn attributes(ino: INodeNo, size: usize) -> FileAttr {
-    let (kind, perm) = if ino == INodeNo::ROOT { (FileType::Directory, 0o111) } else { (FileType::RegularFile, 0o444) };
+    let (kind, perm) = if ino == INodeNo::ROOT {
+        (FileType::Directory, 0o111)
+    } else {
+        (FileType::RegularFile, 0o444)
+    };
     let time = SystemTime::UNIX_EPOCH;
     FileAttr {
         ino,
@@ -87,7 +107,8 @@ fn attributes(ino: INodeNo, size: usize) -> FileAttr {
 
 /// CRIU has this capability, also in the processes that it is restoring. No guest has.
 fn is_criu(request: &Request) -> bool {
-    let capabilities = Pid::from_raw(request.pid() as i32).map(|pid| rustix::thread::capabilities(Some(pid)));
+    let capabilities =
+        Pid::from_raw(request.pid() as i32).map(|pid| rustix::thread::capabilities(Some(pid)));
     matches!(capabilities, Some(Ok(sets)) if sets.permitted.contains(CapabilitySet::SYS_ADMIN))
 }
 
@@ -102,8 +123,17 @@ impl Filesystem for Files {
         let file = name
             .to_str()
             .and_then(|name| name.rsplit_once('.'))
-            .and_then(|(sandbox, name)| Some((sandbox, Figure::ALL.into_iter().find(|figure| figure.name() == name)?)));
-        let Some((sandbox, figure)) = file else { return reply.error(Errno::ENOENT) };
+            .and_then(|(sandbox, name)| {
+                Some((
+                    sandbox,
+                    Figure::ALL
+                        .into_iter()
+                        .find(|figure| figure.name() == name)?,
+                ))
+            });
+        let Some((sandbox, figure)) = file else {
+            return reply.error(Errno::ENOENT);
+        };
         let ino = inode(sandbox, figure);
         let mut files = self.files.lock();
         if files.len() >= MOST_FILES {
@@ -111,7 +141,12 @@ impl Filesystem for Files {
         }
         files.insert(ino, (sandbox.to_owned(), figure));
         drop(files);
-        reply.entry_with_ttls(&Duration::ZERO, &FOR_EVER, &attributes(ino, 0), Generation(0));
+        reply.entry_with_ttls(
+            &Duration::ZERO,
+            &FOR_EVER,
+            &attributes(ino, 0),
+            Generation(0),
+        );
     }
 
     /// `sendfile` and `splice`, which some `cat`s use, stop at a FUSE file's size, so guests are told the true one.
@@ -120,13 +155,20 @@ impl Filesystem for Files {
         if ino == INodeNo::ROOT {
             return reply.attr(&FOR_EVER, &attributes(ino, 0));
         }
-        let size = if is_criu(request) { 0 } else { self.text(request, ino).map_or(0, |text| text.len()) };
+        let size = if is_criu(request) {
+            0
+        } else {
+            self.text(request, ino).map_or(0, |text| text.len())
+        };
         reply.attr(&Duration::ZERO, &attributes(ino, size));
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
         let handle = FileHandle(self.next_handle.fetch_add(1, Ordering::Relaxed));
-        reply.opened(handle, FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH);
+        reply.opened(
+            handle,
+            FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH,
+        );
     }
 
     fn read(
@@ -140,7 +182,12 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let begun = self.texts.lock().get(&(handle.0, ino)).filter(|_| offset > 0).cloned();
+        let begun = self
+            .texts
+            .lock()
+            .get(&(handle.0, ino))
+            .filter(|_| offset > 0)
+            .cloned();
         let Some(text) = begun.or_else(|| self.text(request, ino).map(Arc::from)) else {
             return reply.error(Errno::ENOENT);
         };

@@ -91,12 +91,16 @@ impl Helper {
 
     async fn start_if(&self, wanted: fn(&Self) -> bool) -> Result<()> {
         let _changing = self.changing.lock().await;
-        let Some(log) = self.lock_log()?.filter(|_| wanted(self)) else { return Ok(()) };
+        let Some(log) = self.lock_log()?.filter(|_| wanted(self)) else {
+            return Ok(());
+        };
         let has_died = self.has_died();
         self.unmount();
         self.spawn(log).inspect_err(|_| self.unmount())?;
         if has_died {
-            tracing::warn!("the process that serves /proc/meminfo had ended, and another takes over");
+            tracing::warn!(
+                "the process that serves /proc/meminfo had ended, and another takes over"
+            );
             for sandbox in self.cgroups.list() {
                 if let Err(error) = self.mount_again(&sandbox).await {
                     tracing::warn!("{sandbox} may be unable to read /proc/meminfo: {error:#}");
@@ -123,17 +127,32 @@ impl Helper {
     /// The kernel holds requests back until the helper is ready, so nobody need wait for it.
     fn spawn(&self, log: File) -> Result<()> {
         let device = open_device()?;
-        let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", device.as_raw_fd());
+        let options = format!(
+            "fd={},rootmode=40000,user_id=0,group_id=0",
+            device.as_raw_fd()
+        );
         // With `default_permissions` each `open` asks for the file's size.
         let options = CString::new(options + ",allow_other,default_permissions")?;
-        let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let flags =
+            MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         fs::create_dir_all(&self.mount_point)?;
-        mount::mount("aenv", &self.mount_point, "fuse", flags, options.as_c_str()).context("mounting FUSE")?;
+        mount::mount("aenv", &self.mount_point, "fuse", flags, options.as_c_str())
+            .context("mounting FUSE")?;
 
-        let (program, args) = self.command.split_first().context("no helper command is configured")?;
+        let (program, args) = self
+            .command
+            .split_first()
+            .context("no helper command is configured")?;
         let mut command = tokio::process::Command::new(program);
-        command.args(args).args([VERB, self.cgroups.name()]).current_dir("/");
-        let mut child = command.stdin(device).stdout(Stdio::null()).stderr(log).spawn()?;
+        command
+            .args(args)
+            .args([VERB, self.cgroups.name()])
+            .current_dir("/");
+        let mut child = command
+            .stdin(device)
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn()?;
         tokio::spawn(async move { child.wait().await });
         Ok(())
     }
@@ -147,17 +166,33 @@ impl Helper {
 
     async fn mount_again(&self, sandbox: &str) -> Result<()> {
         let processes = self.cgroups.get(sandbox).processes();
-        let Some(guest) = processes.into_iter().find_map(|pid| Process::open(pid).ok()) else { return Ok(()) };
+        let Some(guest) = processes
+            .into_iter()
+            .find_map(|pid| Process::open(pid).ok())
+        else {
+            return Ok(());
+        };
         let tree = |figure: Figure| {
             let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-            Ok((figure.path(), mount::open_tree(CWD, self.mount_point.join(figure.file_name(sandbox)), flags)?))
+            Ok((
+                figure.path(),
+                mount::open_tree(CWD, self.mount_point.join(figure.file_name(sandbox)), flags)?,
+            ))
         };
-        inside::replace_dead_mounts(&guest, Figure::ALL.into_iter().map(tree).collect::<Result<_>>()?).await
+        inside::replace_dead_mounts(
+            &guest,
+            Figure::ALL.into_iter().map(tree).collect::<Result<_>>()?,
+        )
+        .await
     }
 }
 
 fn open_device() -> Result<File> {
-    File::options().read(true).write(true).open("/dev/fuse").context("/dev/fuse (try `modprobe fuse`)")
+    File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .context("/dev/fuse (try `modprobe fuse`)")
 }
 
 /// The helper's half, whose input is the FUSE device. It keeps that open, and forks a worker whenever it has none.
@@ -169,13 +204,20 @@ pub fn serve(cgroups: &str) -> Result<()> {
     let mut config = fuser::Config::default();
     config.n_threads = Some(THREADS);
     let files = Files::new(cgroups.clone(), Host::read()?);
-    let session = Session::from_fd(files, device.as_fd().try_clone_to_owned()?, SessionACL::All, config)?;
+    let session = Session::from_fd(
+        files,
+        device.as_fd().try_clone_to_owned()?,
+        SessionACL::All,
+        config,
+    )?;
     loop {
         // SAFETY: there is no other thread whose locks the child could inherit.
         match unsafe { libc::fork() } {
             -1 => {}
             0 => return work(session, cgroups),
-            worker => drop(rustix::io::retry_on_intr(|| waitpid(Pid::from_raw(worker), WaitOptions::empty()))?),
+            worker => drop(rustix::io::retry_on_intr(|| {
+                waitpid(Pid::from_raw(worker), WaitOptions::empty())
+            })?),
         }
         let mut unmounted = [PollFd::new(&device, PollFlags::empty())];
         if poll(&mut unmounted, Some(&Timespec::default()))? > 0 {
@@ -194,7 +236,11 @@ fn work(session: Session<Files>, cgroups: Cgroups) -> Result<()> {
         libc::ioctl(clone.as_raw_fd(), FUSE_DEV_IOC_CLONE, &original) == 0
             && libc::dup2(clone.as_raw_fd(), original) >= 0
     };
-    ensure!(swapped, "cloning the FUSE device: {}", io::Error::last_os_error());
+    ensure!(
+        swapped,
+        "cloning the FUSE device: {}",
+        io::Error::last_os_error()
+    );
     std::thread::spawn(move || balance::run(&cgroups));
     Ok(session.run()?)
 }

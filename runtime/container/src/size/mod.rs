@@ -35,13 +35,21 @@ impl Sizes {
         let placer = cgroups.enable_cpusets().and_then(|()| Placer::new()).inspect_err(|error| {
             tracing::warn!("`nproc` will count the host's processors, since cpusets cannot be used: {error:#}");
         });
-        Self { helper: Helper::watch(directory, cgroups, command), placer: placer.ok().map(Mutex::new) }
+        Self {
+            helper: Helper::watch(directory, cgroups, command),
+            placer: placer.ok().map(Mutex::new),
+        }
     }
 
     /// Comes before the cgroup's first process, and before [`Sizes::stage`].
     pub async fn prepare(&self, cgroup: &Cgroup, cpus: u32) -> Result<()> {
-        self.helper.start().await.context("cannot serve the sandbox's /proc/meminfo")?;
-        let Some(placer) = &self.placer else { return Ok(()) };
+        self.helper
+            .start()
+            .await
+            .context("cannot serve the sandbox's /proc/meminfo")?;
+        let Some(placer) = &self.placer else {
+            return Ok(());
+        };
         let processors = placer.lock().choose(cpus as usize);
         cgroup.add_cpuset(&processors)
     }

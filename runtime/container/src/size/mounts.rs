@@ -31,7 +31,9 @@ enum Mount {
 impl Mount {
     fn all() -> impl Iterator<Item = Self> {
         let figures = Figure::ALL.into_iter().map(Self::Figure);
-        figures.chain([Self::Unified, Self::Controllers]).chain(CONTROLLERS.map(Self::Controller))
+        figures
+            .chain([Self::Unified, Self::Controllers])
+            .chain(CONTROLLERS.map(Self::Controller))
     }
 
     fn of_layout(unified: bool) -> impl Iterator<Item = Self> {
@@ -62,12 +64,19 @@ impl Mount {
     /// A snapshot may come from a host with other controllers. What this one lacks, the memory's folder stands in for.
     fn source(self, cgroup: &Cgroup) -> String {
         let directory = match self {
-            Self::Figure(figure) => return format!("{STAGED_FIGURES}/{}", figure.file_name(cgroup.name())),
+            Self::Figure(figure) => {
+                return format!("{STAGED_FIGURES}/{}", figure.file_name(cgroup.name()));
+            }
             Self::Controllers => return STAGED_CONTROLLERS.to_owned(),
-            Self::Controller(name) => Some(cgroup.directory(name)).filter(|directory| directory.exists()),
+            Self::Controller(name) => {
+                Some(cgroup.directory(name)).filter(|directory| directory.exists())
+            }
             Self::Unified => None,
         };
-        directory.unwrap_or_else(|| cgroup.directory("memory")).display().to_string()
+        directory
+            .unwrap_or_else(|| cgroup.directory("memory"))
+            .display()
+            .to_string()
     }
 }
 
@@ -79,7 +88,10 @@ pub fn stage(run: &Path, figures: &Path) -> Result<()> {
 
 fn stage_controllers(run: &Path) -> Result<()> {
     let controllers = place(run, STAGED_CONTROLLERS);
-    for directory in [controllers.clone()].into_iter().chain(CONTROLLERS.map(|name| controllers.join(name))) {
+    for directory in [controllers.clone()]
+        .into_iter()
+        .chain(CONTROLLERS.map(|name| controllers.join(name)))
+    {
         fs::create_dir(&directory)?;
         // The guest looks through them, whatever the server's umask.
         rustix::fs::chmod(&directory, rustix::fs::Mode::from_raw_mode(0o755))?;
@@ -90,7 +102,9 @@ fn stage_controllers(run: &Path) -> Result<()> {
 /// Each a path on the stage and one in the guest, with parents first.
 pub fn mounts_to_boot(cgroup: &Cgroup) -> impl Iterator<Item = [String; 2]> {
     let needed = |mount: &Mount| !matches!(mount, Mount::Figure(figure) if !figure.is_needed());
-    Mount::of_layout(Cgroups::host_is_unified()).filter(needed).map(|mount| [mount.source(cgroup), mount.target()])
+    Mount::of_layout(Cgroups::host_is_unified())
+        .filter(needed)
+        .map(|mount| [mount.source(cgroup), mount.target()])
 }
 
 /// `pid` is the guest's first process. CRIU passes over a mount that the guest does not have.
@@ -98,12 +112,18 @@ pub fn mounts_to_dump(pid: i32) -> impl Iterator<Item = External> {
     // The guest keeps the layout of the host that booted it.
     let filesystem = rustix::fs::statfs(format!("/proc/{pid}/root{CGROUP}"));
     let unified = !filesystem.is_ok_and(|filesystem| filesystem.f_type == libc::TMPFS_MAGIC);
-    Mount::of_layout(unified).map(|mount| External { key: mount.key(), path: mount.target() })
+    Mount::of_layout(unified).map(|mount| External {
+        key: mount.key(),
+        path: mount.target(),
+    })
 }
 
 /// CRIU takes those that the snapshot has.
 pub fn mounts_to_restore(cgroup: &Cgroup) -> impl Iterator<Item = External> {
-    Mount::all().map(|mount| External { key: mount.key(), path: mount.source(cgroup) })
+    Mount::all().map(|mount| External {
+        key: mount.key(),
+        path: mount.source(cgroup),
+    })
 }
 
 /// Stages the host's own files, for a restore on this host that has no cgroup.
@@ -113,5 +133,10 @@ pub fn stage_stand_ins(run: &Path) -> Result<Vec<External>> {
         Mount::Controllers => STAGED_CONTROLLERS.to_owned(),
         _ => mount.target(),
     };
-    Ok(Mount::all().map(|mount| External { key: mount.key(), path: path(mount) }).collect())
+    Ok(Mount::all()
+        .map(|mount| External {
+            key: mount.key(),
+            path: path(mount),
+        })
+        .collect())
 }

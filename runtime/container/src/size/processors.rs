@@ -18,7 +18,9 @@ pub type Load = BTreeMap<usize, f64>;
 /// Those that the server may run on, which leaves out what the operator has set apart.
 pub fn usable() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(Some(rustix::process::getpid()))?;
-    Ok((0..CpuSet::MAX_CPU).filter(|number| allowed.is_set(*number)).collect())
+    Ok((0..CpuSet::MAX_CPU)
+        .filter(|number| allowed.is_set(*number))
+        .collect())
 }
 
 pub struct Meter {
@@ -28,7 +30,12 @@ pub struct Meter {
 
 impl Meter {
     pub fn new() -> Result<Self> {
-        Ok(Self { ticks: usable()?.into_iter().map(|number| (number, (0, 0))).collect() })
+        Ok(Self {
+            ticks: usable()?
+                .into_iter()
+                .map(|number| (number, (0, 0)))
+                .collect(),
+        })
     }
 
     /// The load since the last call. A processor that has gone offline is left out.
@@ -37,13 +44,21 @@ impl Meter {
         let row = |line: &str| {
             let (number, ticks) = line.strip_prefix("cpu")?.split_once(' ')?;
             let number = number.parse().ok()?;
-            let ticks: Vec<u64> = ticks.split(' ').take(8).filter_map(|word| word.parse().ok()).collect();
+            let ticks: Vec<u64> = ticks
+                .split(' ')
+                .take(8)
+                .filter_map(|word| word.parse().ok())
+                .collect();
             let idle = ticks.get(3..5)?.iter().sum();
             let total = ticks.iter().sum();
-            let (was_idle, was_total) = std::mem::replace(self.ticks.get_mut(&number)?, (idle, total));
+            let (was_idle, was_total) =
+                std::mem::replace(self.ticks.get_mut(&number)?, (idle, total));
             let idle = idle.saturating_sub(was_idle);
             let total = total.saturating_sub(was_total);
-            Some((number, total.saturating_sub(idle) as f64 / total.max(1) as f64))
+            Some((
+                number,
+                total.saturating_sub(idle) as f64 / total.max(1) as f64,
+            ))
         };
         stat.lines().filter_map(row).collect()
     }
@@ -60,7 +75,12 @@ pub struct Placer {
 impl Placer {
     pub fn new() -> Result<Self> {
         let mut meter = Meter::new()?;
-        Ok(Self { load: meter.sample(), meter, sampled: Instant::now(), next: 0 })
+        Ok(Self {
+            load: meter.sample(),
+            meter,
+            sampled: Instant::now(),
+            next: 0,
+        })
     }
 
     /// All that there are, if that is fewer.
@@ -77,7 +97,11 @@ impl Placer {
 
 /// Passes over full processors, unless they are most: a burst of starts would then swamp the few others.
 fn assign_processors(load: &Load, next: usize, count: usize) -> Vec<usize> {
-    let mut turns: Vec<usize> = load.range(next..).chain(load.range(..next)).map(|(number, _)| *number).collect();
+    let mut turns: Vec<usize> = load
+        .range(next..)
+        .chain(load.range(..next))
+        .map(|(number, _)| *number)
+        .collect();
     let is_full = |number: &usize| load[number] > FULL;
     if 2 * turns.iter().filter(|number| is_full(number)).count() <= turns.len() {
         turns.sort_by_key(is_full);
@@ -96,6 +120,9 @@ mod tests {
         assert_eq!(assign_processors(&load, 2, 1), [3]);
         assert_eq!(assign_processors(&load, 4, 2), [6, 1]);
         assert_eq!(assign_processors(&load, 7, 9), [1, 3, 6, 2]);
-        assert_eq!(assign_processors(&Load::from([(0, 1.0), (1, 1.0), (2, 0.0)]), 0, 2), [0, 1]);
+        assert_eq!(
+            assign_processors(&Load::from([(0, 1.0), (1, 1.0), (2, 0.0)]), 0, 2),
+            [0, 1]
+        );
     }
 }

@@ -21,22 +21,41 @@ impl Command {
     pub fn argv(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let mut args = argv.into_iter().map(Into::into);
         let cmd = args.next().unwrap_or_default();
-        Self { config: ProcessConfig { cmd, args: args.collect(), ..Default::default() }, ..Default::default() }
+        Self {
+            config: ProcessConfig {
+                cmd,
+                args: args.collect(),
+                ..Default::default()
+            },
+            ..Default::default()
+        }
     }
 
     /// A script for bash, or for sh where the image has no bash. No profile is read.
     pub fn shell(script: impl Into<String>) -> Self {
-        Self { shell: Some(Shell::Script), ..Self::argv([script]) }
+        Self {
+            shell: Some(Shell::Script),
+            ..Self::argv([script])
+        }
     }
 
     /// The user's login shell, for use with [`Self::pty`].
     pub fn login_shell() -> Self {
-        Self { shell: Some(Shell::Login), ..Default::default() }
+        Self {
+            shell: Some(Shell::Login),
+            ..Default::default()
+        }
     }
 
     /// envd does not remember these variables, so they may hold secrets.
-    pub fn envs(mut self, envs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        let envs: BTreeMap<_, _> = envs.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    pub fn envs(
+        mut self,
+        envs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        let envs: BTreeMap<_, _> = envs
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
         self.config.envs.extend(envs);
         self
     }
@@ -87,13 +106,20 @@ impl Command {
     }
 
     pub(super) fn request(&self) -> StartRequest {
-        let keep = if self.background { Keep::Latest } else { Keep::All };
+        let keep = if self.background {
+            Keep::Latest
+        } else {
+            Keep::All
+        };
         StartRequest {
             process: self.config.clone(),
             pty: self.pty.map(|size| Pty { size }),
             tag: self.tag.clone(),
             stdin: Some(self.stdin),
-            aenv: Some(StartOptions { shell: self.shell, keep }),
+            aenv: Some(StartOptions {
+                shell: self.shell,
+                keep,
+            }),
         }
     }
 }

@@ -54,7 +54,9 @@ pub struct Client {
 
 impl Client {
     pub fn new(transport: impl Transport) -> Self {
-        Self { transport: Arc::new(transport) }
+        Self {
+            transport: Arc::new(transport),
+        }
     }
 
     pub fn for_sandbox(node: Arc<dyn Traffic>, sandbox: SandboxId) -> Self {
@@ -65,7 +67,9 @@ impl Client {
     pub async fn start(&self, command: &Command) -> Result<Process> {
         let mut request = message::streaming(route::START, &command.request())?;
         if let Some(timeout) = command.timeout {
-            let ms = u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX).max(1);
+            let ms = u64::try_from(timeout.as_millis())
+                .unwrap_or(u64::MAX)
+                .max(1);
             request.headers_mut().insert(header::TIMEOUT_MS, ms.into());
         }
         let response = self.send(request, command.user.as_deref()).await?;
@@ -78,64 +82,107 @@ impl Client {
     }
 
     pub async fn logs(&self) -> Result<Vec<CommandLog>> {
-        let request = Request::get(route::LOGS).body(Body::empty()).map_err(internal)?;
+        let request = Request::get(route::LOGS)
+            .body(Body::empty())
+            .map_err(internal)?;
         message::json(self.send(request, None).await?).await
     }
 
     pub async fn stat(&self, path: &str, user: Option<&str>) -> Result<Entry> {
-        let EntryResponse { entry } = self.call(route::STAT, &PathRequest { path: path.into() }, user).await?;
+        let EntryResponse { entry } = self
+            .call(route::STAT, &PathRequest { path: path.into() }, user)
+            .await?;
         Ok(entry)
     }
 
     /// Makes its parents too. A directory that exists already is no error.
     pub async fn make_dir(&self, path: &str, user: Option<&str>) -> Result<()> {
-        match self.call(route::MAKE_DIR, &PathRequest { path: path.into() }, user).await {
+        match self
+            .call(route::MAKE_DIR, &PathRequest { path: path.into() }, user)
+            .await
+        {
             Err(error) if error.kind == ErrorKind::Conflict => Ok(()),
             other => other.map(|IgnoredAny| ()),
         }
     }
 
     pub async fn read_file(&self, path: &str, user: Option<&str>) -> Result<Body> {
-        self.transfer(Method::GET, &target(route::FILES, "path", path), user, Body::empty()).await
+        self.transfer(
+            Method::GET,
+            &target(route::FILES, "path", path),
+            user,
+            Body::empty(),
+        )
+        .await
     }
 
     /// Makes the file's parents, and replaces what it held.
     pub async fn write_file(&self, path: &str, user: Option<&str>, content: Body) -> Result<()> {
-        self.transfer(Method::POST, &target(route::FILES, "path", path), user, content).await.map(drop)
+        self.transfer(
+            Method::POST,
+            &target(route::FILES, "path", path),
+            user,
+            content,
+        )
+        .await
+        .map(drop)
     }
 
     /// Unpacks a tar, plain or gzipped.
     pub async fn put_archive(&self, extract: &Extract, tar: Body) -> Result<()> {
-        self.transfer(Method::PUT, &archive_target(extract)?, None, tar).await.map(drop)
+        self.transfer(Method::PUT, &archive_target(extract)?, None, tar)
+            .await
+            .map(drop)
     }
 
     /// A plain tar. The guest wrote it: unpack it as untrusted.
     pub async fn get_archive(&self, pack: &Pack) -> Result<Body> {
-        self.transfer(Method::GET, &archive_target(pack)?, None, Body::empty()).await
+        self.transfer(Method::GET, &archive_target(pack)?, None, Body::empty())
+            .await
     }
 
-    async fn transfer(&self, method: Method, target: &str, user: Option<&str>, body: Body) -> Result<Body> {
+    async fn transfer(
+        &self,
+        method: Method,
+        target: &str,
+        user: Option<&str>,
+        body: Body,
+    ) -> Result<Body> {
         let request = message::request(method, target, "application/octet-stream", body)?;
         message::check(self.send(request, user).await?).await
     }
 
-    async fn call<T: DeserializeOwned>(&self, path: &str, request: &impl Serialize, user: Option<&str>) -> Result<T> {
+    async fn call<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        request: &impl Serialize,
+        user: Option<&str>,
+    ) -> Result<T> {
         message::json(self.send(message::unary(path, request)?, user).await?).await
     }
 
     async fn send(&self, mut request: Request<Body>, user: Option<&str>) -> Result<Response<Body>> {
         if let Some(user) = user {
             let value = format!("Basic {}", STANDARD.encode(format!("{user}:")));
-            request.headers_mut().insert("authorization", value.try_into().map_err(internal)?);
+            request
+                .headers_mut()
+                .insert("authorization", value.try_into().map_err(internal)?);
         }
         self.transport.send(request).await
     }
 }
 
 fn target(path: &str, key: &str, value: &str) -> String {
-    format!("{path}?{key}={}", form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>())
+    format!(
+        "{path}?{key}={}",
+        form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>()
+    )
 }
 
 fn archive_target(options: &impl Serialize) -> Result<String> {
-    Ok(target(route::ARCHIVE, "options", &serde_json::to_string(options).map_err(internal)?))
+    Ok(target(
+        route::ARCHIVE,
+        "options",
+        &serde_json::to_string(options).map_err(internal)?,
+    ))
 }

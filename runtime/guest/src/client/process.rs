@@ -48,7 +48,11 @@ impl Exit {
     }
 
     fn signalled(signal: i32) -> Self {
-        Self { code: signal.saturating_add(128), signal: Some(signal), timed_out: false }
+        Self {
+            code: signal.saturating_add(128),
+            signal: Some(signal),
+            timed_out: false,
+        }
     }
 }
 
@@ -81,8 +85,14 @@ pub struct Process {
 }
 
 async fn request_from(client: &Client, pid: u32, offset: u64) -> Result<Response<Body>> {
-    let request = ConnectRequest { process: Selector::Pid(pid), offset: Some(offset), marks: Vec::new() };
-    client.send(message::streaming(route::CONNECT, &request)?, None).await
+    let request = ConnectRequest {
+        process: Selector::Pid(pid),
+        offset: Some(offset),
+        marks: Vec::new(),
+    };
+    client
+        .send(message::streaming(route::CONNECT, &request)?, None)
+        .await
 }
 
 fn parse<T: DeserializeOwned>(frame: &Frame) -> Result<T> {
@@ -90,7 +100,10 @@ fn parse<T: DeserializeOwned>(frame: &Frame) -> Result<T> {
 }
 
 fn early_end(end: EndOfStream) -> aenv_model::Error {
-    end.error.map_or_else(|| malformed("a command's stream ended without an exit status"), message::error)
+    end.error.map_or_else(
+        || malformed("a command's stream ended without an exit status"),
+        message::error,
+    )
 }
 
 /// Reads a stream's first frame, and returns its pid.
@@ -107,10 +120,22 @@ async fn begin(response: Response<Body>) -> Result<(u32, Frames)> {
 }
 
 impl Process {
-    pub(super) async fn start(client: Client, response: Response<Body>, may_lose_output: bool) -> Result<Self> {
+    pub(super) async fn start(
+        client: Client,
+        response: Response<Body>,
+        may_lose_output: bool,
+    ) -> Result<Self> {
         let (pid, frames) = begin(response).await?;
         let control = Control { client, pid };
-        Ok(Self { control, frames: Some(frames), offset: 0, failures: 0, exit: None, may_lose_output, lost_bytes: 0 })
+        Ok(Self {
+            control,
+            frames: Some(frames),
+            offset: 0,
+            failures: 0,
+            exit: None,
+            may_lose_output,
+            lost_bytes: 0,
+        })
     }
 
     pub fn pid(&self) -> u32 {
@@ -151,23 +176,34 @@ impl Process {
             return Ok(Event::Exit(exit));
         }
         let lost = self.lost_bytes;
-        Err(internal(format!("{lost} bytes of the command's output were lost while it could not be reached ({exit})")))
+        Err(internal(format!(
+            "{lost} bytes of the command's output were lost while it could not be reached ({exit})"
+        )))
     }
 
     async fn read(&mut self) -> Result<Option<Event>> {
         let frames = match &mut self.frames {
             Some(frames) => frames,
-            empty => {
-                empty.insert(begin(request_from(&self.control.client, self.control.pid, self.offset).await?).await?.1)
-            }
+            empty => empty.insert(
+                begin(request_from(&self.control.client, self.control.pid, self.offset).await?)
+                    .await?
+                    .1,
+            ),
         };
         let frame = frames.expect().await?;
         if frame.is_end() {
             let end: EndOfStream = parse(&frame)?;
-            if end.error.as_ref().is_none_or(|failure| failure.code != Code::DeadlineExceeded) {
+            if end
+                .error
+                .as_ref()
+                .is_none_or(|failure| failure.code != Code::DeadlineExceeded)
+            {
                 return Err(early_end(end));
             }
-            self.exit = Some(Exit { timed_out: true, ..Exit::signalled(SIGKILL) });
+            self.exit = Some(Exit {
+                timed_out: true,
+                ..Exit::signalled(SIGKILL)
+            });
             return Ok(None);
         }
         let ProcessMessage { event, offset, cut } = parse(&frame)?;
@@ -176,10 +212,21 @@ impl Process {
         self.lost_bytes = self.lost_bytes.saturating_add(cut);
         Ok(match event {
             ProcessEvent::Data(_) if cut > 0 => Some(Event::Cut(cut)),
-            ProcessEvent::Data(Data::Stdout(bytes) | Data::Pty(bytes)) => Some(Event::Stdout(bytes.into())),
+            ProcessEvent::Data(Data::Stdout(bytes) | Data::Pty(bytes)) => {
+                Some(Event::Stdout(bytes.into()))
+            }
             ProcessEvent::Data(Data::Stderr(bytes)) => Some(Event::Stderr(bytes.into())),
-            ProcessEvent::End(End { exit_code, signal, .. }) => {
-                self.exit = Some(signal.map_or(Exit { code: exit_code, signal, timed_out: false }, Exit::signalled));
+            ProcessEvent::End(End {
+                exit_code, signal, ..
+            }) => {
+                self.exit = Some(signal.map_or(
+                    Exit {
+                        code: exit_code,
+                        signal,
+                        timed_out: false,
+                    },
+                    Exit::signalled,
+                ));
                 None
             }
             ProcessEvent::Start { .. } | ProcessEvent::Keepalive(_) => None,
@@ -194,7 +241,13 @@ impl Process {
                 Event::Stdout(bytes) => (&mut stdout, bytes),
                 Event::Stderr(bytes) => (&mut stderr, bytes),
                 Event::Cut(_) => continue,
-                Event::Exit(exit) => return Ok(Output { exit, stdout: stdout.into(), stderr: stderr.into() }),
+                Event::Exit(exit) => {
+                    return Ok(Output {
+                        exit,
+                        stdout: stdout.into(),
+                        stderr: stderr.into(),
+                    });
+                }
             };
             kept.extend(&bytes[..]);
             kept.drain(..kept.len().saturating_sub(MAX_OUTPUT));
@@ -214,7 +267,14 @@ impl Control {
     pub async fn send(&self, input: &[u8]) -> Result<()> {
         for chunk in input.chunks(INPUT_CHUNK) {
             let input = Input::Stdin(chunk.into());
-            self.call(route::SEND_INPUT, SendInputRequest { process: self.selector(), input }).await?;
+            self.call(
+                route::SEND_INPUT,
+                SendInputRequest {
+                    process: self.selector(),
+                    input,
+                },
+            )
+            .await?;
         }
         Ok(())
     }
@@ -223,8 +283,18 @@ impl Control {
     pub async fn close_stdin(&self) -> Result<()> {
         let mut failures = 0;
         loop {
-            match self.call(route::CLOSE_STDIN, CloseStdinRequest { process: self.selector() }).await {
-                Err(error) if error.kind == ErrorKind::Internal && failures < MAX_RECONNECTS => failures += 1,
+            match self
+                .call(
+                    route::CLOSE_STDIN,
+                    CloseStdinRequest {
+                        process: self.selector(),
+                    },
+                )
+                .await
+            {
+                Err(error) if error.kind == ErrorKind::Internal && failures < MAX_RECONNECTS => {
+                    failures += 1
+                }
                 outcome => return outcome,
             }
             tokio::time::sleep(RECONNECT_PAUSE * failures).await;
@@ -234,11 +304,25 @@ impl Control {
     /// `SIGKILL` and `SIGTERM` go to all that the command started, and other signals to its process group.
     pub async fn signal(&self, signal: i32) -> Result<()> {
         let signal = Signal::Number(signal);
-        self.call(route::SEND_SIGNAL, SendSignalRequest { process: self.selector(), signal }).await
+        self.call(
+            route::SEND_SIGNAL,
+            SendSignalRequest {
+                process: self.selector(),
+                signal,
+            },
+        )
+        .await
     }
 
     pub async fn resize(&self, size: PtySize) -> Result<()> {
-        self.call(route::UPDATE, UpdateRequest { process: self.selector(), pty: Some(Pty { size }) }).await
+        self.call(
+            route::UPDATE,
+            UpdateRequest {
+                process: self.selector(),
+                pty: Some(Pty { size }),
+            },
+        )
+        .await
     }
 
     fn selector(&self) -> Selector {
@@ -246,6 +330,9 @@ impl Control {
     }
 
     async fn call(&self, path: &str, request: impl Serialize) -> Result<()> {
-        self.client.call(path, &request, None).await.map(|Empty {}| ())
+        self.client
+            .call(path, &request, None)
+            .await
+            .map(|Empty {}| ())
     }
 }

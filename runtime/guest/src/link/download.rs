@@ -18,8 +18,11 @@ use crate::message::{self, internal};
 
 pub async fn download(link: &Link, mut head: Head) -> Result<Response<Body>> {
     let permit = link.gate.enter(None).await?;
-    let response =
-        within(CALL_TIMEOUT, link.send_with(&permit, Request::from_parts(head.clone(), Body::empty()))).await?;
+    let response = within(
+        CALL_TIMEOUT,
+        link.send_with(&permit, Request::from_parts(head.clone(), Body::empty())),
+    )
+    .await?;
     let (Some(id), Some(rest)) = (response.headers().get(header::FILE_ID), range(&response)) else {
         return forward::hold(permit, response).await;
     };
@@ -27,7 +30,14 @@ pub async fn download(link: &Link, mut head: Head) -> Result<Response<Body>> {
     Ok(response.map(|body| {
         let link = link.clone();
         let chunks = body.into_data_stream();
-        let download = Download { link, head, epoch: permit.epoch, session: permit.session.clone(), chunks, rest };
+        let download = Download {
+            link,
+            head,
+            epoch: permit.epoch,
+            session: permit.session.clone(),
+            chunks,
+            rest,
+        };
         Body::from_stream(stream::try_unfold(download, Download::next))
     }))
 }
@@ -36,7 +46,12 @@ pub async fn download(link: &Link, mut head: Head) -> Result<Response<Body>> {
 fn range(response: &Response<Body>) -> Option<Range<u64>> {
     let header = |name| response.headers().get(name)?.to_str().ok();
     let start: u64 = match header("content-range") {
-        Some(range) => range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()?,
+        Some(range) => range
+            .strip_prefix("bytes ")?
+            .split_once('-')?
+            .0
+            .parse()
+            .ok()?,
         None => 0,
     };
     Some(start..start.checked_add(header("content-length")?.parse().ok()?)?)
@@ -60,7 +75,13 @@ impl Download {
                     return Ok(Some((chunk, self)));
                 }
                 _ if self.session.ended.is_cancelled() => self.resume().await?,
-                _ => return Err(self.link.gate.explain(self.epoch, "the file could not be read to its end").await),
+                _ => {
+                    return Err(self
+                        .link
+                        .gate
+                        .explain(self.epoch, "the file could not be read to its end")
+                        .await);
+                }
             }
         }
         Ok(None)
@@ -70,9 +91,12 @@ impl Download {
         let permit = self.link.gate.enter(Some(self.epoch)).await?;
         let mut request = Request::from_parts(self.head.clone(), Body::empty());
         let wanted = format!("bytes={}-{}", self.rest.start, self.rest.end - 1);
-        request.headers_mut().insert("range", wanted.try_into().map_err(internal)?);
+        request
+            .headers_mut()
+            .insert("range", wanted.try_into().map_err(internal)?);
         let response = within(CALL_TIMEOUT, self.link.send_with(&permit, request)).await?;
-        let fits = response.status() == StatusCode::PARTIAL_CONTENT && range(&response).as_ref() == Some(&self.rest);
+        let fits = response.status() == StatusCode::PARTIAL_CONTENT
+            && range(&response).as_ref() == Some(&self.rest);
         let body = message::check(response).await?;
         if !fits {
             return Err(internal("the file shrank during its download"));

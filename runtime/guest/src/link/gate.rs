@@ -51,7 +51,11 @@ impl Gate {
     }
 
     pub fn not_running(&self) -> Error {
-        let state = if self.last_detach() == Some(Detach::Paused) { "paused" } else { "not running" };
+        let state = if self.last_detach() == Some(Detach::Paused) {
+            "paused"
+        } else {
+            "not running"
+        };
         Error::new(ErrorKind::NotRunning, format!("the sandbox is {state}"))
     }
 
@@ -61,12 +65,21 @@ impl Gate {
         let epoch = epoch.unwrap_or_else(|| self.epoch());
         let over = |state: &State| state.detached || state.epoch != epoch;
         let permit = {
-            let state = timeout(MAX_WAIT, changes.wait_for(|state| state.open || over(state))).await;
-            let state =
-                state.map_err(|_| internal("the sandbox did not come back from a snapshot"))?.map_err(internal)?;
+            let state = timeout(
+                MAX_WAIT,
+                changes.wait_for(|state| state.open || over(state)),
+            )
+            .await;
+            let state = state
+                .map_err(|_| internal("the sandbox did not come back from a snapshot"))?
+                .map_err(internal)?;
             // Taken under the lock, so that `close` cannot come between.
             let session = state.session.clone().filter(|_| !over(&state));
-            session.map(|session| Permit { _in_flight: session.requests.token(), session, epoch })
+            session.map(|session| Permit {
+                _in_flight: session.requests.token(),
+                session,
+                epoch,
+            })
         };
         permit.ok_or_else(|| self.not_running())
     }
@@ -74,8 +87,14 @@ impl Gate {
     /// The error for a connection that broke.
     pub async fn explain(&self, epoch: Epoch, cause: impl std::fmt::Display) -> Error {
         let mut changes = self.0.subscribe();
-        let died = timeout(DEATH_NOTICE, changes.wait_for(|state| state.epoch != epoch)).await.is_ok();
-        if died { self.not_running() } else { internal(format!("lost the connection to the sandbox: {cause}")) }
+        let died = timeout(DEATH_NOTICE, changes.wait_for(|state| state.epoch != epoch))
+            .await
+            .is_ok();
+        if died {
+            self.not_running()
+        } else {
+            internal(format!("lost the connection to the sandbox: {cause}"))
+        }
     }
 
     pub fn dial(&self) -> Result<Arc<dyn Dial>> {
@@ -87,7 +106,10 @@ impl Gate {
     pub fn prepare(&self, dial: Arc<dyn Dial>) -> Arc<Session> {
         let session = Session::new(dial.clone());
         self.0.send_modify(|state| {
-            state.session.replace(session.clone()).inspect(|old| old.ended.cancel());
+            state
+                .session
+                .replace(session.clone())
+                .inspect(|old| old.ended.cancel());
             state.dial = Some(dial);
             state.open = false;
         });
@@ -104,7 +126,11 @@ impl Gate {
             }
             alive
         });
-        if opened { Ok(()) } else { Err(self.not_running()) }
+        if opened {
+            Ok(())
+        } else {
+            Err(self.not_running())
+        }
     }
 
     pub fn close(&self) -> Option<Arc<Session>> {
@@ -114,9 +140,16 @@ impl Gate {
 
     pub fn detach(&self, why: Detach) {
         self.0.send_modify(|state| {
-            state.session.take().inspect(|session| session.ended.cancel());
-            *state =
-                State { detached: true, epoch: Epoch(state.epoch.0 + 1), last_detach: Some(why), ..State::default() };
+            state
+                .session
+                .take()
+                .inspect(|session| session.ended.cancel());
+            *state = State {
+                detached: true,
+                epoch: Epoch(state.epoch.0 + 1),
+                last_detach: Some(why),
+                ..State::default()
+            };
         });
     }
 }

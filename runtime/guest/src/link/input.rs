@@ -11,7 +11,12 @@ use crate::message::{self, Frames};
 
 pub async fn stream_input(link: &Link, body: Body) -> Response<Body> {
     let frames = match feed(link, Frames::new(body)).await {
-        Ok(()) => [Frame::message(&Empty {}).into_bytes(), Frame::end(None).into_bytes()].concat().into(),
+        Ok(()) => [
+            Frame::message(&Empty {}).into_bytes(),
+            Frame::end(None).into_bytes(),
+        ]
+        .concat()
+        .into(),
         Err(failure) => Frame::end(Some(failure)).into_bytes(),
     };
     forward::respond(STREAM_TYPE, frames.into())
@@ -19,14 +24,22 @@ pub async fn stream_input(link: &Link, body: Body) -> Response<Body> {
 
 async fn feed(link: &Link, mut frames: Frames) -> Result<(), Failure> {
     let mut selected = None;
-    while let Some(frame) = frames.next().await.map_err(|error| Failure::invalid(error.message))? {
+    while let Some(frame) = frames
+        .next()
+        .await
+        .map_err(|error| Failure::invalid(error.message))?
+    {
         match frame.parse()? {
             StreamInputMessage::Start { process } => selected = Some(process),
             StreamInputMessage::Keepalive(_) => {}
             StreamInputMessage::Data { input } => {
-                let process = selected.clone().ok_or_else(|| Failure::invalid("the first message must be start"))?;
+                let process = selected
+                    .clone()
+                    .ok_or_else(|| Failure::invalid("the first message must be start"))?;
                 let refusal = send(link, &SendInputRequest { process, input }).await;
-                if let Some(refusal) = refusal.map_err(|error| Failure::new(Code::Unavailable, error.message))? {
+                if let Some(refusal) =
+                    refusal.map_err(|error| Failure::new(Code::Unavailable, error.message))?
+                {
                     return Err(connect::parse(&refusal)?);
                 }
             }
@@ -39,5 +52,9 @@ async fn feed(link: &Link, mut frames: Frames) -> Result<(), Failure> {
 async fn send(link: &Link, request: &SendInputRequest) -> aenv_model::Result<Option<bytes::Bytes>> {
     let (head, body) = message::unary(route::SEND_INPUT, request)?.into_parts();
     let response = forward::unary(link, &head, message::read(body).await?).await?;
-    if response.status().is_success() { Ok(None) } else { message::read(response.into_body()).await.map(Some) }
+    if response.status().is_success() {
+        Ok(None)
+    } else {
+        message::read(response.into_body()).await.map(Some)
+    }
 }

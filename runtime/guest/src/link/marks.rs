@@ -54,6 +54,11 @@ impl Marks {
 
     pub fn all(&self) -> Vec<Mark> {
         let inner = self.0.lock();
-        inner.departed.iter().chain(inner.following.values()).copied().collect()
+        inner
+            .departed
+            .iter()
+            .chain(inner.following.values())
+            .copied()
+            .collect()
     }
 }

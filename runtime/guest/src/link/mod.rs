@@ -67,18 +67,31 @@ pub struct Link {
 }
 
 async fn within<T>(limit: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(internal(format!("the sandbox did not answer within {} s", limit.as_secs())));
+    let late = |_| {
+        Err(internal(format!(
+            "the sandbox did not answer within {} s",
+            limit.as_secs()
+        )))
+    };
     timeout(limit, call).await.unwrap_or_else(late)
 }
 
 fn hooks_timeout(init: &Init) -> Duration {
-    Duration::from_millis(init.run.iter().fold(0, |total: u64, hook| total.saturating_add(hook.timeout_ms)))
+    Duration::from_millis(
+        init.run
+            .iter()
+            .fold(0, |total: u64, hook| total.saturating_add(hook.timeout_ms)),
+    )
 }
 
 /// The request, with its clock moved on by the time that it has waited.
 fn init_request(init: &Init, made: Instant) -> Result<Request<Body>> {
     let mut init = init.clone();
-    if let Some(nanos) = init.wake.as_mut().and_then(|wake| wake.clock_nanos.as_mut()) {
+    if let Some(nanos) = init
+        .wake
+        .as_mut()
+        .and_then(|wake| wake.clock_nanos.as_mut())
+    {
         *nanos = nanos.saturating_add(made.elapsed().as_nanos() as u64);
     }
     message::unary(route::INIT, &init)
@@ -87,7 +100,9 @@ fn init_request(init: &Init, made: Instant) -> Result<Request<Body>> {
 async fn check_ready(response: Response<Body>) -> Result<()> {
     let Ready { protocol } = message::json(response).await?;
     if protocol > PROTOCOL {
-        let message = format!("the sandbox's envd speaks protocol {protocol} and this aenv {PROTOCOL}: upgrade aenv");
+        let message = format!(
+            "the sandbox's envd speaks protocol {protocol} and this aenv {PROTOCOL}: upgrade aenv"
+        );
         return Err(Error::new(ErrorKind::Conflict, message));
     }
     Ok(())
@@ -103,15 +118,23 @@ impl Link {
     /// an envd that could not be reached at all is [`ErrorKind::NeverAnswered`].
     pub async fn attach(&self, dial: Arc<dyn Dial>, init: &Init) -> Result<()> {
         let session = self.gate.prepare(dial);
-        let greeting = within(CALL_TIMEOUT + hooks_timeout(init), send_init(&session, init));
-        session.ended.run_until_cancelled(greeting).await.unwrap_or_else(|| Err(self.gate.not_running()))?;
+        let greeting = within(
+            CALL_TIMEOUT + hooks_timeout(init),
+            send_init(&session, init),
+        );
+        session
+            .ended
+            .run_until_cancelled(greeting)
+            .await
+            .unwrap_or_else(|| Err(self.gate.not_running()))?;
         self.gate.open(&session)
     }
 
     pub async fn init(&self, init: &Init) -> Result<()> {
         let made = Instant::now();
         let permit = self.gate.enter(None).await?;
-        let call = async { check_ready(self.send_with(&permit, init_request(init, made)?).await?).await };
+        let call =
+            async { check_ready(self.send_with(&permit, init_request(init, made)?).await?).await };
         within(CALL_TIMEOUT + hooks_timeout(init), call).await
     }
 
@@ -123,15 +146,26 @@ impl Link {
             session.close(DRAIN_TIMEOUT).await;
         }
         let call = async {
-            let request = message::unary(route::QUIESCE, &QuiesceRequest { options, marks: self.marks.all() })?;
+            let request = message::unary(
+                route::QUIESCE,
+                &QuiesceRequest {
+                    options,
+                    marks: self.marks.all(),
+                },
+            )?;
             let response = session::last_request(&*dial, request).await;
-            let response = response.map_err(|error| internal(format!("cannot reach the sandbox: {error}")))?;
+            let response =
+                response.map_err(|error| internal(format!("cannot reach the sandbox: {error}")))?;
             message::json(response).await
         };
         let outcome = within(CALL_TIMEOUT, call).await;
         if outcome.is_err() {
             let session = self.gate.prepare(dial);
-            let _ = timeout(Duration::from_secs(2), send_init(&session, &Init::default())).await;
+            let _ = timeout(
+                Duration::from_secs(2),
+                send_init(&session, &Init::default()),
+            )
+            .await;
             let _ = self.gate.open(&session);
         }
         outcome
@@ -153,20 +187,28 @@ impl Link {
         let permit = self.gate.enter(None).await?;
         let closed = || Error::new(ErrorKind::PortClosed, format!("port {port} is not open"));
         let request = Request::get(format!("{}?port={port}", route::TUNNEL));
-        let request = request.header("connection", "upgrade").header("upgrade", "tcp").body(Body::empty());
+        let request = request
+            .header("connection", "upgrade")
+            .header("upgrade", "tcp")
+            .body(Body::empty());
         within(PROBE_TIMEOUT, async {
             match permit.session.dial.dial_port(port).await {
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
-                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return Err(closed()),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                    return Err(closed());
+                }
                 direct => return direct.map_err(internal),
             }
             let response = self.send_with(&permit, request.map_err(internal)?).await?;
             match response.status() {
-                StatusCode::SWITCHING_PROTOCOLS => {
-                    Ok(tunnel::unframe(TokioIo::new(hyper::upgrade::on(response).await.map_err(internal)?)))
-                }
+                StatusCode::SWITCHING_PROTOCOLS => Ok(tunnel::unframe(TokioIo::new(
+                    hyper::upgrade::on(response).await.map_err(internal)?,
+                ))),
                 StatusCode::NOT_FOUND => Err(closed()),
-                status => Err(message::check(response).await.err().unwrap_or_else(|| message::malformed(status))),
+                status => Err(message::check(response)
+                    .await
+                    .err()
+                    .unwrap_or_else(|| message::malformed(status))),
             }
         })
         .await
@@ -175,11 +217,15 @@ impl Link {
     /// From the guest's `/proc` and its root filesystem. In a container only the disk figures are the sandbox's own.
     pub async fn usage(&self) -> Result<Usage> {
         let permit = self.gate.enter(None).await?;
-        let request = Request::get(route::METRICS).body(Body::empty()).map_err(internal)?;
+        let request = Request::get(route::METRICS)
+            .body(Body::empty())
+            .map_err(internal)?;
         let call = async { message::json(self.send_with(&permit, request).await?).await };
         let metrics: Metrics = within(PROBE_TIMEOUT, call).await?;
         Ok(Usage {
-            unix_seconds: std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64),
+            unix_seconds: std::time::UNIX_EPOCH
+                .elapsed()
+                .map_or(0, |since| since.as_secs() as i64),
             cpus: metrics.cpu_count,
             cpu_percent: metrics.cpu_used_pct.clamp(0.0, 100.0),
             memory_used: metrics.mem_used,
@@ -196,7 +242,11 @@ impl Link {
         })
     }
 
-    async fn send_with(&self, permit: &gate::Permit, request: Request<Body>) -> Result<Response<Body>> {
+    async fn send_with(
+        &self,
+        permit: &gate::Permit,
+        request: Request<Body>,
+    ) -> Result<Response<Body>> {
         match permit.session.send(request).await {
             Ok(response) => Ok(response),
             Err(error) => Err(self.gate.explain(permit.epoch, error).await),
@@ -207,8 +257,13 @@ impl Link {
 async fn send_init(session: &Arc<Session>, init: &Init) -> Result<()> {
     let started = Instant::now();
     loop {
-        let error = match session.connect_within(1).await.map(|sender| (sender, Instant::now())) {
-            Ok((sender, sent)) => match session.send_on(sender, init_request(init, started)?).await {
+        let error = match session
+            .connect_within(1)
+            .await
+            .map(|sender| (sender, Instant::now()))
+        {
+            Ok((sender, sent)) => match session.send_on(sender, init_request(init, started)?).await
+            {
                 Ok(response) => {
                     check_ready(response).await?;
                     return correct_clock(session, init, started, sent.elapsed()).await;
@@ -217,27 +272,49 @@ async fn send_init(session: &Arc<Session>, init: &Init) -> Result<()> {
                 Err(error) => error,
             },
             Err(error) if error.kind() == io::ErrorKind::NotConnected => {
-                return Err(internal(format!("the sandbox stopped before it answered: {error}")));
+                return Err(internal(format!(
+                    "the sandbox stopped before it answered: {error}"
+                )));
             }
             Err(error) => error,
         };
         if started.elapsed() > ATTACH_TIMEOUT {
-            let message = format!("the sandbox's agent never answered within {} s: {error}", ATTACH_TIMEOUT.as_secs());
+            let message = format!(
+                "the sandbox's agent never answered within {} s: {error}",
+                ATTACH_TIMEOUT.as_secs()
+            );
             return Err(Error::new(ErrorKind::NeverAnswered, message));
         }
         // Waiting adds a few percent to however long the guest takes.
-        sleep((started.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(50))).await;
+        sleep(
+            (started.elapsed() / 32).clamp(Duration::from_micros(200), Duration::from_millis(50)),
+        )
+        .await;
     }
 }
 
 /// A guest that was slow to read its first request, as one is that waits for its pages, has set its clock that late.
-async fn correct_clock(session: &Arc<Session>, init: &Init, made: Instant, round_trip: Duration) -> Result<()> {
-    let wake = init.wake.clone().filter(|wake| wake.clock_nanos.is_some() && round_trip > CLOCK_TOLERANCE);
+async fn correct_clock(
+    session: &Arc<Session>,
+    init: &Init,
+    made: Instant,
+    round_trip: Duration,
+) -> Result<()> {
+    let wake = init
+        .wake
+        .clone()
+        .filter(|wake| wake.clock_nanos.is_some() && round_trip > CLOCK_TOLERANCE);
     if wake.is_none() {
         return Ok(());
     }
     let sender = session.connect().await.map_err(internal)?;
-    let request = init_request(&Init { wake, ..Init::default() }, made)?;
+    let request = init_request(
+        &Init {
+            wake,
+            ..Init::default()
+        },
+        made,
+    )?;
     check_ready(session.send_on(sender, request).await.map_err(internal)?).await
 }
 

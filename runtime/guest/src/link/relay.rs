@@ -42,8 +42,18 @@ struct Position {
 }
 
 pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Response<Body>> {
-    let number = |name| head.headers.get(name)?.to_str().ok()?.parse::<u32>().ok().filter(|number| *number > 0);
-    let keepalive = number(header::KEEPALIVE).map_or(DEFAULT_KEEPALIVE, |seconds| Duration::from_secs(seconds.into()));
+    let number = |name| {
+        head.headers
+            .get(name)?
+            .to_str()
+            .ok()?
+            .parse::<u32>()
+            .ok()
+            .filter(|number| *number > 0)
+    };
+    let keepalive = number(header::KEEPALIVE).map_or(DEFAULT_KEEPALIVE, |seconds| {
+        Duration::from_secs(seconds.into())
+    });
     // On `Start` the timeout is the command's lifetime, which envd enforces.
     let timeout = number(header::TIMEOUT_MS).filter(|_| head.uri.path() != route::START);
     let deadline = timeout.map(|ms| Instant::now() + Duration::from_millis(ms.into()));
@@ -55,7 +65,11 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
     let mut watch = None;
     let rewritten = match head.uri.path() {
         route::CONNECT => Frame::only(&body).map(|request| {
-            body = Frame::message(&ConnectRequest { marks: link.marks.departed(), ..request }).into_bytes()
+            body = Frame::message(&ConnectRequest {
+                marks: link.marks.departed(),
+                ..request
+            })
+            .into_bytes()
         }),
         route::WATCH_DIR => Frame::only(&body).map(|request: WatchRequest| watch = Some(request)),
         _ => Ok(()),
@@ -63,19 +77,44 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
     if let Err(failure) = rewritten {
         return Ok(only(Frame::end(Some(failure))));
     }
-    let (first, frames) = begin(link, &permit, Request::from_parts(head.clone(), body.into())).await?;
+    let (first, frames) = begin(
+        link,
+        &permit,
+        Request::from_parts(head.clone(), body.into()),
+    )
+    .await?;
     if first.is_end() {
         return Ok(only(first));
     }
 
-    let Position { offset } = first.parse().map_err(|failure| malformed(failure.message))?;
+    let Position { offset } = first
+        .parse()
+        .map_err(|failure| malformed(failure.message))?;
     let (subject, idle) = match (watch, first.parse::<ProcessMessage>()) {
-        (Some(request), _) => {
-            (Subject::Watch(request), Frame::message(&WatchMessage { keepalive: Some(Empty {}), ..Default::default() }))
-        }
-        (None, Ok(ProcessMessage { event: ProcessEvent::Start { pid }, .. })) => {
-            link.marks.follow(Mark { pid, reader, offset });
-            let idle = ProcessMessage { event: ProcessEvent::Keepalive(Empty {}), offset: None, cut: 0 };
+        (Some(request), _) => (
+            Subject::Watch(request),
+            Frame::message(&WatchMessage {
+                keepalive: Some(Empty {}),
+                ..Default::default()
+            }),
+        ),
+        (
+            None,
+            Ok(ProcessMessage {
+                event: ProcessEvent::Start { pid },
+                ..
+            }),
+        ) => {
+            link.marks.follow(Mark {
+                pid,
+                reader,
+                offset,
+            });
+            let idle = ProcessMessage {
+                event: ProcessEvent::Keepalive(Empty {}),
+                offset: None,
+                cut: 0,
+            };
             (Subject::Process(pid), Frame::message(&idle))
         }
         _ => return Err(malformed("a stream did not begin with its start")),
@@ -84,16 +123,35 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
     let (sender, receiver) = mpsc::channel(2);
     let _ = sender.try_send(Ok((first, Some(offset))));
     let session = permit.session.clone();
-    let follower = Follower { link: link.clone(), epoch: permit.epoch, session, frames, head, subject, reader, offset };
+    let follower = Follower {
+        link: link.clone(),
+        epoch: permit.epoch,
+        session,
+        frames,
+        head,
+        subject,
+        reader,
+        offset,
+    };
     tokio::spawn(async move {
         tokio::select! {
             () = sender.closed() => {}
             () = follower.run(&sender) => {}
         }
     });
-    let outlet =
-        CallerStream { link: link.clone(), receiver, reader, received: Some(offset), idle, keepalive, deadline };
-    Ok(forward::respond(STREAM_TYPE, Body::from_stream(stream::unfold(Some(outlet), CallerStream::next))))
+    let outlet = CallerStream {
+        link: link.clone(),
+        receiver,
+        reader,
+        received: Some(offset),
+        idle,
+        keepalive,
+        deadline,
+    };
+    Ok(forward::respond(
+        STREAM_TYPE,
+        Body::from_stream(stream::unfold(Some(outlet), CallerStream::next)),
+    ))
 }
 
 fn only(frame: Frame) -> Response<Body> {
@@ -128,7 +186,11 @@ struct Follower {
 
 impl Follower {
     async fn run(mut self, sender: &mpsc::Sender<Item>) {
-        let last = self.follow(sender).await.map(|frame| (frame, None)).or_else(|error| self.final_item(error));
+        let last = self
+            .follow(sender)
+            .await
+            .map(|frame| (frame, None))
+            .or_else(|error| self.final_item(error));
         let _ = sender.send(last).await;
     }
 
@@ -171,7 +233,9 @@ impl Follower {
         if frame.is_end() {
             return Ok(Some(frame));
         }
-        let Summary { offset, event } = frame.parse().map_err(|failure| malformed(failure.message))?;
+        let Summary { offset, event } = frame
+            .parse()
+            .map_err(|failure| malformed(failure.message))?;
         let slot = sender.reserve().await.map_err(internal)?;
         if !self.link.marks.advance(&self.session, self.reader, offset) {
             return Err(internal("the session has ended"));
@@ -188,14 +252,25 @@ impl Follower {
         let offset = Some(self.offset);
         let mut head = self.head.clone();
         let message = match &self.subject {
-            Subject::Watch(request) => Frame::message(&WatchRequest { offset, ..request.clone() }),
+            Subject::Watch(request) => Frame::message(&WatchRequest {
+                offset,
+                ..request.clone()
+            }),
             Subject::Process(pid) => {
                 head.uri = http::Uri::from_static(route::CONNECT);
-                Frame::message(&ConnectRequest { process: Selector::Pid(*pid), offset, marks: Vec::new() })
+                Frame::message(&ConnectRequest {
+                    process: Selector::Pid(*pid),
+                    offset,
+                    marks: Vec::new(),
+                })
             }
         };
-        let (first, frames) =
-            begin(&self.link, &permit, Request::from_parts(head, message.into_bytes().into())).await?;
+        let (first, frames) = begin(
+            &self.link,
+            &permit,
+            Request::from_parts(head, message.into_bytes().into()),
+        )
+        .await?;
         self.frames = frames;
         self.session = permit.session.clone();
         Ok(first.is_end().then_some(first))
@@ -204,13 +279,21 @@ impl Follower {
     /// The sandbox's end closes the stream in good order. Breaking it could lose frames that the marks count as
     /// delivered, and over HTTP/1.1 would not tell every SDK why.
     fn final_item(&self, error: Error) -> Item {
-        let why = match self.link.gate.last_detach().filter(|_| self.link.gate.epoch() != self.epoch) {
+        let why = match self
+            .link
+            .gate
+            .last_detach()
+            .filter(|_| self.link.gate.epoch() != self.epoch)
+        {
             Some(Detach::Paused) => "it has been paused",
             Some(Detach::Gone) => "the sandbox was killed or reached its end of life",
             None => return Err(error),
         };
         // The SDKs choose their exception by the first words.
-        let failure = Failure::new(Code::Unavailable, format!("The sandbox was not found running: {why}"));
+        let failure = Failure::new(
+            Code::Unavailable,
+            format!("The sandbox was not found running: {why}"),
+        );
         Ok((Frame::end(Some(failure)), Some(self.offset)))
     }
 }

@@ -49,7 +49,13 @@ impl Session {
     pub fn new(dial: Arc<dyn Dial>) -> Arc<Self> {
         let requests = TaskTracker::new();
         let connections = TaskTracker::new();
-        Arc::new(Self { dial, idle: Mutex::default(), requests, connections, ended: CancellationToken::new() })
+        Arc::new(Self {
+            dial,
+            idle: Mutex::default(),
+            requests,
+            connections,
+            ended: CancellationToken::new(),
+        })
     }
 
     pub async fn connect(&self) -> io::Result<SendRequest<Body>> {
@@ -62,10 +68,17 @@ impl Session {
             return Ok(sender);
         }
         let _dialling = self.connections.token();
-        let io =
-            self.ended.run_until_cancelled(dial(&*self.dial, dials, DIAL_TIMEOUT)).await.ok_or_else(interrupted)??;
+        let io = self
+            .ended
+            .run_until_cancelled(dial(&*self.dial, dials, DIAL_TIMEOUT))
+            .await
+            .ok_or_else(interrupted)??;
         let (sender, connection) = http1::handshake(io).await.map_err(io::Error::other)?;
-        self.connections.spawn(self.ended.clone().run_until_cancelled_owned(connection.with_upgrades()));
+        self.connections.spawn(
+            self.ended
+                .clone()
+                .run_until_cancelled_owned(connection.with_upgrades()),
+        );
         Ok(sender)
     }
 
@@ -79,8 +92,13 @@ impl Session {
         request: Request<Body>,
     ) -> io::Result<Response<Body>> {
         let response = sender.send_request(request).await;
-        let response = response
-            .map_err(|error| if self.ended.is_cancelled() { interrupted() } else { io::Error::other(error) })?;
+        let response = response.map_err(|error| {
+            if self.ended.is_cancelled() {
+                interrupted()
+            } else {
+                io::Error::other(error)
+            }
+        })?;
         let session = Arc::downgrade(self);
         // The connection is ready again once the response has been read to its end, and closes if it never is.
         tokio::spawn(async move {
@@ -108,18 +126,30 @@ impl Session {
 ///
 /// envd accepts in order, so by then it has also seen every connection that was dialled before.
 pub async fn last_request(dialer: &dyn Dial, request: Request<Body>) -> io::Result<Response<Body>> {
-    let (mut sender, connection) =
-        http1::handshake(dial(dialer, MOST_DIALS, DIAL_TIMEOUT).await?).await.map_err(io::Error::other)?;
+    let (mut sender, connection) = http1::handshake(dial(dialer, MOST_DIALS, DIAL_TIMEOUT).await?)
+        .await
+        .map_err(io::Error::other)?;
     let exchange = async move {
-        let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
-        let body = crate::message::read(Body::new(body)).await.map_err(io::Error::other)?;
+        let (head, body) = sender
+            .send_request(request)
+            .await
+            .map_err(io::Error::other)?
+            .into_parts();
+        let body = crate::message::read(Body::new(body))
+            .await
+            .map_err(io::Error::other)?;
         io::Result::Ok(Response::from_parts(head, Body::from(body)))
     };
     let (response, connection) = tokio::join!(exchange, connection.without_shutdown());
     let response = response?;
     if response.status().is_success() {
         // A reset is as good as an end of file.
-        let _ = connection.map_err(io::Error::other)?.io.into_inner().read(&mut [0]).await;
+        let _ = connection
+            .map_err(io::Error::other)?
+            .io
+            .into_inner()
+            .read(&mut [0])
+            .await;
     }
     Ok(response)
 }
@@ -148,7 +178,10 @@ mod tests {
     #[tokio::test]
     async fn a_guest_that_is_slow_to_accept_is_waited_for() {
         let each = Duration::from_millis(1);
-        assert_eq!(dial(&Busy::default(), 2, each).await.err().unwrap().kind(), io::ErrorKind::TimedOut);
+        assert_eq!(
+            dial(&Busy::default(), 2, each).await.err().unwrap().kind(),
+            io::ErrorKind::TimedOut
+        );
         assert!(dial(&Busy::default(), 3, each).await.is_ok());
     }
 }

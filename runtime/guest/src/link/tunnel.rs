@@ -15,7 +15,10 @@ pub fn unframe(tunnel: impl Duplex + 'static) -> Connection {
         reader.read_exact(&mut piece).await?;
         io::Result::Ok((!piece.is_empty()).then(|| (Bytes::from(piece), reader)))
     });
-    Box::pin(tokio::io::join(StreamReader::new(Box::pin(futures::StreamExt::fuse(pieces))), writer))
+    Box::pin(tokio::io::join(
+        StreamReader::new(Box::pin(futures::StreamExt::fuse(pieces))),
+        writer,
+    ))
 }
 
 #[cfg(test)]
@@ -32,7 +35,10 @@ mod tests {
         envd.write_all(b"\0\x03one\0\x04 two\0\0").await.unwrap();
         tunnel.read_to_string(&mut text).await.unwrap();
         tunnel.write_u8(7).await.unwrap();
-        assert_eq!((text.as_str(), envd.read_u8().await.unwrap()), ("one two", 7));
+        assert_eq!(
+            (text.as_str(), envd.read_u8().await.unwrap()),
+            ("one two", 7)
+        );
     }
 
     #[tokio::test]
@@ -40,7 +46,10 @@ mod tests {
         let (ours, mut envd) = tokio::io::duplex(64);
         envd.write_all(b"\0\x03one").await.unwrap();
         drop(envd);
-        let error = unframe(ours).read_to_end(&mut Vec::new()).await.unwrap_err();
+        let error = unframe(ours)
+            .read_to_end(&mut Vec::new())
+            .await
+            .unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
     }
 }

@@ -30,9 +30,17 @@ const ALLOWED: &[libc::c_long] = &[
 
 pub fn confine() -> io::Result<()> {
     let rules = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
-    let architecture = std::env::consts::ARCH.try_into().map_err(io::Error::other)?;
-    let filter =
-        SeccompFilter::new(rules, SeccompAction::Errno(libc::EPERM as u32), SeccompAction::Allow, architecture);
-    let program = filter.and_then(BpfProgram::try_from).map_err(io::Error::other)?;
+    let architecture = std::env::consts::ARCH
+        .try_into()
+        .map_err(io::Error::other)?;
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Errno(libc::EPERM as u32),
+        SeccompAction::Allow,
+        architecture,
+    );
+    let program = filter
+        .and_then(BpfProgram::try_from)
+        .map_err(io::Error::other)?;
     seccompiler::apply_filter_all_threads(&program).map_err(io::Error::other)
 }

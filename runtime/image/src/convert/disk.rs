@@ -23,12 +23,17 @@ pub struct Disk {
 impl Disk {
     pub fn new(lower: Parent, scratch: File) -> Self {
         let changed = vec![0; FILESYSTEM_BYTES as usize / BLOCK / 64];
-        Self { lower, scratch, changed }
+        Self {
+            lower,
+            scratch,
+            changed,
+        }
     }
 
     pub fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
-            let (part, rest) = buffer.split_at_mut(buffer.len().min(BLOCK - offset as usize % BLOCK));
+            let (part, rest) =
+                buffer.split_at_mut(buffer.len().min(BLOCK - offset as usize % BLOCK));
             if self.is_changed(offset / BLOCK as u64) {
                 self.scratch.read_exact_at(part, offset)?;
             } else {
@@ -91,6 +96,8 @@ impl Disk {
     }
 
     fn is_changed(&self, block: u64) -> bool {
-        self.changed.get(block as usize / 64).is_some_and(|bits| bits >> (block % 64) & 1 == 1)
+        self.changed
+            .get(block as usize / 64)
+            .is_some_and(|bits| bits >> (block % 64) & 1 == 1)
     }
 }

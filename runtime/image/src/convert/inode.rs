@@ -43,7 +43,9 @@ pub fn create(
     let mut inode = blank(format, attributes);
     match kind {
         Kind::File { size, .. } if *size > LARGEST_FILE => {
-            return Err(invalid(format!("a file of {size} bytes is more than ext4 can hold")));
+            return Err(invalid(format!(
+                "a file of {size} bytes is more than ext4 can hold"
+            )));
         }
         Kind::File { size, pieces } => {
             let extents = store_pieces(fs, *size, pieces, contents)?;
@@ -53,7 +55,9 @@ pub fn create(
         Kind::CharacterDevice(major, minor) | Kind::BlockDevice(major, minor) => {
             match (major, minor) {
                 (..0x100, ..0x100) => inode.block[0] = major << 8 | minor,
-                (..0x1000, ..0x10_0000) => inode.block[1] = (minor & 0xff) | major << 8 | (minor & !0xff) << 12,
+                (..0x1000, ..0x10_0000) => {
+                    inode.block[1] = (minor & 0xff) | major << 8 | (minor & !0xff) << 12
+                }
                 _ => return Err(invalid(format!("Linux has no device {major}:{minor}"))),
             }
             fs.write_inode(ino, &inode)?;
@@ -77,7 +81,11 @@ pub fn update(fs: &mut Filesystem, ino: Ino, attributes: &Attributes) -> io::Res
 pub fn read_target(fs: &Filesystem, ino: Ino) -> io::Result<Vec<u8>> {
     let inode = fs.read_inode(ino)?;
     let mut target = match inode.size as usize {
-        ..SHORTEST_STORED_TARGET => inode.block.iter().flat_map(|word| word.to_le_bytes()).collect(),
+        ..SHORTEST_STORED_TARGET => inode
+            .block
+            .iter()
+            .flat_map(|word| word.to_le_bytes())
+            .collect(),
         _ => fs.read_contents(ino)?,
     };
     target.truncate(inode.size as usize);
@@ -86,7 +94,10 @@ pub fn read_target(fs: &Filesystem, ino: Ino) -> io::Result<Vec<u8>> {
 
 fn write_target(fs: &mut Filesystem, ino: Ino, inode: &mut Inode, target: &[u8]) -> io::Result<()> {
     if !(1..BLOCK).contains(&target.len()) || target.contains(&0) {
-        return Err(invalid(format!("a symbolic link's target must be 1 to {} bytes, none of them NUL", BLOCK - 1)));
+        return Err(invalid(format!(
+            "a symbolic link's target must be 1 to {} bytes, none of them NUL",
+            BLOCK - 1
+        )));
     }
     let mut block = [0; BLOCK];
     block[..target.len()].copy_from_slice(target);
@@ -114,7 +125,9 @@ fn describe(inode: &mut Inode, attributes: &Attributes) {
 
 /// Signed seconds, then nanoseconds above two bits that count wraps. It spans 1901 to 2446, and clamps as Linux does.
 fn encode_time(time: Time) -> (u32, u32) {
-    let seconds = time.seconds.clamp(i32::MIN.into(), i64::from(i32::MAX) + (3 << 32));
+    let seconds = time
+        .seconds
+        .clamp(i32::MIN.into(), i64::from(i32::MAX) + (3 << 32));
     let wraps = (seconds - i64::from(seconds as i32)) >> 32;
     (seconds as u32, time.nanoseconds << 2 | wraps as u32)
 }
@@ -122,11 +135,20 @@ fn encode_time(time: Time) -> (u32, u32) {
 fn write_xattrs(fs: &mut Filesystem, ino: Ino, attributes: &Attributes) -> io::Result<()> {
     let kept = attributes.xattrs.iter().filter(|(name, _)| is_kept(name));
     let checked = kept.map(|(name, value)| match CString::new(name.clone()) {
-        Ok(text) if name.len() <= 255 && (!name.starts_with(b"system.") || is_acl(value)) => Ok((text, value.clone())),
-        _ => Err(invalid(format!("the extended attribute \"{}\" is malformed", name.escape_ascii()))),
+        Ok(text) if name.len() <= 255 && (!name.starts_with(b"system.") || is_acl(value)) => {
+            Ok((text, value.clone()))
+        }
+        _ => Err(invalid(format!(
+            "the extended attribute \"{}\" is malformed",
+            name.escape_ascii()
+        ))),
     });
     let xattrs = checked.collect::<io::Result<Vec<_>>>()?;
-    if xattrs.is_empty() { Ok(()) } else { fs.set_xattrs(ino, &xattrs) }
+    if xattrs.is_empty() {
+        Ok(())
+    } else {
+        fs.set_xattrs(ino, &xattrs)
+    }
 }
 
 /// Leaves out what Linux has no namespace for, the building host's SELinux labels, and what would steer the overlayfs
@@ -136,16 +158,26 @@ fn is_kept(name: &[u8]) -> bool {
     match name {
         b"system.posix_acl_access" | b"system.posix_acl_default" => true,
         b"security.selinux" => false,
-        _ => (is_under("user.") || is_under("security.") || is_under("trusted.")) && !is_under("trusted.overlay."),
+        _ => {
+            (is_under("user.") || is_under("security.") || is_under("trusted."))
+                && !is_under("trusted.overlay.")
+        }
     }
 }
 
 /// Version 2, then entries of a tag, permissions and an id. The library converts it without checking the tags.
 fn is_acl(value: &[u8]) -> bool {
-    value.strip_prefix(&2u32.to_le_bytes()).is_some_and(|entries| {
-        let is_entry = |entry: &[u8]| matches!(entry, [0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x20, 0, _, _, _, _, _, _]);
-        !entries.is_empty() && entries.chunks(8).all(is_entry)
-    })
+    value
+        .strip_prefix(&2u32.to_le_bytes())
+        .is_some_and(|entries| {
+            let is_entry = |entry: &[u8]| {
+                matches!(
+                    entry,
+                    [0x1 | 0x2 | 0x4 | 0x8 | 0x10 | 0x20, 0, _, _, _, _, _, _]
+                )
+            };
+            !entries.is_empty() && entries.chunks(8).all(is_entry)
+        })
 }
 
 /// Copies a file through a window of whole blocks, which jumps over the holes between pieces.
@@ -163,7 +195,12 @@ fn store_pieces(
         let end = offset + length;
         while offset < end {
             if offset - start >= window.len() as u64 {
-                drain(fs, start, &mut window[..usize::next_multiple_of(filled, BLOCK)], &mut extents)?;
+                drain(
+                    fs,
+                    start,
+                    &mut window[..usize::next_multiple_of(filled, BLOCK)],
+                    &mut extents,
+                )?;
                 start = offset - offset % BLOCK as u64;
             }
             let from = (offset - start) as usize;
@@ -172,19 +209,31 @@ fn store_pieces(
             offset = start + filled as u64;
         }
     }
-    drain(fs, start, &mut window[..filled.next_multiple_of(BLOCK)], &mut extents)?;
+    drain(
+        fs,
+        start,
+        &mut window[..filled.next_multiple_of(BLOCK)],
+        &mut extents,
+    )?;
     Ok(extents)
 }
 
 /// Stores the blocks that are not all zeros, and clears the window.
-fn drain(fs: &mut Filesystem, offset: u64, window: &mut [u8], extents: &mut Vec<Extent>) -> io::Result<()> {
+fn drain(
+    fs: &mut Filesystem,
+    offset: u64,
+    window: &mut [u8],
+    extents: &mut Vec<Extent>,
+) -> io::Result<()> {
     let is_hole: Vec<bool> = window.chunks(BLOCK).map(|block| block == ZEROS).collect();
     let mut first = 0;
     for run in is_hole.chunk_by(|left, right| left == right) {
         if !run[0] {
             let blocks = &mut window[first * BLOCK..(first + run.len()) * BLOCK];
             fs.store(offset / BLOCK as u64 + first as u64, blocks, extents)?;
-            blocks.chunks_mut(BLOCK).for_each(|block| block.copy_from_slice(&ZEROS));
+            blocks
+                .chunks_mut(BLOCK)
+                .for_each(|block| block.copy_from_slice(&ZEROS));
         }
         first += run.len();
     }

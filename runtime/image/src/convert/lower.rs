@@ -47,8 +47,9 @@ pub fn serve(disk: &dyn RangeRead, mut helper: UnixStream) -> io::Result<String>
             let _ = helper.take(LONGEST_ANSWER).read_to_string(&mut answer);
             break;
         }
-        let bytes =
-            buffer.get_mut(..length as usize).ok_or_else(|| io::Error::other("the converter asked too much"))?;
+        let bytes = buffer
+            .get_mut(..length as usize)
+            .ok_or_else(|| io::Error::other("the converter asked too much"))?;
         disk.read_exact_at(bytes, offset)?;
         if helper.write_all(bytes).is_err() {
             break;

@@ -51,14 +51,24 @@ pub fn main(args: Vec<OsString>) -> ExitCode {
 
 fn run(args: &[OsString]) -> io::Result<()> {
     let usage = || io::Error::other("expected FORMAT LENGTH OUTPUT first|above");
-    let [format, length, output, place] = args else { return Err(usage()) };
+    let [format, length, output, place] = args else {
+        return Err(usage());
+    };
     if format != FORMAT {
-        return Err(io::Error::other("aenv was replaced while its server ran: restart the server"));
+        return Err(io::Error::other(
+            "aenv was replaced while its server ran: restart the server",
+        ));
     }
-    let length = length.to_str().and_then(|text| text.parse().ok()).ok_or_else(usage)?;
+    let length = length
+        .to_str()
+        .and_then(|text| text.parse().ok())
+        .ok_or_else(usage)?;
     let output = Path::new(output);
     let parent = Parent::connect()?;
-    let disk = Disk::new(Parent::connect()?, tempfile::tempfile_in(output.parent().ok_or_else(usage)?)?);
+    let disk = Disk::new(
+        Parent::connect()?,
+        tempfile::tempfile_in(output.parent().ok_or_else(usage)?)?,
+    );
     let output = File::create(output).map_err(|error| at(output, error))?;
     confine::confine()?;
 
@@ -67,12 +77,16 @@ fn run(args: &[OsString]) -> io::Result<()> {
     } else {
         Tree::existing(Filesystem::open(disk)?)
     }?;
-    let input = Hashing { input: decompressed(io::stdin().lock().take(length))?, hash: Sha256::new() };
+    let input = Hashing {
+        input: decompressed(io::stdin().lock().take(length))?,
+        hash: Sha256::new(),
+    };
     let mut input = BufReader::with_capacity(1 << 16, input);
     let mut tar = TarReader::new(&mut input);
     while let Some(member) = tar.next_member()? {
         let shown = member.path[..member.path.len().min(300)].escape_ascii();
-        tree.apply(&member, &mut tar).map_err(|error| io::Error::new(error.kind(), format!("{shown}: {error}")))?;
+        tree.apply(&member, &mut tar)
+            .map_err(|error| io::Error::new(error.kind(), format!("{shown}: {error}")))?;
     }
     io::copy(&mut input, &mut io::sink())?;
     tree.finish()?.close()?.seal(BufWriter::new(output))?;
@@ -86,10 +100,13 @@ struct Hashing<R> {
 
 impl<R: Read> Read for Hashing<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.input.read(buffer).map_err(|error| match error.raw_os_error() {
-            Some(_) => error,
-            None => invalid(format!("the compressed data is damaged: {error}")),
-        })?;
+        let length = self
+            .input
+            .read(buffer)
+            .map_err(|error| match error.raw_os_error() {
+                Some(_) => error,
+                None => invalid(format!("the compressed data is damaged: {error}")),
+            })?;
         self.hash.update(&buffer[..length]);
         Ok(length)
     }

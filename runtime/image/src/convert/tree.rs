@@ -42,12 +42,22 @@ impl Tree {
     /// The tree of a filesystem that was just created.
     pub fn empty(mut fs: Filesystem) -> io::Result<Self> {
         fs.write_inode(ROOT, &inode::blank(libc::S_IFDIR, &implied_directory()))?;
-        let root = Directory { parent: ROOT, children: BTreeMap::new(), changed: true };
-        Ok(Self { fs, directories: BTreeMap::from([(ROOT, root)]) })
+        let root = Directory {
+            parent: ROOT,
+            children: BTreeMap::new(),
+            changed: true,
+        };
+        Ok(Self {
+            fs,
+            directories: BTreeMap::from([(ROOT, root)]),
+        })
     }
 
     pub fn existing(fs: Filesystem) -> io::Result<Self> {
-        let mut tree = Self { fs, directories: BTreeMap::new() };
+        let mut tree = Self {
+            fs,
+            directories: BTreeMap::new(),
+        };
         tree.load(ROOT, ROOT)?;
         Ok(tree)
     }
@@ -72,7 +82,9 @@ impl Tree {
             };
         }
 
-        let parent = self.find_directory(parents, true)?.ok_or_else(|| invalid("its parent is not a directory"))?;
+        let parent = self
+            .find_directory(parents, true)?
+            .ok_or_else(|| invalid("its parent is not a directory"))?;
         let (ino, file_type) = match (&member.kind, self.child(parent, name)) {
             (Kind::Directory, Some(existing)) if existing.file_type == FileType::Directory => {
                 self.claim(parent, name);
@@ -88,12 +100,24 @@ impl Tree {
     /// Writes the directories that changed.
     pub fn finish(self) -> io::Result<Filesystem> {
         let mut fs = self.fs;
-        for (&ino, directory) in self.directories.iter().filter(|(_, directory)| directory.changed) {
+        for (&ino, directory) in self
+            .directories
+            .iter()
+            .filter(|(_, directory)| directory.changed)
+        {
             let children = directory.children.iter();
-            let entries: Vec<_> =
-                children.map(|(name, child)| Entry { name, ino: child.ino, file_type: child.file_type }).collect();
+            let entries: Vec<_> = children
+                .map(|(name, child)| Entry {
+                    name,
+                    ino: child.ino,
+                    file_type: child.file_type,
+                })
+                .collect();
             let blocks = directory::encode(ino, directory.parent, &entries)?;
-            let links = 2 + entries.iter().filter(|entry| entry.file_type == FileType::Directory).count();
+            let links = 2 + entries
+                .iter()
+                .filter(|entry| entry.file_type == FileType::Directory)
+                .count();
 
             let mut inode = fs.read_inode(ino)?;
             fs.free_blocks(ino, &mut inode)?;
@@ -117,14 +141,28 @@ impl Tree {
             match (&name[..], self.child(current, &name)) {
                 (b"" | b".", _) => {}
                 (b"..", _) => current = self.directories[&current].parent,
-                (_, Some(Child { ino, file_type: FileType::Directory, .. })) => {
+                (
+                    _,
+                    Some(Child {
+                        ino,
+                        file_type: FileType::Directory,
+                        ..
+                    }),
+                ) => {
                     if create {
                         self.claim(current, &name);
                     }
                     self.load(ino, current)?;
                     current = ino;
                 }
-                (_, Some(Child { ino, file_type: FileType::Symlink, .. })) => {
+                (
+                    _,
+                    Some(Child {
+                        ino,
+                        file_type: FileType::Symlink,
+                        ..
+                    }),
+                ) => {
                     symlinks += 1;
                     if symlinks > MOST_SYMLINKS {
                         return Err(invalid("its path goes through a loop of symbolic links"));
@@ -136,8 +174,12 @@ impl Tree {
                     remaining.extend(target.rsplit(|byte| *byte == b'/').map(<[u8]>::to_vec));
                 }
                 (_, None) if create => {
-                    let (ino, file_type) =
-                        inode::create(&mut self.fs, &Kind::Directory, &implied_directory(), &mut io::empty())?;
+                    let (ino, file_type) = inode::create(
+                        &mut self.fs,
+                        &Kind::Directory,
+                        &implied_directory(),
+                        &mut io::empty(),
+                    )?;
                     self.insert(current, &name, ino, file_type)?;
                     current = ino;
                 }
@@ -150,16 +192,37 @@ impl Tree {
     fn load(&mut self, ino: Ino, parent: Ino) -> io::Result<()> {
         if !self.directories.contains_key(&ino) {
             let blocks = self.fs.read_contents(ino)?;
-            let child =
-                |Entry { name, ino, file_type }| (name.to_vec(), Child { ino, file_type, from_this_layer: false });
+            let child = |Entry {
+                             name,
+                             ino,
+                             file_type,
+                         }| {
+                (
+                    name.to_vec(),
+                    Child {
+                        ino,
+                        file_type,
+                        from_this_layer: false,
+                    },
+                )
+            };
             let children = directory::decode(&blocks)?.into_iter().map(child).collect();
-            self.directories.insert(ino, Directory { parent, children, changed: false });
+            self.directories.insert(
+                ino,
+                Directory {
+                    parent,
+                    children,
+                    changed: false,
+                },
+            );
         }
         Ok(())
     }
 
     fn loaded(&mut self, ino: Ino) -> &mut Directory {
-        self.directories.get_mut(&ino).expect("a directory is loaded before it is entered")
+        self.directories
+            .get_mut(&ino)
+            .expect("a directory is loaded before it is entered")
     }
 
     fn child(&self, parent: Ino, name: &[u8]) -> Option<Child> {
@@ -167,7 +230,10 @@ impl Tree {
     }
 
     fn children_of(&self, parent: Ino) -> impl Iterator<Item = (Ino, Vec<u8>)> {
-        self.directories[&parent].children.keys().map(move |name| (parent, name.clone()))
+        self.directories[&parent]
+            .children
+            .keys()
+            .map(move |name| (parent, name.clone()))
     }
 
     fn claim(&mut self, parent: Ino, name: &[u8]) {
@@ -176,25 +242,55 @@ impl Tree {
         }
     }
 
-    fn insert(&mut self, parent: Ino, name: &[u8], ino: Ino, file_type: FileType) -> io::Result<()> {
+    fn insert(
+        &mut self,
+        parent: Ino,
+        name: &[u8],
+        ino: Ino,
+        file_type: FileType,
+    ) -> io::Result<()> {
         if name.len() > LONGEST_NAME {
-            return Err(invalid(format!("a name of {} bytes is over the limit of {LONGEST_NAME}", name.len())));
+            return Err(invalid(format!(
+                "a name of {} bytes is over the limit of {LONGEST_NAME}",
+                name.len()
+            )));
         }
         let directory = self.loaded(parent);
-        directory.children.insert(name.to_vec(), Child { ino, file_type, from_this_layer: true });
+        directory.children.insert(
+            name.to_vec(),
+            Child {
+                ino,
+                file_type,
+                from_this_layer: true,
+            },
+        );
         directory.changed = true;
         if file_type == FileType::Directory {
-            self.directories.insert(ino, Directory { parent, children: BTreeMap::new(), changed: true });
+            self.directories.insert(
+                ino,
+                Directory {
+                    parent,
+                    children: BTreeMap::new(),
+                    changed: true,
+                },
+            );
         }
         Ok(())
     }
 
     /// Counts one more name for the file at `target`.
     fn add_link(&mut self, target: &[u8]) -> io::Result<(Ino, FileType)> {
-        let refused = |why| invalid(format!("it is a hard link to {}, which {why}", target.escape_ascii()));
+        let refused = |why| {
+            invalid(format!(
+                "it is a hard link to {}, which {why}",
+                target.escape_ascii()
+            ))
+        };
         let path = components(target)?;
         let (name, parents) = path.split_last().ok_or_else(|| refused("is a directory"))?;
-        let child = self.find_directory(parents, false)?.and_then(|parent| self.child(parent, name));
+        let child = self
+            .find_directory(parents, false)?
+            .and_then(|parent| self.child(parent, name));
         let Child { ino, file_type, .. } = child.ok_or_else(|| refused("does not exist"))?;
         let mut inode = self.fs.read_inode(ino)?;
         if file_type == FileType::Directory {
@@ -212,8 +308,15 @@ impl Tree {
     fn hide(&mut self, mut names: Vec<(Ino, Vec<u8>)>) -> io::Result<()> {
         while let Some((parent, name)) = names.pop() {
             match self.child(parent, &name) {
-                Some(Child { from_this_layer: false, .. }) => self.remove(parent, &name)?,
-                Some(Child { ino, file_type: FileType::Directory, .. }) => {
+                Some(Child {
+                    from_this_layer: false,
+                    ..
+                }) => self.remove(parent, &name)?,
+                Some(Child {
+                    ino,
+                    file_type: FileType::Directory,
+                    ..
+                }) => {
                     self.load(ino, parent)?;
                     names.extend(self.children_of(ino));
                 }
@@ -232,8 +335,12 @@ impl Tree {
             let mut inode = self.fs.read_inode(ino)?;
             if file_type == FileType::Directory {
                 self.load(ino, parent)?;
-                to_remove
-                    .extend(self.directories.remove(&ino).into_iter().flat_map(|gone| gone.children.into_values()));
+                to_remove.extend(
+                    self.directories
+                        .remove(&ino)
+                        .into_iter()
+                        .flat_map(|gone| gone.children.into_values()),
+                );
             } else if inode.links > 1 {
                 inode.links -= 1;
                 self.fs.write_inode(ino, &inode)?;
@@ -247,13 +354,18 @@ impl Tree {
 
 /// The attributes of a directory that a layer uses without listing it.
 fn implied_directory() -> Attributes {
-    Attributes { mode: 0o755, ..Attributes::default() }
+    Attributes {
+        mode: 0o755,
+        ..Attributes::default()
+    }
 }
 
 /// The names along a member's path. As in other container tools, `..` is taken textually and stops at the root.
 fn components(path: &[u8]) -> io::Result<Vec<&[u8]>> {
     if path.len() > LONGEST_PATH || path.contains(&0) {
-        return Err(invalid(format!("a path must be at most {LONGEST_PATH} bytes, none of them NUL")));
+        return Err(invalid(format!(
+            "a path must be at most {LONGEST_PATH} bytes, none of them NUL"
+        )));
     }
     let mut names = Vec::new();
     for name in path.split(|byte| *byte == b'/') {

@@ -40,10 +40,16 @@ impl TryFrom<String> for Digest {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let is_hex = |digits: &str| digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        let is_hex = |digits: &str| {
+            digits
+                .bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+        };
         match text.strip_prefix(PREFIX) {
             Some(digits) if digits.len() == 64 && is_hex(digits) => Ok(Self(text)),
-            _ => Err(invalid(format!("{text:?} is not a digest: expected {PREFIX} and 64 lowercase hex digits"))),
+            _ => Err(invalid(format!(
+                "{text:?} is not a digest: expected {PREFIX} and 64 lowercase hex digits"
+            ))),
         }
     }
 }

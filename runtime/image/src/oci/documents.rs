@@ -66,12 +66,28 @@ pub struct Manifest {
 
 /// The entry of an index that runs here. Among variants, the oldest asks the least of the processor.
 pub fn for_this_machine(entries: &[Descriptor]) -> Result<&Descriptor> {
-    let usable = entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::runs_here));
-    let best = usable.min_by_key(|entry| (entry.platform.is_none(), entry.platform.as_ref().map(|it| &it.variant)));
+    let usable = entries
+        .iter()
+        .filter(|entry| entry.platform.as_ref().is_none_or(Platform::runs_here));
+    let best = usable.min_by_key(|entry| {
+        (
+            entry.platform.is_none(),
+            entry.platform.as_ref().map(|it| &it.variant),
+        )
+    });
     best.ok_or_else(|| {
-        let platforms = entries.iter().filter_map(|entry| entry.platform.as_ref()).filter(|it| it.os != "unknown");
-        let offered: Vec<_> = platforms.map(|it| format!("{}/{}", it.os, it.architecture)).collect();
-        invalid(format!("it has no image for linux/{}, only for [{}]", architecture(), offered.join(", ")))
+        let platforms = entries
+            .iter()
+            .filter_map(|entry| entry.platform.as_ref())
+            .filter(|it| it.os != "unknown");
+        let offered: Vec<_> = platforms
+            .map(|it| format!("{}/{}", it.os, it.architecture))
+            .collect();
+        invalid(format!(
+            "it has no image for linux/{}, only for [{}]",
+            architecture(),
+            offered.join(", ")
+        ))
     })
 }
 
@@ -98,21 +114,44 @@ struct RootFilesystem {
 
 /// What an image says about its commands, and the digests of its uncompressed layers.
 pub fn read_configuration(bytes: &[u8], layers: usize) -> Result<(ImageConfig, Vec<Digest>)> {
-    let Configuration { platform, config, rootfs } = parse(bytes, "its configuration")?;
+    let Configuration {
+        platform,
+        config,
+        rootfs,
+    } = parse(bytes, "its configuration")?;
     if !platform.runs_here() {
-        let Platform { os, architecture: theirs, .. } = platform;
-        return Err(invalid(format!("it is built for {os}/{theirs}, and this machine is linux/{}", architecture())));
+        let Platform {
+            os,
+            architecture: theirs,
+            ..
+        } = platform;
+        return Err(invalid(format!(
+            "it is built for {os}/{theirs}, and this machine is linux/{}",
+            architecture()
+        )));
     }
     let diff_ids = rootfs.diff_ids.unwrap_or_default();
     if diff_ids.len() != layers {
-        return Err(invalid(format!("it has {layers} layers, but its configuration lists {}", diff_ids.len())));
+        return Err(invalid(format!(
+            "it has {layers} layers, but its configuration lists {}",
+            diff_ids.len()
+        )));
     }
     let process = config.unwrap_or_default();
-    let variables = process.env.iter().flatten().filter_map(|variable| variable.split_once('='));
+    let variables = process
+        .env
+        .iter()
+        .flatten()
+        .filter_map(|variable| variable.split_once('='));
     let config = ImageConfig {
-        env: variables.filter(|(name, _)| !name.is_empty()).map(|(name, value)| (name.into(), value.into())).collect(),
+        env: variables
+            .filter(|(name, _)| !name.is_empty())
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
         user: process.user.filter(|user| !user.is_empty()),
-        workdir: process.working_dir.filter(|directory| !directory.is_empty()),
+        workdir: process
+            .working_dir
+            .filter(|directory| !directory.is_empty()),
     };
     Ok((config, diff_ids))
 }

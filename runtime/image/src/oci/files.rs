@@ -29,10 +29,18 @@ impl Files {
     pub fn archive(path: &Path, store: &LayerStore) -> Result<Self> {
         let mut file = open_regular(path)?;
         let mut magic = Vec::new();
-        (&file).take(4).read_to_end(&mut magic).and_then(|_| file.rewind()).context("cannot read it")?;
+        (&file)
+            .take(4)
+            .read_to_end(&mut magic)
+            .and_then(|_| file.rewind())
+            .context("cannot read it")?;
         if is_compressed(&magic) {
             let mut plain = store.staging_file()?;
-            io::copy(&mut decompressed(file).context("cannot read it")?, &mut plain).context("cannot decompress it")?;
+            io::copy(
+                &mut decompressed(file).context("cannot read it")?,
+                &mut plain,
+            )
+            .context("cannot decompress it")?;
             return Self::temporary(plain.into_temp_path());
         }
         Self::plain(path.to_owned(), None)
@@ -44,19 +52,28 @@ impl Files {
     }
 
     fn plain(path: PathBuf, temporary: Option<TempPath>) -> Result<Self> {
-        let members = index(open_regular(&path)?).map_err(|_| invalid("it is not a tar archive, or it is damaged"))?;
-        Ok(Self::Archive { path, members, _temporary: temporary })
+        let members = index(open_regular(&path)?)
+            .map_err(|_| invalid("it is not a tar archive, or it is damaged"))?;
+        Ok(Self::Archive {
+            path,
+            members,
+            _temporary: temporary,
+        })
     }
 
     pub fn open(&self, name: &str) -> Result<Tarball> {
         match self {
             Self::Directory(directory) => {
                 let file = open_regular(&directory.join(name)).context(name)?;
-                Ok(Tarball { length: file.metadata().context(name)?.len(), file })
+                Ok(Tarball {
+                    length: file.metadata().context(name)?.len(),
+                    file,
+                })
             }
             Self::Archive { path, members, .. } => {
                 let member = members.get(&normal(name.as_ref()));
-                let &(offset, length) = member.ok_or_else(|| not_found(format!("the archive has no {name}")))?;
+                let &(offset, length) =
+                    member.ok_or_else(|| not_found(format!("the archive has no {name}")))?;
                 let mut file = open_regular(path)?;
                 file.seek(SeekFrom::Start(offset)).context(name)?;
                 Ok(Tarball { file, length })
@@ -67,7 +84,9 @@ impl Files {
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let Tarball { file, length } = self.open(name)?;
         if length > LARGEST_DOCUMENT {
-            return Err(invalid(format!("{name} has {length} bytes, over the limit of {LARGEST_DOCUMENT}")));
+            return Err(invalid(format!(
+                "{name} has {length} bytes, over the limit of {LARGEST_DOCUMENT}"
+            )));
         }
         let mut bytes = Vec::new();
         file.take(length).read_to_end(&mut bytes).context(name)?;
@@ -91,8 +110,12 @@ fn index(file: File) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
         let entry = entry?;
         let name = normal(&entry.path()?);
         match (entry.header().entry_type(), entry.link_name()?) {
-            (tar::EntryType::Regular, _) => drop(members.insert(name, (entry.raw_file_position(), entry.size()))),
-            (tar::EntryType::Symlink, Some(target)) => links.push((normal(&name.join("..").join(target)), name)),
+            (tar::EntryType::Regular, _) => {
+                drop(members.insert(name, (entry.raw_file_position(), entry.size())))
+            }
+            (tar::EntryType::Symlink, Some(target)) => {
+                links.push((normal(&name.join("..").join(target)), name))
+            }
             (tar::EntryType::Link, Some(target)) => links.push((normal(&target), name)),
             _ => {}
         }

@@ -63,11 +63,19 @@ impl Blob {
     pub async fn fetch(self, store: LayerStore, progress: Progress) -> Result<Tarball> {
         match self {
             Self::Remote(repository, descriptor) => {
-                let file = repository.download(&descriptor, store.staging_file()?.into_file(), &progress).await?;
-                Ok(Tarball { file, length: descriptor.size })
+                let file = repository
+                    .download(&descriptor, store.staging_file()?.into_file(), &progress)
+                    .await?;
+                Ok(Tarball {
+                    file,
+                    length: descriptor.size,
+                })
             }
             Self::Local(files, name) => blocking(move || files.open(&name)).await,
-            Self::Empty => Ok(Tarball { file: store.staging_file()?.into_file(), length: 0 }),
+            Self::Empty => Ok(Tarball {
+                file: store.staging_file()?.into_file(),
+                length: 0,
+            }),
         }
     }
 }
@@ -83,14 +91,21 @@ pub struct Contents {
 impl Contents {
     fn new(digest: Digest, configuration: &[u8], blobs: Vec<Blob>) -> Result<Self> {
         if blobs.len() > MOST_LAYERS {
-            return Err(invalid(format!("it has {} layers, over the limit of {MOST_LAYERS}", blobs.len())));
+            return Err(invalid(format!(
+                "it has {} layers, over the limit of {MOST_LAYERS}",
+                blobs.len()
+            )));
         }
         let (config, diff_ids) = documents::read_configuration(configuration, blobs.len())?;
         let mut layers: Vec<_> = diff_ids.into_iter().zip(blobs).collect();
         if layers.is_empty() {
             layers.push((Digest::of([]), Blob::Empty));
         }
-        Ok(Self { digest, config, layers })
+        Ok(Self {
+            digest,
+            config,
+            layers,
+        })
     }
 }
 
@@ -109,32 +124,49 @@ impl Origin {
                 Self::Registry(repository) => repository.manifest(&digest).await?,
                 Self::Layout(files) => read_checked(files, &digest).await?,
             };
-            let Manifest { manifests, config, layers } = documents::parse(&bytes, "its manifest")?;
+            let Manifest {
+                manifests,
+                config,
+                layers,
+            } = documents::parse(&bytes, "its manifest")?;
             if let Some(entries) = manifests {
                 digest = documents::for_this_machine(&entries)?.digest.clone();
                 continue;
             }
-            let config = config.ok_or_else(|| invalid("its manifest is of a retired kind: push it again"))?;
+            let config = config
+                .ok_or_else(|| invalid("its manifest is of a retired kind: push it again"))?;
             let configuration = match self {
                 Self::Registry(repository) => repository.document(&config.digest).await?,
                 Self::Layout(files) => read_checked(files, &config.digest).await?,
             };
-            let blobs = layers.into_iter().flatten().map(|layer| self.blob(layer)).collect::<Result<_>>()?;
+            let blobs = layers
+                .into_iter()
+                .flatten()
+                .map(|layer| self.blob(layer))
+                .collect::<Result<_>>()?;
             return Contents::new(root, &configuration, blobs);
         }
-        Err(invalid(format!("its indexes are nested over {DEEPEST_INDEX} deep")))
+        Err(invalid(format!(
+            "its indexes are nested over {DEEPEST_INDEX} deep"
+        )))
     }
 
     fn blob(&self, layer: Descriptor) -> Result<Blob> {
-        if let Some(media_type) =
-            layer.media_type.as_ref().filter(|it| !it.contains(".tar") || it.contains("encrypted"))
+        if let Some(media_type) = layer
+            .media_type
+            .as_ref()
+            .filter(|it| !it.contains(".tar") || it.contains("encrypted"))
         {
-            return Err(invalid(format!("it has a layer of type {media_type}, which is not a plain tar archive")));
+            return Err(invalid(format!(
+                "it has a layer of type {media_type}, which is not a plain tar archive"
+            )));
         }
         Ok(match self {
             Self::Registry(repository) => Blob::Remote(repository.clone(), layer),
             Self::Layout(_) if crate::native::is_native(&layer) => {
-                return Err(invalid("it is in overlaybd's form, which is read only from a registry: push it to one"));
+                return Err(invalid(
+                    "it is in overlaybd's form, which is read only from a registry: push it to one",
+                ));
             }
             Self::Layout(files) => Blob::Local(files.clone(), blob_name(&layer.digest)),
         })
@@ -153,7 +185,10 @@ async fn read(files: &Arc<Files>, name: String) -> Result<Vec<u8>> {
 async fn read_checked(files: &Arc<Files>, digest: &Digest) -> Result<Vec<u8>> {
     let bytes = read(files, blob_name(digest)).await?;
     if Digest::of(&bytes) != *digest {
-        return Err(invalid(format!("{} is damaged: it does not match its digest", blob_name(digest))));
+        return Err(invalid(format!(
+            "{} is damaged: it does not match its digest",
+            blob_name(digest)
+        )));
     }
     Ok(bytes)
 }
@@ -166,9 +201,17 @@ pub async fn open_archive(path: &Path, store: &LayerStore) -> Result<Arc<Files>>
 
 /// What a tag stands for in an OCI layout. With no tag: the only image, or else `latest`.
 pub async fn resolve_in_layout(files: &Arc<Files>, tag: Option<&str>) -> Result<Digest> {
-    let index = read(files, "index.json".into()).await.context("it is not an OCI layout")?;
-    let entries = documents::parse::<Manifest>(&index, "index.json")?.manifests.unwrap_or_default();
-    let tag_of = |entry: &Descriptor| entry.annotation("org.opencontainers.image.ref.name").map(str::to_owned);
+    let index = read(files, "index.json".into())
+        .await
+        .context("it is not an OCI layout")?;
+    let entries = documents::parse::<Manifest>(&index, "index.json")?
+        .manifests
+        .unwrap_or_default();
+    let tag_of = |entry: &Descriptor| {
+        entry
+            .annotation("org.opencontainers.image.ref.name")
+            .map(str::to_owned)
+    };
     let mut tags: Vec<_> = entries.iter().map(tag_of).collect();
     tags.sort();
     tags.dedup();
@@ -176,11 +219,18 @@ pub async fn resolve_in_layout(files: &Arc<Files>, tag: Option<&str>) -> Result<
         (None, [only]) => only.clone(),
         _ => Some(tag.unwrap_or("latest").to_owned()),
     };
-    let candidates: Vec<_> = entries.iter().filter(|entry| tag_of(entry) == wanted).cloned().collect();
+    let candidates: Vec<_> = entries
+        .iter()
+        .filter(|entry| tag_of(entry) == wanted)
+        .cloned()
+        .collect();
     if candidates.is_empty() {
         let tags: Vec<_> = tags.into_iter().flatten().collect();
         let wanted = wanted.unwrap_or_default();
-        return Err(not_found(format!("it has no image tagged {wanted:?}; its tags are [{}]", tags.join(", "))));
+        return Err(not_found(format!(
+            "it has no image tagged {wanted:?}; its tags are [{}]",
+            tags.join(", ")
+        )));
     }
     Ok(documents::for_this_machine(&candidates)?.digest.clone())
 }
@@ -194,10 +244,22 @@ pub async fn docker_archive_contents(files: Arc<Files>) -> Result<Contents> {
         layers: Option<Vec<String>>,
     }
 
-    let list = read(&files, "manifest.json".into()).await.context("it is not from `docker save`")?;
+    let list = read(&files, "manifest.json".into())
+        .await
+        .context("it is not from `docker save`")?;
     let [image] = <[Saved; 1]>::try_from(documents::parse::<Vec<Saved>>(&list, "manifest.json")?)
-        .map_err(|images| invalid(format!("it holds {} images: save exactly one", images.len())))?;
+        .map_err(|images| {
+        invalid(format!(
+            "it holds {} images: save exactly one",
+            images.len()
+        ))
+    })?;
     let configuration = read(&files, image.config).await?;
-    let blobs = image.layers.into_iter().flatten().map(|name| Blob::Local(files.clone(), name)).collect();
+    let blobs = image
+        .layers
+        .into_iter()
+        .flatten()
+        .map(|name| Blob::Local(files.clone(), name))
+        .collect();
     Contents::new(Digest::of(&configuration), &configuration, blobs)
 }

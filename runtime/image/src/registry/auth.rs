@@ -17,7 +17,11 @@ const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 #[derive(Debug, PartialEq)]
 pub enum Challenge {
     Basic,
-    Bearer { realm: String, service: Option<String>, scope: Option<String> },
+    Bearer {
+        realm: String,
+        service: Option<String>,
+        scope: Option<String>,
+    },
 }
 
 impl Challenge {
@@ -30,7 +34,10 @@ impl Challenge {
                 Some(quoted) => quoted.split_once('"')?,
                 None => after.split_once(',').unwrap_or((after, "")),
             };
-            parameters.insert(key.trim_matches([' ', ',']).to_lowercase(), value.to_owned());
+            parameters.insert(
+                key.trim_matches([' ', ',']).to_lowercase(),
+                value.to_owned(),
+            );
             rest = after;
         }
         match &*scheme.to_lowercase() {
@@ -38,7 +45,9 @@ impl Challenge {
             "bearer" => Some(Self::Bearer {
                 realm: parameters.remove("realm")?,
                 service: parameters.remove("service"),
-                scope: parameters.remove("scope").filter(|scope| !scope.trim().is_empty()),
+                scope: parameters
+                    .remove("scope")
+                    .filter(|scope| !scope.trim().is_empty()),
             }),
             _ => None,
         }
@@ -51,22 +60,42 @@ pub async fn stored_credential(
     registry: &str,
     deadline: Duration,
 ) -> Result<Option<DockerCredential>> {
-    let key = if registry == "docker.io" { DOCKER_HUB_KEY } else { registry }.to_owned();
+    let key = if registry == "docker.io" {
+        DOCKER_HUB_KEY
+    } else {
+        registry
+    }
+    .to_owned();
     let lookup = blocking(move || {
         use CredentialRetrievalError::*;
-        let Ok(file) = File::open(&config) else { return Ok(None) };
-        let failed = |why: String| Err(invalid(format!("cannot get credentials from {}: {why}", config.display())));
+        let Ok(file) = File::open(&config) else {
+            return Ok(None);
+        };
+        let failed = |why: String| {
+            Err(invalid(format!(
+                "cannot get credentials from {}: {why}",
+                config.display()
+            )))
+        };
         match docker_credential::get_credential_from_reader(BufReader::new(file), &key) {
             Ok(DockerCredential::UsernamePassword(user, _)) if user.is_empty() => Ok(None),
             Ok(credential) => Ok(Some(credential)),
             Err(NoCredentialConfigured) => Ok(None),
-            Err(HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => Ok(None),
-            Err(HelperFailure { helper, stderr, .. }) => failed(format!("{helper} failed: {}", stderr.trim())),
-            Err(HelperCommunicationError) => failed("the credential helper that it names is not on PATH".into()),
+            Err(HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => {
+                Ok(None)
+            }
+            Err(HelperFailure { helper, stderr, .. }) => {
+                failed(format!("{helper} failed: {}", stderr.trim()))
+            }
+            Err(HelperCommunicationError) => {
+                failed("the credential helper that it names is not on PATH".into())
+            }
             Err(other) => failed(other.to_string().to_lowercase()),
         }
     });
-    tokio::time::timeout(deadline, lookup).await.map_err(|_| invalid("Docker's credential helper did not answer"))?
+    tokio::time::timeout(deadline, lookup)
+        .await
+        .map_err(|_| invalid("Docker's credential helper did not answer"))?
 }
 
 #[cfg(test)]
@@ -81,7 +110,9 @@ mod tests {
             scope: Some("repository:a:pull,push".into()),
         });
         assert_eq!(
-            Challenge::parse(r#"Bearer scope="repository:a:pull,push", realm="https://a/t?x=1",service=r"#),
+            Challenge::parse(
+                r#"Bearer scope="repository:a:pull,push", realm="https://a/t?x=1",service=r"#
+            ),
             bearer
         );
         assert_eq!(Challenge::parse("BASIC"), Some(Challenge::Basic));

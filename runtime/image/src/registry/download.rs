@@ -28,7 +28,13 @@ pub struct Download<'a> {
 
 impl<'a> Download<'a> {
     pub fn new(blob: &'a Descriptor, file: std::fs::File, progress: &'a Progress) -> Self {
-        Self { blob, progress, file: File::from_std(file), hash: Sha256::new(), received: 0 }
+        Self {
+            blob,
+            progress,
+            file: File::from_std(file),
+            hash: Sha256::new(),
+            received: 0,
+        }
     }
 
     pub async fn attempt(&mut self, endpoint: &Endpoint) -> Attempt<()> {
@@ -42,18 +48,25 @@ impl<'a> Download<'a> {
             _ => request.header(RANGE, format!("bytes={offset}-")),
         };
         let mut response = endpoint.get(&path, ranged).await?;
-        let range = response.headers().get(CONTENT_RANGE).and_then(|range| range.to_str().ok());
+        let range = response
+            .headers()
+            .get(CONTENT_RANGE)
+            .and_then(|range| range.to_str().ok());
         if response.status() != StatusCode::PARTIAL_CONTENT {
             self.restart().await?;
         } else if !range.is_some_and(|range| range.starts_with(&format!("bytes {offset}-"))) {
-            return self.discard("the registry sent another range than the one asked for").await;
+            return self
+                .discard("the registry sent another range than the one asked for")
+                .await;
         }
 
         let mut reported = Instant::now();
         while let Some(chunk) = response.chunk().await? {
             self.received += chunk.len() as u64;
             if self.received > self.blob.size {
-                return self.discard("the registry sent more bytes than the manifest says").await;
+                return self
+                    .discard("the registry sent more bytes than the manifest says")
+                    .await;
             }
             self.hash.update(&chunk);
             self.file.write_all(&chunk).await.context(UNWRITABLE)?;
@@ -61,14 +74,20 @@ impl<'a> Download<'a> {
                 reported = Instant::now();
                 let name = self.blob.digest.short();
                 let share = self.received * 100 / self.blob.size.max(1);
-                let _ = self.progress.send(format!("{name}: {share}% of {}", megabytes(self.blob.size)));
+                let _ = self
+                    .progress
+                    .send(format!("{name}: {share}% of {}", megabytes(self.blob.size)));
             }
         }
         if self.received < self.blob.size {
-            return Err(Failure::passing("the registry sent fewer bytes than the manifest says"));
+            return Err(Failure::passing(
+                "the registry sent fewer bytes than the manifest says",
+            ));
         }
         if Digest::from(self.hash.clone()) != self.blob.digest {
-            return self.discard("the registry sent bytes that do not match their digest").await;
+            return self
+                .discard("the registry sent bytes that do not match their digest")
+                .await;
         }
         Ok(())
     }
@@ -76,14 +95,21 @@ impl<'a> Download<'a> {
     /// The whole blob, positioned at its start.
     pub async fn finish(mut self) -> Result<std::fs::File> {
         self.file.flush().await.context(UNWRITABLE)?;
-        self.file.seek(SeekFrom::Start(0)).await.context(UNWRITABLE)?;
+        self.file
+            .seek(SeekFrom::Start(0))
+            .await
+            .context(UNWRITABLE)?;
         Ok(self.file.into_std().await)
     }
 
     async fn restart(&mut self) -> Result<()> {
         self.hash = Sha256::new();
         self.received = 0;
-        self.file.seek(SeekFrom::Start(0)).await.map(drop).context(UNWRITABLE)
+        self.file
+            .seek(SeekFrom::Start(0))
+            .await
+            .map(drop)
+            .context(UNWRITABLE)
     }
 
     async fn discard(&mut self, why: &str) -> Attempt<()> {

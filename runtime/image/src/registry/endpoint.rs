@@ -32,13 +32,19 @@ pub type Attempt<T> = Result<T, Failure>;
 
 impl Failure {
     pub fn passing(message: impl Into<String>) -> Self {
-        Self { error: internal(message), retry_after: Some(Duration::ZERO) }
+        Self {
+            error: internal(message),
+            retry_after: Some(Duration::ZERO),
+        }
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, retry_after: None }
+        Self {
+            error,
+            retry_after: None,
+        }
     }
 }
 
@@ -48,7 +54,9 @@ impl From<reqwest::Error> for Failure {
         if error.is_timeout() {
             return Self::passing("the registry stopped answering");
         }
-        let cause = std::iter::successors(error.source(), |cause| (*cause).source()).last().map(ToString::to_string);
+        let cause = std::iter::successors(error.source(), |cause| (*cause).source())
+            .last()
+            .map(ToString::to_string);
         let is_connect = error.is_connect();
         let cause = cause.unwrap_or_else(|| error.without_url().to_string());
         if cause.contains("certificate") {
@@ -57,7 +65,14 @@ impl From<reqwest::Error> for Failure {
             ))
             .into();
         }
-        Self::passing(format!("{}: {cause}", if is_connect { "cannot connect" } else { "the transfer failed" }))
+        Self::passing(format!(
+            "{}: {cause}",
+            if is_connect {
+                "cannot connect"
+            } else {
+                "the transfer failed"
+            }
+        ))
     }
 }
 
@@ -102,7 +117,11 @@ impl Endpoint {
         }
     }
 
-    pub async fn get(&self, path: &str, adjust: impl Fn(RequestBuilder) -> RequestBuilder) -> Attempt<Response> {
+    pub async fn get(
+        &self,
+        path: &str,
+        adjust: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Attempt<Response> {
         self.request(Method::GET, path, adjust).await
     }
 
@@ -117,7 +136,9 @@ impl Endpoint {
             let authorization = self.authorizations.lock().get(&origin(&url)).cloned();
             let request = adjust(self.client.request(method.clone(), url));
             match authorization {
-                Some(Authorization::Basic(user, password)) => request.basic_auth(user, Some(password)),
+                Some(Authorization::Basic(user, password)) => {
+                    request.basic_auth(user, Some(password))
+                }
                 Some(Authorization::Bearer(token)) => request.bearer_auth(token),
                 None => request,
             }
@@ -132,24 +153,40 @@ impl Endpoint {
                 break;
             }
             // A redirect to another origin drops the authorization, so the one kept for it has not been tried yet.
-            let is_untried = url.origin() != asked.origin() && self.authorizations.lock().contains_key(&origin(&url));
+            let is_untried = url.origin() != asked.origin()
+                && self.authorizations.lock().contains_key(&origin(&url));
             if !is_untried {
                 let challenge = {
                     let mut headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
                     headers.find_map(|header| Challenge::parse(header.to_str().ok()?))
                 };
-                let Some(challenge) = challenge.filter(|_| !logged_in.contains(&url.origin())) else { break };
+                let Some(challenge) = challenge.filter(|_| !logged_in.contains(&url.origin()))
+                else {
+                    break;
+                };
                 // The registry's login is for the registry alone. Where it redirects to has its own, or none.
-                let name = if url.origin() == home.origin() { &self.name } else { name_of(&url) };
+                let name = if url.origin() == home.origin() {
+                    &self.name
+                } else {
+                    name_of(&url)
+                };
                 let is_for_another = self.credentials.is_some() && name != self.name;
-                let credential = if is_for_another { Ok(None) } else { self.credential(name).await };
+                let credential = if is_for_another {
+                    Ok(None)
+                } else {
+                    self.credential(name).await
+                };
                 // A broken helper must not stand in the way of a public image.
                 let credential = credential.unwrap_or_else(|error| {
                     unusable_credentials = Some(error);
                     None
                 });
-                let Some(authorization) = self.answer(challenge, credential, &url).await? else { break };
-                self.authorizations.lock().insert(origin(&url), authorization);
+                let Some(authorization) = self.answer(challenge, credential, &url).await? else {
+                    break;
+                };
+                self.authorizations
+                    .lock()
+                    .insert(origin(&url), authorization);
                 logged_in.push(url.origin());
             }
             response = prepare(url.clone()).send().await?;
@@ -162,12 +199,17 @@ impl Endpoint {
     }
 
     /// Gives the URL that was asked for too.
-    async fn send(&self, path: &str, prepare: impl Fn(Url) -> RequestBuilder) -> Attempt<(Response, Url)> {
+    async fn send(
+        &self,
+        path: &str,
+        prepare: impl Fn(Url) -> RequestBuilder,
+    ) -> Attempt<(Response, Url)> {
         let mut bases = self.bases.lock().clone();
         loop {
             let base = bases.remove(0);
             let url = Url::parse(&format!("{base}/v2/{}/{path}", self.repository));
-            let url = url.map_err(|error| invalid(format!("{} has no usable URL: {error}", self.name)))?;
+            let url =
+                url.map_err(|error| invalid(format!("{} has no usable URL: {error}", self.name)))?;
             match prepare(url.clone()).send().await.map_err(Failure::from) {
                 Ok(response) => {
                     *self.bases.lock() = vec![base];
@@ -202,39 +244,76 @@ impl Endpoint {
             access_token: Option<String>,
         }
 
-        let Challenge::Bearer { realm, service, scope } = challenge else {
-            let Some(DockerCredential::UsernamePassword(user, password)) = credential else { return Ok(None) };
+        let Challenge::Bearer {
+            realm,
+            service,
+            scope,
+        } = challenge
+        else {
+            let Some(DockerCredential::UsernamePassword(user, password)) = credential else {
+                return Ok(None);
+            };
             return Ok(Some(Authorization::Basic(user, password)));
         };
         let Some(realm) = Url::parse(&realm).ok().filter(|realm| is_safe(realm, url)) else {
-            return Err(invalid(format!("{} sends us to log in at {realm:?}, which is not safe", self.name)).into());
+            return Err(invalid(format!(
+                "{} sends us to log in at {realm:?}, which is not safe",
+                self.name
+            ))
+            .into());
         };
         self.config.check_reach(&realm)?;
-        let scope =
-            scope.unwrap_or_else(|| format!("repository:{}:pull", repository_in(url).unwrap_or(&self.repository)));
+        let scope = scope.unwrap_or_else(|| {
+            format!(
+                "repository:{}:pull",
+                repository_in(url).unwrap_or(&self.repository)
+            )
+        });
         // A query has a field for each scope, and a form has one for all.
         let mut fields: Vec<_> = match credential {
             Some(DockerCredential::IdentityToken(_)) => vec![("scope", scope)],
-            _ => scope.split_whitespace().map(|scope| ("scope", scope.to_owned())).collect(),
+            _ => scope
+                .split_whitespace()
+                .map(|scope| ("scope", scope.to_owned()))
+                .collect(),
         };
         fields.extend(service.map(|service| ("service", service)));
         let request = match credential {
             None => self.client.get(realm).query(&fields),
-            Some(DockerCredential::UsernamePassword(user, password)) => {
-                self.client.get(realm).query(&fields).basic_auth(user, Some(password))
-            }
+            Some(DockerCredential::UsernamePassword(user, password)) => self
+                .client
+                .get(realm)
+                .query(&fields)
+                .basic_auth(user, Some(password)),
             Some(DockerCredential::IdentityToken(token)) => {
                 let mut form = realm.clone();
-                let grant = [("grant_type", "refresh_token"), ("client_id", "aenv"), ("refresh_token", &token)];
-                form.query_pairs_mut().clear().extend_pairs(fields).extend_pairs(grant);
-                let request = self.client.post(realm).header("content-type", "application/x-www-form-urlencoded");
+                let grant = [
+                    ("grant_type", "refresh_token"),
+                    ("client_id", "aenv"),
+                    ("refresh_token", &token),
+                ];
+                form.query_pairs_mut()
+                    .clear()
+                    .extend_pairs(fields)
+                    .extend_pairs(grant);
+                let request = self
+                    .client
+                    .post(realm)
+                    .header("content-type", "application/x-www-form-urlencoded");
                 request.body(form.query().unwrap_or_default().to_owned())
             }
         };
         let body = read_document(self.successful(request.send().await?).await?).await?;
         let grant = serde_json::from_slice::<Grant>(&body).ok();
-        let token = grant.and_then(|grant| grant.token.filter(|token| !token.is_empty()).or(grant.access_token));
-        Ok(Some(Authorization::Bearer(token.ok_or_else(|| Failure::passing("the login service gave no token"))?)))
+        let token = grant.and_then(|grant| {
+            grant
+                .token
+                .filter(|token| !token.is_empty())
+                .or(grant.access_token)
+        });
+        Ok(Some(Authorization::Bearer(token.ok_or_else(|| {
+            Failure::passing("the login service gave no token")
+        })?)))
     }
 
     async fn successful(&self, response: Response) -> Attempt<Response> {
@@ -242,21 +321,41 @@ impl Endpoint {
         if status.is_success() {
             return Ok(response);
         }
-        let asked_wait = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        let body = read_document(response).await.ok().and_then(|body| serde_json::from_slice(&body).ok());
-        let detail = body.as_ref().and_then(|body: &serde_json::Value| body["errors"][0]["message"].as_str());
-        let detail: String = detail.unwrap_or_default().chars().filter(|it| !it.is_control()).take(300).collect();
+        let asked_wait = response
+            .headers()
+            .get(RETRY_AFTER)
+            .and_then(|value| value.to_str().ok()?.parse().ok());
+        let body = read_document(response)
+            .await
+            .ok()
+            .and_then(|body| serde_json::from_slice(&body).ok());
+        let detail = body
+            .as_ref()
+            .and_then(|body: &serde_json::Value| body["errors"][0]["message"].as_str());
+        let detail: String = detail
+            .unwrap_or_default()
+            .chars()
+            .filter(|it| !it.is_control())
+            .take(300)
+            .collect();
         let name = &self.name;
-        let answer = format!("{name} answered {status}{}{detail}", if detail.is_empty() { "" } else { ": " });
+        let answer = format!(
+            "{name} answered {status}{}{detail}",
+            if detail.is_empty() { "" } else { ": " }
+        );
         Err(match status.as_u16() {
             404 => not_found(format!("{answer}; check the image's name and tag")).into(),
             401 | 403 => {
                 let login = self.config.login_command();
-                invalid(format!("{answer}; check the image's name, or run `{login} {name}`")).into()
+                invalid(format!(
+                    "{answer}; check the image's name, or run `{login} {name}`"
+                ))
+                .into()
             }
-            408 | 429 | 500 | 502.. => {
-                Failure { error: internal(answer), retry_after: Some(Duration::from_secs(asked_wait.unwrap_or(0))) }
-            }
+            408 | 429 | 500 | 502.. => Failure {
+                error: internal(answer),
+                retry_after: Some(Duration::from_secs(asked_wait.unwrap_or(0))),
+            },
             _ => invalid(answer).into(),
         })
     }
@@ -280,7 +379,9 @@ fn is_safe(url: &Url, base: &Url) -> bool {
 /// The repository that a URL is in, which after a redirect need not be the one that was asked for.
 fn repository_in(url: &Url) -> Option<&str> {
     let path = url.path().split_once("/v2/")?.1;
-    ["/manifests/", "/blobs/"].iter().find_map(|kind| Some(path.rsplit_once(kind)?.0))
+    ["/manifests/", "/blobs/"]
+        .iter()
+        .find_map(|kind| Some(path.rsplit_once(kind)?.0))
 }
 
 /// The body of a response that ought to be small.
@@ -289,7 +390,10 @@ pub async fn read_document(mut response: Response) -> Attempt<Vec<u8>> {
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
         if body.len() as u64 > LARGEST_DOCUMENT {
-            return Err(invalid(format!("the registry sent a document of over {LARGEST_DOCUMENT} bytes")).into());
+            return Err(invalid(format!(
+                "the registry sent a document of over {LARGEST_DOCUMENT} bytes"
+            ))
+            .into());
         }
     }
     Ok(body)

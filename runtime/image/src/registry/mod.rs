@@ -40,26 +40,56 @@ pub struct Registries {
 
 impl Registries {
     pub fn new(config: RegistryConfig) -> Self {
-        Self { config: Arc::new(config), remote_client: OnceLock::new(), loopback_client: OnceLock::new() }
+        Self {
+            config: Arc::new(config),
+            remote_client: OnceLock::new(),
+            loopback_client: OnceLock::new(),
+        }
     }
 
     /// `credentials` go to the registry itself, never to a mirror.
-    pub fn repository(&self, reference: &str, credentials: Option<&Credentials>) -> Result<Repository> {
-        let malformed =
-            |why: String| invalid(format!("it is not an image reference, such as python:3.12-slim ({why})"));
-        let reference: Reference = reference.parse().map_err(|error| malformed(format!("{error}")))?;
+    pub fn repository(
+        &self,
+        reference: &str,
+        credentials: Option<&Credentials>,
+    ) -> Result<Repository> {
+        let malformed = |why: String| {
+            invalid(format!(
+                "it is not an image reference, such as python:3.12-slim ({why})"
+            ))
+        };
+        let reference: Reference = reference
+            .parse()
+            .map_err(|error| malformed(format!("{error}")))?;
         let name = reference.registry();
         let path = reference.repository();
         let mut endpoints = Vec::new();
         for mirror in self.config.mirrors.get(name).into_iter().flatten() {
-            let url = Url::parse(mirror).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-            let url = url.ok_or_else(|| invalid(format!("a mirror of {name} is not an http:// or https:// URL")))?;
+            let url = Url::parse(mirror)
+                .ok()
+                .filter(|url| ["http", "https"].contains(&url.scheme()));
+            let url = url.ok_or_else(|| {
+                invalid(format!(
+                    "a mirror of {name} is not an http:// or https:// URL"
+                ))
+            })?;
             let name = url.authority().rsplit('@').next().unwrap_or_default();
             let bases = vec![mirror.trim_end_matches('/').to_owned()];
-            endpoints.push(Endpoint::new(self.client(&url)?, self.config.clone(), name, bases, path, None));
+            endpoints.push(Endpoint::new(
+                self.client(&url)?,
+                self.config.clone(),
+                name,
+                bases,
+                path,
+                None,
+            ));
         }
 
-        let host = if name == "docker.io" { "registry-1.docker.io" } else { name };
+        let host = if name == "docker.io" {
+            "registry-1.docker.io"
+        } else {
+            name
+        };
         let secure = format!("https://{host}");
         let plain = format!("http://{host}");
         let url = Url::parse(&secure).map_err(|error| malformed(error.to_string()))?;
@@ -68,8 +98,18 @@ impl Registries {
             false if is_loopback(&url) => vec![secure, plain],
             false => vec![secure],
         };
-        bases.iter().filter_map(|base| base.parse().ok()).try_for_each(|base| self.config.check_reach(&base))?;
-        endpoints.push(Endpoint::new(self.client(&url)?, self.config.clone(), name, bases, path, credentials.cloned()));
+        bases
+            .iter()
+            .filter_map(|base| base.parse().ok())
+            .try_for_each(|base| self.config.check_reach(&base))?;
+        endpoints.push(Endpoint::new(
+            self.client(&url)?,
+            self.config.clone(),
+            name,
+            bases,
+            path,
+            credentials.cloned(),
+        ));
         Ok(Repository {
             endpoints,
             registry: name.into(),
@@ -82,7 +122,11 @@ impl Registries {
     }
 
     pub fn client(&self, url: &Url) -> Result<Client> {
-        let slot = if is_loopback(url) { &self.loopback_client } else { &self.remote_client };
+        let slot = if is_loopback(url) {
+            &self.loopback_client
+        } else {
+            &self.remote_client
+        };
         if let Some(client) = slot.get() {
             return Ok(client.clone());
         }
@@ -97,13 +141,18 @@ impl Registries {
             builder = builder.no_proxy();
         }
         for file in &self.config.ca_files {
-            let pem = std::fs::read(file).context(format_args!("cannot read the CA file {}", file.display()))?;
-            let authorities = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
-            let authorities =
-                authorities.ok_or_else(|| invalid(format!("{} has no PEM certificate", file.display())))?;
+            let pem = std::fs::read(file)
+                .context(format_args!("cannot read the CA file {}", file.display()))?;
+            let authorities = Certificate::from_pem_bundle(&pem)
+                .ok()
+                .filter(|found| !found.is_empty());
+            let authorities = authorities
+                .ok_or_else(|| invalid(format!("{} has no PEM certificate", file.display())))?;
             builder = builder.tls_certs_merge(authorities);
         }
-        let client = builder.build().map_err(|error| internal(format!("cannot set up TLS: {error:?}")))?;
+        let client = builder
+            .build()
+            .map_err(|error| internal(format!("cannot set up TLS: {error:?}")))?;
         Ok(slot.get_or_init(|| client).clone())
     }
 }
@@ -116,7 +165,10 @@ pub fn install_tls_provider() {
 
 fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    host == "localhost"
+        || host
+            .parse::<IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
 }
 
 /// One image's repository: its mirrors, and last the registry itself.
@@ -137,7 +189,10 @@ impl Repository {
 
     /// What [`Registries::repository`] needs to reach its blobs again.
     pub fn address(&self) -> (String, Option<Credentials>) {
-        (format!("{}/{}", self.registry, self.path), self.credentials.clone())
+        (
+            format!("{}/{}", self.registry, self.path),
+            self.credentials.clone(),
+        )
     }
 
     /// The digest of the manifest or index that the reference names now.
@@ -146,13 +201,15 @@ impl Repository {
             Some(digest) => Ok(digest.clone()),
             None => {
                 let path = format!("manifests/{}", self.tag);
-                self.retrying(|endpoint| resolve_once(endpoint, &path)).await
+                self.retrying(|endpoint| resolve_once(endpoint, &path))
+                    .await
             }
         }
     }
 
     pub async fn manifest(&self, digest: &Digest) -> Result<Vec<u8>> {
-        self.read(&format!("manifests/{digest}"), Some(digest)).await
+        self.read(&format!("manifests/{digest}"), Some(digest))
+            .await
     }
 
     /// A blob that is small enough to hold in memory.
@@ -161,7 +218,12 @@ impl Repository {
     }
 
     /// Fills `file` with a blob, and returns it positioned at the start.
-    pub async fn download(&self, blob: &Descriptor, file: File, progress: &Progress) -> Result<File> {
+    pub async fn download(
+        &self,
+        blob: &Descriptor,
+        file: File,
+        progress: &Progress,
+    ) -> Result<File> {
         let name = blob.digest.short();
         let _ = progress.send(format!("{name}: downloading {}", megabytes(blob.size)));
         let mut download = Download::new(blob, file, progress);
@@ -169,8 +231,10 @@ impl Repository {
         let mut furthest = 0;
         let deadline = tokio::time::Instant::now() + DOWNLOAD_DEADLINE;
         loop {
-            let attempt = tokio::time::timeout_at(deadline, download.attempt(retries.endpoint())).await;
-            let Err(failure) = attempt.map_err(|_| internal("the download took over six hours"))? else {
+            let attempt =
+                tokio::time::timeout_at(deadline, download.attempt(retries.endpoint())).await;
+            let Err(failure) = attempt.map_err(|_| internal("the download took over six hours"))?
+            else {
                 return download.finish().await;
             };
             // A poor link may cut a large layer many times. Attempts that get further are not held against it.
@@ -186,11 +250,13 @@ impl Repository {
     /// Part of a blob. No digest covers it, so the caller must check it.
     pub async fn range(&self, digest: &Digest, range: Range<u64>) -> Result<Vec<u8>> {
         let path = format!("blobs/{digest}");
-        self.retrying(|endpoint| range_once(endpoint, &path, range.clone())).await
+        self.retrying(|endpoint| range_once(endpoint, &path, range.clone()))
+            .await
     }
 
     async fn read(&self, path: &str, digest: Option<&Digest>) -> Result<Vec<u8>> {
-        self.retrying(|endpoint| read_once(endpoint, path, digest)).await
+        self.retrying(|endpoint| read_once(endpoint, path, digest))
+            .await
     }
 
     async fn retrying<'a, T, F>(&'a self, request: impl Fn(&'a Endpoint) -> F) -> Result<T>
@@ -199,8 +265,12 @@ impl Repository {
     {
         let mut retries = Retries::new(self);
         loop {
-            let attempt = tokio::time::timeout(4 * self.config.timeout, request(retries.endpoint()));
-            match attempt.await.unwrap_or_else(|_| Err(Failure::passing("the registry is too slow"))) {
+            let attempt =
+                tokio::time::timeout(4 * self.config.timeout, request(retries.endpoint()));
+            match attempt
+                .await
+                .unwrap_or_else(|_| Err(Failure::passing("the registry is too slow")))
+            {
                 Ok(answer) => return Ok(answer),
                 Err(failure) => retries.after(failure).await?,
             };
@@ -210,7 +280,11 @@ impl Repository {
 
 /// Docker Hub counts a `GET` of a manifest against its allowance, and not a `HEAD`.
 async fn resolve_once(endpoint: &Endpoint, path: &str) -> Attempt<Digest> {
-    let answer = endpoint.request(Method::HEAD, path, |request| request.header(ACCEPT, MANIFEST_TYPES)).await;
+    let answer = endpoint
+        .request(Method::HEAD, path, |request| {
+            request.header(ACCEPT, MANIFEST_TYPES)
+        })
+        .await;
     match answer.map(|response| claimed_digest(&response)) {
         Ok(Some(digest)) => Ok(digest),
         Err(failure) if failure.retry_after.is_some() => Err(failure),
@@ -220,31 +294,60 @@ async fn resolve_once(endpoint: &Endpoint, path: &str) -> Attempt<Digest> {
 }
 
 fn claimed_digest(response: &Response) -> Option<Digest> {
-    response.headers().get("docker-content-digest")?.to_str().ok()?.parse().ok()
+    response
+        .headers()
+        .get("docker-content-digest")?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()
 }
 
 async fn read_once(endpoint: &Endpoint, path: &str, digest: Option<&Digest>) -> Attempt<Vec<u8>> {
-    let types = if path.starts_with("manifests/") { MANIFEST_TYPES } else { "*/*" };
-    let response = endpoint.get(path, |request| request.header(ACCEPT, types)).await?;
+    let types = if path.starts_with("manifests/") {
+        MANIFEST_TYPES
+    } else {
+        "*/*"
+    };
+    let response = endpoint
+        .get(path, |request| request.header(ACCEPT, types))
+        .await?;
     let claimed = claimed_digest(&response);
     let bytes = read_document(response).await?;
-    if digest.or(claimed.as_ref()).is_some_and(|expected| *expected != Digest::of(&bytes)) {
-        return Err(Failure::passing("the registry sent bytes that do not match their digest"));
+    if digest
+        .or(claimed.as_ref())
+        .is_some_and(|expected| *expected != Digest::of(&bytes))
+    {
+        return Err(Failure::passing(
+            "the registry sent bytes that do not match their digest",
+        ));
     }
     Ok(bytes)
 }
 
 async fn range_once(endpoint: &Endpoint, path: &str, range: Range<u64>) -> Attempt<Vec<u8>> {
     let span = format!("{}-{}", range.start, range.end - 1);
-    let response = endpoint.get(path, |request| request.header(RANGE, format!("bytes={span}"))).await?;
-    let sent = response.headers().get(CONTENT_RANGE).and_then(|value| value.to_str().ok());
-    let is_whole = sent.is_none() && range.start == 0 && response.content_length() == Some(range.end);
+    let response = endpoint
+        .get(path, |request| {
+            request.header(RANGE, format!("bytes={span}"))
+        })
+        .await?;
+    let sent = response
+        .headers()
+        .get(CONTENT_RANGE)
+        .and_then(|value| value.to_str().ok());
+    let is_whole =
+        sent.is_none() && range.start == 0 && response.content_length() == Some(range.end);
     if !is_whole && !sent.is_some_and(|sent| sent.starts_with(&format!("bytes {span}/"))) {
-        return Err(Failure::passing("the registry ignores the range that it is asked for"));
+        return Err(Failure::passing(
+            "the registry ignores the range that it is asked for",
+        ));
     }
     let bytes = read_document(response).await?;
     if bytes.len() as u64 != range.end - range.start {
-        return Err(Failure::passing("the registry sent another length than the one asked for"));
+        return Err(Failure::passing(
+            "the registry sent another length than the one asked for",
+        ));
     }
     Ok(bytes)
 }
@@ -260,7 +363,12 @@ struct Retries<'a> {
 impl<'a> Retries<'a> {
     fn new(repository: &'a Repository) -> Self {
         let backoff = FIRST_BACKOFF.min(repository.config.timeout / 20);
-        Self { endpoints: &repository.endpoints, backoff, failures: 0, mirror_errors: String::new() }
+        Self {
+            endpoints: &repository.endpoints,
+            backoff,
+            failures: 0,
+            mirror_errors: String::new(),
+        }
     }
 
     fn endpoint(&self) -> &'a Endpoint {
@@ -277,14 +385,21 @@ impl<'a> Retries<'a> {
         self.failures += 1;
         let ending = match retry_after {
             None => String::new(),
-            Some(wait) if wait > LONGEST_WAIT => format!("; it asks for a wait of {} s", wait.as_secs()),
+            Some(wait) if wait > LONGEST_WAIT => {
+                format!("; it asks for a wait of {} s", wait.as_secs())
+            }
             Some(_) if self.failures == ATTEMPTS => format!("; gave up after {ATTEMPTS} attempts"),
             Some(wait) => {
-                let backoff = self.backoff.mul_f64(f64::from(1 << (self.failures - 1)) * rand::random_range(1.0..1.5));
+                let backoff = self
+                    .backoff
+                    .mul_f64(f64::from(1 << (self.failures - 1)) * rand::random_range(1.0..1.5));
                 tokio::time::sleep(wait.max(backoff)).await;
                 return Ok(error);
             }
         };
-        Err(Error::new(error.kind, format!("{error}{ending}{}", self.mirror_errors)))
+        Err(Error::new(
+            error.kind,
+            format!("{error}{ending}{}", self.mirror_errors),
+        ))
     }
 }

@@ -29,7 +29,10 @@ pub struct Bucket {
 impl Bucket {
     /// Absent if none is set.
     pub fn of(store: &LayerStore) -> io::Result<Option<Self>> {
-        Ok(store.remote()?.s3.clone().map(|s3| Self { s3, store: store.clone() }))
+        Ok(store.remote()?.s3.clone().map(|s3| Self {
+            s3,
+            store: store.clone(),
+        }))
     }
 
     pub fn layer_key(layer: &LayerId) -> String {
@@ -53,7 +56,9 @@ impl Bucket {
 
     /// Makes sure that the store has one of the bucket's layers, without fetching its data. False if the bucket lacks it.
     pub fn link_layer(&self, layer: &LayerId) -> io::Result<bool> {
-        let Some(stub) = self.index(&key(layer))? else { return Ok(false) };
+        let Some(stub) = self.index(&key(layer))? else {
+            return Ok(false);
+        };
         match self.store.contains(layer) {
             true => self.check_same(layer, &stub)?,
             false => self.store.adopt_stub(&stub, layer)?,
@@ -63,28 +68,47 @@ impl Bucket {
 
     /// Moves one of the store's layers into the bucket.
     pub(crate) fn offload(&self, layer: &LayerId) -> io::Result<()> {
-        if self.store.is_remote(layer)? { Ok(()) } else { self.store.adopt_stub(&self.share(layer)?.0, layer) }
+        if self.store.is_remote(layer)? {
+            Ok(())
+        } else {
+            self.store.adopt_stub(&self.share(layer)?.0, layer)
+        }
     }
 
     /// Uploads a layer that is not in the store yet. If another host was first, the stub is of that one's bytes.
     pub(crate) fn put_new_layer(&self, file: &Path, layer: &LayerId) -> io::Result<Stub> {
-        Ok(self.put_indexed(&key(layer), |out| copy(&LocalFile::open(file)?, out))?.0)
+        Ok(self
+            .put_indexed(&key(layer), |out| copy(&LocalFile::open(file)?, out))?
+            .0)
     }
 
     /// Uploads what `write` gives, unless `key` has it already. Gives the bytes that were sent.
-    pub fn put_stream(&self, key: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<u64> {
+    pub fn put_stream(
+        &self,
+        key: &str,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<u64> {
         Ok(self.put_indexed(key, write)?.1)
     }
 
     /// Downloads and checks all of what [`Bucket::put_stream`] uploaded.
     pub fn get_stream(&self, key: &str) -> io::Result<impl BufRead + use<>> {
-        let stub = self.index(key)?.ok_or_else(|| io::Error::other(format!("{key} is gone from the object store")))?;
+        let stub = self
+            .index(key)?
+            .ok_or_else(|| io::Error::other(format!("{key} is gone from the object store")))?;
         let fetch = self.store.remote()?.fetcher(&stub.origin)?;
         let mut file = tempfile::tempfile_in(self.store.staging_directory())?;
         for first in (0..stub.chunks()).step_by(LONGEST_RUN) {
-            file.write_all(&fetch_checked(&stub, first..stub.chunks().min(first + LONGEST_RUN), &fetch)?)?;
+            file.write_all(&fetch_checked(
+                &stub,
+                first..stub.chunks().min(first + LONGEST_RUN),
+                &fetch,
+            )?)?;
         }
-        let plain = Sequential { source: ZFile::open(Arc::new(LocalFile::new(file)?))?, position: 0 };
+        let plain = Sequential {
+            source: ZFile::open(Arc::new(LocalFile::new(file)?))?,
+            position: 0,
+        };
         Ok(io::BufReader::with_capacity(COPY_BYTES as usize, plain))
     }
 
@@ -93,7 +117,13 @@ impl Bucket {
         if let Some(layer) = Self::layer_at(key) {
             self.s3.delete(&trace::key(&layer))?;
         }
-        let Some(Stub { origin: Origin::Bucket { key: blob, .. }, .. }) = self.index(key)? else { return Ok(()) };
+        let Some(Stub {
+            origin: Origin::Bucket { key: blob, .. },
+            ..
+        }) = self.index(key)?
+        else {
+            return Ok(());
+        };
         self.s3.delete(key).and_then(|()| self.s3.delete(&blob))
     }
 
@@ -118,15 +148,23 @@ impl Bucket {
         Ok((stub, sent))
     }
 
-    fn put_indexed(&self, key: &str, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<(Stub, u64)> {
+    fn put_indexed(
+        &self,
+        key: &str,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<(Stub, u64)> {
         if let Some(stub) = self.index(key)? {
             return Ok((stub, 0));
         }
         let ours = upload(&self.s3, write)?;
         self.s3.create(key, ours.encode()?)?;
-        let winner = self.index(key)?.ok_or_else(|| io::Error::other(format!("the object store lost {key}")))?;
+        let winner = self
+            .index(key)?
+            .ok_or_else(|| io::Error::other(format!("the object store lost {key}")))?;
         match (&ours.origin, &winner.origin) {
-            (Origin::Bucket { key: ours, .. }, Origin::Bucket { key: theirs, .. }) if ours != theirs => {
+            (Origin::Bucket { key: ours, .. }, Origin::Bucket { key: theirs, .. })
+                if ours != theirs =>
+            {
                 let _ = self.s3.delete(ours);
                 Ok((winner, 0))
             }
@@ -135,10 +173,16 @@ impl Bucket {
     }
 
     fn index(&self, key: &str) -> io::Result<Option<Stub>> {
-        let Some(json) = self.s3.get(key)? else { return Ok(None) };
-        let unreadable = |why: String| io::Error::other(format!("cannot read {key} in the object store: {why}"));
+        let Some(json) = self.s3.get(key)? else {
+            return Ok(None);
+        };
+        let unreadable =
+            |why: String| io::Error::other(format!("cannot read {key} in the object store: {why}"));
         match Stub::decode(&json).map_err(|error| unreadable(error.to_string()))? {
-            stub @ Stub { origin: Origin::Bucket { .. }, .. } => Ok(Some(stub)),
+            stub @ Stub {
+                origin: Origin::Bucket { .. },
+                ..
+            } => Ok(Some(stub)),
             _ => Err(unreadable("it names no blob".into())),
         }
     }
@@ -149,7 +193,10 @@ impl Bucket {
             _ if !layer.is_shared() => None,
             Some(stub) => stub.content().cloned(),
             None => {
-                let mut hashing = Hashing { out: io::sink(), hash: Sha256::new() };
+                let mut hashing = Hashing {
+                    out: io::sink(),
+                    hash: Sha256::new(),
+                };
                 copy(&self.plain(layer)?, &mut hashing)?;
                 Some(Digest::from(hashing.hash))
             }
@@ -165,7 +212,11 @@ impl Bucket {
 
     fn plain(&self, layer: &LayerId) -> io::Result<Arc<dyn RangeRead>> {
         let file = self.store.open_for(layer, Reader::Server)?;
-        Ok(if ZFile::detect(&file)? { Arc::new(ZFile::open(file)?) } else { file })
+        Ok(if ZFile::detect(&file)? {
+            Arc::new(ZFile::open(file)?)
+        } else {
+            file
+        })
     }
 }
 
@@ -191,7 +242,8 @@ struct Sequential {
 impl Read for Sequential {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = (self.source.len() - self.position).min(buffer.len() as u64);
-        self.source.read_exact_at(&mut buffer[..length as usize], self.position)?;
+        self.source
+            .read_exact_at(&mut buffer[..length as usize], self.position)?;
         self.position += length;
         Ok(length as usize)
     }

@@ -29,17 +29,31 @@ impl Cache {
     pub const DIRECTORIES: [&str; 2] = ["cache", "traces"];
 
     pub fn new(store: &Path, limit: u64) -> Self {
-        Self { store: store.into(), limit }
+        Self {
+            store: store.into(),
+            limit,
+        }
     }
 
     pub fn contains(&self, layer: &LayerId, chunk: usize) -> bool {
         self.path(layer, chunk).exists()
     }
 
-    pub fn read(&self, layer: &LayerId, chunk: usize, buf: &mut [u8], offset: u64) -> io::Result<()> {
+    pub fn read(
+        &self,
+        layer: &LayerId,
+        chunk: usize,
+        buf: &mut [u8],
+        offset: u64,
+    ) -> io::Result<()> {
         let file = File::open(self.path(layer, chunk))?;
         file.read_exact_at(buf, offset)?;
-        if !file.metadata()?.modified()?.elapsed().is_ok_and(|age| age < TOUCH_AFTER) {
+        if !file
+            .metadata()?
+            .modified()?
+            .elapsed()
+            .is_ok_and(|age| age < TOUCH_AFTER)
+        {
             let _ = file.set_modified(SystemTime::now());
         }
         Ok(())
@@ -53,14 +67,20 @@ impl Cache {
         }
         // The extra block is for what its directory may grow by.
         let needed = (bytes.len() as u64).next_multiple_of(BLOCK) + BLOCK;
-        let used = match self.count().filter(|used| used.saturating_add(needed) <= self.limit) {
+        let used = match self
+            .count()
+            .filter(|used| used.saturating_add(needed) <= self.limit)
+        {
             Some(used) => used,
-            None => self.evict(|used| used.min((self.limit - self.limit / 10).saturating_sub(needed)))?,
+            None => {
+                self.evict(|used| used.min((self.limit - self.limit / 10).saturating_sub(needed)))?
+            }
         };
         self.set_count(used + needed)?;
         let draft = self.root().join(DRAFT);
         fs::create_dir_all(self.root().join(layer.as_str()))?;
-        let written = fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, self.path(layer, chunk)));
+        let written =
+            fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, self.path(layer, chunk)));
         written.inspect_err(|_| _ = fs::remove_file(draft))
     }
 
@@ -68,7 +88,11 @@ impl Cache {
     pub fn shrink(&self, bytes: u64, floor: u64) -> io::Result<()> {
         let _lock = self.lock()?;
         let used = self.evict(|used| used.saturating_sub(bytes).max(floor))?;
-        if used == 0 { absent_is_fine(fs::remove_file(self.root().join(COUNT))) } else { self.set_count(used) }
+        if used == 0 {
+            absent_is_fine(fs::remove_file(self.root().join(COUNT)))
+        } else {
+            self.set_count(used)
+        }
     }
 
     pub fn forget(&self, layer: &LayerId) -> io::Result<()> {
@@ -78,7 +102,10 @@ impl Cache {
 
     fn remove_chunks(&self, layer: &LayerId) -> io::Result<()> {
         absent_is_fine(fs::remove_dir_all(self.root().join(layer.as_str())))?;
-        if fs::read_dir(self.root())?.flatten().all(|entry| entry.file_name() == COUNT) {
+        if fs::read_dir(self.root())?
+            .flatten()
+            .all(|entry| entry.file_name() == COUNT)
+        {
             absent_is_fine(fs::remove_file(self.root().join(COUNT)))?;
         }
         Ok(())
@@ -101,7 +128,11 @@ impl Cache {
 
     pub fn set_trace(&self, layer: &LayerId, trace: &[u8]) -> io::Result<()> {
         let _lock = self.lock()?;
-        if self.store.join(layer.as_str()).exists() { fs::write(self.trace_path(layer), trace) } else { Ok(()) }
+        if self.store.join(layer.as_str()).exists() {
+            fs::write(self.trace_path(layer), trace)
+        } else {
+            Ok(())
+        }
     }
 
     /// Measures the cache, and removes the oldest chunks until it takes what `goal` says. Gives what it takes then.
@@ -118,7 +149,12 @@ impl Cache {
                 let chunk = chunk?;
                 let status = chunk.metadata()?;
                 used += status.blocks() * 512;
-                chunks.push((status.modified()?, status.blocks() * 512, layers.len(), chunk.file_name()));
+                chunks.push((
+                    status.modified()?,
+                    status.blocks() * 512,
+                    layers.len(),
+                    chunk.file_name(),
+                ));
             }
             let bytes = layer.metadata()?.blocks() * 512;
             used += bytes;
@@ -138,11 +174,17 @@ impl Cache {
     }
 
     fn count(&self) -> Option<u64> {
-        Some(u64::from_le_bytes(fs::read(self.root().join(COUNT)).ok()?.try_into().ok()?))
+        Some(u64::from_le_bytes(
+            fs::read(self.root().join(COUNT)).ok()?.try_into().ok()?,
+        ))
     }
 
     fn set_count(&self, bytes: u64) -> io::Result<()> {
-        let file = OpenOptions::new().write(true).create(true).truncate(false).open(self.root().join(COUNT))?;
+        let file = OpenOptions::new()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.root().join(COUNT))?;
         file.write_all_at(&bytes.to_le_bytes(), 0)
     }
 
@@ -164,5 +206,11 @@ impl Cache {
 }
 
 fn absent_is_fine(removed: io::Result<()>) -> io::Result<()> {
-    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    removed.or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }

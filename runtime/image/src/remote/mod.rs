@@ -61,8 +61,18 @@ pub enum Reader {
 
 impl Remote {
     pub fn save_config(store: &Path, images: &ImagesConfig) -> io::Result<()> {
-        let ImagesConfig { registry, object_store, cache_bytes, .. } = images.clone();
-        let text = serde_json::to_vec(&Config { version: FORMAT, registry, object_store, cache_bytes })?;
+        let ImagesConfig {
+            registry,
+            object_store,
+            cache_bytes,
+            ..
+        } = images.clone();
+        let text = serde_json::to_vec(&Config {
+            version: FORMAT,
+            registry,
+            object_store,
+            cache_bytes,
+        })?;
         let path = store.join(CONFIG_FILE);
         // A server must be able to start on a full disk.
         if std::fs::read(&path).is_ok_and(|old| old == text) {
@@ -75,24 +85,41 @@ impl Remote {
 
     pub fn load(store: &Path) -> io::Result<Self> {
         let path = store.join(CONFIG_FILE);
-        let config: Config = read_versioned(&std::fs::read(&path).map_err(|error| crate::store::at(&path, error))?)?;
+        let config: Config =
+            read_versioned(&std::fs::read(&path).map_err(|error| crate::store::at(&path, error))?)?;
         Ok(Self {
             cache: Cache::new(store, config.cache_bytes),
-            s3: config.object_store.map(|bucket| S3::new(&bucket, &config.registry)).transpose()?,
+            s3: config
+                .object_store
+                .map(|bucket| S3::new(&bucket, &config.registry))
+                .transpose()?,
             registries: Registries::new(config.registry),
         })
     }
 
     /// What the object holds, decompressed.
-    pub fn open(&self, layer: &LayerId, stub: Stub, reader: Reader) -> io::Result<Arc<dyn RangeRead>> {
+    pub fn open(
+        &self,
+        layer: &LayerId,
+        stub: Stub,
+        reader: Reader,
+    ) -> io::Result<Arc<dyn RangeRead>> {
         let fetch = self.fetcher(&stub.origin)?;
         let chunks = Arc::new(Chunks::new(layer.clone(), stub, fetch, self.cache.clone()));
         if reader == Reader::Sandbox {
-            Trace { layer: layer.clone(), cache: self.cache.clone(), s3: self.s3.clone() }.follow(&chunks);
+            Trace {
+                layer: layer.clone(),
+                cache: self.cache.clone(),
+                s3: self.s3.clone(),
+            }
+            .follow(&chunks);
         }
         let zfile = with_fresh_bytes(&chunks, || ZFile::open(chunks.clone()))?;
         if !zfile.options().checksums {
-            return Err(io::Error::new(ErrorKind::InvalidData, "its ZFile has no checksums"));
+            return Err(io::Error::new(
+                ErrorKind::InvalidData,
+                "its ZFile has no checksums",
+            ));
         }
         Ok(Arc::new(Decompressed { zfile, chunks }))
     }
@@ -100,17 +127,26 @@ impl Remote {
     fn fetcher(&self, origin: &Origin) -> io::Result<Fetch> {
         Ok(match origin.clone() {
             Origin::Bucket { key, .. } => {
-                let missing = || io::Error::other("it is in an object store, and the setting object-store is gone");
+                let missing = || {
+                    io::Error::other(
+                        "it is in an object store, and the setting object-store is gone",
+                    )
+                };
                 let s3 = self.s3.clone().ok_or_else(missing)?;
                 Box::new(move |range| s3.range(&key, range))
             }
-            Origin::Registry { reference, digest, credentials } => {
+            Origin::Registry {
+                reference,
+                digest,
+                credentials,
+            } => {
                 let repository = self.registries.repository(&reference, credentials.as_ref());
                 let repository = Arc::new(repository.map_err(io::Error::other)?);
                 Box::new(move |range: Range<u64>| {
                     let repository = repository.clone();
                     let digest = digest.clone();
-                    let fetched = spawn(async move { repository.range(&digest, range).await }).wait()?;
+                    let fetched =
+                        spawn(async move { repository.range(&digest, range).await }).wait()?;
                     fetched.map_err(|error| io::Error::other(format!("{reference}: {error}")))
                 })
             }
@@ -164,13 +200,19 @@ struct Pending<T>(mpsc::Receiver<T>);
 
 impl<T> Pending<T> {
     fn wait(self) -> io::Result<T> {
-        self.0.recv().map_err(|_| io::Error::other("the transfer could not be run"))
+        self.0
+            .recv()
+            .map_err(|_| io::Error::other("the transfer could not be run"))
     }
 }
 
 fn spawn<T: Send + 'static>(transfer: impl Future<Output = T> + Send + 'static) -> Pending<T> {
-    static RUNTIME: LazyLock<io::Result<Runtime>> =
-        LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(4).enable_all().build());
+    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(4)
+            .enable_all()
+            .build()
+    });
     let (sender, outcome) = mpsc::channel();
     if let Ok(runtime) = &*RUNTIME {
         runtime.spawn(async move { sender.send(transfer.await) });

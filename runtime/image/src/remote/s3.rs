@@ -26,32 +26,49 @@ pub struct S3 {
 impl S3 {
     pub fn new(config: &ObjectStoreConfig, network: &RegistryConfig) -> io::Result<Self> {
         let url = config.url.trim_end_matches('/');
-        let unusable = |why: String| io::Error::other(format!("cannot use the object store {url}: {why}"));
-        let place = url.strip_prefix("s3://").ok_or_else(|| unusable("expected s3://BUCKET/PREFIX".into()))?;
+        let unusable =
+            |why: String| io::Error::other(format!("cannot use the object store {url}: {why}"));
+        let place = url
+            .strip_prefix("s3://")
+            .ok_or_else(|| unusable("expected s3://BUCKET/PREFIX".into()))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
         let client = Client::new(bucket, config.endpoint.as_deref(), network).map_err(unusable)?;
-        Ok(Self { client: Arc::new(client), url: url.into(), prefix: prefix.into() })
+        Ok(Self {
+            client: Arc::new(client),
+            url: url.into(),
+            prefix: prefix.into(),
+        })
     }
 
     /// Absent if there is no such object.
     pub fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         let probe = self.path(PROBE);
         let get = async move |client: Arc<AmazonS3>, path| match client.get(&path).await {
-            Err(error @ Error::NotFound { .. }) if !error.to_string().contains("NoSuchBucket") => Ok(None),
+            Err(error @ Error::NotFound { .. }) if !error.to_string().contains("NoSuchBucket") => {
+                Ok(None)
+            }
             // To a key that may not list the bucket, Amazon does not admit that an object is missing.
-            Err(error) if is_denied_by_policy(&error) && may_read(&client, &probe).await => Ok(None),
+            Err(error) if is_denied_by_policy(&error) && may_read(&client, &probe).await => {
+                Ok(None)
+            }
             found => Ok(Some(found?.bytes().await?.into())),
         };
         self.start(key, get).wait()?
     }
 
     pub fn range(&self, key: &str, range: Range<u64>) -> io::Result<Vec<u8>> {
-        self.start(key, async move |client, path| Ok(client.get_range(&path, range).await?.into())).wait()?
+        self.start(key, async move |client, path| {
+            Ok(client.get_range(&path, range).await?.into())
+        })
+        .wait()?
     }
 
     pub fn put(&self, key: &str, bytes: Vec<u8>) -> io::Result<()> {
         let bytes = PutPayload::from(bytes);
-        self.start(key, async move |client, path| client.put(&path, bytes).await.map(drop)).wait()?
+        self.start(key, async move |client, path| {
+            client.put(&path, bytes).await.map(drop)
+        })
+        .wait()?
     }
 
     /// Leaves an object that is already there as it is.
@@ -68,30 +85,50 @@ impl S3 {
     }
 
     pub fn delete(&self, key: &str) -> io::Result<()> {
-        self.start(key, async |client, path| client.delete(&path).await).wait()?
+        self.start(key, async |client, path| client.delete(&path).await)
+            .wait()?
     }
 
     /// Gives the id of an upload in parts.
     pub fn begin(&self, key: &str) -> io::Result<String> {
-        self.start(key, async |client, path| client.create_multipart(&path).await).wait()?
+        self.start(key, async |client, path| {
+            client.create_multipart(&path).await
+        })
+        .wait()?
     }
 
-    pub fn put_part(&self, key: &str, id: String, number: usize, bytes: Vec<u8>) -> Pending<io::Result<PartId>> {
+    pub fn put_part(
+        &self,
+        key: &str,
+        id: String,
+        number: usize,
+        bytes: Vec<u8>,
+    ) -> Pending<io::Result<PartId>> {
         let bytes = PutPayload::from(bytes);
-        self.start(key, async move |client, path| client.put_part(&path, &id, number, bytes).await)
+        self.start(key, async move |client, path| {
+            client.put_part(&path, &id, number, bytes).await
+        })
     }
 
     pub fn complete(&self, key: &str, id: String, parts: Vec<PartId>) -> io::Result<()> {
-        self.start(key, async move |client, path| client.complete_multipart(&path, &id, parts).await.map(drop))
-            .wait()?
+        self.start(key, async move |client, path| {
+            client.complete_multipart(&path, &id, parts).await.map(drop)
+        })
+        .wait()?
     }
 
     pub fn abort(&self, key: &str, id: String) -> io::Result<()> {
-        self.start(key, async move |client, path| client.abort_multipart(&path, &id).await).wait()?
+        self.start(key, async move |client, path| {
+            client.abort_multipart(&path, &id).await
+        })
+        .wait()?
     }
 
     fn path(&self, key: &str) -> Path {
-        self.prefix.parts().chain(key.split('/').map(Into::into)).collect()
+        self.prefix
+            .parts()
+            .chain(key.split('/').map(Into::into))
+            .collect()
     }
 
     fn start<T, F>(
@@ -120,13 +157,18 @@ impl S3 {
 }
 
 fn is_denied_by_policy(error: &Error) -> bool {
-    matches!(error, Error::PermissionDenied { .. }) && error.to_string().contains("<Code>AccessDenied</Code>")
+    matches!(error, Error::PermissionDenied { .. })
+        && error.to_string().contains("<Code>AccessDenied</Code>")
 }
 
 /// It is asked each time, so that a permission which has been taken away never passes for an empty bucket.
 async fn may_read(client: &AmazonS3, probe: &Path) -> bool {
     client.get(probe).await.is_ok()
-        || client.put(probe, PutPayload::from_static(b"aenv\n")).await.is_ok() && client.get(probe).await.is_ok()
+        || client
+            .put(probe, PutPayload::from_static(b"aenv\n"))
+            .await
+            .is_ok()
+            && client.get(probe).await.is_ok()
 }
 
 fn explain(url: &str, error: &Error) -> String {
@@ -140,13 +182,20 @@ fn explain(url: &str, error: &Error) -> String {
         Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => {
             "; check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the key in s3-endpoint"
         }
-        _ if text.contains("NoSuchBucket") => "; make the bucket, or correct the setting object-store",
+        _ if text.contains("NoSuchBucket") => {
+            "; make the bucket, or correct the setting object-store"
+        }
         _ => "",
     };
     // S3 answers with a page of XML, of which one element is for people.
     let text = match text.split_once("<?xml").zip(text.split_once("<Message>")) {
-        Some(((before, _), (_, message))) => format!("{before}{}", message.split('<').next().unwrap_or_default()),
+        Some(((before, _), (_, message))) => {
+            format!("{before}{}", message.split('<').next().unwrap_or_default())
+        }
         None => text,
     };
-    format!("the object store {url} failed: {}{advice}", text.trim_end_matches('.'))
+    format!(
+        "the object store {url} failed: {}{advice}",
+        text.trim_end_matches('.')
+    )
 }

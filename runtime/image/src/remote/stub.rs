@@ -26,14 +26,26 @@ pub struct Stub {
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     /// `content` is the digest of what was compressed, and `chunks` are those of the object's chunks.
-    Bucket { key: String, content: Digest, chunks: Vec<Digest> },
+    Bucket {
+        key: String,
+        content: Digest,
+        chunks: Vec<Digest>,
+    },
     /// Only the ZFile's own checksums guard it.
-    Registry { reference: String, digest: Digest, credentials: Option<Credentials> },
+    Registry {
+        reference: String,
+        digest: Digest,
+        credentials: Option<Credentials>,
+    },
 }
 
 impl Stub {
     pub fn new(origin: Origin, place: Range<u64>) -> Self {
-        Self { version: FORMAT, origin, place }
+        Self {
+            version: FORMAT,
+            origin,
+            place,
+        }
     }
 
     /// Absent if the file is a layer itself, which starts with a signature and never as JSON does.
@@ -49,9 +61,14 @@ impl Stub {
 
     pub fn decode(json: &[u8]) -> io::Result<Self> {
         let stub: Self = read_versioned(json)?;
-        let is_whole = stub.digests().is_none_or(|digests| digests.len() == stub.chunks());
+        let is_whole = stub
+            .digests()
+            .is_none_or(|digests| digests.len() == stub.chunks());
         if stub.place.is_empty() || stub.place.end > LARGEST_OBJECT || !is_whole {
-            return Err(io::Error::new(ErrorKind::InvalidData, "its index does not match its size"));
+            return Err(io::Error::new(
+                ErrorKind::InvalidData,
+                "its index does not match its size",
+            ));
         }
         Ok(stub)
     }
@@ -68,7 +85,10 @@ impl Stub {
     }
 
     pub fn chunks(&self) -> usize {
-        self.place.end.saturating_sub(self.place.start).div_ceil(CHUNK) as usize
+        self.place
+            .end
+            .saturating_sub(self.place.start)
+            .div_ceil(CHUNK) as usize
     }
 
     /// Where these chunks are in the object.
@@ -82,7 +102,10 @@ impl Stub {
         let span = self.span(chunks.clone());
         let digests = self.digests().map_or(&[][..], |digests| &digests[chunks]);
         bytes.len() as u64 == span.end - span.start
-            && digests.iter().zip(bytes.chunks(CHUNK as usize)).all(|(digest, bytes)| *digest == Digest::of(bytes))
+            && digests
+                .iter()
+                .zip(bytes.chunks(CHUNK as usize))
+                .all(|(digest, bytes)| *digest == Digest::of(bytes))
     }
 
     fn digests(&self) -> Option<&[Digest]> {

@@ -42,7 +42,10 @@ impl Trace {
     }
 
     fn load(&self) -> Option<Stored> {
-        let local = self.cache.trace(&self.layer).and_then(|json| read_versioned(&json).ok());
+        let local = self
+            .cache
+            .trace(&self.layer)
+            .and_then(|json| read_versioned(&json).ok());
         local.or_else(|| read_versioned(&self.s3.as_ref()?.get(&self.key()).ok()??).ok())
     }
 
@@ -55,7 +58,12 @@ impl Trace {
             let chunks: Vec<_> = reads.lock().iter().map(|chunk| *chunk as u32).collect();
             let has_grown = chunks.len() > saved;
             saved = chunks.len();
-            if has_grown && let Ok(json) = serde_json::to_vec(&Stored { version: FORMAT, chunks }) {
+            if has_grown
+                && let Ok(json) = serde_json::to_vec(&Stored {
+                    version: FORMAT,
+                    chunks,
+                })
+            {
                 let _ = self.s3.as_ref().map(|s3| s3.put(&self.key(), json.clone()));
                 let _ = self.cache.set_trace(&self.layer, &json);
             }
@@ -68,11 +76,16 @@ impl Trace {
     fn replay(&self, recorded: &[u32], chunks: &Weak<Chunks>) {
         let recorded = &recorded[..recorded.len().min((self.cache.limit / CHUNK / 4) as usize)];
         let runs = recorded.chunk_by(|left, right| left.checked_add(1) == Some(*right));
-        let runs = runs.flat_map(|run| run.chunks(LONGEST_RUN)).map(|run| run[0] as usize..run[0] as usize + run.len());
+        let runs = runs
+            .flat_map(|run| run.chunks(LONGEST_RUN))
+            .map(|run| run[0] as usize..run[0] as usize + run.len());
         let runs = Mutex::new(runs);
-        let next = || -> Option<(Range<usize>, Arc<Chunks>)> { runs.lock().next().zip(chunks.upgrade()) };
+        let next =
+            || -> Option<(Range<usize>, Arc<Chunks>)> { runs.lock().next().zip(chunks.upgrade()) };
         let work = || while next().is_some_and(|(run, chunks)| chunks.prefetch(run).is_ok()) {};
-        thread::scope(|scope| (0..REQUESTS_AT_ONCE).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work)));
+        thread::scope(|scope| {
+            (0..REQUESTS_AT_ONCE).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work))
+        });
     }
 
     fn key(&self) -> String {

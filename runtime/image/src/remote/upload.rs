@@ -11,7 +11,11 @@ use super::s3::S3;
 use super::{CHUNK, Origin, Pending, Stub};
 use crate::oci::Digest;
 
-const OPTIONS: ZFileOptions = ZFileOptions { compression: Compression::Zstd, block_size: 32 << 10, checksums: true };
+const OPTIONS: ZFileOptions = ZFileOptions {
+    compression: Compression::Zstd,
+    block_size: 32 << 10,
+    checksums: true,
+};
 /// Whole chunks. S3 takes 10,000 parts.
 const PART: usize = 64 * CHUNK as usize;
 const PARTS_AT_ONCE: usize = 3;
@@ -19,8 +23,18 @@ const PARTS_AT_ONCE: usize = 3;
 /// The blob gets a new name, so that two hosts which upload the same thing never write to one object.
 pub fn upload(s3: &S3, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<Stub> {
     let key = format!("blobs/{:032x}", rand::random::<u128>());
-    let mut blob = Blob { s3, key: &key, part: Vec::new(), length: 0, chunks: Vec::new(), multipart: None };
-    let mut plain = Hashing { out: ZFileWriter::new(&mut blob, OPTIONS)?, hash: Sha256::new() };
+    let mut blob = Blob {
+        s3,
+        key: &key,
+        part: Vec::new(),
+        length: 0,
+        chunks: Vec::new(),
+        multipart: None,
+    };
+    let mut plain = Hashing {
+        out: ZFileWriter::new(&mut blob, OPTIONS)?,
+        hash: Sha256::new(),
+    };
     let written = write(&mut plain).and_then(|()| plain.out.finish().map(drop));
     let content = plain.hash.into();
     if let Err(error) = written.and_then(|()| blob.finish()) {
@@ -28,7 +42,14 @@ pub fn upload(s3: &S3, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> 
         return Err(error);
     }
     let Blob { chunks, length, .. } = blob;
-    Ok(Stub::new(Origin::Bucket { key, content, chunks }, 0..length))
+    Ok(Stub::new(
+        Origin::Bucket {
+            key,
+            content,
+            chunks,
+        },
+        0..length,
+    ))
 }
 
 pub struct Hashing<W> {
@@ -38,7 +59,9 @@ pub struct Hashing<W> {
 
 impl<W: Write> Write for Hashing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.out.write(bytes).inspect(|length| self.hash.update(&bytes[..*length]))
+        self.out
+            .write(bytes)
+            .inspect(|length| self.hash.update(&bytes[..*length]))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -63,7 +86,10 @@ struct Multipart {
 
 impl Multipart {
     fn wait_until(&mut self, most_sending: usize) -> io::Result<()> {
-        for part in self.sending.drain(..self.sending.len().saturating_sub(most_sending)) {
+        for part in self
+            .sending
+            .drain(..self.sending.len().saturating_sub(most_sending))
+        {
             self.sent.push(part.wait()??);
         }
         Ok(())
@@ -72,7 +98,8 @@ impl Multipart {
 
 impl Blob<'_> {
     fn take_part(&mut self) -> Vec<u8> {
-        self.chunks.extend(self.part.chunks(CHUNK as usize).map(Digest::of));
+        self.chunks
+            .extend(self.part.chunks(CHUNK as usize).map(Digest::of));
         self.length += self.part.len() as u64;
         std::mem::take(&mut self.part)
     }
@@ -81,12 +108,21 @@ impl Blob<'_> {
         let bytes = self.take_part();
         let multipart = match self.multipart.take() {
             Some(multipart) => multipart,
-            None => Multipart { id: self.s3.begin(self.key)?, sent: Vec::new(), sending: VecDeque::new() },
+            None => Multipart {
+                id: self.s3.begin(self.key)?,
+                sent: Vec::new(),
+                sending: VecDeque::new(),
+            },
         };
         let multipart = self.multipart.insert(multipart);
         multipart.wait_until(PARTS_AT_ONCE - 1)?;
         let number = multipart.sent.len() + multipart.sending.len();
-        multipart.sending.push_back(self.s3.put_part(self.key, multipart.id.clone(), number, bytes));
+        multipart.sending.push_back(self.s3.put_part(
+            self.key,
+            multipart.id.clone(),
+            number,
+            bytes,
+        ));
         Ok(multipart)
     }
 

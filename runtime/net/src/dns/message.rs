@@ -3,7 +3,9 @@
 use std::net::Ipv4Addr;
 
 use aenv_model::is_name_byte;
-use hickory_proto::op::{Edns, Header, Message, MessageType, OpCode, Query as Question, ResponseCode};
+use hickory_proto::op::{
+    Edns, Header, Message, MessageType, OpCode, Query as Question, ResponseCode,
+};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable};
 
@@ -43,8 +45,17 @@ fn read_start(decoder: &mut BinDecoder) -> Option<(Header, Question)> {
 
 /// In lower case. A byte that no host name has, a dot inside a label included, becomes `?`.
 fn text(name: &Name) -> String {
-    let plain = |byte: &u8| if is_name_byte(*byte) { char::from(byte.to_ascii_lowercase()) } else { '?' };
-    name.iter().map(|label| label.iter().map(plain).collect()).collect::<Vec<String>>().join(".")
+    let plain = |byte: &u8| {
+        if is_name_byte(*byte) {
+            char::from(byte.to_ascii_lowercase())
+        } else {
+            '?'
+        }
+    };
+    name.iter()
+        .map(|label| label.iter().map(plain).collect())
+        .collect::<Vec<String>>()
+        .join(".")
 }
 
 impl Query {
@@ -53,14 +64,22 @@ impl Query {
         let mut decoder = BinDecoder::new(message);
         let (Header { metadata, counts }, question) = read_start(&mut decoder)?;
         let name = text(&question.name);
-        let is_query = metadata.message_type == MessageType::Query && metadata.op_code == OpCode::Query;
+        let is_query =
+            metadata.message_type == MessageType::Query && metadata.op_code == OpCode::Query;
         if !is_query || question.query_class != DNSClass::IN || name.contains('?') {
             return None;
         }
-        let offers_room =
-            |record: Record| record.record_type() == RecordType::OPT && u16::from(record.dns_class) >= MAX_UDP_LEN;
-        let takes_large_answers = counts.additionals > 0 && Record::read(&mut decoder).is_ok_and(offers_room);
-        Some(Self { id: metadata.id, question, name, takes_large_answers })
+        let offers_room = |record: Record| {
+            record.record_type() == RecordType::OPT && u16::from(record.dns_class) >= MAX_UDP_LEN
+        };
+        let takes_large_answers =
+            counts.additionals > 0 && Record::read(&mut decoder).is_ok_and(offers_room);
+        Some(Self {
+            id: metadata.id,
+            question,
+            name,
+            takes_large_answers,
+        })
     }
 
     pub fn kind(&self) -> RecordType {
@@ -80,9 +99,15 @@ impl Query {
     pub fn forwarded(&self, id: u16) -> Vec<u8> {
         let mut message = Message::new(id, MessageType::Query, OpCode::Query);
         message.metadata.recursion_desired = true;
-        message.add_query(Question::query(self.question.name.to_lowercase(), self.kind()));
+        message.add_query(Question::query(
+            self.question.name.to_lowercase(),
+            self.kind(),
+        ));
         if self.takes_large_answers {
-            message.edns.insert(Edns::new()).set_max_payload(MAX_UDP_LEN);
+            message
+                .edns
+                .insert(Edns::new())
+                .set_max_payload(MAX_UDP_LEN);
         }
         encode(&message)
     }
@@ -91,16 +116,35 @@ impl Query {
     pub fn read_answer(&self, id: u16, message: &[u8]) -> Option<Answer> {
         let mut decoder = BinDecoder::new(message);
         let (Header { metadata, counts }, question) = read_start(&mut decoder)?;
-        if metadata.id != id || metadata.message_type != MessageType::Response || question != self.question {
+        if metadata.id != id
+            || metadata.message_type != MessageType::Response
+            || question != self.question
+        {
             return None;
         }
         // The records stay as they came: encoding them again could make the answer longer than the guest takes.
         let asked = self.question.to_bytes().ok()?;
-        let bytes = [&self.id.to_be_bytes(), &message[2..HEADER_LEN], &asked, &message[decoder.index()..]].concat();
-        let failed = !matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
-        let mut answer = Answer { bytes, failed, addresses: Vec::new(), aliases: Vec::new() };
+        let bytes = [
+            &self.id.to_be_bytes(),
+            &message[2..HEADER_LEN],
+            &asked,
+            &message[decoder.index()..],
+        ]
+        .concat();
+        let failed = !matches!(
+            metadata.response_code,
+            ResponseCode::NoError | ResponseCode::NXDomain
+        );
+        let mut answer = Answer {
+            bytes,
+            failed,
+            addresses: Vec::new(),
+            aliases: Vec::new(),
+        };
         for _ in 0..counts.answers {
-            let Ok(record) = Record::read(&mut decoder) else { return metadata.truncation.then_some(answer) };
+            let Ok(record) = Record::read(&mut decoder) else {
+                return metadata.truncation.then_some(answer);
+            };
             match &record.data {
                 RData::A(address) => answer.addresses.push((address.0, record.ttl)),
                 RData::CNAME(alias) => answer.aliases.push(text(&alias.0)),
@@ -133,7 +177,10 @@ mod tests {
     fn only_the_name_and_type_are_forwarded() {
         let query = Query::parse(&[QUERY, b"a secret"].concat()).unwrap();
         assert_eq!(query.name, "www.a.org");
-        assert_eq!(query.forwarded(7), b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03www\x01a\x03org\0\0\x01\0\x01");
+        assert_eq!(
+            query.forwarded(7),
+            b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03www\x01a\x03org\0\0\x01\0\x01"
+        );
     }
 
     #[test]
@@ -142,14 +189,26 @@ mod tests {
         let answer = query.read_answer(7, ANSWER).unwrap();
         assert_eq!(answer.addresses, [(Ipv4Addr::new(203, 0, 113, 7), 30)]);
         assert_eq!(answer.aliases, ["cdn.a.org"]);
-        assert_eq!((&answer.bytes[..2], &answer.bytes[12..QUERY.len()]), (&QUERY[..2], &QUERY[12..]));
+        assert_eq!(
+            (&answer.bytes[..2], &answer.bytes[12..QUERY.len()]),
+            (&QUERY[..2], &QUERY[12..])
+        );
         assert!(query.read_answer(8, ANSWER).is_none());
     }
 
     #[test]
     fn odd_names_are_not_questions() {
-        for name in [&b"\x05a.org\0"[..], b"\xc0\x0c", b"\x01a\xc0\x0c", b"\x01a\xc0\x04", b"\x03a b\0"] {
-            assert!(Query::parse(&[&QUERY[..12], name, b"\0\x01\0\x01"].concat()).is_none(), "{name:?}");
+        for name in [
+            &b"\x05a.org\0"[..],
+            b"\xc0\x0c",
+            b"\x01a\xc0\x0c",
+            b"\x01a\xc0\x04",
+            b"\x03a b\0",
+        ] {
+            assert!(
+                Query::parse(&[&QUERY[..12], name, b"\0\x01\0\x01"].concat()).is_none(),
+                "{name:?}"
+            );
         }
     }
 

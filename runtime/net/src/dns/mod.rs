@@ -52,12 +52,20 @@ struct Caller {
 impl Server {
     pub fn bind(home: Arc<Home>, resolvers: Vec<SocketAddr>) -> Result<Self> {
         let tcp = gateway::listen(&home.router, PORT)?;
-        let udp = home.router.inside(|| std::net::UdpSocket::bind((NAMESERVER, PORT)).context("cannot serve DNS"))?;
+        let udp = home
+            .router
+            .inside(|| std::net::UdpSocket::bind((NAMESERVER, PORT)).context("cannot serve DNS"))?;
         udp.set_nonblocking(true)?;
         // A whole fork may ask at once.
         nix::sys::socket::setsockopt(&udp, nix::sys::socket::sockopt::RcvBufForce, &(4 << 20))?;
         let permits = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
-        Ok(Self { home, resolvers, udp: UdpSocket::from_std(udp)?, tcp, permits })
+        Ok(Self {
+            home,
+            resolvers,
+            udp: UdpSocket::from_std(udp)?,
+            tcp,
+            permits,
+        })
     }
 
     pub async fn serve(self) {
@@ -88,24 +96,43 @@ impl Server {
     fn admit(&self, peer: SocketAddr) -> Option<Caller> {
         let sandbox = self.home.slots.caller(peer.ip())?;
         let own = sandbox.dns_permits.clone().try_acquire_owned().ok()?;
-        Some(Caller { sandbox, _permits: [own, self.permits.clone().try_acquire_owned().ok()?] })
+        Some(Caller {
+            sandbox,
+            _permits: [own, self.permits.clone().try_acquire_owned().ok()?],
+        })
     }
 
-    async fn serve_datagram(self: Arc<Self>, caller: Caller, query: Query, peer: SocketAddr) -> io::Result<()> {
+    async fn serve_datagram(
+        self: Arc<Self>,
+        caller: Caller,
+        query: Query,
+        peer: SocketAddr,
+    ) -> io::Result<()> {
         let response = self.respond(&caller, &query, Transport::Udp).await;
         self.udp.send_to(&response, peer).await.map(drop)
     }
 
-    async fn serve_stream(self: Arc<Self>, caller: Caller, mut stream: TcpStream) -> io::Result<()> {
+    async fn serve_stream(
+        self: Arc<Self>,
+        caller: Caller,
+        mut stream: TcpStream,
+    ) -> io::Result<()> {
         stream.set_nodelay(true)?;
-        while let Some(query) = Query::parse(&timeout(TCP_IDLE_DEADLINE, read_framed(&mut stream)).await??) {
+        while let Some(query) =
+            Query::parse(&timeout(TCP_IDLE_DEADLINE, read_framed(&mut stream)).await??)
+        {
             let response = self.respond(&caller, &query, Transport::Tcp).await;
             timeout(TCP_IDLE_DEADLINE, write_framed(&mut stream, &response)).await??;
         }
         Ok(())
     }
 
-    async fn respond(&self, Caller { sandbox, .. }: &Caller, query: &Query, transport: Transport) -> Vec<u8> {
+    async fn respond(
+        &self,
+        Caller { sandbox, .. }: &Caller,
+        query: &Query,
+        transport: Transport,
+    ) -> Vec<u8> {
         let installed = sandbox.policy();
         if !installed.policy.may_resolve(&query.name) {
             return query.reply(ResponseCode::NXDomain);
@@ -117,7 +144,11 @@ impl Server {
         let Some(answer) = upstream::ask(&self.resolvers, query, transport).await else {
             return query.reply(ResponseCode::ServFail);
         };
-        if !answer.aliases.iter().all(|alias| installed.policy.may_follow(&query.name, alias)) {
+        if !answer
+            .aliases
+            .iter()
+            .all(|alias| installed.policy.may_follow(&query.name, alias))
+        {
             return query.reply(ResponseCode::NXDomain);
         }
         match self.learn(sandbox, resolved(query, &answer)).await {
@@ -135,7 +166,9 @@ impl Server {
         if answers.is_empty() || installed.policy.name_sets().next().is_none() {
             return Ok(());
         }
-        self.home.change(move |home| installed.learn(&home.router, &answers)).await
+        self.home
+            .change(move |home| installed.learn(&home.router, &answers))
+            .await
     }
 }
 
@@ -145,7 +178,11 @@ fn resolved(query: &Query, answer: &Answer) -> Vec<Resolved> {
     let pairs = names.flat_map(|name| answer.addresses.iter().map(move |address| (name, address)));
     let resolved = pairs.take(MAX_ADDRESSES).map(|(name, &(address, ttl))| {
         let lifetime = Duration::from_secs(ttl.min(MAX_TTL_SECONDS).into()) + ADDRESS_GRACE;
-        Resolved { name: name.clone(), address, lifetime }
+        Resolved {
+            name: name.clone(),
+            address,
+            lifetime,
+        }
     });
     resolved.collect()
 }

@@ -29,7 +29,11 @@ pub async fn ask(configured: &[SocketAddr], query: &Query, transport: Transport)
         configured => configured.to_vec(),
     };
     for (position, resolver) in resolvers.iter().enumerate() {
-        let deadline = if position + 1 < resolvers.len() { FAILOVER_DEADLINE } else { LAST_DEADLINE };
+        let deadline = if position + 1 < resolvers.len() {
+            FAILOVER_DEADLINE
+        } else {
+            LAST_DEADLINE
+        };
         match tokio::time::timeout(deadline, exchange(*resolver, query, transport)).await {
             Ok(Ok(answer)) if !answer.failed => return Some(answer),
             Ok(Ok(_)) => tracing::debug!("the resolver {resolver} could not answer"),
@@ -46,11 +50,16 @@ async fn exchange(resolver: SocketAddr, query: &Query, transport: Transport) -> 
         Transport::Tcp => {
             let mut stream = TcpStream::connect(resolver).await?;
             write_framed(&mut stream, &query.forwarded(id)).await?;
-            query.read_answer(id, &read_framed(&mut stream).await?).ok_or(io::ErrorKind::InvalidData.into())
+            query
+                .read_answer(id, &read_framed(&mut stream).await?)
+                .ok_or(io::ErrorKind::InvalidData.into())
         }
         Transport::Udp => {
-            let any: IpAddr =
-                if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            let any: IpAddr = if resolver.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
             let socket = UdpSocket::bind((any, 0)).await?;
             socket.connect(resolver).await?;
             socket.send(&query.forwarded(id)).await?;
@@ -72,20 +81,30 @@ pub async fn read_framed(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
 }
 
 pub async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+    stream
+        .write_all(&[&(message.len() as u16).to_be_bytes(), message].concat())
+        .await
 }
 
 fn parse_resolv_conf(text: &str) -> Vec<SocketAddr> {
     let addresses = text.lines().filter_map(|line| {
         let mut words = line.split_whitespace();
-        words.next().filter(|word| *word == "nameserver").and(words.next())?.parse::<IpAddr>().ok()
+        words
+            .next()
+            .filter(|word| *word == "nameserver")
+            .and(words.next())?
+            .parse::<IpAddr>()
+            .ok()
     });
     let mut addresses: Vec<_> = addresses.take(MAX_RESOLVERS).collect();
     if addresses.is_empty() {
         // As the C library does.
         addresses.push(Ipv4Addr::LOCALHOST.into());
     }
-    addresses.into_iter().map(|address| SocketAddr::new(address, 53)).collect()
+    addresses
+        .into_iter()
+        .map(|address| SocketAddr::new(address, 53))
+        .collect()
 }
 
 #[cfg(test)]
@@ -94,9 +113,13 @@ mod tests {
 
     #[test]
     fn resolv_conf_is_read_as_the_c_library_reads_it() {
-        let read = |text| parse_resolv_conf(text).iter().map(ToString::to_string).collect::<Vec<_>>();
-        let text =
-            "# nameserver 192.0.2.9\nsearch a.org\nnameserver\t127.0.0.53 # stub\r\nnameserver x\nnameserver ::1";
+        let read = |text| {
+            parse_resolv_conf(text)
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+        };
+        let text = "# nameserver 192.0.2.9\nsearch a.org\nnameserver\t127.0.0.53 # stub\r\nnameserver x\nnameserver ::1";
         assert_eq!(read(text), ["127.0.0.53:53", "[::1]:53"]);
         assert_eq!(read(""), ["127.0.0.1:53"]);
     }

@@ -5,7 +5,9 @@ use aenv_net::{GATEWAY, Networks};
 use crate::world::*;
 
 fn host_state() -> String {
-    sh("ip -brief link; ip -4 route; nft --stateless list ruleset; grep -c nsfs /proc/self/mounts || true")
+    sh(
+        "ip -brief link; ip -4 route; nft --stateless list ruleset; grep -c nsfs /proc/self/mounts || true",
+    )
 }
 
 #[test]
@@ -56,12 +58,19 @@ fn it_works_beside_nftables_that_drop_by_default() {
              chain forward {{ type filter hook forward priority 0; policy drop; ip daddr {BETA} drop; }}
          }}'"
     );
-    works_beside(&World::new(), &setup, "nft --stateless list table inet filter");
+    works_beside(
+        &World::new(),
+        &setup,
+        "nft --stateless list table inet filter",
+    );
 }
 
 fn works_beside_iptables(program: &str) {
     let world = World::new();
-    assert!(!sh(&format!("command -v {program} || true")).is_empty(), "this test needs {program}");
+    assert!(
+        !sh(&format!("command -v {program} || true")).is_empty(),
+        "this test needs {program}"
+    );
     let setup = format!(
         "{program} -P FORWARD DROP; {program} -P INPUT DROP
          {program} -N DOCKER-USER; {program} -A FORWARD -j DOCKER-USER; {program} -A DOCKER-USER -d {BETA} -j DROP
@@ -88,8 +97,12 @@ fn its_rules_return_after_the_hosts_firewall_is_reloaded() {
     let world = World::new();
     let networks = world.open();
     let guest = world.guest(&networks, &open_policy());
-    sh("nft 'flush ruleset; table ip filter { chain forward { type filter hook forward priority 0; policy drop; }; }'");
-    eventually("the rules are back", || sh("nft list table ip filter").contains("aenv0"));
+    sh(
+        "nft 'flush ruleset; table ip filter { chain forward { type filter hook forward priority 0; policy drop; }; }'",
+    );
+    eventually("the rules are back", || {
+        sh("nft list table ip filter").contains("aenv0")
+    });
     assert!(guest.reaches(ALPHA) && !guest.reaches(HOST));
 }
 
@@ -118,7 +131,9 @@ fn its_rules_return_after_only_its_own_table_is_flushed() {
     let networks = world.open();
     let guest = world.guest(&networks, &open_policy());
     sh("nft flush table ip aenv0");
-    eventually("the rules are back", || sh("nft list table ip aenv0").contains("masquerade"));
+    eventually("the rules are back", || {
+        sh("nft list table ip aenv0").contains("masquerade")
+    });
     assert!(guest.reaches(ALPHA) && !guest.reaches(HOST));
 }
 

@@ -21,9 +21,22 @@ fn a_container_in_a_user_namespace_gets_a_whole_network() {
     let world = World::new();
     let networks = world.open();
     let mut command = Command::new("unshare");
-    command.args(["--user", "--map-root-user", "--net", "sh", "-c", "echo; read -r _"]);
-    let mut container = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    BufReader::new(container.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    command.args([
+        "--user",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        "echo; read -r _",
+    ]);
+    let mut container = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(container.stdout.take().unwrap())
+        .read_line(&mut String::new())
+        .unwrap();
     let guest = Namespace(File::open(format!("/proc/{}/ns/net", container.id())).unwrap());
     container.wait().unwrap();
     let net = world.must(networks.acquire(&SandboxId::random(), &open_policy()));
@@ -35,13 +48,23 @@ fn a_container_in_a_user_namespace_gets_a_whole_network() {
     assert!(guest.sh("ip link show eth0").contains("mtu 1400"));
     assert_eq!(guest.sh("ip -6 address show dev eth0"), "");
     assert!(guest.run(|| TcpListener::bind("[::1]:0")).is_ok());
-    assert_eq!(guest.sh("cat /proc/sys/net/ipv4/ip_unprivileged_port_start"), "0\n");
-    let ping =
-        guest.run(|| socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::Icmp));
+    assert_eq!(
+        guest.sh("cat /proc/sys/net/ipv4/ip_unprivileged_port_start"),
+        "0\n"
+    );
+    let ping = guest.run(|| {
+        socket(
+            AddressFamily::Inet,
+            SockType::Datagram,
+            SockFlag::SOCK_CLOEXEC,
+            SockProtocol::Icmp,
+        )
+    });
     let ping = UdpSocket::from(ping.unwrap());
     ping.set_read_timeout(Some(PATIENCE)).unwrap();
     for address in [ALPHA, GATEWAY] {
-        ping.send_to(&[8, 0, 0, 0, 0, 0, 0, 1], (address, 0)).unwrap();
+        ping.send_to(&[8, 0, 0, 0, 0, 0, 0, 1], (address, 0))
+            .unwrap();
         assert_eq!(ping.recv_from(&mut [0; 64]).unwrap().1.ip(), address);
     }
 }
@@ -51,7 +74,9 @@ fn a_container_in_a_user_namespace_gets_a_whole_network() {
 fn siblings_that_send_from_one_address_and_port_each_get_their_own_replies() {
     let world = World::new();
     let networks = world.open();
-    let guests: Vec<_> = (0..16).map(|_| world.guest(&networks, &open_policy())).collect();
+    let guests: Vec<_> = (0..16)
+        .map(|_| world.guest(&networks, &open_policy()))
+        .collect();
     let bind = |guest: &Guest| guest.run(|| UdpSocket::bind((GUEST_ADDRESS, 5000)).unwrap());
     let sockets: Vec<_> = guests.iter().map(bind).collect();
     // Three fragments each.
@@ -69,7 +94,9 @@ fn siblings_that_send_from_one_address_and_port_each_get_their_own_replies() {
 
 fn assert_carries_bulk(guest: &Namespace) {
     let stream = guest.connect(ALPHA, ECHO).unwrap();
-    let sent: Vec<u8> = (0..1_000_000_u32).map(|number| (number % 251) as u8).collect();
+    let sent: Vec<u8> = (0..1_000_000_u32)
+        .map(|number| (number % 251) as u8)
+        .collect();
     let mut received = vec![0; sent.len()];
     thread::scope(|scope| {
         scope.spawn(|| (&stream).write_all(&sent).unwrap());
@@ -84,21 +111,33 @@ fn a_guest_learns_of_a_narrower_path() {
     let world = World::new();
     let guest = world.guest(&world.open(), &open_policy());
     sh("ip link set wan mtu 1280");
-    world.internet.sh("ip route replace 198.51.100.0/24 dev wan mtu 1280 advmss 1360");
+    world
+        .internet
+        .sh("ip route replace 198.51.100.0/24 dev wan mtu 1280 advmss 1360");
     assert_carries_bulk(&guest);
-    assert!(guest.sh(&format!("ip route get {ALPHA}")).contains("mtu 1280"));
+    assert!(
+        guest
+            .sh(&format!("ip route get {ALPHA}"))
+            .contains("mtu 1280")
+    );
 }
 
 fn open_tun() -> File {
-    File::options().read(true).write(true).open("/dev/net/tun").unwrap()
+    File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/net/tun")
+        .unwrap()
 }
 
 fn attach_tap(tun: File, name: &str) -> nix::Result<File> {
     let mut request = [0_u8; size_of::<libc::ifreq>()];
     request[..name.len()].copy_from_slice(name.as_bytes());
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&((libc::IFF_TAP | libc::IFF_NO_PI) as u16).to_ne_bytes());
+    request[libc::IFNAMSIZ..][..2]
+        .copy_from_slice(&((libc::IFF_TAP | libc::IFF_NO_PI) as u16).to_ne_bytes());
     // SAFETY: the buffer is the size of the `ifreq` that the call expects.
-    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) }).map(|_| tun)
+    Errno::result(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) })
+        .map(|_| tun)
 }
 
 /// Unlike the C library's calls, these change only the calling thread.
@@ -130,7 +169,10 @@ fn a_tap_serves_its_owner_and_no_other_user() {
     let guest = Namespace::new();
     let outer = open_as(5000).unwrap();
     let inner = guest.run(|| attach_tap(open_tun(), "eth0").unwrap());
-    for (mut from, mut to) in [(outer.try_clone().unwrap(), inner.try_clone().unwrap()), (inner, outer)] {
+    for (mut from, mut to) in [
+        (outer.try_clone().unwrap(), inner.try_clone().unwrap()),
+        (inner, outer),
+    ] {
         thread::spawn(move || {
             let mut frame = [0; 2048];
             while let Ok(length) = from.read(&mut frame) {
@@ -138,7 +180,12 @@ fn a_tap_serves_its_owner_and_no_other_user() {
             }
         });
     }
-    let aenv_wire::init::Interface { address, prefix, gateway, mtu } = tap.interface;
+    let aenv_wire::init::Interface {
+        address,
+        prefix,
+        gateway,
+        mtu,
+    } = tap.interface;
     guest.sh(&format!(
         "ip link set eth0 address {GUEST_MAC} mtu {mtu} up
          ip address add {address}/{prefix} dev eth0
@@ -148,7 +195,10 @@ fn a_tap_serves_its_owner_and_no_other_user() {
     assert!(!guest.reaches(BETA));
     assert_carries_bulk(&guest);
     let from_jail = jail.run(|| TcpStream::connect_timeout(&(ALPHA, ECHO).into(), SILENCE));
-    assert!(from_jail.is_err(), "the VMM's own sockets must reach nothing");
+    assert!(
+        from_jail.is_err(),
+        "the VMM's own sockets must reach nothing"
+    );
 }
 
 #[test]
@@ -160,7 +210,10 @@ fn a_gateway_listener_knows_its_caller_whatever_the_policy() {
     for rules in ["", "-0.0.0.0/0", ":2049"] {
         let guest = world.guest(&networks, &policy(rules, ""));
         let _stream = guest.connect(GATEWAY, listener.address().port()).unwrap();
-        assert_eq!(world.runtime.block_on(listener.accept()).unwrap().1, guest.id);
+        assert_eq!(
+            world.runtime.block_on(listener.accept()).unwrap().1,
+            guest.id
+        );
     }
 }
 
@@ -169,11 +222,18 @@ fn a_gateway_listener_knows_its_caller_whatever_the_policy() {
 fn a_guest_cannot_send_from_another_address() {
     let world = World::new();
     let guest = world.guest(&world.open(), &open_policy());
-    let sink = world.internet.run(|| UdpSocket::bind((ALPHA, 9000)).unwrap());
+    let sink = world
+        .internet
+        .run(|| UdpSocket::bind((ALPHA, 9000)).unwrap());
     // The next sandbox's address in the router, and a public one.
     for source in ["240.1.208.0", "203.0.113.99"] {
         guest.sh(&format!("ip address add {source} dev eth0"));
-        guest.run(|| UdpSocket::bind((source, 0)).unwrap().send_to(b"forged", (ALPHA, 9000)).unwrap());
+        guest.run(|| {
+            UdpSocket::bind((source, 0))
+                .unwrap()
+                .send_to(b"forged", (ALPHA, 9000))
+                .unwrap()
+        });
     }
     assert!(hears_nothing(&sink));
     guest.udp(ALPHA, 9000).send(b"honest").unwrap();
@@ -187,8 +247,14 @@ fn configured_resolvers_are_tried_in_turn() {
     let world = World::new();
     let second = Resolver::start("127.0.0.1:5302");
     let mut config = world.config("home");
-    config.resolvers = vec!["127.0.0.1:5301".parse().unwrap(), "127.0.0.1:5302".parse().unwrap()];
+    config.resolvers = vec![
+        "127.0.0.1:5301".parse().unwrap(),
+        "127.0.0.1:5302".parse().unwrap(),
+    ];
     let networks = world.must(Networks::open(config));
-    assert_eq!(world.guest(&networks, &open_policy()).resolve("alpha.test"), Some(ALPHA));
+    assert_eq!(
+        world.guest(&networks, &open_policy()).resolve("alpha.test"),
+        Some(ALPHA)
+    );
     assert!(second.was_asked("alpha.test") && !world.resolver.was_asked("alpha.test"));
 }

@@ -58,7 +58,9 @@ impl Namespace {
     /// `None` if the connection is refused. A timeout fails the test, as a refusal must be prompt.
     pub fn connect(&self, address: Ipv4Addr, port: u16) -> Option<TcpStream> {
         match self.run(|| TcpStream::connect_timeout(&(address, port).into(), PATIENCE)) {
-            Ok(stream) => Some(stream).inspect(|stream| stream.set_read_timeout(Some(PATIENCE)).unwrap()),
+            Ok(stream) => {
+                Some(stream).inspect(|stream| stream.set_read_timeout(Some(PATIENCE)).unwrap())
+            }
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => None,
             Err(error) => panic!("connecting to {address}:{port}: {error}"),
         }
@@ -73,8 +75,14 @@ impl Namespace {
 
     /// Whether the address's echo service answers. TCP and UDP must agree.
     pub fn reaches(&self, address: Ipv4Addr) -> bool {
-        let by_tcp = self.connect(address, ECHO).is_some_and(|mut stream| echoes(&mut stream));
-        assert_eq!(by_tcp, echoes_datagram(&self.udp(address, ECHO), b"hello"), "TCP and UDP differ for {address}");
+        let by_tcp = self
+            .connect(address, ECHO)
+            .is_some_and(|mut stream| echoes(&mut stream));
+        assert_eq!(
+            by_tcp,
+            echoes_datagram(&self.udp(address, ECHO), b"hello"),
+            "TCP and UDP differ for {address}"
+        );
         by_tcp
     }
 }
@@ -104,7 +112,14 @@ pub struct World {
 impl World {
     pub fn new() -> Self {
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("this test needs root");
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        mount(
+            None::<&str>,
+            "/",
+            None::<&str>,
+            MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+            None::<&str>,
+        )
+        .unwrap();
         let dir = tempfile::tempdir().unwrap();
         let internet = Namespace::new();
         sh(&format!(
@@ -121,14 +136,26 @@ impl World {
             pid = std::process::id(),
             fd = internet.0.as_raw_fd(),
         ));
-        internet.sh("ip link set lo up; ip link set wan up; ip address add 198.51.100.2/24 dev wan");
+        internet
+            .sh("ip link set lo up; ip link set wan up; ip address add 198.51.100.2/24 dev wan");
         for address in [ALPHA, BETA, GAMMA, PRIVATE, LINK_LOCAL] {
             internet.sh(&format!("ip address add {address} dev lo"));
             internet.run(|| serve_echo((address, ECHO).into()));
         }
-        eventually("the link to the internet is up", || sh("ip link show wan").contains("state UP"));
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        Self { internet, resolver: Resolver::start("127.0.0.53:53"), runtime, dir }
+        eventually("the link to the internet is up", || {
+            sh("ip link show wan").contains("state UP")
+        });
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        Self {
+            internet,
+            resolver: Resolver::start("127.0.0.53:53"),
+            runtime,
+            dir,
+        }
     }
 
     pub fn config(&self, home: &str) -> Config {
@@ -140,7 +167,9 @@ impl World {
     }
 
     pub fn must<T>(&self, work: impl Future<Output = aenv_model::Result<T>>) -> T {
-        self.runtime.block_on(work).unwrap_or_else(|error| panic!("{error}"))
+        self.runtime
+            .block_on(work)
+            .unwrap_or_else(|error| panic!("{error}"))
     }
 
     pub fn guest(&self, networks: &Networks, policy: &NetworkPolicy) -> Guest {
@@ -158,7 +187,9 @@ impl World {
     /// Drops a server's handles as its death would, and waits until its tasks have let go of their ports.
     pub fn crash(&self, networks: Networks) {
         drop(networks);
-        eventually("the server's tasks end", || self.runtime.metrics().num_alive_tasks() == 0);
+        eventually("the server's tasks end", || {
+            self.runtime.metrics().num_alive_tasks() == 0
+        });
     }
 }
 
@@ -170,7 +201,11 @@ impl Drop for World {
 
 pub fn sh(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
-    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{script}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -202,9 +237,19 @@ pub fn serve_echo(address: SocketAddr) {
 pub fn echoes(stream: &mut TcpStream) -> bool {
     let sent = rand::random::<u64>().to_be_bytes();
     let mut received = [0; 8];
-    match stream.write_all(&sent).and_then(|()| stream.read_exact(&mut received)) {
+    match stream
+        .write_all(&sent)
+        .and_then(|()| stream.read_exact(&mut received))
+    {
         Ok(()) => assert_eq!(received, sent),
-        Err(error) if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => return false,
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+            ) =>
+        {
+            return false;
+        }
         Err(error) => panic!("echoing: {error}"),
     }
     true
@@ -229,14 +274,20 @@ pub fn hears_nothing(socket: &UdpSocket) -> bool {
 /// Words such as `+allowed.test -0.0.0.0/0 :8000`, for allow, deny and a host port.
 pub fn policy(declared: &str, requested: &str) -> NetworkPolicy {
     let rules = |text: &str| {
-        let words = |mark| text.split_whitespace().filter_map(move |word| word.strip_prefix(mark));
+        let words = |mark| {
+            text.split_whitespace()
+                .filter_map(move |word| word.strip_prefix(mark))
+        };
         NetworkRules {
             allow: words('+').map(|word| word.parse().unwrap()).collect(),
             deny: words('-').map(|word| word.parse().unwrap()).collect(),
             host_ports: words(':').map(|port| port.parse().unwrap()).collect(),
         }
     };
-    NetworkPolicy { declared: rules(declared), requested: rules(requested) }
+    NetworkPolicy {
+        declared: rules(declared),
+        requested: rules(requested),
+    }
 }
 
 pub fn open_policy() -> NetworkPolicy {

@@ -29,37 +29,72 @@ impl Journal {
     }
 
     pub fn create(path: PathBuf, extents: impl IntoIterator<Item = Extent>) -> io::Result<Self> {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&path)?;
         file.write_all_at(SIGNATURE, 0)?;
-        let mut journal = Self { path, file, len: ENTRY_LEN as u64, compact_at: 0 };
+        let mut journal = Self {
+            path,
+            file,
+            len: ENTRY_LEN as u64,
+            compact_at: 0,
+        };
         journal.append(extents)?;
         journal.compact_at = SMALL.max(2 * journal.len);
         Ok(journal)
     }
 
-    pub fn replay(path: PathBuf, data_len: u64, virtual_size: u64) -> io::Result<(Self, ExtentMap)> {
+    pub fn replay(
+        path: PathBuf,
+        data_len: u64,
+        virtual_size: u64,
+    ) -> io::Result<(Self, ExtentMap)> {
         let mut file = File::options().read(true).write(true).open(&path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
         // A torn last entry belongs to a write that was never acknowledged.
         let Some((SIGNATURE, entries)) = bytes.as_chunks().0.split_first() else {
-            return Err(corrupt(format!("{} is not a journal that this version can read", path.display())));
+            return Err(corrupt(format!(
+                "{} is not a journal that this version can read",
+                path.display()
+            )));
         };
         let mut map = ExtentMap::default();
         for entry in entries {
             // Sealing may have cut off data that later entries discard, so only the end result is checked.
-            decode_entry(entry, u64::MAX >> 1)?.into_iter().for_each(|extent| map.insert(extent));
+            decode_entry(entry, u64::MAX >> 1)?
+                .into_iter()
+                .for_each(|extent| map.insert(extent));
         }
-        if map.iter().any(|e| e.end > virtual_size || e.stored_at.is_some_and(|at| at + e.len() > data_len)) {
-            return Err(corrupt(format!("{} points outside its upper", path.display())));
+        if map
+            .iter()
+            .any(|e| e.end > virtual_size || e.stored_at.is_some_and(|at| at + e.len() > data_len))
+        {
+            return Err(corrupt(format!(
+                "{} points outside its upper",
+                path.display()
+            )));
         }
         let len = ((entries.len() + 1) * ENTRY_LEN) as u64;
-        Ok((Self { path, file, len, compact_at: SMALL.max((2 * map.len() * ENTRY_LEN) as u64) }, map))
+        Ok((
+            Self {
+                path,
+                file,
+                len,
+                compact_at: SMALL.max((2 * map.len() * ENTRY_LEN) as u64),
+            },
+            map,
+        ))
     }
 
     pub fn append(&mut self, extents: impl IntoIterator<Item = Extent>) -> io::Result<()> {
         let mut bytes = Vec::new();
-        extents.into_iter().for_each(|extent| encode_entries(extent, &mut bytes));
+        extents
+            .into_iter()
+            .for_each(|extent| encode_entries(extent, &mut bytes));
         if let Err(error) = self.file.write_all_at(&bytes, self.len) {
             self.file.set_len(self.len)?;
             return Err(error);
@@ -74,8 +109,15 @@ impl Journal {
             return;
         }
         let draft = self.path.with_added_extension("new");
-        match Self::create(draft.clone(), map.iter()).and_then(|new| fs::rename(&draft, &self.path).map(|()| new)) {
-            Ok(new) => *self = Self { path: self.path.clone(), ..new },
+        match Self::create(draft.clone(), map.iter())
+            .and_then(|new| fs::rename(&draft, &self.path).map(|()| new))
+        {
+            Ok(new) => {
+                *self = Self {
+                    path: self.path.clone(),
+                    ..new
+                }
+            }
             Err(_) => {
                 let _ = fs::remove_file(draft);
                 self.compact_at = 2 * self.len;

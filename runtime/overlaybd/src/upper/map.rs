@@ -21,7 +21,9 @@ impl ExtentMap {
 
     /// The parts of extents that lie inside `range`, in order.
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = Extent> {
-        let first = self.before(range.start).filter(|extent| extent.end > range.start);
+        let first = self
+            .before(range.start)
+            .filter(|extent| extent.end > range.start);
         first
             .into_iter()
             .chain(self.0.range(range.clone()).map(|(_, extent)| *extent))
@@ -39,18 +41,32 @@ impl ExtentMap {
                 self.0.insert(old.start, old.clip(old.start..new.start));
             }
         }
-        if let Some(next) = self.0.get(&new.end).copied().filter(|next| new.continues_into(next)) {
+        if let Some(next) = self
+            .0
+            .get(&new.end)
+            .copied()
+            .filter(|next| new.continues_into(next))
+        {
             self.0.remove(&next.start);
             new.end = next.end;
         }
-        if let Some(previous) = self.before(new.start).filter(|previous| previous.continues_into(&new)) {
-            new = Extent { end: new.end, ..previous };
+        if let Some(previous) = self
+            .before(new.start)
+            .filter(|previous| previous.continues_into(&new))
+        {
+            new = Extent {
+                end: new.end,
+                ..previous
+            };
         }
         self.0.insert(new.start, new);
     }
 
     fn before(&self, offset: u64) -> Option<Extent> {
-        self.0.range(..offset).next_back().map(|(_, extent)| *extent)
+        self.0
+            .range(..offset)
+            .next_back()
+            .map(|(_, extent)| *extent)
     }
 }
 
@@ -65,7 +81,10 @@ pub(super) struct Space {
 impl Space {
     /// Gives nothing if two extents claim the same bytes.
     pub fn of(map: &ExtentMap) -> Option<Self> {
-        let mut stored: Vec<_> = map.iter().filter_map(|extent| Some((extent.stored_at?, extent.len()))).collect();
+        let mut stored: Vec<_> = map
+            .iter()
+            .filter_map(|extent| Some((extent.stored_at?, extent.len())))
+            .collect();
         stored.sort_unstable();
         let mut space = Self::empty();
         for (at, len) in stored {
@@ -79,7 +98,11 @@ impl Space {
     }
 
     pub fn empty() -> Self {
-        Self { free: BTreeMap::new(), end: HEADER_LEN, used: 0 }
+        Self {
+            free: BTreeMap::new(),
+            end: HEADER_LEN,
+            used: 0,
+        }
     }
 
     pub fn end(&self) -> u64 {
@@ -114,7 +137,12 @@ impl Space {
     pub fn give_back(&mut self, Range { mut start, mut end }: Range<u64>) {
         self.used -= end - start;
         end = self.free.remove(&end).unwrap_or(end);
-        if let Some((&previous, _)) = self.free.range(..start).next_back().filter(|&(_, &end)| end == start) {
+        if let Some((&previous, _)) = self
+            .free
+            .range(..start)
+            .next_back()
+            .filter(|&(_, &end)| end == start)
+        {
             self.free.remove(&previous);
             start = previous;
         }

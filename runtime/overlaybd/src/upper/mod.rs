@@ -39,10 +39,25 @@ impl Upper {
         let path = path.into();
         let info = LayerInfo::new(virtual_size);
         let header = Header::leading(info)?.encode();
-        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-        let journal = file.write_all_at(&header, 0).and_then(|()| Journal::create(Journal::path_for(&path), []));
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)?;
+        let journal = file
+            .write_all_at(&header, 0)
+            .and_then(|()| Journal::create(Journal::path_for(&path), []));
         let journal = journal.inspect_err(|_| drop(Self::remove(&path)))?;
-        Ok(Self { path, file, info, quota: None, journal, map: ExtentMap::default(), space: Space::empty() })
+        Ok(Self {
+            path,
+            file,
+            info,
+            quota: None,
+            journal,
+            map: ExtentMap::default(),
+            space: Space::empty(),
+        })
     }
 
     /// Takes up an upper that another process left. One that was sealed has no journal, and gives `NotFound`.
@@ -52,19 +67,37 @@ impl Upper {
         let mut header = [0; HEADER_LEN as usize];
         file.read_exact_at(&mut header, 0)?;
         let info = Header::decode(&header)?.info;
-        let (journal, map) = Journal::replay(Journal::path_for(&path), file.metadata()?.len(), info.virtual_size)?;
-        let space = Space::of(&map).ok_or_else(|| corrupt("the upper's journal uses the same bytes twice"))?;
-        let upper = Self { path, file, info, quota: None, journal, map, space };
-        upper.space.unused().try_for_each(|range| upper.erase(range))?;
+        let (journal, map) = Journal::replay(
+            Journal::path_for(&path),
+            file.metadata()?.len(),
+            info.virtual_size,
+        )?;
+        let space = Space::of(&map)
+            .ok_or_else(|| corrupt("the upper's journal uses the same bytes twice"))?;
+        let upper = Self {
+            path,
+            file,
+            info,
+            quota: None,
+            journal,
+            map,
+            space,
+        };
+        upper
+            .space
+            .unused()
+            .try_for_each(|range| upper.erase(range))?;
         Ok(upper)
     }
 
     /// Deletes whichever of an upper's files exist.
     pub fn remove(path: &Path) -> io::Result<()> {
-        [&Journal::path_for(path), path].into_iter().try_for_each(|path| match fs::remove_file(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed,
-        })
+        [&Journal::path_for(path), path]
+            .into_iter()
+            .try_for_each(|path| match fs::remove_file(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                removed => removed,
+            })
     }
 
     /// A write that would make the upper hold more than `quota` bytes fails with `QuotaExceeded` and changes nothing.
@@ -89,7 +122,12 @@ impl Upper {
     }
 
     /// Fills what it holds of `buf`, and gives the rest to `below`.
-    pub(crate) fn read(&self, buf: &mut [u8], offset: u64, below: &dyn RangeRead) -> io::Result<()> {
+    pub(crate) fn read(
+        &self,
+        buf: &mut [u8],
+        offset: u64,
+        below: &dyn RangeRead,
+    ) -> io::Result<()> {
         let mut filled = 0;
         for part in self.map.within(offset..offset + buf.len() as u64) {
             let place = part.in_buffer(offset);
@@ -108,16 +146,31 @@ impl Upper {
         let end = offset + data.len() as u64;
         let held = self.stored_within(offset..end);
         let needed = data.len() as u64 - held.iter().map(Extent::len).sum::<u64>();
-        if needed > 0 && self.quota.is_some_and(|quota| self.space.used() + needed > quota) {
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "the sandbox wrote more than its `disk` allows"));
+        if needed > 0
+            && self
+                .quota
+                .is_some_and(|quota| self.space.used() + needed > quota)
+        {
+            return Err(io::Error::new(
+                io::ErrorKind::QuotaExceeded,
+                "the sandbox wrote more than its `disk` allows",
+            ));
         }
 
         let mut fresh = Vec::new();
         let mut start = offset;
-        for (gap_end, next_gap) in held.iter().map(|part| (part.start, part.end)).chain([(end, end)]) {
+        for (gap_end, next_gap) in held
+            .iter()
+            .map(|part| (part.start, part.end))
+            .chain([(end, end)])
+        {
             while start < gap_end {
                 let room = self.space.take(gap_end - start);
-                let part = Extent { start, end: start + (room.end - room.start), stored_at: Some(room.start) };
+                let part = Extent {
+                    start,
+                    end: start + (room.end - room.start),
+                    stored_at: Some(room.start),
+                };
                 fresh.push(part);
                 start = part.end;
             }
@@ -126,7 +179,10 @@ impl Upper {
 
         // Data goes first, so that the journal never points at bytes that were not written.
         let written = (fresh.iter().chain(&held))
-            .try_for_each(|part| self.file.write_all_at(&data[part.in_buffer(offset)], room_of(part).start))
+            .try_for_each(|part| {
+                self.file
+                    .write_all_at(&data[part.in_buffer(offset)], room_of(part).start)
+            })
             .and_then(|()| self.record(&fresh));
         if written.is_err() {
             let _ = self.release(&fresh);
@@ -137,7 +193,11 @@ impl Upper {
     /// Takes whole sectors, and frees the room that they had.
     pub(crate) fn zero(&mut self, range: Range<u64>) -> io::Result<()> {
         let held = self.stored_within(range.clone());
-        self.record(&[Extent { start: range.start, end: range.end, stored_at: None }])?;
+        self.record(&[Extent {
+            start: range.start,
+            end: range.end,
+            stored_at: None,
+        }])?;
         self.release(&held)
     }
 
@@ -150,15 +210,23 @@ impl Upper {
     pub(crate) fn seal(&mut self) -> io::Result<Layer> {
         let index_offset = self.space.end();
         self.file.seek(SeekFrom::Start(index_offset))?;
-        let len = write_index_and_trailer(&mut self.file, self.info, self.map.iter(), index_offset)?;
+        let len =
+            write_index_and_trailer(&mut self.file, self.info, self.map.iter(), index_offset)?;
         self.file.set_len(len)?;
         let source = Arc::new(LocalFile::open(&self.path)?);
         self.journal.remove()?;
-        Ok(Layer { source, extents: self.map.iter().collect(), info: self.info })
+        Ok(Layer {
+            source,
+            extents: self.map.iter().collect(),
+            info: self.info,
+        })
     }
 
     fn stored_within(&self, range: Range<u64>) -> Vec<Extent> {
-        self.map.within(range).filter(|part| part.stored_at.is_some()).collect()
+        self.map
+            .within(range)
+            .filter(|part| part.stored_at.is_some())
+            .collect()
     }
 
     fn record(&mut self, extents: &[Extent]) -> io::Result<()> {
@@ -169,8 +237,12 @@ impl Upper {
     }
 
     fn release(&mut self, extents: &[Extent]) -> io::Result<()> {
-        extents.iter().for_each(|extent| self.space.give_back(room_of(extent)));
-        extents.iter().try_for_each(|extent| self.erase(room_of(extent)))
+        extents
+            .iter()
+            .for_each(|extent| self.space.give_back(room_of(extent)));
+        extents
+            .iter()
+            .try_for_each(|extent| self.erase(room_of(extent)))
     }
 
     /// Unused room stays in the sealed layer, so what a guest discarded must not be left there.
@@ -178,10 +250,10 @@ impl Upper {
         const ZEROES: &[u8] = &[0; 64 << 10];
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         match fallocate(&self.file, punch, room.start, room.end - room.start) {
-            Err(Errno::OPNOTSUPP) => room
-                .clone()
-                .step_by(ZEROES.len())
-                .try_for_each(|at| self.file.write_all_at(&ZEROES[..ZEROES.len().min((room.end - at) as usize)], at)),
+            Err(Errno::OPNOTSUPP) => room.clone().step_by(ZEROES.len()).try_for_each(|at| {
+                self.file
+                    .write_all_at(&ZEROES[..ZEROES.len().min((room.end - at) as usize)], at)
+            }),
             punched => Ok(punched?),
         }
     }

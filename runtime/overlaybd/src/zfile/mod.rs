@@ -37,7 +37,11 @@ pub struct ZFileOptions {
 
 impl Default for ZFileOptions {
     fn default() -> Self {
-        Self { compression: Compression::Lz4, block_size: 4096, checksums: true }
+        Self {
+            compression: Compression::Lz4,
+            block_size: 4096,
+            checksums: true,
+        }
     }
 }
 
@@ -63,7 +67,13 @@ impl Header {
         bytes.extend(MAGIC);
         bytes.extend(FIELDS_LEN.to_le_bytes());
         bytes.extend([0; 4]);
-        for number in [self.flags, self.index_offset, self.blocks, self.original_len, self.index_checksum.into()] {
+        for number in [
+            self.flags,
+            self.index_offset,
+            self.blocks,
+            self.original_len,
+            self.index_checksum.into(),
+        ] {
             bytes.extend(number.to_le_bytes());
         }
         bytes.extend(self.options.block_size.to_le_bytes());
@@ -89,15 +99,27 @@ impl Header {
         let compression = match bytes[76] {
             1 => Compression::Lz4,
             2 => Compression::Zstd,
-            other => return Err(corrupt(format!("the ZFile uses compression {other}; only LZ4 and zstd are known"))),
+            other => {
+                return Err(corrupt(format!(
+                    "the ZFile uses compression {other}; only LZ4 and zstd are known"
+                )));
+            }
         };
         if bytes[78] != 0 || field(&bytes, 84) != [0; 4] {
-            return Err(corrupt("the ZFile uses a dictionary, which is not supported"));
+            return Err(corrupt(
+                "the ZFile uses a dictionary, which is not supported",
+            ));
         }
         let block_size = u32::from_le_bytes(field(&bytes, 72));
-        let options = ZFileOptions { compression, block_size, checksums: bytes[88] != 0 };
+        let options = ZFileOptions {
+            compression,
+            block_size,
+            checksums: bytes[88] != 0,
+        };
         if !options.has_valid_block_size() {
-            return Err(corrupt(format!("the ZFile claims blocks of {block_size} bytes")));
+            return Err(corrupt(format!(
+                "the ZFile claims blocks of {block_size} bytes"
+            )));
         }
         let number = |at| u64::from_le_bytes(field(&bytes, at));
         let index_checksum = u32::from_le_bytes(field(&bytes, 64));

@@ -2,8 +2,8 @@ use std::io;
 use std::sync::Arc;
 
 use super::{
-    BLOCK_CHECKSUM_SEED, Compression, HAS_DIGEST, HEADER_LEN, Header, IS_HEADER, IS_SEALED, MAGIC, ZFileOptions,
-    checksum,
+    BLOCK_CHECKSUM_SEED, Compression, HAS_DIGEST, HEADER_LEN, Header, IS_HEADER, IS_SEALED, MAGIC,
+    ZFileOptions, checksum,
 };
 use crate::range::check_range;
 use crate::{RangeRead, corrupt};
@@ -40,13 +40,24 @@ impl ZFile {
         if trailer.flags & (IS_HEADER | IS_SEALED) != IS_SEALED {
             return Err(corrupt("the ZFile was never finished"));
         }
-        if trailer.blocks != trailer.original_len.div_ceil(trailer.options.block_size.into())
-            || trailer.index_offset.saturating_add(trailer.blocks.saturating_mul(4)) > trailer_at
+        if trailer.blocks
+            != trailer
+                .original_len
+                .div_ceil(trailer.options.block_size.into())
+            || trailer
+                .index_offset
+                .saturating_add(trailer.blocks.saturating_mul(4))
+                > trailer_at
         {
             return Err(corrupt("the ZFile's index does not match its size"));
         }
         let starts = read_index(&source, &trailer)?;
-        Ok(Self { source, options: trailer.options, len: trailer.original_len, starts })
+        Ok(Self {
+            source,
+            options: trailer.options,
+            len: trailer.original_len,
+            starts,
+        })
     }
 
     pub fn options(&self) -> ZFileOptions {
@@ -54,19 +65,38 @@ impl ZFile {
     }
 
     /// Checks one stored block and fills all of `out` from it.
-    fn unpack(&self, number: usize, stored: &[u8], out: &mut [u8], zstd: &mut Option<Zstd>) -> io::Result<()> {
+    fn unpack(
+        &self,
+        number: usize,
+        stored: &[u8],
+        out: &mut [u8],
+        zstd: &mut Option<Zstd>,
+    ) -> io::Result<()> {
         let packed = match stored.split_last_chunk() {
             _ if !self.options.checksums => stored,
-            Some((packed, sum)) if u32::from_le_bytes(*sum) == checksum(BLOCK_CHECKSUM_SEED, packed) => packed,
-            _ => return Err(corrupt(format!("block {number} of the ZFile fails its checksum"))),
+            Some((packed, sum))
+                if u32::from_le_bytes(*sum) == checksum(BLOCK_CHECKSUM_SEED, packed) =>
+            {
+                packed
+            }
+            _ => {
+                return Err(corrupt(format!(
+                    "block {number} of the ZFile fails its checksum"
+                )));
+            }
         };
         let len = match (self.options.compression, zstd) {
             (Compression::Lz4, _) => lz4_flex::block::decompress_into(packed, out).ok(),
             (Compression::Zstd, Some(zstd)) => zstd.decompress_to_buffer(packed, out).ok(),
-            (Compression::Zstd, unmade) => unmade.insert(Zstd::new()?).decompress_to_buffer(packed, out).ok(),
+            (Compression::Zstd, unmade) => unmade
+                .insert(Zstd::new()?)
+                .decompress_to_buffer(packed, out)
+                .ok(),
         };
         if len != Some(out.len()) {
-            return Err(corrupt(format!("block {number} of the ZFile does not decompress")));
+            return Err(corrupt(format!(
+                "block {number} of the ZFile does not decompress"
+            )));
         }
         Ok(())
     }
@@ -94,11 +124,13 @@ impl RangeRead for ZFile {
 
         let mut zstd = None;
         for number in blocks {
-            let block = &stored[(self.starts[number] - origin) as usize..(self.starts[number + 1] - origin) as usize];
+            let block = &stored[(self.starts[number] - origin) as usize
+                ..(self.starts[number + 1] - origin) as usize];
             let block_start = number as u64 * block_size;
             let block_len = block_size.min(self.len - block_start) as usize;
             let from = block_start.max(offset);
-            let wanted = &mut buf[(from - offset) as usize..((block_start + block_size).min(end) - offset) as usize];
+            let wanted = &mut buf
+                [(from - offset) as usize..((block_start + block_size).min(end) - offset) as usize];
             if wanted.len() == block_len {
                 self.unpack(number, block, wanted, &mut zstd)?;
             } else {
@@ -121,10 +153,18 @@ fn read_index(source: &dyn RangeRead, trailer: &Header) -> io::Result<Vec<u64>> 
         let mut bytes = vec![0; (trailer.blocks * 4 - done).min(INDEX_BYTES_PER_READ) as usize];
         source.read_exact_at(&mut bytes, trailer.index_offset + done)?;
         sum = checksum(sum, &bytes);
-        for len in bytes.as_chunks().0.iter().map(|len| u32::from_le_bytes(*len)) {
+        for len in bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|len| u32::from_le_bytes(*len))
+        {
             end += u64::from(len);
             if !plausible.contains(&len) || end > trailer.index_offset {
-                return Err(corrupt(format!("the ZFile's index gives block {} a wrong length", starts.len() - 1)));
+                return Err(corrupt(format!(
+                    "the ZFile's index gives block {} a wrong length",
+                    starts.len() - 1
+                )));
             }
             starts.push(end);
         }

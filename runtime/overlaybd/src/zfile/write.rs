@@ -1,8 +1,8 @@
 use std::io::{self, Write};
 
 use super::{
-    BLOCK_CHECKSUM_SEED, Compression, HAS_DIGEST, HEADER_LEN, Header, IS_DATA_FILE, IS_HEADER, IS_SEALED, ZFileOptions,
-    checksum,
+    BLOCK_CHECKSUM_SEED, Compression, HAS_DIGEST, HEADER_LEN, Header, IS_DATA_FILE, IS_HEADER,
+    IS_SEALED, ZFileOptions, checksum,
 };
 use crate::invalid;
 
@@ -22,17 +22,32 @@ pub struct ZFileWriter<W> {
 impl<W: Write> ZFileWriter<W> {
     pub fn new(mut out: W, options: ZFileOptions) -> io::Result<Self> {
         if !options.has_valid_block_size() {
-            return Err(invalid(format!("a block size is a power of two up to 1 MiB, not {}", options.block_size)));
+            return Err(invalid(format!(
+                "a block size is a power of two up to 1 MiB, not {}",
+                options.block_size
+            )));
         }
         let flags = IS_HEADER | IS_DATA_FILE | HAS_DIGEST;
-        let header =
-            Header { flags, index_offset: HEADER_LEN as u64, blocks: 0, original_len: 0, index_checksum: 0, options };
+        let header = Header {
+            flags,
+            index_offset: HEADER_LEN as u64,
+            blocks: 0,
+            original_len: 0,
+            index_checksum: 0,
+            options,
+        };
         out.write_all(&header.encode())?;
         let zstd = match options.compression {
             Compression::Lz4 => None,
             Compression::Zstd => Some(zstd::bulk::Compressor::new(ZSTD_LEVEL)?),
         };
-        Ok(Self { out, header, zstd, block: Vec::new(), index: Vec::new() })
+        Ok(Self {
+            out,
+            header,
+            zstd,
+            block: Vec::new(),
+            index: Vec::new(),
+        })
     }
 
     /// Writes the last block, the index and the trailer, and flushes.

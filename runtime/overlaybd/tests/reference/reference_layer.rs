@@ -13,11 +13,19 @@ const MIB: u64 = 1 << 20;
 const FIRST_16_MIB: &str = "b118c5f512a231756e6d332175c037b92cfa8d1c8dfcd3cb327c777046aa1c77";
 
 fn reference() -> Arc<dyn RangeRead> {
-    let path = std::env::var_os("AENV_TEST_OVERLAYBD_LAYER").expect("AENV_TEST_OVERLAYBD_LAYER is not set");
+    let path = std::env::var_os("AENV_TEST_OVERLAYBD_LAYER")
+        .expect("AENV_TEST_OVERLAYBD_LAYER is not set");
     let file = File::open(path).unwrap();
     let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(file));
     let mut bytes = Vec::new();
-    archive.entries().unwrap().next().unwrap().unwrap().read_to_end(&mut bytes).unwrap();
+    archive
+        .entries()
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .read_to_end(&mut bytes)
+        .unwrap();
     Arc::new(bytes)
 }
 
@@ -37,9 +45,19 @@ fn sha256(source: &dyn RangeRead, len: u64) -> String {
 fn its_zfile_decompresses() {
     let source = reference();
     let zfile = ZFile::open(source).unwrap();
-    assert_eq!(zfile.options(), ZFileOptions { compression: Compression::Lz4, block_size: 4096, checksums: true });
+    assert_eq!(
+        zfile.options(),
+        ZFileOptions {
+            compression: Compression::Lz4,
+            block_size: 4096,
+            checksums: true
+        }
+    );
     assert_eq!(zfile.len(), 541_937_664);
-    assert_eq!(sha256(&zfile, zfile.len()), "799dbd74cbcfbd7f37611057130b20fda0e1e671280df97cc3a05d73620d5ac7");
+    assert_eq!(
+        sha256(&zfile, zfile.len()),
+        "799dbd74cbcfbd7f37611057130b20fda0e1e671280df97cc3a05d73620d5ac7"
+    );
 }
 
 #[test]
@@ -48,17 +66,33 @@ fn its_index_has_zeroed_entries_and_padding() {
     let source = reference();
     let zfile = ZFile::open(source.clone()).unwrap();
     let mut fields = [0; 16];
-    zfile.read_exact_at(&mut fields, zfile.len() - 4096 + 32).unwrap();
+    zfile
+        .read_exact_at(&mut fields, zfile.len() - 4096 + 32)
+        .unwrap();
     let fields = u128::from_le_bytes(fields);
     let mut index = vec![0; (fields >> 64) as usize * 16];
     zfile.read_exact_at(&mut index, fields as u64).unwrap();
 
-    let entries: Vec<_> = index.as_chunks().0.iter().map(|entry| u128::from_le_bytes(*entry)).collect();
-    let (padding, real): (Vec<u128>, Vec<u128>) = entries.iter().partition(|entry| !**entry & ((1 << 50) - 1) == 0);
-    let (zeroed, data): (Vec<u128>, Vec<u128>) = real.iter().partition(|entry| (**entry >> 119) & 1 == 1);
-    assert_eq!((entries.len(), zeroed.len(), padding.len()), (8448, 8209, 125));
+    let entries: Vec<_> = index
+        .as_chunks()
+        .0
+        .iter()
+        .map(|entry| u128::from_le_bytes(*entry))
+        .collect();
+    let (padding, real): (Vec<u128>, Vec<u128>) = entries
+        .iter()
+        .partition(|entry| !**entry & ((1 << 50) - 1) == 0);
+    let (zeroed, data): (Vec<u128>, Vec<u128>) =
+        real.iter().partition(|entry| (**entry >> 119) & 1 == 1);
+    assert_eq!(
+        (entries.len(), zeroed.len(), padding.len()),
+        (8448, 8209, 125)
+    );
     let sectors: u128 = data.iter().map(|entry| (entry >> 50) & 0x3fff).sum();
-    assert_eq!(Layer::open(source).unwrap().data_bytes(), sectors as u64 * 512);
+    assert_eq!(
+        Layer::open(source).unwrap().data_bytes(),
+        sectors as u64 * 512
+    );
 }
 
 #[test]
@@ -67,7 +101,8 @@ fn its_disk_is_a_clean_ext4_and_survives_rewriting() {
     let source = reference();
     let layer = Layer::open(source).unwrap();
     let original = Stack::new([layer.clone()]);
-    let rewritten = Stack::new([Layer::open(Arc::new(merge(&[layer], Vec::new()).unwrap())).unwrap()]);
+    let rewritten =
+        Stack::new([Layer::open(Arc::new(merge(&[layer], Vec::new()).unwrap())).unwrap()]);
     for disk in [&original, &rewritten] {
         assert_eq!(disk.len(), 64 << 30);
         assert_eq!(sha256(disk, 16 * MIB), FIRST_16_MIB);
@@ -83,6 +118,14 @@ fn its_disk_is_a_clean_ext4_and_survives_rewriting() {
         rewritten.read_exact_at(&mut bytes, range.start).unwrap();
         image.as_file().write_all_at(&bytes, range.start).unwrap();
     }
-    let output = Command::new("/sbin/e2fsck").arg("-fn").arg(image.path()).output().expect("this test needs e2fsck");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let output = Command::new("/sbin/e2fsck")
+        .arg("-fn")
+        .arg(image.path())
+        .output()
+        .expect("this test needs e2fsck");
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stdout)
+    );
 }

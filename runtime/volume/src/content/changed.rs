@@ -12,7 +12,11 @@ use crate::tree::{names_in, open_below, type_of};
 
 /// The latest change time, in nanoseconds since 1970. No guest can set one, and a removal changes its folder's.
 pub fn latest(root: &File) -> Result<i64> {
-    let changed = |stat: &Stat| stat.st_ctime.saturating_mul(1_000_000_000).saturating_add(stat.st_ctime_nsec as i64);
+    let changed = |stat: &Stat| {
+        stat.st_ctime
+            .saturating_mul(1_000_000_000)
+            .saturating_add(stat.st_ctime_nsec as i64)
+    };
     let mut latest = changed(&fstat(root)?);
     let mut folders = vec![PathBuf::from(".")];
     while let Some(path) = folders.pop() {

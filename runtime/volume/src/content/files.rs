@@ -18,8 +18,15 @@ use crate::tree::{self, open_below, open_in_root, type_of};
 
 /// The uid and gid of `user` in the built-in templates. The modes let an image's other users write too.
 const DEFAULT_OWNER: Option<u32> = Some(1000);
-const NEW_FILE: Metadata = Metadata { uid: DEFAULT_OWNER, gid: DEFAULT_OWNER, mode: Some(0o666) };
-const NEW_DIRECTORY: Metadata = Metadata { mode: Some(0o777), ..NEW_FILE };
+const NEW_FILE: Metadata = Metadata {
+    uid: DEFAULT_OWNER,
+    gid: DEFAULT_OWNER,
+    mode: Some(0o666),
+};
+const NEW_DIRECTORY: Metadata = Metadata {
+    mode: Some(0o777),
+    ..NEW_FILE
+};
 const MAX_LISTED: usize = 200_000;
 
 #[derive(Clone, Copy, Deserialize)]
@@ -41,15 +48,27 @@ impl Metadata {
     }
 
     fn or(self, other: Self) -> Self {
-        Self { uid: self.uid.or(other.uid), gid: self.gid.or(other.gid), mode: self.mode.or(other.mode) }
+        Self {
+            uid: self.uid.or(other.uid),
+            gid: self.gid.or(other.gid),
+            mode: self.mode.or(other.mode),
+        }
     }
 
     /// The owner goes first, because changing it clears the setuid bit.
     fn apply(self, fd: impl AsFd) -> io::Result<()> {
         if self.uid.or(self.gid).is_some() {
-            fs::chownat(&fd, "", self.uid.map(Uid::from_raw), self.gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
+            fs::chownat(
+                &fd,
+                "",
+                self.uid.map(Uid::from_raw),
+                self.gid.map(Gid::from_raw),
+                AtFlags::EMPTY_PATH,
+            )?;
         }
-        Ok(self.mode.map_or(Ok(()), |mode| fs::chmod(tree::path_of(&fd), Mode::from_raw_mode(mode)))?)
+        Ok(self.mode.map_or(Ok(()), |mode| {
+            fs::chmod(tree::path_of(&fd), Mode::from_raw_mode(mode))
+        })?)
     }
 }
 
@@ -76,15 +95,26 @@ impl Entry {
         let (kind, target) = match type_of(&stat) {
             FileType::RegularFile => ("file", None),
             FileType::Directory => ("directory", None),
-            FileType::Symlink => ("symlink", Some(fs::readlinkat(fd, "", [])?.to_string_lossy().into())),
+            FileType::Symlink => (
+                "symlink",
+                Some(fs::readlinkat(fd, "", [])?.to_string_lossy().into()),
+            ),
             _ => ("unknown", None),
         };
         // A guest can set any time, and clients read only the years 1 to 9999.
         let time = |seconds: i64, nanos| {
-            DateTime::from_timestamp(seconds.clamp(-62_135_596_800, 253_402_300_799), nanos as u32).unwrap_or_default()
+            DateTime::from_timestamp(
+                seconds.clamp(-62_135_596_800, 253_402_300_799),
+                nanos as u32,
+            )
+            .unwrap_or_default()
         };
         Ok(Self {
-            name: path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into(),
+            name: path
+                .file_name()
+                .unwrap_or(path.as_os_str())
+                .to_string_lossy()
+                .into(),
             kind,
             path: path.to_string_lossy().into(),
             size: stat.st_size,
@@ -140,7 +170,10 @@ impl Target {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        let name = self.path.file_name().ok_or_else(|| invalid("the root goes only with the volume itself"))?;
+        let name = self
+            .path
+            .file_name()
+            .ok_or_else(|| invalid("the root goes only with the volume itself"))?;
         Ok(tree::remove_all(self.parent(None)?, name)?)
     }
 
@@ -150,12 +183,19 @@ impl Target {
         let mut entries = Vec::new();
         let mut pending = vec![(PathBuf::new(), depth)];
         while let Some((below, depth)) = pending.pop() {
-            let Some(dir) = unless_gone(open_below(&top, Path::new(".").join(&below), OFlags::DIRECTORY))? else {
+            let Some(dir) = unless_gone(open_below(
+                &top,
+                Path::new(".").join(&below),
+                OFlags::DIRECTORY,
+            ))?
+            else {
                 continue;
             };
             for name in tree::names_in(&dir)? {
                 let name = name?;
-                let Some(fd) = unless_gone(open_below(&dir, &name, OFlags::PATH))? else { continue };
+                let Some(fd) = unless_gone(open_below(&dir, &name, OFlags::PATH))? else {
+                    continue;
+                };
                 let below = below.join(OsStr::from_bytes(name.to_bytes()));
                 let entry = Entry::of(fd, &self.path.join(&below))?;
                 if depth > 1 && entry.kind == "directory" {
@@ -163,7 +203,9 @@ impl Target {
                 }
                 entries.push(entry);
                 if entries.len() > MAX_LISTED {
-                    return Err(invalid(format!("it has over {MAX_LISTED} entries; list less of it at once")));
+                    return Err(invalid(format!(
+                        "it has over {MAX_LISTED} entries; list less of it at once"
+                    )));
                 }
             }
         }
@@ -176,9 +218,11 @@ impl Target {
         let metadata = metadata.or(NEW_DIRECTORY);
         let name = self.path.file_name().unwrap_or(".".as_ref());
         match make_dir(&self.parent(force.then_some(metadata))?, name, metadata) {
-            Err(error) if force && error.kind() == ErrorKind::AlreadyExists => {
-                Entry::of(self.open(OFlags::PATH | OFlags::DIRECTORY).map_err(|_| error)?, &self.path)
-            }
+            Err(error) if force && error.kind() == ErrorKind::AlreadyExists => Entry::of(
+                self.open(OFlags::PATH | OFlags::DIRECTORY)
+                    .map_err(|_| error)?,
+                &self.path,
+            ),
             made => Entry::of(made?, &self.path),
         }
     }
@@ -188,20 +232,40 @@ impl Target {
         match self.stat() {
             Ok(entry) if entry.kind == "directory" => return Err(Errno::ISDIR.into()),
             Ok(_) if !force => {
-                return Err(io::Error::new(ErrorKind::AlreadyExists, "it exists; use force to replace it"));
+                return Err(io::Error::new(
+                    ErrorKind::AlreadyExists,
+                    "it exists; use force to replace it",
+                ));
             }
             Err(_) if !force => drop(self.parent(None)?),
             _ => {}
         }
         let name = tree::random_name();
-        let file = fs::openat(&staging, &name, OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?.into();
-        Ok(Upload { target: self, force, staging, name, file })
+        let file = fs::openat(
+            &staging,
+            &name,
+            OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC,
+            Mode::RUSR,
+        )?
+        .into();
+        Ok(Upload {
+            target: self,
+            force,
+            staging,
+            name,
+            file,
+        })
     }
 
     /// Nothing is found below a file, as nothing is below a missing directory.
     fn open(&self, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-        open_in_root(&self.root, &self.path, flags)
-            .map_err(|errno| if errno == Errno::NOTDIR { Errno::NOENT } else { errno })
+        open_in_root(&self.root, &self.path, flags).map_err(|errno| {
+            if errno == Errno::NOTDIR {
+                Errno::NOENT
+            } else {
+                errno
+            }
+        })
     }
 
     /// Opens the directory that holds the path, first making it with `create` if that is given.
@@ -240,16 +304,28 @@ impl Upload {
     /// A file that is replaced passes on whatever of its owner and mode `metadata` leaves open.
     pub fn finish(self, metadata: Metadata) -> io::Result<Entry> {
         let inherited = match self.target.stat() {
-            Ok(old) if old.kind == "file" => {
-                Metadata { uid: Some(old.uid), gid: Some(old.gid), mode: Some(old.mode & 0o777) }
-            }
+            Ok(old) if old.kind == "file" => Metadata {
+                uid: Some(old.uid),
+                gid: Some(old.gid),
+                mode: Some(old.mode & 0o777),
+            },
             _ => NEW_FILE,
         };
         metadata.or(inherited).apply(&self.file)?;
         self.file.sync_all()?;
-        let parent = self.target.parent(self.force.then(|| Metadata { mode: None, ..metadata }.or(NEW_DIRECTORY)))?;
+        let parent = self.target.parent(self.force.then(|| {
+            Metadata {
+                mode: None,
+                ..metadata
+            }
+            .or(NEW_DIRECTORY)
+        }))?;
         let name = self.target.path.file_name().ok_or(Errno::ISDIR)?;
-        let flags = if self.force { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
+        let flags = if self.force {
+            RenameFlags::empty()
+        } else {
+            RenameFlags::NOREPLACE
+        };
         fs::renameat_with(&self.staging, &self.name, &parent, name, flags)?;
         fs::fsync(parent)?;
         Entry::of(&self.file, &self.target.path)

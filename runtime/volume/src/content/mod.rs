@@ -53,7 +53,14 @@ async fn route(
     parameters: &Parameters,
     request: Request<Body>,
 ) -> io::Result<Response<Body>> {
-    let &Parameters { uid, gid, mode, force, depth, .. } = parameters;
+    let &Parameters {
+        uid,
+        gid,
+        mode,
+        force,
+        depth,
+        ..
+    } = parameters;
     if request.uri().path() == "/changed" {
         return Ok(Json(blocking(move || Ok(changed::latest(&root)?)).await?).into_response());
     }
@@ -71,26 +78,42 @@ async fn route(
         ("/file", &Method::PUT) => {
             let upload = blocking(move || target.begin_upload(staging, force)).await?;
             receive(body, upload.writer()?).await?;
-            (StatusCode::CREATED, Json(blocking(move || upload.finish(metadata)).await?)).into_response()
+            (
+                StatusCode::CREATED,
+                Json(blocking(move || upload.finish(metadata)).await?),
+            )
+                .into_response()
         }
-        ("/dir", &Method::GET) => Json(blocking(move || target.list(depth.unwrap_or(1))).await?).into_response(),
-        ("/dir", &Method::POST) => {
-            (StatusCode::CREATED, Json(blocking(move || target.make_dir(metadata, force)).await?)).into_response()
+        ("/dir", &Method::GET) => {
+            Json(blocking(move || target.list(depth.unwrap_or(1))).await?).into_response()
         }
+        ("/dir", &Method::POST) => (
+            StatusCode::CREATED,
+            Json(blocking(move || target.make_dir(metadata, force)).await?),
+        )
+            .into_response(),
         ("/path", &Method::GET) => Json(blocking(move || target.stat()).await?).into_response(),
         ("/path", &Method::PATCH) => {
-            let bytes = tokio::time::timeout(STALL_DEADLINE, axum::body::to_bytes(body, MAX_JSON_BYTES)).await?;
-            let metadata = serde_json::from_slice::<Metadata>(&bytes.map_err(invalid)?).map_err(invalid)?.checked()?;
+            let bytes =
+                tokio::time::timeout(STALL_DEADLINE, axum::body::to_bytes(body, MAX_JSON_BYTES))
+                    .await?;
+            let metadata = serde_json::from_slice::<Metadata>(&bytes.map_err(invalid)?)
+                .map_err(invalid)?
+                .checked()?;
             Json(blocking(move || target.update(metadata)).await?).into_response()
         }
         ("/path", &Method::DELETE) => {
             blocking(move || target.remove()).await?;
             StatusCode::NO_CONTENT.into_response()
         }
-        (path @ ("/file" | "/dir" | "/path"), method) => {
-            refusal(StatusCode::METHOD_NOT_ALLOWED, format!("{path} does not take {method}"))
-        }
-        (path, _) => refusal(StatusCode::NOT_FOUND, format!("there is no {path}; use /file, /dir or /path")),
+        (path @ ("/file" | "/dir" | "/path"), method) => refusal(
+            StatusCode::METHOD_NOT_ALLOWED,
+            format!("{path} does not take {method}"),
+        ),
+        (path, _) => refusal(
+            StatusCode::NOT_FOUND,
+            format!("there is no {path}; use /file, /dir or /path"),
+        ),
     })
 }
 
@@ -98,7 +121,10 @@ async fn receive(body: Body, file: File) -> io::Result<()> {
     let mut file = BufWriter::with_capacity(CHUNK_BYTES, tokio::fs::File::from(file));
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = tokio::time::timeout(STALL_DEADLINE, chunks.next()).await? {
-        file.write_all(&chunk.map_err(|error| invalid(format!("the upload was cut short: {error}")))?).await?;
+        file.write_all(
+            &chunk.map_err(|error| invalid(format!("the upload was cut short: {error}")))?,
+        )
+        .await?;
     }
     file.flush().await
 }
@@ -110,8 +136,12 @@ fn invalid(cause: impl ToString) -> io::Error {
 fn status_of(error: &io::Error) -> StatusCode {
     match error.kind() {
         ErrorKind::NotFound => StatusCode::NOT_FOUND,
-        ErrorKind::AlreadyExists | ErrorKind::IsADirectory | ErrorKind::DirectoryNotEmpty => StatusCode::CONFLICT,
-        ErrorKind::InvalidInput | ErrorKind::InvalidFilename | ErrorKind::NotADirectory => StatusCode::BAD_REQUEST,
+        ErrorKind::AlreadyExists | ErrorKind::IsADirectory | ErrorKind::DirectoryNotEmpty => {
+            StatusCode::CONFLICT
+        }
+        ErrorKind::InvalidInput | ErrorKind::InvalidFilename | ErrorKind::NotADirectory => {
+            StatusCode::BAD_REQUEST
+        }
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => StatusCode::INSUFFICIENT_STORAGE,
         ErrorKind::TimedOut => StatusCode::REQUEST_TIMEOUT,
         _ if error.raw_os_error() == Some(libc::ELOOP) => StatusCode::BAD_REQUEST,
@@ -120,6 +150,14 @@ fn status_of(error: &io::Error) -> StatusCode {
 }
 
 fn refusal(status: StatusCode, message: String) -> Response<Body> {
-    let code = status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_");
-    (status, Json(serde_json::json!({ "code": code, "message": message }))).into_response()
+    let code = status
+        .canonical_reason()
+        .unwrap_or_default()
+        .to_lowercase()
+        .replace(' ', "_");
+    (
+        status,
+        Json(serde_json::json!({ "code": code, "message": message })),
+    )
+        .into_response()
 }

@@ -1,6 +1,9 @@
 //! A file's attributes: reporting them, and changing them.
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid};
+use rustix::fs::{
+    self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT,
+    Uid,
+};
 
 use super::caller::{Caller, read_id};
 use super::handle::Node;
@@ -28,7 +31,9 @@ impl Writer {
         if type_of(before) == FileType::Directory {
             self.bool(false);
         } else {
-            self.bool(true).u64(before.st_size as u64).words(&times_of(before).as_flattened()[2..]);
+            self.bool(true)
+                .u64(before.st_size as u64)
+                .words(&times_of(before).as_flattened()[2..]);
         }
         self.attributes_after(node)
     }
@@ -43,16 +48,30 @@ impl Writer {
             FileType::Socket => 6,
             FileType::Fifo => 7,
         };
-        self.words(&[kind, stat.st_mode & 0o7777, stat.st_nlink as _, stat.st_uid, stat.st_gid]);
-        self.u64(stat.st_size as u64).u64(stat.st_blocks as u64 * 512).words(&[0, 0]).raw(&fsid).u64(stat.st_ino);
+        self.words(&[
+            kind,
+            stat.st_mode & 0o7777,
+            stat.st_nlink as _,
+            stat.st_uid,
+            stat.st_gid,
+        ]);
+        self.u64(stat.st_size as u64)
+            .u64(stat.st_blocks as u64 * 512)
+            .words(&[0, 0])
+            .raw(&fsid)
+            .u64(stat.st_ino);
         self.words(times_of(stat).as_flattened())
     }
 }
 
 /// The seconds and nanoseconds of the last access, modification and change.
 pub fn times_of(stat: &Stat) -> [[u32; 2]; 3] {
-    [(stat.st_atime, stat.st_atime_nsec), (stat.st_mtime, stat.st_mtime_nsec), (stat.st_ctime, stat.st_ctime_nsec)]
-        .map(|(seconds, nanos)| [seconds.clamp(0, u32::MAX.into()) as u32, nanos as u32])
+    [
+        (stat.st_atime, stat.st_atime_nsec),
+        (stat.st_mtime, stat.st_mtime_nsec),
+        (stat.st_ctime, stat.st_ctime_nsec),
+    ]
+    .map(|(seconds, nanos)| [seconds.clamp(0, u32::MAX.into()) as u32, nanos as u32])
 }
 
 /// `sattr3`: what is absent stays as it is.
@@ -80,10 +99,14 @@ impl Changes {
 
     pub fn apply(&self, node: &Node, caller: &Caller) -> Result<()> {
         // As with a write, the guest checked this when the file was opened.
-        let resized =
-            self.size.map(|size| reopen_file(&node.fd, OFlags::WRONLY).map(|file| (file, size))).transpose()?;
+        let resized = self
+            .size
+            .map(|size| reopen_file(&node.fd, OFlags::WRONLY).map(|file| (file, size)))
+            .transpose()?;
         // Truncating sets the time anyway, and setting it outright is only for the owner.
-        let modified = self.modified.filter(|time| resized.is_none() || time.tv_nsec != UTIME_NOW);
+        let modified = self
+            .modified
+            .filter(|time| resized.is_none() || time.tv_nsec != UTIME_NOW);
         caller.act(|| {
             if let Some((file, size)) = resized {
                 fs::ftruncate(file, size)?;
@@ -97,12 +120,27 @@ impl Changes {
                     AtFlags::EMPTY_PATH,
                 )?;
             }
-            if let Some(mode) = self.mode.filter(|_| type_of(&node.stat) != FileType::Symlink) {
+            if let Some(mode) = self
+                .mode
+                .filter(|_| type_of(&node.stat) != FileType::Symlink)
+            {
                 fs::chmod(path_of(&node.fd), Mode::from_raw_mode(mode & 0o7777))?;
             }
-            let [last_access, last_modification] =
-                [self.accessed, modified].map(|time| time.unwrap_or(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }));
-            fs::utimensat(&node.fd, "", &Timestamps { last_access, last_modification }, AtFlags::EMPTY_PATH)
+            let [last_access, last_modification] = [self.accessed, modified].map(|time| {
+                time.unwrap_or(Timespec {
+                    tv_sec: 0,
+                    tv_nsec: UTIME_OMIT,
+                })
+            });
+            fs::utimensat(
+                &node.fd,
+                "",
+                &Timestamps {
+                    last_access,
+                    last_modification,
+                },
+                AtFlags::EMPTY_PATH,
+            )
         })
     }
 }
@@ -110,8 +148,14 @@ impl Changes {
 fn read_time(args: &mut Reader) -> Result<Option<Timespec>> {
     match args.u32()? {
         0 => Ok(None),
-        1 => Ok(Some(Timespec { tv_sec: 0, tv_nsec: UTIME_NOW })),
-        2 => Ok(Some(Timespec { tv_sec: args.u32()?.into(), tv_nsec: args.u32()?.into() })),
+        1 => Ok(Some(Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_NOW,
+        })),
+        2 => Ok(Some(Timespec {
+            tv_sec: args.u32()?.into(),
+            tv_nsec: args.u32()?.into(),
+        })),
         _ => Err(Failure::Garbage),
     }
 }

@@ -20,7 +20,11 @@ pub struct Caller {
 
 impl Caller {
     pub fn nobody() -> Self {
-        Self { uid: NOBODY, gid: NOBODY, groups: Vec::new() }
+        Self {
+            uid: NOBODY,
+            gid: NOBODY,
+            groups: Vec::new(),
+        }
     }
 
     /// From `AUTH_SYS` credentials.
@@ -32,19 +36,28 @@ impl Caller {
         if count > MAX_GROUPS {
             return Err(Failure::Garbage);
         }
-        let groups = (0..count).map(|_| read_id(&mut body).map(Gid::from_raw)).collect::<Result<_>>()?;
+        let groups = (0..count)
+            .map(|_| read_id(&mut body).map(Gid::from_raw))
+            .collect::<Result<_>>()?;
         Ok(Self { uid, gid, groups })
     }
 
     /// Runs `work` with this thread's file access set to the caller's, so that the kernel decides what is allowed
     /// and who owns what is made.
-    pub fn act<T, E: Into<Failure>>(&self, work: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
+    pub fn act<T, E: Into<Failure>>(
+        &self,
+        work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> Result<T> {
         let uid = rustix::process::geteuid().as_raw();
         let gid = rustix::process::getegid().as_raw();
         if (uid, gid) == (self.uid, self.gid) {
             return work().map_err(Into::into);
         }
-        let _restore = Restore(Self { uid, gid, groups: rustix::process::getgroups()? });
+        let _restore = Restore(Self {
+            uid,
+            gid,
+            groups: rustix::process::getgroups()?,
+        });
         self.assume()?;
         work().map_err(Into::into)
     }
@@ -55,9 +68,16 @@ impl Caller {
         let assumed = unsafe {
             libc::setfsgid(self.gid);
             libc::setfsuid(self.uid);
-            (libc::setfsuid(self.uid) as u32, libc::setfsgid(self.gid) as u32)
+            (
+                libc::setfsuid(self.uid) as u32,
+                libc::setfsgid(self.gid) as u32,
+            )
         };
-        if assumed == (self.uid, self.gid) { set_thread_groups(&self.groups) } else { Err(Errno::PERM) }
+        if assumed == (self.uid, self.gid) {
+            set_thread_groups(&self.groups)
+        } else {
+            Err(Errno::PERM)
+        }
     }
 }
 
@@ -73,5 +93,6 @@ impl Drop for Restore {
 
 /// The largest number is no id: to the kernel it means "leave as it is".
 pub fn read_id(args: &mut Reader) -> Result<u32> {
-    args.u32().map(|id| if id == u32::MAX { NOBODY } else { id })
+    args.u32()
+        .map(|id| if id == u32::MAX { NOBODY } else { id })
 }

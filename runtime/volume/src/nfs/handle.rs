@@ -39,21 +39,28 @@ impl Key {
     pub fn load_or_create(path: &Path) -> io::Result<Self> {
         if !path.exists() {
             let draft = path.with_added_extension("new");
-            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let mut file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&draft)?;
             file.write_all(&rand::random::<[u8; 32]>())?;
             file.sync_all()?;
             fs::rename(draft, path)?;
         }
         let key = fs::read(path)?.try_into();
-        key.map(Self).map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not a key of 32 bytes"))
+        key.map(Self)
+            .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it is not a key of 32 bytes"))
     }
 }
 
 /// The start of the SHA-256 of `parts`. With half the hash withheld, a secret first part makes it a signature.
 pub fn digest<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
-    let hash = parts
-        .iter()
-        .fold(Sha256::new(), |hash, part| hash.chain_update((part.len() as u64).to_be_bytes()).chain_update(part));
+    let hash = parts.iter().fold(Sha256::new(), |hash, part| {
+        hash.chain_update((part.len() as u64).to_be_bytes())
+            .chain_update(part)
+    });
     let hash = hash.finalize();
     std::array::from_fn(|i| hash[i])
 }
@@ -82,12 +89,24 @@ impl Export {
             let needs = "serving it needs root, and a filesystem with file handles, such as ext4, XFS or Btrfs";
             io::Error::new(error.kind(), format!("volume {id}: {error}; {needs}"))
         };
-        let root = File::open(dir).map_err(|error| io::Error::new(error.kind(), format!("volume {id}: {error}")))?;
+        let root = File::open(dir)
+            .map_err(|error| io::Error::new(error.kind(), format!("volume {id}: {error}")))?;
         let fsid = digest(&[id.as_str().as_bytes()]);
-        let export = Self { id: id.clone(), root_handle: Vec::new(), fsid, root, key: *key };
+        let export = Self {
+            id: id.clone(),
+            root_handle: Vec::new(),
+            fsid,
+            root,
+            key: *key,
+        };
         let root_handle = export.handle_of(&export.root).map_err(explain)?;
-        export.open_signed(&root_handle[1 + SIGNATURE_LEN..]).map_err(explain)?;
-        Ok(Self { root_handle, ..export })
+        export
+            .open_signed(&root_handle[1 + SIGNATURE_LEN..])
+            .map_err(explain)?;
+        Ok(Self {
+            root_handle,
+            ..export
+        })
     }
 
     fn sign(&self, host_handle: &[u8]) -> [u8; SIGNATURE_LEN] {
@@ -95,7 +114,11 @@ impl Export {
     }
 
     fn handle_of(&self, fd: impl AsFd) -> io::Result<Vec<u8>> {
-        let mut host = HostHandle { len: MAX_HOST_HANDLE_LEN as u32, kind: 0, bytes: [0; MAX_HOST_HANDLE_LEN] };
+        let mut host = HostHandle {
+            len: MAX_HOST_HANDLE_LEN as u32,
+            kind: 0,
+            bytes: [0; MAX_HOST_HANDLE_LEN],
+        };
         let fd = fd.as_fd().as_raw_fd();
         let mut mount_id = 0i32;
         // SAFETY: `host` has room for the `len` bytes that it declares, and the other pointers are valid too.
@@ -119,11 +142,25 @@ impl Export {
     /// Takes only a host handle whose signature has been checked.
     fn open_signed(&self, host_handle: &[u8]) -> io::Result<OwnedFd> {
         let (kind, bytes) = host_handle.split_first_chunk().ok_or(Errno::STALE)?;
-        let mut host = HostHandle { len: bytes.len() as u32, kind: i32::from_be_bytes(*kind), bytes: [0; _] };
-        host.bytes.get_mut(..bytes.len()).ok_or(Errno::STALE)?.copy_from_slice(bytes);
+        let mut host = HostHandle {
+            len: bytes.len() as u32,
+            kind: i32::from_be_bytes(*kind),
+            bytes: [0; _],
+        };
+        host.bytes
+            .get_mut(..bytes.len())
+            .ok_or(Errno::STALE)?
+            .copy_from_slice(bytes);
         let flags = libc::O_PATH | libc::O_CLOEXEC;
         // SAFETY: `host` holds the `len` bytes that it declares.
-        match unsafe { libc::syscall(libc::SYS_open_by_handle_at, self.root.as_raw_fd(), &raw const host, flags) } {
+        match unsafe {
+            libc::syscall(
+                libc::SYS_open_by_handle_at,
+                self.root.as_raw_fd(),
+                &raw const host,
+                flags,
+            )
+        } {
             ..0 => Err(io::Error::last_os_error()),
             // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
             fd => Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) }),
@@ -133,16 +170,29 @@ impl Export {
 
 impl<'a> Node<'a> {
     pub fn open(exports: &'a [Export], handle: &[u8]) -> Result<Self> {
-        let signed = handle.strip_prefix(&[VERSION]).and_then(|rest| rest.split_at_checked(SIGNATURE_LEN));
+        let signed = handle
+            .strip_prefix(&[VERSION])
+            .and_then(|rest| rest.split_at_checked(SIGNATURE_LEN));
         let (signature, host_handle) = signed.ok_or(STALE)?;
-        let export = exports.iter().find(|export| export.sign(host_handle).ct_eq(signature).into()).ok_or(STALE)?;
+        let export = exports
+            .iter()
+            .find(|export| export.sign(host_handle).ct_eq(signature).into())
+            .ok_or(STALE)?;
         let node = Self::new(export, export.open_signed(host_handle)?)?;
         // A deleted file can be opened for as long as anything on the host holds it.
-        if node.stat.st_nlink == 0 { Err(STALE) } else { Ok(node) }
+        if node.stat.st_nlink == 0 {
+            Err(STALE)
+        } else {
+            Ok(node)
+        }
     }
 
     fn new(export: &'a Export, fd: OwnedFd) -> Result<Self> {
-        Ok(Self { export, stat: fstat(&fd)?, fd })
+        Ok(Self {
+            export,
+            stat: fstat(&fd)?,
+            fd,
+        })
     }
 
     pub fn child(&self, name: Name) -> Result<Self> {

@@ -31,16 +31,32 @@ pub fn list(call: &mut Call, with_details: bool) -> Result<()> {
         while let Some(entry) = entries.next().transpose()? {
             let start = call.out.0.len();
             let name = entry.file_name().to_bytes();
-            call.out.bool(true).u64(entry.ino()).bytes(name).u64(entry.next_entry_cookie());
+            call.out
+                .bool(true)
+                .u64(entry.ino())
+                .bytes(name)
+                .u64(entry.next_entry_cookie());
             if with_details {
-                match Name::new(name).and_then(|name| dir.child(name)).and_then(|child| Ok((child.handle()?, child))) {
-                    Ok((handle, child)) => call.out.bool(true).attributes(&child).bool(true).bytes(&handle),
+                match Name::new(name)
+                    .and_then(|name| dir.child(name))
+                    .and_then(|child| Ok((child.handle()?, child)))
+                {
+                    Ok((handle, child)) => call
+                        .out
+                        .bool(true)
+                        .attributes(&child)
+                        .bool(true)
+                        .bytes(&handle),
                     Err(_) => call.out.bool(false).bool(false),
                 };
             }
             if call.out.0.len() + TAIL_BYTES > limit {
                 call.out.0.truncate(start);
-                return if start == first_entry { Err(TOO_SMALL) } else { Ok(false) };
+                return if start == first_entry {
+                    Err(TOO_SMALL)
+                } else {
+                    Ok(false)
+                };
             }
         }
         Ok(true)

@@ -44,7 +44,11 @@ pub fn nfs_mount(address: Ipv4Addr, volume: &VolumeId, path: &str) -> NfsMount {
         "addr={address},vers=3,proto=tcp,port={NFS_PORT},mountvers=3,mountproto=tcp,mountport={NFS_PORT},\
          hard,nolock,noacl,noresvport,actimeo=1,lookupcache=positive"
     );
-    NfsMount { source: format!("{address}:/{volume}"), path: path.into(), options }
+    NfsMount {
+        source: format!("{address}:/{volume}"),
+        path: path.into(),
+        options,
+    }
 }
 
 /// Cheap to clone. It needs root, and volumes on a filesystem with file handles, such as ext4, XFS or Btrfs.
@@ -68,31 +72,46 @@ struct Grant {
 impl Nfs {
     /// `key_file` is made if it is missing. Guests' file handles are valid for as long as it is kept.
     pub fn open(key_file: &Path) -> io::Result<Self> {
-        let key = Key::load_or_create(key_file)
-            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", key_file.display())))?;
+        let key = Key::load_or_create(key_file).map_err(|error| {
+            io::Error::new(error.kind(), format!("{}: {error}", key_file.display()))
+        })?;
         let write_verifier = handle::digest(&[&std::fs::read("/proc/sys/kernel/random/boot_id")?]);
-        Ok(Self(Arc::new(Server { key, write_verifier, sandboxes: Mutex::default() })))
+        Ok(Self(Arc::new(Server {
+            key,
+            write_verifier,
+            sandboxes: Mutex::default(),
+        })))
     }
 
     /// Replaces the volumes that a sandbox may reach, each given with its directory. None forgets the sandbox.
     pub fn export(&self, sandbox: &SandboxId, volumes: &[(VolumeId, PathBuf)]) -> io::Result<()> {
-        let exports = volumes.iter().map(|(id, dir)| Export::open(id, dir, &self.0.key)).collect::<io::Result<_>>()?;
+        let exports = volumes
+            .iter()
+            .map(|(id, dir)| Export::open(id, dir, &self.0.key))
+            .collect::<io::Result<_>>()?;
         let mut sandboxes = self.0.sandboxes.lock();
         if !volumes.is_empty() {
             sandboxes.entry(sandbox.clone()).or_default().exports = exports;
         } else {
             let revoked = sandboxes.remove(sandbox);
-            revoked.iter().flat_map(|grant| &grant.connections).for_each(CancellationToken::cancel);
+            revoked
+                .iter()
+                .flat_map(|grant| &grant.connections)
+                .for_each(CancellationToken::cancel);
         }
         Ok(())
     }
 
     /// Answers one connection from `sandbox` until it ends. A sandbox with no volumes is hung up on.
     pub async fn serve(&self, stream: TcpStream, sandbox: SandboxId) {
-        let Some(connection) = self.admit(&sandbox) else { return };
+        let Some(connection) = self.admit(&sandbox) else {
+            return;
+        };
         let _ended = connection.drop_guard_ref();
         // However a connection ends, a guest that still needs one makes another.
-        let _ = connection.run_until_cancelled(self.serve_connection(stream, sandbox)).await;
+        let _ = connection
+            .run_until_cancelled(self.serve_connection(stream, sandbox))
+            .await;
     }
 
     fn admit(&self, sandbox: &SandboxId) -> Option<CancellationToken> {
@@ -112,10 +131,24 @@ impl Nfs {
         let mut stream = BufReader::new(stream);
         loop {
             let call = timeout(IDLE_DEADLINE, rpc::read_record(&mut stream)).await??;
-            let exports = self.0.sandboxes.lock().get(&sandbox).map(|grant| grant.exports.clone()).unwrap_or_default();
-            let session = Session { sandbox: sandbox.clone(), exports, write_verifier: self.0.write_verifier };
+            let exports = self
+                .0
+                .sandboxes
+                .lock()
+                .get(&sandbox)
+                .map(|grant| grant.exports.clone())
+                .unwrap_or_default();
+            let session = Session {
+                sandbox: sandbox.clone(),
+                exports,
+                write_verifier: self.0.write_verifier,
+            };
             let reply = tokio::task::spawn_blocking(move || rpc::answer(&session, &call)).await?;
-            timeout(IDLE_DEADLINE, stream.write_all(&reply.ok_or(io::ErrorKind::InvalidData)?)).await??;
+            timeout(
+                IDLE_DEADLINE,
+                stream.write_all(&reply.ok_or(io::ErrorKind::InvalidData)?),
+            )
+            .await??;
         }
     }
 }

@@ -81,9 +81,16 @@ impl<'a> Call<'a> {
             type_of(&child.stat) == FileType::Directory && child.stat.st_mode & libc::S_ISGID != 0;
         // A directory inherits the setgid bit, which a caller outside the group cannot set again.
         if let Some(mode) = changes.mode.filter(|_| is_setgid_directory) {
-            fs::chmod(path_of(&child.fd), Mode::from_raw_mode(mode & 0o7777) | Mode::SGID)?;
+            fs::chmod(
+                path_of(&child.fd),
+                Mode::from_raw_mode(mode & 0o7777) | Mode::SGID,
+            )?;
         }
-        self.out.bool(true).bytes(&child.handle()?).attributes_after(&child).change(dir);
+        self.out
+            .bool(true)
+            .bytes(&child.handle()?)
+            .attributes_after(&child)
+            .change(dir);
         Ok(())
     }
 }
@@ -109,7 +116,12 @@ fn set_attributes(call: &mut Call) -> Result<()> {
 fn look_up(call: &mut Call) -> Result<()> {
     let (dir, name) = call.place()?;
     let child = call.caller.act(|| dir.child(name))?;
-    call.out.bytes(&child.handle()?).bool(true).attributes(&child).bool(true).attributes(&dir);
+    call.out
+        .bytes(&child.handle()?)
+        .bool(true)
+        .attributes(&child)
+        .bool(true)
+        .attributes(&dir);
     Ok(())
 }
 
@@ -129,8 +141,12 @@ fn access(call: &mut Call) -> Result<()> {
         FileType::Directory => [READ, MODIFY_AND_EXTEND | DELETE, LOOKUP],
         _ => [READ, MODIFY_AND_EXTEND, EXECUTE],
     };
-    let rights = [Access::READ_OK, Access::WRITE_OK, Access::EXEC_OK].into_iter().zip(rights);
-    let held = rights.filter(|(access, _)| may(&node, *access).is_ok()).map(|(_, bits)| bits);
+    let rights = [Access::READ_OK, Access::WRITE_OK, Access::EXEC_OK]
+        .into_iter()
+        .zip(rights);
+    let held = rights
+        .filter(|(access, _)| may(&node, *access).is_ok())
+        .map(|(_, bits)| bits);
     let held = call.caller.act(|| Result::Ok(held.sum::<u32>()))?;
     call.out.bool(true).attributes(&node).u32(asked & held);
     Ok(())
@@ -139,7 +155,10 @@ fn access(call: &mut Call) -> Result<()> {
 fn read_link(call: &mut Call) -> Result<()> {
     let node = call.node()?;
     let target = fs::readlinkat(&node.fd, "", [])?;
-    call.out.bool(true).attributes(&node).bytes(target.as_bytes());
+    call.out
+        .bool(true)
+        .attributes(&node)
+        .bytes(target.as_bytes());
     Ok(())
 }
 
@@ -150,7 +169,12 @@ fn read(call: &mut Call) -> Result<()> {
     let mut data = vec![0; count.min(MAX_IO_BYTES) as usize];
     let len = reopen_file(&node.fd, OFlags::RDONLY)?.read_at(&mut data, offset)?;
     let is_end = len < data.len() || offset + len as u64 >= node.stat.st_size as u64;
-    call.out.bool(true).attributes(&node).u32(len as u32).bool(is_end).bytes(&data[..len]);
+    call.out
+        .bool(true)
+        .attributes(&node)
+        .u32(len as u32)
+        .bool(is_end)
+        .bytes(&data[..len]);
     Ok(())
 }
 
@@ -168,7 +192,11 @@ fn write(call: &mut Call) -> Result<()> {
     if stability != UNSTABLE {
         file.sync_all()?;
     }
-    call.out.change(&node).u32(data.len() as u32).u32(stability).raw(&call.session.write_verifier);
+    call.out
+        .change(&node)
+        .u32(data.len() as u32)
+        .u32(stability)
+        .raw(&call.session.write_verifier);
     Ok(())
 }
 
@@ -184,8 +212,20 @@ fn create(call: &mut Call) -> Result<()> {
     const EXCLUSIVE: u32 = 2;
     let (dir, name) = call.place()?;
     let how = call.args.u32()?;
-    let changes = if how == EXCLUSIVE { mark_of_creator(call)? } else { Changes::decode(&mut call.args)? };
-    let created = call.caller.act(|| fs::mknodat(&dir.fd, name.bytes(), FileType::RegularFile, private_mode(), 0));
+    let changes = if how == EXCLUSIVE {
+        mark_of_creator(call)?
+    } else {
+        Changes::decode(&mut call.args)?
+    };
+    let created = call.caller.act(|| {
+        fs::mknodat(
+            &dir.fd,
+            name.bytes(),
+            FileType::RegularFile,
+            private_mode(),
+            0,
+        )
+    });
     if created != Err(Errno::EXIST.into()) {
         return created.and_then(|()| call.made(&dir, name, changes));
     }
@@ -199,16 +239,34 @@ fn create(call: &mut Call) -> Result<()> {
     if changes.size.is_some() {
         call.caller.act(|| may(&old, Access::WRITE_OK))?;
     }
-    call.made(&dir, name, Changes { size: changes.size, ..Changes::default() })
+    call.made(
+        &dir,
+        name,
+        Changes {
+            size: changes.size,
+            ..Changes::default()
+        },
+    )
 }
 
 /// An exclusive create leaves a mark in the file's times, by which a retry is told from a rival. A guest makes its
 /// mark of its clock and a pid, which forks have in common, so the sandbox's id is mixed in.
 fn mark_of_creator(call: &mut Call) -> Result<Changes> {
-    let mark = u64::from_be_bytes(digest(&[call.session.sandbox.as_str().as_bytes(), &call.args.array::<8>()?]));
-    let [accessed, modified] =
-        [mark, mark >> 32].map(|half| Some(Timespec { tv_sec: half as i64 & 0x7fff_ffff, tv_nsec: 0 }));
-    Ok(Changes { accessed, modified, ..Changes::default() })
+    let mark = u64::from_be_bytes(digest(&[
+        call.session.sandbox.as_str().as_bytes(),
+        &call.args.array::<8>()?,
+    ]));
+    let [accessed, modified] = [mark, mark >> 32].map(|half| {
+        Some(Timespec {
+            tv_sec: half as i64 & 0x7fff_ffff,
+            tv_nsec: 0,
+        })
+    });
+    Ok(Changes {
+        accessed,
+        modified,
+        ..Changes::default()
+    })
 }
 
 /// What a new file has until it gets the mode that the guest asked for.
@@ -219,8 +277,13 @@ fn private_mode() -> Mode {
 fn make_directory(call: &mut Call) -> Result<()> {
     let (dir, name) = call.place()?;
     let changes = Changes::decode(&mut call.args)?;
-    call.caller
-        .act(|| fs::mkdirat(&dir.fd, name.bytes(), Mode::from_raw_mode(changes.mode.unwrap_or(0o700) & 0o1777)))?;
+    call.caller.act(|| {
+        fs::mkdirat(
+            &dir.fd,
+            name.bytes(),
+            Mode::from_raw_mode(changes.mode.unwrap_or(0o700) & 0o1777),
+        )
+    })?;
     call.made(&dir, name, changes)
 }
 
@@ -228,7 +291,8 @@ fn make_symlink(call: &mut Call) -> Result<()> {
     let (dir, name) = call.place()?;
     let changes = Changes::decode(&mut call.args)?;
     let target = call.args.bytes()?;
-    call.caller.act(|| fs::symlinkat(target, &dir.fd, name.bytes()))?;
+    call.caller
+        .act(|| fs::symlinkat(target, &dir.fd, name.bytes()))?;
     call.made(&dir, name, changes)
 }
 
@@ -241,27 +305,34 @@ fn make_node(call: &mut Call) -> Result<()> {
         _ => return Err(Errno::PERM.into()),
     };
     let changes = Changes::decode(&mut call.args)?;
-    call.caller.act(|| fs::mknodat(&dir.fd, name.bytes(), kind, private_mode(), 0))?;
+    call.caller
+        .act(|| fs::mknodat(&dir.fd, name.bytes(), kind, private_mode(), 0))?;
     call.made(&dir, name, changes)
 }
 
 fn remove(call: &mut Call, flags: AtFlags) -> Result<()> {
     let (dir, name) = call.place()?;
-    call.caller.act(|| fs::unlinkat(&dir.fd, name.bytes(), flags))?;
+    call.caller
+        .act(|| fs::unlinkat(&dir.fd, name.bytes(), flags))?;
     call.out.change(&dir);
     Ok(())
 }
 
 /// A file that moved to another volume could still be reached with its old handle.
 fn check_same_volume(one: &Node, other: &Node) -> Result<()> {
-    if one.export.id == other.export.id { Ok(()) } else { Err(Failure::from(Errno::XDEV)) }
+    if one.export.id == other.export.id {
+        Ok(())
+    } else {
+        Err(Failure::from(Errno::XDEV))
+    }
 }
 
 fn rename(call: &mut Call) -> Result<()> {
     let (from, old_name) = call.place()?;
     let (to, new_name) = call.place()?;
     check_same_volume(&from, &to)?;
-    call.caller.act(|| fs::renameat(&from.fd, old_name.bytes(), &to.fd, new_name.bytes()))?;
+    call.caller
+        .act(|| fs::renameat(&from.fd, old_name.bytes(), &to.fd, new_name.bytes()))?;
     call.out.change(&from).change(&to);
     Ok(())
 }
@@ -271,7 +342,15 @@ fn link(call: &mut Call) -> Result<()> {
     let (dir, name) = call.place()?;
     check_same_volume(&node, &dir)?;
     // This follows the link in /proc and no further, even if the file is itself a link.
-    call.caller.act(|| fs::linkat(CWD, path_of(&node.fd), &dir.fd, name.bytes(), AtFlags::SYMLINK_FOLLOW))?;
+    call.caller.act(|| {
+        fs::linkat(
+            CWD,
+            path_of(&node.fd),
+            &dir.fd,
+            name.bytes(),
+            AtFlags::SYMLINK_FOLLOW,
+        )
+    })?;
     call.out.attributes_after(&node).change(&dir);
     Ok(())
 }
@@ -279,9 +358,19 @@ fn link(call: &mut Call) -> Result<()> {
 fn filesystem_usage(call: &mut Call) -> Result<()> {
     let node = call.node()?;
     let usage = fs::fstatvfs(&node.fd)?;
-    let [total, free, available] = [usage.f_blocks, usage.f_bfree, usage.f_bavail].map(|count| count * usage.f_frsize);
-    call.out.bool(true).attributes(&node).u64(total).u64(free).u64(available);
-    call.out.u64(usage.f_files).u64(usage.f_ffree).u64(usage.f_favail).u32(0);
+    let [total, free, available] =
+        [usage.f_blocks, usage.f_bfree, usage.f_bavail].map(|count| count * usage.f_frsize);
+    call.out
+        .bool(true)
+        .attributes(&node)
+        .u64(total)
+        .u64(free)
+        .u64(available);
+    call.out
+        .u64(usage.f_files)
+        .u64(usage.f_ffree)
+        .u64(usage.f_favail)
+        .u32(0);
     Ok(())
 }
 
@@ -291,10 +380,18 @@ fn filesystem_limits(call: &mut Call) -> Result<()> {
     const LISTING_BYTES: u32 = 64 << 10;
     let node = call.node()?;
     let most_best_and_unit = [MAX_IO_BYTES, MAX_IO_BYTES, 4096];
-    call.out.bool(true).attributes(&node).words(&most_best_and_unit).words(&most_best_and_unit).u32(LISTING_BYTES);
+    call.out
+        .bool(true)
+        .attributes(&node)
+        .words(&most_best_and_unit)
+        .words(&most_best_and_unit)
+        .u32(LISTING_BYTES);
     let largest_file = i64::MAX as u64;
     let finest_time = [0, 1];
-    call.out.u64(largest_file).words(&finest_time).u32(PROPERTIES);
+    call.out
+        .u64(largest_file)
+        .words(&finest_time)
+        .u32(PROPERTIES);
     Ok(())
 }
 
@@ -306,7 +403,14 @@ fn path_limits(call: &mut Call) -> Result<()> {
     let only_root_chowns = true;
     let ignores_case = false;
     let keeps_case = true;
-    call.out.bool(true).attributes(&node).words(&[most_links, longest_name]);
-    call.out.bool(refuses_long_names).bool(only_root_chowns).bool(ignores_case).bool(keeps_case);
+    call.out
+        .bool(true)
+        .attributes(&node)
+        .words(&[most_links, longest_name]);
+    call.out
+        .bool(refuses_long_names)
+        .bool(only_root_chowns)
+        .bool(ignores_case)
+        .bool(keeps_case);
     Ok(())
 }

@@ -34,7 +34,10 @@ pub async fn read_record(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Ve
             return Err(io::ErrorKind::InvalidData.into());
         }
         record.reserve(len);
-        let received = (&mut *stream).take(len as u64).read_to_end(&mut record).await?;
+        let received = (&mut *stream)
+            .take(len as u64)
+            .read_to_end(&mut record)
+            .await?;
         if received < len {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
@@ -72,21 +75,37 @@ fn dispatch(session: &Session, mut args: Reader, out: &mut Writer) -> Result<()>
     let number = args.u32()?;
     let flavor = args.u32()?;
     let credentials = args.bytes()?;
-    let caller = if flavor == AUTH_SYS { Caller::decode(Reader(credentials))? } else { Caller::nobody() };
+    let caller = if flavor == AUTH_SYS {
+        Caller::decode(Reader(credentials))?
+    } else {
+        Caller::nobody()
+    };
     let _verifier = (args.u32()?, args.bytes()?);
 
     match (program, version, number, procedures::find(number)) {
         (NFS | MOUNT, VERSION, NULL, _) | (MOUNT, VERSION, UMNT, _) => out.u32(SUCCESS),
         (MOUNT, VERSION, MNT, _) => {
             let name = args.bytes()?.strip_prefix(b"/");
-            match session.exports.iter().find(|export| Some(export.id.as_str().as_bytes()) == name) {
-                Some(export) => out.words(&[SUCCESS, 0]).bytes(&export.root_handle).words(&[1, AUTH_SYS]),
+            match session
+                .exports
+                .iter()
+                .find(|export| Some(export.id.as_str().as_bytes()) == name)
+            {
+                Some(export) => out
+                    .words(&[SUCCESS, 0])
+                    .bytes(&export.root_handle)
+                    .words(&[1, AUTH_SYS]),
                 None => out.words(&[SUCCESS, libc::EACCES as u32]),
             }
         }
         (NFS, VERSION, _, Some((procedure, absent_attributes))) => {
             let before_status = out.u32(SUCCESS).0.len();
-            match procedure(&mut Call { session, caller: &caller, args, out: out.u32(0) }) {
+            match procedure(&mut Call {
+                session,
+                caller: &caller,
+                args,
+                out: out.u32(0),
+            }) {
                 Err(Failure::Status(status)) => {
                     out.0.truncate(before_status);
                     out.u32(status).words(&[0; 4][..absent_attributes])

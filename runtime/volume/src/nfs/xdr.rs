@@ -69,7 +69,10 @@ impl<'a> Reader<'a> {
 
     pub fn bytes(&mut self) -> Result<&'a [u8]> {
         let len = self.u32()? as usize;
-        let (padded, rest) = self.0.split_at_checked(len.next_multiple_of(4)).ok_or(Failure::Garbage)?;
+        let (padded, rest) = self
+            .0
+            .split_at_checked(len.next_multiple_of(4))
+            .ok_or(Failure::Garbage)?;
         self.0 = rest;
         Ok(&padded[..len])
     }
@@ -105,6 +108,8 @@ impl Writer {
     }
 
     pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        self.u32(bytes.len() as u32).raw(bytes).raw(&[0; 3][..bytes.len().next_multiple_of(4) - bytes.len()])
+        self.u32(bytes.len() as u32)
+            .raw(bytes)
+            .raw(&[0; 3][..bytes.len().next_multiple_of(4) - bytes.len()])
     }
 }

@@ -10,7 +10,9 @@ use std::process::Command;
 
 use aenv_node_api::{SandboxId, VolumeId};
 use aenv_volume::{NFS_PORT, Nfs, nfs_mount};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
+};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio::runtime::Runtime;
 
@@ -26,10 +28,24 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         // SAFETY: the table of descriptors is not among what is unshared.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }.expect("this test needs root");
-        assert!(has_nfs_client(), "this test needs a kernel with an NFSv3 client");
-        mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
-        assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWNET) }
+            .expect("this test needs root");
+        assert!(
+            has_nfs_client(),
+            "this test needs a kernel with an NFSv3 client"
+        );
+        mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .unwrap();
+        assert!(
+            Command::new("ip")
+                .args(["link", "set", "lo", "up"])
+                .status()
+                .unwrap()
+                .success()
+        );
 
         let home = tempfile::tempdir().unwrap();
         let host = home.path().join("host");
@@ -38,7 +54,13 @@ impl Fixture {
             fs::create_dir_all(dir).unwrap();
             fs::set_permissions(dir, fs::Permissions::from_mode(mode)).unwrap();
         }
-        let mut fixture = Self { home, volume: VolumeId::random(), host, guest, server: None };
+        let mut fixture = Self {
+            home,
+            volume: VolumeId::random(),
+            host,
+            guest,
+            server: None,
+        };
         fixture.start_server();
         fixture.mount(&fixture.volume).unwrap();
         fixture
@@ -49,9 +71,15 @@ impl Fixture {
         self.server = None;
         let nfs = Nfs::open(&self.home.path().join("key")).unwrap();
         let sandbox = SandboxId::random();
-        nfs.export(&sandbox, &[(self.volume.clone(), self.host.clone())]).unwrap();
+        nfs.export(&sandbox, &[(self.volume.clone(), self.host.clone())])
+            .unwrap();
         let server = Runtime::new().unwrap();
-        let listener = server.block_on(tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, NFS_PORT))).unwrap();
+        let listener = server
+            .block_on(tokio::net::TcpListener::bind((
+                Ipv4Addr::LOCALHOST,
+                NFS_PORT,
+            )))
+            .unwrap();
         server.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 let nfs = nfs.clone();
@@ -66,14 +94,31 @@ impl Fixture {
         let wanted = nfs_mount(Ipv4Addr::LOCALHOST, volume, self.guest.to_str().unwrap());
         // A hard mount would hang a failing test for ever.
         let options = CString::new(wanted.options.replace("hard", "soft")).unwrap();
-        mount(wanted.source, wanted.path, "nfs", MountFlags::empty(), options.as_c_str())
+        mount(
+            wanted.source,
+            wanted.path,
+            "nfs",
+            MountFlags::empty(),
+            options.as_c_str(),
+        )
     }
 
     /// Runs a script in the mount as a user, and gives all that it printed.
     fn shell(&self, uid: u32, script: &str) -> String {
         let mut command = Command::new("sh");
-        command.args(["-c", &format!("exec 2>&1; umask 022; {script}")]).env("LC_ALL", "C");
-        String::from_utf8(command.current_dir(&self.guest).uid(uid).gid(uid).output().unwrap().stdout).unwrap()
+        command
+            .args(["-c", &format!("exec 2>&1; umask 022; {script}")])
+            .env("LC_ALL", "C");
+        String::from_utf8(
+            command
+                .current_dir(&self.guest)
+                .uid(uid)
+                .gid(uid)
+                .output()
+                .unwrap()
+                .stdout,
+        )
+        .unwrap()
     }
 }
 
@@ -85,7 +130,11 @@ impl Drop for Fixture {
 
 fn has_nfs_client() -> bool {
     let is_loaded = || Path::new("/sys/module/nfsv3").exists();
-    is_loaded() || Command::new("modprobe").arg("nfsv3").output().is_ok_and(|output| output.status.success())
+    is_loaded()
+        || Command::new("modprobe")
+            .arg("nfsv3")
+            .output()
+            .is_ok_and(|output| output.status.success())
 }
 
 #[test]
@@ -113,7 +162,9 @@ fn everyday_tools_work_on_a_mount() {
 
     let names: Vec<_> = (0..1500).map(|number| format!("{number:060}")).collect();
     fs::create_dir(nfs.host.join("many")).unwrap();
-    names.iter().for_each(|name| fs::write(nfs.host.join("many").join(name), "").unwrap());
+    names
+        .iter()
+        .for_each(|name| fs::write(nfs.host.join("many").join(name), "").unwrap());
     assert!(nfs.shell(0, "ls many").lines().eq(&names));
 }
 
@@ -123,16 +174,32 @@ fn users_have_their_own_rights_and_no_guest_makes_a_device() {
     let nfs = Fixture::new();
     let setup = "mkdir closed; mkdir -m 2777 team; chgrp 50 team; echo s > secret; chmod 600 secret
                  echo x > open; chmod 4777 open; mknod null c 1 3";
-    assert_eq!(nfs.shell(0, setup), "mknod: null: Operation not permitted\n");
-    for denied in ["cat secret", "echo > secret", "touch closed/f", "chmod 666 secret", "chown 1000 secret"] {
+    assert_eq!(
+        nfs.shell(0, setup),
+        "mknod: null: Operation not permitted\n"
+    );
+    for denied in [
+        "cat secret",
+        "echo > secret",
+        "touch closed/f",
+        "chmod 666 secret",
+        "chown 1000 secret",
+    ] {
         let printed = nfs.shell(1000, denied);
-        assert!(printed.contains("Permission denied") || printed.contains("not permitted"), "{denied}: {printed}");
+        assert!(
+            printed.contains("Permission denied") || printed.contains("not permitted"),
+            "{denied}: {printed}"
+        );
     }
-    let allowed = "mkdir team/d; stat -c '%a %u:%g' team/d; echo y > open; umask 777; echo z > sealed";
+    let allowed =
+        "mkdir team/d; stat -c '%a %u:%g' team/d; echo y > open; umask 777; echo z > sealed";
     assert_eq!(nfs.shell(1000, allowed), "2755 1000:50\n");
     assert_eq!(nfs.host.join("open").metadata().unwrap().mode(), 0o100777);
     assert_eq!(fs::read_to_string(nfs.host.join("sealed")).unwrap(), "z\n");
-    assert_eq!(nfs.mount(&VolumeId::random()), Err(rustix::io::Errno::ACCESS));
+    assert_eq!(
+        nfs.mount(&VolumeId::random()),
+        Err(rustix::io::Errno::ACCESS)
+    );
 }
 
 #[test]
@@ -140,11 +207,18 @@ fn users_have_their_own_rights_and_no_guest_makes_a_device() {
 fn an_open_file_outlives_a_rename_a_restart_and_a_change_of_sandbox() {
     let mut nfs = Fixture::new();
     let file = File::create(nfs.guest.join("log")).unwrap();
-    file.write_all_at(b"before ", 0).and_then(|()| file.sync_all()).unwrap();
+    file.write_all_at(b"before ", 0)
+        .and_then(|()| file.sync_all())
+        .unwrap();
     fs::rename(nfs.host.join("log"), nfs.host.join("moved")).unwrap();
     nfs.start_server();
-    file.write_all_at(b"after", 7).and_then(|()| file.sync_all()).unwrap();
-    assert_eq!(fs::read_to_string(nfs.host.join("moved")).unwrap(), "before after");
+    file.write_all_at(b"after", 7)
+        .and_then(|()| file.sync_all())
+        .unwrap();
+    assert_eq!(
+        fs::read_to_string(nfs.host.join("moved")).unwrap(),
+        "before after"
+    );
 
     assert!(!nfs.guest.join("new").exists());
     for text in ["made on the host", "and replaced there"] {

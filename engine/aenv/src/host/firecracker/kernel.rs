@@ -31,27 +31,55 @@ pub fn install(settings: &Settings) -> Result<()> {
     let work = tempfile::tempdir_in(downloads(settings))?;
     let apt = Private::open("deb", SUITE, settings.debian_mirror.as_deref(), work.path())?;
     let depends = apt.run("apt-cache", &["depends", PACKAGE])?;
-    let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
-    apt.run("apt-get", &["download", package.with_context(|| format!("{PACKAGE} names no kernel"))?])?;
+    let package = depends
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("Depends: "));
+    apt.run(
+        "apt-get",
+        &[
+            "download",
+            package.with_context(|| format!("{PACKAGE} names no kernel"))?,
+        ],
+    )?;
 
     let tree = work.path().join("tree");
     let draft = work.path().join("kernel");
     let archive = files_in(work.path()).find(|file| file.extension().is_some_and(|it| it == "deb"));
-    run(Command::new("dpkg-deb").arg("-x").arg(archive.context("apt downloaded nothing")?).arg(&tree))?;
+    run(Command::new("dpkg-deb")
+        .arg("-x")
+        .arg(archive.context("apt downloaded nothing")?)
+        .arg(&tree))?;
     let files: Vec<_> = files_in(&tree).collect();
-    let is_image =
-        |file: &&PathBuf| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"));
+    let is_image = |file: &&PathBuf| {
+        file.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"))
+    };
     let image = draft.join(IMAGE);
     fs::create_dir(&draft)?;
-    fs::write(&image, uncompress(&fs::read(files.iter().find(is_image).context("the package has no kernel")?)?)?)?;
+    fs::write(
+        &image,
+        uncompress(&fs::read(
+            files
+                .iter()
+                .find(is_image)
+                .context("the package has no kernel")?,
+        )?)?,
+    )?;
     fs::set_permissions(&image, fs::Permissions::from_mode(0o644))?;
     Kernel::open(&image)?;
 
-    let mut modules = Modules { packed: files.into_iter().filter_map(module_entry).collect(), written: 0 };
+    let mut modules = Modules {
+        packed: files.into_iter().filter_map(module_entry).collect(),
+        written: 0,
+    };
     let folder = Kernel::modules_of(&image);
     fs::create_dir_all(folder.join("nfs"))?;
-    BOOT_MODULES.iter().try_for_each(|name| modules.write(name, &folder))?;
-    VOLUME_MODULES.iter().try_for_each(|name| modules.write(name, &folder.join("nfs")))?;
+    BOOT_MODULES
+        .iter()
+        .try_for_each(|name| modules.write(name, &folder))?;
+    VOLUME_MODULES
+        .iter()
+        .try_for_each(|name| modules.write(name, &folder.join("nfs")))?;
 
     let target = installed(settings).with_file_name("");
     let _ = fs::remove_dir_all(&target);
@@ -60,22 +88,37 @@ pub fn install(settings: &Settings) -> Result<()> {
 
 fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
     let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
-    entries.filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path)
+    entries
+        .filter(|entry| entry.file_type().is_file())
+        .map(walkdir::DirEntry::into_path)
 }
 
 /// The ELF image inside a bzImage. The offsets are those of x86's boot protocol.
 fn uncompress(image: &[u8]) -> Result<Vec<u8>> {
     let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
-    let payload = || image.get((usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?..)?.get(..word(0x24c)?);
+    let payload = || {
+        image
+            .get((usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?..)?
+            .get(..word(0x24c)?)
+    };
     let mut elf = Vec::new();
-    let mut decoder = zstd::Decoder::new(payload().context("the kernel is not a bzImage")?)?.single_frame();
-    decoder.read_to_end(&mut elf).context("cannot uncompress the kernel")?;
+    let mut decoder =
+        zstd::Decoder::new(payload().context("the kernel is not a bzImage")?)?.single_frame();
+    decoder
+        .read_to_end(&mut elf)
+        .context("cannot uncompress the kernel")?;
     Ok(elf)
 }
 
 /// To the kernel, `-` and `_` in a module's name are the same.
 fn module_entry(file: PathBuf) -> Option<(String, PathBuf)> {
-    Some((file.file_name()?.to_str()?.strip_suffix(".ko.xz")?.replace('-', "_"), file))
+    Some((
+        file.file_name()?
+            .to_str()?
+            .strip_suffix(".ko.xz")?
+            .replace('-', "_"),
+        file,
+    ))
 }
 
 struct Modules {
@@ -87,14 +130,21 @@ struct Modules {
 impl Modules {
     /// Writes a module after those that it needs, numbered in that order. One that has no file is built in.
     fn write(&mut self, name: &str, folder: &Path) -> Result<()> {
-        let Some(packed) = self.packed.remove(&name.replace('-', "_")) else { return Ok(()) };
+        let Some(packed) = self.packed.remove(&name.replace('-', "_")) else {
+            return Ok(());
+        };
         run(Command::new("xz").arg("-d").arg(&packed))?;
         let module = fs::read(packed.with_extension(""))?;
-        let needs = module.split(|byte| *byte == 0).find_map(|text| text.strip_prefix(b"depends="));
+        let needs = module
+            .split(|byte| *byte == 0)
+            .find_map(|text| text.strip_prefix(b"depends="));
         for needed in String::from_utf8_lossy(needs.unwrap_or_default()).split(',') {
             self.write(needed, folder)?;
         }
         self.written += 1;
-        Ok(fs::write(folder.join(format!("{:02}-{name}.ko", self.written)), module)?)
+        Ok(fs::write(
+            folder.join(format!("{:02}-{name}.ko", self.written)),
+            module,
+        )?)
     }
 }

@@ -32,7 +32,11 @@ fn downloads(settings: &Settings) -> PathBuf {
 
 fn locate_firecracker(settings: &Settings) -> Option<PathBuf> {
     let downloaded = || Some(release::installed(settings)).filter(|program| program.exists());
-    settings.firecracker.clone().or_else(|| find_program("firecracker")).or_else(downloaded)
+    settings
+        .firecracker
+        .clone()
+        .or_else(|| find_program("firecracker"))
+        .or_else(downloaded)
 }
 
 fn find_programs(settings: &Settings) -> Result<Programs> {
@@ -51,12 +55,16 @@ fn find_kernel(settings: &Settings) -> Result<Kernel> {
 /// A line that describes it, or why it cannot be used.
 pub async fn check(settings: &Settings) -> Result<String> {
     // Only booting a guest can tell whether these two were built for PVM.
-    if !(aenv_firecracker::has_pvm() && settings.kernel.is_some() && settings.firecracker.is_some()) {
+    if !(aenv_firecracker::has_pvm() && settings.kernel.is_some() && settings.firecracker.is_some())
+    {
         check_cpu()?;
     }
     let programs = find_programs(settings)?;
     let kernel = find_kernel(settings)?;
-    ensure!(Path::new("/dev/kvm").exists(), "/dev/kvm is missing: run `modprobe kvm_intel` or `modprobe kvm_amd`");
+    ensure!(
+        Path::new("/dev/kvm").exists(),
+        "/dev/kvm is missing: run `modprobe kvm_intel` or `modprobe kvm_amd`"
+    );
 
     // A success holds until the host restarts, so that a server's start need not wait for a guest's.
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
@@ -82,7 +90,11 @@ pub async fn setup(settings: &Settings) -> Result<()> {
     // Asked for by name, it is fetched without virtualisation too: the cache may be meant for another host.
     let is_wanted = cpu.is_ok() || settings.backend == BackendChoice::Firecracker;
     let is_missing = locate_firecracker(settings).is_none();
-    let programs = if is_wanted && is_missing { release::install(settings).await } else { Ok(()) };
+    let programs = if is_wanted && is_missing {
+        release::install(settings).await
+    } else {
+        Ok(())
+    };
     if is_wanted && settings.kernel.is_none() && find_kernel(settings).is_err() {
         kernel::install(settings).context("cannot get a guest kernel")?;
     }

@@ -25,7 +25,11 @@ pub fn installed(settings: &Settings) -> PathBuf {
 
 pub async fn install(settings: &Settings) -> Result<()> {
     let suffix = format!("{VERSION}-{}", std::env::consts::ARCH);
-    let releases = settings.firecracker_mirror.as_deref().unwrap_or(RELEASES).trim_end_matches('/');
+    let releases = settings
+        .firecracker_mirror
+        .as_deref()
+        .unwrap_or(RELEASES)
+        .trim_end_matches('/');
     let name = format!("firecracker-{suffix}.tgz");
     let folder = format!("{releases}/{VERSION}");
     note!("Downloading Firecracker {VERSION}");
@@ -54,8 +58,15 @@ async fn fetch(folder: &str, name: &str) -> Result<Vec<u8>> {
         // This fails only if the process has a provider already, which serves as well.
         #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = reqwest::Client::builder().connect_timeout(PATIENCE).read_timeout(PATIENCE).build()?;
-        let mut response = client.get(format!("{folder}/{name}")).send().await?.error_for_status()?;
+        let client = reqwest::Client::builder()
+            .connect_timeout(PATIENCE)
+            .read_timeout(PATIENCE)
+            .build()?;
+        let mut response = client
+            .get(format!("{folder}/{name}"))
+            .send()
+            .await?
+            .error_for_status()?;
         let mut bytes = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             bytes.extend_from_slice(&chunk);
@@ -63,7 +74,9 @@ async fn fetch(folder: &str, name: &str) -> Result<Vec<u8>> {
         }
         Ok(bytes)
     };
-    download.await.with_context(|| format!("cannot download {name}; put Firecracker and its jailer on PATH instead"))
+    download.await.with_context(|| {
+        format!("cannot download {name}; put Firecracker and its jailer on PATH instead")
+    })
 }
 
 /// Takes the two programs and nothing else, so that no path in the archive matters.
@@ -71,7 +84,10 @@ fn unpack(archive: &[u8], suffix: &str, folder: &Path) -> Result<()> {
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {
         let mut entry = entry?;
         let name = entry.path()?.file_name().unwrap_or_default().to_owned();
-        if let Some(program) = PROGRAMS.iter().find(|program| name == *format!("{program}-{suffix}")) {
+        if let Some(program) = PROGRAMS
+            .iter()
+            .find(|program| name == *format!("{program}-{suffix}"))
+        {
             let mut file = File::create(folder.join(program))?;
             io::copy(&mut entry, &mut file)?;
             file.set_permissions(fs::Permissions::from_mode(0o755))?;
@@ -79,7 +95,10 @@ fn unpack(archive: &[u8], suffix: &str, folder: &Path) -> Result<()> {
         }
     }
     for program in PROGRAMS {
-        ensure!(folder.join(program).exists(), "it has no {program}-{suffix}");
+        ensure!(
+            folder.join(program).exists(),
+            "it has no {program}-{suffix}"
+        );
     }
     Ok(())
 }

@@ -58,7 +58,10 @@ fn carry_on(what: &str, outcome: Result<()>) {
 }
 
 fn install_programs() -> Result<()> {
-    let missing = PROGRAMS.iter().filter(|(program, _)| find_program(program).is_none()).map(|(_, package)| *package);
+    let missing = PROGRAMS
+        .iter()
+        .filter(|(program, _)| find_program(program).is_none())
+        .map(|(_, package)| *package);
     let keyring = (!Path::new(KEYRING).exists()).then_some("debian-archive-keyring");
     apt::install(&missing.chain(keyring).collect::<Vec<_>>())
 }

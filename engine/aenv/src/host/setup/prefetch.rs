@@ -18,9 +18,15 @@ pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
     let scratch = tempfile::tempdir_in(&settings.cache_dir)?;
     let nodes = if BUILT_IN_TEMPLATES.contains(&source) {
         let specs = aenv_graph::builtin_specs(&scratch.path().join("files"))?;
-        specs.into_iter().flat_map(|spec| spec.nodes).filter(|node| node.name == source).collect()
+        specs
+            .into_iter()
+            .flat_map(|spec| spec.nodes)
+            .filter(|node| node.name == source)
+            .collect()
     } else {
-        aenv_dsl::load(Path::new(source), &BTreeMap::new()).into_result()?.nodes
+        aenv_dsl::load(Path::new(source), &BTreeMap::new())
+            .into_result()?
+            .nodes
     };
     let mut recipes = BTreeSet::new();
     for node in nodes {
@@ -31,11 +37,20 @@ pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
         }
     }
 
-    let images = Images::new(LayerStore::new(scratch.path().join("layers"))?, images_config(settings))?;
+    let images = Images::new(
+        LayerStore::new(scratch.path().join("layers"))?,
+        images_config(settings),
+    )?;
     let (progress, mut lines) = tokio::sync::mpsc::unbounded_channel::<String>();
     let import = async move {
         for (suite, packages) in recipes {
-            images.import(&ImageSource::Debian { suite, packages }, None, progress.clone()).await?;
+            images
+                .import(
+                    &ImageSource::Debian { suite, packages },
+                    None,
+                    progress.clone(),
+                )
+                .await?;
         }
         Ok(())
     };

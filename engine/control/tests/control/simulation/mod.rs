@@ -48,15 +48,24 @@ impl Promises {
 
 #[test]
 fn control_and_a_failing_node_agree_and_nothing_leaks() {
-    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let first = setting("AENV_TEST_SEED", 0);
     let seeds: Vec<_> = (first..first + setting("AENV_TEST_SEEDS", SEEDS_AT_ONCE as u64)).collect();
     for batch in seeds.chunks(SEEDS_AT_ONCE) {
-        let spawn =
-            |&seed| (seed, std::thread::Builder::new().name(format!("seed {seed}")).spawn(move || simulate(seed)));
+        let spawn = |&seed| {
+            (
+                seed,
+                std::thread::Builder::new()
+                    .name(format!("seed {seed}"))
+                    .spawn(move || simulate(seed)),
+            )
+        };
         let threads: Vec<_> = batch.iter().map(spawn).collect();
-        let failed: Vec<_> =
-            threads.into_iter().filter_map(|(seed, thread)| thread.unwrap().join().err().map(|_| seed)).collect();
+        let failed: Vec<_> = threads
+            .into_iter()
+            .filter_map(|(seed, thread)| thread.unwrap().join().err().map(|_| seed))
+            .collect();
         assert!(
             failed.is_empty(),
             "seeds {failed:?} failed: repeat one with AENV_TEST_SEED={} AENV_TEST_SEEDS=1",
@@ -72,17 +81,32 @@ fn simulate(seed: u64) {
     let promises = Mutex::default();
     for run in 0..RUNS {
         // Dropping it ends every task where it stands, as a crash does.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         runtime.block_on(async {
-            let server = Server { control: reopen(&home, &node, &mut chance).await, node: &node, promises: &promises };
+            let server = Server {
+                control: reopen(&home, &node, &mut chance).await,
+                node: &node,
+                promises: &promises,
+            };
             server.settle(&format!("restart {run}")).await;
             if run == 0 {
-                server.step(Operation::first_definitions(), &mut chance).await;
+                server
+                    .step(Operation::first_definitions(), &mut chance)
+                    .await;
             }
             for _ in 0..STEPS_PER_RUN {
-                server.step(Operation::several(&mut chance), &mut chance).await;
+                server
+                    .step(Operation::several(&mut chance), &mut chance)
+                    .await;
             }
-            if run + 1 == RUNS { server.remove_everything().await } else { server.end(&mut chance).await }
+            if run + 1 == RUNS {
+                server.remove_everything().await
+            } else {
+                server.end(&mut chance).await
+            }
         });
         drop(runtime);
         // SQLite's thread may still have a statement to run, which a real crash would have ended too.
@@ -161,19 +185,39 @@ impl Server<'_> {
     /// It deletes the sandboxes that have died.
     async fn shut_down(&self) {
         self.control.sandboxes.stop().await;
-        let dead = self.node.ids().into_iter().filter(|id| self.node.guest(id).status.state() == State::Stopped);
+        let dead = self
+            .node
+            .ids()
+            .into_iter()
+            .filter(|id| self.node.guest(id).status.state() == State::Stopped);
         self.promises.lock().ended.extend(dead);
         self.control.sandboxes.shut_down().await;
     }
 
     async fn remove_everything(&self) {
-        let Control { sandboxes, names, volumes, .. } = &self.control;
+        let Control {
+            sandboxes,
+            names,
+            volumes,
+            ..
+        } = &self.control;
         let handed_out = std::mem::take(&mut self.promises.lock().handed_out);
-        assert!(handed_out.len() >= 5, "only {} sandboxes were ever handed out", handed_out.len());
+        assert!(
+            handed_out.len() >= 5,
+            "only {} sandboxes were ever handed out",
+            handed_out.len()
+        );
         for project in projects() {
             sandboxes.kill_matching(&project, |_| true).await.unwrap();
             names
-                .remove(&project, names.list(&project).iter().map(|entry| entry.name().into()).collect())
+                .remove(
+                    &project,
+                    names
+                        .list(&project)
+                        .iter()
+                        .map(|entry| entry.name().into())
+                        .collect(),
+                )
                 .await
                 .unwrap();
             for volume in volumes.list(&project) {
@@ -184,7 +228,11 @@ impl Server<'_> {
         collect(&self.control).await.unwrap();
         let world = self.node.world.lock();
         assert_eq!(
-            [world.guests.len(), world.snapshots.len(), world.volumes.len()],
+            [
+                world.guests.len(),
+                world.snapshots.len(),
+                world.volumes.len()
+            ],
             [0; 3],
             "guests, snapshots, volumes"
         );

@@ -95,8 +95,15 @@ impl Operation {
     pub fn several(chance: &mut StdRng) -> Vec<Self> {
         let count = chance.random_range(1..10);
         let draw = |_| Self {
-            verb: VERBS.choose_weighted(chance, |(_, weight)| *weight).unwrap().0,
-            project: if chance.random_bool(0.6) { PROJECT.clone() } else { projects().choose(chance).unwrap().clone() },
+            verb: VERBS
+                .choose_weighted(chance, |(_, weight)| *weight)
+                .unwrap()
+                .0,
+            project: if chance.random_bool(0.6) {
+                PROJECT.clone()
+            } else {
+                projects().choose(chance).unwrap().clone()
+            },
             number: chance.random_range(0..60),
             flag: chance.random_bool(0.3),
         };
@@ -113,45 +120,129 @@ impl Operation {
     }
 
     fn pick<T: Clone>(&self, choices: &[T]) -> Option<T> {
-        choices.get(self.number as usize % choices.len().max(1)).cloned()
+        choices
+            .get(self.number as usize % choices.len().max(1))
+            .cloned()
     }
 
     fn request(&self) -> Request {
-        let mounts = if self.flag { vec![Mount { volume: "data".into(), path: "/data".into() }] } else { Vec::new() };
-        let on_timeout = if self.number < 30 { OnTimeout::Pause } else { OnTimeout::Kill };
-        let lifecycle = Some(Lifecycle { on_timeout, auto_resume: self.number < 15, ..Lifecycle::default() });
-        Request { mounts, lifecycle, ..Request::default() }
+        let mounts = if self.flag {
+            vec![Mount {
+                volume: "data".into(),
+                path: "/data".into(),
+            }]
+        } else {
+            Vec::new()
+        };
+        let on_timeout = if self.number < 30 {
+            OnTimeout::Pause
+        } else {
+            OnTimeout::Kill
+        };
+        let lifecycle = Some(Lifecycle {
+            on_timeout,
+            auto_resume: self.number < 15,
+            ..Lifecycle::default()
+        });
+        Request {
+            mounts,
+            lifecycle,
+            ..Request::default()
+        }
     }
 }
 
 impl Server<'_> {
     pub async fn perform(&self, operation: &Operation) {
-        let Err(error) = self.try_to(operation).await else { return };
+        let Err(error) = self.try_to(operation).await else {
+            return;
+        };
         // Control has no failure of its own: one that is no refusal is the node's.
-        let is_the_nodes = ["the node failed", "the answer was lost", "a warm sandbox stopped"]
-            .iter()
-            .any(|text| error.message.contains(text));
-        assert!(error.kind != ErrorKind::Internal || is_the_nodes, "{operation:?}: {error}");
+        let is_the_nodes = [
+            "the node failed",
+            "the answer was lost",
+            "a warm sandbox stopped",
+        ]
+        .iter()
+        .any(|text| error.message.contains(text));
+        assert!(
+            error.kind != ErrorKind::Internal || is_the_nodes,
+            "{operation:?}: {error}"
+        );
     }
 
     async fn try_to(&self, operation: &Operation) -> Result<()> {
-        let Control { starts, sandboxes, names, pools, volumes, projects, .. } = &self.control;
-        let &Operation { verb, ref project, number, flag } = operation;
+        let Control {
+            starts,
+            sandboxes,
+            names,
+            pools,
+            volumes,
+            projects,
+            ..
+        } = &self.control;
+        let &Operation {
+            verb,
+            ref project,
+            number,
+            flag,
+        } = operation;
         let name = operation.pick(&NAMES).unwrap();
-        let id = operation.pick(&sandboxes.list(project)).map_or_else(SandboxId::random, |sandbox| sandbox.id.clone());
-        let guest = operation.pick(&Vec::from_iter(self.node.ids())).unwrap_or_else(SandboxId::random);
-        let profile = if flag { with_hook("fail in child 1") } else { Profile::default() };
+        let id = operation
+            .pick(&sandboxes.list(project))
+            .map_or_else(SandboxId::random, |sandbox| sandbox.id.clone());
+        let guest = operation
+            .pick(&Vec::from_iter(self.node.ids()))
+            .unwrap_or_else(SandboxId::random);
+        let profile = if flag {
+            with_hook("fail in child 1")
+        } else {
+            Profile::default()
+        };
         match verb {
-            Verb::Create => self.promise([starts.create(project, name, operation.request()).await])?,
-            Verb::Claim => self.promise([starts.create(project, "pool", operation.request()).await])?,
-            Verb::ForkName => self.promise(starts.fork(project, name, 2 + number % 2, operation.request()).await?)?,
-            Verb::Fork => {
-                self.promise(starts.fork_sandbox(project, &id, 2, Request { boot: flag, ..Request::default() }).await?)?
+            Verb::Create => {
+                self.promise([starts.create(project, name, operation.request()).await])?
             }
+            Verb::Claim => {
+                self.promise([starts.create(project, "pool", operation.request()).await])?
+            }
+            Verb::ForkName => self.promise(
+                starts
+                    .fork(project, name, 2 + number % 2, operation.request())
+                    .await?,
+            )?,
+            Verb::Fork => self.promise(
+                starts
+                    .fork_sandbox(
+                        project,
+                        &id,
+                        2,
+                        Request {
+                            boot: flag,
+                            ..Request::default()
+                        },
+                    )
+                    .await?,
+            )?,
             Verb::Pause => sandboxes.pause(project, &id, !flag).await?,
-            Verb::Connect => drop(sandboxes.connect(project, &id, Connect { boot: flag, ..Connect::default() }).await?),
+            Verb::Connect => drop(
+                sandboxes
+                    .connect(
+                        project,
+                        &id,
+                        Connect {
+                            boot: flag,
+                            ..Connect::default()
+                        },
+                    )
+                    .await?,
+            ),
             Verb::Visit => drop(sandboxes.visit(&id).await?),
-            Verb::Snapshot => drop(sandboxes.snapshot(project, &id, Some("saved".into()), !flag).await?),
+            Verb::Snapshot => drop(
+                sandboxes
+                    .snapshot(project, &id, Some("saved".into()), !flag)
+                    .await?,
+            ),
             Verb::Rollback => sandboxes.rollback(project, &id, name).await?,
             Verb::Expire => {
                 self.promises.lock().ended.insert(id.clone());
@@ -160,12 +251,22 @@ impl Server<'_> {
             Verb::Kill => {
                 self.promises.lock().ended.insert(id.clone());
                 sandboxes.kill(project, &id).await?;
-                assert!(!self.node.ids().contains(&id) && sandboxes.find(&id).is_none(), "{id} outlived its kill");
+                assert!(
+                    !self.node.ids().contains(&id) && sandboxes.find(&id).is_none(),
+                    "{id} outlived its kill"
+                );
             }
             Verb::Work => {
                 let held = names.resolve(project, name).await?;
                 let work = starts
-                    .start_work(project, &held.target, WorkOptions { on_fork: !flag, ..WorkOptions::default() })
+                    .start_work(
+                        project,
+                        &held.target,
+                        WorkOptions {
+                            on_fork: !flag,
+                            ..WorkOptions::default()
+                        },
+                    )
                     .await?;
                 work.capture(CaptureKind::Step).await?;
                 // Otherwise it is dropped.
@@ -176,17 +277,29 @@ impl Server<'_> {
             Verb::Warm => drop(pools.warm(project, name, 1 + number % 4, 600).await?),
             Verb::DefineTemplate => {
                 let held = capture(&self.control, self.node, profile);
-                pools.define(project, vec![template("plain", Some(&held))], false).await?;
+                pools
+                    .define(project, vec![template("plain", Some(&held))], false)
+                    .await?;
             }
             Verb::DefinePool => {
                 let held = capture(&self.control, self.node, profile);
                 let pool = pool_of("snap", Some(&held), number % 4, Some(POOL_MAX));
-                pools.define(project, vec![template("snap", Some(&held)), pool], false).await?;
+                pools
+                    .define(project, vec![template("snap", Some(&held)), pool], false)
+                    .await?;
             }
             Verb::RemoveName => drop(names.remove(project, vec![name.into()]).await?),
             Verb::RemovePool => drop(names.remove(project, vec!["pool".into()]).await?),
             Verb::Limit => {
-                projects.set_limits(&project.owner(), Limits { sandboxes: operation.limit(), builds: None }).await?
+                projects
+                    .set_limits(
+                        &project.owner(),
+                        Limits {
+                            sandboxes: operation.limit(),
+                            builds: None,
+                        },
+                    )
+                    .await?
             }
             Verb::CreateVolume => drop(volumes.create(project, "data").await?),
             Verb::DeleteVolume => {

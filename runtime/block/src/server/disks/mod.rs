@@ -50,7 +50,11 @@ struct Entry {
 #[derive(Clone)]
 enum Device {
     Ublk(u32),
-    File { inode: u64, path: PathBuf, over: Option<Arc<LoopDevice>> },
+    File {
+        inode: u64,
+        path: PathBuf,
+        over: Option<Arc<LoopDevice>>,
+    },
 }
 
 struct Claim<'a>(&'a Disks, String);
@@ -66,16 +70,29 @@ impl Entry {
     fn attached(&self) -> Attached {
         let (path, transport) = match &self.device {
             Device::Ublk(id) => (ublk::device_path(*id), Transport::Ublk),
-            Device::File { path, over: None, .. } => (path.clone(), Transport::Fuse),
-            Device::File { over: Some(device), .. } => (device.path().to_owned(), Transport::Fuse),
+            Device::File {
+                path, over: None, ..
+            } => (path.clone(), Transport::Fuse),
+            Device::File {
+                over: Some(device), ..
+            } => (device.path().to_owned(), Transport::Fuse),
         };
-        Attached { spec: self.spec.clone(), path, transport }
+        Attached {
+            spec: self.spec.clone(),
+            path,
+            transport,
+        }
     }
 }
 
 impl Disks {
     /// Takes over the disks of a server that crashed, and clears away all else that it left.
-    pub fn open(dir: &Path, store: LayerStore, wanted: Option<Transport>, keeper: Arc<Keeper>) -> io::Result<Self> {
+    pub fn open(
+        dir: &Path,
+        store: LayerStore,
+        wanted: Option<Transport>,
+        keeper: Arc<Keeper>,
+    ) -> io::Result<Self> {
         let disks = Self {
             uppers_dir: dir.join("uppers"),
             records_dir: dir.join("devices"),
@@ -92,7 +109,9 @@ impl Disks {
             freed: Condvar::new(),
         };
         if let (Some(Transport::Ublk), Err(reason)) = (wanted, &disks.ublk) {
-            return Err(io::Error::other(format!("ublk was asked for, but {reason}")));
+            return Err(io::Error::other(format!(
+                "ublk was asked for, but {reason}"
+            )));
         }
         fs::create_dir_all(&disks.uppers_dir)?;
         fs::create_dir_all(&disks.records_dir)?;
@@ -103,8 +122,16 @@ impl Disks {
 
     pub fn info(&self) -> ServerInfo {
         let reason = self.usable_ublk().err().map(str::to_owned);
-        let transport = if reason.is_none() { Transport::Ublk } else { Transport::Fuse };
-        ServerInfo { pid: std::process::id(), transport, reason }
+        let transport = if reason.is_none() {
+            Transport::Ublk
+        } else {
+            Transport::Fuse
+        };
+        ServerInfo {
+            pid: std::process::id(),
+            transport,
+            reason,
+        }
     }
 
     pub fn list(&self) -> Vec<Attached> {
@@ -119,23 +146,45 @@ impl Disks {
         spec.check()?;
         let _claim = self.claim(&spec.name);
         if let Ok(entry) = self.entry(&spec.name) {
-            return if entry.spec == spec { Ok(entry.attached()) } else { Err(Error::Conflict(spec.name)) };
+            return if entry.spec == spec {
+                Ok(entry.attached())
+            } else {
+                Err(Error::Conflict(spec.name))
+            };
         }
         let stack = self.stacks.lock().open(&self.store, &spec.layers)?;
         let upper = matches!(spec.kind, DiskKind::Drive { .. }).then(LayerId::random);
-        let created = upper.as_ref().map(|id| self.create_upper(id, &spec)).transpose()?;
+        let created = upper
+            .as_ref()
+            .map(|id| self.create_upper(id, &spec))
+            .transpose()?;
         let backing = backing_for(&spec, &stack, created);
-        let device = self.expose(&spec, &backing).inspect_err(|_| self.remove_upper(upper.as_ref()))?;
-        let entry = Entry { spec, upper, backing, device, _stack: stack };
-        self.save(&entry, None).inspect_err(|_| self.destroy(entry.clone()))?;
+        let device = self
+            .expose(&spec, &backing)
+            .inspect_err(|_| self.remove_upper(upper.as_ref()))?;
+        let entry = Entry {
+            spec,
+            upper,
+            backing,
+            device,
+            _stack: stack,
+        };
+        self.save(&entry, None)
+            .inspect_err(|_| self.destroy(entry.clone()))?;
         Ok(self.publish(entry))
     }
 
-    pub fn seal(&self, name: &str, lost_in_flush: Option<LostWrite>) -> Result<Vec<LayerId>, Error> {
+    pub fn seal(
+        &self,
+        name: &str,
+        lost_in_flush: Option<LostWrite>,
+    ) -> Result<Vec<LayerId>, Error> {
         let _claim = self.claim(name);
         let mut entry = self.entry(name)?;
         let (Some(disk), Some(current)) = (entry.backing.writable(), entry.upper.clone()) else {
-            return Err(Error::Invalid(format!("{name} is read-only, so it has nothing to seal")));
+            return Err(Error::Invalid(format!(
+                "{name} is read-only, so it has nothing to seal"
+            )));
         };
         let lost = entry.backing.take_write_error().or(lost_in_flush);
         if let Some(lost) = lost {
@@ -144,9 +193,11 @@ impl Disks {
         if disk.is_changed() {
             let next = LayerId::random();
             let upper = self.create_upper(&next, &entry.spec)?;
-            (self.save(&entry, Some(&next)).and_then(|()| disk.seal(upper)))
-                .inspect_err(|_| self.remove_upper(Some(&next)))
-                .context(format_args!("sealing disk {name}"))?;
+            (self
+                .save(&entry, Some(&next))
+                .and_then(|()| disk.seal(upper)))
+            .inspect_err(|_| self.remove_upper(Some(&next)))
+            .context(format_args!("sealing disk {name}"))?;
             // The saved record already leads here: the first of its uppers is sealed, and the second is in use.
             entry.spec.layers.push(current);
             entry.upper = Some(next);
@@ -163,7 +214,9 @@ impl Disks {
     }
 
     pub fn shutdown(&self) -> io::Result<()> {
-        self.list().iter().for_each(|disk| self.detach(&disk.spec.name));
+        self.list()
+            .iter()
+            .for_each(|disk| self.detach(&disk.spec.name));
         self.ublk.iter().for_each(ublk::Devices::finish_deletions);
         FuseMount::clear(&self.mount_dir);
         self.remove_stray_uppers()
@@ -179,7 +232,11 @@ impl Disks {
     }
 
     fn entry(&self, name: &str) -> Result<Entry, Error> {
-        self.entries.lock().get(name).cloned().ok_or_else(|| Error::NotFound(name.into()))
+        self.entries
+            .lock()
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Error::NotFound(name.into()))
     }
 
     fn publish(&self, entry: Entry) -> Attached {
@@ -207,7 +264,9 @@ impl Disks {
     }
 
     fn expose(&self, spec: &DiskSpec, backing: &Arc<Backing>) -> io::Result<Device> {
-        if let (Ok(devices), DiskKind::Drive { .. } | DiskKind::Image) = (self.usable_ublk(), spec.kind) {
+        if let (Ok(devices), DiskKind::Drive { .. } | DiskKind::Image) =
+            (self.usable_ublk(), spec.kind)
+        {
             match devices.add(backing.clone()) {
                 Err(error) if self.wanted.is_none() => {
                     eprintln!("disk {} uses FUSE: {error}", spec.name);
@@ -221,8 +280,14 @@ impl Disks {
         let fuse = self.fuse()?;
         let inode = fuse.add(&spec.name, spec.kind, backing.clone());
         let path = fuse.path_of(&spec.name);
-        let over = (spec.kind == DiskKind::Image).then(|| LoopDevice::over(&path).map(Arc::new)).transpose();
-        Ok(Device::File { inode, path, over: over.inspect_err(|_| fuse.remove(&spec.name))? })
+        let over = (spec.kind == DiskKind::Image)
+            .then(|| LoopDevice::over(&path).map(Arc::new))
+            .transpose();
+        Ok(Device::File {
+            inode,
+            path,
+            over: over.inspect_err(|_| fuse.remove(&spec.name))?,
+        })
     }
 
     fn destroy(&self, entry: Entry) {
@@ -241,9 +306,10 @@ impl Disks {
     fn save(&self, entry: &Entry, next_upper: Option<&LayerId>) -> io::Result<()> {
         let place = match &entry.device {
             Device::Ublk(id) => Place::Device(*id),
-            Device::File { inode, over, .. } => {
-                Place::File { inode: *inode, loop_device: over.as_ref().map(|device| device.path().to_owned()) }
-            }
+            Device::File { inode, over, .. } => Place::File {
+                inode: *inode,
+                loop_device: over.as_ref().map(|device| device.path().to_owned()),
+            },
         };
         let uppers = entry.upper.iter().chain(next_upper).cloned().collect();
         Record::new(entry.spec.clone(), place, uppers).save(&self.records_dir)
@@ -255,7 +321,9 @@ impl Disks {
 
     fn create_upper(&self, id: &LayerId, spec: &DiskSpec) -> io::Result<Upper> {
         let path = self.upper_path(id);
-        Ok(Upper::create(&path, spec.size).context(path.display())?.with_quota(quota_of(spec)))
+        Ok(Upper::create(&path, spec.size)
+            .context(path.display())?
+            .with_quota(quota_of(spec)))
     }
 
     fn remove_upper(&self, id: Option<&LayerId>) {
@@ -266,15 +334,26 @@ impl Disks {
 
     /// Looks at every layer, so that it also finishes what a failure or a crash interrupted.
     fn move_sealed_to_store(&self, spec: &DiskSpec) -> io::Result<()> {
-        let mut sealed = spec.layers.iter().map(|id| (self.upper_path(id), id)).filter(|(path, _)| path.exists());
+        let mut sealed = spec
+            .layers
+            .iter()
+            .map(|id| (self.upper_path(id), id))
+            .filter(|(path, _)| path.exists());
         sealed.try_for_each(|(path, id)| self.store.adopt_as(&path, id))
     }
 
     fn remove_stray_uppers(&self) -> io::Result<()> {
-        let in_use: HashSet<_> = self.entries.lock().values().filter_map(|entry| entry.upper.clone()).collect();
+        let in_use: HashSet<_> = self
+            .entries
+            .lock()
+            .values()
+            .filter_map(|entry| entry.upper.clone())
+            .collect();
         for entry in fs::read_dir(&self.uppers_dir)? {
             let path = entry?.path();
-            let id = path.file_stem().and_then(|stem| stem.to_str()?.parse::<LayerId>().ok());
+            let id = path
+                .file_stem()
+                .and_then(|stem| stem.to_str()?.parse::<LayerId>().ok());
             if !id.is_some_and(|id| in_use.contains(&id)) {
                 fs::remove_file(path)?;
             }

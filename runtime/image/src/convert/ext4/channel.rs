@@ -35,7 +35,11 @@ pub fn select(device: &Device) {
     OPENING.set(device);
 }
 
-unsafe extern "C" fn open(_name: *const c_char, _flags: c_int, opened: *mut *mut IoChannel) -> Code {
+unsafe extern "C" fn open(
+    _name: *const c_char,
+    _flags: c_int,
+    opened: *mut *mut IoChannel,
+) -> Code {
     // SAFETY: every field is an integer or a raw pointer, for which zero is valid.
     let mut channel: Box<IoChannel> = Box::new(unsafe { std::mem::zeroed() });
     channel.magic = ffi::MAGIC_IO_CHANNEL;
@@ -70,7 +74,12 @@ unsafe extern "C" fn flush(_channel: *mut IoChannel) -> Code {
     0
 }
 
-unsafe extern "C" fn read(channel: *mut IoChannel, block: u64, count: c_int, data: *mut c_void) -> Code {
+unsafe extern "C" fn read(
+    channel: *mut IoChannel,
+    block: u64,
+    count: c_int,
+    data: *mut c_void,
+) -> Code {
     // SAFETY: the channel came from `open`, and the library's buffer holds the bytes that it asks for.
     unsafe {
         transfer(channel, block, count, |disk, offset, length| {
@@ -80,7 +89,12 @@ unsafe extern "C" fn read(channel: *mut IoChannel, block: u64, count: c_int, dat
     }
 }
 
-unsafe extern "C" fn write(channel: *mut IoChannel, block: u64, count: c_int, data: *const c_void) -> Code {
+unsafe extern "C" fn write(
+    channel: *mut IoChannel,
+    block: u64,
+    count: c_int,
+    data: *const c_void,
+) -> Code {
     // SAFETY: the channel came from `open`, and the library's buffer holds the bytes that it writes.
     unsafe {
         transfer(channel, block, count, |disk, offset, length| {
@@ -98,10 +112,19 @@ unsafe fn transfer(
     action: impl FnOnce(&mut Disk, u64, usize) -> io::Result<()>,
 ) -> Code {
     // SAFETY: the caller's promise.
-    let (device, block_size) = unsafe { (&*(*channel).private_data.cast::<Device>(), (*channel).block_size as usize) };
+    let (device, block_size) = unsafe {
+        (
+            &*(*channel).private_data.cast::<Device>(),
+            (*channel).block_size as usize,
+        )
+    };
     // A negative count is a number of bytes.
     let length = count.unsigned_abs() as usize * if count < 0 { 1 } else { block_size };
-    match action(&mut device.disk.borrow_mut(), block * block_size as u64, length) {
+    match action(
+        &mut device.disk.borrow_mut(),
+        block * block_size as u64,
+        length,
+    ) {
         Ok(()) => 0,
         Err(error) => {
             device.failure.set(Some(error));

@@ -48,12 +48,29 @@ pub fn decode(mut blocks: &[u8]) -> io::Result<Vec<Entry<'_>>> {
     while let Some(&[a, b, c, d, low, high, name_length, file_type]) = blocks.first_chunk() {
         let length = usize::from(u16::from_le_bytes([low, high]));
         let (record, rest) = blocks.split_at_checked(length).ok_or_else(damaged)?;
-        let name = record.get(ENTRY_HEADER..ENTRY_HEADER + usize::from(name_length)).ok_or_else(damaged)?;
+        let name = record
+            .get(ENTRY_HEADER..ENTRY_HEADER + usize::from(name_length))
+            .ok_or_else(damaged)?;
         let ino = u32::from_le_bytes([a, b, c, d]);
         if ino != 0 && name != b"." && name != b".." {
-            let known = [Regular, Directory, CharacterDevice, BlockDevice, Fifo, Socket, Symlink];
-            let file_type = known.into_iter().find(|known| *known as u8 == file_type).ok_or_else(damaged)?;
-            entries.push(Entry { name, ino, file_type });
+            let known = [
+                Regular,
+                Directory,
+                CharacterDevice,
+                BlockDevice,
+                Fifo,
+                Socket,
+                Symlink,
+            ];
+            let file_type = known
+                .into_iter()
+                .find(|known| *known as u8 == file_type)
+                .ok_or_else(damaged)?;
+            entries.push(Entry {
+                name,
+                ino,
+                file_type,
+            });
         }
         blocks = rest;
     }
@@ -62,13 +79,19 @@ pub fn decode(mut blocks: &[u8]) -> io::Result<Vec<Entry<'_>>> {
 
 /// One block if the entries fit. Otherwise an indexed directory: the root, the leaves, then any inner nodes.
 pub fn encode(ino: Ino, parent: Ino, entries: &[Entry]) -> io::Result<Vec<u8>> {
-    let dots =
-        [(&b"."[..], ino), (b"..", parent)].map(|(name, ino)| Entry { name, ino, file_type: FileType::Directory });
+    let dots = [(&b"."[..], ino), (b"..", parent)].map(|(name, ino)| Entry {
+        name,
+        ino,
+        file_type: FileType::Directory,
+    });
     if DOTS + entries.iter().map(Entry::length).sum::<usize>() <= BLOCK {
         return Ok(block_of(dots.iter().chain(entries)));
     }
 
-    let mut hashed: Vec<_> = entries.iter().map(|entry| (name_hash(entry.name), entry)).collect();
+    let mut hashed: Vec<_> = entries
+        .iter()
+        .map(|entry| (name_hash(entry.name), entry))
+        .collect();
     hashed.sort_by_key(|(hash, _)| *hash);
     let mut blocks = block_of(&dots);
     let mut slots = Vec::new();
@@ -82,7 +105,10 @@ pub fn encode(ino: Ino, parent: Ino, entries: &[Entry]) -> io::Result<Vec<u8>> {
         let end = start + fitting.count();
         // The lowest bit says that names with this hash began in the leaf before.
         let continued = start > 0 && hashed[start - 1].0 == hashed[start].0;
-        slots.push((hashed[start].0 | u32::from(continued), (blocks.len() / BLOCK) as u32));
+        slots.push((
+            hashed[start].0 | u32::from(continued),
+            (blocks.len() / BLOCK) as u32,
+        ));
         blocks.extend(block_of(hashed[start..end].iter().map(|(_, entry)| *entry)));
         start = end;
     }
@@ -98,7 +124,10 @@ pub fn encode(ino: Ino, parent: Ino, entries: &[Entry]) -> io::Result<Vec<u8>> {
         }
     }
     if slots.len() > ROOT_SLOTS {
-        return Err(invalid(format!("a directory of {} names is more than ext4 can hold", entries.len())));
+        return Err(invalid(format!(
+            "a directory of {} names is more than ext4 can hold",
+            entries.len()
+        )));
     }
     blocks[DOTS + 4..DOTS + 7].copy_from_slice(&[HASH_HALF_MD4, 8, has_nodes.into()]);
     write_slots(&mut blocks[DOTS + 8..BLOCK], &slots);

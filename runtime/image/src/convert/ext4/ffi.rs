@@ -113,7 +113,10 @@ pub struct Inode {
 }
 
 const _: () = assert!(size_of::<Superblock>() == 1024 && size_of::<Inode>() == 256);
-const _: () = assert!(cfg!(target_endian = "little"), "on-disk structures are filled in the host's byte order");
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "on-disk structures are filled in the host's byte order"
+);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -156,7 +159,8 @@ pub struct IoManager {
     pub absent: [usize; 22],
 }
 
-pub type BlockVisitor = unsafe extern "C" fn(*mut Filsys, *mut u64, i64, u64, c_int, *mut c_void) -> c_int;
+pub type BlockVisitor =
+    unsafe extern "C" fn(*mut Filsys, *mut u64, i64, u64, c_int, *mut c_void) -> c_int;
 
 #[link(name = "ext2fs", kind = "static", modifiers = "-bundle")]
 unsafe extern "C" {
@@ -177,7 +181,8 @@ unsafe extern "C" {
         fs: *mut *mut Filsys,
     ) -> Code;
     pub fn ext2fs_allocate_tables(fs: *mut Filsys) -> Code;
-    pub fn ext2fs_add_journal_inode2(fs: *mut Filsys, blocks: u32, goal: u64, flags: c_int) -> Code;
+    pub fn ext2fs_add_journal_inode2(fs: *mut Filsys, blocks: u32, goal: u64, flags: c_int)
+    -> Code;
     pub fn ext2fs_bg_flags_set(fs: *mut Filsys, group: u32, flags: u16);
     pub fn ext2fs_group_desc_csum_set(fs: *mut Filsys, group: u32);
     pub fn ext2fs_read_bitmaps(fs: *mut Filsys) -> Code;
@@ -185,10 +190,26 @@ unsafe extern "C" {
     pub fn ext2fs_flush(fs: *mut Filsys) -> Code;
     pub fn ext2fs_free(fs: *mut Filsys);
 
-    pub fn ext2fs_new_inode(fs: *mut Filsys, near: Ino, mode: c_int, map: *mut c_void, ino: *mut Ino) -> Code;
+    pub fn ext2fs_new_inode(
+        fs: *mut Filsys,
+        near: Ino,
+        mode: c_int,
+        map: *mut c_void,
+        ino: *mut Ino,
+    ) -> Code;
     pub fn ext2fs_inode_alloc_stats2(fs: *mut Filsys, ino: Ino, in_use: c_int, is_directory: c_int);
-    pub fn ext2fs_read_inode_full(fs: *mut Filsys, ino: Ino, inode: *mut Inode, size: c_int) -> Code;
-    pub fn ext2fs_write_inode_full(fs: *mut Filsys, ino: Ino, inode: *const Inode, size: c_int) -> Code;
+    pub fn ext2fs_read_inode_full(
+        fs: *mut Filsys,
+        ino: Ino,
+        inode: *mut Inode,
+        size: c_int,
+    ) -> Code;
+    pub fn ext2fs_write_inode_full(
+        fs: *mut Filsys,
+        ino: Ino,
+        inode: *const Inode,
+        size: c_int,
+    ) -> Code;
 
     pub fn ext2fs_new_range(
         fs: *mut Filsys,
@@ -209,13 +230,23 @@ unsafe extern "C" {
         data: *mut c_void,
     ) -> Code;
 
-    pub fn ext2fs_extent_open2(fs: *mut Filsys, ino: Ino, inode: *mut Inode, handle: *mut *mut c_void) -> Code;
+    pub fn ext2fs_extent_open2(
+        fs: *mut Filsys,
+        ino: Ino,
+        inode: *mut Inode,
+        handle: *mut *mut c_void,
+    ) -> Code;
     pub fn ext2fs_extent_insert(handle: *mut c_void, flags: c_int, extent: *const Extent) -> Code;
     pub fn ext2fs_extent_fix_parents(handle: *mut c_void) -> Code;
     pub fn ext2fs_extent_free(handle: *mut c_void);
 
     pub fn ext2fs_xattrs_open(fs: *mut Filsys, ino: Ino, handle: *mut *mut c_void) -> Code;
-    pub fn ext2fs_xattr_set(handle: *mut c_void, name: *const c_char, value: *const u8, length: usize) -> Code;
+    pub fn ext2fs_xattr_set(
+        handle: *mut c_void,
+        name: *const c_char,
+        value: *const u8,
+        length: usize,
+    ) -> Code;
     pub fn ext2fs_xattrs_close(handle: *mut *mut c_void) -> Code;
     pub fn ext2fs_free_ext_attr(fs: *mut Filsys, ino: Ino, inode: *mut Inode) -> Code;
 

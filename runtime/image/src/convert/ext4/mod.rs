@@ -65,7 +65,13 @@ impl Filesystem {
             wanted.compatible_features = COMPATIBLE_FEATURES;
             wanted.incompatible_features = INCOMPATIBLE_FEATURES;
             wanted.read_only_features = READ_ONLY_FEATURES;
-            let code = ext2fs_initialize(c"image".as_ptr(), FLAG_RW | FLAG_64BITS, &mut wanted, MANAGER, &mut fs.raw);
+            let code = ext2fs_initialize(
+                c"image".as_ptr(),
+                FLAG_RW | FLAG_64BITS,
+                &mut wanted,
+                MANAGER,
+                &mut fs.raw,
+            );
             fs.check(code)?;
 
             (*fs.raw).now = NOW.into();
@@ -90,7 +96,12 @@ impl Filesystem {
                 ext2fs_inode_alloc_stats2(fs.raw, ino, 1, (ino == ROOT).into());
             }
             let flags = MKJOURNAL_LAZYINIT | MKJOURNAL_NO_MNT_CHECK;
-            fs.check(ext2fs_add_journal_inode2(fs.raw, JOURNAL_BLOCKS, u64::MAX, flags))?;
+            fs.check(ext2fs_add_journal_inode2(
+                fs.raw,
+                JOURNAL_BLOCKS,
+                u64::MAX,
+                flags,
+            ))?;
         }
         Ok(fs)
     }
@@ -110,11 +121,19 @@ impl Filesystem {
     }
 
     fn attach(disk: Disk) -> Self {
-        let device = Rc::new(Device { disk: RefCell::new(disk), failure: Cell::new(None) });
+        let device = Rc::new(Device {
+            disk: RefCell::new(disk),
+            failure: Cell::new(None),
+        });
         channel::select(&device);
         // SAFETY: it only registers the library's messages.
         unsafe { initialize_ext2_error_table() };
-        Self { raw: null_mut(), device, next_block: 0, last_inode: ROOT }
+        Self {
+            raw: null_mut(),
+            device,
+            next_block: 0,
+            last_inode: ROOT,
+        }
     }
 
     /// Writes out everything that the library holds, and gives the disk back.
@@ -127,14 +146,23 @@ impl Filesystem {
         }
         let device = Rc::clone(&self.device);
         drop(self);
-        Ok(Rc::into_inner(device).expect("only the filesystem shared its device").disk.into_inner())
+        Ok(Rc::into_inner(device)
+            .expect("only the filesystem shared its device")
+            .disk
+            .into_inner())
     }
 
     pub fn allocate_inode(&mut self, is_directory: bool) -> io::Result<Ino> {
         let mut ino = 0;
         // SAFETY: the handle is open, and a null map means the filesystem's own.
         unsafe {
-            self.check(ext2fs_new_inode(self.raw, self.last_inode, 0, null_mut(), &mut ino))?;
+            self.check(ext2fs_new_inode(
+                self.raw,
+                self.last_inode,
+                0,
+                null_mut(),
+                &mut ino,
+            ))?;
             ext2fs_inode_alloc_stats2(self.raw, ino, 1, is_directory.into());
         }
         self.last_inode = ino;
@@ -155,17 +183,26 @@ impl Filesystem {
     pub fn read_inode(&self, ino: Ino) -> io::Result<Inode> {
         let mut inode = Inode::default();
         // SAFETY: the handle is open, and the size is the buffer's.
-        self.check(unsafe { ext2fs_read_inode_full(self.raw, ino, &mut inode, size_of::<Inode>() as c_int) })?;
+        self.check(unsafe {
+            ext2fs_read_inode_full(self.raw, ino, &mut inode, size_of::<Inode>() as c_int)
+        })?;
         Ok(inode)
     }
 
     pub fn write_inode(&mut self, ino: Ino, inode: &Inode) -> io::Result<()> {
         // SAFETY: the handle is open, and the size is the buffer's.
-        self.check(unsafe { ext2fs_write_inode_full(self.raw, ino, inode, size_of::<Inode>() as c_int) })
+        self.check(unsafe {
+            ext2fs_write_inode_full(self.raw, ino, inode, size_of::<Inode>() as c_int)
+        })
     }
 
     /// Stores whole blocks that belong at block `logical` of a file, and adds where they went to `extents`.
-    pub fn store(&mut self, mut logical: u64, mut blocks: &[u8], extents: &mut Vec<Extent>) -> io::Result<()> {
+    pub fn store(
+        &mut self,
+        mut logical: u64,
+        mut blocks: &[u8],
+        extents: &mut Vec<Extent>,
+    ) -> io::Result<()> {
         while !blocks.is_empty() {
             let wanted = LONGEST_EXTENT.min((blocks.len() / BLOCK) as u64);
             let mut physical = 0;
@@ -173,7 +210,15 @@ impl Filesystem {
             // SAFETY: the handle is open, and a null map means the filesystem's own.
             unsafe {
                 let goal = self.next_block;
-                self.check(ext2fs_new_range(self.raw, 0, goal, wanted, null_mut(), &mut physical, &mut length))?;
+                self.check(ext2fs_new_range(
+                    self.raw,
+                    0,
+                    goal,
+                    wanted,
+                    null_mut(),
+                    &mut physical,
+                    &mut length,
+                ))?;
                 ext2fs_block_alloc_stats_range(self.raw, physical, length as u32, 1);
             }
             self.next_block = physical + length;
@@ -187,7 +232,12 @@ impl Filesystem {
                 {
                     last.length += length as u32;
                 }
-                _ => extents.push(Extent { physical, logical, length: length as u32, flags: 0 }),
+                _ => extents.push(Extent {
+                    physical,
+                    logical,
+                    length: length as u32,
+                    flags: 0,
+                }),
             }
             logical += length;
             blocks = later;
@@ -196,10 +246,17 @@ impl Filesystem {
     }
 
     /// Gives an inode that has no blocks these extents, which are in order, and this size. It also writes the inode.
-    pub fn set_contents(&mut self, ino: Ino, inode: &mut Inode, size: u64, extents: &[Extent]) -> io::Result<()> {
+    pub fn set_contents(
+        &mut self,
+        ino: Ino,
+        inode: &mut Inode,
+        size: u64,
+        extents: &[Extent],
+    ) -> io::Result<()> {
         inode.size = size as u32;
         inode.size_high = (size >> 32) as u32;
-        inode.sectors += extents.iter().map(|extent| extent.length).sum::<u32>() * (BLOCK / 512) as u32;
+        inode.sectors +=
+            extents.iter().map(|extent| extent.length).sum::<u32>() * (BLOCK / 512) as u32;
         let mut handle = null_mut();
         // SAFETY: the filesystem is open, and `inode`, which the handle points into, outlives the handle.
         unsafe {
@@ -217,10 +274,17 @@ impl Filesystem {
     /// The blocks of a directory or a long symbolic link, which have no holes.
     pub fn read_contents(&self, ino: Ino) -> io::Result<Vec<u8>> {
         let mut contents = Vec::new();
-        for (_, physical) in self.blocks(ino)?.into_iter().filter(|(logical, _)| *logical >= 0) {
+        for (_, physical) in self
+            .blocks(ino)?
+            .into_iter()
+            .filter(|(logical, _)| *logical >= 0)
+        {
             let start = contents.len();
             contents.resize(start + BLOCK, 0);
-            self.device.disk.borrow().read(physical * BLOCK as u64, &mut contents[start..])?;
+            self.device
+                .disk
+                .borrow()
+                .read(physical * BLOCK as u64, &mut contents[start..])?;
         }
         Ok(contents)
     }
@@ -258,7 +322,9 @@ impl Filesystem {
         let mut blocks: Vec<(i64, u64)> = Vec::new();
         let all = (&raw mut blocks).cast();
         // SAFETY: the handle is open, and the vector outlives the call.
-        self.check(unsafe { ext2fs_block_iterate3(self.raw, ino, BLOCK_FLAG_READ_ONLY, null_mut(), visit, all) })?;
+        self.check(unsafe {
+            ext2fs_block_iterate3(self.raw, ino, BLOCK_FLAG_READ_ONLY, null_mut(), visit, all)
+        })?;
         Ok(blocks)
     }
 
@@ -269,8 +335,18 @@ impl Filesystem {
         unsafe {
             self.check(ext2fs_xattrs_open(self.raw, ino, &mut handle))?;
             let written = xattrs.iter().try_for_each(|(name, value)| {
-                self.check(ext2fs_xattr_set(handle, name.as_ptr(), value.as_ptr(), value.len()))
-                    .map_err(|error| io::Error::new(error.kind(), format!("extended attribute {name:?}: {error}")))
+                self.check(ext2fs_xattr_set(
+                    handle,
+                    name.as_ptr(),
+                    value.as_ptr(),
+                    value.len(),
+                ))
+                .map_err(|error| {
+                    io::Error::new(
+                        error.kind(),
+                        format!("extended attribute {name:?}: {error}"),
+                    )
+                })
             });
             ext2fs_xattrs_close(&mut handle);
             written
@@ -313,7 +389,14 @@ fn name_hash(name: &[u8]) -> u32 {
     let seed = HASH_SEED;
     // SAFETY: the length is the name's, and the call fails only for an unknown version.
     unsafe {
-        ext2fs_dirhash(HASH_HALF_MD4_UNSIGNED, name.as_ptr(), name.len() as c_int, seed.as_ptr(), &mut hash, &mut minor)
+        ext2fs_dirhash(
+            HASH_HALF_MD4_UNSIGNED,
+            name.as_ptr(),
+            name.len() as c_int,
+            seed.as_ptr(),
+            &mut hash,
+            &mut minor,
+        )
     };
     hash
 }

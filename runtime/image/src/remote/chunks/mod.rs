@@ -42,8 +42,18 @@ struct SharedFetch {
 
 impl Chunks {
     pub fn new(layer: LayerId, stub: Stub, fetch: Fetch, cache: Cache) -> Self {
-        let state = Mutex::new(State { checked: vec![false; stub.chunks()], requests: HashMap::new() });
-        Self { layer, stub, fetch, cache, state, first_reads: Arc::default() }
+        let state = Mutex::new(State {
+            checked: vec![false; stub.chunks()],
+            requests: HashMap::new(),
+        });
+        Self {
+            layer,
+            stub,
+            fetch,
+            cache,
+            state,
+            first_reads: Arc::default(),
+        }
     }
 
     /// Brings into the cache those of the chunks that it lacks.
@@ -76,12 +86,20 @@ impl Chunks {
         let request = match state.requests.get(&chunk) {
             Some(request) => request.clone(),
             // A request may have finished since the miss.
-            None if state.checked[chunk] && self.cache.read(&self.layer, chunk, buf, offset as u64).is_ok() => {
+            None if state.checked[chunk]
+                && self
+                    .cache
+                    .read(&self.layer, chunk, buf, offset as u64)
+                    .is_ok() =>
+            {
                 return Ok(());
             }
             // Reading as far ahead as has been read behind doubles the size of each request of a sequential reader.
             None => {
-                let behind = (0..chunk).rev().take(LONGEST_RUN).take_while(|before| self.is_coming(&state, *before));
+                let behind = (0..chunk)
+                    .rev()
+                    .take(LONGEST_RUN)
+                    .take_while(|before| self.is_coming(&state, *before));
                 let run = behind.count();
                 self.plan(&mut state, chunk, run)
             }
@@ -94,11 +112,16 @@ impl Chunks {
 
     fn read_cached(&self, chunk: usize, buf: &mut [u8], offset: usize) -> bool {
         if self.state.lock().checked[chunk] {
-            return self.cache.read(&self.layer, chunk, buf, offset as u64).is_ok();
+            return self
+                .cache
+                .read(&self.layer, chunk, buf, offset as u64)
+                .is_ok();
         }
         let span = self.stub.span(chunk..chunk + 1);
         let mut whole = vec![0; (span.end - span.start) as usize];
-        if self.cache.read(&self.layer, chunk, &mut whole, 0).is_err() || !self.stub.matches(chunk..chunk + 1, &whole) {
+        if self.cache.read(&self.layer, chunk, &mut whole, 0).is_err()
+            || !self.stub.matches(chunk..chunk + 1, &whole)
+        {
             return false;
         }
         self.state.lock().checked[chunk] = true;
@@ -112,27 +135,45 @@ impl Chunks {
 
     /// A request for `first` and the missing chunks after it, up to `run` in all. A small cache keeps it short.
     fn plan(&self, state: &mut State, first: usize, run: usize) -> Arc<SharedFetch> {
-        let run = run.min(LONGEST_RUN).min((self.cache.limit / CHUNK / 16) as usize).max(1);
+        let run = run
+            .min(LONGEST_RUN)
+            .min((self.cache.limit / CHUNK / 16) as usize)
+            .max(1);
         let most = self.stub.chunks().min(first + run);
-        let end = (first + 1..most).find(|chunk| self.is_coming(state, *chunk)).unwrap_or(most);
-        let request = Arc::new(SharedFetch { chunks: first..end, outcome: OnceLock::new() });
-        state.requests.extend((first..end).map(|chunk| (chunk, request.clone())));
+        let end = (first + 1..most)
+            .find(|chunk| self.is_coming(state, *chunk))
+            .unwrap_or(most);
+        let request = Arc::new(SharedFetch {
+            chunks: first..end,
+            outcome: OnceLock::new(),
+        });
+        state
+            .requests
+            .extend((first..end).map(|chunk| (chunk, request.clone())));
         request
     }
 
     fn join<'a>(&self, request: &'a SharedFetch) -> io::Result<&'a [u8]> {
         let outcome = request.outcome.get_or_init(|| {
             let fetched = fetch_checked(&self.stub, request.chunks.clone(), &self.fetch);
-            let pieces = fetched.iter().flat_map(|bytes| bytes.chunks(CHUNK as usize)).zip(request.chunks.clone());
+            let pieces = fetched
+                .iter()
+                .flat_map(|bytes| bytes.chunks(CHUNK as usize))
+                .zip(request.chunks.clone());
             // On a full disk the reads go on without the cache.
-            let kept: Vec<_> =
-                pieces.map(|(bytes, chunk)| self.cache.write(&self.layer, chunk, bytes).is_ok()).collect();
+            let kept: Vec<_> = pieces
+                .map(|(bytes, chunk)| self.cache.write(&self.layer, chunk, bytes).is_ok())
+                .collect();
             let mut state = self.state.lock();
             state.checked[request.chunks.start..][..kept.len()].copy_from_slice(&kept);
-            state.requests.retain(|chunk, _| !request.chunks.contains(chunk));
+            state
+                .requests
+                .retain(|chunk, _| !request.chunks.contains(chunk));
             fetched.map_err(|error| error.to_string())
         });
-        outcome.as_deref().map_err(|message| io::Error::other(message.clone()))
+        outcome
+            .as_deref()
+            .map_err(|message| io::Error::other(message.clone()))
     }
 }
 
