@@ -241,7 +241,9 @@ def test_a_standby_replaces_a_frozen_scheduler_which_can_then_do_nothing(cluster
     node = cluster.rows()[name]
     stale = {"aenv-cluster-secret": secret, "aenv-cluster-node-epoch": str(node["epoch"])}
     stale["aenv-cluster-scheduler-epoch"] = epoch
-    refused = httpx.post(f"http://{node['address']}/v1/call", headers=stale, json={"node": {"call": {"kill": sandbox}}}, verify=False)
+    refused = httpx.post(
+        f"http://{node['address']}/v1/call", headers=stale, json={"node": {"call": {"kill": sandbox}}}, verify=False
+    )
     assert (refused.status_code, refused.json()["message"]) == (503, "another scheduler has taken over")
 
     frozen.signal(signal.SIGCONT)
@@ -366,7 +368,9 @@ def test_a_node_answers_only_the_clusters_roles_under_its_current_lease(cluster)
     def ask(changes):
         headers = {f"aenv-cluster-{name}": value for name, value in (right | changes).items() if value}
         url = f"http://{node['address']}/v1/call"
-        return httpx.post(url, headers=headers, json={"node": {"call": {"get_sandbox": sandbox}}}, verify=False).status_code
+        return httpx.post(
+            url, headers=headers, json={"node": {"call": {"get_sandbox": sandbox}}}, verify=False
+        ).status_code
 
     changes = [{}, {"secret": ""}, {"secret": cluster.key}, {"node-epoch": "99999"}, {"scheduler-epoch": ""}]
     assert list(map(ask, changes)) == [200, 401, 401, 503, 400]
