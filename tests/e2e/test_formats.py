@@ -72,18 +72,14 @@ def test_a_stored_home_opens_whole(archive, new_server, monkeypatch, tmp_path):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("database", "change"),
-    [
-        ("journal.db", "PRAGMA user_version = 999"),
-        ("catalog.db", "UPDATE migrations SET version = 999"),
-        ("catalog.db", "UPDATE migrations SET version = 999 WHERE component = 'graph'"),
-    ],
+    ("database", "component"), [("journal.db", "journal"), ("catalog.db", "control"), ("catalog.db", "graph")]
 )
-def test_a_home_from_a_newer_release_is_refused(database, change, new_server):
+def test_a_home_from_a_newer_release_is_refused(database, component, new_server):
     server = new_server()
     server.shutdown()
     with closing(sqlite3.connect(server.home / database)) as connection, connection:
-        connection.execute(change)
+        newer = "(version, description, success, checksum, execution_time) VALUES (999, '', 1, x'', 0)"
+        connection.execute(f"INSERT INTO {component}_migrations {newer}")
     refusal = server.cli("serve", env=variables(server.settings), check=False)
     assert refusal.returncode == 1 and "written by a newer aenv" in refusal.stderr
     # A verb that starts the server would take this for success, and never show the refusal.
