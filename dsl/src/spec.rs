@@ -97,6 +97,8 @@ pub enum Kind {
     Pool,
     Fork,
     Volume,
+    /// No node is one. A plan shows a change of limits as this.
+    Project,
 }
 
 /// A name, and where it was used.
@@ -451,6 +453,7 @@ impl Kind {
             Self::Pool => "pool",
             Self::Fork => "fork",
             Self::Volume => "volume",
+            Self::Project => "project",
         }
     }
 }

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 from authoring import SMALL, plan, read, stamp, statuses
-from harness import eventually
+from harness import PYTHON, eventually
 
 CHAIN = f"""
 template "app" {{
@@ -178,3 +178,10 @@ def test_a_secret_reaches_its_step_and_no_layer_snapshot_log_or_record(new_serve
     server.shutdown()
     assert server.host(f"grep -rlaF later=none {server.home}"), "the search sees what steps wrote"
     assert server.host(f"grep -rlaF {secret} {server.folder} || true") == ""
+
+
+def test_a_ready_url_may_have_a_query_and_no_path_and_an_idle_end_says_so(team):
+    serves = 'start "exec python3 -m http.server 8080"; ready http="http://localhost:8080?x=1" timeout="60s"'
+    team.apply(f'template "app" {{ {PYTHON}; {serves}; timeout "10m" idle="1s"; }}')
+    (sandbox,) = team.fork("app")
+    eventually(lambda: "stopped: it was idle for too long" in team.cli("logs", sandbox).stdout)

@@ -69,6 +69,8 @@ def test_the_sdk_and_a_file_share_their_steps(server):
     assert read(f"{name}-sdk", "/tmp/drawn") != read(name, "/tmp/drawn")
     with pytest.raises(BuildException, match="declared"):
         build(template, name)
+    with pytest.raises(Exception, match="declared"):
+        Template.remove_tags(name, "default")
 
 
 @pytest.mark.quick

@@ -1,5 +1,7 @@
 """What a project's limit counts, what keeps a volume, and whose spares give way on a full host."""
 
+import json
+
 import pytest
 from authoring import SMALL
 from harness import PYTHON, eventually
@@ -28,10 +30,20 @@ def test_the_limit_counts_a_pools_spares_and_they_give_way_to_callers(team):
     eventually(lambda: ready(team) == 1)
 
 
+def test_a_plan_shows_a_change_of_the_limit(team):
+    team.apply(limited(team, 4))
+    team.file.write_text(limited(team, 1))
+    (change,) = [change for change in team.json("plan", team.file) if change["action"] != "keep"]
+    assert (change["kind"], change["reason"]) == ("project", "at most 1 sandboxes, and no longer 4")
+    assert "1 updated" in team.cli("apply", team.file).stdout
+    assert "No changes" in team.cli("plan", team.file).stdout
+
+
 def test_the_limit_counts_what_warm_starts_and_builds(team):
     team.apply(limited(team, 2))
-    warmed = team.cli("warm", "app", "--count", 30, check=False)
-    assert warmed.returncode == 1 and "is 2" in warmed.stdout + warmed.stderr and ready(team) == 2
+    warmed = team.cli("warm", "app", "--count", 30, "--json", check=False)
+    (row,) = json.loads(warmed.stdout)
+    assert warmed.returncode == 1 and "is 2" in row["error"] and row["ready"] == ready(team) == 2
     team.fork("app", 2)
     refusal = team.apply(limited(team, 2) + f'template "third" {{ {SMALL}; }}', check=False)
     assert refusal.returncode == 1 and "concurrent" in refusal.stderr

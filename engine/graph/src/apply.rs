@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_control::{Definition, Limits, Target};
+use aenv_control::{Definition, Target};
 use aenv_dsl::Kind;
 use aenv_model::{Authority, Project};
 use futures::Stream;
@@ -20,7 +20,7 @@ use crate::locks::Marks;
 use crate::pins::Pins;
 use crate::plan::Planned;
 use crate::volume_reads::OpenReads;
-use crate::wire::{Action, Event, Request, Summary};
+use crate::wire::{Action, Change, Event, Request, Summary};
 use crate::work::{Reporter, Work};
 use crate::{Error, Graph, Result, blobs};
 
@@ -46,7 +46,12 @@ impl Graph {
         let lock = self.lock_file(project, &subject).await?;
         let intent = self.intent(project, authority, request, true).await?;
         let marks = self.claim_blobs(project, &intent)?;
-        self.set_limits(project, authority, &intent).await?;
+        if let Some(new) = &intent.new_limits {
+            self.control()
+                .projects
+                .set_limits(project, new.limits)
+                .await?;
+        }
         for (reference, pin) in &intent.moved {
             Pins {
                 graph: self,
@@ -103,38 +108,6 @@ impl Graph {
         }
         Ok(marks)
     }
-
-    /// A limit that the file leaves out stays as it is.
-    async fn set_limits(
-        &self,
-        project: &Project,
-        authority: Authority,
-        intent: &Intent,
-    ) -> Result<()> {
-        let Some(declared) = &intent.spec.project else {
-            return Ok(());
-        };
-        let old = self.control().projects.limits(project);
-        let new = Limits {
-            sandboxes: declared.limits.sandboxes.or(old.sandboxes),
-            builds: declared.limits.builds.or(old.builds),
-        };
-        for (name, old, new) in [
-            ("sandboxes", old.sandboxes, new.sandboxes),
-            ("builds", old.builds, new.builds),
-        ] {
-            if let Some(old) = old.filter(|old| !authority.is_admin() && new > Some(*old)) {
-                let message = format!(
-                    "the project may have {old} {name}: only the administrator's key can raise that"
-                );
-                return Err(Error::invalid(message).at(declared.place));
-            }
-        }
-        if new != old {
-            self.control().projects.set_limits(project, new).await?;
-        }
-        Ok(())
-    }
 }
 
 struct Apply {
@@ -163,7 +136,7 @@ impl Apply {
     async fn run(self: Arc<Self>, reads: OpenReads) -> Summary {
         let dag = &self.intent.plan.dag;
         (self.report)(Event::Plan {
-            changes: self.intent.plan.changes(),
+            changes: self.intent.changes(),
         });
         let states = dag
             .node_indices()
@@ -174,6 +147,18 @@ impl Apply {
             ready,
             summary: Summary::default(),
         };
+        if let Some(new) = &self.intent.new_limits {
+            let Change {
+                kind, name, action, ..
+            } = new.change.clone();
+            progress.summary.updated += 1;
+            (self.report)(Event::Finished {
+                kind,
+                name,
+                action,
+                millis: 0,
+            });
+        }
         let mut queued = VecDeque::new();
         let mut running = JoinSet::new();
         let mut tasks = HashMap::new();
@@ -328,7 +313,7 @@ impl Apply {
             match self.graph.remove(&self.project, file, &removals).await {
                 Ok(()) => {
                     summary.removed = removals.len();
-                    for crate::wire::Change {
+                    for Change {
                         kind, name, action, ..
                     } in removals
                     {
@@ -377,6 +362,7 @@ impl Apply {
             )
         };
         match kind {
+            Kind::Project => return Err(Error::internal("a project is not a node")),
             Kind::Volume => {
                 let file = self
                     .intent

@@ -118,7 +118,9 @@ pub(crate) fn definition(
             aenv_dsl::Kind::Snapshot => Kind::Snapshot,
             aenv_dsl::Kind::Pool => Kind::Pool,
             aenv_dsl::Kind::Fork => Kind::Fork,
-            aenv_dsl::Kind::Template | aenv_dsl::Kind::Volume => Kind::Template,
+            aenv_dsl::Kind::Template | aenv_dsl::Kind::Volume | aenv_dsl::Kind::Project => {
+                Kind::Template
+            }
         },
         file: file.map(str::to_owned),
         declaration: Some(format!("{}\n{}", json(&head), json(&body)).into()),

@@ -16,6 +16,7 @@ use crate::build_permits::BuildPermits;
 use crate::builtin::{self, Builtins};
 use crate::checkouts::Applicant;
 use crate::lazy::{self, LazyLine};
+use crate::limits::NewLimits;
 use crate::locks::{InUse, Lock, Locks};
 use crate::pins::{Pin, Pins};
 use crate::plan::{self, Observed, Plan};
@@ -62,6 +63,7 @@ pub(crate) struct Intent {
     pub options: Options,
     pub secrets: Arc<Secrets>,
     pub plan: Plan,
+    pub new_limits: Option<NewLimits>,
     /// The pins that are new to the file.
     pub moved: Vec<(String, Pin)>,
     pub checkout: Option<Checkout>,
@@ -69,6 +71,13 @@ pub(crate) struct Intent {
     pub former: Option<String>,
     /// An apply's lock on that path.
     _former_lock: Option<Lock>,
+}
+
+impl Intent {
+    pub fn changes(&self) -> Vec<Change> {
+        let of_project = self.new_limits.iter().map(|new| new.change.clone());
+        of_project.chain(self.plan.changes()).collect()
+    }
 }
 
 impl Graph {
@@ -151,7 +160,6 @@ impl Graph {
         Ok(self
             .intent(project, authority, request, false)
             .await?
-            .plan
             .changes())
     }
 
@@ -277,6 +285,8 @@ impl Graph {
             .map(|(tag, pin)| (tag, pin.digest))
             .collect();
 
+        let limits = self.control().projects.limits(project);
+        let new_limits = NewLimits::of(&spec, limits, authority)?;
         tokio::task::spawn_blocking(move || {
             let plan = plan::plan(&recipes, file.as_deref(), &options, &observed)?;
             Ok(Intent {
@@ -285,6 +295,7 @@ impl Graph {
                 options,
                 secrets: Arc::new(secrets),
                 plan,
+                new_limits,
                 moved,
                 checkout,
                 former,

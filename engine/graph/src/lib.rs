@@ -21,6 +21,7 @@ mod grants;
 mod graph;
 mod integrity;
 mod lazy;
+mod limits;
 mod locks;
 mod mirror;
 mod pins;

@@ -418,7 +418,7 @@ impl Recipe {
             Kind::Template => self.serves(),
             Kind::Snapshot => self.runs_commands(),
             Kind::Fork => self.is_job(),
-            Kind::Pool | Kind::Volume => false,
+            Kind::Pool | Kind::Volume | Kind::Project => false,
         }
     }
 

@@ -219,7 +219,7 @@ fn dot(vertices: &[Vertex]) -> String {
             Some(Kind::Template | Kind::Snapshot) => "box",
             Some(Kind::Pool) => "ellipse",
             Some(Kind::Fork) => "hexagon",
-            Some(Kind::Volume) => "cylinder",
+            Some(Kind::Volume | Kind::Project) => "cylinder",
             None => "plaintext",
         };
         out += &format!(
@@ -250,7 +250,7 @@ fn mermaid(vertices: &[Vertex]) -> String {
             Some(Kind::Template | Kind::Snapshot) => ("[", "]"),
             Some(Kind::Pool) => ("([", "])"),
             Some(Kind::Fork) => ("{{", "}}"),
-            Some(Kind::Volume) => ("[(", ")]"),
+            Some(Kind::Volume | Kind::Project) => ("[(", ")]"),
             None => ("(", ")"),
         };
         out += &format!("    n{at}{open}\"{}\"{close}\n", vertex.label("<br>"));

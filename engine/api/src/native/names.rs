@@ -1,6 +1,6 @@
 //! A project's names and pools.
 
-use aenv_control::{BuildStatus, DEFAULT_TAG, Entry, Kind};
+use aenv_control::{BuildStatus, DEFAULT_TAG, Entry, Kind, split_reference};
 use axum::extract::State;
 use futures::{StreamExt, stream};
 use http::StatusCode;
@@ -145,9 +145,12 @@ async fn warm(
                     if detach {
                         tracing::warn!(%project, name, %error, "cannot warm a name");
                     }
+                    let spares = app.control.pools.spares(&project).into_iter();
+                    let kept =
+                        spares.filter(|kept| kept.name == split_reference(&project, &name).0);
                     Warmed {
+                        ready: kept.map(|kept| kept.ready).sum(),
                         name,
-                        ready: 0,
                         error: Some(error.message),
                     }
                 }

@@ -255,6 +255,9 @@ impl Names {
         tags: Vec<String>,
     ) -> Result<()> {
         let remove = move |entry: &mut Entry| {
+            if tags.iter().any(|tag| tag == DEFAULT_TAG) {
+                entry.check_unowned()?;
+            }
             for build in &mut entry.versions {
                 let is_declaration = build.is_current_declaration();
                 build

@@ -65,7 +65,13 @@ async fn expire_if_due(locked: &LockedSandbox) -> Result<()> {
         return locked.destroy(None).await;
     }
     if sandbox.is_held_paused() || on_timeout == OnTimeout::Kill {
-        return locked.destroy(Some("its time was up".into())).await;
+        let was_idle = sandbox.is_live() && sandbox.ends_at.is_none_or(|end| end > now);
+        let cause = if was_idle {
+            "it was idle for too long"
+        } else {
+            "its time was up"
+        };
+        return locked.destroy(Some(cause.into())).await;
     }
     let outcome = locked.pause(on_timeout == OnTimeout::Pause, false).await;
     // Its user asked for it to be kept, so it runs on and is tried again.

@@ -142,7 +142,11 @@ impl Guest<'_> {
 
 /// Fails unless the answer is a success or a redirection.
 async fn get(connection: Connection, url: &http::Uri) -> Result<()> {
-    let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str()))
+    let query = url
+        .query()
+        .map(|query| format!("?{query}"))
+        .unwrap_or_default();
+    let request = Request::get(format!("{}{query}", url.path()))
         .header(
             header::HOST,
             url.authority()

@@ -111,7 +111,7 @@ fn index(file: File) -> io::Result<HashMap<PathBuf, (u64, u64)>> {
         let name = normal(&entry.path()?);
         match (entry.header().entry_type(), entry.link_name()?) {
             (tar::EntryType::Regular, _) => {
-                drop(members.insert(name, (entry.raw_file_position(), entry.size())))
+                members.insert(name, (entry.raw_file_position(), entry.size()));
             }
             (tar::EntryType::Symlink, Some(target)) => {
                 links.push((normal(&name.join("..").join(target)), name))
