@@ -108,6 +108,7 @@ def compare_with_twins(server: Server, seed: int, rounds: int) -> None:
 
 @pytest.mark.both
 @pytest.mark.slow_in_lab
+@pytest.mark.timeout(3600)  # Nested emulation.
 def test_random_work_goes_the_same_with_captures_as_without(project: Server):
     compare_with_twins(project, seed=1, rounds=8)
 

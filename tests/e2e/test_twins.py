@@ -17,6 +17,7 @@ def noticed(server, sandbox):
 @pytest.mark.quick
 @pytest.mark.both
 @pytest.mark.slow_in_lab
+@pytest.mark.timeout(3600)  # Nested emulation.
 def test_no_program_notices_a_fork_a_fork_of_a_fork_or_a_pause(server):
     server.apply(f'template "halves" {{ {PYTHON}; cpus 1; memory "384MiB"; }}')
     untouched, parent = server.fork("halves", 2)
