@@ -35,7 +35,7 @@ def test_a_plan_shows_a_change_of_the_limit(team):
     team.file.write_text(limited(team, 1))
     (change,) = [change for change in team.json("plan", team.file) if change["action"] != "keep"]
     assert (change["kind"], change["reason"]) == ("project", "at most 1 sandboxes, and no longer 4")
-    assert "1 updated" in team.cli("apply", team.file).stdout
+    assert "1 updated" in team.cli("apply", team.file).stderr
     assert "No changes" in team.cli("plan", team.file).stdout
 
 
