@@ -184,4 +184,6 @@ def test_a_ready_url_may_have_a_query_and_no_path_and_an_idle_end_says_so(team):
     serves = 'start "exec python3 -m http.server 8080"; ready http="http://localhost:8080?x=1" timeout="60s"'
     team.apply(f'template "app" {{ {PYTHON}; {serves}; timeout "10m" idle="1s"; }}')
     (sandbox,) = team.fork("app")
-    eventually(lambda: "stopped: it was idle for too long" in team.cli("logs", sandbox).stdout)
+    # Reading its logs would count as a use.
+    eventually(lambda: team.json("ls") == [])
+    assert "stopped: it was idle for too long" in team.cli("logs", sandbox).stdout
