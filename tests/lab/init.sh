@@ -40,7 +40,9 @@ $b ip address add 10.0.2.15/24 dev eth0
 $b ip route add default via 10.0.2.2
 
 read -r python </config/python
-$b cp $b /agent.py /root/run/
+$b cp $b /agent.py /steady.py /root/run/
 # A shell stays as pid 1, to reap orphans.
 # shellcheck disable=SC2016
-exec $b switch_root /root /run/busybox sh -c '"$0" -I -S /run/agent.py /dev/vport*p1; exit' "$python"
+exec $b switch_root /root /run/busybox sh -c '
+    /usr/bin/unshare --net "$0" -I -S /run/steady.py && "$0" -I -S /run/agent.py /dev/vport*p1
+    exit' "$python"

@@ -15,6 +15,7 @@ def build(files: Path, kernel: Path, shares: Sequence[Path]) -> bytes:
     contents = {
         "init": (_HERE / "init.sh").read_bytes(),
         "agent.py": (_HERE / "agent.py").read_bytes(),
+        "steady.py": (_HERE / "steady.py").read_bytes(),
         "bin/busybox": (files / "busybox").read_bytes(),
         "config/kernel": f"{kernel.resolve()}\n".encode(),
         "config/python": f"{Path(sys.executable).resolve()}\n".encode(),
