@@ -7,7 +7,8 @@ use super::paths::Expect;
 use crate::grammar::{SERVICE, STEPS};
 use crate::names::quote;
 use crate::spec::{
-    Action, Build, Collect, Command, Isolation, Machine, Probe, Ready, Settings, Step, Timeout,
+    Action, Build, Collect, Command, Isolation, Machine, Probe, Program, Ready, Settings, Start,
+    Step, Timeout,
 };
 use crate::syntax::{Span, Statement, Value};
 use crate::units::{parse_duration, parse_size};
@@ -81,7 +82,7 @@ impl Loader {
                 let choices = [("vm", Isolation::Vm), ("container", Isolation::Container)];
                 machine.isolation = Some(self.values.choice(first?, "isolation", &choices)?);
             }
-            "start" => build.start = Some(self.command(statement)?),
+            "start" => build.starts.push(self.start(statement)?),
             "ready" => build.ready.push(self.ready(statement)?),
             "build-network" => build.network = Some(self.network(statement)?),
             "network" => settings.network = Some(self.network(statement)?),
@@ -130,7 +131,7 @@ impl Loader {
         let second = statement.arguments.get(1);
         Some(match statement.keyword() {
             "run" => {
-                if block.build.start.is_some() {
+                if !block.build.starts.is_empty() {
                     let help = "move it above `start`. To run it against the started process, put it in a `snapshot`";
                     self.values.context.warn(
                         statement.name.span,
@@ -228,6 +229,20 @@ impl Loader {
             user,
             timeout_secs,
             place: self.values.context.place(statement.head),
+        })
+    }
+
+    fn start(&mut self, statement: &Statement) -> Option<Start> {
+        let Command {
+            command,
+            user,
+            place,
+            ..
+        } = self.command(statement)?;
+        Some(Start {
+            program: Program::Shell(command),
+            user,
+            place,
         })
     }
 

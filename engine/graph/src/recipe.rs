@@ -346,7 +346,18 @@ impl Recipe {
             .into_iter()
             .map(|step| contents.step(step))
             .collect::<Result<_>>()?;
-        recipe.start = build.start;
+        recipe.start = build
+            .starts
+            .into_iter()
+            .find_map(|start| match start.program {
+                aenv_dsl::Program::Shell(command) => Some(Command {
+                    command,
+                    user: start.user,
+                    timeout_secs: None,
+                    place: start.place,
+                }),
+                aenv_dsl::Program::Image(_) => None,
+            });
         recipe.ready = build.ready;
         recipe.build_network = build.network;
         recipe.check()?;

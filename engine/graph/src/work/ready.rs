@@ -68,6 +68,7 @@ impl Guest<'_> {
     async fn all_ready(&self, ready: &[Ready], defaults: &Defaults) -> Result<()> {
         for ready in ready {
             let title = match &ready.probe {
+                Probe::Health(_) => "the health check".to_owned(),
                 Probe::Port(port) => format!("ready port={port}"),
                 Probe::Http(url) => format!("ready http={}", brief(url)),
                 Probe::Run(script) => format!("ready run={}", brief(script)),
@@ -128,6 +129,7 @@ impl Guest<'_> {
                     .await
                     .map(drop)
             }
+            Probe::Health(_) => Err(Error::invalid("health checks are not supported")),
             Probe::Port(port) => self.within(CONNECTION_TIMEOUT, dial(*port)).await.map(drop),
             Probe::Http(url) => {
                 let url: http::Uri = url

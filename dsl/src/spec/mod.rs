@@ -11,6 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Phrase;
 
+mod group;
+mod start;
+
+pub use group::{After, Condition, Group, Service, main_service};
+pub use start::{Health, ImageCommand, Program, Start, one_or_more_starts};
+
 /// The format of [`Spec`]. It rises when an older server would misread a newer Spec.
 pub const SPEC_VERSION: u32 = 2;
 
@@ -180,15 +186,19 @@ pub enum Isolation {
     Container,
 }
 
-/// The work of a template, a snapshot or each child of a fork: the steps, then `start`, then every `ready`.
+/// The work of a template, a snapshot or each child of a fork: the steps, then every `start`, then every `ready`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Build {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<Step>,
-    /// Left running.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub start: Option<Command>,
+    /// Left running, and launched in this order.
+    #[serde(
+        rename = "start",
+        with = "one_or_more_starts",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub starts: Vec<Start>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ready: Vec<Ready>,
     /// `build-network`: the policy of the steps. A fork has none, as its children follow `network`.
@@ -235,13 +245,12 @@ pub enum Action {
     User(String),
 }
 
-/// Shell text, exactly as written: `start`, `on-fork` or `score`.
+/// Shell text, exactly as written: `on-fork` or `score`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Command {
     pub command: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// Never set for `start`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout_secs: Option<u64>,
     pub place: Place,
@@ -264,6 +273,8 @@ pub enum Probe {
     Http(String),
     /// This shell text exits with 0.
     Run(String),
+    /// Compose's health check, or the image's.
+    Health(Health),
 }
 
 /// How a node's sandboxes run. What is absent is inherited from its parent.
