@@ -10,6 +10,7 @@ mod network;
 mod place;
 mod platform;
 mod project;
+mod service;
 
 pub use crate::error::{Error, ErrorKind, Fault, Remedy, Result};
 pub use crate::grants::Grants;
@@ -21,3 +22,4 @@ pub use crate::network::{
 pub use crate::place::Place;
 pub use crate::platform::Platform;
 pub use crate::project::{Authority, Principal, Project, check_catalog_name};
+pub use crate::service::{MAX_SERVICES, Service, Share};

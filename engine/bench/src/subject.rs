@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use serde_json::json;
 
 use crate::Server;
-use crate::templates::Template;
+use crate::templates::{GROUP, Template, group_declaration, service_names};
 use crate::timing::{COMMAND, Sample, run, settle, time, time_call};
 
 const REFILL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -23,7 +23,7 @@ pub struct Subject<'a> {
 }
 
 pub struct Started {
-    id: String,
+    pub id: String,
     pub client: Client,
 }
 
@@ -150,9 +150,12 @@ impl Subject<'_> {
         start: impl Future<Output = Result<Vec<Started>>>,
     ) -> Result<Sample> {
         let (sample, children) = time(start, run_command).await?;
-        try_join_all(children.iter().map(|child| self.server.delete(&child.id)))
-            .await
-            .map(|_| sample)
+        self.delete(&children).await.map(|()| sample)
+    }
+
+    async fn delete(&self, sandboxes: &[Started]) -> Result<()> {
+        let deletions = sandboxes.iter().map(|it| self.server.delete(&it.id));
+        try_join_all(deletions).await.map(drop)
     }
 
     pub async fn fork(&self, template: Template, count: u32) -> Result<Sample> {
@@ -163,6 +166,28 @@ impl Subject<'_> {
     pub async fn fork_running(&self, parent: &Started) -> Result<Sample> {
         self.time_and_delete(self.start_children(&parent.id, 1))
             .await
+    }
+
+    pub async fn add_group(&self) -> Result<()> {
+        self.apply(GROUP, &group_declaration()).await
+    }
+
+    /// Until a command has run in every service.
+    pub async fn fork_group(&self, source: &str, count: u32) -> Result<Sample> {
+        let in_each_service = async |group: &Started| {
+            let services = service_names().map(|name| group.client.clone().in_service(name));
+            let commands = services.map(async |service| run(&service, COMMAND).await);
+            try_join_all(commands).await.map(drop)
+        };
+        let (sample, groups) = time(self.start_children(source, count), in_each_service).await?;
+        self.delete(&groups).await.map(|()| sample)
+    }
+
+    /// All at once.
+    pub async fn fork_each(&self, parents: &[Started]) -> Result<Sample> {
+        let forks = parents.iter().map(|it| self.start_children(&it.id, 1));
+        let children = async { Ok(try_join_all(forks).await?.into_iter().flatten().collect()) };
+        self.time_and_delete(children).await
     }
 
     pub async fn resume(&self) -> Result<Sample> {

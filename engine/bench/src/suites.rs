@@ -10,7 +10,7 @@ use crate::peers::{Docker, Files, Gvisor};
 use crate::report::Row;
 use crate::subject::Subject;
 use crate::templates::{
-    CHANGE_HEAP, CHANGE_LARGE_FILE, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES,
+    CHANGE_HEAP, CHANGE_LARGE_FILE, GROUP, SERVICES, Template, WRITE_LARGE_FILE, WRITE_MANY_FILES,
 };
 use crate::timing::{compare, repeat, run};
 use crate::{Server, Setup, note};
@@ -25,6 +25,8 @@ const LARGE: Template = Template::Server(1024);
 enum Suite {
     /// Claims, starts, a resume and a fork, beside bare CRIU or bare Firecracker
     Floor,
+    /// Forks of a group of three, beside three times as many sandboxes
+    Groups,
     /// Forks, snapshots and pauses with heaps of 256 MiB and 1 GiB
     Heaps,
     /// A fork beside gVisor's restores, and a start beside `docker run`
@@ -92,6 +94,7 @@ pub async fn measure(
     {
         rows.extend(match suite {
             Suite::Floor => run.floor(&bare).await?,
+            Suite::Groups => run.groups().await?,
             Suite::Heaps => run.heaps().await?,
             Suite::Peers => run.peers().await?,
             Suite::Scale => run.scale().await?,
@@ -175,6 +178,31 @@ impl Run<'_> {
             )
             .await?,
         ])
+    }
+
+    async fn groups(&self) -> Result<Vec<Row>> {
+        let subject = &self.subject;
+        let Options { rounds, forks, .. } = self.options;
+        let copies = forks.div_ceil(SERVICES);
+        subject.add_group().await?;
+        let groups = (&*format!("fork-{copies}-groups"), async || {
+            subject.fork_group(GROUP, copies).await
+        });
+        let singles = (&*format!("fork-{}", copies * SERVICES), async || {
+            subject.fork(SMALL, copies * SERVICES).await
+        });
+        let of_snapshots = compare(groups, singles, *rounds).await?;
+
+        let group = subject.start_children(GROUP, 1).await?.remove(0);
+        let alone = subject.start_children(&SMALL.name(), SERVICES).await?;
+        let live_group = ("live-fork-group", async || {
+            subject.fork_group(&group.id, 1).await
+        });
+        let live_singles = (&*format!("{SERVICES} live forks"), async || {
+            subject.fork_each(&alone).await
+        });
+        let of_running = compare(live_group, live_singles, self.singles).await?;
+        Ok(vec![of_snapshots, of_running])
     }
 
     async fn heaps(&self) -> Result<Vec<Row>> {

@@ -77,3 +77,18 @@ impl Template {
         )
     }
 }
+
+pub const GROUP: &str = "group";
+pub const SERVICES: u32 = 3;
+
+pub fn service_names() -> impl Iterator<Item = String> {
+    (0..SERVICES).map(|index| format!("service-{index}"))
+}
+
+/// Each of its services is the small template.
+pub fn group_declaration() -> String {
+    let from = Template::SMALL.name();
+    let service = |name| format!("service \"{name}\" from=\"{from}\"\n");
+    let services: String = service_names().map(service).collect();
+    format!("group \"{GROUP}\" {{\n{services}}}\n")
+}

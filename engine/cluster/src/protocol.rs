@@ -43,6 +43,11 @@ pub enum Order {
         request: Capture,
         paused: Exported,
     },
+    /// With the files of each service, in order.
+    Assemble {
+        request: Assemble,
+        files: Vec<Exported>,
+    },
     ExportSnapshot(SnapshotId),
     ExportPaused(SandboxId),
     /// Answers with those of these keys in the object store that name a layer which the node has.

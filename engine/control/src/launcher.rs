@@ -78,6 +78,7 @@ impl Launcher {
     /// What starts the sandbox as its record says, before its `on-fork` commands.
     pub fn start_request(&self, sandbox: &Sandbox, snapshot: &SnapshotId) -> Result<Start> {
         let identity = Identity {
+            address: None,
             hostname: sandbox.id.to_string(),
             machine_id: sandbox.machine_id.clone(),
         };

@@ -220,6 +220,13 @@ impl Sandbox {
         self.status.as_ref().is_none_or(|status| status.has_memory)
     }
 
+    pub fn services(&self) -> Vec<String> {
+        self.status
+            .as_ref()
+            .map(|status| status.services.clone())
+            .unwrap_or_default()
+    }
+
     pub fn limits_hit(&self) -> LimitsHit {
         self.status
             .as_ref()

@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 
 use aenv_model::Project;
 use aenv_node_api::{
-    DeleteSnapshot, ImageSource, ImportImage, ImportedImage, ListSnapshots, MakeRoom, Node,
-    Progress, ResolveImage, Shortfall, SnapshotId, Verified, Verify,
+    Assemble, DeleteSnapshot, ImageSource, ImportImage, ImportedImage, ListSnapshots, MakeRoom,
+    Node, Progress, ResolveImage, ServiceFiles, Shortfall, SnapshotId, Verified, Verify,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -219,6 +219,22 @@ impl Snapshots {
             digest,
         };
         Ok((reference, self.node.import_image(request, progress).await?))
+    }
+
+    /// A group's snapshot of files. The caller holds those of its services until this returns.
+    pub async fn assemble(
+        &self,
+        main: ServiceFiles,
+        others: Vec<ServiceFiles>,
+    ) -> Result<SnapshotRef> {
+        let reference = self.new_reference();
+        let request = Assemble {
+            snapshot: reference.id().clone(),
+            main,
+            others,
+        };
+        self.node.ask(request).await?;
+        Ok(reference)
     }
 
     /// Keeps a snapshot across restarts, in place of the one that `holder` held.

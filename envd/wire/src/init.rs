@@ -42,7 +42,12 @@ pub struct Interface {
     pub prefix: u8,
     pub gateway: Ipv4Addr,
     pub mtu: u32,
+    /// A service's second address, from which it reaches the rest of its [`GROUP_PREFIX`] through the gateway.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group_address: Option<Ipv4Addr>,
 }
+
+pub const GROUP_PREFIX: u8 = 24;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NfsMount {
@@ -58,6 +63,9 @@ pub struct Identity {
     pub hostname: String,
     /// 32 hex digits.
     pub machine_id: String,
+    /// What the hostname stands for. Absent, it is on the loopback.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<Ipv4Addr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -46,6 +46,8 @@ pub mod header {
     pub const READER: &str = "aenv-reader";
     /// Tells one file from another that replaced it. A download that sends it fails if the file was replaced.
     pub const FILE_ID: &str = "aenv-file-id";
+    /// Which service of a group a request is for. The host reads it, and envd never sees it.
+    pub const SERVICE: &str = "aenv-service";
     /// Marks a refusal that changed nothing, after which the host sends the same request again.
     pub const RETRY: &str = "aenv-retry";
 }

@@ -6,12 +6,14 @@
 //! An error that is, or wraps, an [`aenv_model::Error`] keeps its kind on the way to the caller.
 
 mod cgroup;
+pub mod disk;
 pub mod layers;
 mod manifest;
 mod parts;
 mod process;
 mod program_error;
 mod spawn;
+mod standstill;
 mod thread;
 
 use std::collections::HashSet;
@@ -30,12 +32,15 @@ use futures::future::BoxFuture;
 pub use crate::cgroup::{
     Cgroup, CgroupEntry, CgroupMemory, CgroupUsage, Cgroups, Counters, Limits,
 };
-pub use crate::manifest::{Filesystem, Holds, Manifest, Memory};
+pub use crate::manifest::{Filesystem, Group, Holds, Manifest, Memory, StoredService, StoredShare};
 pub use crate::parts::{PartId, Parts};
 pub use crate::process::{Process, ProcessId};
 pub use crate::program_error::{program_error, says_disk_is_full};
 pub use crate::spawn::Spawn;
+pub use crate::standstill::{Arrivals, Standstill};
 pub use crate::thread::on_own_thread;
+
+pub const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
@@ -90,7 +95,11 @@ pub trait Instance: Send + Sync + 'static {
 
     /// On an error the guest keeps running. On success with `stop` the node calls `kill` next, so the guest need not
     /// run again.
-    async fn capture(&mut self, capture: CaptureOptions) -> Result<Manifest>;
+    async fn capture(
+        &mut self,
+        options: CaptureOptions,
+        standstill: Standstill,
+    ) -> Result<Manifest>;
     /// Makes these the guest's volumes. The node sends envd a fresh [`Instance::wake`] afterwards.
     async fn set_mounts(&mut self, mounts: Vec<VolumeMount>) -> Result<()>;
     /// For a guest that may not name itself.
@@ -121,6 +130,9 @@ pub struct VolumeMount {
     pub directory: PathBuf,
     /// Absolute, in the guest.
     pub path: String,
+    /// It is a group's: a filesystem of its own, of which other hosts may have copies.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_share: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,9 @@
+use std::sync::Arc;
+
 use aenv_image::LayerId;
-use aenv_model::{BackendKind, Machine, Platform};
+use aenv_model::{BackendKind, Machine, Platform, Service};
+use aenv_node_api::VolumeId;
+use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 
 use crate::PartId;
@@ -19,6 +23,40 @@ pub struct Manifest {
     /// The disk that a container goes on writing to.
     pub own: Option<Filesystem>,
     pub memory: Option<Memory>,
+    /// With this, all of the above is the main service's. Backends take no notice of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<Box<Group>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub main: Service,
+    /// Their order gives them their addresses.
+    pub others: Vec<StoredService>,
+    pub shares: Vec<StoredShare>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredService {
+    pub service: Service,
+    pub machine: Machine,
+    pub defaults: Defaults,
+    pub manifest: Arc<Manifest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredShare {
+    pub name: String,
+    /// What guests know it by, in every copy.
+    pub volume: VolumeId,
+    pub content: Filesystem,
+}
+
+impl Group {
+    /// The main one first.
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        std::iter::once(&self.main).chain(self.others.iter().map(|other| &other.service))
+    }
 }
 
 /// An ext4 that holds what a container wrote, as overlayfs keeps it.
@@ -52,7 +90,36 @@ pub struct Holds {
     pub parts: Vec<PartId>,
 }
 
+impl Holds {
+    pub fn add(&mut self, other: Self) {
+        self.layers.extend(other.layers);
+        self.parts.extend(other.parts);
+    }
+}
+
 impl Manifest {
+    /// A group's services, but for the main one.
+    pub fn other_services(&self) -> &[StoredService] {
+        self.group.as_ref().map_or(&[], |group| &group.others)
+    }
+
+    /// Itself, and that of each other service.
+    pub fn of_each_guest(&self) -> impl Iterator<Item = &Self> {
+        let others = self.other_services().iter();
+        std::iter::once(self).chain(others.map(|other| &*other.manifest))
+    }
+
+    pub fn without_memory(&self) -> Self {
+        let mut files = Self {
+            memory: None,
+            ..self.clone()
+        };
+        for other in files.group.iter_mut().flat_map(|group| &mut group.others) {
+            other.manifest = Arc::new(other.manifest.without_memory());
+        }
+        files
+    }
+
     pub fn holds(&self) -> Holds {
         let mut holds = Holds {
             layers: self.disk.clone(),
@@ -69,6 +136,18 @@ impl Manifest {
             holds
                 .parts
                 .extend(memory.earlier.iter().chain([&memory.state]).cloned());
+        }
+        if let Some(group) = &self.group {
+            for other in &group.others {
+                holds.add(other.manifest.holds());
+            }
+            let shared = group.shares.iter().map(|share| &share.content);
+            holds
+                .layers
+                .extend(shared.flat_map(|content| content.layers.clone()));
+            // Services often stand on one image.
+            holds.layers.sort();
+            holds.layers.dedup();
         }
         holds
     }

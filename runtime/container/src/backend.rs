@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use aenv_backend::disk::Disks;
 use aenv_backend::{Backend, Cgroups, Holds, Instance, Launch, Manifest, Parts, on_own_thread};
 use aenv_block::BlockClient;
 use aenv_image::LayerStore;
@@ -18,13 +19,13 @@ use async_trait::async_trait;
 use sha2::{Digest, Sha256};
 
 use crate::criu::{Criu, Holders};
-use crate::disk::{Disks, Spares};
 use crate::idmap::IdMap;
 use crate::instance::Container;
 use crate::lowers::Lowers;
 use crate::record::{self, Detail};
 use crate::room::Room;
 use crate::size::Sizes;
+use crate::spare_disks::Spares;
 use crate::stage::Stage;
 use crate::start::start;
 
@@ -112,7 +113,11 @@ impl Containers {
             .await?
             .into();
         let idmap = Arc::new(IdMap::new(&config.helper)?);
-        let disks = Arc::new(Disks::open(layout.0.join("disks"), config.block.clone())?);
+        let disks = Arc::new(Disks::open(
+            layout.0.join("disks"),
+            config.block.clone(),
+            "own-",
+        )?);
         Ok(Self(Arc::new(Shared {
             lowers: Lowers::open(layout.lowers(), config.block, idmap.clone())?,
             spares: Spares::keep(disks.clone(), config.spare_disks),

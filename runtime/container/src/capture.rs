@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use aenv_backend::{CaptureOptions, Filesystem, Manifest, Memory, PartId, layers, on_own_thread};
+use aenv_backend::disk::Disk;
+use aenv_backend::{
+    CaptureOptions, Filesystem, Manifest, Memory, PartId, Standstill, layers, on_own_thread,
+};
 use aenv_image::LayerId;
 use aenv_model::BackendKind;
 use anyhow::{Context, Result};
@@ -10,7 +13,6 @@ use parking_lot::Mutex;
 
 use crate::criu::{Hook, Task, chain, failure};
 use crate::dev::GUEST_ENVD;
-use crate::disk::Disk;
 use crate::files::Copier;
 use crate::instance::Container;
 use crate::record::{Detail, FORMAT, Volume};
@@ -35,6 +37,7 @@ impl Container {
     pub(crate) async fn take(
         &mut self,
         options: CaptureOptions,
+        standstill: &Standstill,
         made: &Mutex<Made>,
     ) -> Result<Manifest> {
         // While the guest still runs, since this can be gigabytes.
@@ -44,12 +47,13 @@ impl Container {
             Disk::write_out
         })
         .await?;
+        standstill.ready().await;
         self.ports.cut();
         let is_dumped =
             options.memory && (!options.idle || inside::has_ipc_objects(&self.process).await?);
         let memory = if is_dumped {
             Some(
-                self.dump(options.stop, made)
+                self.dump(options.stop, standstill, made)
                     .await
                     .context("cannot save the sandbox's processes")?,
             )
@@ -61,6 +65,7 @@ impl Container {
                 None
             };
             self.save_disk(made).await?;
+            standstill.stopped().await;
             if !options.stop {
                 self.cgroup.thaw()?;
             }
@@ -95,6 +100,7 @@ impl Container {
                 .collect(),
             own,
             memory,
+            group: None,
         };
 
         if let Some(Memory { earlier, state, .. }) = manifest.memory.as_ref().filter(|_| is_dumped)
@@ -109,7 +115,12 @@ impl Container {
         Ok(manifest)
     }
 
-    async fn dump(&self, stop: bool, made: &Mutex<Made>) -> Result<Memory> {
+    async fn dump(
+        &self,
+        stop: bool,
+        standstill: &Standstill,
+        made: &Mutex<Made>,
+    ) -> Result<Memory> {
         let shared = self.shared.clone();
         let (state, directory) = self.new_part(made)?;
         let images = directory.clone();
@@ -150,7 +161,9 @@ impl Container {
             async move {
                 let Hook::Dumped = hook else { return Ok(()) };
                 self.save_dev(directory).await?;
-                self.save_disk(made).await
+                self.save_disk(made).await?;
+                standstill.stopped().await;
+                Ok(())
             }
         };
         let dumped = worker

@@ -4,8 +4,10 @@ use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use aenv_backend::disk::Disk;
 use aenv_backend::{
-    CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Process, VolumeMount, on_own_thread,
+    CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Process, Standstill, VolumeMount,
+    on_own_thread,
 };
 use aenv_guest::Dial;
 use aenv_node_api::{LimitsHit, Usage};
@@ -21,7 +23,6 @@ use crate::backend::Shared;
 use crate::capture::Made;
 use crate::criu::Sharer;
 use crate::dev::Dev;
-use crate::disk::Disk;
 use crate::inside;
 use crate::ports::Ports;
 use crate::record::{self, Record, Volume};
@@ -202,9 +203,13 @@ impl Instance for Container {
         })
     }
 
-    async fn capture(&mut self, options: CaptureOptions) -> Result<Manifest> {
+    async fn capture(
+        &mut self,
+        options: CaptureOptions,
+        standstill: Standstill,
+    ) -> Result<Manifest> {
         let made = Mutex::<Made>::default();
-        let taken = self.take(options, &made).await;
+        let taken = self.take(options, &standstill, &made).await;
         let Made { parts, layers, .. } = made.into_inner();
         if let Some(layers) = layers {
             self.record.own.layers = layers;

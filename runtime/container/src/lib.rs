@@ -8,7 +8,6 @@ pub mod bare;
 mod capture;
 mod criu;
 mod dev;
-mod disk;
 mod files;
 mod idmap;
 mod init;
@@ -20,6 +19,7 @@ mod record;
 mod room;
 mod seccomp;
 mod size;
+mod spare_disks;
 mod stage;
 mod start;
 

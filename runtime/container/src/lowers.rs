@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use aenv_backend::disk::device_bytes;
 use aenv_backend::{Filesystem, Manifest, Parts, on_own_thread};
 use aenv_block::{BlockClient, DiskKind, DiskSpec};
 use aenv_image::{FILESYSTEM_BYTES, LayerId};
@@ -13,7 +14,6 @@ use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags};
 
-use crate::disk::device_bytes;
 use crate::idmap::IdMap;
 use crate::stage::attach;
 

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use aenv_backend::disk::Disk;
 use anyhow::Result;
 use parking_lot::Mutex;
-
-use crate::disk::Disk;
 
 const FLOOR: u64 = 128 << 20;
 /// The watch assumes that nothing fills the home faster.

@@ -20,7 +20,6 @@ pub const ROOT: &str = "/run/root";
 pub const DEV: &str = "/run/dev";
 pub const ENVD: &str = "/run/envd";
 pub const CRIU_NOTES: &str = "/run/criu.kdat";
-pub const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// What every launch from one home has in common.
 #[derive(Clone)]

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
+use aenv_backend::disk::Disk;
 use aenv_backend::{
     Cgroup, Filesystem, Launch, Limits, Manifest, Memory, PartId, Process, on_own_thread,
 };
@@ -14,7 +15,6 @@ use rustix::mount::MountFlags;
 
 use crate::backend::Shared;
 use crate::criu::{External, Hook, Sharer, Task};
-use crate::disk::Disk;
 use crate::instance::Container;
 use crate::record::{self, Detail, FORMAT, Record, Volume};
 use crate::stage::{self, Confinement, Root, Staged};
@@ -76,7 +76,8 @@ pub async fn test_restore(shared: &Arc<Shared>, like: &Launch, manifest: Manifes
                     ..Default::default()
                 },
             )
-            .await?,
+            .await?
+            .with_membership(like.net.membership().cloned()),
     );
     let launch = Launch {
         sandbox,

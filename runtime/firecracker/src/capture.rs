@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use aenv_backend::{CaptureOptions, Manifest, Memory, layers};
+use aenv_backend::{CaptureOptions, Manifest, Memory, Standstill, layers};
 use aenv_block::Attached;
 use aenv_model::BackendKind;
 use anyhow::{Context, Result};
@@ -21,15 +21,21 @@ const SAVING_DISK: &str = "saving the sandbox's disk";
 
 impl MicroVm {
     /// After an error the guest may be left standing still.
-    pub(crate) async fn take(&mut self, options: CaptureOptions) -> Result<Manifest> {
+    pub(crate) async fn take(
+        &mut self,
+        options: CaptureOptions,
+        standstill: &Standstill,
+    ) -> Result<Manifest> {
         // While the guest still runs, since this can be gigabytes.
         let drive = self.shared.block.get(&self.record.drive).await?;
         drive.flush().await.context(SAVING_DISK)?;
+        standstill.ready().await;
         let memory = if options.memory {
-            Some(self.take_memory(&drive, options.stop).await?)
+            Some(self.take_memory(&drive, options.stop, standstill).await?)
         } else {
             signals::stop(&self.jail.process).await?;
             self.seal().await?;
+            standstill.stopped().await;
             if !options.stop {
                 signals::resume(&self.jail.process)?;
             }
@@ -96,14 +102,28 @@ impl MicroVm {
     }
 
     /// The guest stands still only while Firecracker writes its pages, and not while they are stored.
-    async fn take_memory(&mut self, drive: &Attached, stop: bool) -> Result<Memory> {
+    async fn take_memory(
+        &mut self,
+        drive: &Attached,
+        stop: bool,
+        standstill: &Standstill,
+    ) -> Result<Memory> {
         let shared = self.shared.clone();
         let jail = self.jail.clone();
-        let _turn = shared.snapshot_turns.acquire().await?;
+        // A guest that is alone runs on while it waits for its turn. A group may have more guests than there are turns.
+        let mut turn = None;
+        if !standstill.will_wait() {
+            turn = Some(shared.snapshot_turns.acquire().await?);
+        }
         let is_diff = self.mark_snapshot()?;
         self.discard_snapshot();
 
         self.pause_with_drive_flushed(drive).await?;
+        standstill.stopped().await;
+        let _turn = match turn {
+            Some(turn) => turn,
+            None => shared.snapshot_turns.acquire().await?,
+        };
         let api = Api(&jail);
         api.snapshot(is_diff)
             .await

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use aenv_backend::{CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, VolumeMount};
+use aenv_backend::{
+    CaptureOptions, Cgroup, Holds, Instance, Launch, Manifest, Standstill, VolumeMount,
+};
 use aenv_guest::Dial;
 use aenv_model::Machine;
 use aenv_node_api::{SandboxId, Usage};
@@ -177,8 +179,12 @@ impl Instance for MicroVm {
         })
     }
 
-    async fn capture(&mut self, options: CaptureOptions) -> Result<Manifest> {
-        let taken = self.take(options).await;
+    async fn capture(
+        &mut self,
+        options: CaptureOptions,
+        standstill: Standstill,
+    ) -> Result<Manifest> {
+        let taken = self.take(options, &standstill).await;
         if taken.is_err() {
             let _ = self.undo_capture().await;
         }

@@ -34,12 +34,12 @@ impl VolumeServer {
 
     /// Makes these the only volumes that a sandbox can reach, and gives what its guest must mount.
     pub fn grant(&self, sandbox: &SandboxId, mounts: &[VolumeMount]) -> Result<Vec<NfsMount>> {
-        let volumes: Vec<_> = mounts
-            .iter()
-            .map(|mount| (mount.volume.clone(), mount.directory.clone()))
-            .collect();
+        let folders = |are_shares: bool| {
+            let chosen = mounts.iter().filter(|mount| mount.is_share == are_shares);
+            Vec::from_iter(chosen.map(|mount| (mount.volume.clone(), mount.directory.clone())))
+        };
         self.nfs
-            .export(sandbox, &volumes)
+            .export_with_shares(sandbox, &folders(false), &folders(true))
             .context("cannot share the sandbox's volumes")?;
         Ok(mounts
             .iter()

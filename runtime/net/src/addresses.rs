@@ -18,6 +18,8 @@ pub(crate) const GUEST_PREFIX: u8 = 30;
 pub(crate) const GUEST_MAC_BYTES: [u8; 6] = [0x02, 0x61, 0x65, 0, 0, 2];
 pub(crate) const GATEWAY_MAC_BYTES: [u8; 6] = [0x02, 0x61, 0x65, 0, 0, 1];
 
+/// The services of a group have the addresses from the second of this range up, in every copy of it.
+pub(crate) const GROUP_RANGE: Ipv4Net = block([10, 213, 213, 0], aenv_wire::init::GROUP_PREFIX);
 pub(crate) const SLOT_RANGE: Ipv4Net = block([240, 0, 0, 0], 4);
 pub(crate) const UPLINK_RANGE: Ipv4Net = block([169, 254, 213, 0], 24);
 

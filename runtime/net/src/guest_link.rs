@@ -1,6 +1,7 @@
 //! The link between a guest and the router: a veth pair for a container, a tap for a microVM.
 
 use std::fs::File;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use aenv_node_api::SandboxId;
@@ -10,7 +11,7 @@ use netlink_packet_route::link::LinkAttribute::{self, Address, Group, IfAlias, M
 use nix::errno::Errno;
 
 use crate::addresses::{
-    GATEWAY, GATEWAY_MAC_BYTES, GUEST_ADDRESS, GUEST_MAC_BYTES, GUEST_PREFIX, Slot,
+    GATEWAY, GATEWAY_MAC_BYTES, GROUP_RANGE, GUEST_ADDRESS, GUEST_MAC_BYTES, GUEST_PREFIX, Slot,
 };
 use crate::namespace::{self, sysctl};
 use crate::netlink::{Message, Socket, ignore_missing};
@@ -26,6 +27,8 @@ pub struct GuestLink<'a> {
     pub owner: &'a SandboxId,
     /// The device group, which selects the policy.
     pub group: u32,
+    /// That of a service, in its group of sandboxes.
+    pub group_address: Option<Ipv4Addr>,
 }
 
 impl GuestLink<'_> {
@@ -57,6 +60,12 @@ impl GuestLink<'_> {
             rtnetlink::add_neighbour(ETH0_INDEX, GATEWAY, GATEWAY_MAC_BYTES),
             rtnetlink::add_route(Ipv4Net::default(), GATEWAY, ETH0_INDEX),
         ])?;
+        if let Some(address) = self.group_address {
+            guest.call([
+                rtnetlink::add_address(ETH0_INDEX, address, 32),
+                rtnetlink::add_route_from(address, GROUP_RANGE, GATEWAY, ETH0_INDEX),
+            ])?;
+        }
         // Our end drops packets until the kernel notices its carrier, and asking about the link makes it look.
         self.call([rtnetlink::get_link(index)])
     }

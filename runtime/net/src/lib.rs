@@ -14,6 +14,7 @@ mod conntrack;
 mod dns;
 mod doctor;
 mod gateway;
+mod group;
 mod guest_link;
 mod host_firewall;
 mod namespace;
@@ -35,6 +36,7 @@ pub use ipnet::Ipv4Net;
 pub use crate::addresses::{GATEWAY, GUEST_ADDRESS, GUEST_MAC, MAX_SANDBOXES, NAMESERVER};
 pub use crate::doctor::check;
 pub use crate::gateway::GatewayListener;
+pub use crate::group::{GroupNetwork, Membership};
 pub use crate::networks::{Config, Net, NetRecord, Networks, Tap};
 
 /// Runs `work` off the async threads. It finishes even if the caller hangs up.

@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 
 use crate::addresses::{GATEWAY, GUEST_ADDRESS, GUEST_PREFIX, Slot};
 use crate::gateway::GatewayListener;
+use crate::group::Membership;
 use crate::netlink::Socket;
 use crate::policy::Policy;
 use crate::policy_chains::{Installed, PolicyChains};
@@ -289,8 +290,8 @@ impl Networks {
 /// One sandbox's network. Dropping it leaves the network up.
 #[derive(Clone)]
 pub struct Net {
-    home: Arc<Home>,
-    sandbox: Arc<Sandbox>,
+    pub(crate) home: Arc<Home>,
+    pub(crate) sandbox: Arc<Sandbox>,
 }
 
 impl Net {
@@ -303,6 +304,18 @@ impl Net {
         }
     }
 
+    /// Makes it a service's, once and before it is attached.
+    pub fn with_membership(self, membership: Option<Membership>) -> Self {
+        if let Some(membership) = membership {
+            self.sandbox.membership.get_or_init(|| membership);
+        }
+        self
+    }
+
+    pub fn membership(&self) -> Option<&Membership> {
+        self.sandbox.membership.get()
+    }
+
     /// How a microVM must configure its `eth0`.
     pub fn interface(&self) -> Interface {
         Interface {
@@ -310,6 +323,7 @@ impl Net {
             prefix: GUEST_PREFIX,
             gateway: GATEWAY,
             mtu: self.home.router.mtu,
+            group_address: self.membership().map(|it| it.address),
         }
     }
 

@@ -25,6 +25,7 @@ const NFTA_SET_ELEM_LIST_SET: u16 = 2;
 const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_LIST_ELEM: u16 = 1;
 const NFTA_SET_ELEM_KEY: u16 = 1;
+const NFTA_SET_ELEM_DATA: u16 = 2;
 const NFTA_SET_ELEM_TIMEOUT: u16 = 4;
 const NFTA_DATA_VALUE: u16 = 1;
 
@@ -147,8 +148,6 @@ pub fn add_addresses(
     set: &str,
     addresses: &BTreeMap<Ipv4Addr, Duration>,
 ) -> io::Result<()> {
-    let bracket =
-        |kind: i32| Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
     for chunk in Vec::from_iter(addresses).chunks(ELEMENTS_PER_REQUEST) {
         let request = |command, flags| {
             Message::netfilter(libc::NFNL_SUBSYS_NFTABLES, command, flags)
@@ -172,6 +171,10 @@ pub fn add_addresses(
     Ok(())
 }
 
+fn bracket(kind: i32) -> Message {
+    Message::new(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8])
+}
+
 fn element(list: Message, address: &Ipv4Addr, lifetime: &Duration) -> Message {
     list.nested(NFTA_LIST_ELEM, |element| {
         element
@@ -183,4 +186,66 @@ fn element(list: Message, address: &Ipv4Addr, lifetime: &Duration) -> Message {
                 &(lifetime.as_millis() as u64).to_be_bytes(),
             )
     })
+}
+
+/// Some elements of a map whose values are addresses.
+pub struct Entries {
+    map: &'static str,
+    elements: Vec<(Vec<u8>, [u8; 4])>,
+}
+
+impl Entries {
+    pub fn new(map: &'static str) -> Self {
+        Self {
+            map,
+            elements: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, key: Vec<u8>, value: [u8; 4]) {
+        self.elements.push((key, value));
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    Add,
+    Delete,
+}
+
+/// In one transaction.
+pub fn change_maps(
+    socket: &mut Socket,
+    table: &str,
+    change: Change,
+    entries: &[Entries],
+) -> io::Result<()> {
+    let (command, flags) = match change {
+        Change::Add => (libc::NFT_MSG_NEWSETELEM, CREATE),
+        Change::Delete => (libc::NFT_MSG_DELSETELEM, 0),
+    };
+    let entry = |list: Message, (key, value): &(Vec<u8>, [u8; 4])| {
+        list.nested(NFTA_LIST_ELEM, |element| {
+            let element = element.nested(NFTA_SET_ELEM_KEY, |it| it.bytes(NFTA_DATA_VALUE, key));
+            match change {
+                Change::Add => {
+                    element.nested(NFTA_SET_ELEM_DATA, |it| it.bytes(NFTA_DATA_VALUE, value))
+                }
+                Change::Delete => element,
+            }
+        })
+    };
+    let mut batch = vec![bracket(libc::NFNL_MSG_BATCH_BEGIN)];
+    for Entries { map, elements } in entries {
+        batch.extend(elements.chunks(ELEMENTS_PER_REQUEST).map(|chunk| {
+            Message::netfilter(libc::NFNL_SUBSYS_NFTABLES, command, flags)
+                .text(NFTA_SET_ELEM_LIST_TABLE, table)
+                .text(NFTA_SET_ELEM_LIST_SET, map)
+                .nested(NFTA_SET_ELEM_LIST_ELEMENTS, |list| {
+                    chunk.iter().fold(list, entry)
+                })
+        }));
+    }
+    batch.push(bracket(libc::NFNL_MSG_BATCH_END));
+    socket.call(batch).map(drop)
 }

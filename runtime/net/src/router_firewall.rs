@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::addresses::{GATEWAY, GUEST_ADDRESS, SLOT_RANGE, Slot, Uplink};
+use crate::addresses::{GATEWAY, GROUP_RANGE, GUEST_ADDRESS, SLOT_RANGE, Slot, Uplink};
 use crate::nft;
 
 pub const TABLE: &str = "aenv";
@@ -10,8 +10,13 @@ pub const TABLE: &str = "aenv";
 pub const UPLINK: &str = "uplink";
 /// The device group of links that wait to be deleted. Higher groups are policies.
 pub const RELEASED_GROUP: u32 = 1;
+/// From a sender's link, its address and the receiver's, to the receiver's slot.
+pub const GROUP_PAIRS: &str = "group_pairs";
+/// From a service's slot to its address in its group.
+pub const GROUP_ADDRESSES: &str = "group_addresses";
 
 /// Rewrites the shared chains in one transaction. Policies and services stay, so running sandboxes notice nothing.
+/// Groups are cut until they are adopted, so that no entry outlasts its slots.
 pub fn install(uplink: Uplink) -> Result<()> {
     nft::apply(&script(uplink))
         .context("cannot add the router's rules; `aenv doctor` says what the kernel lacks")?;
@@ -47,6 +52,15 @@ fn script(uplink: Uplink) -> String {
             "meta l4proto tcp reject with tcp reset\nreject with icmp type admin-prohibited"
                 .to_owned(),
         ),
+        // Untracked, so that a connection which was restored is like any other. Nothing else is.
+        (
+            "within_group",
+            "",
+            format!(
+                "ip daddr set iif . ip saddr . ip daddr map @{GROUP_PAIRS} notrack accept
+                 drop"
+            ),
+        ),
         // The guest's address becomes its slot's, before fragments are joined and connections tracked.
         (
             "arrive",
@@ -54,6 +68,7 @@ fn script(uplink: Uplink) -> String {
             format!(
                 "iifname \"{UPLINK}\" accept
                  iifgroup {RELEASED_GROUP} drop
+                 ip saddr {GROUP_RANGE} goto within_group
                  ip saddr != {GUEST_ADDRESS} drop
                  ip saddr set iifname map @slots accept
                  drop"
@@ -69,6 +84,8 @@ fn script(uplink: Uplink) -> String {
                  oifname \"{UPLINK}\" drop
                  ip daddr != {SLOT_RANGE} accept
                  oifgroup {RELEASED_GROUP} drop
+                 ct state untracked ip daddr set ip daddr map @{GROUP_ADDRESSES} accept
+                 ct state untracked drop
                  icmp type {{ destination-unreachable, time-exceeded }} @th,160,32 set {guest_bits}
                  ip daddr set {GUEST_ADDRESS}"
             ),
@@ -101,7 +118,8 @@ fn script(uplink: Uplink) -> String {
             "forward",
             "type filter hook forward priority 0; policy drop",
             format!(
-                "iifname \"{UPLINK}\" oifname != \"{UPLINK}\" ct state related accept
+                "ct state untracked iifname != \"{UPLINK}\" oifname != \"{UPLINK}\" accept
+                 iifname \"{UPLINK}\" oifname != \"{UPLINK}\" ct state related accept
                  ct state invalid,related drop
                  iifname \"{UPLINK}\" ct direction reply oifgroup vmap @policies
                  iifname \"{UPLINK}\" drop
@@ -121,7 +139,11 @@ fn script(uplink: Uplink) -> String {
              map slots {{ type ifname : ipv4_addr; elements = {{ {slots} }}; }}
              map policies {{ type devgroup : verdict; }}
              set services {{ type inet_service; elements = {{ 53 }}; }}
-         }}\n"
+             map {GROUP_PAIRS} {{ type iface_index . ipv4_addr . ipv4_addr : ipv4_addr; }}
+             map {GROUP_ADDRESSES} {{ type ipv4_addr : ipv4_addr; }}
+         }}
+         flush map ip {TABLE} {GROUP_PAIRS}
+         flush map ip {TABLE} {GROUP_ADDRESSES}\n"
     );
     for (name, hook, rules) in chains {
         script += &format!(

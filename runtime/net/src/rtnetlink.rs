@@ -119,6 +119,23 @@ pub fn add_address(index: u32, address: Ipv4Addr, prefix: u8) -> Message {
 }
 
 pub fn add_route(destination: Ipv4Net, via: Ipv4Addr, index: u32) -> Message {
+    let message = route(destination, via, index);
+    request(RouteNetlinkMessage::NewRoute(message), CREATE_OR_REPLACE)
+}
+
+pub fn add_route_from(
+    source: Ipv4Addr,
+    destination: Ipv4Net,
+    via: Ipv4Addr,
+    index: u32,
+) -> Message {
+    let mut message = route(destination, via, index);
+    let source = RouteAttribute::PrefSource(RouteAddress::Inet(source));
+    message.attributes.push(source);
+    request(RouteNetlinkMessage::NewRoute(message), CREATE_OR_REPLACE)
+}
+
+fn route(destination: Ipv4Net, via: Ipv4Addr, index: u32) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = AddressFamily::Inet;
     message.header.destination_prefix_length = destination.prefix_len();
@@ -131,7 +148,7 @@ pub fn add_route(destination: Ipv4Net, via: Ipv4Addr, index: u32) -> Message {
         RouteAttribute::Gateway(RouteAddress::Inet(via)),
         RouteAttribute::Oif(index),
     ];
-    request(RouteNetlinkMessage::NewRoute(message), CREATE_OR_REPLACE)
+    message
 }
 
 /// Permanent entries do not count against the ARP table's limit, which is 1,024 for all namespaces together.

@@ -1,7 +1,7 @@
 //! One sandbox's network: its link, its policy, and the names that it has looked up.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aenv_model::{Error, ErrorKind};
 use aenv_node_api::SandboxId;
@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Semaphore;
 
 use crate::addresses::Slot;
+use crate::group::{Membership, Pairs, Passage};
 use crate::guest_link::{self, GuestLink};
 use crate::policy_chains::{Installed, Resolved};
 use crate::router::Router;
@@ -30,6 +31,8 @@ pub struct Sandbox {
     pub id: SandboxId,
     pub slot: Slot,
     pub dns_permits: Arc<Semaphore>,
+    pub membership: OnceLock<Membership>,
+    pairs: OnceLock<Arc<Pairs>>,
     /// Held for the whole of any change.
     link: Mutex<LinkState>,
     policy: Mutex<Arc<Installed>>,
@@ -44,6 +47,8 @@ impl Sandbox {
             id,
             slot,
             dns_permits,
+            membership: OnceLock::new(),
+            pairs: OnceLock::new(),
             link: link.into(),
             policy: Arc::new(policy).into(),
             answers: Mutex::default(),
@@ -52,6 +57,10 @@ impl Sandbox {
 
     pub fn policy(&self) -> Arc<Installed> {
         self.policy.lock().clone()
+    }
+
+    pub fn set_pairs(&self, pairs: Arc<Pairs>) {
+        self.pairs.get_or_init(|| pairs);
     }
 
     pub fn attach(&self, router: &Router, add: impl FnOnce(GuestLink) -> Result<()>) -> Result<()> {
@@ -66,6 +75,7 @@ impl Sandbox {
             slot: self.slot,
             owner: &self.id,
             group: self.policy().group(),
+            group_address: self.membership.get().map(|it| it.address),
         })
         .with_context(|| format!("cannot connect sandbox {} to its network", self.id))
     }
@@ -100,6 +110,9 @@ impl Sandbox {
         let Ok(mut link) = self.lock_link() else {
             return Ok(false);
         };
+        if let Some(pairs) = self.pairs.get() {
+            pairs.set(router, Passage::Ended)?;
+        }
         guest_link::set_group(router, self.slot, RELEASED_GROUP)?;
         *link = LinkState::Released;
         Ok(true)

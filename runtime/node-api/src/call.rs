@@ -77,6 +77,8 @@ calls! {
 
     /// The digest that a source stands for now. Cheap: it reads manifests, never layers.
     ResolveImage(ImageSource) -> String;
+    /// Joins snapshots into one of a group, without memory. Every other call takes a group for one sandbox.
+    Assemble -> SnapshotInfo;
     GetSnapshot(SnapshotId) -> SnapshotInfo;
     ListSnapshots() -> Vec<SnapshotInfo>;
     /// Forgets a snapshot. Sandboxes and snapshots that came from it are untouched.

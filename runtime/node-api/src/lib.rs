@@ -66,14 +66,20 @@ impl dyn Node {
 /// The ways into a sandbox.
 #[async_trait]
 pub trait Traffic: Send + Sync + 'static {
-    /// Sends one request to envd, streaming both ways. It waits out a capture, and streams survive one.
+    /// Sends one request to envd, streaming both ways. It waits out a capture, and streams survive one. In a group,
+    /// the header `aenv-service` says whose envd.
     async fn envd(
         &self,
         sandbox: SandboxId,
         request: http::Request<Body>,
     ) -> Result<http::Response<Body>>;
-    /// Opens a TCP connection to a port of the sandbox, its loopback included.
-    async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection>;
+    /// Opens a TCP connection to a port of the sandbox, its loopback included, or of that service of its group.
+    async fn dial(
+        &self,
+        sandbox: SandboxId,
+        service: Option<&str>,
+        port: u16,
+    ) -> Result<Connection>;
 }
 
 /// What a node in the same process can tell at once. A cluster's nodes settle these by themselves.

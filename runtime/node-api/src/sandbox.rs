@@ -101,6 +101,9 @@ pub struct SandboxStatus {
     /// What it has been seen to run out of since it was made.
     #[serde(default)]
     pub limits_hit: LimitsHit,
+    /// The names of a group's services, the main one first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
 }
 
 impl SandboxStatus {

@@ -1,4 +1,5 @@
-use aenv_model::{BackendKind, Machine};
+use aenv_model::{BackendKind, Machine, Service};
+use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 
 use crate::{SandboxId, SandboxStatus, SnapshotId};
@@ -49,4 +50,28 @@ pub struct SnapshotInfo {
 pub struct Captured {
     pub snapshot: SnapshotInfo,
     pub status: SandboxStatus,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assemble {
+    pub snapshot: SnapshotId,
+    /// The sandbox that callers see. Each `Start` gives it its machine and defaults anew.
+    pub main: ServiceFiles,
+    pub others: Vec<ServiceFiles>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServiceFiles {
+    pub service: Service,
+    /// Of no group. Any memory that it has is left out.
+    pub files: SnapshotId,
+    pub machine: Machine,
+    pub defaults: Defaults,
+}
+
+impl Assemble {
+    /// The main one first.
+    pub fn services(&self) -> impl Iterator<Item = &ServiceFiles> {
+        std::iter::once(&self.main).chain(&self.others)
+    }
 }

@@ -77,6 +77,8 @@ struct Reservations {
 #[derive(Clone, Copy, Default)]
 struct Taken {
     guests: u64,
+    /// Of groups, beside their main ones. Each has descriptors and a network of its own.
+    other_services: u64,
     reserved_mib: u64,
 }
 
@@ -85,6 +87,7 @@ pub struct Demand {
     pub declared_mib: u64,
     /// What the start itself will take.
     pub cost_mib: u64,
+    pub other_services: u64,
     pub was_evicted: bool,
 }
 
@@ -97,6 +100,7 @@ enum Verdict {
 
 /// A guest's room on the host.
 pub struct Reservation {
+    other_services: u64,
     reserved_mib: u64,
     reservations: Arc<Reservations>,
 }
@@ -111,7 +115,10 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.reservations.taken.lock().guests -= 1;
+        let mut taken = self.reservations.taken.lock();
+        taken.guests -= 1;
+        taken.other_services -= self.other_services;
+        drop(taken);
         self.started();
     }
 }
@@ -160,8 +167,10 @@ impl Admission {
             return Ok(None);
         }
         taken.guests += 1;
+        taken.other_services += demand.other_services;
         taken.reserved_mib += demand.cost_mib;
         Ok(Some(Reservation {
+            other_services: demand.other_services,
             reserved_mib: demand.cost_mib,
             reservations: self.reservations.clone(),
         }))
@@ -222,10 +231,10 @@ impl Admission {
                 ),
                 Some(Remedy::Wait),
             )
-        } else if taken.guests >= most {
+        } else if taken.guests + taken.other_services + demand.other_services >= most {
             (
                 format!("it runs the {most} sandboxes that {bound}"),
-                eviction.filter(|_| most > 0),
+                eviction.filter(|_| most > demand.other_services),
             )
         } else if available_mib < needed_mib {
             let free = Remedy::Free {
@@ -320,9 +329,13 @@ impl Admission {
     }
 
     /// For a guest that already runs.
-    pub fn adopt(&self) -> Reservation {
-        self.reservations.taken.lock().guests += 1;
+    pub fn adopt(&self, members: usize) -> Reservation {
+        let other_services = members as u64 - 1;
+        let mut taken = self.reservations.taken.lock();
+        taken.guests += 1;
+        taken.other_services += other_services;
         Reservation {
+            other_services,
             reserved_mib: 0,
             reservations: self.reservations.clone(),
         }
@@ -365,6 +378,7 @@ mod tests {
             fill(Demand {
                 declared_mib: 2048,
                 cost_mib: 5,
+                other_services: 0,
                 was_evicted: false
             })
             .0,
@@ -374,6 +388,7 @@ mod tests {
             fill(Demand {
                 declared_mib: HOST_MIB,
                 cost_mib: 5,
+                other_services: 0,
                 was_evicted: false
             })
             .0,
@@ -382,6 +397,7 @@ mod tests {
         let (heavy, left) = fill(Demand {
             declared_mib: 2048,
             cost_mib: 1024,
+            other_services: 0,
             was_evicted: false,
         });
         assert_eq!((heavy, left.available_mib), (21, 2048));
@@ -393,6 +409,7 @@ mod tests {
         let demand = Demand {
             declared_mib: 8192,
             cost_mib: 6000,
+            other_services: 0,
             was_evicted: false,
         };
         let decide = |guests| {
@@ -400,6 +417,7 @@ mod tests {
                 demand,
                 Taken {
                     guests,
+                    other_services: 0,
                     reserved_mib: guests * 6000,
                 },
                 ROOMY,
@@ -425,6 +443,7 @@ mod tests {
         let demand = Demand {
             declared_mib: 512,
             cost_mib: 5,
+            other_services: 0,
             was_evicted: false,
         };
         let remedy = |capacity, guests, memory, disk| {
@@ -433,6 +452,7 @@ mod tests {
                     demand,
                     Taken {
                         guests,
+                        other_services: 0,
                         reserved_mib: 0,
                     },
                     memory,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aenv_model::Result;
 use aenv_node_api::*;
+use aenv_wire::route::header;
 use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response};
@@ -11,6 +12,7 @@ use http_body_util::BodyExt;
 use tokio::sync::{mpsc, oneshot};
 use tracing::Instrument;
 
+use crate::assemble::assemble;
 use crate::error::for_caller;
 use crate::{LocalNode, Shared, published, sampling, verify};
 
@@ -75,6 +77,11 @@ impl Shared {
             Call::Measure(Measure(id)) => Answer::Measure(sampling::measure(guests, &id).await?),
             Call::ResolveImage(ResolveImage(source)) => {
                 Answer::ResolveImage(snapshots.images.resolve(&source).await?)
+            }
+            Call::Assemble(request) => {
+                let files = request.services().map(|it| snapshots.find(&it.files));
+                let files = files.collect::<anyhow::Result<_>>()?;
+                Answer::Assemble(assemble(snapshots, request, files).await?)
             }
             Call::GetSnapshot(GetSnapshot(id)) => {
                 Answer::GetSnapshot(snapshots.find(&id)?.info(id))
@@ -176,7 +183,10 @@ impl Health for LocalNode {
 impl Traffic for LocalNode {
     async fn envd(&self, sandbox: SandboxId, request: Request<Body>) -> Result<Response<Body>> {
         let in_use = self.0.guests.begin_use(&sandbox).map_err(for_caller)?;
-        let response = in_use.0.link.request(request).await?;
+        let service = request.headers().get(header::SERVICE);
+        let service = service.map(|name| String::from_utf8_lossy(name.as_bytes()));
+        let link = in_use.0.link_to(service.as_deref()).map_err(for_caller)?;
+        let response = link.request(request).await?;
         // The use lasts as long as the body, which owns this closure.
         let hold = move |error: axum::Error| {
             let _in_use = &in_use;
@@ -185,8 +195,14 @@ impl Traffic for LocalNode {
         Ok(response.map(|body| Body::new(body.map_err(hold))))
     }
 
-    async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection> {
+    async fn dial(
+        &self,
+        sandbox: SandboxId,
+        service: Option<&str>,
+        port: u16,
+    ) -> Result<Connection> {
         let in_use = self.0.guests.begin_use(&sandbox).map_err(for_caller)?;
-        in_use.0.link.dial_port(port).await
+        let link = in_use.0.link_to(service).map_err(for_caller)?;
+        link.dial_port(port).await
     }
 }

@@ -11,7 +11,6 @@ use anyhow::Result;
 use crate::error::{refuse, suggest_without_memory};
 use crate::guests::Guests;
 use crate::journal::SANDBOXES;
-use crate::launch::wake;
 use crate::sandbox::{LockedSandbox, Phase, StoredSandbox};
 use crate::snapshots::{Snapshot, as_captured};
 
@@ -56,23 +55,19 @@ impl Guests {
         // Any snapshot but that of a fork with memory may be booted from its files alone.
         let step = kind == CaptureKind::Step;
         let sync = kind != CaptureKind::Fork;
-        let idle = locked
-            .sandbox
-            .link
-            .quiesce(Quiesce {
-                kill_processes: step,
-                sync,
-            })
-            .await?
-            .idle;
-        let options = CaptureOptions {
+        let quiesce = Quiesce {
+            kill_processes: step,
+            sync,
+        };
+        let idle = locked.guest()?.quiesce(quiesce).await?;
+        let options = idle.into_iter().map(|idle| CaptureOptions {
             memory: kind.has_memory(),
             stop: false,
             test_restore: false,
             step,
             idle,
-        };
-        let taken = self.take(locked, options).await;
+        });
+        let taken = self.take(locked, options.collect()).await;
         self.reopen_link(locked).await;
         taken
     }
@@ -96,12 +91,10 @@ impl Guests {
             ));
         }
         let headroom_mib = self.admission.headroom_mib();
-        let has_room_for_a_copy = headroom_mib >= locked.state.setup.machine.memory_mib
-            || headroom_mib
-                >= self
-                    .admission
-                    .memory_reader
-                    .size_mib(&self.host.cgroups.get(id.as_str()));
+        let members = locked.guest()?.members.iter();
+        let declared_mib: u64 = members.map(|it| it.launch.machine.memory_mib).sum();
+        let has_room_for_a_copy =
+            headroom_mib >= declared_mib || headroom_mib >= self.size_mib(&locked.sandbox);
         let paused = self
             .save_and_stop(&mut locked, memory, has_room_for_a_copy)
             .await?;
@@ -122,27 +115,19 @@ impl Guests {
         locked.guest()?;
         self.admission.admit_capture()?;
         locked.begin(State::Pausing);
-        locked
-            .sandbox
-            .link
-            .quiesce(Quiesce {
-                kill_processes: false,
-                sync: true,
-            })
-            .await?;
-        let paused = match self
-            .take(
-                locked,
-                CaptureOptions {
-                    memory,
-                    stop: true,
-                    test_restore,
-                    step: false,
-                    idle: false,
-                },
-            )
-            .await
-        {
+        let quiesce = Quiesce {
+            kill_processes: false,
+            sync: true,
+        };
+        let members = locked.guest()?.quiesce(quiesce).await?.len();
+        let options = CaptureOptions {
+            memory,
+            stop: true,
+            test_restore,
+            step: false,
+            idle: false,
+        };
+        let paused = match self.take(locked, vec![options; members]).await {
             Ok(snapshot) => self.record_pause(locked, snapshot).await,
             Err(error) => Err(error),
         };
@@ -155,18 +140,10 @@ impl Guests {
     async fn take(
         &self,
         locked: &mut LockedSandbox,
-        options: CaptureOptions,
+        options: Vec<CaptureOptions>,
     ) -> Result<Arc<Snapshot>> {
-        let guest = locked.guest()?;
-        let taken = guest.instance.capture(options).await.map(|mut manifest| {
-            manifest
-                .memory
-                .iter_mut()
-                .for_each(|memory| memory.platform = Some(self.snapshots.platform.clone()));
-            self.snapshots.keep(manifest)
-        });
-        guest.stored = self.snapshots.storage.hold(guest.instance.holds());
-        if options.memory {
+        let taken = locked.guest()?.take(self, &options).await;
+        if options.iter().any(|options| options.memory) {
             taken.map_err(suggest_without_memory)
         } else {
             taken
@@ -197,26 +174,17 @@ impl Guests {
         let Err(error) = recorded.await else {
             return Ok(paused);
         };
-        let guest = locked.guest()?;
-        guest.instance = self
-            .backend
-            .adopt(guest.launch.clone(), guest.instance.record())
-            .await?;
-        guest.stored = self.snapshots.storage.hold(guest.instance.holds());
+        locked.guest()?.run_again(self, |_| true).await?;
         Err(error)
     }
 
     /// Lets requests reach a guest that runs on after a capture.
     async fn reopen_link(&self, locked: &mut LockedSandbox) {
-        let link = locked.sandbox.link.clone();
         let Ok(guest) = locked.guest() else { return };
-        if let Err(error) = link
-            .attach(guest.instance.dialer(), &wake(&*guest.instance))
-            .await
-        {
+        if let Err(error) = guest.reattach().await {
             self.stop(
                 locked,
-                format!("it did not come back from a snapshot: {error}"),
+                format!("it did not come back from a snapshot: {error:#}"),
             )
             .await;
         } else if let Err(error) = self.save(locked).await {

@@ -42,12 +42,18 @@ impl Guests {
         stored_mib: u64,
         was_evicted: bool,
     ) -> Demand {
-        let copied_mib =
-            stored_mib.saturating_sub(self.backend.shared_bytes(&snapshot.manifest) >> 20);
-        let cost_mib = (EMPTY_GUEST_MIB + copied_mib).min(machine.memory_mib);
+        let manifest = &snapshot.manifest;
+        let others = manifest.other_services();
+        let sizes = others.iter().map(|other| other.machine.memory_mib);
+        let guests = manifest.of_each_guest();
+        let shared_bytes: u64 = guests.map(|it| self.backend.shared_bytes(it)).sum();
+        let copied_mib = stored_mib.saturating_sub(shared_bytes >> 20);
+        let empty_mib = EMPTY_GUEST_MIB * (1 + others.len() as u64);
+        let most_mib = machine.memory_mib + sizes.clone().sum::<u64>();
         Demand {
-            declared_mib: machine.memory_mib,
-            cost_mib,
+            declared_mib: sizes.fold(machine.memory_mib, u64::max),
+            cost_mib: (empty_mib + copied_mib).min(most_mib),
+            other_services: others.len() as u64,
             was_evicted,
         }
     }

@@ -16,6 +16,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;
 
 use crate::guests::Guests;
+use crate::member::Member;
 use crate::pressure::FrozenGuests;
 use crate::sandbox::{LockedSandbox, Phase, Sandbox};
 
@@ -131,10 +132,7 @@ impl Guests {
         let mut running = self.table.active();
         running.retain(|sandbox| sandbox.state() == State::Running);
         let measure = |sandbox: Arc<Sandbox>| {
-            let size_mib = self
-                .admission
-                .memory_reader
-                .size_mib(&self.host.cgroups.get(sandbox.id.as_str()));
+            let size_mib = self.size_mib(&sandbox);
             (sandbox, size_mib)
         };
         let mut sized: Vec<_> = running.into_iter().map(measure).collect();
@@ -190,11 +188,17 @@ impl Guests {
         let sandbox = locked.sandbox.clone();
         // Its agent has to run for the pause to begin, and so does whatever is growing. A microVM writes its own
         // snapshot, so it cannot be slowed.
-        let cgroup = self.host.cgroups.get(sandbox.id.as_str());
-        let is_slowed = self.backend.kind() == BackendKind::Container && cgroup.slow_down().is_ok();
+        let mut slowed = Vec::new();
+        if self.backend.kind() == BackendKind::Container {
+            for Member { launch, .. } in &locked.guest()?.members {
+                let cgroup = self.host.cgroups.get(launch.sandbox.as_str());
+                let slowing = cgroup.slow_down();
+                slowed.extend(slowing.map(|()| (cgroup, launch.machine.cpus)));
+            }
+        }
         let paused = self.save_and_stop(&mut locked, true, false).await;
-        if is_slowed {
-            let _ = cgroup.speed_up(locked.state.setup.machine.cpus);
+        for (cgroup, cpus) in slowed {
+            let _ = cgroup.speed_up(cpus);
         }
         let paused = paused?;
         *sandbox.evicted_at.lock() = Some(Instant::now());

@@ -3,6 +3,7 @@
 //! The layers and parts go first, so an [`Export`] names only what is whole. A host that loads one downloads its parts,
 //! and reads its layers on demand.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fs, io};
@@ -20,7 +21,8 @@ use crate::sandbox::Setup;
 use crate::snapshots::{Snapshot, Snapshots};
 use crate::{agents, archive};
 
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
+const WITHOUT_GROUPS: u64 = 2;
 const TRANSFERS_AT_ONCE: usize = 4;
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +34,14 @@ pub struct Export {
     /// The publisher's own.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub notes: String,
+}
+
+/// The oldest that holds it, so that as many hosts as can read it do.
+pub fn format_for(manifest: &Manifest) -> u64 {
+    match manifest.group {
+        Some(_) => FORMAT,
+        None => WITHOUT_GROUPS,
+    }
 }
 
 /// The object store, and the folder that it keeps these parts in.
@@ -84,7 +94,7 @@ impl<'a> Exports<'a> {
             .await?
             .into_iter()
             .sum();
-        if let Some((folder, name)) = self.agent_of(manifest) {
+        for (folder, name) in self.agents_of(manifest) {
             let bucket = self.bucket.clone();
             sent += spawn_blocking(move || agents::upload(&bucket, &folder, &name)).await??;
         }
@@ -93,7 +103,7 @@ impl<'a> Exports<'a> {
 
     pub async fn load(&self, manifest: Arc<Manifest>) -> Result<Arc<Snapshot>> {
         let Snapshots { host, storage, .. } = self.snapshots;
-        if let Some((folder, name)) = self.agent_of(&manifest) {
+        for (folder, name) in self.agents_of(&manifest) {
             let bucket = self.bucket.clone();
             let draft = host.store.staging_path();
             // Its files can still be started, and a restore says what is missing.
@@ -128,11 +138,10 @@ impl<'a> Exports<'a> {
         Ok(self.snapshots.keep(manifest))
     }
 
-    fn agent_of(&self, manifest: &Manifest) -> Option<(PathBuf, String)> {
-        self.snapshots
-            .backend
-            .agents()
-            .zip(self.snapshots.backend.agent_of(manifest))
+    fn agents_of(&self, manifest: &Manifest) -> BTreeSet<(PathBuf, String)> {
+        let backend = &self.snapshots.backend;
+        let agent = |guest| backend.agents().zip(backend.agent_of(guest));
+        manifest.of_each_guest().filter_map(agent).collect()
     }
 
     /// Every transfer has ended when this returns, even if one failed.

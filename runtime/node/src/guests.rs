@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_backend::Backend;
+use aenv_backend::{Backend, Cgroup};
 use aenv_guest::Detach;
 use aenv_node_api::SandboxId;
 use aenv_volume::Volumes;
@@ -13,7 +13,8 @@ use crate::admission::Admission;
 use crate::eviction::Evictions;
 use crate::host::Host;
 use crate::journal::{Journal, SANDBOXES};
-use crate::sandbox::{LockedSandbox, Phase, StoredSandbox};
+use crate::sandbox::{LockedSandbox, Phase, Sandbox, StoredSandbox};
+use crate::shares::Shares;
 use crate::snapshots::Snapshots;
 use crate::table::Table;
 
@@ -25,6 +26,7 @@ pub struct Guests {
     pub journal: Journal,
     pub snapshots: Arc<Snapshots>,
     pub volumes: Volumes,
+    pub shares: Arc<Shares>,
     pub table: Table,
     pub operations: TaskTracker,
 }
@@ -40,9 +42,22 @@ impl Guests {
             .await
     }
 
+    /// Those of its members.
+    pub fn cgroups_of(&self, sandbox: &Sandbox) -> Vec<Cgroup> {
+        let ids = sandbox.member_ids().into_iter();
+        ids.map(|id| self.host.cgroups.get(id.as_str())).collect()
+    }
+
+    /// How much of the host's memory it uses.
+    pub fn size_mib(&self, sandbox: &Sandbox) -> u64 {
+        let reader = &self.admission.memory_reader;
+        let cgroups = self.cgroups_of(sandbox);
+        cgroups.iter().map(|cgroup| reader.size_mib(cgroup)).sum()
+    }
+
     pub async fn kill(&self, id: &SandboxId) -> Result<()> {
         // This cuts short an `on-fork` command that holds the lock.
-        self.table.find(id)?.link.detach(Detach::Gone);
+        self.table.find(id)?.links.detach(Detach::Gone);
         let mut locked = self.table.lock(id).await?;
         // A full disk can fail the journal, and killing is how room is made. Start-up finds that the guest has gone.
         let (left, erased) = tokio::join!(
@@ -61,7 +76,7 @@ impl Guests {
         let guests = self.clone();
         let sandbox = locked.sandbox.clone();
         let Ok(guest) = locked.guest() else { return };
-        let exited = guest.instance.exited();
+        let exited = guest.exited();
         let watcher = tokio::spawn(async move {
             let cause = exited.await;
             // Clearing the guest away aborts this task, so another does it.

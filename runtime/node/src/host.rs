@@ -30,6 +30,10 @@ impl Layout {
         self.0.join("volumes")
     }
 
+    pub fn shares(&self) -> PathBuf {
+        self.0.join("shares")
+    }
+
     pub fn block(&self) -> PathBuf {
         self.0.join("block")
     }

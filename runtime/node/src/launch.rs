@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use aenv_backend::{Instance, Launch, VolumeMount};
+use aenv_backend::VolumeMount;
 use aenv_guest::Detach;
 use aenv_model::{Error, ErrorKind, Fault, Mount, Remedy};
 use aenv_node_api::{Configure, Resume, SandboxStatus, Start, State, VolumeId};
-use aenv_wire::init::{Init, Wake};
+use aenv_wire::init::Init;
 use anyhow::Result;
+use futures::future::try_join_all;
 
 use crate::error::{has_kind, suggest_without_memory};
+use crate::guest::Guest;
 use crate::guests::Guests;
 use crate::journal::SANDBOXES;
-use crate::sandbox::{Guest, LockedSandbox, Phase, Setup, StoredSandbox};
+use crate::member::policy_for;
+use crate::sandbox::{LockedSandbox, Phase, Setup, StoredSandbox};
 use crate::snapshots::Snapshot;
 
 fn setup(request: &Start) -> Setup {
@@ -23,17 +26,6 @@ fn setup(request: &Start) -> Setup {
         identity: request.init.identity.clone(),
         defaults: request.init.defaults.clone(),
         owner: request.owner.clone(),
-    }
-}
-
-/// For a guest that has been stopped for a moment, or whose volumes have changed.
-pub fn wake(instance: &dyn Instance) -> Init {
-    Init {
-        wake: Some(Wake {
-            entropy: rand::random(),
-            ..instance.wake()
-        }),
-        ..Init::default()
     }
 }
 
@@ -158,29 +150,34 @@ impl Guests {
     async fn change(&self, locked: &mut LockedSandbox, request: Configure) -> Result<()> {
         let mut init = request.init;
         if let Some(network) = request.network {
-            locked.guest()?.launch.net.set_policy(&network).await?;
+            for member in &locked.guest()?.members {
+                let policy = policy_for(member.service.as_ref(), &network);
+                member.launch.net.set_policy(&policy).await?;
+            }
             locked.state.setup.network = network;
         }
         if let Some(mounts) = request.mounts {
-            let guest = locked.guest()?;
-            let volumes = self.volume_mounts(&mounts)?;
-            guest.instance.set_mounts(volumes.clone()).await?;
-            guest.launch.mounts = volumes;
-            init.get_or_insert_default().wake = wake(&*guest.instance).wake;
+            let main = &mut locked.guest()?.members[0];
+            let mut volumes = main.launch.mounts.clone();
+            volumes.retain(|mount| mount.is_share);
+            volumes.extend(self.volume_mounts(&mounts)?);
+            main.instance.set_mounts(volumes.clone()).await?;
+            main.launch.mounts = volumes;
+            init.get_or_insert_default().wake = main.wake().wake;
             locked.state.setup.mounts = mounts;
         }
-        let Some(init) = init else { return Ok(()) };
-        if let Some(identity) = &init.identity {
-            locked
-                .guest()?
-                .instance
-                .set_hostname(&identity.hostname)
-                .await?;
+        let Some(mut init) = init else { return Ok(()) };
+        let guest = locked.guest()?;
+        if init.identity.is_some() {
+            let others = guest.inits_beside(&init).into_iter();
+            try_join_all(others.map(|(member, init)| member.introduce(init))).await?;
         }
-        if let Err(mut error) = locked.sandbox.link.init(&init).await {
+        let main = &mut guest.members[0];
+        main.prepare(&mut init).await?;
+        if let Err(mut error) = main.link.init(&init).await {
             // An `on-fork` command failed, which one may for lack of room on the host.
             if error.kind == ErrorKind::Invalid {
-                let usage = locked.guest()?.instance.usage().await;
+                let usage = main.instance.usage().await;
                 let was_refused = usage.is_some_and(|usage| usage.limits_hit.host_disk);
                 error.fault = if was_refused || self.admission.is_disk_full() {
                     Fault::Host
@@ -215,6 +212,7 @@ impl Guests {
                 volume: volume.clone(),
                 directory: self.volumes.path(volume)?,
                 path: path.clone(),
+                is_share: false,
             })
         };
         mounts.iter().map(locate).collect()
@@ -232,6 +230,8 @@ impl Guests {
         let boot = boot || snapshot.manifest.memory.is_none();
         // With commands to run, the fault may as well be theirs.
         let is_only_restored = !boot && init.run.is_empty();
+        // In a group the main service may have run its commands, though another never answered.
+        let may_try_again = snapshot.manifest.group.is_none() || init.run.is_empty();
         let blame = |error| {
             if is_only_restored {
                 suggest_without_memory(error)
@@ -241,14 +241,15 @@ impl Guests {
         };
         let launched = async {
             locked.state.phase = Phase::Running(self.start_guest(locked, snapshot, boot).await?);
-            match initialize_guest(locked, init.clone()).await {
+            let initialized = locked.guest()?.initialize(init.clone()).await;
+            match initialized {
                 // A guest that never answered has done nothing, and its snapshot is unchanged.
-                Err(error) if has_kind(&error, ErrorKind::NeverAnswered) => {
+                Err(error) if has_kind(&error, ErrorKind::NeverAnswered) && may_try_again => {
                     tracing::warn!(sandbox = %locked.sandbox.id, "starting a guest once more: {error:#}");
                     locked.leave(Phase::Stopped(error.to_string())).await?;
                     locked.state.phase =
                         Phase::Running(self.start_guest(locked, snapshot, boot).await?);
-                    initialize_guest(locked, init).await.map_err(blame)?;
+                    locked.guest()?.initialize(init).await.map_err(blame)?;
                 }
                 introduced => introduced.map_err(blame)?,
             }
@@ -280,64 +281,14 @@ impl Guests {
         snapshot: &Snapshot,
         boot: bool,
     ) -> Result<Guest> {
-        let id = &locked.sandbox.id;
-        let setup = &locked.state.setup;
-        let mounts = self.volume_mounts(&setup.mounts)?;
+        let machine = locked.state.setup.machine;
         let reservation = self
-            .reserve(snapshot, setup.machine, boot, locked.sandbox.is_evicted())
+            .reserve(snapshot, machine, boot, locked.sandbox.is_evicted())
             .await?;
         // A resume that is refused is tried again and again, and the sandbox is paused until one is not.
         if locked.sandbox.state() == State::Paused {
             locked.begin(State::Resuming);
         }
-        let net = Arc::new(self.host.networks.acquire(id, &setup.network).await?);
-        let launch = Launch {
-            sandbox: id.clone(),
-            manifest: snapshot.manifest.clone(),
-            machine: setup.machine,
-            net,
-            mounts,
-        };
-        let started = match boot {
-            true => self.backend.boot(launch.clone()).await,
-            false => self
-                .backend
-                .restore(launch.clone())
-                .await
-                .map_err(suggest_without_memory),
-        };
-        match started {
-            Ok(instance) => {
-                let stored = self.snapshots.storage.hold(instance.holds());
-                Ok(Guest {
-                    stored,
-                    instance,
-                    launch,
-                    reservation,
-                    watcher: None,
-                })
-            }
-            Err(error) => {
-                let _ = launch.net.release().await;
-                Err(error)
-            }
-        }
-    }
-}
-
-async fn initialize_guest(locked: &mut LockedSandbox, mut init: Init) -> Result<()> {
-    let link = locked.sandbox.link.clone();
-    let instance = &*locked.guest()?.instance;
-    if let Some(identity) = &init.identity {
-        instance.set_hostname(&identity.hostname).await?;
-    }
-    init.wake = wake(instance).wake.map(|wake| Wake {
-        nameservers: vec![aenv_net::NAMESERVER],
-        ..wake
-    });
-    tokio::select! {
-        biased;
-        cause = instance.exited() => Err(aenv_backend::program_error(format!("the sandbox stopped as it started: {cause}"), &cause)),
-        attached = link.attach(instance.dialer(), &init) => Ok(attached?),
+        Guest::start(self, locked, &snapshot.manifest, boot, reservation).await
     }
 }

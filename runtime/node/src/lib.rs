@@ -8,6 +8,7 @@
 mod admission;
 mod agents;
 mod archive;
+mod assemble;
 mod calls;
 mod capture;
 mod cost;
@@ -15,12 +16,15 @@ mod error;
 mod eviction;
 mod export;
 mod fingerprint;
+mod guest;
 mod guests;
 mod home;
 mod host;
 mod integrity;
 mod journal;
 mod launch;
+mod links;
+mod member;
 mod memory;
 mod moves;
 mod pressure;
@@ -29,10 +33,12 @@ mod recovery;
 mod room;
 mod sampling;
 mod sandbox;
+mod shares;
 mod snapshots;
 mod storage;
 mod sync;
 mod table;
+mod take;
 mod verify;
 
 use std::sync::Arc;
@@ -57,6 +63,7 @@ use crate::journal::Journal;
 pub use crate::journal::read_manifests;
 use crate::memory::MemoryReader;
 pub use crate::moves::Exported;
+use crate::shares::Shares;
 use crate::snapshots::Snapshots;
 use crate::table::Table;
 
@@ -123,6 +130,11 @@ impl LocalNode {
             evictions: Evictions::default(),
             snapshots: snapshots.clone(),
             volumes: Volumes::open(layout.volumes(), config.volume_size)?,
+            shares: Arc::new(Shares::open(
+                layout.shares(),
+                host.block.clone(),
+                host.store.clone(),
+            )?),
             table: Table::default(),
             operations: TaskTracker::new(),
             journal,

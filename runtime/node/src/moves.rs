@@ -5,14 +5,15 @@ use std::sync::Arc;
 use aenv_guest::Detach;
 use aenv_image::{Bucket, LayerId};
 use aenv_model::{ErrorKind, Platform};
-use aenv_node_api::{Capture, SandboxId, SnapshotId, SnapshotInfo};
+use aenv_node_api::{Assemble, Capture, SandboxId, SnapshotId, SnapshotInfo};
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::LocalNode;
+use crate::assemble::assemble;
 use crate::error::refuse;
-use crate::export::{Export, Exports, FORMAT};
+use crate::export::{Export, Exports, FORMAT, format_for};
 use crate::sandbox::{Phase, Setup};
 use crate::snapshots::{Snapshot, Snapshots, as_captured};
 
@@ -116,6 +117,24 @@ impl LocalNode {
         .await
     }
 
+    /// `files` has each service's, in order. They need not be this node's.
+    pub async fn assemble_exported(
+        &self,
+        request: Assemble,
+        files: Vec<Exported>,
+    ) -> aenv_model::Result<SnapshotInfo> {
+        self.run(|node| async move {
+            let exports = Exports::of_cluster(&node.snapshots)?;
+            let mut loaded = Vec::new();
+            for exported in files {
+                let manifest = exported.read()?.manifest.without_memory();
+                loaded.push(exports.load(Arc::new(manifest)).await?);
+            }
+            assemble(&node.snapshots, request, loaded).await
+        })
+        .await
+    }
+
     /// Makes it one of this node's paused sandboxes.
     pub async fn import_paused(&self, id: SandboxId, exported: Exported) -> aenv_model::Result<()> {
         self.run(|node| async move {
@@ -164,7 +183,7 @@ async fn export(
             .memory
             .as_ref()
             .and_then(|memory| memory.platform.clone()),
-        version: FORMAT,
+        version: format_for(&manifest),
         content: serde_json::to_value(Export {
             manifest,
             paused,

@@ -31,11 +31,13 @@ struct Frozen {
     locked: LockedSandbox,
 }
 
-struct Thaw(Cgroup);
+struct Thaw(Vec<Cgroup>);
 
 impl Drop for Thaw {
     fn drop(&mut self) {
-        let _ = self.0.thaw();
+        for cgroup in &self.0 {
+            let _ = cgroup.thaw();
+        }
     }
 }
 
@@ -57,8 +59,9 @@ impl FrozenGuests {
                 .into_iter()
                 .filter(|sandbox| sandbox.state() == State::Running)
             {
-                let cgroup = guests.host.cgroups.get(sandbox.id.as_str());
-                let charged_mib = guests.admission.memory_reader.charged_mib(&cgroup);
+                let cgroups = guests.cgroups_of(&sandbox);
+                let reader = &guests.admission.memory_reader;
+                let charged_mib: u64 = cgroups.iter().map(|it| reader.charged_mib(it)).sum();
                 let before_mib = *first_seen_mib
                     .entry(sandbox.id.clone())
                     .or_insert(charged_mib);
@@ -71,13 +74,14 @@ impl FrozenGuests {
                 let Phase::Running(_) = locked.state.phase else {
                     continue;
                 };
-                let Ok(()) = cgroup.begin_freezing() else {
+                let thaw = Thaw(cgroups);
+                let Ok(()) = thaw.0.iter().try_for_each(Cgroup::begin_freezing) else {
                     continue;
                 };
                 self.0.lock().insert(
                     sandbox.id.clone(),
                     Frozen {
-                        _thaw: Thaw(cgroup),
+                        _thaw: thaw,
                         locked,
                     },
                 );

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 use crate::error::refuse;
-use crate::export::{Export, Exports, FORMAT};
+use crate::export::{Export, Exports, FORMAT, format_for};
 use crate::snapshots::Snapshots;
 
 const LONGEST_NAME: usize = 200;
@@ -48,7 +48,7 @@ pub async fn publish(
         paused: None,
         notes,
     })?;
-    record["version"] = FORMAT.into();
+    record["version"] = format_for(&snapshot.manifest).into();
     record[CHECKSUM] = checksum_of(&record).into();
     let bucket = exports.bucket;
     spawn_blocking(move || bucket.put(&key, record.to_string().into())).await??;

@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use aenv_backend::{Launch, Manifest};
-use aenv_net::NetRecord;
+use aenv_backend::Manifest;
 use anyhow::Result;
 use futures::{StreamExt, stream};
 
+use crate::guest::Guest;
 use crate::guests::Guests;
 use crate::journal::{SANDBOXES, SNAPSHOTS};
-use crate::launch::wake;
-use crate::sandbox::{Guest, LockedSandbox, Phase, StoredPhase, StoredSandbox};
+use crate::member::MemberRecord;
+use crate::sandbox::{LockedSandbox, Phase, StoredPhase, StoredSandbox};
 use crate::storage::items;
 
 const ADOPTIONS_AT_ONCE: usize = 16;
@@ -57,10 +57,11 @@ pub async fn recover(guests: &Arc<Guests>) -> Result<()> {
         .backend
         .sweep(
             &running
-                .map(|sandbox| sandbox.id.clone())
+                .flat_map(|sandbox| sandbox.member_ids())
                 .collect::<HashSet<_>>(),
         )
         .await?;
+    guests.shares.sweep().await?;
     guests.host.networks.sweep().await?;
     guests.snapshots.storage.sweep().await
 }
@@ -71,13 +72,19 @@ async fn find_again(guests: &Arc<Guests>, mut locked: LockedSandbox, stored: Sto
             origin,
             network,
             guest,
-        } => match adopt(guests, &locked, origin, network, guest).await {
-            Ok(guest) => return reconnect(guests, locked, guest),
-            Err(error) => {
-                tracing::warn!(sandbox = %locked.sandbox.id, "a sandbox ended while no server ran: {error:#}");
-                Phase::Stopped("it ended while no server ran, as when the host restarts".into())
+            others,
+            shares,
+        } => {
+            let main = MemberRecord { network, guest };
+            let members = std::iter::once(main).chain(others).collect();
+            match Guest::adopt(guests, &locked, &origin, members, &shares).await {
+                Ok(guest) => return reconnect(guests, locked, guest),
+                Err(error) => {
+                    tracing::warn!(sandbox = %locked.sandbox.id, "a sandbox ended while no server ran: {error:#}");
+                    Phase::Stopped("it ended while no server ran, as when the host restarts".into())
+                }
             }
-        },
+        }
         StoredPhase::Paused { manifest, own } => Phase::Paused {
             snapshot: guests.snapshots.keep(manifest),
             own,
@@ -88,67 +95,18 @@ async fn find_again(guests: &Arc<Guests>, mut locked: LockedSandbox, stored: Sto
     let _ = locked.leave(phase).await;
 }
 
-async fn adopt(
-    guests: &Guests,
-    locked: &LockedSandbox,
-    manifest: Arc<Manifest>,
-    network: NetRecord,
-    record: serde_json::Value,
-) -> Result<Guest> {
-    let setup = &locked.state.setup;
-    // A volume may have been deleted since it was mounted.
-    let mounts = setup
-        .mounts
-        .chunks(1)
-        .flat_map(|mount| guests.volume_mounts(mount))
-        .flatten()
-        .collect();
-    let net = Arc::new(guests.host.networks.adopt(&network, &setup.network).await?);
-    let launch = Launch {
-        sandbox: locked.sandbox.id.clone(),
-        manifest,
-        machine: setup.machine,
-        net,
-        mounts,
-    };
-    let adopted = guests.backend.adopt(launch.clone(), record).await;
-    // The last server may have died while memory was short.
-    let cgroup = guests.host.cgroups.get(launch.sandbox.as_str());
-    let _ = cgroup
-        .thaw()
-        .and_then(|()| cgroup.speed_up(setup.machine.cpus));
-    match adopted {
-        Ok(instance) => Ok(Guest {
-            stored: guests.snapshots.storage.hold(instance.holds()),
-            instance,
-            launch,
-            reservation: guests.admission.adopt(),
-            watcher: None,
-        }),
-        Err(error) => {
-            launch.net.release().await?;
-            Err(error)
-        }
-    }
-}
-
 /// In the background, so that one slow guest holds up no other: its own requests wait for the link.
 fn reconnect(guests: &Arc<Guests>, mut locked: LockedSandbox, guest: Guest) {
-    let dialer = guest.instance.dialer();
-    let init = wake(&*guest.instance);
     locked.state.phase = Phase::Running(guest);
     locked.publish_status();
     guests.watch(&mut locked);
     let operations = guests.operations.clone();
     let guests = guests.clone();
     operations.spawn(async move {
-        if let Err(error) = locked.sandbox.link.attach(dialer, &init).await {
-            guests
-                .stop(
-                    &mut locked,
-                    format!("it did not answer the restarted server: {error}"),
-                )
-                .await;
+        let Ok(guest) = locked.guest() else { return };
+        if let Err(error) = guest.reattach().await {
+            let cause = format!("it did not answer the restarted server: {error:#}");
+            guests.stop(&mut locked, cause).await;
         }
     });
 }

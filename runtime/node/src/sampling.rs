@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_guest::Link;
 use aenv_node_api::{LimitsHit, Measured, SandboxId, State};
 use anyhow::Result;
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::guests::Guests;
@@ -59,13 +60,22 @@ pub async fn sample_forever(guests: Arc<Guests>, hang_timeout: Duration) {
     }
 }
 
-/// Adds a sample, unless the sandbox is busy. It fails if envd does not answer.
+/// Adds a sample, unless the sandbox is busy. It fails if an envd does not answer. A group's is its main service's, with
+/// the limits that any service has hit.
 async fn sample(guests: &Guests, sandbox: &Arc<Sandbox>) -> Result<()> {
-    let inside = sandbox.link.usage().await?;
+    let links = sandbox.links.all();
+    let inside = try_join_all(links.iter().map(Link::usage)).await?;
     let Some(mut locked) = sandbox.try_lock() else {
         return Ok(());
     };
-    let mut usage = locked.guest()?.instance.usage().await.unwrap_or(inside);
+    let mut usages = Vec::new();
+    for (member, inside) in locked.guest()?.members.iter_mut().zip(inside) {
+        usages.push(member.instance.usage().await.unwrap_or(inside));
+    }
+    let mut usage = usages[0];
+    usages
+        .iter()
+        .for_each(|it| usage.limits_hit.add(it.limits_hit));
     usage.limits_hit.host_disk |= guests.admission.is_disk_full() || sandbox.limits_hit().host_disk;
     sandbox.note_limits(usage.limits_hit);
     let mut samples = sandbox.samples.lock();

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aenv_backend::{Instance, Launch, Manifest};
+use aenv_backend::Manifest;
 use aenv_guest::{Detach, Link};
 use aenv_model::{ErrorKind, Machine, Mount, NetworkPolicy, Project};
 use aenv_net::NetRecord;
@@ -14,19 +14,20 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::admission::Reservation;
 use crate::error::refuse;
 use crate::eviction::Requests;
+use crate::guest::Guest;
+use crate::links::Links;
+use crate::member::{Member, MemberRecord, member_id};
+use crate::shares::{ShareRecord, SharedFolder};
 use crate::snapshots::Snapshot;
-use crate::storage::StorageRef;
 use crate::table::Changes;
 
 pub struct Sandbox {
     pub id: SandboxId,
     pub owner: Project,
-    pub link: Link,
+    pub links: Links,
     pub samples: Mutex<VecDeque<Usage>>,
     pub requests: Requests,
     /// Changed only while the sandbox is locked.
@@ -72,15 +73,6 @@ pub enum Phase {
     Stopped(String),
 }
 
-pub struct Guest {
-    pub instance: Box<dyn Instance>,
-    pub launch: Launch,
-    pub stored: StorageRef,
-    pub reservation: Reservation,
-    /// Waits for the guest to end by itself.
-    pub watcher: Option<AbortOnDropHandle<()>>,
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct StoredSandbox {
     pub setup: Setup,
@@ -94,6 +86,11 @@ pub enum StoredPhase {
         origin: Arc<Manifest>,
         network: NetRecord,
         guest: serde_json::Value,
+        /// Those of a group's other services.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        others: Vec<MemberRecord>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        shares: Vec<ShareRecord>,
     },
     Paused {
         manifest: Arc<Manifest>,
@@ -105,15 +102,28 @@ pub enum StoredPhase {
 }
 
 impl Phase {
+    fn services(&self) -> Vec<String> {
+        let manifest = match self {
+            Self::Running(guest) => guest.origin(),
+            Self::Paused { snapshot, .. } => &snapshot.manifest,
+            Self::Stopped(_) => return Vec::new(),
+        };
+        let services = manifest.group.iter().flat_map(|group| group.services());
+        services.map(|service| service.name.clone()).collect()
+    }
+
     pub fn stored(&self) -> StoredPhase {
         match self {
-            Self::Running(Guest {
-                instance, launch, ..
-            }) => StoredPhase::Running {
-                origin: launch.manifest.clone(),
-                network: launch.net.record(),
-                guest: instance.record(),
-            },
+            Self::Running(running) => {
+                let MemberRecord { network, guest } = running.main().record();
+                StoredPhase::Running {
+                    origin: running.origin().clone(),
+                    network,
+                    guest,
+                    others: running.members[1..].iter().map(Member::record).collect(),
+                    shares: running.folders.iter().map(SharedFolder::record).collect(),
+                }
+            }
             Self::Paused { snapshot, own } => StoredPhase::Paused {
                 manifest: snapshot.manifest.clone(),
                 own: *own,
@@ -144,6 +154,7 @@ impl Sandbox {
             is_lost: false,
             cause: None,
             limits_hit: LimitsHit::default(),
+            services: Vec::new(),
         };
         changes.lock().publish(&mut status);
         let owner = setup.owner.clone();
@@ -156,7 +167,7 @@ impl Sandbox {
         let sandbox = Arc::new(Self {
             id,
             owner,
-            link: Link::new(),
+            links: Links::default(),
             samples: Mutex::default(),
             requests: Requests::default(),
             evicted_at: Mutex::default(),
@@ -206,6 +217,34 @@ impl Sandbox {
         !matches!(self.state(), State::Paused | State::Stopped)
     }
 
+    /// What the host calls each of its containers or microVMs.
+    pub fn member_ids(&self) -> Vec<SandboxId> {
+        let indexes = 0..self.links.all().len();
+        indexes.flat_map(|it| member_id(&self.id, it)).collect()
+    }
+
+    pub fn link_to(&self, service: Option<&str>) -> Result<Link> {
+        let Some(service) = service else {
+            return Ok(self.links.main.clone());
+        };
+        if let Some(link) = self.links.of_service(service) {
+            return Ok(link);
+        }
+        let id = &self.id;
+        let status = self.status();
+        let state = status.state();
+        let (kind, reason) = if !self.has_guest() {
+            (ErrorKind::NotRunning, format!("it is {state}"))
+        } else if status.services.is_empty() {
+            (ErrorKind::Invalid, "it is no group".to_owned())
+        } else {
+            let names = status.services.join(", ");
+            (ErrorKind::Invalid, format!("its services are {names}"))
+        };
+        let message = format!("sandbox {id} runs no service {service:?}: {reason}");
+        Err(refuse(kind, message))
+    }
+
     pub fn evicted_for(&self) -> Option<Duration> {
         self.evicted_at.lock().map(|since| since.elapsed())
     }
@@ -217,7 +256,7 @@ impl Sandbox {
     /// Ends every stream. A sandbox that was evicted no longer wakes by itself.
     pub fn detach(&self, why: Detach) {
         *self.evicted_at.lock() = None;
-        self.link.detach(why);
+        self.links.detach(why);
     }
 
     /// It is published with the next status, since only whoever has the lock may publish one.
@@ -240,6 +279,7 @@ impl LockedSandbox {
     pub fn publish_status(&self) -> SandboxStatus {
         self.show(|status| {
             status.machine = self.state.setup.machine;
+            status.services = self.state.phase.services();
             status.reported_state = match &self.state.phase {
                 Phase::Running(_) => State::Running,
                 Phase::Paused { .. } => State::Paused,
@@ -309,14 +349,7 @@ impl LockedSandbox {
         let Phase::Running(guest) = std::mem::replace(&mut self.state.phase, next) else {
             return Ok(());
         };
-        drop(guest.watcher);
-        let killed = guest.instance.kill().await;
-        if killed.is_err() {
-            // It may still be using its files, which the next start-up will sweep.
-            std::mem::forget(guest.stored);
-        }
-        guest.launch.net.release().await?;
-        killed
+        guest.end().await
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use aenv_backend::{Backend, Holds, Manifest};
+use aenv_backend::{Backend, Holds, Manifest, StoredService};
 use aenv_image::Images;
 use aenv_model::{Error, ErrorKind, Platform, Remedy};
 use aenv_node_api::{CaptureKind, ImportImage, ImportedImage, Progress, SnapshotId, SnapshotInfo};
@@ -33,7 +33,7 @@ impl Snapshot {
         let memory = self.manifest.memory.as_ref().map(|memory| memory.machine);
         SnapshotInfo {
             id,
-            backend: self.manifest.backend,
+            backend: self.manifest.of_each_guest().find_map(|it| it.backend),
             memory,
         }
     }
@@ -41,9 +41,10 @@ impl Snapshot {
 
 /// A pause is a snapshot already, so capturing a paused sandbox stores nothing new.
 pub fn as_captured(pause: &Manifest, kind: CaptureKind) -> Manifest {
-    Manifest {
-        memory: pause.memory.clone().filter(|_| kind.has_memory()),
-        ..pause.clone()
+    if kind.has_memory() {
+        pause.clone()
+    } else {
+        pause.without_memory()
     }
 }
 
@@ -203,7 +204,9 @@ impl Snapshots {
     /// Whether this host can start it. With `boot`, only its files matter.
     pub fn check_suits(&self, snapshot: &Snapshot, boot: bool) -> Result<()> {
         let ours = self.backend.kind();
-        if let Some(theirs) = snapshot.manifest.backend.filter(|backend| *backend != ours) {
+        let mut backends = snapshot.manifest.of_each_guest().flat_map(|it| it.backend);
+        let other = backends.find(|backend| *backend != ours);
+        if let Some(theirs) = other {
             let message = format!(
                 "the {theirs} backend captured this, and this server runs the {ours} backend: build it again, or serve \
                  with `--backend {theirs}`"
@@ -233,7 +236,7 @@ impl Snapshots {
         boot: bool,
     ) -> Result<()> {
         let integrity = &self.storage.integrity;
-        let files = || as_captured(manifest, CaptureKind::Disk).holds();
+        let files = || manifest.without_memory().holds();
         let faults = integrity
             .check(&if boot { files() } else { manifest.holds() })
             .await?;
@@ -241,9 +244,15 @@ impl Snapshots {
             return Ok(());
         };
         let remedy = (!integrity.is_damaged(&files())).then_some(Remedy::WithoutMemory);
-        Err(Error::internal(format!("{subject} is damaged: {fault}"))
-            .with_remedy(remedy)
-            .into())
+        let has_fault = |other: &&StoredService| integrity.is_damaged(&other.manifest.holds());
+        let message = match manifest.other_services().iter().find(has_fault) {
+            Some(other) => format!(
+                "service {} of {subject} is damaged: {fault}",
+                other.service.name
+            ),
+            None => format!("{subject} is damaged: {fault}"),
+        };
+        Err(Error::internal(message).with_remedy(remedy).into())
     }
 
     pub fn is_damaged(&self, id: &SnapshotId) -> bool {
@@ -259,8 +268,8 @@ impl Snapshots {
         let measure = || {
             let parts = snapshot
                 .manifest
-                .memory
-                .iter()
+                .of_each_guest()
+                .flat_map(|it| &it.memory)
                 .flat_map(|it| it.earlier.iter().chain([&it.state]));
             let paths: Vec<_> = parts.map(|part| self.host.parts.path(part)).collect();
             spawn_blocking(move || {

@@ -34,7 +34,7 @@ pub async fn verify(guests: &Guests) -> Result<Verified> {
     let mut sandboxes = Vec::new();
     for sandbox in guests.table.all() {
         let holds = match &sandbox.lock().await.state.phase {
-            Phase::Running(guest) => guest.instance.holds(),
+            Phase::Running(guest) => guest.holds(),
             Phase::Paused { snapshot, .. } => snapshot.manifest.holds(),
             Phase::Stopped(_) => continue,
         };

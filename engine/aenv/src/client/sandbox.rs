@@ -56,6 +56,15 @@ impl Api {
         })
     }
 
+    /// Without a service, it is a group's main one.
+    pub fn service(&self, id: &str, token: Option<&str>, service: Option<&str>) -> Client {
+        let sandbox = self.sandbox(id, token);
+        match service {
+            Some(service) => sandbox.in_service(service),
+            None => sandbox,
+        }
+    }
+
     /// The proxy only says that a sandbox did not answer. This says why, if its state is the reason.
     pub async fn explain(&self, id: &str, error: anyhow::Error) -> anyhow::Error {
         if !error.is::<Error>() {

@@ -29,6 +29,9 @@ pub struct Cp {
     /// Who owns what is copied into a sandbox [default: its default user]
     #[arg(short, long)]
     user: Option<String>,
+    /// The service of a group [default: its main one]
+    #[arg(short, long, value_name = "NAME")]
+    service: Option<String>,
 }
 
 /// The id and the path of `ID:PATH`.
@@ -60,7 +63,7 @@ impl Cp {
                 ),
             };
         let api = Api::connect(settings).await?;
-        let sandbox = api.sandbox(id, None);
+        let sandbox = api.service(id, None, self.service.as_deref());
         let copy = async {
             let remote = absolute(&sandbox, remote).await?;
             match is_upload {

@@ -25,6 +25,9 @@ const SIGNAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Exec {
+    /// The service of a group [default: its main one]
+    #[arg(short, long, value_name = "NAME")]
+    service: Option<String>,
     /// Run it as this user
     #[arg(short, long)]
     user: Option<String>,
@@ -76,7 +79,8 @@ impl Exec {
             command = command.timeout(Duration::from_secs(seconds));
         }
         let api = Api::connect(settings).await?;
-        match attach(&api.sandbox(&self.id, None), command, self.tty).await {
+        let sandbox = api.service(&self.id, None, self.service.as_deref());
+        match attach(&sandbox, command, self.tty).await {
             Err(error) => Err(api.explain(&self.id, error).await),
             exit => exit,
         }
@@ -85,6 +89,9 @@ impl Exec {
 
 #[derive(Args)]
 pub struct Connect {
+    /// The service of a group [default: its main one]
+    #[arg(short, long, value_name = "NAME")]
+    service: Option<String>,
     /// Log in as this user
     #[arg(short, long)]
     user: Option<String>,
@@ -104,7 +111,11 @@ impl Connect {
             )
             .await?;
         match shell(
-            &api.sandbox(&access.id, Some(&access.access_token)),
+            &api.service(
+                &access.id,
+                Some(&access.access_token),
+                self.service.as_deref(),
+            ),
             self.user,
         )
         .await

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use aenv_api::native::Event;
 use aenv_guest::CommandLog;
+use aenv_model::ErrorKind;
 use anyhow::Result;
 use chrono::SecondsFormat;
 use clap::Args;
@@ -16,6 +17,9 @@ use crate::settings::Settings;
 pub struct Logs {
     /// The sandbox
     id: String,
+    /// The service of a group [default: its main one]
+    #[arg(short, long, value_name = "NAME")]
+    service: Option<String>,
     /// Print them as JSON
     #[arg(long)]
     json: bool,
@@ -28,8 +32,10 @@ impl Logs {
         let mut commands = Vec::new();
         // Asking a paused sandbox could wake it.
         if events.last().is_some_and(|last| last.state == "running") {
-            match api.sandbox(&self.id, None).logs().await {
+            let sandbox = api.service(&self.id, None, self.service.as_deref());
+            match sandbox.logs().await {
                 Ok(logs) => commands = logs,
+                Err(error) if error.kind == ErrorKind::Invalid => return Err(error.into()),
                 Err(error) => note!(
                     "warning: cannot get its commands' output: {}",
                     plain(&error.message)

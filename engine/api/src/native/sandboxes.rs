@@ -46,6 +46,7 @@ fn row(sandbox: &Sandbox) -> SandboxRow {
             .ends_at
             .filter(|_| sandbox.is_live() || sandbox.wakes_on_use),
         cause: sandbox.cause().map(String::from),
+        services: sandbox.services(),
         limits_hit: sandbox.limits_hit().names().map(String::from).collect(),
     }
 }
@@ -130,7 +131,7 @@ async fn latencies(caller: Caller, State(app): State<App>) -> Json<Vec<Latency>>
     )
 }
 
-/// Start children of a template, a snapshot, a pool or a sandbox
+/// Start children of a template, a snapshot, a pool, an image or a sandbox
 #[utoipa::path(post, path = "/aenv/v1/fork", tag = "aenv", request_body = Fork, responses((status = 201, body = [Child])))]
 async fn fork(
     caller: Caller,
@@ -164,10 +165,19 @@ async fn fork(
     if let Ok(parent) = source.parse() {
         app.upstreams.close(&parent);
     }
+    let source = app
+        .images
+        .source(&caller.project, caller.authority(), &source)
+        .await?;
     let children = app
         .control
         .starts
-        .fork(&caller.project, &source, count.unwrap_or(1), request)
+        .fork(
+            &caller.project,
+            source.reference(),
+            count.unwrap_or(1),
+            request,
+        )
         .await?;
     let children = (0..).zip(children).map(|(index, child)| match child {
         Ok(child) => Child {
@@ -224,9 +234,15 @@ async fn rollback(
     Id(id): Id,
     Json(body): Json<Rollback>,
 ) -> ApiResult<StatusCode> {
+    // Nothing is pulled for a sandbox that does not exist.
+    app.control.sandboxes.get(&caller.project, &id)?;
+    let source = app
+        .images
+        .source(&caller.project, caller.authority(), &body.snapshot)
+        .await?;
     app.control
         .sandboxes
-        .rollback(&caller.project, &id, &body.snapshot)
+        .rollback(&caller.project, &id, source.reference())
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }

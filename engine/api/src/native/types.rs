@@ -62,6 +62,9 @@ pub struct SandboxRow {
     /// What it has run out of: `memory`, `processes` or `disk`.
     #[serde(default)]
     pub limits_hit: Vec<String>,
+    /// Those of a group, the main one first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
 }
 
 /// `GET /aenv/v1/sandboxes/{id}/events` gives these, oldest first.

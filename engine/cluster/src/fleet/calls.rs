@@ -43,6 +43,7 @@ impl Fleet {
             Call::ResolveImage(request) => {
                 Answer::ResolveImage(shared.ask_any(Want::default(), request, None).await?.0)
             }
+            Call::Assemble(request) => Answer::Assemble(snapshots.assemble(request).await?),
             Call::GetSnapshot(GetSnapshot(id)) => {
                 Answer::GetSnapshot(snapshots.stored(&id)?.info.clone())
             }
@@ -129,8 +130,15 @@ impl Traffic for Fleet {
             .await?)
     }
 
-    async fn dial(&self, sandbox: SandboxId, port: u16) -> Result<Connection> {
+    async fn dial(
+        &self,
+        sandbox: SandboxId,
+        service: Option<&str>,
+        port: u16,
+    ) -> Result<Connection> {
         let node = self.sandboxes.node_of(&sandbox)?;
-        Ok(node.until_lost(node.remote().dial(&sandbox, port)).await?)
+        Ok(node
+            .until_lost(node.remote().dial(&sandbox, service, port))
+            .await?)
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use aenv_model::{Error, ErrorKind, Platform, Result};
 use aenv_node::Exported;
 use aenv_node_api::{
-    Capture, Captured, DeleteSnapshot, FetchPublished, GetSnapshot, ImportImage, ImportedImage,
-    ListSnapshots, Progress, Publish, SnapshotId, SnapshotInfo,
+    Assemble, Capture, Captured, DeleteSnapshot, FetchPublished, GetSnapshot, ImportImage,
+    ImportedImage, ListSnapshots, Progress, Publish, SnapshotId, SnapshotInfo,
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -179,6 +179,23 @@ impl Snapshots {
             snapshot: info,
             status: self.sandboxes.placed(&id)?.status,
         })
+    }
+
+    pub async fn assemble(&self, request: Assemble) -> Result<SnapshotInfo> {
+        let mut files = Vec::new();
+        for service in request.services() {
+            files.push(self.share(&*self.stored(&service.files)?).await?);
+        }
+        let image = self.stored(&request.main.files)?.image.clone();
+        let want = Want {
+            image: &image,
+            ..Want::default()
+        };
+        let order = Order::Assemble { request, files };
+        let (info, origin): (SnapshotInfo, _) = self.shared.order_any(want, &order).await?;
+        self.add(Stored::new(info.clone(), image, origin), true)
+            .await?;
+        Ok(info)
     }
 
     pub async fn import(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {

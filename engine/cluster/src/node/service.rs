@@ -186,9 +186,15 @@ impl Service {
         match parts[..] {
             ["envd", sandbox, _] => self.node.envd(sandbox.parse()?, request).await,
             ["dial", sandbox, port] => {
+                let port = port.split('?').next().and_then(|port| port.parse().ok());
+                let service = request.uri().query().map(str::to_owned);
                 let guest = self
                     .node
-                    .dial(sandbox.parse()?, port.parse().map_err(|_| unknown())?)
+                    .dial(
+                        sandbox.parse()?,
+                        service.as_deref(),
+                        port.ok_or_else(unknown)?,
+                    )
                     .await?;
                 tokio::spawn(tunnel(request, guest));
                 let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")];
@@ -223,6 +229,9 @@ impl Service {
             Order::Watch { changes } => json(self.watch(changes).await),
             Order::CapturePaused { request, paused } => {
                 json(node.capture_paused(request, paused).await)
+            }
+            Order::Assemble { request, files } => {
+                json(node.assemble_exported(request, files).await)
             }
             Order::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
             Order::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),

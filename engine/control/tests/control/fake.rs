@@ -49,6 +49,7 @@ impl Guest {
             is_lost: false,
             cause: None,
             limits_hit: LimitsHit::default(),
+            services: Vec::new(),
         };
         Self {
             status,
@@ -644,7 +645,7 @@ impl Traffic for FakeNode {
         no_guest()
     }
 
-    async fn dial(&self, _: SandboxId, _: u16) -> Result<Connection> {
+    async fn dial(&self, _: SandboxId, _: Option<&str>, _: u16) -> Result<Connection> {
         no_guest()
     }
 }

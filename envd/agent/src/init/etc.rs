@@ -13,6 +13,7 @@ use crate::users::read_config;
 
 /// Ends the one line of `/etc/hosts` that is envd's.
 const OURS: &str = " # this sandbox";
+const ON_LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const MTAB: &str = "/etc/mtab";
 /// Each address of the loopback, with its line.
@@ -30,7 +31,11 @@ pub fn set_identity(identity: &Identity) -> Result<()> {
     if !old_hosts.lines().any(|line| line.ends_with(OURS)) {
         adapt_image();
     }
-    write("/etc/hosts", &hosts(&old_hosts, &identity.hostname))
+    let address = identity.address.unwrap_or(ON_LOOPBACK);
+    write(
+        "/etc/hosts",
+        &hosts(&old_hosts, address, &identity.hostname),
+    )
 }
 
 /// What Docker makes true of any image. A sandbox can run without it, so a failure is no error.
@@ -92,7 +97,7 @@ fn names_all(resolv_conf: &str, nameservers: &[Ipv4Addr]) -> bool {
 }
 
 /// Keeps what the image or a parent put there.
-fn hosts(old: &str, hostname: &str) -> String {
+fn hosts(old: &str, address: Ipv4Addr, hostname: &str) -> String {
     let kept: Vec<_> = old.lines().filter(|line| !line.ends_with(OURS)).collect();
     let has_localhost = |address: &str| kept.iter().any(|line| names_localhost(line, address));
     // A sandbox that has taken one of the two out meant to.
@@ -105,7 +110,7 @@ fn hosts(old: &str, hostname: &str) -> String {
         .map(|(_, line)| *line)
         .chain(kept.iter().copied())
         .collect();
-    format!("{}\n127.0.1.1\t{hostname}{OURS}\n", lines.join("\n"))
+    format!("{}\n{address}\t{hostname}{OURS}\n", lines.join("\n"))
 }
 
 fn names_localhost(line: &str, address: &str) -> bool {
@@ -152,17 +157,24 @@ mod tests {
 
     #[test]
     fn a_new_name_replaces_only_the_old_name() {
-        let parent = hosts("10.0.0.7 db\n", "parent");
+        let parent = hosts("10.0.0.7 db\n", ON_LOOPBACK, "parent");
         assert!(parent.starts_with("127.0.0.1\tlocalhost\n") && parent.contains("\n10.0.0.7 db\n"));
-        assert_eq!(hosts(&parent, "child"), parent.replace("parent", "child"));
+        assert_eq!(
+            hosts(&parent, ON_LOOPBACK, "child"),
+            parent.replace("parent", "child")
+        );
     }
 
     #[test]
     fn an_image_gets_the_localhost_that_it_lacks() {
-        let first = hosts("::1 localhost\n127.0.0.1 other # localhost\n", "name");
+        let first = hosts(
+            "::1 localhost\n127.0.0.1 other # localhost\n",
+            ON_LOOPBACK,
+            "name",
+        );
         assert!(first.starts_with("127.0.0.1\tlocalhost\n::1 localhost\n"));
         let edited = first.replace("::1 localhost\n", "");
-        assert_eq!(hosts(&edited, "name"), edited);
+        assert_eq!(hosts(&edited, ON_LOOPBACK, "name"), edited);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
-use aenv_wire::init::Interface;
+use aenv_wire::init::{GROUP_PREFIX, Interface};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
 use crate::error::{Context, Result};
@@ -18,33 +18,58 @@ pub fn bring_up(name: &str) -> Result<()> {
 }
 
 pub fn configure(interface: &Interface) -> Result<()> {
-    let mask = Ipv4Addr::from(!u32::MAX.checked_shr(interface.prefix.into()).unwrap_or(0));
-    set("eth0", libc::SIOCSIFADDR, |request| {
-        request.ifr_ifru.ifru_addr = address(interface.address)
-    })
-    .and_then(|()| {
-        set("eth0", libc::SIOCSIFNETMASK, |request| {
-            request.ifr_ifru.ifru_netmask = address(mask)
+    set_address("eth0", interface.address, interface.prefix)
+        .and_then(|()| {
+            set("eth0", libc::SIOCSIFMTU, |request| {
+                request.ifr_ifru.ifru_mtu = interface.mtu as i32
+            })
         })
-    })
-    .and_then(|()| {
-        set("eth0", libc::SIOCSIFMTU, |request| {
-            request.ifr_ifru.ifru_mtu = interface.mtu as i32
-        })
-    })
-    .doing("configure eth0")?;
+        .doing("configure eth0")?;
     bring_up("eth0")?;
+    add_route(Ipv4Addr::UNSPECIFIED, 0, interface.gateway, "eth0")
+        .doing("add the default route")?;
+    match interface.group_address {
+        Some(address) => join_group(address, interface.gateway).doing("join the group's network"),
+        None => Ok(()),
+    }
+}
 
-    // SAFETY: all zeroes are a valid rtentry, with no device named.
+fn join_group(own: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
+    // The router takes ARP requests only from the first address.
+    std::fs::write("/proc/sys/net/ipv4/conf/eth0/arp_announce", "2")?;
+    set_address("eth0:group", own, 32)?;
+    // A route that names a label has that label's address as its source.
+    add_route(own, GROUP_PREFIX, gateway, "eth0:group")
+}
+
+fn mask(prefix: u8) -> Ipv4Addr {
+    Ipv4Addr::from(!u32::MAX.checked_shr(prefix.into()).unwrap_or(0))
+}
+
+fn set_address(label: &str, own: Ipv4Addr, prefix: u8) -> io::Result<()> {
+    set(label, libc::SIOCSIFADDR, |request| {
+        request.ifr_ifru.ifru_addr = address(own)
+    })?;
+    set(label, libc::SIOCSIFNETMASK, |request| {
+        request.ifr_ifru.ifru_netmask = address(mask(prefix))
+    })
+}
+
+fn add_route(to: Ipv4Addr, prefix: u8, gateway: Ipv4Addr, label: &str) -> io::Result<()> {
+    // SAFETY: all zeroes are a valid rtentry.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };
-    route.rt_dst = address(Ipv4Addr::UNSPECIFIED);
-    route.rt_genmask = address(Ipv4Addr::UNSPECIFIED);
-    route.rt_gateway = address(interface.gateway);
+    route.rt_dst = address(to & mask(prefix));
+    route.rt_genmask = address(mask(prefix));
+    route.rt_gateway = address(gateway);
     route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
-    // SAFETY: SIOCADDRT takes an rtentry.
+    // The kernel reads a whole name's length.
+    let mut name = [0_u8; libc::IFNAMSIZ];
+    name[..label.len()].copy_from_slice(label.as_bytes());
+    route.rt_dev = name.as_mut_ptr().cast();
+    // SAFETY: SIOCADDRT takes an rtentry, and `name` outlives the call.
     match unsafe { ioctl(libc::SIOCADDRT, &mut route) } {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        other => other.doing("add the default route"),
+        other => other,
     }
 }
 

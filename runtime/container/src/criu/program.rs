@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
 use super::errors;
-use crate::stage::{CRIU_NOTES, SYSTEM_PATH, Stage};
+use crate::stage::{CRIU_NOTES, Stage};
 
 /// Older ones fail on current kernels.
 const OLDEST: [u32; 3] = [4, 2, 1];
@@ -78,7 +78,7 @@ impl Criu {
 
     pub(crate) fn command(&self) -> Command {
         let mut command = Command::new(&self.path);
-        command.env_clear().env("PATH", SYSTEM_PATH);
+        command.env_clear().env("PATH", aenv_backend::SYSTEM_PATH);
         command
     }
 

@@ -9,7 +9,7 @@ mod process;
 
 use std::sync::Arc;
 
-use aenv_model::{ErrorKind, Result};
+use aenv_model::{Error, ErrorKind, Result};
 use aenv_node_api::{SandboxId, Traffic};
 use aenv_wire::archive::{Extract, Pack};
 use aenv_wire::filesystem::{Entry, EntryResponse, PathRequest};
@@ -46,6 +46,21 @@ impl Transport for NodeTransport {
     }
 }
 
+struct ServiceTransport {
+    group: Arc<dyn Transport>,
+    service: String,
+}
+
+#[async_trait]
+impl Transport for ServiceTransport {
+    async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>> {
+        let misnamed = |_| Error::invalid(format!("{:?} is no service's name", self.service));
+        let service = self.service.parse().map_err(misnamed)?;
+        request.headers_mut().insert(header::SERVICE, service);
+        self.group.send(request).await
+    }
+}
+
 /// Where a call takes a user, `None` is the sandbox's default one, and relative paths start at the user's home.
 #[derive(Clone)]
 pub struct Client {
@@ -61,6 +76,14 @@ impl Client {
 
     pub fn for_sandbox(node: Arc<dyn Traffic>, sandbox: SandboxId) -> Self {
         Self::new(NodeTransport { node, sandbox })
+    }
+
+    /// The same sandbox, in that service of its group.
+    pub fn in_service(self, service: impl Into<String>) -> Self {
+        Self::new(ServiceTransport {
+            group: self.transport,
+            service: service.into(),
+        })
     }
 
     /// Dropping the process leaves the command running.
@@ -104,6 +127,14 @@ impl Client {
             Err(error) if error.kind == ErrorKind::Conflict => Ok(()),
             other => other.map(|IgnoredAny| ()),
         }
+    }
+
+    /// With all that is in it. What does not exist is no error.
+    pub async fn remove(&self, path: &str, user: Option<&str>) -> Result<()> {
+        let request = PathRequest { path: path.into() };
+        self.call(route::REMOVE, &request, user)
+            .await
+            .map(|IgnoredAny| ())
     }
 
     pub async fn read_file(&self, path: &str, user: Option<&str>) -> Result<Body> {

@@ -13,6 +13,7 @@ use hickory_proto::serialize::binary::{BinDecodable, BinDecoder, BinEncodable};
 pub const MAX_UDP_LEN: u16 = 1232;
 
 const HEADER_LEN: usize = 12;
+const OWN_TTL_SECONDS: u32 = 600;
 
 pub struct Query {
     id: u16,
@@ -88,11 +89,26 @@ impl Query {
 
     /// A response with no records.
     pub fn reply(&self, code: ResponseCode) -> Vec<u8> {
+        encode(&self.response(code))
+    }
+
+    /// For a name that has this address, and no record of another type.
+    pub fn reply_with(&self, address: Ipv4Addr) -> Vec<u8> {
+        let mut message = self.response(ResponseCode::NoError);
+        if self.kind() == RecordType::A {
+            let name = self.question.name.clone();
+            let data = RData::A(address.into());
+            message.add_answer(Record::from_rdata(name, OWN_TTL_SECONDS, data));
+        }
+        encode(&message)
+    }
+
+    fn response(&self, code: ResponseCode) -> Message {
         let mut message = Message::error_msg(self.id, OpCode::Query, code);
         message.metadata.recursion_desired = true;
         message.metadata.recursion_available = true;
         message.add_query(self.question.clone());
-        encode(&message)
+        message
     }
 
     /// The query to send on. Nothing of the guest's is in it but the name and the type.

@@ -133,6 +133,10 @@ impl Server {
         query: &Query,
         transport: Transport,
     ) -> Vec<u8> {
+        let membership = sandbox.membership.get();
+        if let Some(address) = membership.and_then(|it| it.look_up(&query.name)) {
+            return query.reply_with(address);
+        }
         let installed = sandbox.policy();
         if !installed.policy.may_resolve(&query.name) {
             return query.reply(ResponseCode::NXDomain);

@@ -185,6 +185,7 @@ fn a_tap_serves_its_owner_and_no_other_user() {
         prefix,
         gateway,
         mtu,
+        ..
     } = tap.interface;
     guest.sh(&format!(
         "ip link set eth0 address {GUEST_MAC} mtu {mtu} up

@@ -36,6 +36,9 @@ struct HostHandle {
 pub struct Key([u8; 32]);
 
 impl Key {
+    /// No secret: a forged handle reaches only the filesystem of its export.
+    pub const OF_SHARES: Self = Self([0; 32]);
+
     pub fn load_or_create(path: &Path) -> io::Result<Self> {
         if !path.exists() {
             let draft = path.with_added_extension("new");

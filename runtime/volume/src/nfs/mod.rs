@@ -85,12 +85,26 @@ impl Nfs {
 
     /// Replaces the volumes that a sandbox may reach, each given with its directory. None forgets the sandbox.
     pub fn export(&self, sandbox: &SandboxId, volumes: &[(VolumeId, PathBuf)]) -> io::Result<()> {
-        let exports = volumes
+        self.export_with_shares(sandbox, volumes, &[])
+    }
+
+    /// Each share must be on a filesystem that holds nothing else. Its handles are the same on every host.
+    pub fn export_with_shares(
+        &self,
+        sandbox: &SandboxId,
+        volumes: &[(VolumeId, PathBuf)],
+        shares: &[(VolumeId, PathBuf)],
+    ) -> io::Result<()> {
+        let has_any = !volumes.is_empty() || !shares.is_empty();
+        let volumes = volumes
             .iter()
-            .map(|(id, dir)| Export::open(id, dir, &self.0.key))
-            .collect::<io::Result<_>>()?;
+            .map(|(id, dir)| Export::open(id, dir, &self.0.key));
+        let shares = shares
+            .iter()
+            .map(|(id, dir)| Export::open(id, dir, &Key::OF_SHARES));
+        let exports = volumes.chain(shares).collect::<io::Result<_>>()?;
         let mut sandboxes = self.0.sandboxes.lock();
-        if !volumes.is_empty() {
+        if has_any {
             sandboxes.entry(sandbox.clone()).or_default().exports = exports;
         } else {
             let revoked = sandboxes.remove(sandbox);

@@ -1,4 +1,4 @@
-//! The filesystem that takes a container's writes, whose size is the container's `disk` limit.
+//! A filesystem that the host mounts: the one that takes a container's writes, or a folder that a group's services share.
 //!
 //! It is an ext4 on a drive of the block server, as a microVM's disk is. So a capture seals the blocks that changed,
 //! and each copy has the same inodes. The guest never sees the device: the host formats it, and only the host's kernel
@@ -6,7 +6,6 @@
 
 mod blank;
 mod mounted;
-mod spares;
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -14,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_backend::Filesystem;
 use aenv_block::{Attached, BlockClient, DiskKind, DiskSpec, LoopDevice, Transport};
 use aenv_image::LayerId;
 use anyhow::{Context, Result};
@@ -25,23 +23,25 @@ use tokio::task::spawn_blocking;
 use self::blank::Blanks;
 pub use self::blank::device_bytes;
 pub use self::mounted::Disk;
-pub use self::spares::Spares;
+use crate::Filesystem;
 
-const DRIVE_PREFIX: &str = "own-";
 /// On a full home a disk's writes wait, and so does whoever ends the guest or unmounts it. Past this they are dropped.
 const WRITING_OUT: Duration = Duration::from_secs(1);
 
 pub struct Disks {
     block: BlockClient,
+    /// Begins the names of its drives.
+    prefix: &'static str,
     blanks: Arc<Blanks>,
     /// The drives of guests that an earlier server started.
     adopted: Mutex<HashSet<String>>,
 }
 
 impl Disks {
-    pub fn open(directory: PathBuf, block: BlockClient) -> Result<Self> {
+    pub fn open(directory: PathBuf, block: BlockClient, prefix: &'static str) -> Result<Self> {
         Ok(Self {
             block,
+            prefix,
             blanks: Arc::new(Blanks::open(directory)?),
             adopted: Mutex::default(),
         })
@@ -49,7 +49,7 @@ impl Disks {
 
     /// A writable copy of that filesystem, or an empty one if it has no layers. Give it back to [`Self::destroy`].
     pub async fn create(&self, content: &Filesystem) -> Result<Disk> {
-        let name = format!("{DRIVE_PREFIX}{:016x}", rand::random::<u64>());
+        let name = format!("{}{:016x}", self.prefix, rand::random::<u64>());
         let size = device_bytes(content.mib);
         let kind = DiskKind::Drive { quota: None };
         let spec = DiskSpec {
@@ -135,7 +135,7 @@ impl Disks {
             .into_iter()
             .map(|disk| disk.spec.name)
         {
-            if name.starts_with(DRIVE_PREFIX) && !adopted.contains(&name) {
+            if name.starts_with(self.prefix) && !adopted.contains(&name) {
                 self.block.detach(&name).await?;
             }
         }

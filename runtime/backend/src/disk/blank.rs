@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, SeekFrom};
 
-use crate::stage::SYSTEM_PATH;
+use crate::SYSTEM_PATH;
 
 const BLOCK: usize = 4096;
 /// No backups, so that a blank is a dozen blocks. The journal is what lets a disk be sealed while it is mounted, and
@@ -107,7 +107,7 @@ impl Blanks {
         let output = output.context("cannot run mke2fs: install e2fsprogs")?;
         if !output.status.success() {
             let printed = String::from_utf8_lossy(&output.stderr);
-            return Err(aenv_backend::program_error(
+            return Err(crate::program_error(
                 format!("mke2fs: {}", printed.trim()),
                 &printed,
             ));

@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aenv_backend::Filesystem;
+use aenv_backend::disk::{Disk, Disks};
 use aenv_image::LayerId;
 use anyhow::Result;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-
-use super::{Disk, Disks};
 
 /// Starts that are closer together than this are one burst.
 const QUIET_TIME: Duration = Duration::from_millis(250);

@@ -1,4 +1,4 @@
-//! A container's own ext4, mounted nowhere until a stage takes it.
+//! An ext4 on a drive, mounted nowhere until its user attaches it.
 
 use std::fs::{self, File};
 use std::io;
