@@ -41,7 +41,7 @@ fn split(text: &str, separator: Option<usize>) -> (&str, Option<&str>) {
 }
 
 /// Without a dot or a port, the first part is a user of Docker Hub.
-fn is_host(text: &str) -> bool {
+pub(crate) fn is_host(text: &str) -> bool {
     let (host, port) = split(text, text.find(':'));
     let is_label = |label: &str| {
         !label.is_empty()

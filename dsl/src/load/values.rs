@@ -147,6 +147,21 @@ impl Values {
         })
     }
 
+    /// Whether `name:tag` is an image is left to the server, which knows the names.
+    pub(super) fn name_or_image(&mut self, value: &Value) -> Option<Reference> {
+        let name = self.parsed(value, |text| {
+            let Err(why) = text.splitn(2, ':').try_for_each(check_name) else {
+                return Ok(text.to_owned());
+            };
+            crate::image_instead_of_name(text, &aenv_model::Project::built_in(), |_| false)?
+                .ok_or(why)
+        })?;
+        Some(Reference {
+            name,
+            place: self.context.place(value.span),
+        })
+    }
+
     pub(super) fn number<T>(&mut self, value: &Value, range: RangeInclusive<T>) -> Option<T>
     where
         T: TryFrom<u64> + PartialOrd + std::fmt::Display,

@@ -228,7 +228,7 @@ impl Template {
 
 #[derive(Args)]
 pub struct Warm {
-    /// Templates or snapshots, or - to read names from standard input, one a line
+    /// Templates, snapshots or images, or - to read names from standard input, one a line
     #[arg(value_name = "NAME", required = true)]
     names: Vec<String>,
     /// How many of each to have ready; 0 only builds

@@ -19,7 +19,7 @@ mod trace;
 use std::sync::Arc;
 
 use aenv_control::{Control, ShutDown};
-use aenv_graph::Graph;
+use aenv_graph::{Graph, ImageTemplates};
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
@@ -34,6 +34,8 @@ pub struct Config {
     /// Sandboxes' ports are at `<port>-<id>.<domain>`. When absent, the host that each client asked for.
     pub domain: Option<String>,
     pub tls: Option<Tls>,
+    /// The key of a new sandbox's metadata that gives its image, if the request names no template.
+    pub image_metadata_key: Option<String>,
     /// Present on a cluster's scheduler.
     pub cluster: Option<Arc<dyn cluster::Cluster>>,
 }
@@ -69,6 +71,7 @@ impl Api {
     pub fn new(control: Control, graph: Graph, config: Config) -> Self {
         let app = Arc::new(Server {
             control,
+            images: graph.image_templates(),
             config,
             upstreams: proxy::Upstreams::default(),
             signers: proxy::Signers::default(),
@@ -125,6 +128,7 @@ type App = Arc<Server>;
 
 struct Server {
     control: Control,
+    images: ImageTemplates,
     config: Config,
     upstreams: proxy::Upstreams,
     signers: proxy::Signers,

@@ -1,6 +1,6 @@
 //! The one collector. It lets go of what no name was built from and no work in flight relies on.
 //!
-//! It runs for `aenv gc`, and by itself while the disk is short.
+//! It runs for `aenv gc`, and by itself while the disk is short or once an image's template has gone unused.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
@@ -18,6 +18,9 @@ use crate::{Digest, Graph, Result};
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// A disk may stay short for good, and collecting must not take more than a small share of the time.
 const REST_PER_WORK: u32 = 20;
+const CHECK_IMAGES_EVERY: Duration = Duration::from_secs(60);
+/// A trainer's images can fill a disk long before their retention ends.
+const IMAGE_RETENTION_WHEN_SHORT: Duration = Duration::from_secs(600);
 
 pub struct Collector(pub(crate) Graph);
 
@@ -27,6 +30,8 @@ impl Collector {
         let gc = async move {
             let before = self.0.control().snapshots.list().await?;
             self.0.control().names.drop_untagged_versions().await?;
+            let retention = self.0.0.image_templates.retention;
+            self.0.image_templates().remove_unused(retention).await?;
             let collected = self.collect(before).await?;
             if let Some(mirror) = &self.0.0.mirror {
                 mirror.collect().await?;
@@ -56,6 +61,26 @@ impl Collector {
             }
             was_short = is_short;
         }
+    }
+
+    pub(crate) async fn watch_image_templates(self) {
+        loop {
+            sleep(CHECK_IMAGES_EVERY.min(self.0.0.image_templates.retention)).await;
+            if let Err(error) = self.collect_image_templates().await {
+                tracing::warn!(%error, "cannot remove the templates of unused images");
+            }
+        }
+    }
+
+    async fn collect_image_templates(&self) -> Result<()> {
+        let mut retention = self.0.0.image_templates.retention;
+        if self.0.control().snapshots.is_short_of_disk().await {
+            retention = retention.min(IMAGE_RETENTION_WHEN_SHORT);
+        }
+        for project in self.0.image_templates().remove_unused(retention).await? {
+            self.trim(&project).await?;
+        }
+        Ok(())
     }
 
     /// Unlike `gc`, it keeps versions that have no tag, which can still be started by their id.

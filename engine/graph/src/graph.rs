@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::blobs::{BlobStore, ignore_absent};
 use crate::build_permits::BuildPermits;
 use crate::builtin::{self, Builtins};
 use crate::checkouts::Applicant;
+use crate::image_templates::{self, ImageTemplates};
 use crate::lazy::{self, LazyLine};
 use crate::limits::NewLimits;
 use crate::locks::{InUse, Lock, Locks};
@@ -51,6 +52,7 @@ pub(crate) struct Shared {
     pub builds: BuildPermits,
     pub lazy_lines: broadcast::Sender<LazyLine>,
     pub sdk: sdk::State,
+    pub image_templates: image_templates::State,
     pub mirror: Option<Arc<dyn Mirror>>,
     pub opened_at: DateTime<Utc>,
 }
@@ -81,13 +83,15 @@ impl Intent {
 }
 
 impl Graph {
-    /// From here on it answers control's `requests`, and collects whenever the disk is short.
+    /// From here on it answers control's `requests`, and collects: unused images' templates, and all that it can
+    /// while the disk is short.
     pub async fn open(
         control: Control,
         catalog: Catalog,
         requests: BuildRequests,
         home: &Path,
         mirror: Option<Arc<dyn Mirror>>,
+        image_retention: Duration,
     ) -> Result<Self> {
         catalog.migrate("graph", records::MIGRATIONS).await?;
         let root = home.join("graph");
@@ -114,6 +118,7 @@ impl Graph {
             builds: BuildPermits::new(width),
             lazy_lines: broadcast::channel(1024).0,
             sdk: sdk::State::default(),
+            image_templates: image_templates::State::new(image_retention),
             mirror,
             opened_at: Utc::now(),
         }));
@@ -128,6 +133,11 @@ impl Graph {
                 .clone()
                 .run_until_cancelled_owned(graph.collector().watch_disk()),
         );
+        tokio::spawn(
+            stopping
+                .clone()
+                .run_until_cancelled_owned(graph.collector().watch_image_templates()),
+        );
         Ok(graph)
     }
 
@@ -137,6 +147,10 @@ impl Graph {
 
     pub fn collector(&self) -> Collector {
         Collector(self.clone())
+    }
+
+    pub fn image_templates(&self) -> ImageTemplates {
+        ImageTemplates(self.clone())
     }
 
     pub fn sdk_builds(&self) -> sdk::SdkBuilds {
@@ -233,9 +247,14 @@ impl Graph {
         let in_project = project.to_owned();
         let (spec, recipes) = tokio::task::spawn_blocking(move || {
             spec.validate().map_err(Error::invalid)?;
+            let declared: HashSet<_> = spec.nodes.iter().map(|node| node.name.clone()).collect();
             let nodes = std::mem::take(&mut spec.nodes).into_iter();
-            let recipe =
-                |node| graph.authorise(&in_project, authority, Recipe::from_node(node, &contents)?);
+            let images = graph.image_templates();
+            let recipe = |node| {
+                let recipe = Recipe::from_node(node, &contents)?;
+                let recipe = images.spell_parent(&in_project, &declared, recipe)?;
+                graph.authorise(&in_project, authority, recipe)
+            };
             let recipes: Result<Vec<_>> = nodes.map(|node| recipe(node).map(Arc::new)).collect();
             Ok::<_, Error>((spec, recipes?))
         })

@@ -62,6 +62,9 @@ async fn build(
     built.map_err(|error| {
         tracing::warn!(%project, name, "a build on first use failed: {error}");
         let error = error.during(format_args!("{name:?} could not be built"));
+        // A service may have been written in a Compose file.
+        let file = error.place.map(|place| place.file);
+        let declaration = declaration.filter(|it| Some(it.recipe.place.file) == file);
         Error::new(
             error.kind,
             error.in_full(declaration.as_ref().map(|it| it.written_in.as_str())),
@@ -119,7 +122,7 @@ async fn build_builtin(graph: &Graph, builtin: &Builtin) -> Result<Held> {
     Ok(held)
 }
 
-fn work(graph: &Graph, project: &Project, recipe: &Arc<Recipe>) -> Work {
+pub(crate) fn work(graph: &Graph, project: &Project, recipe: &Arc<Recipe>) -> Work {
     let lines = graph.0.lazy_lines.clone();
     let blank = LazyLine {
         project: project.clone(),

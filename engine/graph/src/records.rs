@@ -36,6 +36,8 @@ pub(crate) enum Space {
     Checkout,
     /// The state of the volumes that a node read, by its name and key.
     Read,
+    /// When the template of an image was last used, by its name.
+    ImageUse,
 }
 
 impl Space {
@@ -50,6 +52,7 @@ impl Space {
             Self::Log => "log",
             Self::Checkout => "checkout",
             Self::Read => "read",
+            Self::ImageUse => "image-use",
         }
     }
 }

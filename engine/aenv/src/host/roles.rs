@@ -78,6 +78,7 @@ impl Cluster {
         let terminate = async { _ = interrupts.next().await };
         let api = aenv_api::Config {
             domain: settings.domain.clone(),
+            image_metadata_key: settings.image_metadata_key.clone(),
             ..Default::default()
         };
         match role {
@@ -115,6 +116,7 @@ impl Cluster {
                     bucket,
                     object_store,
                     node_pods: self.node_pods,
+                    image_retention: settings.image_retention,
                 };
                 scheduler::serve(listener, config, options, terminate).await
             }

@@ -215,9 +215,11 @@ async fn serve(
         let config = aenv_api::Config {
             domain: settings.domain.clone(),
             tls,
+            image_metadata_key: settings.image_metadata_key.clone(),
             cluster: None,
         };
-        let graph = Graph::open(control.clone(), catalog, requests, home, None).await?;
+        let retention = settings.image_retention;
+        let graph = Graph::open(control.clone(), catalog, requests, home, None, retention).await?;
         let record = ServerRecord {
             pid: std::process::id(),
             url: url.clone(),

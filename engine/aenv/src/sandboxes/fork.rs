@@ -48,7 +48,7 @@ impl NewSandbox {
 
 #[derive(Args)]
 pub struct Start {
-    /// A template, a snapshot or a pool
+    /// A template, a snapshot, a pool, or an image such as python:3.12-slim
     #[arg(default_value = "base")]
     name: String,
     /// Print its id, and open no shell
@@ -88,7 +88,7 @@ impl Start {
 
 #[derive(Args)]
 pub struct Fork {
-    /// A template, a snapshot, a pool or a sandbox's id
+    /// A template, a snapshot, a pool, an image or a sandbox's id
     source: String,
     /// How many children
     #[arg(short = 'n', long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]

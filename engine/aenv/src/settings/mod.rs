@@ -142,6 +142,12 @@ pub struct Settings {
     /// How long a registry or S3 may stay silent
     #[arg(long, value_name = "DURATION", value_parser = parse::timeout, default_value = "30s")]
     pub registry_timeout: Duration,
+    /// The key of a sandbox's metadata that gives its image, when no template is named
+    #[arg(long, value_name = "KEY")]
+    pub image_metadata_key: Option<String>,
+    /// How long an image that was started by its reference is kept unused
+    #[arg(long, value_name = "DURATION", value_parser = parse::timeout, default_value = "24h")]
+    pub image_retention: Duration,
     /// Registries whose overlaybd images are trusted, and read on demand
     #[arg(long, value_name = "REGISTRY,…", value_parser = parse::words, default_value = "")]
     pub overlaybd_registries: List<String>,

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aenv_control::{Idempotency, Lifecycle, OnTimeout, Request};
+use aenv_control::{Idempotency, Labels, Lifecycle, OnTimeout, Request};
+use aenv_graph::Source;
 use aenv_model::Mount;
 use axum::extract::State;
 use http::{HeaderMap, StatusCode};
@@ -20,6 +21,8 @@ use crate::extract::{Caller, Domain, Id, Json};
 /// Seconds, for a request and a template that name no timeout.
 pub(super) const DEFAULT_TIMEOUT: u64 = 300;
 const DEFAULT_FORK_TIMEOUT: u64 = 15;
+/// What the SDKs send when their caller names no template.
+const DEFAULT_TEMPLATE: &str = "base";
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
@@ -31,7 +34,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 struct NewSandbox {
-    /// A name, `name:tag`, a template's id or a snapshot's.
+    /// A name, `name:tag`, a template's id, a snapshot's, or an image in a registry.
     #[serde(rename = "templateID")]
     template_id: String,
     timeout: Option<u64>,
@@ -128,16 +131,40 @@ async fn create(
         })
     });
     let template = body.template_id.clone();
+    let request = body.into_request(idempotency.transpose()?)?;
+    let source = source(&app, &caller, &template, &request.labels).await?;
     let sandbox = app
         .control
         .starts
-        .create(
-            &caller.project,
-            &template,
-            body.into_request(idempotency.transpose()?)?,
-        )
+        .create(&caller.project, source.reference(), request)
         .await?;
     Ok((StatusCode::CREATED, Json(Sandbox::new(&sandbox, &domain))))
+}
+
+/// The template that the request names, or else the image in its metadata.
+async fn source(
+    app: &App,
+    caller: &Caller,
+    template: &str,
+    metadata: &Labels,
+) -> ApiResult<Source> {
+    let project = &caller.project;
+    let key = app.config.image_metadata_key.as_ref();
+    let image = key
+        .and_then(|key| metadata.get(key))
+        .filter(|_| template == DEFAULT_TEMPLATE);
+    Ok(match image {
+        Some(image) => {
+            app.images
+                .source_of_image(project, caller.authority(), image)
+                .await?
+        }
+        None => {
+            app.images
+                .source(project, caller.authority(), template)
+                .await?
+        }
+    })
 }
 
 /// Create a sandbox, for older SDKs

@@ -73,6 +73,9 @@ impl Filter {
         let states = states.collect::<ApiResult<Vec<_>>>()?;
         let template = self
             .template
+            .as_ref()
+            .map(|text| app.images.existing(project, text));
+        let template = template
             .as_deref()
             .map(|template| split_reference(project, template).0);
         let template_id = template

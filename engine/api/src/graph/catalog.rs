@@ -29,10 +29,11 @@ pub(super) fn routes() -> OpenApiRouter<Graph> {
 
 /// By id or name. A tag is ignored.
 pub(super) fn find(graph: &Graph, caller: &Caller, reference: &str) -> ApiResult<Arc<Entry>> {
-    let entry = graph.control().names.get(
-        &caller.project,
-        split_reference(&caller.project, reference).0,
-    );
+    let known = graph.image_templates().existing(&caller.project, reference);
+    let entry = graph
+        .control()
+        .names
+        .get(&caller.project, split_reference(&caller.project, &known).0);
     let absent = || ApiError::not_found(format!("template {reference:?} does not exist"));
     entry
         .filter(|entry| entry.definition.kind != Kind::Fork)
@@ -288,7 +289,10 @@ async fn get_alias(
     caller: Caller,
     Path(reference): Path<String>,
 ) -> ApiResult<Json<TemplateAlias>> {
-    let (name, tag) = split_reference(&caller.project, &reference);
+    let known = graph
+        .image_templates()
+        .existing(&caller.project, &reference);
+    let (name, tag) = split_reference(&caller.project, &known);
     let has_tag = |entry: &Entry, tag| {
         builds_of(entry)
             .iter()

@@ -129,13 +129,17 @@ async fn warm(
     let warm_one = move |name: String| {
         let app = app.clone();
         let project = caller.project.clone();
+        let authority = caller.authority();
         async move {
-            match app
-                .control
-                .pools
-                .warm(&project, &name, count, ttl.unwrap_or(DEFAULT_TTL))
-                .await
-            {
+            let warming = async {
+                let source = app.images.source(&project, authority, &name).await?;
+                let ttl = ttl.unwrap_or(DEFAULT_TTL);
+                app.control
+                    .pools
+                    .warm(&project, source.reference(), count, ttl)
+                    .await
+            };
+            match warming.await {
                 Ok(ready) => Warmed {
                     name,
                     ready,
@@ -146,8 +150,11 @@ async fn warm(
                         tracing::warn!(%project, name, %error, "cannot warm a name");
                     }
                     let spares = app.control.pools.spares(&project).into_iter();
-                    let kept =
-                        spares.filter(|kept| kept.name == split_reference(&project, &name).0);
+                    let reference = app.images.existing(&project, &name);
+                    let asked = split_reference(&project, &reference).0;
+                    let entry = app.control.names.get(&project, asked);
+                    let asked = entry.as_ref().map_or(asked, |entry| entry.name());
+                    let kept = spares.filter(|kept| kept.name == asked);
                     Warmed {
                         ready: kept.map(|kept| kept.ready).sum(),
                         name,

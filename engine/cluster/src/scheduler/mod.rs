@@ -50,6 +50,8 @@ pub struct Options {
     pub object_store: String,
     /// On Kubernetes, the label selector of the nodes' pods.
     pub node_pods: Option<String>,
+    /// How long the template of an image is kept unused.
+    pub image_retention: Duration,
 }
 
 struct Scheduler {
@@ -250,6 +252,7 @@ async fn take_over(
         requests,
         home,
         Some(scheduler.clone()),
+        options.image_retention,
     )
     .await?;
     Ok(Leader {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use aenv_model::Project;
+use aenv_model::{Project, check_catalog_name};
 use aenv_node_api::{FetchPublished, Publication, Publish, Unpublish};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,9 @@ impl Names {
     ) -> Result<(String, u64)> {
         let entry = self.get(project, split_reference(project, reference).0);
         let entry = entry.ok_or_else(|| no_template(project, reference))?;
+        check_catalog_name("published template", entry.name()).map_err(|_| {
+            Error::invalid("an image's template cannot be published: give it a name with `aenv pull`, and publish that")
+        })?;
         let held = self.resolve(project, reference).await?;
         let kind = if entry.definition.kind == Kind::Template {
             Kind::Template

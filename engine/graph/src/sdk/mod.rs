@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::log::{Level, Log, LogEntry};
 pub use self::recipe::{BuildRequest, Instruction, Registry};
+use crate::image_templates::is_of_image;
 use crate::records::Space;
 use crate::wire::Event;
 use crate::work::{Reporter, Work};
@@ -257,10 +258,17 @@ impl SdkBuilds {
     /// Also stops those of its builds that are running.
     pub async fn delete_template(&self, project: &Project, reference: &str) -> Result<()> {
         let control = self.0.control();
+        let reference = &self.0.image_templates().existing(project, reference);
         let name = aenv_control::split_reference(project, reference).0;
         let before = control.names.get(project, name);
         control.names.delete_template(project, reference).await?;
         let after = control.names.get(project, name);
+        if let (Some(entry), None) = (&before, &after)
+            && is_of_image(entry.name())
+        {
+            let images = self.0.image_templates();
+            images.forget_pin(project, entry.name()).await?;
+        }
         let builds = before
             .iter()
             .flat_map(|entry| &entry.versions)
