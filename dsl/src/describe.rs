@@ -24,7 +24,7 @@ impl Spec {
 
     /// The names of the caller's variables that steps ask for.
     pub fn secrets(&self) -> BTreeSet<&str> {
-        let steps = self.nodes.iter().flat_map(|node| node.steps());
+        let steps = self.nodes.iter().flat_map(|node| node.all_steps());
         let lists = steps.filter_map(|step| match &step.action {
             Action::Run { secrets, .. } => Some(secrets),
             _ => None,
@@ -40,14 +40,14 @@ impl Spec {
             .map(|node| (node.kind() == Kind::Volume, node.name.as_str()))
             .collect();
         let uses = self.nodes.iter().flat_map(|node| {
-            let parent = node
-                .parent()
+            let parents = node
+                .parents()
                 .filter(|parent| !crate::BUILT_IN_TEMPLATES.contains(&parent.name.as_str()));
             let volumes = node
                 .mounts()
                 .iter()
                 .map(|mount| (true, mount.volume.name.as_str()));
-            volumes.chain(parent.map(|parent| (false, parent.name.as_str())))
+            volumes.chain(parents.map(|parent| (false, parent.name.as_str())))
         });
         uses.filter(|used| !declared.contains(used))
             .map(|(_, name)| name)

@@ -92,10 +92,10 @@ impl Shape {
 }
 
 const NODES: &[&str] = &[
-    "template", "snapshot", "pool", "fork", "volume", "each", "include",
+    "template", "group", "snapshot", "pool", "fork", "volume", "each", "include",
 ];
 pub(crate) const STEPS: &[&str] = &["run", "copy", "write", "env", "workdir", "user"];
-pub(crate) const SERVICE: &[&str] = &["start", "ready"];
+pub(crate) const PROCESSES: &[&str] = &["start", "ready"];
 const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation"];
 const SETTINGS: &[&str] = &["network", "timeout", "mount", "label", "on-fork"];
 const RULES: &[&str] = &["allow", "deny", "host-port"];
@@ -126,15 +126,33 @@ const SHAPES: &[Shape] = &[
     .children(&[
         &["from"],
         STEPS,
-        SERVICE,
+        PROCESSES,
         &["secret", "build-network"],
         MACHINE,
         SETTINGS,
     ]),
+    shape(
+        "group",
+        r#"group "name" { service "db" from="postgres:16" { … } }"#,
+        1,
+    )
+    .properties(&["compose", "lazy"])
+    .children(&[&["service", "arg", "build-network"], SETTINGS]),
+    shape("service", r#"service "name" from="template" { … }"#, 1)
+        .properties(&["from", "after"])
+        .children(&[
+            &["from"],
+            STEPS,
+            PROCESSES,
+            &["secret", "after", "alias"],
+            MACHINE,
+        ]),
+    shape("after", r#"after "db" "cache""#, 1).or_more(),
+    shape("alias", r#"alias "db.internal""#, 1).or_more(),
     shape("snapshot", r#"snapshot "name" from="template" { … }"#, 1)
         .properties(&["from", "pick", "lazy"])
         .requires(&["from"])
-        .children(&[STEPS, SERVICE, &["build-network"], SETTINGS]),
+        .children(&[STEPS, PROCESSES, &["build-network"], SETTINGS]),
     shape("pool", r#"pool "name" from="snapshot" warm=16 max=256"#, 1)
         .properties(&["from", "warm", "max"])
         .requires(&["from", "warm"])
@@ -144,7 +162,7 @@ const SHAPES: &[Shape] = &[
             "from", "count", "seed", "pick", "keep", "parallel", "retries",
         ])
         .requires(&["from", "count"])
-        .children(&[STEPS, SERVICE, &["score", "collect"], SETTINGS]),
+        .children(&[STEPS, PROCESSES, &["score", "collect"], SETTINGS]),
     shape("from", r#"from image="python:3.12-slim""#, 0)
         .properties(&[
             "image",
@@ -169,8 +187,8 @@ const SHAPES: &[Shape] = &[
     shape("workdir", r#"workdir "/path""#, 1),
     shape("user", r#"user "name""#, 1),
     shape("start", r#"start "command""#, 1)
-        .properties(&["user"])
-        .once(),
+        .arguments(0, 1)
+        .properties(&["user", "image"]),
     shape("ready", "ready port=8080", 0).properties(&["port", "http", "run", "timeout"]),
     shape("cpus", "cpus 2", 1).once(),
     shape("memory", r#"memory "512MiB""#, 1).once(),
@@ -207,6 +225,7 @@ const SHAPES: &[Shape] = &[
 const SYNONYMS: &[(&str, &str)] = &[
     ("add", "copy"),
     ("cmd", "start"),
+    ("depends_on", "after"),
     ("entrypoint", "start"),
     ("environment", "env"),
     ("exec", "run"),
@@ -246,29 +265,90 @@ fn check_block(parent: &Shape, statements: &mut Vec<Statement>, errors: &mut Vec
             return false;
         }
         let keyword = statement.keyword();
-        let Some(shape) = SHAPES.iter().find(|shape| shape.keyword == keyword && parent.allows(keyword)) else {
+        let Some(shape) = SHAPES
+            .iter()
+            .find(|shape| shape.keyword == keyword && parent.allows(keyword))
+        else {
             errors.push(misplaced(parent, statement));
             return false;
         };
         let first = *seen.entry(shape.keyword).or_insert(statement.head);
         if shape.once && first != statement.head {
             let message = format!("a `{}` has only one `{keyword}`", parent.keyword);
-            errors.push(Diagnostic::error(message).label(statement.head, "again here").label(first, "first here"));
+            errors.push(
+                Diagnostic::error(message)
+                    .label(statement.head, "again here")
+                    .label(first, "first here"),
+            );
             return false;
         }
         if shape.keyword == "run" && !parent.allows("secret") {
-            errors.extend(statement.children_named("secret").take(1).map(|secret| misplaced(parent, secret)));
+            errors.extend(
+                statement
+                    .children_named("secret")
+                    .take(1)
+                    .map(|secret| misplaced(parent, secret)),
+            );
+        }
+        if shape.keyword == "start" && !parent.allows("from") {
+            errors.extend(statement.property("image").map(|flag| {
+                let message = format!(
+                    "a {} has no image whose command it could start",
+                    parent.keyword
+                );
+                Diagnostic::error(message)
+                    .at(flag.span)
+                    .help("put `start image=#true` in the template")
+            }));
         }
         check_entries(shape, statement, errors);
         let had_errors = errors.len();
         check_block(shape, &mut statement.children, errors);
-        let lacks_source = shape.keyword == "template" && statement.children_named("from").next().is_none();
-        if lacks_source && errors.len() == had_errors && statement.property("from").is_none() {
-            let help = "start its block with `from image=`, `from dockerfile=`, `from debian=` or `from template=`";
-            errors.push(Diagnostic::error("this template has no `from`").at(statement.head).help(help));
+        if errors.len() == had_errors {
+            errors.extend(check_source(statement));
         }
         true
     });
+}
+
+/// A template, a service and a group each say in one way what they are made of.
+fn check_source(statement: &Statement) -> Option<Diagnostic> {
+    let has = |property, child| {
+        (
+            statement.property(property).is_some(),
+            statement.children_named(child).next().is_some(),
+        )
+    };
+    let (message, help) = match statement.keyword() {
+        "template" if has("from", "from") == (false, false) => (
+            "this template has no `from`",
+            "start its block with `from image=`, `from dockerfile=`, `from debian=` or `from template=`",
+        ),
+        "service" => match has("from", "from") {
+            (false, false) => (
+                "this service has no `from`",
+                "add `from=`, with a template's name or an image reference",
+            ),
+            (true, true) => (
+                "this service has two `from`s",
+                "remove `from=`, or the `from` in its block",
+            ),
+            _ => return None,
+        },
+        "group" => match has("compose", "service") {
+            (false, false) => (
+                "this group has no service",
+                "add a `service` to its block, or name a Compose file with `compose=`",
+            ),
+            (true, true) => (
+                "a group with `compose=` takes no `service`",
+                "add the service to the Compose file",
+            ),
+            _ => return None,
+        },
+        _ => return None,
+    };
+    Some(Diagnostic::error(message).at(statement.head).help(help))
 }
 
 fn misplaced(parent: &Shape, statement: &Statement) -> Diagnostic {
@@ -301,10 +381,18 @@ fn misplaced(parent: &Shape, statement: &Statement) -> Diagnostic {
     }
     let help = match keyword {
         _ if FILE.allows(keyword) => "it goes at the top of the file".to_owned(),
-        "secret" => "a secret is only for a template's `run`: here, captured memory would keep it"
-            .to_owned(),
+        "secret" if parent.keyword != "group" => {
+            "a secret is only for a template's `run`: here, captured memory would keep it"
+                .to_owned()
+        }
         "from" if parent.required.contains(&"from") => {
             format!("write it on the first line: {}", parent.usage)
+        }
+        _ if parent.keyword == "group" && homes.contains(&"service") => {
+            "it goes in the block of a `service`".to_owned()
+        }
+        _ if parent.keyword == "service" && homes.contains(&"group") => {
+            "it goes in the block of the `group`".to_owned()
         }
         _ if MACHINE.contains(&keyword) => "the machine is the template's: set it there".to_owned(),
         _ => format!(
@@ -427,6 +515,9 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
             statement.children_named("values").take(1).count(),
         )
         .map(|message| message + " or a child `values`"),
+        "start" if has(&"image") == (given == 1) => {
+            Some("`start` needs either a command or `image=#true`".to_owned())
+        }
         "network" | "build-network" => None,
         _ => is_empty.then(|| format!("this `{keyword}` sets nothing")),
     };

@@ -5,9 +5,9 @@ use std::collections::{HashMap, HashSet};
 use aenv_model::Place;
 
 use crate::diagnostic::Severity;
-use crate::limits;
 use crate::names::{BUILT_IN_TEMPLATES, check_name, quote, suggest};
 use crate::spec::{Action, Body, Kind, Node, Reference, SPEC_VERSION, Spec, Step};
+use crate::{limits, services};
 
 /// Comparing a name with all the others is slow, so it is done for only this many.
 const SUGGESTIONS: usize = 20;
@@ -23,7 +23,7 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
-    fn new(place: Place, message: String) -> Self {
+    pub fn new(place: Place, message: String) -> Self {
         Self {
             severity: Severity::Error,
             message,
@@ -33,7 +33,7 @@ impl Problem {
         }
     }
 
-    fn help(self, help: impl Into<String>) -> Self {
+    pub fn help(self, help: impl Into<String>) -> Self {
         Self {
             help: Some(help.into()),
             ..self
@@ -61,6 +61,16 @@ pub(crate) fn check(nodes: &[Node]) -> Vec<Problem> {
         .collect();
     for (node, parent) in nodes.iter().zip(&parents) {
         problems.extend(parent.and_then(|parent| check_parent(node, &nodes[parent])));
+        problems.extend(services::check(node.services()));
+        for from in node
+            .services()
+            .iter()
+            .filter_map(|service| service.source.template())
+        {
+            let parent = index.get(&(false, from.name.as_str()));
+            problems
+                .extend(parent.and_then(|parent| check_source_of_service(from, &nodes[*parent])));
+        }
     }
     find_cycles(nodes, &parents, &mut problems);
     find_typos(nodes, &index, &mut problems);
@@ -79,7 +89,18 @@ fn duplicate(node: &Node, first: &Node) -> Problem {
         return problem
             .help("every item needs a name of its own: put a field in it that no two items share");
     }
-    problem.help("templates, snapshots, pools and forks share one set of names")
+    problem.help("templates, groups, snapshots, pools and forks share one set of names")
+}
+
+fn check_source_of_service(from: &Reference, parent: &Node) -> Option<Problem> {
+    let kind = parent.kind();
+    (kind != Kind::Template).then(|| {
+        let message = format!(
+            "a service cannot start from the {kind} {}",
+            quote(&parent.name)
+        );
+        Problem::new(from.place, message).help("a service starts from a template or an image")
+    })
 }
 
 fn check_parent(node: &Node, parent: &Node) -> Option<Problem> {
@@ -95,6 +116,10 @@ fn check_parent(node: &Node, parent: &Node) -> Option<Problem> {
     let wrong_kind = || format!("a {kind} cannot start from the {} {name}", parent.kind());
     match (kind, &parent.body) {
         (Kind::Template, Body::Template(_)) => None,
+        (Kind::Template, Body::Group(_)) => refuse(
+            wrong_kind(),
+            "a template is one machine; a `snapshot` adds steps to a group's main service",
+        ),
         (Kind::Template, _) => refuse(
             wrong_kind(),
             "a template starts from a template; a `snapshot` adds steps to the rest",
@@ -134,7 +159,8 @@ fn check_parent(node: &Node, parent: &Node) -> Option<Problem> {
     }
 }
 
-/// A node has one parent, so a walk upwards either ends or runs into a cycle.
+/// A node has one parent, so a walk upwards either ends or runs into a cycle. A group has several, but they
+/// are templates, which are from no group.
 fn find_cycles(nodes: &[Node], parents: &[Option<usize>], problems: &mut Vec<Problem>) {
     let mut reached_from = vec![None; nodes.len()];
     for start in 0..nodes.len() {
@@ -181,9 +207,8 @@ fn find_typos(nodes: &[Node], index: &Index, problems: &mut Vec<Problem>) {
             .mounts()
             .iter()
             .map(move |mount| (node, true, &mount.volume));
-        node.parent()
-            .map(|parent| (node, false, parent))
-            .into_iter()
+        node.parents()
+            .map(move |parent| (node, false, parent))
             .chain(volumes)
     });
     let mut examined = HashSet::new();
@@ -273,6 +298,7 @@ impl Spec {
 
 fn check_node(node: &Node) -> Result<(), String> {
     let in_range = match &node.body {
+        Body::Group(group) => !group.services.is_empty(),
         Body::Pool(pool) => pool.warm <= limits::CHILDREN && pool.max != Some(0),
         Body::Fork(fork) => {
             (1..=limits::CHILDREN).contains(&fork.count.saturating_mul(fork.keep))
@@ -283,7 +309,7 @@ fn check_node(node: &Node) -> Result<(), String> {
     };
     let has_secrets =
         |step: &Step| matches!(&step.action, Action::Run { secrets, .. } if !secrets.is_empty());
-    if node.kind() != Kind::Template && node.all_steps().any(has_secrets) {
+    if !node.kind().is_built_from_files() && node.all_steps().any(has_secrets) {
         return Err("a secret is only for a template's steps".to_owned());
     }
     if in_range {

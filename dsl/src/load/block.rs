@@ -4,11 +4,11 @@ use aenv_model::{Destination, Mount, NetworkRules, Rule};
 
 use super::Loader;
 use super::paths::Expect;
-use crate::grammar::{SERVICE, STEPS};
+use crate::grammar::{PROCESSES, STEPS};
 use crate::names::quote;
 use crate::spec::{
-    Action, Build, Collect, Command, Isolation, Machine, Probe, Program, Ready, Settings, Start,
-    Step, Timeout,
+    Action, Build, Collect, Command, ImageCommand, Isolation, Machine, Probe, Program, Ready,
+    Settings, Start, Step, Timeout,
 };
 use crate::syntax::{Span, Statement, Value};
 use crate::units::{parse_duration, parse_size};
@@ -52,7 +52,7 @@ impl Loader {
     fn statement(&mut self, statement: &Statement, block: &mut Block) -> Option<()> {
         let first = statement.arguments.first();
         if block.score.is_some()
-            && [STEPS, SERVICE]
+            && [STEPS, PROCESSES]
                 .iter()
                 .any(|group| group.contains(&statement.keyword()))
         {
@@ -74,7 +74,7 @@ impl Loader {
             ..
         } = block;
         match statement.keyword() {
-            "from" => {}
+            "from" | "service" | "after" | "alias" | "arg" => {}
             "cpus" => machine.cpus = Some(self.values.number(first?, aenv_model::Machine::CPUS)?),
             "memory" => machine.memory_mib = Some(self.values.quantity(first?, memory)?),
             "disk" => machine.disk_mib = Some(self.values.quantity(first?, parse_size)?),
@@ -233,16 +233,23 @@ impl Loader {
     }
 
     fn start(&mut self, statement: &Statement) -> Option<Start> {
-        let Command {
-            command,
-            user,
-            place,
-            ..
-        } = self.command(statement)?;
+        let user = statement
+            .property("user")
+            .and_then(|user| self.values.user(user));
+        let program = match statement.property("image") {
+            Some(flag) => self
+                .values
+                .parsed(flag, |text| match text.to_lowercase().as_str() {
+                    "true" => Ok(Program::Image(ImageCommand::default())),
+                    _ => Err(format!("`image=` can only be `#true`, not {}", quote(text))),
+                })?,
+            None => Program::Shell(self.values.shell_text(statement.arguments.first()?)?),
+        };
         Some(Start {
-            program: Program::Shell(command),
+            program,
             user,
-            place,
+            restart: Default::default(),
+            place: self.values.context.place(statement.head),
         })
     }
 

@@ -1,8 +1,10 @@
 //! From files to a [`Spec`].
 
 mod block;
+mod compose;
 mod context;
 mod expand;
+mod group;
 mod nodes;
 mod paths;
 mod placeholders;
@@ -137,6 +139,8 @@ struct Loader {
     project: Option<Project>,
     nodes: Vec<Node>,
     outputs: BTreeSet<String>,
+    /// The groups with `compose=`, by their index in `nodes`.
+    composed: Vec<usize>,
 }
 
 impl Loader {
@@ -162,6 +166,7 @@ impl Loader {
                 let script = self.parse(source);
                 self.expand_script(script);
                 self.check_given_vars();
+                self.settle_compose_images();
                 if !self.values.context.stopped {
                     references::check(&self.nodes)
                         .into_iter()

@@ -1,4 +1,4 @@
-//! `project`, `template`, `snapshot`, `pool`, `fork` and `volume`.
+//! `project`, `template`, `group`, `snapshot`, `pool`, `fork` and `volume`.
 //!
 //! A node with a mistake in it is still declared, as well as it can be, so that the nodes that name it are checked.
 
@@ -67,6 +67,7 @@ impl Loader {
         let block = self.block(statement);
         let body = match statement.keyword() {
             "template" => Body::Template(Box::new(self.template(statement, block))),
+            "group" => Body::Group(Box::new(self.group(statement, block))),
             "snapshot" => Body::Snapshot(Box::new(self.snapshot(statement, block))),
             "pool" => Body::Pool(Box::new(self.pool(statement, block))),
             "fork" => Body::Fork(Box::new(self.fork(statement, block))),
@@ -86,7 +87,7 @@ impl Loader {
     fn parent(&mut self, statement: &Statement) -> Reference {
         let parent = statement
             .property("from")
-            .and_then(|from| self.values.reference(from));
+            .and_then(|from| self.values.name_or_image(from));
         parent.unwrap_or_else(|| Reference {
             name: String::new(),
             place: self.values.context.place(statement.head),
@@ -102,20 +103,27 @@ impl Loader {
         )
     }
 
-    fn template(&mut self, statement: &Statement, block: Block) -> Template {
-        let from = statement.children_named("from").next();
-        let lazy = self.values.flag_at(statement, "lazy");
+    /// For the block of a template or a service, whose `kind` of node is lazy.
+    pub(super) fn refuse_secrets(&mut self, statement: &Statement, kind: &str) {
         let runs = statement
             .children_named("run")
             .flat_map(|run| &run.children);
-        if lazy && let Some(secret) = statement.children_named("secret").chain(runs).next() {
+        if let Some(secret) = statement.children_named("secret").chain(runs).next() {
             let help = "it is built when you are not there, and secrets are never stored. Use the secret in a template \
                         that is not lazy, and start from that";
             self.values.context.refuse_with::<()>(
                 secret.head,
-                "a lazy template cannot use a secret",
+                format!("a lazy {kind} cannot use a secret"),
                 help,
             );
+        }
+    }
+
+    fn template(&mut self, statement: &Statement, block: Block) -> Template {
+        let from = statement.children_named("from").next();
+        let lazy = self.values.flag_at(statement, "lazy");
+        if lazy {
+            self.refuse_secrets(statement, "template");
         }
         Template {
             source: from

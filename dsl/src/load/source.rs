@@ -40,7 +40,7 @@ impl Loader {
         }
     }
 
-    fn image(&mut self, value: &Value) -> Option<Source> {
+    pub(super) fn image(&mut self, value: &Value) -> Option<Source> {
         let text = self.values.text(value)?;
         let local = text
             .split_once(':')

@@ -33,9 +33,18 @@ pub struct Service {
     pub build: Build,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub after: Vec<After>,
-    /// Compose's `tmpfs`: absolute paths that become empty folders which anybody may write, before the steps.
+    /// Where Compose would mount something. They are made before the steps.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub empty_folders: Vec<String>,
+    pub folders: Vec<Folder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Folder {
+    /// Absolute.
+    pub path: String,
+    /// Otherwise one that the image has is left as it is.
+    pub is_emptied: bool,
+    pub mode: u32,
 }
 
 /// What a service waits for before it starts.

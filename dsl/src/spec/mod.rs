@@ -14,8 +14,8 @@ use crate::Phrase;
 mod group;
 mod start;
 
-pub use group::{After, Condition, Group, Service, main_service};
-pub use start::{Health, ImageCommand, Program, Start, one_or_more_starts};
+pub use group::{After, Condition, Folder, Group, Service, main_service};
+pub use start::{Health, ImageCommand, Program, Restart, Start, one_or_more_starts};
 
 /// The format of [`Spec`]. It rises when an older server would misread a newer Spec.
 pub const SPEC_VERSION: u32 = 2;
@@ -89,6 +89,7 @@ pub struct Node {
 #[serde(rename_all = "snake_case")]
 pub enum Body {
     Template(Box<Template>),
+    Group(Box<Group>),
     Snapshot(Box<Snapshot>),
     Pool(Box<Pool>),
     Fork(Box<Fork>),
@@ -99,6 +100,7 @@ pub enum Body {
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Template,
+    Group,
     Snapshot,
     Pool,
     Fork,
@@ -223,7 +225,7 @@ pub enum Action {
         user: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         timeout_secs: Option<u64>,
-        /// Names of the caller's variables that this step alone sees. Only in a template.
+        /// Names of the caller's variables that this step alone sees. Only in a template or a service.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         secrets: Vec<String>,
     },
@@ -378,6 +380,15 @@ pub struct Collect {
     pub place: Place,
 }
 
+impl Source {
+    pub fn template(&self) -> Option<&Reference> {
+        match self {
+            Self::Template(parent) => Some(parent),
+            _ => None,
+        }
+    }
+}
+
 impl Fork {
     /// A job's children run and their results are recorded. Any other fork's children stay running.
     pub fn is_job(&self) -> bool {
@@ -389,6 +400,7 @@ impl Node {
     pub fn kind(&self) -> Kind {
         match self.body {
             Body::Template(_) => Kind::Template,
+            Body::Group(_) => Kind::Group,
             Body::Snapshot(_) => Kind::Snapshot,
             Body::Pool(_) => Kind::Pool,
             Body::Fork(_) => Kind::Fork,
@@ -396,18 +408,44 @@ impl Node {
         }
     }
 
-    /// The node that this one starts from.
+    /// The node that this one starts from. A group has none of its own.
     pub fn parent(&self) -> Option<&Reference> {
         match &self.body {
-            Body::Template(template) => match &template.source {
-                Source::Template(parent) => Some(parent),
-                _ => None,
-            },
+            Body::Template(template) => template.source.template(),
             Body::Snapshot(snapshot) => Some(&snapshot.from),
             Body::Pool(pool) => Some(&pool.from),
             Body::Fork(fork) => Some(&fork.from),
-            Body::Volume => None,
+            Body::Group(_) | Body::Volume => None,
         }
+    }
+
+    /// With the templates that a group's services are from.
+    pub fn parents(&self) -> impl Iterator<Item = &Reference> {
+        let of_services = self
+            .services()
+            .iter()
+            .filter_map(|service| service.source.template());
+        self.parent().into_iter().chain(of_services)
+    }
+
+    pub fn services(&self) -> &[Service] {
+        match &self.body {
+            Body::Group(group) => &group.services,
+            _ => &[],
+        }
+    }
+
+    /// A template's, or those of a group's services.
+    pub fn sources(&self) -> impl Iterator<Item = (&Source, Place)> {
+        let own = match &self.body {
+            Body::Template(template) => Some((&template.source, template.source_place)),
+            _ => None,
+        };
+        let of_services = self
+            .services()
+            .iter()
+            .map(|service| (&service.source, service.source_place));
+        own.into_iter().chain(of_services)
     }
 
     pub fn build(&self) -> Option<&Build> {
@@ -415,13 +453,14 @@ impl Node {
             Body::Template(template) => Some(&template.build),
             Body::Snapshot(snapshot) => Some(&snapshot.build),
             Body::Fork(fork) => Some(&fork.build),
-            Body::Pool(_) | Body::Volume => None,
+            Body::Group(_) | Body::Pool(_) | Body::Volume => None,
         }
     }
 
     pub fn settings(&self) -> Option<&Settings> {
         match &self.body {
             Body::Template(template) => Some(&template.settings),
+            Body::Group(group) => Some(&group.settings),
             Body::Snapshot(snapshot) => Some(&snapshot.settings),
             Body::Pool(pool) => Some(&pool.settings),
             Body::Fork(fork) => Some(&fork.settings),
@@ -433,14 +472,18 @@ impl Node {
         self.build().map_or(&[], |build| &build.steps)
     }
 
-    /// With those in the block of `score`.
+    /// With those in the block of `score`, and those of services.
     pub fn all_steps(&self) -> impl Iterator<Item = &Step> {
         let grading = if let Body::Fork(fork) = &self.body {
             &fork.grading[..]
         } else {
             &[]
         };
-        self.steps().iter().chain(grading)
+        let of_services = self
+            .services()
+            .iter()
+            .flat_map(|service| &service.build.steps);
+        self.steps().iter().chain(grading).chain(of_services)
     }
 
     pub fn mounts(&self) -> &[Mount<Reference>] {
@@ -450,6 +493,7 @@ impl Node {
     pub fn is_lazy(&self) -> bool {
         match &self.body {
             Body::Template(template) => template.lazy,
+            Body::Group(group) => group.lazy,
             Body::Snapshot(snapshot) => snapshot.lazy,
             _ => false,
         }
@@ -457,9 +501,15 @@ impl Node {
 }
 
 impl Kind {
+    /// It is built from images and cached steps, and not on top of live processes.
+    pub fn is_built_from_files(self) -> bool {
+        matches!(self, Self::Template | Self::Group)
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Template => "template",
+            Self::Group => "group",
             Self::Snapshot => "snapshot",
             Self::Pool => "pool",
             Self::Fork => "fork",

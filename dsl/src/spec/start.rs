@@ -9,7 +9,21 @@ pub struct Start {
     pub program: Program,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub restart: Restart,
     pub place: Place,
+}
+
+/// When a program that has exited is run again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restart {
+    #[default]
+    Never,
+    Always,
+    OnFailure {
+        most: Option<u32>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 mod datasets;
 mod diagnostics;
 mod docs;
+mod groups;
 mod limits;
 mod meanings;
 mod nodes;

@@ -375,7 +375,9 @@ impl Apply {
                     .declare(&self.project, name, file, self.intent.options.adopt)
                     .await?;
             }
-            Kind::Template | Kind::Snapshot | Kind::Pool => self.named(planned, &work).await?,
+            Kind::Template | Kind::Group | Kind::Snapshot | Kind::Pool => {
+                self.named(planned, &work).await?
+            }
             Kind::Fork if planned.recipe.is_job() => self.job(planned, &work).await?,
             Kind::Fork => {
                 let children = work.keep_running(planned.keys.build).await?;

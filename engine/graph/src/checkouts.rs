@@ -136,10 +136,12 @@ impl Pins<'_> {
                 .get(&recipe.name)
                 .map(|entry| entry.definition.file.as_deref());
             if let Some(owner) = owner.filter(|owner| *owner != self.file) {
-                wanted
-                    .entry(owner)
-                    .or_default()
-                    .extend(recipe.image().and_then(Image::pin_name));
+                wanted.entry(owner).or_default().extend(
+                    recipe
+                        .with_services()
+                        .filter_map(Recipe::image)
+                        .filter_map(Image::pin_name),
+                );
             }
         }
         let mut brought = BTreeMap::new();

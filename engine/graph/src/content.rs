@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aenv_dsl::{Action, Body, Node, Source};
+use aenv_dsl::{Action, Node, Source};
 use aenv_model::Place;
 
 use crate::digest::json;
@@ -51,9 +51,9 @@ impl<'a> Content<'a> {
 
     pub fn of(node: &'a Node) -> Vec<(Self, Place)> {
         let mut contents = Vec::new();
-        if let Body::Template(template) = &node.body {
-            let mut add = |content| contents.push((content, template.source_place));
-            match &template.source {
+        for (source, place) in node.sources() {
+            let mut add = |content| contents.push((content, place));
+            match source {
                 Source::OciLayout { directory, .. } => add(Self::Layout(directory)),
                 Source::OciArchive { file } | Source::DockerArchive { file } => {
                     add(Self::File(file))

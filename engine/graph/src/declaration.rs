@@ -26,6 +26,9 @@ pub(crate) struct Head {
     pub unfinished: bool,
     /// How many children a fork keeps running.
     pub children: u32,
+    /// The catalog has a group as a template.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_group: bool,
 }
 
 /// What applying a node came to, apart from its snapshot.
@@ -104,6 +107,7 @@ pub(crate) fn definition(
         scored: recipe.is_scored(),
         unfinished,
         children,
+        is_group: recipe.kind == aenv_dsl::Kind::Group,
     };
     let body = Declaration {
         recipe: recipe.clone(),
@@ -118,9 +122,10 @@ pub(crate) fn definition(
             aenv_dsl::Kind::Snapshot => Kind::Snapshot,
             aenv_dsl::Kind::Pool => Kind::Pool,
             aenv_dsl::Kind::Fork => Kind::Fork,
-            aenv_dsl::Kind::Template | aenv_dsl::Kind::Volume | aenv_dsl::Kind::Project => {
-                Kind::Template
-            }
+            aenv_dsl::Kind::Template
+            | aenv_dsl::Kind::Group
+            | aenv_dsl::Kind::Volume
+            | aenv_dsl::Kind::Project => Kind::Template,
         },
         file: file.map(str::to_owned),
         declaration: Some(format!("{}\n{}", json(&head), json(&body)).into()),

@@ -1,5 +1,7 @@
 //! What of a recipe rests on its project's grants. Nothing does if the administrator's key declared it.
 
+use std::sync::Arc;
+
 use aenv_control::Profile;
 use aenv_model::{Authority, Grants, NetworkRules, Project};
 
@@ -15,6 +17,9 @@ impl Graph {
         mut recipe: Recipe,
     ) -> Result<Recipe> {
         recipe.by_project = !authority.is_admin();
+        for service in &mut recipe.services {
+            *service = Arc::new(self.authorise(project, authority, (**service).clone())?);
+        }
         let dockerfiles =
             recipe.by_project && matches!(recipe.origin, Origin::Image(Image::Dockerfile { .. }));
         let network = recipe

@@ -117,7 +117,7 @@ impl Pins<'_> {
     ) -> Result<Vec<(String, Pin)>> {
         let mut seen = HashSet::new();
         let mut lookups = Vec::new();
-        for recipe in recipes {
+        for recipe in recipes.iter().flat_map(|recipe| recipe.with_services()) {
             let Some((reference, old)) = recipe
                 .registry_reference()
                 .and_then(|name| pinned.get_key_value(name))

@@ -3,12 +3,13 @@
 //! Recipes are stored and hashed as JSON. A new field must be left out while it has its default, or every key changes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use aenv_dsl::{
-    Action, Body, Build, Collect, Command, Kind, Machine, Node, Phrase, Pick, Ready, Settings,
-    Source,
+    Action, After, Body, Build, Collect, Command, Kind, Machine, Node, Phrase, Pick, Program,
+    Ready, Settings, Source, Start,
 };
-use aenv_model::{NetworkRules, Place};
+use aenv_model::{NetworkRules, Place, Service};
 use serde::{Deserialize, Serialize};
 
 use crate::content::Content;
@@ -33,8 +34,13 @@ pub(crate) struct Recipe {
     pub machine: Machine,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<Step>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub start: Option<Command>,
+    #[serde(
+        default,
+        rename = "start",
+        with = "aenv_dsl::one_or_more_starts",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub starts: Vec<Start>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ready: Vec<Ready>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -45,6 +51,14 @@ pub(crate) struct Recipe {
     pub pool: Option<Pool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fork: Option<Box<Fork>>,
+    /// A group's. Each is a template that has the service's name, no settings, and the group's `build_network`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Arc<Recipe>>,
+    /// A service's place in its group.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub member: Service,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<After>,
     /// A project's key declared it, and not the administrator's. It is part of no key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub by_project: bool,
@@ -53,7 +67,7 @@ pub(crate) struct Recipe {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Origin {
-    /// A volume's.
+    /// A volume's or a group's.
     Nothing,
     Image(Image),
     Parent(String),
@@ -153,6 +167,7 @@ pub(crate) enum Op {
     Account(String),
     /// Forgets the working directory, so that commands start in their user's home.
     Home,
+    Folder(aenv_dsl::Folder),
 }
 
 impl Image {
@@ -210,6 +225,7 @@ impl std::fmt::Display for Step {
             Op::User(user) => write!(f, "user {}", brief(user)),
             Op::Account(user) => write!(f, "add the account {}", brief(user)),
             Op::Home => f.write_str("workdir at home"),
+            Op::Folder(folder) => write!(f, "make the folder {}", brief(&folder.path)),
         }
     }
 }
@@ -252,12 +268,15 @@ impl Recipe {
             lazy: false,
             machine: Machine::default(),
             steps: Vec::new(),
-            start: None,
+            starts: Vec::new(),
             ready: Vec::new(),
             build_network: None,
             settings: Settings::default(),
             pool: None,
             fork: None,
+            services: Vec::new(),
+            member: Service::default(),
+            after: Vec::new(),
             by_project: false,
         }
     }
@@ -278,6 +297,16 @@ impl Recipe {
                 recipe.machine = template.machine;
                 recipe.settings = template.settings;
                 (None, None, template.build)
+            }
+            Body::Group(group) => {
+                recipe.lazy = group.lazy;
+                recipe.settings = group.settings;
+                recipe.build_network = group.build_network;
+                for service in group.services {
+                    let service = contents.service(service, &recipe)?;
+                    recipe.services.push(Arc::new(service));
+                }
+                return Ok(recipe);
             }
             Body::Snapshot(snapshot) => {
                 recipe.lazy = snapshot.lazy;
@@ -346,18 +375,7 @@ impl Recipe {
             .into_iter()
             .map(|step| contents.step(step))
             .collect::<Result<_>>()?;
-        recipe.start = build
-            .starts
-            .into_iter()
-            .find_map(|start| match start.program {
-                aenv_dsl::Program::Shell(command) => Some(Command {
-                    command,
-                    user: start.user,
-                    timeout_secs: None,
-                    place: start.place,
-                }),
-                aenv_dsl::Program::Image(_) => None,
-            });
+        recipe.starts = build.starts;
         recipe.ready = build.ready;
         recipe.build_network = build.network;
         recipe.check()?;
@@ -375,12 +393,17 @@ impl Recipe {
                 "captured memory would keep a secret: use it in a template"
             }
             Some(_) if self.lazy => {
-                "a secret is never stored, so a lazy template cannot use one: remove `lazy`"
+                "a secret is never stored, so what is lazy cannot use one: remove `lazy`"
             }
-            _ if self.fork.is_some()
-                && !self.is_job()
-                && (self.start.is_some() || !self.ready.is_empty()) =>
+            _ if self.kind != Kind::Template
+                && self
+                    .starts
+                    .iter()
+                    .any(|start| matches!(start.program, Program::Image(_))) =>
             {
+                "only a template or a service has an image whose command it can start"
+            }
+            _ if self.fork.is_some() && !self.is_job() && self.serves() => {
                 "a fork without steps starts nothing: move `start` and `ready` to a snapshot, and fork that"
             }
             _ => return Ok(()),
@@ -393,6 +416,25 @@ impl Recipe {
             Origin::Parent(name) | Origin::Picked { job: name, .. } => Some(name),
             Origin::Nothing | Origin::Image(_) => None,
         }
+    }
+
+    /// Itself, and a group's services: each has its own source and steps.
+    pub fn with_services(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.services.iter().map(Arc::as_ref))
+    }
+
+    pub fn main_index(&self) -> usize {
+        aenv_dsl::main_service(self.services.iter().map(|service| service.name.as_str()))
+    }
+
+    /// The name whose settings it inherits.
+    pub fn settings_parent(&self) -> Option<&str> {
+        let main = self.services.get(self.main_index());
+        main.map_or(self, Arc::as_ref).parent()
+    }
+
+    pub fn is_service(&self) -> bool {
+        !self.member.name.is_empty()
     }
 
     pub fn registry_reference(&self) -> Option<&str> {
@@ -412,11 +454,13 @@ impl Recipe {
 
     /// It starts a process, or waits for one.
     pub fn serves(&self) -> bool {
-        self.start.is_some() || !self.ready.is_empty()
+        !self.starts.is_empty() || !self.ready.is_empty()
     }
 
+    /// A service is taken to, as it may have inherited a `start`.
     pub fn runs_commands(&self) -> bool {
         self.serves()
+            || self.is_service()
             || self
                 .steps
                 .iter()
@@ -427,6 +471,7 @@ impl Recipe {
     pub fn reads_volumes(&self) -> bool {
         match self.kind {
             Kind::Template => self.serves(),
+            Kind::Group => true,
             Kind::Snapshot => self.runs_commands(),
             Kind::Fork => self.is_job(),
             Kind::Pool | Kind::Volume | Kind::Project => false,
@@ -442,6 +487,10 @@ impl Recipe {
     }
 
     pub fn blobs(&self) -> impl Iterator<Item = Digest> {
+        self.with_services().flat_map(Self::own_blobs)
+    }
+
+    fn own_blobs(&self) -> impl Iterator<Item = Digest> {
         let source = match &self.origin {
             Origin::Image(Image::Dockerfile {
                 dockerfile,
@@ -475,6 +524,33 @@ impl Contents<'_> {
             ))
         };
         self.0.get(&content.key()).copied().ok_or_else(absent)
+    }
+
+    fn service(&self, service: aenv_dsl::Service, group: &Recipe) -> Result<Recipe> {
+        let place = service.place;
+        let blank = Recipe::new(service.member.name.clone(), Kind::Template, place);
+        let folders = service
+            .folders
+            .into_iter()
+            .map(|folder| Ok(Step::new(Op::Folder(folder), place)));
+        let steps = service.build.steps.into_iter().map(|step| self.step(step));
+        let recipe = Recipe {
+            origin: self
+                .origin(service.source)
+                .map_err(|error| error.at(service.source_place))?,
+            origin_place: service.source_place,
+            lazy: group.lazy,
+            machine: service.machine,
+            steps: folders.chain(steps).collect::<Result<_>>()?,
+            starts: service.build.starts,
+            ready: service.build.ready,
+            build_network: group.build_network.clone(),
+            member: service.member,
+            after: service.after,
+            ..blank
+        };
+        recipe.check()?;
+        Ok(recipe)
     }
 
     fn origin(&self, source: Source) -> Result<Origin> {

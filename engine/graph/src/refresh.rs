@@ -24,7 +24,7 @@ impl Pins<'_> {
         let mut current = BTreeMap::new();
         let mut bases = BTreeMap::new();
         let mut places = BTreeMap::new();
-        for recipe in recipes {
+        for recipe in recipes.iter().flat_map(|recipe| recipe.with_services()) {
             let Some((image, name)) = recipe
                 .image()
                 .and_then(|image| Some((image, image.pin_name()?)))

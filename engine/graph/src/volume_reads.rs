@@ -271,9 +271,9 @@ fn to_open(plan: &Plan, outputs: &BTreeSet<String>) -> VolumesByNode {
         .node_weights()
         .flat_map(|planned| &planned.context.changed_volumes)
         .collect();
-    let parent = |node: &NodeIndex| {
-        dag.neighbors_directed(*node, Incoming)
-            .find(|need| dag[*need].recipe.kind != Kind::Volume)
+    let parents = |node: NodeIndex| {
+        dag.neighbors_directed(node, Incoming)
+            .filter(|need| dag[*need].recipe.kind != Kind::Volume)
     };
     for node in dag.node_indices().filter(|node| !dag[*node].is_deferred()) {
         caught_up.iter().for_each(|volume| add(node, volume));
@@ -281,7 +281,11 @@ fn to_open(plan: &Plan, outputs: &BTreeSet<String>) -> VolumesByNode {
             .volumes()
             .filter(|_| dag[node].action != Action::Keep)
         {
-            std::iter::successors(Some(node), parent).for_each(|ancestor| add(ancestor, volume));
+            let mut ancestors = vec![node];
+            while let Some(ancestor) = ancestors.pop() {
+                add(ancestor, volume);
+                ancestors.extend(parents(ancestor));
+            }
         }
     }
     open

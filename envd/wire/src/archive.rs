@@ -14,6 +14,9 @@ pub struct Extract {
     pub sources: Option<Vec<String>>,
     /// `user`, `user:group` or numbers. The sandbox's default user when absent.
     pub owner: Option<String>,
+    /// What is unpacked gets the numeric owners that the archive names, and `owner` only the missing parents.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_owners: bool,
     /// Replaces the permission bits of everything unpacked.
     pub mode: Option<u32>,
     /// The sandbox's default when absent, and failing that the default user's home.

@@ -184,6 +184,7 @@ impl Recipe {
         };
         let config = ImageConfig {
             env: [("PATH".into(), SEARCH_PATH.into())].into(),
+            process: Some(Default::default()),
             ..ImageConfig::default()
         };
         Ok((

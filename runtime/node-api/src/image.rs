@@ -78,4 +78,28 @@ pub struct ImageConfig {
     pub env: BTreeMap<String, String>,
     pub user: Option<String>,
     pub workdir: Option<String>,
+    /// Absent in what a release that did not read it has stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<ImageProcess>,
+}
+
+/// What a container of an image runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ImageProcess {
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub health: HealthCheck,
+}
+
+/// As in Docker, zero stands for the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HealthCheck {
+    /// A program and its arguments. Empty if there is no check.
+    pub test: Vec<String>,
+    pub interval_ms: u64,
+    pub timeout_ms: u64,
+    pub start_period_ms: u64,
+    pub retries: u64,
 }

@@ -89,6 +89,7 @@ fn to_json(diagnostic: &Diagnostic) -> serde_json::Value {
 fn summary(spec: &Spec) -> String {
     let kinds = [
         Kind::Template,
+        Kind::Group,
         Kind::Snapshot,
         Kind::Pool,
         Kind::Fork,

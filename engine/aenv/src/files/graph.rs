@@ -1,9 +1,9 @@
 //! `graph`, which needs no server. Names hold nothing that DOT or Mermaid would read as syntax.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::process::ExitCode;
 
-use aenv_dsl::{Body, Kind, Node, Pick, Source, Spec};
+use aenv_dsl::{Body, Kind, Node, Pick, Source, Spec, main_service};
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
@@ -40,12 +40,17 @@ struct Vertex<'a> {
     name: &'a str,
     from: Option<&'a str>,
     volumes: Vec<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    services: Vec<&'a str>,
     #[serde(skip)]
     detail: String,
     #[serde(skip)]
     parent: Option<usize>,
     #[serde(skip)]
     mounted: Vec<usize>,
+    /// The templates of a group's services, but for `parent`.
+    #[serde(skip)]
+    other_parents: BTreeSet<usize>,
 }
 
 impl Graph {
@@ -72,6 +77,8 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
         detail,
         parent: None,
         mounted: Vec::new(),
+        services: Vec::new(),
+        other_parents: BTreeSet::new(),
     };
     let mut vertices: Vec<_> = spec
         .nodes
@@ -85,7 +92,15 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
         .map(|(at, node)| ((node.kind() == Kind::Volume, node.name.as_str()), at))
         .collect();
     for (at, node) in spec.nodes.iter().enumerate() {
-        let from = node.parent().map(|parent| parent.name.as_str());
+        let services: Vec<_> = node
+            .services()
+            .iter()
+            .map(|service| service.member.name.as_str())
+            .collect();
+        // A group is drawn below the template whose settings it has.
+        let main = node.services().get(main_service(services.iter().copied()));
+        let from = main.map_or(node.parent(), |main| main.source.template());
+        let from = from.map(|parent| parent.name.as_str());
         let volumes: Vec<&str> = node
             .mounts()
             .iter()
@@ -98,14 +113,31 @@ fn vertices(spec: &Spec) -> Vec<Vertex<'_>> {
             })
         };
         let parent = from.map(|name| find(false, name));
+        let mut other_parents: BTreeSet<_> = node
+            .parents()
+            .map(|parent| find(false, &parent.name))
+            .collect();
+        other_parents.retain(|other| Some(*other) != parent);
         let mounted = volumes.iter().map(|name| find(true, name)).collect();
         let vertex = &mut vertices[at];
         vertex.from = from;
         vertex.volumes = volumes;
         vertex.parent = parent;
         vertex.mounted = mounted;
+        vertex.services = services;
+        vertex.other_parents = other_parents;
     }
     vertices
+}
+
+fn source(source: &Source) -> String {
+    match source {
+        Source::Image { reference } => reference.clone(),
+        Source::Debian { suite, .. } => format!("Debian {suite}"),
+        Source::Dockerfile { .. } => "Dockerfile".to_owned(),
+        Source::Template(parent) => parent.name.clone(),
+        _ => "local image".to_owned(),
+    }
 }
 
 fn detail(node: &Node) -> String {
@@ -118,13 +150,12 @@ fn detail(node: &Node) -> String {
     };
     let mut parts = Vec::new();
     match &node.body {
-        Body::Template(template) => parts.extend(match &template.source {
-            Source::Image { reference } => Some(reference.clone()),
-            Source::Debian { suite, .. } => Some(format!("Debian {suite}")),
-            Source::Dockerfile { .. } => Some("Dockerfile".to_owned()),
-            Source::Template(_) => None,
-            _ => Some("local image".to_owned()),
-        }),
+        Body::Template(template) if template.source.template().is_some() => {}
+        Body::Template(template) => parts.push(source(&template.source)),
+        Body::Group(group) => parts
+            .extend((group.services.iter()).map(|service| {
+                format!("{} from {}", service.member.name, source(&service.source))
+            })),
         Body::Snapshot(snapshot) => {
             parts.extend(snapshot.pick.map(|pick| format!("the {}", direction(pick))))
         }
@@ -149,6 +180,10 @@ fn detail(node: &Node) -> String {
 }
 
 impl Vertex<'_> {
+    fn parents(&self) -> impl Iterator<Item = usize> {
+        self.parent.iter().chain(&self.other_parents).copied()
+    }
+
     fn title(&self) -> String {
         self.kind.map_or_else(
             || self.name.to_owned(),
@@ -216,7 +251,7 @@ fn dot(vertices: &[Vertex]) -> String {
     let mut out = "digraph aenv {\n    rankdir=LR;\n".to_owned();
     for (at, vertex) in vertices.iter().enumerate() {
         let shape = match vertex.kind {
-            Some(Kind::Template | Kind::Snapshot) => "box",
+            Some(Kind::Template | Kind::Group | Kind::Snapshot) => "box",
             Some(Kind::Pool) => "ellipse",
             Some(Kind::Fork) => "hexagon",
             Some(Kind::Volume | Kind::Project) => "cylinder",
@@ -229,7 +264,7 @@ fn dot(vertices: &[Vertex]) -> String {
         );
         out.extend(
             vertex
-                .parent
+                .parents()
                 .map(|parent| format!("    {} -> {};\n", id(parent), id(at))),
         );
         out.extend(
@@ -247,7 +282,7 @@ fn mermaid(vertices: &[Vertex]) -> String {
     let mut out = "flowchart LR\n".to_owned();
     for (at, vertex) in vertices.iter().enumerate() {
         let (open, close) = match vertex.kind {
-            Some(Kind::Template | Kind::Snapshot) => ("[", "]"),
+            Some(Kind::Template | Kind::Group | Kind::Snapshot) => ("[", "]"),
             Some(Kind::Pool) => ("([", "])"),
             Some(Kind::Fork) => ("{{", "}}"),
             Some(Kind::Volume | Kind::Project) => ("[(", ")]"),
@@ -258,7 +293,7 @@ fn mermaid(vertices: &[Vertex]) -> String {
     for (at, vertex) in vertices.iter().enumerate() {
         out.extend(
             vertex
-                .parent
+                .parents()
                 .map(|parent| format!("    n{parent} --> n{at}\n")),
         );
         out.extend(

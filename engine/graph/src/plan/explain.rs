@@ -1,6 +1,6 @@
 //! Why a node's keys changed, in words.
 
-use super::inputs::{Context, Input, Part, Tier, inputs};
+use super::inputs::{Context, Input, Keys, Part, Tier, inputs};
 use crate::recipe::{Image, Op, Origin, Recipe};
 
 const MOST_REASONS: usize = 3;
@@ -9,6 +9,7 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
     let before = inputs(old.0, old.1);
     let after = inputs(new.0, new.1);
     let changed_volume = new.1.changed_volumes.first();
+    let groups = (old, new);
     let old = old.0;
     let new = new.0;
     let mut parts: Vec<Part> = Vec::new();
@@ -56,6 +57,7 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
                 None => "asked to run again".to_owned(),
             },
             Part::Step(index) => step(old, new, index),
+            Part::Services => services(groups.0, groups.1),
             Part::Named("kind") => format!("it was a {}", old.kind),
             Part::Named(name) => {
                 let has = |inputs: &[Input]| inputs.iter().any(|input| input.part == *part);
@@ -70,11 +72,43 @@ pub(super) fn explain(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> Str
     if parts.len() > MOST_REASONS {
         reasons.push(format!("and {} more", parts.len() - MOST_REASONS));
     }
-    if reasons.is_empty() {
+    if reasons.is_empty() && names(old).ne(names(new)) {
+        "the order of its services changed".to_owned()
+    } else if reasons.is_empty() {
         "it was declared by another version of aenv".to_owned()
     } else {
         reasons.join("; ")
     }
+}
+
+fn names(group: &Recipe) -> impl Iterator<Item = &String> {
+    group.services.iter().map(|service| &service.name)
+}
+
+fn services(old: (&Recipe, &Context), new: (&Recipe, &Context)) -> String {
+    let mut reasons = Vec::new();
+    for (service, context) in new.0.services.iter().zip(&new.1.services) {
+        let name = &service.name;
+        let mut earlier = old.0.services.iter().zip(&old.1.services);
+        match earlier.find(|(was, _)| was.name == *name) {
+            None => reasons.push(format!("service {name:?} was added")),
+            Some((was, then)) if Keys::of(was, then) != Keys::of(service, context) => {
+                reasons.push(format!(
+                    "service {name:?}: {}",
+                    explain((was, then), (service, context))
+                ));
+            }
+            Some(_) => {}
+        }
+    }
+    let gone = names(old.0).filter(|was| names(new.0).all(|name| name != *was));
+    reasons.extend(gone.map(|name| format!("service {name:?} was removed")));
+    if reasons.len() > MOST_REASONS {
+        let more = reasons.len() - MOST_REASONS;
+        reasons.truncate(MOST_REASONS);
+        reasons.push(format!("and {more} more"));
+    }
+    reasons.join("; ")
 }
 
 fn source(old: &Recipe, new: &Recipe) -> String {

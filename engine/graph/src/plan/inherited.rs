@@ -77,7 +77,7 @@ impl Inherited {
                     serves,
                 };
             } else if let Some(Declaration { recipe, .. }) = declaration {
-                next = recipe.parent().map(str::to_owned);
+                next = recipe.settings_parent().map(str::to_owned);
                 unbuilt.push(recipe);
             }
         }

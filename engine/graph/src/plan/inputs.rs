@@ -1,6 +1,6 @@
 //! The one walk over a node's inputs. Its keys and the explanation of a change both come from it, so they agree.
 
-use aenv_dsl::{Command, Kind};
+use aenv_dsl::{Command, Kind, Program, Start};
 use aenv_model::{NetworkPolicy, NetworkRules};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,9 @@ pub(crate) struct Context {
     /// What its source denies, if its steps follow that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_network: Option<NetworkPolicy>,
+    /// Those of a group's services, in their order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Context>,
     /// The volumes for whose sake `run` has just been raised.
     #[serde(skip)]
     pub changed_volumes: Vec<String>,
@@ -55,6 +58,7 @@ pub(super) enum Part {
     SourceNetwork,
     Run,
     Step(usize),
+    Services,
     /// Known by its spelling in the language.
     Named(&'static str),
 }
@@ -131,7 +135,21 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     for (index, step) in recipe.steps.iter().enumerate() {
         walk.add(Build, Part::Step(index), &step.op);
     }
-    walk.line(Build, "start", &recipe.start.as_ref().map(command));
+    for (service, context) in recipe.services.iter().zip(&context.services) {
+        let keys = Keys::of(service, context);
+        for (tier, key) in [
+            (Build, keys.build),
+            (Behavior, keys.behavior),
+            (All, keys.all),
+        ] {
+            walk.add(tier, Part::Services, &(&service.name, key));
+        }
+    }
+    let starts: Vec<_> = recipe.starts.iter().map(start).collect();
+    match &starts[..] {
+        [only] => walk.add(Build, Part::Named("start"), only),
+        _ => walk.line(Build, "start", &starts),
+    }
     walk.line(
         Build,
         "ready",
@@ -141,6 +159,20 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
             .map(|ready| ready.probe.clone())
             .collect::<Vec<_>>(),
     );
+    let after = recipe
+        .after
+        .iter()
+        .map(|after| (&after.service, after.condition));
+    walk.line(Build, "after", &after.collect::<Vec<_>>());
+    walk.line(Build, "alias", &recipe.member.aliases);
+    if recipe.is_service() {
+        walk.add(
+            Build,
+            Part::Named("networks"),
+            &(&recipe.member.networks, recipe.member.is_internal),
+        );
+    }
+    walk.line(Build, "volumes", &recipe.member.shares);
     let build_network = recipe
         .build_network
         .clone()
@@ -204,6 +236,22 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     walk.0
 }
 
+/// A command has the form of an `on-fork`, which is what stored keys were made from.
+fn start(start: &Start) -> serde_json::Value {
+    match &start.program {
+        Program::Shell(command) => serde_json::json!([command, start.user, null]),
+        Program::Image(image) => {
+            serde_json::json!([
+                image.entrypoint,
+                image.cmd,
+                start.user,
+                start.restart,
+                "image"
+            ])
+        }
+    }
+}
+
 impl Part {
     fn tag(self) -> &'static str {
         match self {
@@ -214,6 +262,7 @@ impl Part {
             Self::SourceNetwork => "source-network",
             Self::Run => "rerun",
             Self::Step(_) => "step",
+            Self::Services => "service",
             Self::Named(name) => name,
         }
     }

@@ -17,6 +17,7 @@ use petgraph::visit::{Dfs, Reversed};
 use self::inherited::Inherited;
 pub(crate) use self::inputs::{Context, Keys};
 use crate::declaration::{Declaration, Head};
+use crate::image_templates::is_of_image;
 use crate::recipe::{Image, Origin, Recipe};
 use crate::volume_reads::version_name;
 use crate::wire::{Action, Change, Options};
@@ -191,13 +192,15 @@ impl<'a> Planner<'a> {
         let mut graph = DiGraph::new();
         let nodes: Vec<_> = self.recipes.iter().map(|_| graph.add_node(())).collect();
         for (recipe, node) in self.recipes.iter().zip(&nodes) {
-            let parent = recipe.parent().and_then(|name| self.names.get(name));
+            let parents = recipe
+                .with_services()
+                .filter_map(|part| self.names.get(part.parent()?));
             let volumes = recipe
                 .settings
                 .mounts
                 .iter()
                 .filter_map(|mount| self.volumes.get(&*mount.volume.name));
-            for need in parent.into_iter().chain(volumes) {
+            for need in parents.chain(volumes) {
                 graph.add_edge(nodes[*need], *node, ());
             }
         }
@@ -330,22 +333,21 @@ impl<'a> Planner<'a> {
         let entry = self.observed.names.get(&recipe.name);
         let head = entry.map(|entry| Head::read(entry)).transpose()?.flatten();
         let forced = self.rerun.contains(&*recipe.name);
-        let source = parent
-            .as_ref()
-            .map(|parent| parent.inherited.clone())
-            .unwrap_or_default();
-        let mut context = Context {
-            parent: parent.as_ref().map(|parent| parent.keys),
-            moved_to: self.moved_to(recipe),
-            runtime: if recipe.kind == Kind::Template {
-                self.observed.runtime.clone()
-            } else {
-                String::new()
-            },
-            run: head.map_or(0, |head| head.run.saturating_add(forced.into())),
-            source_network: source.build_network_of(recipe),
-            changed_volumes: Vec::new(),
-        };
+        let (mut context, mut source) = self.context(recipe, parent.as_ref());
+        for (index, service) in recipe.services.iter().enumerate() {
+            let template = self
+                .parent(service)
+                .map_err(|error| error.at(service.origin_place))?;
+            let (of_service, inherited) = self.context(service, template.as_ref());
+            context.services.push(of_service);
+            if index == recipe.main_index() {
+                source = inherited;
+            }
+        }
+        if recipe.kind.is_built_from_files() {
+            context.runtime.clone_from(&self.observed.runtime);
+        }
+        context.run = head.map_or(0, |head| head.run.saturating_add(forced.into()));
         let mut keys = Keys::of(recipe, &context);
         // A volume's files are in no key, since the node itself may write to them. A change makes another run of it.
         while !self.observed.outdated.is_empty()
@@ -396,6 +398,20 @@ impl<'a> Planner<'a> {
         Ok(planned)
     }
 
+    /// What its source gives a node or a service.
+    fn context(&self, recipe: &Recipe, parent: Option<&Parent>) -> (Context, Inherited) {
+        let source = parent
+            .map(|parent| parent.inherited.clone())
+            .unwrap_or_default();
+        let context = Context {
+            parent: parent.map(|parent| parent.keys),
+            moved_to: self.moved_to(recipe),
+            source_network: source.build_network_of(recipe),
+            ..Context::default()
+        };
+        (context, source)
+    }
+
     fn moved_to(&self, recipe: &Recipe) -> Option<String> {
         let moved = &self.observed.moved;
         moved
@@ -421,7 +437,8 @@ impl<'a> Planner<'a> {
             let old = Declaration::read(entry)?
                 .ok_or_else(|| Error::internal("a declaration has no recipe"))?;
             let reason = explain::explain((&old.recipe, &old.context), (recipe, &planned.context));
-            let cheap = !planned.rebuild && matches!(recipe.kind, Kind::Template | Kind::Snapshot);
+            let cheap = !planned.rebuild
+                && matches!(recipe.kind, Kind::Template | Kind::Group | Kind::Snapshot);
             return Ok(Some(if cheap {
                 format!("{reason} (nothing is rebuilt)")
             } else {
@@ -509,11 +526,19 @@ impl<'a> Planner<'a> {
                 rebuild: *rebuild,
                 inherited: inherited.clone(),
             },
-            None => self.existing(name)?,
+            None => self.existing(name).map_err(|mut error| {
+                if recipe.is_service() && !self.observed.names.contains_key(name) {
+                    error.message += &format!(" (an image needs its tag, as in \"{name}:latest\")");
+                }
+                error
+            })?,
         };
         let refusal = match (&recipe.origin, parent.kind) {
             (Origin::Picked { .. }, _) if !parent.scored => {
                 "is not a fork with a `score`, so there is nothing to pick"
+            }
+            (_, Kind::Group) if recipe.kind == Kind::Template => {
+                "is a group, and a template or a service is one machine: name a template"
             }
             (Origin::Parent(_), Kind::Fork) => {
                 "is a fork: choose among its children with pick=\"highest\""
@@ -539,6 +564,10 @@ impl<'a> Planner<'a> {
             rebuild: false,
             inherited: inherited.clone(),
         };
+        if is_of_image(reference) {
+            let keys = Keys::opaque(&(reference, &self.observed.runtime));
+            return Ok(plain(keys, Kind::Template));
+        }
         let Some(entry) = self.observed.names.get(name) else {
             let known = (self.names.keys().copied()).chain(
                 self.observed
@@ -606,7 +635,10 @@ pub(crate) fn owned(observed: &Observed, file: &str) -> Vec<Change> {
 
 fn kind_of(entry: &Entry) -> Kind {
     match entry.definition.kind {
-        aenv_control::Kind::Template => Kind::Template,
+        aenv_control::Kind::Template => match Head::read(entry) {
+            Ok(Some(head)) if head.is_group => Kind::Group,
+            _ => Kind::Template,
+        },
         aenv_control::Kind::Snapshot => Kind::Snapshot,
         aenv_control::Kind::Pool => Kind::Pool,
         aenv_control::Kind::Fork => Kind::Fork,

@@ -414,3 +414,106 @@ fn keys_are_the_same_in_every_release() {
         "da2520688b7ee56b"
     );
 }
+
+const SHOP: &str = r#"
+template "app" { from image="python"; label team="a"; }
+template "tools" { from image="tools"; }
+group "shop" {
+    service "db" from="postgres:16" { run "one"; start image=#true; }
+    service "side" from="tools"
+    service "main" from="app" after="db"
+    timeout "5m"
+}
+"#;
+
+#[test]
+fn a_change_to_a_group_is_told_by_service() {
+    let observed = Observed::after(SHOP);
+    assert!(observed.edited(SHOP, "\n", "\n\n").is_empty());
+    for (old, new, reason) in [
+        ("one", "two", r#"service "db": step 1 changed: run "two""#),
+        (
+            ":16",
+            ":17",
+            r#"service "db": it is now from image "postgres:17""#,
+        ),
+        (
+            "#true;",
+            "#true; start \"x\";",
+            r#"service "db": `start` changed"#,
+        ),
+        (
+            " after=\"db\"",
+            "",
+            r#"service "main": `after` was removed"#,
+        ),
+        (
+            "image=\"tools\"",
+            "image=\"other\"",
+            r#"service "side": its parent "tools" changed"#,
+        ),
+        (
+            "\"side\"",
+            "\"aide\"",
+            r#"service "aide" was added; service "side" was removed"#,
+        ),
+        ("5m", "6m", "`timeout` changed (nothing is rebuilt)"),
+        (
+            "team=\"a\"",
+            "team=\"b\"",
+            r#"service "main": the settings of its parent "app" changed (nothing is rebuilt)"#,
+        ),
+    ] {
+        let changes = observed.edited(SHOP, old, new);
+        assert_eq!(changes.last(), Some(&format!("update shop: {reason}")));
+    }
+}
+
+#[test]
+fn a_group_follows_its_pins_and_needs_its_templates() {
+    let mut observed = Observed::after(SHOP);
+    observed
+        .moved
+        .insert("postgres:16".into(), "sha256:new".into());
+    let options = Options {
+        targets: vec!["shop".into()],
+        ..Options::default()
+    };
+    assert_eq!(
+        observed.changes(SHOP, &options),
+        [r#"update shop: service "db": "postgres:16" has moved to another digest"#]
+    );
+    assert_eq!(Observed::default().changes(SHOP, &options).len(), 3);
+}
+
+#[test]
+fn a_group_of_another_file_is_a_parent_but_not_of_a_template() {
+    let mut observed = Observed::default();
+    observed.apply(SHOP, "/b.aenv.kdl", &Options::default());
+    let options = Options::default();
+    assert_eq!(
+        observed.changes(r#"pool "p" from="shop" warm=1"#, &options),
+        ["create p: new"]
+    );
+    for text in [
+        r#"template "t" { from template="shop"; }"#,
+        r#"group "g" { service "a" from="shop"; }"#,
+    ] {
+        assert!(
+            observed
+                .refusal(text, &options)
+                .message
+                .contains("is a group")
+        );
+    }
+}
+
+#[test]
+fn one_start_has_the_key_that_earlier_releases_gave_it() {
+    let recipes = recipes(r#"template "t" { from image="a"; start "serve" user="www"; }"#);
+    let inputs = inputs::inputs(&recipes[0], &Context::default());
+    let start = inputs
+        .iter()
+        .find(|input| input.part == inputs::Part::Named("start"));
+    assert_eq!(start.unwrap().value, r#"["serve","www",null]"#);
+}

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use aenv_dsl::{Command, Kind, Machine, Phrase, Probe, Ready};
+use aenv_dsl::{Kind, Machine, Phrase, Probe, Program, Ready, Start};
 use aenv_model::Place;
 use aenv_node_api::Credentials;
 use serde::Deserialize;
@@ -157,12 +157,14 @@ impl BuildRequest {
             recipe.steps.push(step);
         }
         let place = place(FINISH);
-        recipe.start = given(self.start_cmd).map(|command| Command {
-            command,
-            user: None,
-            timeout_secs: None,
-            place,
-        });
+        recipe
+            .starts
+            .extend(given(self.start_cmd).map(|command| Start {
+                program: Program::Shell(command),
+                user: None,
+                restart: Default::default(),
+                place,
+            }));
         let ready = |command| Ready {
             probe: probe(command),
             timeout_secs: Some(READY_TIMEOUT_SECS),

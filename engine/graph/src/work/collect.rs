@@ -39,9 +39,14 @@ impl Guest<'_> {
         let scratch = &self.work.graph.0.scratch;
         let mut archive = tempfile::NamedTempFile::new_in(scratch)?;
         let mut room = MOST_GIB_A_CHILD << 30;
+        let full = || {
+            Error::guest(format!(
+                "a child may bring back at most {MOST_GIB_A_CHILD} GiB"
+            ))
+        };
         for (path, name) in paths.iter().zip(names(paths)) {
             let mut download = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
-            let downloading = self.download(path, defaults, &mut download, &mut room);
+            let downloading = self.download(path, defaults, &mut download, &mut room, full);
             let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
             if outcome.is_ok() {
                 let download = download.into_std().await;
@@ -82,12 +87,14 @@ impl Guest<'_> {
         Ok(collected)
     }
 
-    async fn download(
+    /// As a tar. `full` is the error once there is no more `room`.
+    pub async fn download(
         &self,
         path: &str,
         defaults: &Defaults,
         to: &mut tokio::fs::File,
         room: &mut u64,
+        full: impl Fn() -> Error,
     ) -> Result<()> {
         let pack = Pack {
             path: path.to_owned(),
@@ -102,12 +109,7 @@ impl Guest<'_> {
         while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|error| Error::guest(format!("it was cut short: {error}")))?;
-            let full = || {
-                Error::guest(format!(
-                    "a child may bring back at most {MOST_GIB_A_CHILD} GiB"
-                ))
-            };
-            *room = room.checked_sub(chunk.len() as u64).ok_or_else(full)?;
+            *room = room.checked_sub(chunk.len() as u64).ok_or_else(&full)?;
             to.write_all(&chunk).await?;
         }
         Ok(to.flush().await?)

@@ -1,5 +1,6 @@
 //! Steps and commands in one sandbox. Each is told its user, directory and environment, whatever the sandbox's are.
 
+use std::path::Path;
 use std::time::Duration;
 
 use aenv_control::WorkSandbox;
@@ -21,10 +22,13 @@ pub(super) const FILES_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Of one command. The rest is kept only as the tail.
 const MOST_BYTES_SHOWN: usize = 4 << 20;
 
+#[derive(Clone)]
 pub(super) struct Guest<'a> {
     pub work: &'a Work,
     pub sandbox: &'a WorkSandbox,
     pub client: Client,
+    /// Which one of a group it is, unless it is the main one by default.
+    pub service: Option<&'a str>,
     /// A job's children would drown each other out.
     pub quiet: bool,
 }
@@ -54,6 +58,14 @@ pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> 
     }
 }
 
+/// With no shell. As in Docker, it starts in `/` unless there is a working directory.
+pub(super) fn image_command(argv: &[String], user: Option<&str>, defaults: &Defaults) -> Command {
+    Command::argv(argv)
+        .envs(&defaults.env)
+        .user(user.or(defaults.user.as_deref()).unwrap_or("0"))
+        .cwd(defaults.workdir.as_deref().unwrap_or("/"))
+}
+
 /// envd refuses a call for what is in the sandbox: a missing user or folder, or a full disk.
 pub(super) fn refusal(error: aenv_model::Error) -> Error {
     match error.kind {
@@ -75,7 +87,26 @@ impl<'a> Guest<'a> {
             work,
             sandbox,
             client,
+            service: None,
             quiet: false,
+        }
+    }
+
+    /// The service that `work` builds, in its group's sandbox.
+    pub fn of_service(work: &'a Work, sandbox: &'a WorkSandbox) -> Self {
+        let group = Self::new(work, sandbox);
+        let service = work.recipe.name.as_str();
+        Self {
+            client: group.client.in_service(service),
+            service: Some(service),
+            ..group
+        }
+    }
+
+    pub fn quietly(&self) -> Self {
+        Self {
+            quiet: true,
+            ..self.clone()
         }
     }
 
@@ -133,6 +164,7 @@ impl<'a> Guest<'a> {
                             .as_ref()
                             .map_or_else(|| user.to_owned(), ToString::to_string),
                     ),
+                    keeps_owners: false,
                     mode: *mode,
                     workdir: Some(self.workdir(defaults).await?),
                 };
@@ -162,8 +194,39 @@ impl<'a> Guest<'a> {
                     .map_err(refusal)?,
             },
             Op::Account(name) => self.sandbox.add_account(name.clone()).await?,
+            Op::Folder(folder) => self.make_folder(folder).await.map_err(refusal)?,
         }
         Ok(true)
+    }
+
+    async fn make_folder(&self, folder: &aenv_dsl::Folder) -> Result<()> {
+        let path = folder.path.as_str();
+        // A link, such as `/var/run`, stays a link.
+        let target = self.client.stat(path, Some("0")).await.ok();
+        if target.is_some() && !folder.is_emptied {
+            return Ok(());
+        }
+        let target = target.and_then(|entry| entry.symlink_target.filter(|it| it.starts_with('/')));
+        let path = target.as_deref().unwrap_or(path);
+        // A sandbox boots with its own `/dev`, and `/dev/shm` is such a folder already.
+        if Path::new(path).starts_with("/dev") {
+            return Ok(());
+        }
+        self.client.remove(path, Some("0")).await?;
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::Directory);
+        header.set_mode(folder.mode);
+        header.set_size(0);
+        let mut tar = tar::Builder::new(Vec::new());
+        tar.append_data(&mut header, path.trim_start_matches('/'), std::io::empty())?;
+        let extract = Extract {
+            destination: "/".to_owned(),
+            owner: Some("0".to_owned()),
+            ..Extract::default()
+        };
+        self.client
+            .put_archive(&extract, Body::from(tar.into_inner()?))
+            .await
     }
 
     /// Where relative paths start.

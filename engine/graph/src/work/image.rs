@@ -1,15 +1,18 @@
 //! A template's image, imported once for each project.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use aenv_control::{Holder, SnapshotRef};
-use aenv_node_api::{ImageConfig, ImageSource};
+use aenv_node_api::{ImageConfig, ImageProcess, ImageSource};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
 
 use super::Work;
+use crate::declaration::Declaration;
 use crate::pins::Pins;
-use crate::recipe::Image;
+use crate::recipe::{Image, Recipe};
 use crate::records::Space;
 use crate::{Digest, Error, Result, dockerfile};
 
@@ -20,7 +23,42 @@ pub(super) struct Imported {
 }
 
 impl Work {
-    pub(super) async fn import(&self, image: &Image) -> Result<Imported> {
+    /// What the image of an inherited template runs, if that template was built without knowing.
+    pub(super) async fn process_of_ancestor(&self) -> Result<Option<ImageProcess>> {
+        let mut next = self.recipe.parent().map(str::to_owned);
+        let mut seen = HashSet::new();
+        while let Some(name) = next.take().filter(|name| !seen.contains(name)) {
+            let Some(entry) = self.graph.control().names.get(&self.project, &name) else {
+                break;
+            };
+            let Some(Declaration { recipe, .. }) = Declaration::read(&entry)? else {
+                break;
+            };
+            if let Some(image) = recipe.image() {
+                let ancestor = Recipe {
+                    name: self.recipe.name.clone(),
+                    ..(*recipe).clone()
+                };
+                let work = Work {
+                    file: entry.definition.file.clone(),
+                    ..Work::new(
+                        &self.graph,
+                        &self.project,
+                        Arc::new(ancestor),
+                        self.report.clone(),
+                        self.cancel.clone(),
+                    )
+                };
+                return Ok(work.import(image, true).await?.config.process);
+            }
+            next = recipe.parent().map(str::to_owned);
+            seen.insert(name);
+        }
+        Ok(None)
+    }
+
+    /// With `needs_process`, an image is read again if the release that imported it kept no command.
+    pub(super) async fn import(&self, image: &Image, needs_process: bool) -> Result<Imported> {
         let pins = Pins {
             graph: &self.graph,
             project: &self.project,
@@ -53,18 +91,23 @@ impl Work {
 
         // Only a Dockerfile runs anything, so only it can turn out otherwise a second time.
         let again = self.forced && matches!(image, Image::Dockerfile { .. });
-        let config = self
+        let mut config: Option<ImageConfig> = self
             .graph
             .records(&self.project, Space::Image)
             .get(&name)
             .await?;
-        let cached = self
-            .graph
-            .control()
-            .snapshots
-            .held_by(&holder)
+        if let (Some(config), Image::Debian { .. }) = (&mut config, image) {
+            config.process.get_or_insert_default();
+        }
+        let held = self.graph.control().snapshots.held_by(&holder);
+        let is_lacking = |config: &ImageConfig| needs_process && config.process.is_none();
+        // The same image gives the same files, and the steps that are cached on those stay in use.
+        let same_files = held.clone().filter(|_| {
+            config.as_ref().is_some_and(is_lacking) && !matches!(image, Image::Dockerfile { .. })
+        });
+        let cached = held
             .zip(config)
-            .filter(|_| !again);
+            .filter(|(_, config)| !again && !is_lacking(config));
         self.step(format!("from {image}"), cached.is_some());
         if let Some((reference, config)) = cached {
             return Ok(Imported {
@@ -101,6 +144,7 @@ impl Work {
                 .snapshots
                 .import_image(source, digest, progress)
                 .await?;
+            let reference = same_files.unwrap_or(reference);
             let config = imported.config;
             graph
                 .records(&project, Space::Image)

@@ -30,10 +30,16 @@ impl Guest<'_> {
                 return Err(running.blame(full_host_disk().during(message)));
             }
             if limits_hit.memory {
-                let cause = format!(
-                    "the sandbox ran out of its {} MiB of memory; a larger `memory` in the template gives it more",
-                    machine.memory_mib
-                );
+                let cause = match self.service {
+                    // The status is the whole group's.
+                    Some(_) => {
+                        "a service ran out of memory; a larger `memory` gives it more".to_owned()
+                    }
+                    None => format!(
+                        "the sandbox ran out of its {} MiB of memory; a larger `memory` in the template gives it more",
+                        machine.memory_mib
+                    ),
+                };
                 message = match killed_program(running, exit) {
                     Some(program) => format!("{program} was killed: {cause}"),
                     None => format!("{message}, after a program was killed: {cause}"),

@@ -2,14 +2,19 @@
 
 mod collect;
 mod fork;
+mod group;
 mod guest;
+mod health;
 mod image;
 mod job;
 mod limits;
 mod output;
 mod profile;
 mod ready;
+mod restart;
+mod shares;
 mod snapshot;
+mod start;
 mod template;
 
 use std::sync::Arc;
@@ -78,7 +83,7 @@ impl Work {
         }
     }
 
-    /// What the name of a template, a snapshot or a pool is to stand for.
+    /// What the name of a template, a group, a snapshot or a pool is to stand for.
     pub async fn build(&self) -> Result<Held> {
         for digest in self.recipe.blobs() {
             self.marks.mark(crate::blobs::mark(&self.project, digest));
@@ -86,10 +91,10 @@ impl Work {
         self.graph
             .check_blobs(&self.project, self.recipe.blobs().collect())
             .await?;
-        if self.recipe.kind == Kind::Template {
-            self.template().await
-        } else {
-            self.snapshot().await
+        match self.recipe.kind {
+            Kind::Template => self.template().await,
+            Kind::Group => self.group().await,
+            _ => self.snapshot().await,
         }
     }
 
@@ -98,10 +103,13 @@ impl Work {
         let Some(reference) = self.graph.control().snapshots.reference(&old.snapshot) else {
             return self.build().await;
         };
-        let parent = self.parents().await?.into_iter().next();
+        let settled = match self.recipe.kind {
+            Kind::Group => self.group_profile(&self.services().await?)?,
+            _ => self.profile(self.parents().await?.first())?,
+        };
         let profile = Profile {
             defaults: old.profile.defaults.clone(),
-            ..self.profile(parent.as_ref())?
+            ..settled
         };
         Ok(Held {
             target: Target {
@@ -150,8 +158,14 @@ impl Work {
 
     async fn resolve(&self, name: &str) -> Result<Held> {
         let mut lines = self.graph.0.lazy_lines.subscribe();
-        let mut resolving =
-            std::pin::pin!(self.or_cancel(self.graph.control().names.resolve(&self.project, name)));
+        let mut resolving = std::pin::pin!(self.or_cancel(async {
+            let images = self.graph.image_templates();
+            let source = images
+                .source(&self.project, self.recipe.authority(), name)
+                .await?;
+            let names = &self.graph.control().names;
+            names.resolve(&self.project, source.reference()).await
+        }));
         loop {
             tokio::select! {
                 held = &mut resolving => return held?,

@@ -1,4 +1,4 @@
-//! `start` and `ready`: a process that is left running, and the wait until it is up.
+//! `ready`: the wait until what was started is up.
 
 use std::time::Duration;
 
@@ -13,132 +13,105 @@ use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::guest::{Guest, Running, command};
+use super::guest::{Guest, command};
+use super::start::Startup;
 use crate::recipe::brief;
 use crate::{Error, Result};
 
 const READY_TIMEOUT_SECS: u64 = 120;
-/// With no `ready`, how long a `start` command has in which to fail.
-const SETTLE: Duration = Duration::from_millis(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Guest<'_> {
-    pub async fn bring_up(
-        &self,
-        start: Option<&aenv_dsl::Command>,
-        ready: &[Ready],
-        defaults: &Defaults,
-    ) -> Result<()> {
-        let Some(start) = start else {
-            return self.all_ready(ready, defaults).await;
-        };
-        let title = format!("start {}", brief(&start.command));
-        let blame = |error: Error| error.during(&title).at(start.place);
-        self.announce(&title);
-        let launch = command(&start.command, start.user.as_deref(), defaults)
-            .background()
-            .tag("start");
-        let mut running = self.start(launch).await.map_err(blame)?;
-
-        let mut waiting = std::pin::pin!(async {
-            if ready.is_empty() {
-                tokio::time::sleep(SETTLE).await;
-            }
-            self.all_ready(ready, defaults).await
-        });
-        // A command that ends well has perhaps left a daemon behind, so only `ready` can tell.
-        let outcome = tokio::select! {
-            outcome = &mut waiting => outcome,
-            exit = self.wait(&mut running) => {
-                self.check(&mut running, exit.map_err(blame)?).await.map_err(blame)?;
-                if ready.is_empty() { Ok(()) } else { waiting.await }
-            }
-        };
-        outcome.map_err(|error| with_output_of(&running, error))
-    }
-
     pub fn announce(&self, text: &str) {
         if !self.quiet {
             self.work.step(text.to_owned(), false);
         }
     }
 
-    async fn all_ready(&self, ready: &[Ready], defaults: &Defaults) -> Result<()> {
-        for ready in ready {
+    pub async fn all_ready(&self, startup: &Startup, defaults: &Defaults) -> Result<()> {
+        for ready in &startup.ready {
             let title = match &ready.probe {
-                Probe::Health(_) => "the health check".to_owned(),
                 Probe::Port(port) => format!("ready port={port}"),
                 Probe::Http(url) => format!("ready http={}", brief(url)),
                 Probe::Run(script) => format!("ready run={}", brief(script)),
+                Probe::Health(_) => "health check".to_owned(),
             };
             self.announce(&title);
-            let waited = self
-                .work
-                .or_cancel(self.until_ready(ready, defaults))
-                .await?;
+            let waiting = self.until_passed(ready, startup, defaults);
+            let waited = self.work.or_cancel(waiting).await?;
             waited.map_err(|error| error.during(title).at(ready.place))?;
         }
         Ok(())
     }
 
-    async fn until_ready(&self, ready: &Ready, defaults: &Defaults) -> Result<()> {
+    async fn until_passed(
+        &self,
+        ready: &Ready,
+        startup: &Startup,
+        defaults: &Defaults,
+    ) -> Result<()> {
         let seconds = ready.timeout_secs.unwrap_or(READY_TIMEOUT_SECS);
-        let began = Instant::now();
-        let mut pause = FIRST_PAUSE;
-        loop {
-            let left = seconds.saturating_sub(began.elapsed().as_secs()).max(1);
-            let Err(error) = self.probe(&ready.probe, defaults, left).await else {
-                return Ok(());
-            };
-            if error.kind == ErrorKind::NotRunning {
-                return Err(error);
+        match &ready.probe {
+            Probe::Port(port) => {
+                let connect = |_| self.within(CONNECTION_TIMEOUT, self.dial(*port));
+                until_ready(seconds, connect).await
             }
-            if began.elapsed().as_secs() >= seconds {
-                let error = Error {
-                    kind: ErrorKind::Invalid,
-                    fault: Fault::Guest,
-                    ..error
-                };
-                return Err(error.during(format_args!(
-                    "not ready after {seconds} s (`timeout=` waits longer)"
-                )));
+            Probe::Http(url) => {
+                let url: &http::Uri = &url
+                    .parse()
+                    .map_err(|_| Error::invalid(format!("{url:?} is not a URL")))?;
+                let port = url.port_u16().unwrap_or(80);
+                let exchange = move || async move { get(self.dial(port).await?, url).await };
+                until_ready(seconds, |_| self.within(CONNECTION_TIMEOUT, exchange())).await
             }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 3 / 2).min(LONGEST_PAUSE);
+            Probe::Run(script) => {
+                let quiet = self.quietly();
+                let run = |left| quiet.run(command(script, None, defaults), Some(left));
+                until_ready(seconds, run).await
+            }
+            Probe::Health(given) => {
+                let image = startup.image.clone().unwrap_or_default();
+                self.until_healthy(given, &image.health, defaults).await
+            }
         }
     }
 
-    async fn probe(&self, probe: &Probe, defaults: &Defaults, seconds_left: u64) -> Result<()> {
-        let dial = |port| {
-            self.work
-                .graph
-                .control()
-                .traffic
-                .dial(self.sandbox.id().clone(), port)
+    async fn dial(&self, port: u16) -> Result<Connection> {
+        let traffic = &self.work.graph.control().traffic;
+        let sandbox = self.sandbox.id().clone();
+        traffic.dial(sandbox, self.service, port).await
+    }
+}
+
+/// `probe` is told how many seconds are left.
+async fn until_ready<T, F: Future<Output = Result<T>>>(
+    seconds: u64,
+    probe: impl Fn(u64) -> F,
+) -> Result<()> {
+    let began = Instant::now();
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let left = seconds.saturating_sub(began.elapsed().as_secs()).max(1);
+        let Err(error) = probe(left).await else {
+            return Ok(());
         };
-        match probe {
-            Probe::Run(script) => {
-                let quiet = Guest {
-                    quiet: true,
-                    ..Guest::new(self.work, self.sandbox)
-                };
-                quiet
-                    .run(command(script, None, defaults), Some(seconds_left))
-                    .await
-                    .map(drop)
-            }
-            Probe::Health(_) => Err(Error::invalid("health checks are not supported")),
-            Probe::Port(port) => self.within(CONNECTION_TIMEOUT, dial(*port)).await.map(drop),
-            Probe::Http(url) => {
-                let url: http::Uri = url
-                    .parse()
-                    .map_err(|_| Error::invalid(format!("{url:?} is not a URL")))?;
-                let exchange = async { get(dial(url.port_u16().unwrap_or(80)).await?, &url).await };
-                self.within(CONNECTION_TIMEOUT, exchange).await
-            }
+        if error.kind == ErrorKind::NotRunning {
+            return Err(error);
         }
+        if began.elapsed().as_secs() >= seconds {
+            let error = Error {
+                kind: ErrorKind::Invalid,
+                fault: Fault::Guest,
+                ..error
+            };
+            return Err(error.during(format_args!(
+                "not ready after {seconds} s (`timeout=` waits longer)"
+            )));
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 3 / 2).min(LONGEST_PAUSE);
     }
 }
 
@@ -179,13 +152,4 @@ async fn get(connection: Connection, url: &http::Uri) -> Result<()> {
         return Ok(());
     }
     Err(Error::invalid(format!("the answer was {status}")))
-}
-
-/// Why a server is not up is usually in what it printed.
-fn with_output_of(start: &Running, error: Error) -> Error {
-    let output = [start.tail.text(), error.output.clone()].join("\n");
-    Error {
-        output: output.trim_matches('\n').to_owned(),
-        ..error
-    }
 }

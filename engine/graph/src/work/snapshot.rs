@@ -5,6 +5,7 @@ use aenv_node_api::CaptureKind;
 use aenv_wire::init::Defaults;
 
 use super::guest::Guest;
+use super::start::Startup;
 use super::{Work, discard, profile};
 use crate::recipe::Step;
 use crate::{Error, Result};
@@ -68,8 +69,8 @@ impl Guest<'_> {
     pub async fn live_steps(&self, mut defaults: Defaults) -> Result<String> {
         let recipe = &self.work.recipe;
         let output = self.steps(&recipe.steps, &mut defaults).await?;
-        self.bring_up(recipe.start.as_ref(), &recipe.ready, &defaults)
-            .await?;
+        let startup = Startup::default().under(recipe, &defaults);
+        self.bring_up(&startup, &defaults).await?;
         Ok(output)
     }
 

@@ -113,6 +113,7 @@ struct Unpacker {
     shape: Shape,
     sources: Vec<Source>,
     owner: User,
+    keeps_owners: bool,
     mode: Option<u32>,
     /// Where each file of the archive went, for hard links to it.
     placed: BTreeMap<PathBuf, PathBuf>,
@@ -138,6 +139,7 @@ impl Unpacker {
                 .map(|source| Source::new(source))
                 .collect::<Result<_>>()?,
             owner: agent.user(options.owner.as_deref())?,
+            keeps_owners: options.keeps_owners,
             mode: options.mode,
             placed: BTreeMap::new(),
         })
@@ -228,8 +230,12 @@ impl Unpacker {
         target: &Path,
         earlier: Option<&Path>,
     ) -> Result<()> {
-        let uid = Some(self.owner.uid);
-        let gid = Some(self.owner.gid);
+        let id = |of_entry: io::Result<u64>, of_owner| match self.keeps_owners {
+            true => of_entry.and_then(|id| id.try_into().map_err(io::Error::other)),
+            false => Ok(of_owner),
+        };
+        let uid = Some(id(entry.header().uid(), self.owner.uid).doing(READING)?);
+        let gid = Some(id(entry.header().gid(), self.owner.gid).doing(READING)?);
         let permissions = Permissions::from_mode(
             self.mode
                 .map_or_else(|| entry.header().mode(), Ok)

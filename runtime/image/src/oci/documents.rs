@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 
 use aenv_model::Result;
-use aenv_node_api::ImageConfig;
+use aenv_node_api::{HealthCheck, ImageConfig, ImageProcess};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::Digest;
 use crate::error::invalid;
@@ -105,6 +106,51 @@ struct Process {
     env: Option<Vec<String>>,
     user: Option<String>,
     working_dir: Option<String>,
+    // An image whose command is never run must not be refused for the form of these.
+    #[serde(default)]
+    entrypoint: Value,
+    #[serde(default)]
+    cmd: Value,
+    #[serde(default)]
+    shell: Value,
+    #[serde(default)]
+    healthcheck: Value,
+}
+
+impl Process {
+    fn health_check(&self) -> HealthCheck {
+        let check = &self.healthcheck;
+        let test = match words(&check["Test"]).split_first() {
+            Some((form, argv)) if form == "CMD" => argv.to_vec(),
+            Some((form, script)) if form == "CMD-SHELL" => match words(&self.shell) {
+                shell if shell.is_empty() => {
+                    [&["/bin/sh".to_owned(), "-c".to_owned()], script].concat()
+                }
+                shell => [&shell, script].concat(),
+            },
+            _ => Vec::new(),
+        };
+        let millis = |key| check[key].as_u64().unwrap_or(0).div_ceil(1_000_000);
+        HealthCheck {
+            test,
+            interval_ms: millis("Interval"),
+            timeout_ms: millis("Timeout"),
+            start_period_ms: millis("StartPeriod"),
+            retries: check["Retries"].as_u64().unwrap_or(0),
+        }
+    }
+}
+
+/// Docker takes a lone string for a list of one.
+fn words(value: &Value) -> Vec<String> {
+    let items = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
+    items
+        .iter()
+        .filter_map(Value::as_str)
+        .map(str::to_owned)
+        .collect()
 }
 
 #[derive(Deserialize)]
@@ -144,6 +190,11 @@ pub fn read_configuration(bytes: &[u8], layers: usize) -> Result<(ImageConfig, V
         .flatten()
         .filter_map(|variable| variable.split_once('='));
     let config = ImageConfig {
+        process: Some(ImageProcess {
+            entrypoint: words(&process.entrypoint),
+            cmd: words(&process.cmd),
+            health: process.health_check(),
+        }),
         env: variables
             .filter(|(name, _)| !name.is_empty())
             .map(|(name, value)| (name.into(), value.into()))

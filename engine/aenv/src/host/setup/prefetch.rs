@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use aenv_dsl::{BUILT_IN_TEMPLATES, Body, Source};
+use aenv_dsl::{BUILT_IN_TEMPLATES, Source};
 use aenv_image::{Images, LayerStore};
 use aenv_node_api::ImageSource;
 use anyhow::Result;
@@ -16,7 +16,7 @@ use crate::settings::Settings;
 pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
     std::fs::create_dir_all(&settings.cache_dir)?;
     let scratch = tempfile::tempdir_in(&settings.cache_dir)?;
-    let nodes = if BUILT_IN_TEMPLATES.contains(&source) {
+    let nodes: Vec<_> = if BUILT_IN_TEMPLATES.contains(&source) {
         let specs = aenv_graph::builtin_specs(&scratch.path().join("files"))?;
         specs
             .into_iter()
@@ -29,11 +29,9 @@ pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
             .nodes
     };
     let mut recipes = BTreeSet::new();
-    for node in nodes {
-        if let Body::Template(template) = node.body
-            && let Source::Debian { suite, packages } = template.source
-        {
-            recipes.insert((suite, packages));
+    for (source, _) in nodes.iter().flat_map(|node| node.sources()) {
+        if let Source::Debian { suite, packages } = source {
+            recipes.insert((suite.clone(), packages.clone()));
         }
     }
 
