@@ -25,5 +25,13 @@ pub const CHILDREN: u32 = 100_000;
 /// The `count` of a fork whose children stay running, which all start at once.
 pub const RUNNING_CHILDREN: u32 = 10_000;
 pub const RETRIES: u32 = 100;
+/// The size of one Compose file or env file.
+pub const COMPOSE_BYTES: u64 = 1 << 20;
+/// A group's Compose files, once aliases and variables are expanded.
+pub const COMPOSE_EXPANDED_BYTES: usize = 16 << 20;
+/// A group's Compose file and those that it includes.
+pub const COMPOSE_FILES: usize = 64;
+/// The items of a service's `volumes`, `tmpfs`, `configs` or `secrets`.
+pub const COMPOSE_MOUNTS: usize = 100;
 /// The errors that one pass reports.
 pub const DIAGNOSTICS: usize = 100;
