@@ -258,7 +258,12 @@ impl Traffic for Remote {
         Ok(self.relay("envd", sandbox.as_str(), request).await?)
     }
 
-    async fn dial(&self, sandbox: SandboxId, port: u16) -> aenv_model::Result<Connection> {
-        Ok(Remote::dial(self, &sandbox, port).await?)
+    async fn dial(
+        &self,
+        sandbox: SandboxId,
+        service: Option<&str>,
+        port: u16,
+    ) -> aenv_model::Result<Connection> {
+        Ok(Remote::dial(self, &sandbox, service, port).await?)
     }
 }

@@ -123,7 +123,12 @@ impl Remote {
         self.send(&format!("{route}/{id}{rest}"), request).await
     }
 
-    pub async fn dial(&self, sandbox: &SandboxId, port: u16) -> Result<Connection, Failure> {
+    pub async fn dial(
+        &self,
+        sandbox: &SandboxId,
+        service: Option<&str>,
+        port: u16,
+    ) -> Result<Connection, Failure> {
         let mut request = post(Body::empty());
         request
             .headers_mut()
@@ -131,8 +136,9 @@ impl Remote {
         request
             .headers_mut()
             .insert(header::UPGRADE, HeaderValue::from_static("tcp"));
+        let query = service.map(|name| format!("?{name}")).unwrap_or_default();
         let response = self
-            .send(&format!("dial/{sandbox}/{port}"), request)
+            .send(&format!("dial/{sandbox}/{port}{query}"), request)
             .await?;
         Ok(Box::pin(TokioIo::new(
             hyper::upgrade::on(response)

@@ -130,7 +130,7 @@ impl Gateway {
             }
             set_forwarded(self.config.scheme(), sandbox, port, request.headers_mut());
             // No connection is kept, since a gateway does not hear of the captures that would cut it.
-            let stream = TokioIo::new(node.dial(sandbox.id.clone(), port).await?);
+            let stream = TokioIo::new(node.dial(sandbox.id.clone(), None, port).await?);
             let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
             let (mut sender, connection) = hyper::client::conn::http1::handshake(stream)
                 .await

@@ -92,7 +92,7 @@ impl Upstreams {
                 }
             }
         }
-        let stream = control.traffic.dial(sandbox.id.clone(), port).await?;
+        let stream = control.traffic.dial(sandbox.id.clone(), None, port).await?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
             .await
             .map_err(failed)?;
