@@ -56,6 +56,7 @@ class Server:
         defaults = {"backend": self.backend, "listen": "127.0.0.1:0", "cache_dir": CACHE, "home": self.home}
         self.settings = {**defaults, **settings}
         self.url = self.key = self.admin_key = ""
+        self.project_name = "default"
         (self.folder / "log").touch()
         self.file = self.folder / "envs.aenv.kdl"
         self.process: subprocess.Popen[bytes] | None = None
@@ -164,6 +165,7 @@ class Server:
         view = copy.copy(self)
         made = self.api("POST", "/aenv/v1/keys", json={"project": name}, headers={"X-API-Key": self.admin_key})
         view.key = made.raise_for_status().json()["key"]
+        view.project_name = name
         view.file = Path(tempfile.mkdtemp(dir=self.folder)) / self.file.name
         return view
 

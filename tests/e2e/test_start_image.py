@@ -23,6 +23,14 @@ def bare(layout, registry):
     return layout.push("bare", registry) + ":latest"
 
 
+@pytest.fixture
+def team(team, registry):
+    """A project that may pull from the tests' registry."""
+    key = {"AENV_API_KEY": team.admin_key}
+    team.cli("project", "grant", "--project", team.project_name, "--host-port", registry.split(":")[1], env=key)
+    return team
+
+
 def page(server, source):
     (child,) = server.json("fork", source, "--rm", "--", "busybox", "wget", "-qO-", "http://127.0.0.1:8080")
     return child["stdout"]
