@@ -12,7 +12,7 @@ import httpx
 import pytest
 from cluster_support import HUB, Role, running_cluster
 from harness import eventually
-from image_services import BUCKET, S3_KEYS, run
+from image_services import BUCKET, DAEMONS, S3_KEYS, daemon, registry, run
 from sdk_support import busybox_image
 
 # `/tell WORD` answers with every word so far, which only a process's memory holds.
@@ -175,6 +175,21 @@ def test_a_volume_keeps_its_sandboxes_on_its_node_and_a_drain_says_so(cluster):
     cluster.cli("node", "undrain", name)
     cluster.delete_sandboxes()
     cluster.cli("destroy", file, "--delete-volumes")
+
+
+def test_an_image_starts_by_its_reference(cluster, layout, tmp_path):
+    with registry(tmp_path, tmp_path / "storage") as address:
+        image = layout.push("busybox", address, name="task:1")
+    with contextlib.ExitStack() as stack:
+        # Each node has a loopback of its own.
+        for host in cluster.hosts.values():
+            serve = [*host.enter, DAEMONS / "bin/docker-registry", "serve", tmp_path / "config.yml"]
+            stack.enter_context(daemon(tmp_path, serve, lambda host=host: address in run(*host.enter, "ss", "-Htln")))
+        children = cluster.fork(image, 3)
+        assert cluster.api("POST", "/v2/sandboxes", json={"templateID": f"{image}0"}).status_code == 404
+    assert [cluster.sh(child, "id -un") for child in children] == ["root"] * 3
+    assert cluster.api("POST", "/v2/sandboxes", json={"templateID": image}).json()["alias"] == image
+    cluster.cli("template", "rm", image)
 
 
 def test_killing_a_gateway_and_the_scheduler_loses_nothing(cluster, tmp_path):

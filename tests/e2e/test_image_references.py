@@ -68,7 +68,7 @@ def test_a_name_wins_and_a_mistyped_one_is_not_pulled(hub, layout, registry):
         push(layout, registry, text if "/" in text else f"library/{text}", "image")
     sandbox = start(team, "docker.io/py:v1")
     team.sh(sandbox, "echo ours > /version")
-    team.cli("snapshot", sandbox, "--name", "py:v1")
+    team.api("POST", f"/sandboxes/{sandbox}/snapshots", json={"name": "py:v1"}).raise_for_status()
     assert [version(team, it) for it in ("py:v1", "named/py:v1", "docker.io/py:v1")] == ["ours", "ours", "image"]
 
     for text in unknown:
