@@ -22,9 +22,10 @@ class Direct:
         assert all(child["id"] for child in children), [child["error"] for child in children if child["error"]][:3]
         return [child["id"] for child in children]
 
-    def run(self, sandbox: str, script: str) -> str:
+    def run(self, sandbox: str, script: str, service: str | None = None) -> str:
         request = frame({"process": {"cmd": "/bin/bash", "args": ["-ec", script]}})
-        answer = self.client.post("/process.Process/Start", headers={"E2b-Sandbox-Id": sandbox}, content=request)
+        headers = {"E2b-Sandbox-Id": sandbox} | ({"Aenv-Service": service} if service else {})
+        answer = self.client.post("/process.Process/Start", headers=headers, content=request)
         assert answer.is_success, f"{sandbox}: {answer.text}"
         events = [message.get("event", {}) for message in frames([answer.content])]
         pieces = (piece for event in events for piece in event.get("data", {}).values())

@@ -19,7 +19,13 @@ from harness import eventually
 
 KILLS = int(os.environ.get("AENV_TEST_KILLS", "20"))
 SEED = int(os.environ.get("AENV_TEST_SEED", "7"))
-FILE = f'template "app" {{ {SMALL}; }}\npool "spares" from="app" warm=1\n'
+FILE = f'template "app" {{ {SMALL}; }}\npool "spares" from="app" warm=1\ngroup "pair" compose="compose.yaml"\n'
+COMPOSE = """
+services:
+  main: {image: app, volumes: ["data:/data"]}
+  side: {image: app, volumes: ["data:/data"]}
+volumes: {data: }
+"""
 MOST_EACH = 2
 
 # A sandbox's mark is in a file and in a process's memory, and its forks and snapshots inherit both.
@@ -32,6 +38,24 @@ for _ in {1..100}; do
     sleep 0.05
 done
 """
+# Only a service that is reached refuses a connection.
+SHOW_SHARED = "cat /data/mark; { timeout 60 bash -c ': </dev/tcp/main/1' || :; } 2>&1 | grep -q refused"
+
+
+def set_mark(api, sandbox, mark):
+    api.run(sandbox, MARK.format(mark))
+    if is_group(mark):
+        api.run(sandbox, f"{MARK.format(mark)}; echo {mark} >/data/mark", "side")
+
+
+def check_mark(api, sandbox, mark):
+    assert api.run(sandbox, SHOW) == mark
+    if is_group(mark):
+        assert api.run(sandbox, SHOW, "side") == api.run(sandbox, SHOW_SHARED, "side") == mark
+
+
+def is_group(mark):
+    return mark.startswith("pair")
 
 
 class User:
@@ -51,8 +75,10 @@ class User:
             del self.snapshots[oldest]
             return self.api.call("DELETE", f"/templates/{oldest}")
         if not self.sandboxes or self.chance.random() < 0.15:
-            (new,) = self.api.fork("app")
-            self.api.run(new, MARK.format(mark))
+            source = self.chance.choice(["app", "pair"])
+            mark = f"{source}-{mark}"
+            (new,) = self.api.fork(source)
+            set_mark(self.api, new, mark)
             return self.sandboxes.update({new: mark})
         sandbox = self.chance.choice(list(self.sandboxes))
         if sandbox in self.paused:
@@ -82,11 +108,11 @@ class User:
             allowed = ["paused"] if sandbox in self.paused else ["running", "paused"]
             assert states.get(sandbox) in allowed, self.server.cli("logs", sandbox, check=False).stdout
             self.api.call("POST", f"/aenv/v1/sandboxes/{sandbox}/connect")
-            assert self.api.run(sandbox, SHOW) == mark
+            check_mark(self.api, sandbox, mark)
         self.paused.clear()
         for snapshot, mark in self.snapshots.items():
             (child,) = self.api.fork(snapshot)
-            assert self.api.run(child, SHOW) == mark
+            check_mark(self.api, child, mark)
             self.api.delete(child)
 
 
@@ -122,15 +148,20 @@ def work(user, killed):
             raise
 
 
-def assert_nothing_leaked(server, running):
+def assert_nothing_leaked(server, marks):
     count = f"""
         find /sys/fs/cgroup/ -maxdepth 3 -type d -path '*/{server.cgroup}/*' -printf '%f\\n' | sort -u | wc -l
         nsenter --net={server.home}/network/router ip -brief link | grep -c ^sb || true
         ls {server.home}/block/uppers | cut -d. -f1 | sort -u | wc -l
+        ls {server.home}/shares/mounts | wc -l
     """
     eventually(lambda: server.json("status")["pools"][0]["ready"] == 1, 300)
-    expected = [str(running + 1)] * 3
-    eventually(lambda: (found := server.host(count).split()) == expected or print("guests, links, disks:", found))
+    groups = sum(map(is_group, marks))
+    guests = len(marks) + groups + 1
+    expected = [str(number) for number in (guests, guests, guests + groups, groups)]
+    eventually(
+        lambda: (found := server.host(count).split()) == expected or print("guests, links, disks, shares:", found)
+    )
 
 
 @pytest.mark.both
@@ -140,6 +171,7 @@ def test_whatever_was_acknowledged_survives_and_nothing_leaks(own_server):
     server, chance = own_server, random.Random(SEED)
     # From the first restart on, so that every disk must be a sandbox's. The first server's spares must die with it.
     server.settings["spare_disks"] = 0
+    (server.file.parent / "compose.yaml").write_text(COMPOSE)
     server.apply(FILE)
     users, api = [User(server, "a"), User(server, "b"), Builder(server)], Direct(server)
     longest_load = 0.5 if server.backend == "container" else 12
@@ -164,13 +196,13 @@ def test_whatever_was_acknowledged_survives_and_nothing_leaks(own_server):
             states = api.states()
             for check in [threads.submit(user.verify, states) for user in users]:
                 check.result()
-            known = {sandbox for user in users for sandbox in user.sandboxes}
-            for sandbox in states.keys() - known:
+            known = {sandbox: mark for user in users for sandbox, mark in user.sandboxes.items()}
+            for sandbox in states.keys() - known.keys():
                 api.delete(sandbox)
-            names = {"app", "spares", "built", *(name for user in users for name in user.snapshots)}
+            names = {"app", "pair", "spares", "built", *(name for user in users for name in user.snapshots)}
             for name in {row["name"] for row in api.call("GET", "/aenv/v1/names")} - names:
                 api.call("DELETE", f"/templates/{name}")
-            assert_nothing_leaked(server, len(known))
+            assert_nothing_leaked(server, known.values())
     assert sum(user.done for user in users) > KILLS, "the load hardly ran"
 
     server.delete_sandboxes()
