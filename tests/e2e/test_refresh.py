@@ -6,11 +6,41 @@ from authoring import plan, read
 from harness import CACHE
 from image_tools import member, tar
 
-# There is no route to Debian's mirror. This lists one package, and bootstraps an image that has its version.
+# There is no route to Debian's mirror. This lists one package, and bootstraps the image that follows it, with a report
+# of what a package's script could do.
 MMDEBSTRAP = """#!/bin/sh
-case "$*" in *--simulate*) echo "Inst it ($(cat {folder}/version) Debian:12/stable [amd64])" >&2; exit;; esac
-for argument; do case $argument in *root.tar) tar -cf "$argument" -C {root} . -C {folder} version;; esac; done
+case "$*" in *--simulate*) echo "Inst it ({version} Debian:12/stable [amd64])" >&2; exit;; esac
+mkdir image; sed '1,/^exit$/d' "$0" | tar -xC image
+printf {version} >image/version
+chroot / sh -c '
+    awk "{{ print \\$2 }}" /proc/self/uid_map
+    sed -n "s/:.*//p" /proc/self/net/dev | grep -vE "tunl|sit|gre|vti|tnl|erspan" | tr -d " "
+    for power in "ls {home}" "cat /etc/shadow" "touch /usr/file" "mount -t tmpfs none /tmp" "unshare --user true"; do
+        $power >/dev/null 2>&1 && echo "$power"
+    done' >image/powers
+tar -cC image .
+exit
 """
+
+
+@pytest.fixture
+def debian(new_server, layout, tmp_path):
+    """A server with a cache of its own, and a function that sets the version of Debian's one package."""
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/bin").symlink_to(CACHE / "bin")
+    server = new_server(cache_dir=tmp_path / "cache")
+    with layout.unpacked("busybox") as root:
+        server.host(f"tar -cf {tmp_path}/image.tar -C {root} .")
+    stand_in = tmp_path / "mmdebstrap"
+
+    def publish(version):
+        script = MMDEBSTRAP.format(version=version, home=server.home)
+        stand_in.write_bytes(script.encode() + (tmp_path / "image.tar").read_bytes())
+
+    publish("1")
+    server.host(f"chmod 755 {stand_in}; mount --bind {stand_in} /usr/bin/mmdebstrap")
+    yield server, publish
+    server.host("umount /usr/bin/mmdebstrap")
 
 
 def refreshes(server, text, publish):
@@ -37,19 +67,17 @@ def publish_image(layout, registry, prefix):
     return publish
 
 
-def test_debian_is_bootstrapped_again_once_its_packages_have_moved(new_server, layout, tmp_path):
-    (tmp_path / "cache").mkdir()
-    (tmp_path / "cache/bin").symlink_to(CACHE / "bin")
-    server = new_server(cache_dir=tmp_path / "cache")
-    with layout.unpacked("busybox") as root:
-        stand_in = tmp_path / "mmdebstrap"
-        stand_in.write_text(MMDEBSTRAP.format(folder=tmp_path, root=root))
-        stand_in.chmod(0o755)
-        server.host(f"mount --bind {stand_in} /usr/bin/mmdebstrap")
-        try:
-            refreshes(server, 'template "app" { from debian="bookworm"; }', (tmp_path / "version").write_text)
-        finally:
-            server.host("umount /usr/bin/mmdebstrap")
+def test_debian_is_bootstrapped_again_once_its_packages_have_moved(debian):
+    server, publish = debian
+    refreshes(server, 'template "app" { from debian="bookworm"; }', publish)
+
+
+@pytest.mark.quick
+def test_a_projects_packages_get_no_power_over_the_host_and_no_room_in_its_cache(debian, tmp_path):
+    project = debian[0].project("team")
+    project.apply('template "app" { from debian="bookworm"; }')
+    assert project.sh(project.fork("app")[0], "cat /powers").split("\n") == [str(0x7200_0000), "lo"]
+    assert not list(tmp_path.glob("cache/debian/*/*/image-*"))
 
 
 @pytest.mark.parametrize("daemon", ["docker", pytest.param("buildkitd", marks=pytest.mark.slow)])

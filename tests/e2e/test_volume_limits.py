@@ -76,3 +76,13 @@ def test_a_full_home_refuses_a_volumes_writes_and_loses_none_that_it_accepted(sm
     eventually(lambda: not server.sh(sandbox, write))
     server.shutdown()
     assert server.start().sh(sandbox, "sha256sum </data/early") == digest
+
+
+def test_a_volume_with_no_record_is_swept_only_if_it_is_empty(new_server):
+    server = new_server()
+    recorded = server.api("POST", "/volumes", json={"name": "kept"}).json()["volumeID"]
+    server.kill()
+    empty, used = (server.home / "volumes" / (letter * len(recorded)) for letter in "ab")
+    server.host(f"mkdir {empty} {used}; touch {used}/file")
+    server.start()
+    assert [path.exists() for path in (empty, used, empty.with_name(recorded))] == [False, True, True]

@@ -10,7 +10,6 @@ mod database;
 mod fleet;
 pub mod gateway;
 mod lease;
-mod locks;
 pub mod node;
 mod peer;
 pub mod placement;

@@ -9,6 +9,7 @@
 
 mod admission;
 mod catalog;
+mod disk_shares;
 mod history;
 mod keys;
 mod launcher;
@@ -35,13 +36,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admission::Admission;
 pub use crate::catalog::{Catalog, catalog_options};
+pub use crate::disk_shares::DiskShares;
 pub use crate::history::{Event, Phase};
 pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Keys, same_secret};
 use crate::launcher::Launcher;
 pub use crate::model::*;
 pub use crate::names::{BuildRequest, BuildRequests, Names, split_reference};
 pub use crate::pools::{PoolStatus, Pools, SpareStatus};
-pub use crate::projects::{BuildPermit, Projects};
+pub use crate::projects::{BuildPermit, Incoming, Projects};
 use crate::queues::Queues;
 pub use crate::sandbox::*;
 pub use crate::sandboxes::{Connect, Relocation, Sandboxes, ShutDown, Visit};
@@ -78,6 +80,7 @@ pub struct Control {
     pub pools: Arc<Pools>,
     pub sandboxes: Arc<Sandboxes>,
     pub starts: Arc<Starts>,
+    pub disk_shares: Arc<DiskShares>,
     queues: Queues,
     tasks: Tasks,
 }
@@ -102,8 +105,14 @@ impl Control {
         let (snapshots, found) =
             Snapshots::load(node.clone(), catalog.clone(), tasks.clone()).await?;
         let table = Arc::new(Table::default());
-        let volumes =
-            Volumes::load(node.clone(), table.clone(), catalog.clone(), tasks.clone()).await?;
+        let volumes = Volumes::load(
+            node.clone(),
+            projects.clone(),
+            table.clone(),
+            catalog.clone(),
+            tasks.clone(),
+        )
+        .await?;
         let (names, listeners) = Names::load(
             config.built_in,
             node.clone(),
@@ -137,6 +146,7 @@ impl Control {
         found.begin_deleting(names.clone());
         pools.start(listeners.changes);
         let starts = Starts::new(sandboxes.clone());
+        let disk_shares = DiskShares::new(keys.clone(), sandboxes.clone());
         let control = Self {
             info,
             traffic: node,
@@ -148,6 +158,7 @@ impl Control {
             pools,
             sandboxes,
             starts,
+            disk_shares,
             queues,
             tasks,
         };

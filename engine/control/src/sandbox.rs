@@ -228,7 +228,7 @@ impl Sandbox {
     }
 
     pub fn cursor(&self) -> Cursor {
-        (self.started_at.timestamp_micros(), self.id.clone())
+        (self.created_at.timestamp_micros(), self.id.clone())
     }
 
     pub fn has_labels(&self, wanted: &Labels) -> bool {

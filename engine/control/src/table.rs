@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 
 use crate::sandbox::{Role, Sandbox, Stage};
 
-/// A sandbox's place in a list: when it started, in microseconds, and its id.
+/// A sandbox's place in a list, which never changes: when it was created, in microseconds, and its id.
 pub type Cursor = (i64, SandboxId);
 
 pub(crate) struct Row {
@@ -181,6 +181,11 @@ impl Rows {
 
     pub fn all(&self) -> Vec<Arc<Row>> {
         self.by_id.values().cloned().collect()
+    }
+
+    /// Those that have a sandbox.
+    pub fn projects(&self) -> Vec<Project> {
+        self.by_project.keys().cloned().collect()
     }
 
     /// In every role and state.

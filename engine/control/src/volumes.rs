@@ -1,20 +1,24 @@
 //! Volumes: their names, owners and tokens. The node keeps their files.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use aenv_model::{Mount, Project, check_catalog_name};
-use aenv_node_api::{CreateVolume, DeleteVolume, Node, State, VolumeId};
+use aenv_node_api::{CreateVolume, DeleteVolume, ListEmptyVolumes, Node, State, VolumeId};
 use axum::body::Body;
 use chrono::{DateTime, Utc};
+use futures::StreamExt;
+use http::Method;
 use parking_lot::{Mutex, RwLock};
 
 use crate::names::check_owner;
 use crate::sandbox::{Role, Stage};
 use crate::table::Table;
 use crate::tasks::Tasks;
-use crate::{Catalog, Error, ErrorKind, Result, Volume, random_hex, same_secret};
+use crate::{
+    Catalog, Error, ErrorKind, Incoming, Projects, Result, Volume, random_hex, same_secret,
+};
 
 const LONGEST_ANSWER: usize = 1 << 16;
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -23,6 +27,7 @@ const IN_WORK: &str = "a job or a build that is running: try again when that has
 
 pub struct Volumes {
     node: Arc<dyn Node>,
+    projects: Arc<Projects>,
     table: Arc<Table>,
     catalog: Catalog,
     tasks: Tasks,
@@ -48,6 +53,7 @@ struct Used {
 impl Volumes {
     pub(crate) async fn load(
         node: Arc<dyn Node>,
+        projects: Arc<Projects>,
         table: Arc<Table>,
         catalog: Catalog,
         tasks: Tasks,
@@ -57,8 +63,9 @@ impl Volumes {
             .await?
             .into_iter()
             .collect();
-        Ok(Arc::new(Self {
+        let volumes = Arc::new(Self {
             node,
+            projects,
             table,
             catalog,
             tasks,
@@ -66,7 +73,29 @@ impl Volumes {
             uses: Mutex::default(),
             last_written: Mutex::default(),
             writing: Default::default(),
-        }))
+        });
+        if let Err(error) = volumes.sweep().await {
+            tracing::warn!(%error, "cannot delete volumes that were never handed out; the next start tries again");
+        }
+        Ok(volumes)
+    }
+
+    /// A crash during a volume's creation leaves it empty, with no record. One that has files is never deleted unasked.
+    async fn sweep(&self) -> Result<()> {
+        let mut empty = self.node.ask(ListEmptyVolumes()).await?;
+        empty.retain(|id| !self.by_id.read().contains_key(id.as_str()));
+        for id in empty {
+            self.node.ask(DeleteVolume(id)).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn owners(&self) -> Vec<(Project, VolumeId)> {
+        let by_id = self.by_id.read();
+        by_id
+            .values()
+            .map(|it| (it.project.owner(), it.id.clone()))
+            .collect()
     }
 
     /// Sorted by name.
@@ -126,10 +155,26 @@ impl Volumes {
                 .lock()
                 .extend(may_write.then(|| (volume.id.clone(), Utc::now())))
         };
+        let stores = [Method::PUT, Method::POST].contains(request.method());
+        if stores {
+            self.projects.check_disk_share(&volume.project)?;
+        }
+        let refusal = Arc::new(OnceLock::new());
+        let request = if stores {
+            request.map(|body| {
+                counted(
+                    body,
+                    self.projects.incoming(&volume.project),
+                    refusal.clone(),
+                )
+            })
+        } else {
+            request
+        };
         note();
         let response = self.node.volume_content(volume.id.clone(), request).await;
         note();
-        response
+        refusal.get().cloned().map_or(response, Err)
     }
 
     /// When anything in it last changed, in nanoseconds since 1970. That walks all its files.
@@ -334,6 +379,7 @@ impl Volumes {
         name: String,
         file: Option<String>,
     ) -> Result<Arc<Volume>> {
+        self.projects.check_disk_share(&project)?;
         let id = VolumeId::random();
         let add = async {
             self.node.ask(CreateVolume(id.clone())).await?;
@@ -372,6 +418,17 @@ impl Volumes {
             .insert(volume.id.to_string(), volume.clone());
         Ok(volume)
     }
+}
+
+/// A body that is cut short if its project is refused meanwhile, which `refusal` then tells.
+fn counted(body: Body, mut incoming: Incoming, refusal: Arc<OnceLock<Error>>) -> Body {
+    Body::from_stream(body.into_data_stream().map(move |chunk| {
+        let chunk = chunk?;
+        let added = incoming.add(chunk.len());
+        added
+            .map(|()| chunk)
+            .map_err(|error| axum::Error::new(refusal.get_or_init(|| error).clone()))
+    }))
 }
 
 fn no_volume(name: &str) -> Error {

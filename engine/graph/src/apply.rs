@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::declaration::{Outcome, definition};
 use crate::graph::Intent;
-use crate::locks::Marks;
+use crate::marks::Marks;
 use crate::pins::Pins;
 use crate::plan::Planned;
 use crate::volume_reads::OpenReads;

@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use crate::digest::Hasher;
-use crate::locks::InUse;
+use crate::marks::InUse;
 use crate::{Digest, Error, Result};
 
 const LARGEST_GIB: u64 = 64;
@@ -61,7 +61,7 @@ impl BlobStore {
         }
     }
 
-    fn folder(&self, project: &Project) -> PathBuf {
+    pub fn folder(&self, project: &Project) -> PathBuf {
         self.root.join(folder_name(project.as_str()))
     }
 
@@ -91,11 +91,13 @@ impl BlobStore {
         self.expected.lock().remove(&mark(project, digest));
     }
 
+    /// `admit` is told the size of each piece before it is written.
     pub async fn put(
         &self,
         project: &Project,
         body: Body,
         claimed: Option<Digest>,
+        mut admit: impl FnMut(usize) -> Result<()>,
     ) -> Result<Digest> {
         let (file, path) = tempfile::NamedTempFile::new_in(&self.scratch)?.into_parts();
         let mut file = tokio::fs::File::from_std(file);
@@ -109,6 +111,7 @@ impl BlobStore {
         {
             let chunk = chunk
                 .map_err(|error| Error::invalid(format!("the upload was cut short: {error}")))?;
+            admit(chunk.len())?;
             hasher.update(&chunk);
             if hasher.size > LARGEST_GIB << 30 {
                 return Err(Error::invalid(format!(
@@ -172,10 +175,13 @@ mod tests {
         let store = BlobStore::new(home.path().join("blobs"), home.path().to_owned());
         let a = &Project::stored("a");
         let b = &Project::stored("b");
-        let digest = store.put(a, Body::from("text"), None).await.unwrap();
+        let digest = store
+            .put(a, Body::from("text"), None, |_| Ok(()))
+            .await
+            .unwrap();
         assert!(
             store
-                .put(b, Body::from("other"), Some(digest))
+                .put(b, Body::from("other"), Some(digest), |_| Ok(()))
                 .await
                 .unwrap_err()
                 .message

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use aenv_control::{Definition, Entry};
 use aenv_dsl::Kind;
 use aenv_model::Project;
+use aenv_node_api::Lock;
 
 use crate::declaration::Declaration;
 use crate::graph::Intent;
-use crate::locks::Lock;
 use crate::pins::{Pin, Pins};
 use crate::plan::{Keys, Observed, owned};
 use crate::recipe::{Image, Recipe};

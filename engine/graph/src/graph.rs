@@ -7,6 +7,7 @@ use std::time::Duration;
 use aenv_control::{BuildRequests, Catalog, Control};
 use aenv_dsl::Spec;
 use aenv_model::{Authority, Project};
+use aenv_node_api::{Lock, Locks};
 use axum::body::Body;
 use chrono::{DateTime, Utc};
 use tokio::sync::broadcast;
@@ -17,7 +18,7 @@ use crate::builtin::{self, Builtins};
 use crate::checkouts::Applicant;
 use crate::lazy::{self, LazyLine};
 use crate::limits::NewLimits;
-use crate::locks::{InUse, Lock, Locks};
+use crate::marks::InUse;
 use crate::pins::{Pin, Pins};
 use crate::plan::{self, Observed, Plan};
 use crate::recipe::Recipe;
@@ -128,6 +129,11 @@ impl Graph {
                 .clone()
                 .run_until_cancelled_owned(graph.collector().watch_disk()),
         );
+        tokio::spawn(
+            stopping
+                .clone()
+                .run_until_cancelled_owned(crate::disk_shares::watch(graph.clone())),
+        );
         Ok(graph)
     }
 
@@ -188,7 +194,13 @@ impl Graph {
     }
 
     pub async fn put_blob(&self, project: &Project, digest: Digest, body: Body) -> Result<()> {
-        self.0.blobs.put(project, body, Some(digest)).await?;
+        let mut incoming = self.control().projects.incoming(project);
+        self.0
+            .blobs
+            .put(project, body, Some(digest), move |bytes| {
+                incoming.add(bytes)
+            })
+            .await?;
         self.0.checks.trust(&self.0.blobs.path(project, digest)?);
         self.mirror(&self.0.blobs.path(project, digest)?).await
     }

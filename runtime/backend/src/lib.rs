@@ -85,6 +85,8 @@ pub trait Instance: Send + Sync + 'static {
     /// Every layer and part that the guest stands on now: its origin's, and those that its captures made, even failed
     /// ones. The node keeps them.
     fn holds(&self) -> Holds;
+    /// The block server's name for the drive that takes its writes.
+    fn drive(&self) -> Option<String>;
     /// Resolves with the cause when the guest ends, for whatever reason.
     fn exited(&self) -> BoxFuture<'static, String>;
 

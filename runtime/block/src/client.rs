@@ -77,6 +77,11 @@ impl BlockClient {
         self.call(Request::Attach(spec)).await
     }
 
+    /// What a drive's writes since its last seal take on the host. It blocks.
+    pub fn written_bytes(&self, name: &str) -> io::Result<u64> {
+        crate::server::record::written_bytes(&self.config.dir, name)
+    }
+
     pub async fn get(&self, name: &str) -> Result<Attached, Error> {
         self.call(Request::Get { name: name.into() }).await
     }

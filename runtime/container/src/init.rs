@@ -177,7 +177,9 @@ fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
             maximum: Some(0),
         },
     )?;
-    crate::seccomp::install().context("installing the seccomp filter")?;
+    aenv_seccomp::Filter::default()
+        .install()
+        .context("installing the seccomp filter")?;
     for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
         if !CAPABILITIES.contains(capability) {
             match rustix::thread::remove_capability_from_bounding_set(capability) {

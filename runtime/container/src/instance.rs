@@ -171,6 +171,10 @@ impl Instance for Container {
         serde_json::json!(self.record)
     }
 
+    fn drive(&self) -> Option<String> {
+        self.disk.drive().map(str::to_owned)
+    }
+
     fn holds(&self) -> Holds {
         let Record {
             own,

@@ -18,7 +18,6 @@ mod lowers;
 mod ports;
 mod record;
 mod room;
-mod seccomp;
 mod size;
 mod stage;
 mod start;

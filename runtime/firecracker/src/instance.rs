@@ -145,6 +145,10 @@ impl Instance for MicroVm {
         serde_json::json!(self.record)
     }
 
+    fn drive(&self) -> Option<String> {
+        Some(self.record.drive.clone())
+    }
+
     fn holds(&self) -> Holds {
         let Record {
             disk,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aenv_buildkit::Build;
 use aenv_model::Result;
-use aenv_node_api::{ImageConfig, ImageSource, Progress, Tenant};
+use aenv_node_api::{ImageConfig, ImageSource, Locks, Progress, Tenant};
 
 use crate::converter::Converter;
 use crate::debian::{Bootstrap, Recipe};
@@ -13,7 +13,7 @@ use crate::native::NativeImage;
 use crate::oci::{self, Contents, Digest, Files, Origin};
 use crate::registry::Registries;
 use crate::remote::{Bucket, Remote};
-use crate::tarballs::{Locks, Tarballs};
+use crate::tarballs::Tarballs;
 use crate::{ImagesConfig, LayerId, LayerStore, dockerfile};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +29,7 @@ pub struct Found {
     pub image: Image,
     subject: String,
     form: Form,
+    store: LayerStore,
 }
 
 enum Form {
@@ -41,7 +42,7 @@ pub struct Images {
     pub(crate) store: LayerStore,
     pub(crate) converter: Converter,
     pub(crate) bucket: Option<Bucket>,
-    pub(crate) locks: Locks,
+    pub(crate) locks: Locks<LayerId>,
     config: ImagesConfig,
     registries: Registries,
 }
@@ -87,10 +88,15 @@ impl Images {
             .examine(source, pinned, progress)
             .await
             .context(&subject)?;
+        let store = match source {
+            ImageSource::ForTenant { tenant, .. } => self.store_for(tenant)?,
+            _ => self.store.clone(),
+        };
         Ok(Found {
             image,
             subject,
             form,
+            store,
         })
     }
 
@@ -101,14 +107,14 @@ impl Images {
             image,
             subject,
             form,
+            store,
         }: Found,
         progress: &Progress,
     ) -> Result<Image> {
-        let store = self.store.clone();
         let fetched = async {
             match form {
                 Form::Debian(bootstrap) => bootstrap.link_into(&store).await?,
-                Form::Tarballs(tarballs) => tarballs.fetch(self, progress).await?,
+                Form::Tarballs(tarballs) => tarballs.fetch(self, &store, progress).await?,
                 Form::Native(native) => native.fetch(&store, progress).await?,
             }
             blocking(move || {
@@ -166,7 +172,7 @@ impl Images {
             .digest),
             ImageSource::Dockerfile { .. } => Err(invalid("it has no digest until it is built")),
             ImageSource::ForTenant { tenant, source } => {
-                Box::pin(self.for_tenant(tenant).digest(source)).await
+                Box::pin(self.for_tenant(tenant)?.digest(source)).await
             }
         }
     }
@@ -186,16 +192,24 @@ impl Images {
         };
         let contents = match source {
             ImageSource::ForTenant { tenant, source } => {
-                return Box::pin(
-                    self.for_tenant(tenant)
-                        .examine(source, pinned.clone(), progress),
-                )
+                return Box::pin(self.for_tenant(tenant)?.examine(
+                    source,
+                    pinned.clone(),
+                    progress,
+                ))
                 .await;
             }
             ImageSource::Debian { suite, packages } => {
                 let recipe = self.recipe(suite, packages)?.with_edition(pinned.clone());
+                let is_for_tenant = self.config.registry.confinement.is_some();
+                let scratch = is_for_tenant.then(|| self.store.staging_directory());
                 let (image, bootstrap) = recipe
-                    .find(&self.config.cache_dir, &self.converter, progress)
+                    .find(
+                        &self.config.cache_dir,
+                        scratch.as_deref(),
+                        &self.converter,
+                        progress,
+                    )
                     .await?;
                 return Ok((image, Form::Debian(bootstrap)));
             }
@@ -270,19 +284,25 @@ impl Images {
     }
 
     /// Only for finding images: it has no part in the locks on layers.
-    fn for_tenant(&self, tenant: &Tenant) -> Self {
+    fn for_tenant(&self, tenant: &Tenant) -> Result<Self> {
         let config = ImagesConfig {
             registry: self.config.registry.for_tenant(tenant),
             ..self.config.clone()
         };
-        Self {
-            store: self.store.clone(),
+        Ok(Self {
+            store: self.store_for(tenant)?,
             converter: Converter::new(config.helper.clone()),
             bucket: self.bucket.clone(),
             locks: Locks::default(),
             registries: Registries::new(config.registry.clone()),
             config,
-        }
+        })
+    }
+
+    fn store_for(&self, tenant: &Tenant) -> Result<LayerStore> {
+        self.store
+            .for_tenant(&tenant.name)
+            .context("cannot write to the layer store")
     }
 
     fn recipe(&self, suite: &str, packages: &[String]) -> Result<Recipe> {

@@ -27,7 +27,7 @@ pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 pub use crate::debian_keys::debian_keyring;
 pub use crate::images::{Found, Image, Images};
 pub use crate::remote::{Bucket, S3Endpoint};
-pub use crate::store::{LayerId, LayerStore};
+pub use crate::store::{LayerId, LayerStore, bytes_under};
 pub use crate::tenant::Confinement;
 
 /// The size of the filesystem in every image, and so the smallest disk that can hold one.

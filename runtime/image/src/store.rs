@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::error::Context;
+use crate::oci::Digest;
 use crate::remote::{Cache, Reader, Remote, Stub};
 
 const SHARED_PREFIX: &str = "image-";
@@ -90,6 +91,7 @@ impl std::fmt::Display for LayerId {
 #[derive(Clone)]
 pub struct LayerStore {
     directory: Arc<Path>,
+    staging: Arc<Path>,
     /// Set up when the first remote layer is met.
     remote: Arc<OnceLock<Remote>>,
 }
@@ -97,8 +99,10 @@ pub struct LayerStore {
 impl LayerStore {
     /// Opens the store in `directory`, which is made if it is missing.
     pub fn new(directory: impl AsRef<Path>) -> io::Result<Self> {
+        let directory = std::path::absolute(directory)?;
         let store = Self {
-            directory: std::path::absolute(directory)?.into(),
+            staging: directory.join("staging").into(),
+            directory: directory.into(),
             remote: Arc::default(),
         };
         for path in Cache::DIRECTORIES
@@ -278,8 +282,46 @@ impl LayerStore {
     }
 
     pub(crate) fn staging_directory(&self) -> PathBuf {
-        self.directory.join("staging")
+        self.staging.to_path_buf()
     }
+
+    /// The same store, with unfinished files in a folder of the tenant's own, so that they can be measured.
+    pub(crate) fn for_tenant(&self, tenant: &str) -> io::Result<Self> {
+        let staging = self.staging_of(tenant);
+        fs::create_dir_all(&staging).map_err(|error| at(&staging, error))?;
+        Ok(Self {
+            staging: staging.into(),
+            ..self.clone()
+        })
+    }
+
+    /// What a tenant's imports take on disk that is not in a layer yet.
+    pub fn staged_bytes(&self, tenant: &str) -> u64 {
+        let Ok(staging) = self.staging_of(tenant).canonicalize() else {
+            return 0;
+        };
+        // Downloads are open files with no name.
+        let descriptors = fs::read_dir("/proc/self/fd")
+            .into_iter()
+            .flatten()
+            .flatten();
+        let nameless = descriptors
+            .filter(|open| fs::read_link(open.path()).is_ok_and(|to| to.starts_with(&staging)))
+            .filter_map(|open| fs::metadata(open.path()).ok())
+            .filter(|file| file.nlink() == 0);
+        bytes_under(&staging) + nameless.map(|file| file.blocks() * 512).sum::<u64>()
+    }
+
+    fn staging_of(&self, tenant: &str) -> PathBuf {
+        self.staging.join(Digest::of(tenant).hex())
+    }
+}
+
+/// What a file, or all that is in a folder, takes on disk. It follows no link, and skips what it cannot read.
+pub fn bytes_under(path: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(path).into_iter().flatten();
+    let files = entries.filter_map(|entry| entry.metadata().ok());
+    files.map(|file| file.blocks() * 512).sum()
 }
 
 /// Names the path in an error, and keeps its kind.

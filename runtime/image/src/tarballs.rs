@@ -1,14 +1,10 @@
 //! Images of tar archives, which are converted layer by layer. With a bucket, the first host converts a layer for all.
 
-use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Weak};
 
 use aenv_model::Result;
 use aenv_node_api::Progress;
 use futures::{StreamExt, stream};
-use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::converter::layer_id;
@@ -31,7 +27,13 @@ impl Tarballs {
             .collect()
     }
 
-    pub async fn fetch(self, images: &Images, progress: &Progress) -> Result<()> {
+    /// `staging` is the store, as the one who asked writes to it.
+    pub async fn fetch(
+        self,
+        images: &Images,
+        staging: &LayerStore,
+        progress: &Progress,
+    ) -> Result<()> {
         let ids = self.layers();
         let subject = |height: usize| format!("layer {} of {}", height + 1, ids.len());
         let mut missing = Vec::new();
@@ -56,10 +58,12 @@ impl Tarballs {
             ids.len()
         ));
 
-        let store = images.store.clone();
+        let downloads = staging.clone();
         let reporter = progress.clone();
         let fetch = move |blob: Blob| {
-            AbortOnDropHandle::new(tokio::spawn(blob.fetch(store.clone(), reporter.clone())))
+            AbortOnDropHandle::new(tokio::spawn(
+                blob.fetch(downloads.clone(), reporter.clone()),
+            ))
         };
         let mut tarballs = stream::iter(blobs)
             .map(fetch)
@@ -80,7 +84,7 @@ impl Tarballs {
             let below = ids[..height].to_vec();
             let lower =
                 blocking(move || store.stack(&below).context("cannot read the layers below")).await;
-            let output = images.store.staging_file()?.into_temp_path();
+            let output = staging.staging_file()?.into_temp_path();
             if images
                 .converter
                 .convert(tarball, lower.context(&subject)?, &output)
@@ -115,25 +119,5 @@ fn find_converted(
         (None, is_here) => Ok(is_here),
         (Some(bucket), true) => bucket.offload(layer).map(|()| true),
         (Some(bucket), false) => bucket.link_layer(layer),
-    }
-}
-
-/// A lock for each layer that somebody is making.
-#[derive(Default)]
-pub struct Locks(Mutex<HashMap<LayerId, Weak<tokio::sync::Mutex<()>>>>);
-
-impl Locks {
-    async fn lock(&self, layer: &LayerId) -> OwnedMutexGuard<()> {
-        let lock = {
-            let mut in_progress = self.0.lock();
-            in_progress.retain(|_, lock| lock.strong_count() > 0);
-            let lock: Arc<_> = in_progress
-                .get(layer)
-                .and_then(Weak::upgrade)
-                .unwrap_or_default();
-            in_progress.insert(layer.clone(), Arc::downgrade(&lock));
-            lock
-        };
-        lock.lock_owned().await
     }
 }

@@ -89,11 +89,18 @@ calls! {
 
     CreateVolume(VolumeId) -> ();
     DeleteVolume(VolumeId) -> ();
+    ListEmptyVolumes() -> Vec<VolumeId>;
 
     /// How many bytes of disk the node would have to free to have its reserve.
     Shortfall() -> u64;
     /// Makes up for a shortfall as far as it can, from what can be fetched again.
     MakeRoom() -> ();
+    /// One for each disk: a host has one, and a cluster one for each node that answers.
+    GetDiskSpace() -> Vec<DiskSpace>;
+    /// One for each disk that is full enough.
+    MeasureDisk -> Vec<DiskUse>;
+    /// Ends the imports that are under way for a tenant.
+    StopImports -> ();
     /// Reads all that is stored, and compares it with its checksums.
     Verify() -> Verified;
 }

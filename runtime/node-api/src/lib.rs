@@ -7,10 +7,12 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod disk;
 mod health;
 mod id;
 mod image;
 mod listeners;
+mod locks;
 mod published;
 mod sandbox;
 mod snapshot;
@@ -26,10 +28,12 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot};
 
 pub use crate::call::*;
+pub use crate::disk::*;
 pub use crate::health::*;
 pub use crate::id::{SandboxId, SnapshotId, VolumeId};
 pub use crate::image::*;
 pub use crate::listeners::Listeners;
+pub use crate::locks::{Lock, Locks};
 pub use crate::published::*;
 pub use crate::sandbox::*;
 pub use crate::snapshot::*;

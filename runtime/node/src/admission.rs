@@ -305,6 +305,17 @@ impl Admission {
         }
     }
 
+    pub fn disk_space(&self) -> Result<aenv_node_api::DiskSpace> {
+        let disk = self.disk()?;
+        Ok(aenv_node_api::DiskSpace {
+            total: disk.total_mib << 20,
+            free: disk
+                .available_mib
+                .saturating_sub(self.capacity.reserve_disk_mib)
+                << 20,
+        })
+    }
+
     pub fn is_disk_full(&self) -> bool {
         self.disk()
             .is_ok_and(|disk| disk.available_mib < LEAST_FOR_A_CAPTURE_MIB)

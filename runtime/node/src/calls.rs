@@ -104,6 +104,15 @@ impl Shared {
             Call::DeleteVolume(DeleteVolume(id)) => {
                 Answer::DeleteVolume(guests.volumes.delete(&id).await?)
             }
+            Call::ListEmptyVolumes(_) => {
+                Answer::ListEmptyVolumes(guests.volumes.list_empty().await?)
+            }
+            Call::GetDiskSpace(_) => Answer::GetDiskSpace(vec![guests.admission.disk_space()?]),
+            Call::MeasureDisk(request) => Answer::MeasureDisk(self.measure_disk(request).await?),
+            Call::StopImports(request) => {
+                snapshots.imports.stop(request);
+                Answer::StopImports(())
+            }
             Call::Shortfall(_) => Answer::Shortfall(self.shortfall()?),
             Call::MakeRoom(_) => Answer::MakeRoom(self.make_room().await?),
             Call::Verify(_) => Answer::Verify(verify::verify(guests).await?),
@@ -127,6 +136,8 @@ impl Node for LocalNode {
             | Call::GetSnapshot(_)
             | Call::ListSnapshots(_)
             | Call::Shortfall(_)
+            | Call::GetDiskSpace(_)
+            | Call::MeasureDisk(_)
             | Call::Verify(_) => Box::pin(self.0.answer(call)).await.map_err(for_caller),
             Call::Resume(_) => self.answer_first(call).await,
             _ => {

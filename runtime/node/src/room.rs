@@ -1,9 +1,10 @@
 //! How much room the home's filesystem has.
 
+use aenv_node_api::{DiskUse, MeasureDisk};
 use anyhow::Result;
 use tokio::task::spawn_blocking;
 
-use crate::Shared;
+use crate::{Shared, holdings};
 
 const LARGEST_DEFAULT_RESERVE: u64 = 10 << 30;
 /// Running sandboxes would crawl with no cache at all.
@@ -16,6 +17,16 @@ impl Shared {
             .min_free_bytes
             .unwrap_or(LARGEST_DEFAULT_RESERVE.min(disk.f_blocks * disk.f_frsize / 20));
         Ok(reserve.saturating_sub(disk.f_bavail * disk.f_frsize))
+    }
+
+    pub(crate) async fn measure_disk(&self, request: MeasureDisk) -> Result<Vec<DiskUse>> {
+        let space = self.guests.admission.disk_space()?;
+        if !space.has_at_most_one_part_free(request.free_parts) {
+            return Ok(Vec::new());
+        }
+        let guests = self.guests.clone();
+        let by_owner = spawn_blocking(move || holdings::measure(&guests, request)).await?;
+        Ok(vec![DiskUse { space, by_owner }])
     }
 
     pub(crate) async fn make_room(&self) -> Result<()> {

@@ -19,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::admission::Reservation;
 use crate::error::refuse;
 use crate::eviction::Requests;
+use crate::holdings::Footprint;
 use crate::snapshots::Snapshot;
 use crate::storage::StorageRef;
 use crate::table::Changes;
@@ -29,6 +30,7 @@ pub struct Sandbox {
     pub link: Link,
     pub samples: Mutex<VecDeque<Usage>>,
     pub requests: Requests,
+    pub footprint: Mutex<Footprint>,
     /// Changed only while the sandbox is locked.
     pub evicted_at: Mutex<Option<Instant>>,
     limits_hit: Mutex<LimitsHit>,
@@ -159,6 +161,7 @@ impl Sandbox {
             link: Link::new(),
             samples: Mutex::default(),
             requests: Requests::default(),
+            footprint: Mutex::default(),
             evicted_at: Mutex::default(),
             limits_hit: Mutex::default(),
             shown: Mutex::new(Shown {
@@ -238,6 +241,7 @@ impl LockedSandbox {
 
     /// Shows what the sandbox is now, and gives that.
     pub fn publish_status(&self) -> SandboxStatus {
+        *self.sandbox.footprint.lock() = Footprint::of(&self.state);
         self.show(|status| {
             status.machine = self.state.setup.machine;
             status.reported_state = match &self.state.phase {

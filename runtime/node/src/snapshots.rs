@@ -17,6 +17,7 @@ use walkdir::WalkDir;
 
 use crate::error::{refuse, suggest_without_memory};
 use crate::host::Host;
+use crate::imports::Imports;
 use crate::journal::{Journal, SNAPSHOTS};
 use crate::storage::{Storage, StorageRef};
 
@@ -53,6 +54,7 @@ pub struct Snapshots {
     pub platform: Platform,
     pub storage: Storage,
     pub images: Images,
+    pub imports: Imports,
     journal: Journal,
     by_id: RwLock<HashMap<SnapshotId, Arc<Snapshot>>>,
 }
@@ -77,6 +79,7 @@ impl Snapshots {
             platform,
             storage,
             images,
+            imports: Imports::default(),
             journal,
             by_id: RwLock::default(),
         }
@@ -165,6 +168,7 @@ impl Snapshots {
                 layers: found.image.layers.clone(),
                 parts: Vec::new(),
             };
+            self.imports.note_layers(&request.snapshot, &holds.layers);
             let claimed = self.storage.claim(holds.clone()).await;
             let fetch = async { anyhow::Ok(self.images.fetch(found, &progress).await?) };
             self.storage
@@ -175,7 +179,7 @@ impl Snapshots {
         };
         let cut_short = || refuse(ErrorKind::Internal, "the server is stopping");
         let (image, _claimed) = stopping
-            .run_until_cancelled(import)
+            .run_until_cancelled(self.imports.run(&request, import))
             .await
             .ok_or_else(cut_short)??;
         let snapshot = self.keep(Manifest {

@@ -142,6 +142,29 @@ impl Volumes {
         deleted.map_err(|error| failure(&format!("deleting volume {volume}"), &error))
     }
 
+    /// Those with no file in them.
+    pub async fn list_empty(&self) -> Result<Vec<VolumeId>> {
+        let volumes = self.clone();
+        let list = move || {
+            let names = fs::read_dir(&volumes.dir)?.flatten();
+            let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+            let is_empty = |id: &VolumeId| {
+                let files = volumes.path(id).ok().and_then(|it| fs::read_dir(it).ok());
+                files.is_some_and(|mut files| files.next().is_none())
+            };
+            Ok(ids.filter(is_empty).collect())
+        };
+        blocking(list)
+            .await
+            .map_err(|error| failure("listing volumes", &error))
+    }
+
+    /// The file or the folder of the home that has its bytes.
+    pub fn stored_at(&self, volume: &VolumeId) -> PathBuf {
+        let Image { file, shown, .. } = self.image(volume);
+        if file.exists() { file } else { shown }
+    }
+
     /// The volume's directory on the host.
     pub fn path(&self, volume: &VolumeId) -> Result<PathBuf> {
         let Image {

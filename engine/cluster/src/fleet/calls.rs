@@ -67,6 +67,21 @@ impl Fleet {
             }
             Call::CreateVolume(CreateVolume(id)) => Answer::CreateVolume(volumes.create(id).await?),
             Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(volumes.delete(id).await?),
+            Call::ListEmptyVolumes(request) => {
+                let mut empty = shared.ask_all(request).await.concat();
+                empty.retain(|id| volumes.node_of(id).is_ok());
+                Answer::ListEmptyVolumes(empty)
+            }
+            Call::GetDiskSpace(request) => {
+                Answer::GetDiskSpace(shared.ask_all(request).await.concat())
+            }
+            Call::MeasureDisk(request) => {
+                Answer::MeasureDisk(shared.ask_all(request).await.concat())
+            }
+            Call::StopImports(request) => {
+                shared.ask_all(request).await;
+                Answer::StopImports(())
+            }
             // Each node looks after its own disk.
             Call::Shortfall(_) => Answer::Shortfall(0),
             Call::MakeRoom(_) => Answer::MakeRoom(()),

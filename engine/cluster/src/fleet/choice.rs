@@ -1,11 +1,14 @@
 //! Choosing a node for a call. A node that is full or gone is passed over for the next.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_model::{Error, ErrorKind, Remedy, Result};
 use aenv_node::Exported;
 use aenv_node_api::Request;
+use futures::future::join_all;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
 use super::Shared;
 use super::member::Member;
@@ -16,6 +19,7 @@ use crate::remote::Failure;
 
 /// How many nodes one call tries.
 const MOST_TRIES: usize = 8;
+const LONGEST_ANSWER: Duration = Duration::from_secs(10);
 
 /// Work that counts towards a node's load until this is dropped.
 pub struct Reservation<'a> {
@@ -135,6 +139,24 @@ impl Shared {
             member: state.nodes[index].member.clone(),
             memory_mib: want.memory_mib,
         })
+    }
+
+    /// Asks every node that answers, and gives the answers that come in time.
+    pub async fn ask_all<R: Request + Clone>(&self, request: R) -> Vec<R::Answer> {
+        let members: Vec<_> = {
+            let state = self.state();
+            let answering = state.nodes.iter().filter(|it| it.answers == Some(true));
+            answering.map(|entry| entry.member.clone()).collect()
+        };
+        let calls = members
+            .iter()
+            .map(|member| timeout(LONGEST_ANSWER, member.try_ask(request.clone())));
+        join_all(calls)
+            .await
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect()
     }
 
     /// Gives an order that starts nothing, and gives the node that answered.

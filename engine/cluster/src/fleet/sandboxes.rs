@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aenv_model::{Error, ErrorKind, Result};
 use aenv_node_api::{
-    Configure, GetSandbox, Kill, Measure, Measured, Pause, SandboxId, SandboxStatus, State,
+    Configure, GetSandbox, Kill, Locks, Measure, Measured, Pause, SandboxId, SandboxStatus, State,
 };
 use tokio::task::JoinHandle;
 
@@ -13,7 +13,6 @@ use super::Shared;
 use super::member::Member;
 use super::parts::Parts;
 use super::record::Placed;
-use crate::locks::Locks;
 use crate::protocol::Order;
 use crate::remote::Failure;
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 use aenv_model::{Error, ErrorKind, Result};
 use aenv_node::{Exported, LocalNode};
 use aenv_node_api::{
-    Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Node, Publish, Resume, Rollback,
-    SandboxId, SandboxStatus, SnapshotId, Start, State, Traffic,
+    Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Locks, Node, Publish, Resume,
+    Rollback, SandboxId, SandboxStatus, SnapshotId, Start, State, Traffic,
 };
 use axum::Json;
 use axum::body::Body;
@@ -25,7 +25,6 @@ use tokio::sync::{mpsc, watch};
 
 use super::standing::{Membership, Standing};
 use crate::internal;
-use crate::locks::Locks;
 use crate::protocol::{self, Order, Report};
 
 const LONGEST_WATCH: Duration = Duration::from_secs(2);

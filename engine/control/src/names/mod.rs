@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use aenv_model::Project;
-use aenv_node_api::{Node, SnapshotId};
+use aenv_node_api::{Locks, Node, Publication, SnapshotId};
 use chrono::Utc;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{mpsc, oneshot};
@@ -31,7 +31,8 @@ pub struct Names {
     /// Each with what it has been built as, for all projects and until the server stops.
     built_in: Mutex<HashMap<String, Option<Held>>>,
     first_uses: Mutex<resolve::FirstUses>,
-    fetches: published::Fetches,
+    /// So that many first uses of a published name share one download.
+    fetches: Locks<Publication>,
     builds: mpsc::UnboundedSender<BuildRequest>,
     changes: mpsc::UnboundedSender<NamesChanged>,
     writing: tokio::sync::Mutex<()>,
@@ -134,7 +135,7 @@ impl Names {
             projects: RwLock::new(projects),
             built_in: Mutex::new(built_in.into_iter().map(|name| (name, None)).collect()),
             first_uses: Mutex::default(),
-            fetches: Mutex::default(),
+            fetches: Locks::default(),
             builds,
             changes,
             writing: Default::default(),

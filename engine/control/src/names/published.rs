@@ -1,19 +1,14 @@
 //! Names that servers share through an object store. One that is unknown here is looked for there.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use aenv_model::Project;
 use aenv_node_api::{FetchPublished, Publication, Publish, Unpublish};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::resolve::no_template;
 use super::{Names, new_entry, split_reference};
 use crate::{Definition, Error, Kind, Profile, Result, Target};
-
-/// A lock for each name that is being fetched, so that many first uses share one download.
-pub(super) type Fetches = Mutex<HashMap<Publication, Weak<tokio::sync::Mutex<()>>>>;
 
 #[derive(Serialize, Deserialize)]
 struct Notes {
@@ -71,19 +66,9 @@ impl Names {
             project: project.clone(),
             name: name.into(),
         };
-        let lock = {
-            let mut fetches = self.fetches.lock();
-            fetches.retain(|_, lock| lock.strong_count() > 0);
-            let lock: Arc<_> = fetches
-                .get(&publication)
-                .and_then(Weak::upgrade)
-                .unwrap_or_default();
-            fetches.insert(publication.clone(), Arc::downgrade(&lock));
-            lock
-        };
         let this = self.clone();
         let fetched = self.tasks.finish(async move {
-            let _fetching = lock.lock().await;
+            let _fetching = this.fetches.lock(&publication).await;
             let Publication { project, name } = publication.clone();
             if this.get(&project, &name).is_some() {
                 return Ok(());

@@ -64,6 +64,7 @@ impl Projects {
         if authority.is_admin() {
             return Ok(source);
         }
+        self.check_disk_share(project)?;
         let dockerfiles = matches!(source, ImageSource::Dockerfile { .. });
         self.check_grants(
             project,

@@ -1,5 +1,6 @@
 //! Projects: their limits, their grants and their registry logins. A project exists by being named.
 
+mod disk;
 mod grants;
 mod logins;
 
@@ -13,6 +14,8 @@ use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
+pub(crate) use self::disk::Excess;
+pub use self::disk::Incoming;
 use crate::tasks::Tasks;
 use crate::{Catalog, Error, Limits, Result};
 
@@ -28,6 +31,7 @@ pub struct Projects {
     /// What the server opens to every sandbox needs no grant.
     open_ranges: Vec<Ipv4Net>,
     builds: Mutex<HashMap<Project, u32>>,
+    pub(crate) disk: disk::DiskState,
     room_for_builds: Notify,
     writing: tokio::sync::Mutex<()>,
 }
@@ -61,6 +65,7 @@ impl Projects {
             logins: by_project(&catalog, "SELECT project, record FROM registry_logins").await?,
             open_ranges,
             builds: Mutex::default(),
+            disk: disk::DiskState::default(),
             room_for_builds: Notify::new(),
             writing: Default::default(),
             catalog,

@@ -73,7 +73,7 @@ async fn expire_if_due(locked: &LockedSandbox) -> Result<()> {
         };
         return locked.destroy(Some(cause.into())).await;
     }
-    let outcome = locked.pause(on_timeout == OnTimeout::Pause, false).await;
+    let outcome = locked.pause_as_asked(on_timeout == OnTimeout::Pause).await;
     // Its user asked for it to be kept, so it runs on and is tried again.
     if let Err(error) = &outcome {
         locked.row.touch();

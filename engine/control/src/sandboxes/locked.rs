@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_model::NetworkPolicy;
+use aenv_model::{NetworkPolicy, Remedy};
 use aenv_node_api::{
     Capture, CaptureKind, Configure, Pause, Request, Resume, Rollback, SandboxStatus, State,
 };
@@ -152,6 +152,7 @@ impl LockedSandbox {
             ..
         } = &*self.sandboxes;
         let sandbox = self.get();
+        launcher.projects.check_disk_share(&sandbox.project)?;
         let reference = snapshots.new_reference();
         let request = Capture {
             sandbox: sandbox.id.clone(),
@@ -179,6 +180,24 @@ impl LockedSandbox {
             },
             reference,
         })
+    }
+
+    /// For its user, or its timeout. Only memory takes more disk than the sandbox has already.
+    pub async fn pause_as_asked(&self, memory: bool) -> Result<()> {
+        let sandbox = self.get();
+        if memory && sandbox.is_live() {
+            let allowed = self
+                .sandboxes
+                .launcher
+                .projects
+                .check_disk_share(&sandbox.project);
+            allowed.map_err(|error| {
+                error
+                    .with_remedy(Remedy::WithoutMemory)
+                    .with_way_out("pause")
+            })?;
+        }
+        self.pause(memory, false).await
     }
 
     /// With `wakes_on_use` its user is not to notice. One that is paused already only stops waking by itself.
@@ -291,6 +310,7 @@ impl LockedSandbox {
             launcher
                 .projects
                 .check_grants(&before.project, &before.profile.needs)?;
+            launcher.projects.check_may_write(&before.project)?;
             if !self.get().takes_room() {
                 admission.check_project_limit(&rows, &before.project, 1)?;
                 if let Some(pool) = &before.pool {
@@ -315,6 +335,7 @@ impl LockedSandbox {
             sandbox.has_room_reserved = false;
             sandbox.holds_traffic = false;
             if before.is_held_paused() && sandbox.takes_room() {
+                sandbox.problem = None;
                 sandbox.begin_run(timeout);
             } else if before.is_held_paused() && sandbox.state() == State::Paused {
                 // A resume that failed leaves it as its user had it.

@@ -255,7 +255,7 @@ impl Sandboxes {
                     sandbox.id
                 )));
             }
-            locked.pause(memory, false).await
+            locked.pause_as_asked(memory).await
         })
         .await
     }

@@ -299,6 +299,7 @@ impl Starts {
         {
             return Ok(Entered::Repeat(row));
         }
+        launcher.projects.check_disk_share(project)?;
         admission.check_project_limit(&rows, project, indexes.len())?;
         let pool = match source.parent {
             Some(_) => None,

@@ -63,6 +63,11 @@ impl WorkSandbox {
     }
 
     pub async fn capture(&self, kind: CaptureKind) -> Result<SnapshotRef> {
+        if let Some(row) = &self.row {
+            self.launcher
+                .projects
+                .check_disk_share(&row.get().project)?;
+        }
         let reference = self.snapshots.new_reference();
         self.launcher
             .node
@@ -157,6 +162,7 @@ impl Starts {
         let admission = &self.sandboxes.admission;
         let mut rows = launcher.table.lock();
         launcher.check_profile(project, &target.profile)?;
+        launcher.projects.check_disk_share(project)?;
         launcher.volumes.resolve(project, &target.profile.mounts)?;
         match admission.check_project_limit(&rows, project, 1) {
             Ok(()) => {}

@@ -650,3 +650,36 @@ async fn a_resume_that_was_never_recorded_restarts_the_clock() {
     rig.restart().await;
     assert!(rig.control.sandboxes.find(&sandbox.id).unwrap().ends_at > sandbox.ends_at);
 }
+
+#[tokio::test]
+async fn a_sandbox_that_resumes_between_two_pages_is_listed_once() {
+    let rig = Rig::new().await;
+    rig.template("snap", Profile::default()).await;
+    let sandboxes = &rig.control.sandboxes;
+    let oldest = rig.create("snap").await.id.clone();
+    let middle = rig.create("snap").await.id.clone();
+    let newest = rig.create("snap").await.id.clone();
+    for (newest_first, expected) in [
+        (true, [&newest, &middle, &oldest]),
+        (false, [&oldest, &middle, &newest]),
+    ] {
+        let mut query = PageQuery {
+            running: true,
+            paused: true,
+            newest_first,
+            after: None,
+            limit: 1,
+            matches: &|_| true,
+        };
+        let mut listed = sandboxes.page(&PROJECT, &query);
+        sandboxes.pause(&PROJECT, &oldest, true).await.unwrap();
+        sandboxes
+            .connect(&PROJECT, &oldest, Connect::default())
+            .await
+            .unwrap();
+        query.after = Some(listed[0].cursor());
+        query.limit = 10;
+        listed.extend(sandboxes.page(&PROJECT, &query));
+        assert_eq!(listed.iter().map(|it| &it.id).collect::<Vec<_>>(), expected);
+    }
+}

@@ -86,6 +86,7 @@ pub(crate) async fn load(blobs: &BlobStore, scratch: &Path, runtime: &str) -> Re
                         &Project::built_in(),
                         Body::from_stream(upload.stream()),
                         Some(digest),
+                        |_| Ok(()),
                     )
                     .await?;
             }

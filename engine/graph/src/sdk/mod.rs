@@ -85,7 +85,15 @@ impl SdkBuilds {
         let Some(ticket) = ticket.filter(|ticket| ticket.issued.elapsed() < TICKET_LIFETIME) else {
             return Ok(false);
         };
-        let digest = self.0.0.blobs.put(&ticket.project, archive, None).await?;
+        let mut incoming = self.0.control().projects.incoming(&ticket.project);
+        let digest = self
+            .0
+            .0
+            .blobs
+            .put(&ticket.project, archive, None, move |bytes| {
+                incoming.add(bytes)
+            })
+            .await?;
         self.0
             .mirror(&self.0.0.blobs.path(&ticket.project, digest)?)
             .await?;

@@ -38,10 +38,12 @@ impl Guest<'_> {
         }
         let scratch = &self.work.graph.0.scratch;
         let mut archive = tempfile::NamedTempFile::new_in(scratch)?;
+        let mut incoming = self.work.graph.control().projects.incoming(run.project);
         let mut room = MOST_GIB_A_CHILD << 30;
         for (path, name) in paths.iter().zip(names(paths)) {
             let mut download = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
-            let downloading = self.download(path, defaults, &mut download, &mut room);
+            let downloading =
+                self.download(path, defaults, &mut download, &mut room, &mut incoming);
             let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
             if outcome.is_ok() {
                 let download = download.into_std().await;
@@ -88,6 +90,7 @@ impl Guest<'_> {
         defaults: &Defaults,
         to: &mut tokio::fs::File,
         room: &mut u64,
+        incoming: &mut aenv_control::Incoming,
     ) -> Result<()> {
         let pack = Pack {
             path: path.to_owned(),
@@ -108,6 +111,7 @@ impl Guest<'_> {
                 ))
             };
             *room = room.checked_sub(chunk.len() as u64).ok_or_else(full)?;
+            incoming.add(chunk.len())?;
             to.write_all(&chunk).await?;
         }
         Ok(to.flush().await?)

@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::fork::living_owner;
 pub(crate) use self::profile::{restrictions, settle};
 pub(crate) use self::template::Lineage;
-use crate::locks::Marks;
+use crate::marks::Marks;
 use crate::recipe::{Origin, Recipe};
 use crate::wire::{ChildResult, Event, Secrets};
 use crate::{Error, Graph, Result, results};

@@ -5,13 +5,12 @@
 use aenv_control::{Held, Holder, Profile, SnapshotRef, Target, WorkOptions, WorkSandbox};
 use aenv_dsl::{Command, Ready};
 use aenv_model::{BackendKind, NetworkPolicy, Project};
-use aenv_node_api::CaptureKind;
+use aenv_node_api::{CaptureKind, Lock};
 use aenv_wire::init::Defaults;
 use serde::{Deserialize, Serialize};
 
 use super::guest::Guest;
 use super::{Parent, Work, discard, profile};
-use crate::locks::Lock;
 use crate::recipe::{Op, Origin};
 use crate::records::Space;
 use crate::{Digest, Error, Result};

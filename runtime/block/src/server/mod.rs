@@ -2,7 +2,7 @@
 
 mod disks;
 mod keeper;
-mod record;
+pub(crate) mod record;
 mod stacks;
 
 use std::ffi::OsString;

@@ -11,6 +11,20 @@ use serde::{Deserialize, Serialize};
 use crate::{Context, DiskSpec};
 
 const VERSION: u32 = 1;
+/// These two are in the server's folder.
+pub const RECORDS: &str = "devices";
+pub const UPPERS: &str = "uppers";
+
+/// What a drive's writes since its last seal take on the host. It does not need the server, which may be busy.
+pub fn written_bytes(dir: &Path, name: &str) -> io::Result<u64> {
+    let record: Record =
+        serde_json::from_slice(&fs::read(Record::path(&dir.join(RECORDS), name))?)?;
+    let uppers = record
+        .uppers
+        .iter()
+        .map(|id| dir.join(UPPERS).join(id.as_str()));
+    Ok(uppers.map(|path| aenv_image::bytes_under(&path)).sum())
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Record {

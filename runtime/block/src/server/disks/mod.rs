@@ -12,7 +12,7 @@ use aenv_overlaybd::{Disk, Upper};
 use parking_lot::{Condvar, Mutex};
 
 use super::keeper::Keeper;
-use super::record::{Place, Record};
+use super::record::{self, Place, Record};
 use super::stacks::{SharedStack, StackCache};
 use crate::backing::{Backing, Content, LostWrite};
 use crate::fuse::FuseMount;
@@ -94,8 +94,8 @@ impl Disks {
         keeper: Arc<Keeper>,
     ) -> io::Result<Self> {
         let disks = Self {
-            uppers_dir: dir.join("uppers"),
-            records_dir: dir.join("devices"),
+            uppers_dir: dir.join(record::UPPERS),
+            records_dir: dir.join(record::RECORDS),
             mount_dir: dir.join("files"),
             store,
             wanted,

@@ -2,6 +2,10 @@
 //!
 //! A bootstrap is kept, already converted, in a cache that homes share: `<cache>/debian/<format>/<recipe>/<layer id>`.
 //! The recipe names what was asked for. The layer's id comes from its contents, which change as Debian does.
+//! A tenant's is not kept there, since nothing would ever remove it.
+
+#[allow(unsafe_code)]
+mod jail;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File, TryLockError};
@@ -13,24 +17,19 @@ use std::time::Duration;
 use aenv_model::Result;
 use aenv_node_api::{ImageConfig, Progress};
 use aenv_overlaybd::Stack;
+use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
 
+use self::jail::{Jail, KEYS, SEARCH_PATH};
 use crate::convert::FORMAT;
 use crate::converter::{Converter, Tarball, layer_id};
 use crate::error::{Context, blocking, internal, invalid};
 use crate::oci::{Digest, architecture};
-use crate::{Image, LayerId, LayerStore, debian_keyring};
+use crate::{Image, LayerId, LayerStore};
 
 const DEADLINE: Duration = Duration::from_secs(3600);
-const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
-const HOSTS_KEYS: &str = "/etc/apt/trusted.gpg.d";
-/// What unpacking and a chroot need. A package's scripts then cannot change the host's network, clock or modules.
-const CAPABILITIES: &str = "-all,+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,+setuid,+setpcap,+setfcap,+mknod,\
-                            +sys_chroot,+sys_admin,+audit_write";
-const KEYS: &str = "keys";
 const LINES_SHOWN_ON_FAILURE: usize = 20;
 
 /// They stay in the image, so they hold for what a template installs later too.
@@ -125,8 +124,7 @@ impl Recipe {
         let work = fs::create_dir_all(&cache)
             .and_then(|()| tempfile::tempdir_in(&cache))
             .context(&unwritable)?;
-        gather_keys(&work.path().join(KEYS)).context("cannot write Debian's keys")?;
-        let mut command = self.command(work.path(), &work.path().join("root.tar"));
+        let mut command = self.command(work.path())?;
         let output = timeout(
             DEADLINE,
             command
@@ -156,10 +154,11 @@ impl Recipe {
         Ok(Digest::of(serde_json::json!(versions).to_string()))
     }
 
-    /// Makes sure that the cache has it.
+    /// Takes it from the cache, or else makes it: in `scratch` if that is given, and otherwise in the cache.
     pub async fn find(
         &self,
         cache: &Path,
+        scratch: Option<&Path>,
         converter: &Converter,
         progress: &Progress,
     ) -> Result<(Image, Bootstrap)> {
@@ -178,6 +177,12 @@ impl Recipe {
             })
             .await?;
         }
+        let scratch = scratch
+            .filter(|_| cached(&entry).is_none())
+            .map(tempfile::tempdir_in)
+            .transpose()
+            .context("cannot write to the layer store")?;
+        let entry = scratch.as_ref().map_or(entry, |it| it.path().to_owned());
         let layer = match cached(&entry) {
             Some(layer) => layer,
             None => self.fill(&entry, converter, progress).await?,
@@ -192,7 +197,11 @@ impl Recipe {
                 digest: digest.to_string(),
                 config,
             },
-            Bootstrap { entry, layer },
+            Bootstrap {
+                entry,
+                layer,
+                _scratch: scratch,
+            },
         ))
     }
 
@@ -248,9 +257,9 @@ impl Recipe {
         {
             return Err(internal("mmdebstrap is not installed: run `aenv setup`"));
         }
-        gather_keys(&work.join(KEYS)).context("cannot write Debian's keys")?;
         let mut child = self
-            .command(work, tar)
+            .command(work)?
+            .stdout(File::create(tar).context(tar.display())?)
             .spawn()
             .context("cannot run mmdebstrap")?;
         let mut lines = BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n');
@@ -285,27 +294,20 @@ impl Recipe {
         )))
     }
 
-    fn command(&self, work: &Path, tar: &Path) -> Command {
-        // In namespaces of its own, however it ends it leaves no process, and no mount for `clear` to descend into.
-        let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig=KILL", "--bounding-set", CAPABILITIES]);
-        command.args([
-            "unshare",
-            "--mount",
-            "--pid",
-            "--uts",
-            "--ipc",
-            "--fork",
-            "--kill-child",
-            "mmdebstrap",
-        ]);
+    /// It writes a tar to its standard output.
+    fn command(&self, work: &Path) -> Result<Command> {
+        let jail = Jail::lay_out(work.join("jail")).context("cannot prepare for mmdebstrap")?;
+        let mut command = jail
+            .command("mmdebstrap")
+            .context("cannot make a user namespace for mmdebstrap")?;
         command.args([
             "--mode=root",
             "--variant=minbase",
             "--format=tar",
+            "--skip=chroot/mount/sys",
             "--aptopt=Acquire::Retries \"3\"",
         ]);
-        command.arg("--keyring").arg(work.join(KEYS));
+        command.args(["--keyring", KEYS]);
         command.args(DPKG_OPTIONS.map(|option| format!("--dpkgopt={option}")));
         command.args(
             self.packages
@@ -313,32 +315,12 @@ impl Recipe {
                 .map(|package| format!("--include={package}")),
         );
         command.arg(format!("--customize-hook={FORGET_THE_HOST}"));
-        if let Some(file) = std::env::var("SSL_CERT_FILE")
-            .ok()
-            .filter(|file| !file.contains(['"', '\n']))
-        {
+        if let Some(file) = jail.authorities {
             command.arg(format!("--aptopt=Acquire::https::CaInfo \"{file}\""));
         }
-        command.arg(&self.suite).arg(tar).args(&self.mirror);
-
-        command
-            .env_clear()
-            .env("PATH", SEARCH_PATH)
-            .env("TMPDIR", work);
-        for name in PROXY_VARIABLES {
-            command.envs(
-                std::env::var_os(name)
-                    .or_else(|| std::env::var_os(name.to_uppercase()))
-                    .map(|it| (name, it)),
-            );
-        }
-        command
-            .current_dir(work)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true);
-        command
+        command.arg(&self.suite).arg("-").args(&self.mirror);
+        command.stderr(Stdio::piped());
+        Ok(command)
     }
 
     fn without_password(&self, line: &str) -> String {
@@ -351,20 +333,6 @@ impl Recipe {
             None => line.into(),
         }
     }
-}
-
-/// Debian's, and those that the host's apt trusts, by which a mirror of one's own may be signed.
-fn gather_keys(folder: &Path) -> io::Result<()> {
-    fs::create_dir(folder)?;
-    for file in fs::read_dir(HOSTS_KEYS)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|file| file.path().is_file())
-    {
-        fs::copy(file.path(), folder.join(file.file_name()))?;
-    }
-    fs::write(folder.join("aenv-debian.gpg"), debian_keyring())
 }
 
 fn cached(entry: &Path) -> Option<LayerId> {
@@ -400,33 +368,35 @@ async fn clear(work: PathBuf) -> Result<()> {
     .await
 }
 
-/// A layer in the cache.
+/// A layer that is yet to be put in the store.
 pub struct Bootstrap {
     entry: PathBuf,
     layer: LayerId,
+    _scratch: Option<TempDir>,
 }
 
 impl Bootstrap {
     pub async fn link_into(self, store: &LayerStore) -> Result<()> {
-        let Self { entry, layer } = self;
         let store = store.clone();
         blocking(move || {
-            take_from_cache(&entry, &layer, &store).context("cannot take a layer from the cache")
+            self.link(&store)
+                .context("cannot take a layer from the cache")
         })
         .await
     }
-}
 
-fn take_from_cache(entry: &Path, layer: &LayerId, store: &LayerStore) -> io::Result<()> {
-    let source = entry.join(layer.as_str());
-    if !store.contains(layer)
-        && fs::hard_link(&source, store.path(layer)).is_err()
-        && !store.contains(layer)
-    {
-        let copy = store.staging_file().map_err(io::Error::other)?;
-        io::copy(&mut File::open(source)?, &mut copy.as_file())?;
-        copy.as_file().sync_all()?;
-        store.adopt_as(copy.path(), layer)?;
+    fn link(self, store: &LayerStore) -> io::Result<()> {
+        let layer = &self.layer;
+        let source = self.entry.join(layer.as_str());
+        if !store.contains(layer)
+            && fs::hard_link(&source, store.path(layer)).is_err()
+            && !store.contains(layer)
+        {
+            let copy = store.staging_file().map_err(io::Error::other)?;
+            io::copy(&mut File::open(source)?, &mut copy.as_file())?;
+            copy.as_file().sync_all()?;
+            store.adopt_as(copy.path(), layer)?;
+        }
+        Ok(())
     }
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The system calls that a guest is refused.
+//! The system calls that a container is refused, and Debian's install scripts too.
 //!
 //! The filter is written by hand because it needs several error numbers and a range check, and must stay short: CRIU
 //! compiles it again for every restore.
@@ -129,23 +129,32 @@ fn program() -> Vec<sock_filter> {
     .concat()
 }
 
-/// Needs `CAP_SYS_ADMIN` in the user namespace, since `no_new_privs` would break sudo.
-pub fn install() -> std::io::Result<()> {
-    let mut instructions = program();
-    let program = libc::sock_fprog {
-        len: instructions.len() as u16,
-        filter: instructions.as_mut_ptr(),
-    };
-    // SAFETY: `program` and the instructions that it points at outlive the call.
-    match unsafe {
-        libc::syscall(
-            libc::SYS_seccomp,
-            libc::SECCOMP_SET_MODE_FILTER,
-            0,
-            &program,
-        )
-    } {
-        0 => Ok(()),
-        _ => Err(std::io::Error::last_os_error()),
+pub struct Filter(Vec<sock_filter>);
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self(program())
+    }
+}
+
+impl Filter {
+    /// Needs `CAP_SYS_ADMIN` in the user namespace, since `no_new_privs` would break sudo. It allocates nothing.
+    pub fn install(&self) -> std::io::Result<()> {
+        let program = libc::sock_fprog {
+            len: self.0.len() as u16,
+            filter: self.0.as_ptr().cast_mut(),
+        };
+        // SAFETY: `program` and the instructions that it points at outlive the call, which only reads them.
+        match unsafe {
+            libc::syscall(
+                libc::SYS_seccomp,
+                libc::SECCOMP_SET_MODE_FILTER,
+                0,
+                &program,
+            )
+        } {
+            0 => Ok(()),
+            _ => Err(std::io::Error::last_os_error()),
+        }
     }
 }

@@ -1,34 +1,9 @@
-//! Locks and marks by name. Each takes memory only while it is in use.
+//! Marks by name. Each takes memory only while it is in use.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
-
-type Slot = tokio::sync::Mutex<()>;
-
-#[derive(Default)]
-pub(crate) struct Locks(Mutex<HashMap<String, Weak<Slot>>>);
-
-pub(crate) type Lock = OwnedMutexGuard<()>;
-
-impl Locks {
-    /// First come, first served.
-    pub async fn lock(&self, name: &str) -> Lock {
-        self.slot(name).lock_owned().await
-    }
-
-    fn slot(&self, name: &str) -> Arc<Slot> {
-        let mut slots = self.0.lock();
-        slots.retain(|_, slot| slot.strong_count() > 0);
-        slots.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let slot = Arc::default();
-            slots.insert(name.to_owned(), Arc::downgrade(&slot));
-            slot
-        })
-    }
-}
 
 /// What work in flight relies on, and trimming must leave alone.
 #[derive(Clone, Default)]
