@@ -113,6 +113,22 @@ def test_siblings_share_one_copy_of_memory_and_a_diff_holds_only_what_changed(ex
 
 
 @microvm
+def test_a_paused_guests_pages_are_read_ahead_and_it_keeps_its_copy_of_firecracker(example):
+    (sandbox,) = example.fork("snap")
+    files = f"{example.home}/block/files/memory-*"
+
+    def program():
+        return example.host(f"stat -Lc %d:%i /proc/{pid_of(example, sandbox)}/exe")
+
+    earlier, before = set(example.host(f"ls {files}").split()), program()
+    example.cli("pause", sandbox)
+    (memory,) = set(example.host(f"ls {files}").split()) - earlier
+    eventually(lambda: int(example.host(f"fincore --bytes --noheadings --output RES {memory}")) > 8 * MIB)
+    example.cli("resume", sandbox)
+    assert program() == before
+
+
+@microvm
 def test_a_fork_amid_disk_writes_loses_none_and_leaves_no_drive_throttled(example):
     (parent,) = example.fork("snap")
     numbered = "while :; do printf '%4095d\\n' $((++n)); [ ! -e /dev/shm/stop ] || break; done"

@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use crate::api::Api;
 use crate::instance::MicroVm;
 use crate::jail::{OVERHEAD_BYTES, file};
+use crate::start::top_of;
 use crate::stored::{Detail, FORMAT};
 use crate::working_set::WorkingSet;
 use crate::{blocking, machine, signals};
@@ -159,12 +160,23 @@ impl MicroVm {
             detail,
         };
         if let Some(set) = working_set {
+            self.keep_firecracker_for(&memory);
             let _ = shared
                 .prepare_resume(&memory, &self.programs, set)
                 .await
                 .inspect_err(warn_of_slow_resume);
         }
         Ok(memory)
+    }
+
+    /// A restored guest resumes with the copy of Firecracker that it has now. Any other is given a new one.
+    fn keep_firecracker_for(&self, paused: &Memory) {
+        if let Some(loaded) = &self.origin.memory
+            && self.jail.open_bound(file::MEMORY).is_ok()
+            && let (Ok(from), Ok(to)) = (top_of(loaded), top_of(paused))
+        {
+            self.shared.copies.share(from, to);
+        }
     }
 
     /// A guest that was booted has no memory file, and what it has just written out stands in for one.
@@ -174,7 +186,7 @@ impl MicroVm {
         let size = machine::memory_bytes(self.machine);
         blocking(move || {
             Ok(WorkingSet::of(
-                &jail.open(file::MEMORY).unwrap_or(pages),
+                &jail.open_bound(file::MEMORY).unwrap_or(pages),
                 size,
             )?)
         })

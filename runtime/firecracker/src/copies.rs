@@ -41,6 +41,14 @@ impl Copies {
         Ok(copy)
     }
 
+    /// Gives `to` the copy that `from` has, if it has one.
+    pub fn share(&self, from: &LayerId, to: &LayerId) {
+        let _ = fs::hard_link(
+            self.directory.join(from.as_str()),
+            self.directory.join(to.as_str()),
+        );
+    }
+
     pub fn remove(&self, memory: &LayerId) {
         let _ = fs::remove_file(self.directory.join(memory.as_str()));
     }

@@ -30,9 +30,9 @@ pub struct MicroVm {
     pub(crate) jail: Arc<Jail>,
     pub(crate) programs: Arc<Programs>,
     pub(crate) record: Record,
+    pub(crate) origin: Arc<Manifest>,
     cgroup: Cgroup,
     sandbox: SandboxId,
-    origin: Arc<Manifest>,
     interface: Interface,
     mounts: Vec<NfsMount>,
 }

@@ -113,8 +113,7 @@ impl Jail {
     }
 
     pub fn find(id: &ProcessId) -> Result<Self> {
-        let root = open_directory(format!("/proc/{}/root", id.pid).as_ref())
-            .context("Firecracker has ended")?;
+        let root = root_of(id).context("Firecracker has ended")?;
         // Only now is it certain whose root that is.
         let process = Process::find(id)?;
         let console = open_pipe(&root).context("opening the console")?;
@@ -147,13 +146,15 @@ impl Jail {
         UnixStream::connect(path_of(&socket)).await
     }
 
-    pub fn open(&self, name: &str) -> io::Result<File> {
-        File::open(path_of(&pin(&self.root, name, FileType::RegularFile)?))
+    /// Opens a file of the host that is bound into the jail. The binds went with the jailer to a mount namespace of its
+    /// own, so `root` shows only the empty files under them.
+    pub fn open_bound(&self, name: &str) -> io::Result<File> {
+        open_file(&root_of(self.process.id())?, name)
     }
 
     /// Opens a file that Firecracker wrote, and removes its name, so that it is freed with the handle.
     pub fn take(&self, name: &str, most_bytes: u64) -> Result<File> {
-        let file = self.open(name);
+        let file = open_file(&self.root, name);
         self.remove(name);
         let file = file.with_context(|| format!("opening Firecracker's {name}"))?;
         ensure!(
@@ -322,6 +323,14 @@ fn open_directory(path: &Path) -> io::Result<OwnedFd> {
         OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
         Mode::empty(),
     )?)
+}
+
+fn root_of(process: &ProcessId) -> io::Result<OwnedFd> {
+    open_directory(format!("/proc/{}/root", process.pid).as_ref())
+}
+
+fn open_file(root: &OwnedFd, name: &str) -> io::Result<File> {
+    File::open(path_of(&pin(root, name, FileType::RegularFile)?))
 }
 
 /// The host's end, and Firecracker's two. They are opened apart, since it may change their flags.
