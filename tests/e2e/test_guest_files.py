@@ -118,11 +118,13 @@ def test_a_fork_does_not_send_its_parents_writes_to_a_volume_again(sdk, example)
 
     with Sandbox.create("py", volume_mounts={"/data": volume}) as parent:
         # Or the kernel would send the write by itself within half a minute. A container has no such setting of its own.
+        # With an interval of 0 it would send it at once.
         if example.backend == "firecracker":
-            parent.commands.run("echo 0 >/proc/sys/vm/dirty_writeback_centisecs", user="root")
+            parent.commands.run("echo 360000 >/proc/sys/vm/dirty_writeback_centisecs", user="root")
         parent.files.write("/tmp/unsent.py", UNSENT)
         parent.commands.run("python3 /tmp/unsent.py", background=True, timeout=0).disconnect()
         eventually(lambda: parent.files.exists("/tmp/written"))
+        assert example.backend == "container" or volume.read_file("/file") == "", "nothing is left to send"
         [child] = parent.fork(timeout=300)
         with child:
             assert volume.read_file("/file") == "old"
