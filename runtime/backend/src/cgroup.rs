@@ -348,6 +348,16 @@ impl Cgroup {
         }
     }
 
+    /// What its processes have written that is still only in the page cache.
+    pub fn dirty_bytes(&self) -> u64 {
+        let key = if self.unified {
+            "file_dirty"
+        } else {
+            "total_dirty"
+        };
+        self.counters("memory", "memory.stat").get(key)
+    }
+
     pub fn usage(&self) -> CgroupUsage {
         let number = |controller, name| self.number(controller, name);
         let field = |controller, name, key| self.counters(controller, name).get(key);

@@ -9,7 +9,7 @@ use aenv_model::Project;
 use aenv_node_api::{Holdings, MeasureDisk, VolumeId};
 
 use crate::guests::Guests;
-use crate::sandbox::{Phase, SandboxState};
+use crate::sandbox::{Phase, Sandbox, SandboxState};
 use crate::storage::{Item, items};
 
 /// What a sandbox has on disk. It is kept apart from its state, whose lock may be held for as long as a command runs.
@@ -42,6 +42,16 @@ impl Footprint {
             Phase::Stopped(_) => Self::Nothing,
         }
     }
+}
+
+/// What running sandboxes have written that has yet to reach the home. It blocks.
+pub fn unwritten_bytes(guests: &Guests) -> u64 {
+    let active = guests.table.active();
+    active.iter().map(|it| dirty_bytes(guests, it)).sum()
+}
+
+fn dirty_bytes(guests: &Guests, sandbox: &Sandbox) -> u64 {
+    guests.host.cgroups.get(sandbox.id.as_str()).dirty_bytes()
 }
 
 /// It blocks.
@@ -91,7 +101,7 @@ pub fn measure(guests: &Guests, request: MeasureDisk) -> BTreeMap<Project, Holdi
                 volumes,
             } => {
                 let written = drive.and_then(|drive| guests.host.block.written_bytes(&drive).ok());
-                let written = written.unwrap_or(0);
+                let written = written.unwrap_or(0) + dirty_bytes(guests, &sandbox);
                 let mounted: u64 = volumes.iter().filter_map(|id| volume_bytes.get(id)).sum();
                 holdings.sandboxes += newly_held(owner, &holds) + written;
                 holdings

@@ -20,12 +20,19 @@ impl Shared {
     }
 
     pub(crate) async fn measure_disk(&self, request: MeasureDisk) -> Result<Vec<DiskUse>> {
-        let space = self.guests.admission.disk_space()?;
+        let mut space = self.guests.admission.disk_space()?;
         if !space.has_at_most_one_part_free(request.free_parts) {
             return Ok(Vec::new());
         }
         let guests = self.guests.clone();
-        let by_owner = spawn_blocking(move || holdings::measure(&guests, request)).await?;
+        let measure = move || {
+            (
+                holdings::measure(&guests, request),
+                holdings::unwritten_bytes(&guests),
+            )
+        };
+        let (by_owner, unwritten) = spawn_blocking(measure).await?;
+        space.free = space.free.saturating_sub(unwritten);
         Ok(vec![DiskUse { space, by_owner }])
     }
 
