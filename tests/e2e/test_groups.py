@@ -82,7 +82,10 @@ def test_each_copy_of_the_example_commits_its_own_transaction(shop):
 def test_a_group_goes_wherever_a_template_does(shop, monkeypatch):
     shop.apply("""
         pool "carts" from="tea-in-cart" warm=1
-        fork "orders" from="tea-in-cart" count=2 { run "shop add $AENV_FORK_INDEX"; score "shop checkout | cut -c5"; }
+        fork "orders" from="tea-in-cart" count=2 {
+            run "shop add $AENV_FORK_INDEX; shop checkout >/orders"
+            score "cut -c5 /orders"
+        }
         snapshot "best" from="orders" pick="highest"
     """)
     assert committed(shop, *shop.fork("best")) == "tea 1"

@@ -45,10 +45,19 @@ fn what_would_behave_differently_is_refused_by_name() {
         ("runtime: nvidia", "`runtime: nvidia`"),
         ("platform: linux/s390x", "`platform: linux/s390x`"),
         ("deploy: {replicas: 2}", "`replicas: 2`"),
-        ("deploy: {resources: {reservations: {devices: [{count: 1}]}}}", "`devices` is not supported"),
-        ("networks: {default: {ipv4_address: 10.0.0.2}}", "`ipv4_address` is not supported"),
+        (
+            "deploy: {resources: {reservations: {devices: [{count: 1}]}}}",
+            "`devices` is not supported",
+        ),
+        (
+            "networks: {default: {ipv4_address: 10.0.0.2}}",
+            "`ipv4_address` is not supported",
+        ),
         ("networks: [absent]", "declares no network \"absent\""),
-        ("build: {dockerfile_inline: FROM app}", "`dockerfile_inline` is not supported"),
+        (
+            "build: {dockerfile_inline: FROM app}",
+            "`dockerfile_inline` is not supported",
+        ),
         ("build: https://example.com/app.git", "a remote `context`"),
         ("build: .", "Dockerfile: it does not exist"),
         ("shm_size: 1g\nmem_limit: 1g", "raise the limit to 2048m"),
@@ -65,11 +74,25 @@ fn what_would_behave_differently_is_refused_by_name() {
 #[test]
 fn a_wait_that_could_never_end_is_refused() {
     for (condition, keys, error) in [
-        ("service_healthy", "healthcheck: {disable: true}", "never healthy"),
-        ("service_completed_successfully", "restart: always", "never completes"),
-        ("service_started", "profiles: [off]", "in a profile that is off"),
+        (
+            "service_healthy",
+            "healthcheck: {disable: true}",
+            "never healthy",
+        ),
+        (
+            "service_completed_successfully",
+            "restart: always",
+            "never completes",
+        ),
+        (
+            "service_started",
+            "profiles: [off]",
+            "in a profile that is off",
+        ),
     ] {
-        let text = format!("services: {{a: {{image: app, depends_on: {{b: {{condition: {condition}}}}}}}, b: {{image: app, {keys}}}}}");
+        let text = format!(
+            "services: {{a: {{image: app, depends_on: {{b: {{condition: {condition}}}}}}}, b: {{image: app, {keys}}}}}"
+        );
         assert_says(&compose(text).errors(GROUP), &[error]);
     }
 }
@@ -79,5 +102,8 @@ fn what_changes_nothing_is_accepted() {
     let keys = "init: true\ntty: true\nports: ['80:80']\nlabels: [a]\nx-mine: 1\nrestart: 'no'\nprivileged: false\ncap_add: []\nruntime: runc";
     let folder = with_keys(keys);
     assert!(folder.load(GROUP).diagnostics.0.is_empty());
-    assert_eq!(support::meaning(&folder.spec(GROUP)), support::meaning(&with_keys("").spec(GROUP)));
+    assert_eq!(
+        support::meaning(&folder.spec(GROUP)),
+        support::meaning(&with_keys("").spec(GROUP))
+    );
 }

@@ -1,6 +1,8 @@
 //! Turning a container's disk into layers, and its processes into CRIU's images.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use aenv_backend::disk::Disk;
 use aenv_backend::{
@@ -10,6 +12,7 @@ use aenv_image::LayerId;
 use aenv_model::BackendKind;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use rustix::process::Signal;
 
 use crate::criu::{Hook, Task, chain, failure};
 use crate::dev::GUEST_ENVD;
@@ -20,6 +23,7 @@ use crate::stage::Staged;
 use crate::start::{external_mounts, test_restore};
 use crate::{inside, size};
 
+const STOPPING: Duration = Duration::from_secs(30);
 const SAVING_DISK: &str = "saving the sandbox's disk";
 
 /// What a capture has stored so far, even if it then fails.
@@ -156,6 +160,7 @@ impl Container {
             .map(|volume| volume.mount_point.clone());
         let mut external = external_mounts("/dev", GUEST_ENVD, mount_points);
         external.extend(size::mounts_to_dump(self.process.id().pid));
+        let is_stopping = &AtomicBool::new(false);
         let hook = |hook| {
             let directory = &directory;
             async move {
@@ -163,6 +168,11 @@ impl Container {
                 self.save_dev(directory).await?;
                 self.save_disk(made).await?;
                 standstill.stopped().await;
+                // CRIU can leave them stopped itself, but their connections would then be dead if the pause failed.
+                if stop {
+                    self.signal_all(Signal::STOP);
+                    is_stopping.store(true, Ordering::Relaxed);
+                }
                 Ok(())
             }
         };
@@ -170,16 +180,28 @@ impl Container {
             .run(
                 Task::Dump {
                     pid: self.process.id().pid,
-                    stop,
                 },
                 &directory,
                 &external,
                 hook,
             )
             .await;
+        if is_stopping.load(Ordering::Relaxed) {
+            self.wait_until_stopped().await;
+        }
         dumped.map_err(|error| failure::name_in(error, &self.cgroup.processes()))?;
 
         self.describe(state, earlier, Some(self.shared.criu.version.clone()))
+    }
+
+    /// Whoever undoes the stop tells it by the state of the first process, which takes the signal only when it next runs.
+    async fn wait_until_stopped(&self) {
+        let stopped = async {
+            while self.is_stopped().is_ok_and(|is_stopped| !is_stopped) {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        let _ = tokio::time::timeout(STOPPING, stopped).await;
     }
 
     /// A boot is quicker than a restore, and gives the same.

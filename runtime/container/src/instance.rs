@@ -99,18 +99,22 @@ impl Container {
     /// Undoes a capture that was not seen through.
     fn undo_capture(&self) -> Result<()> {
         self.cgroup.thaw()?;
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id().pid))?;
-        if status.contains("State:\tT") {
-            for pid in self
-                .cgroup
-                .processes()
-                .into_iter()
-                .filter_map(Pid::from_raw)
-            {
-                let _ = rustix::process::kill_process(pid, Signal::CONT);
-            }
+        if self.is_stopped()? {
+            self.signal_all(Signal::CONT);
         }
         Ok(())
+    }
+
+    pub(crate) fn is_stopped(&self) -> Result<bool> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id().pid))?;
+        Ok(status.contains("State:\tT"))
+    }
+
+    pub(crate) fn signal_all(&self, signal: Signal) {
+        let processes = self.cgroup.processes().into_iter();
+        for pid in processes.filter_map(Pid::from_raw) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
     }
 
     pub async fn mount_volumes(&mut self, mounts: Vec<VolumeMount>) -> Result<()> {
@@ -170,6 +174,10 @@ impl Instance for Container {
 
     fn record(&self) -> serde_json::Value {
         serde_json::json!(self.record)
+    }
+
+    fn drive(&self) -> Option<String> {
+        self.disk.drive().map(str::to_owned)
     }
 
     fn holds(&self) -> Holds {

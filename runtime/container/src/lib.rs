@@ -17,7 +17,6 @@ mod lowers;
 mod ports;
 mod record;
 mod room;
-mod seccomp;
 mod size;
 mod spare_disks;
 mod stage;

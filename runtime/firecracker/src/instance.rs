@@ -32,9 +32,9 @@ pub struct MicroVm {
     pub(crate) jail: Arc<Jail>,
     pub(crate) programs: Arc<Programs>,
     pub(crate) record: Record,
+    pub(crate) origin: Arc<Manifest>,
     cgroup: Cgroup,
     sandbox: SandboxId,
-    origin: Arc<Manifest>,
     interface: Interface,
     mounts: Vec<NfsMount>,
 }
@@ -145,6 +145,10 @@ impl Instance for MicroVm {
 
     fn record(&self) -> serde_json::Value {
         serde_json::json!(self.record)
+    }
+
+    fn drive(&self) -> Option<String> {
+        Some(self.record.drive.clone())
     }
 
     fn holds(&self) -> Holds {

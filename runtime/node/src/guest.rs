@@ -148,6 +148,13 @@ impl Guest {
         holds
     }
 
+    /// The block server's names of all that it writes to.
+    pub fn drives(&self) -> Vec<String> {
+        let own = self.members.iter().filter_map(|it| it.instance.drive());
+        let shared = self.folders.iter().map(|it| it.drive().to_owned());
+        own.chain(shared).collect()
+    }
+
     /// After anything that may have changed what it stands on.
     pub fn hold(&mut self, guests: &Guests) {
         self.stored = guests.snapshots.storage.hold(self.holds());

@@ -18,6 +18,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::error::refuse;
 use crate::eviction::Requests;
 use crate::guest::Guest;
+use crate::holdings::Footprint;
 use crate::links::Links;
 use crate::member::{Member, MemberRecord, member_id};
 use crate::shares::{ShareRecord, SharedFolder};
@@ -30,6 +31,7 @@ pub struct Sandbox {
     pub links: Links,
     pub samples: Mutex<VecDeque<Usage>>,
     pub requests: Requests,
+    pub footprint: Mutex<Footprint>,
     /// Changed only while the sandbox is locked.
     pub evicted_at: Mutex<Option<Instant>>,
     limits_hit: Mutex<LimitsHit>,
@@ -170,6 +172,7 @@ impl Sandbox {
             links: Links::default(),
             samples: Mutex::default(),
             requests: Requests::default(),
+            footprint: Mutex::default(),
             evicted_at: Mutex::default(),
             limits_hit: Mutex::default(),
             shown: Mutex::new(Shown {
@@ -277,6 +280,7 @@ impl LockedSandbox {
 
     /// Shows what the sandbox is now, and gives that.
     pub fn publish_status(&self) -> SandboxStatus {
+        *self.sandbox.footprint.lock() = Footprint::of(&self.state);
         self.show(|status| {
             status.machine = self.state.setup.machine;
             status.services = self.state.phase.services();

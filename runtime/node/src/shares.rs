@@ -151,6 +151,10 @@ impl SharedFolder {
         &self.stored.name
     }
 
+    pub fn drive(&self) -> &str {
+        &self.record.drive
+    }
+
     pub fn record(&self) -> ShareRecord {
         self.record.clone()
     }

@@ -38,6 +38,7 @@ impl Guest<'_> {
         }
         let scratch = &self.work.graph.0.scratch;
         let mut archive = tempfile::NamedTempFile::new_in(scratch)?;
+        let mut incoming = self.work.graph.control().projects.incoming(run.project);
         let mut room = MOST_GIB_A_CHILD << 30;
         let full = || {
             Error::guest(format!(
@@ -46,7 +47,14 @@ impl Guest<'_> {
         };
         for (path, name) in paths.iter().zip(names(paths)) {
             let mut download = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
-            let downloading = self.download(path, defaults, &mut download, &mut room, full);
+            let downloading = self.download(
+                path,
+                defaults,
+                &mut download,
+                &mut room,
+                &mut incoming,
+                full,
+            );
             let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
             if outcome.is_ok() {
                 let download = download.into_std().await;
@@ -94,6 +102,7 @@ impl Guest<'_> {
         defaults: &Defaults,
         to: &mut tokio::fs::File,
         room: &mut u64,
+        incoming: &mut aenv_control::Incoming,
         full: impl Fn() -> Error,
     ) -> Result<()> {
         let pack = Pack {
@@ -110,6 +119,7 @@ impl Guest<'_> {
             let chunk =
                 chunk.map_err(|error| Error::guest(format!("it was cut short: {error}")))?;
             *room = room.checked_sub(chunk.len() as u64).ok_or_else(&full)?;
+            incoming.add(chunk.len())?;
             to.write_all(&chunk).await?;
         }
         Ok(to.flush().await?)

@@ -62,7 +62,10 @@ impl Guest<'_> {
         let mut file = tokio::fs::File::from_std(tar.reopen()?);
         let mut room = disk_mib.saturating_mul(1 << 20);
         let full = || Error::guest("it holds more than the service's `disk`");
-        self.download(path, &Defaults::default(), &mut file, &mut room, full)
+        let projects = &self.work.graph.control().projects;
+        let mut incoming = projects.incoming(&self.work.project);
+        let defaults = Defaults::default();
+        self.download(path, &defaults, &mut file, &mut room, &mut incoming, full)
             .await?;
         let parent = Path::new(path).parent().unwrap_or(Path::new("/"));
         Ok(Some(Hidden {

@@ -36,10 +36,9 @@ pub struct External {
 }
 
 pub enum Task {
-    /// With `stop`, the processes stay stopped afterwards.
+    /// The processes run on afterwards.
     Dump {
         pid: i32,
-        stop: bool,
     },
     Restore,
     /// A restore that is called off just before the processes would run.
@@ -211,12 +210,11 @@ fn request(
         ..rpc::Options::default()
     };
     let (kind, options) = match *task {
-        Task::Dump { pid, stop } => (
+        Task::Dump { pid } => (
             rpc::DUMP,
             rpc::Options {
                 pid,
-                leave_running: !stop,
-                leave_stopped: stop,
+                leave_running: true,
                 tcp_skip_in_flight: true,
                 link_remap: true,
                 ghost_limit: u32::MAX,

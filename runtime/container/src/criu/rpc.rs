@@ -61,8 +61,6 @@ pub struct Options {
     pub tcp_skip_in_flight: bool,
     #[prost(int32, tag = "64")]
     pub network_lock: i32,
-    #[prost(bool, tag = "69")]
-    pub leave_stopped: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
