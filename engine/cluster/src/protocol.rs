@@ -79,7 +79,7 @@ pub struct Report {
 #[serde(rename_all = "snake_case")]
 pub enum Importing {
     Line(String),
-    Done(Result<ImportedImage>),
+    Done(Box<Result<ImportedImage>>),
 }
 
 /// What a node says of itself in its row.

@@ -103,7 +103,7 @@ impl Remote {
         while let Some(line) = lines.next_line().await.map_err(|error| self.cut(error))? {
             match serde_json::from_str(&line).map_err(|error| self.cut(error))? {
                 Importing::Line(line) => drop(progress.send(line)),
-                Importing::Done(outcome) => return outcome.map_err(Failure::Refused),
+                Importing::Done(outcome) => return (*outcome).map_err(Failure::Refused),
             }
         }
         Err(self.cut("the import did not finish"))

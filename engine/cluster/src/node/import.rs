@@ -31,7 +31,7 @@ pub async fn import(node: LocalNode, imports: &Path, body: Body) -> Result<Respo
         let event = tokio::select! {
             biased;
             Some(line) = lines.recv() => Importing::Line(line),
-            done = &mut importing => Importing::Done(done.map_err(internal).flatten()),
+            done = &mut importing => Importing::Done(Box::new(done.map_err(internal).flatten())),
         };
         let line = serde_json::to_string(&event).map(|line| line + "\n");
         Some((
