@@ -205,7 +205,7 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     walk.line(All, "timeout", &settings.timeout);
     walk.line(All, "label", &settings.labels);
     walk.line(All, "build-network", &recipe.build_network);
-    walk.line(All, "lazy", &recipe.lazy);
+    walk.line(All, "lazy", &(recipe.lazy && !recipe.is_service()));
 
     if let Some(pool) = &recipe.pool {
         walk.line(All, "warm", &pool.warm);
