@@ -66,6 +66,8 @@ def shop(applied_shop):
 
 @pytest.mark.quick
 @pytest.mark.both
+@pytest.mark.slow_in_lab
+@pytest.mark.timeout(1800)  # Nested emulation.
 def test_each_copy_of_the_example_commits_its_own_transaction(shop):
     (parent,) = shop.fork("tea-in-cart")
     assert shop.sh(parent, "shop add milk") == "tea milk"
@@ -173,6 +175,7 @@ def test_a_service_that_cannot_be_started_is_named_and_leaves_nothing(own_server
 
 @pytest.mark.both
 @pytest.mark.slow_in_lab
+@pytest.mark.timeout(1800)
 def test_a_shared_volume_is_captured_with_the_services_that_write_it(own_server):
     def goes_on_writing(sandbox):
         """The writer ends if its file is another, or has more or less in it than it wrote."""
