@@ -36,7 +36,7 @@ services:
     restart: always
     user: alice
     environment: {discovery.type: single, status: mine}
-    volumes: ["./conf/a.log:/etc/app/a.log:ro"]
+    volumes: ["./conf/a.log:/etc/app/a.log:ro", "./out:/work/out"]
 networks: {back: {internal: true}}
 volumes: {data: , own: }
 """
@@ -56,6 +56,7 @@ def test_the_example_forks_with_its_shop(team):
 def test_order_volumes_networks_and_restarts_are_as_in_compose(server, busybox, tmp_path):
     (tmp_path / "compose.yaml").write_text(SERVICES)
     (tmp_path / "conf").mkdir()
+    (tmp_path / "out").mkdir()
     (tmp_path / "conf/.dockerignore").write_text("*.log\n")
     (tmp_path / "conf/a.log").write_text("mounted")
 
@@ -92,6 +93,7 @@ def test_order_volumes_networks_and_restarts_are_as_in_compose(server, busybox, 
     ]
     assert server.sh(child, "grep far.test /etc/hosts") == "192.0.2.7\tfar.test"
     assert sh(child, "front", "whoami; cat /etc/app/a.log") == "alice\nmounted"
+    assert sh(child, "front", "touch /work/out/new && echo written") == "written"
 
     first = sh(child, "db", "cat /tmp/pid; kill $(cat /tmp/pid)")
     eventually(lambda: sh(child, "db", "cat /tmp/pid") != first and reaches("main", "db", 80))

@@ -40,6 +40,30 @@ for number in itertools.count():
     os.fsync(log)
     time.sleep(0.002)
 """
+# One request at a time, so some always wait to be accepted.
+BUSY = """
+import itertools, os, socket, sys, time
+if sys.argv[1] == "serve":
+    listener = socket.create_server(("", 6000))
+    while True:
+        while os.path.exists("/tmp/stall"):
+            time.sleep(0.05)
+        with listener.accept()[0] as connection:
+            time.sleep(0.02)
+            connection.sendall(connection.recv(100))
+for count in itertools.count():
+    try:
+        connection = socket.create_connection((sys.argv[2], 6000))
+    except ConnectionRefusedError:
+        time.sleep(0.05)
+        continue
+    with connection:
+        connection.sendall(b"question")
+        assert connection.makefile().read() == "question"
+    with open(f"/tmp/draft-{os.getpid()}", "w") as draft:
+        print(count, file=draft)
+    os.rename(draft.name, f"/tmp/answers-{os.getpid()}")
+"""
 
 
 def in_service(server, sandbox, service, script):
@@ -218,3 +242,32 @@ def test_a_group_outlives_its_server_and_ends_with_any_of_its_services(own_serve
             os.kill(int(pid), signal.SIGKILL)
     eventually(lambda: "service db" in server.cli("logs", sandbox).stdout)
     assert not [left for left in server.leftovers() if left.startswith("guest")]
+
+
+@pytest.mark.parametrize("server_in", ["main", "db"])
+def test_no_request_to_a_busy_server_is_lost_and_one_that_never_accepts_is_named(shop, server_in):
+    def run(service, *arguments):
+        background = 'python3 -c "$@" >/dev/null 2>>/tmp/errors &'
+        shop.cli("exec", "--service", service, parent, "sh", "-c", background, "sh", BUSY, *arguments)
+
+    def all_go_on(sandbox):
+        counts = shop.sh(sandbox, "cat /tmp/answers-*").split()
+        eventually(lambda: all(map(str.__ne__, shop.sh(sandbox, "cat /tmp/answers-*").split(), counts)), 30)
+        assert shop.sh(sandbox, "cat /tmp/errors") == ""
+
+    (parent,) = shop.fork("shop")
+    run(server_in, "serve")
+    for _ in range(4):
+        run("main", "ask", server_in)
+    eventually(lambda: shop.sh(parent, "ls /tmp | grep -c answers- || :") == "4")
+    (child,) = shop.fork(parent)
+    shop.cli("pause", parent)
+    shop.cli("resume", parent)
+    all_go_on(child)
+    all_go_on(parent)
+
+    in_service(shop, parent, server_in, "touch /tmp/stall")
+    refusal = shop.cli("fork", parent, check=False).stderr
+    assert f"service {server_in}" in refusal and "port 6000 has a connection that it has not accepted" in refusal
+    in_service(shop, parent, server_in, "rm /tmp/stall")
+    all_go_on(parent)

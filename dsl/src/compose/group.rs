@@ -373,6 +373,7 @@ fn add_mount(service: &mut Service, mount: &Mount, mounts: &[Mount], shared: &BT
         path: path.clone(),
         is_emptied,
         mode,
+        is_users: matches!(mount.kind, Kind::Folder(_)),
     };
     let copy = |source: &std::path::Path, exclude| Action::Copy {
         source: source.to_owned(),

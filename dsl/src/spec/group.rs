@@ -45,6 +45,8 @@ pub struct Folder {
     /// Otherwise one that the image has is left as it is.
     pub is_emptied: bool,
     pub mode: u32,
+    /// It belongs to the service's user, and otherwise to root.
+    pub is_users: bool,
 }
 
 /// What a service waits for before it starts.

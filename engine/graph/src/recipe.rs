@@ -533,7 +533,11 @@ impl Contents<'_> {
             .folders
             .into_iter()
             .map(|folder| Ok(Step::new(Op::Folder(folder), place)));
-        let steps = service.build.steps.into_iter().map(|step| self.step(step));
+        let mut steps = service.build.steps.into_iter().peekable();
+        // The folders need to know whose they are.
+        let user = steps.next_if(|step| matches!(step.action, Action::User(_)));
+        let user = user.into_iter().map(|step| self.step(step));
+        let steps = steps.map(|step| self.step(step));
         let recipe = Recipe {
             origin: self
                 .origin(service.source)
@@ -541,7 +545,7 @@ impl Contents<'_> {
             origin_place: service.source_place,
             lazy: group.lazy,
             machine: service.machine,
-            steps: folders.chain(steps).collect::<Result<_>>()?,
+            steps: user.chain(folders).chain(steps).collect::<Result<_>>()?,
             starts: service.build.starts,
             ready: service.build.ready,
             build_network: group.build_network.clone(),

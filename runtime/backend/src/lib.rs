@@ -15,6 +15,7 @@ mod program_error;
 mod spawn;
 mod standstill;
 mod thread;
+mod unsettled;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -39,6 +40,7 @@ pub use crate::program_error::{program_error, says_disk_is_full};
 pub use crate::spawn::Spawn;
 pub use crate::standstill::{Arrivals, Standstill};
 pub use crate::thread::on_own_thread;
+pub use crate::unsettled::Unsettled;
 
 pub const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -147,6 +149,8 @@ pub struct CaptureOptions {
     pub step: bool,
     /// The guest has no process but envd, which a new one could replace.
     pub idle: bool,
+    /// The last try was [`Unsettled`], so connections get time to come to rest first.
+    pub settle: bool,
 }
 
 pub fn page_bytes() -> usize {

@@ -1,6 +1,7 @@
 //! Turning a container's disk into layers, and its processes into CRIU's images.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -51,8 +52,11 @@ impl Container {
             Disk::write_out
         })
         .await?;
-        standstill.ready().await;
         self.ports.cut();
+        if options.settle {
+            self.settle_connections().await?;
+        }
+        standstill.ready().await;
         let is_dumped =
             options.memory && (!options.idle || inside::has_ipc_objects(&self.process).await?);
         let memory = if is_dumped {
@@ -160,13 +164,22 @@ impl Container {
             .map(|volume| volume.mount_point.clone());
         let mut external = external_mounts("/dev", GUEST_ENVD, mount_points);
         external.extend(size::mounts_to_dump(self.process.id().pid));
+        let connections = &OnceLock::new();
         let is_stopping = &AtomicBool::new(false);
         let hook = |hook| {
             let directory = &directory;
             async move {
                 let Hook::Dumped = hook else { return Ok(()) };
-                self.save_dev(directory).await?;
-                self.save_disk(made).await?;
+                let saved = async {
+                    self.save_dev(directory).await?;
+                    self.save_disk(made).await
+                };
+                let (found, saved) = tokio::join!(self.connections(), saved);
+                saved?;
+                let found = found?;
+                if let Some(unsettled) = connections.get_or_init(|| found).unsettled {
+                    return Err(unsettled.into());
+                }
                 standstill.stopped().await;
                 // CRIU can leave them stopped itself, but their connections would then be dead if the pause failed.
                 if stop {
@@ -189,9 +202,14 @@ impl Container {
         if is_stopping.load(Ordering::Relaxed) {
             self.wait_until_stopped().await;
         }
+        if let Some(unsettled) = connections.get().and_then(|it| it.unsettled) {
+            return Err(unsettled.into());
+        }
         dumped.map_err(|error| failure::name_in(error, &self.cgroup.processes()))?;
 
-        self.describe(state, earlier, Some(self.shared.criu.version.clone()))
+        let criu = self.shared.criu.version.clone();
+        let is_opening = connections.get().is_some_and(|it| it.is_opening);
+        self.describe(state, earlier, Some(criu), is_opening)
     }
 
     /// Whoever undoes the stop tells it by the state of the first process, which takes the signal only when it next runs.
@@ -208,7 +226,7 @@ impl Container {
     async fn save_idle(&self, made: &Mutex<Made>) -> Result<Memory> {
         let (state, directory) = self.new_part(made)?;
         self.save_dev(&directory).await?;
-        self.describe(state, Vec::new(), None)
+        self.describe(state, Vec::new(), None, false)
     }
 
     fn describe(
@@ -216,6 +234,7 @@ impl Container {
         state: PartId,
         earlier: Vec<PartId>,
         criu: Option<String>,
+        delays_connections: bool,
     ) -> Result<Memory> {
         let volumes = self
             .record
@@ -231,6 +250,7 @@ impl Container {
             criu,
             envd: self.record.envd.clone(),
             volumes,
+            delays_connections,
         })?;
         Ok(Memory {
             machine: self.launch.machine,

@@ -218,6 +218,11 @@ impl Instance for Container {
     ) -> Result<Manifest> {
         let made = Mutex::<Made>::default();
         let taken = self.take(options, &standstill, &made).await;
+        if options.settle
+            && let Err(error) = self.admit_connections().await
+        {
+            tracing::warn!(sandbox = %self.launch.sandbox, "new connections stay delayed for a while: {error:#}");
+        }
         let Made { parts, layers, .. } = made.into_inner();
         if let Some(layers) = layers {
             self.record.own.layers = layers;

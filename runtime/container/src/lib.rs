@@ -6,6 +6,7 @@
 mod backend;
 pub mod bare;
 mod capture;
+mod connections;
 mod criu;
 mod dev;
 mod files;

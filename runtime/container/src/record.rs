@@ -41,6 +41,9 @@ pub struct Detail {
     pub criu: Option<String>,
     pub envd: String,
     pub volumes: Vec<Volume>,
+    /// A connection within the guest was being opened. A restore sends its first packet again, which must wait for the end.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub delays_connections: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! Booting and restoring a container.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 
@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use rustix::mount::MountFlags;
 
 use crate::backend::Shared;
+use crate::connections::network_namespace;
 use crate::criu::{External, Hook, Sharer, Task};
 use crate::instance::Container;
 use crate::record::{self, Detail, FORMAT, Record, Volume};
@@ -310,16 +311,25 @@ impl<'a> Start<'a> {
             .holders
             .restorer(memory, stage.await?, &cgroup)
             .await?;
+        let delays_connections = detail.delays_connections;
         let hook = |hook| async move {
             let Hook::Namespaces { pid } = hook else {
                 return Ok(());
             };
-            self.connect(Process::open(pid)?).await
+            self.connect(Process::open(pid)?).await?;
+            if delays_connections {
+                aenv_net::delay_new_connections(network_namespace(pid)?).await?;
+            }
+            Ok(())
         };
+        let will_run = matches!(task, Task::Restore);
         worker
             .run(task, &state, &external, hook)
             .await
             .context("cannot restore the sandbox's processes")?;
+        if let Some(first) = self.first.get().filter(|_| delays_connections && will_run) {
+            aenv_net::admit_new_connections(network_namespace(first.id().pid)?).await?;
+        }
         let images = memory
             .earlier
             .iter()
@@ -335,10 +345,7 @@ impl<'a> Start<'a> {
     }
 
     async fn connect(&self, first: Process) -> Result<()> {
-        let namespace = File::open(format!(
-            "/proc/{}/ns/net",
-            self.first.get_or_init(|| first).id().pid
-        ))?;
+        let namespace = network_namespace(self.first.get_or_init(|| first).id().pid)?;
         Ok(self.launch.net.attach_container(namespace.as_fd()).await?)
     }
 }

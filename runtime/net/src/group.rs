@@ -5,7 +5,7 @@
 //! slot, and puts the address back.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use aenv_model::{Error, ErrorKind, Result, Service};
@@ -42,6 +42,10 @@ impl Membership {
             address: address_of(index),
             names: names.collect(),
         }
+    }
+
+    pub fn is_other_service(&self, address: IpAddr) -> bool {
+        matches!(address, IpAddr::V4(it) if GROUP_RANGE.contains(&it) && it != self.address)
     }
 
     pub(crate) fn look_up(&self, name: &str) -> Option<Ipv4Addr> {

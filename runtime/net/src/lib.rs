@@ -20,6 +20,7 @@ mod host_firewall;
 mod namespace;
 mod netlink;
 mod networks;
+mod new_connections;
 mod nft;
 mod policy;
 mod policy_chains;
@@ -38,6 +39,7 @@ pub use crate::doctor::check;
 pub use crate::gateway::GatewayListener;
 pub use crate::group::{GroupNetwork, Membership};
 pub use crate::networks::{Config, Net, NetRecord, Networks, Tap};
+pub use crate::new_connections::{admit_new_connections, delay_new_connections};
 
 /// Runs `work` off the async threads. It finishes even if the caller hangs up.
 async fn blocking<T: Send + 'static>(

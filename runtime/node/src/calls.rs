@@ -114,7 +114,7 @@ impl Shared {
             Call::ListEmptyVolumes(_) => {
                 Answer::ListEmptyVolumes(guests.volumes.list_empty().await?)
             }
-            Call::GetDiskSpace(_) => Answer::GetDiskSpace(vec![guests.admission.disk_space()?]),
+            Call::GetDiskSpace(_) => Answer::GetDiskSpace(vec![self.disk_space().await?]),
             Call::MeasureDisk(request) => Answer::MeasureDisk(self.measure_disk(request).await?),
             Call::StopImports(request) => {
                 snapshots.imports.stop(request);

@@ -66,6 +66,7 @@ impl Guests {
             test_restore: false,
             step,
             idle,
+            settle: false,
         });
         let taken = self.take(locked, options.collect()).await;
         self.reopen_link(locked).await;
@@ -126,6 +127,7 @@ impl Guests {
             test_restore,
             step: false,
             idle: false,
+            settle: false,
         };
         let paused = match self.take(locked, vec![options; members]).await {
             Ok(snapshot) => self.record_pause(locked, snapshot).await,

@@ -1,6 +1,6 @@
 //! How much room the home's filesystem has.
 
-use aenv_node_api::{DiskUse, MeasureDisk};
+use aenv_node_api::{DiskSpace, DiskUse, MeasureDisk};
 use anyhow::Result;
 use tokio::task::spawn_blocking;
 
@@ -19,20 +19,22 @@ impl Shared {
         Ok(reserve.saturating_sub(disk.f_bavail * disk.f_frsize))
     }
 
-    pub(crate) async fn measure_disk(&self, request: MeasureDisk) -> Result<Vec<DiskUse>> {
+    /// What sandboxes have written counts as taken, though it may still be only in the page cache.
+    pub(crate) async fn disk_space(&self) -> Result<DiskSpace> {
+        let guests = self.guests.clone();
+        let unwritten = spawn_blocking(move || holdings::unwritten_bytes(&guests)).await?;
         let mut space = self.guests.admission.disk_space()?;
+        space.free = space.free.saturating_sub(unwritten);
+        Ok(space)
+    }
+
+    pub(crate) async fn measure_disk(&self, request: MeasureDisk) -> Result<Vec<DiskUse>> {
+        let space = self.disk_space().await?;
         if !space.has_at_most_one_part_free(request.free_parts) {
             return Ok(Vec::new());
         }
         let guests = self.guests.clone();
-        let measure = move || {
-            (
-                holdings::measure(&guests, request),
-                holdings::unwritten_bytes(&guests),
-            )
-        };
-        let (by_owner, unwritten) = spawn_blocking(measure).await?;
-        space.free = space.free.saturating_sub(unwritten);
+        let by_owner = spawn_blocking(move || holdings::measure(&guests, request)).await?;
         Ok(vec![DiskUse { space, by_owner }])
     }
 

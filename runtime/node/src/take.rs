@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_backend::{CaptureOptions, Manifest, Standstill};
+use aenv_backend::{CaptureOptions, Manifest, Standstill, Unsettled};
 use aenv_guest::Quiesce;
 use anyhow::{Context, Result};
 use futures::future::join_all;
@@ -12,6 +12,8 @@ use crate::guests::Guests;
 use crate::member::Member;
 use crate::shares::{SharedFolder, Shares};
 use crate::snapshots::Snapshot;
+
+const TRIES_TO_SETTLE: u32 = 2;
 
 impl Guest {
     /// Brings every envd to rest, and says of each whether it is idle. After an error all take requests again.
@@ -31,6 +33,27 @@ impl Guest {
 
     /// With the options of each member. After an error all of them run.
     pub async fn take(
+        &mut self,
+        guests: &Guests,
+        options: &[CaptureOptions],
+    ) -> Result<Arc<Snapshot>> {
+        let mut taken = self.take_once(guests, options).await;
+        let settling = options.iter().map(|options| CaptureOptions {
+            settle: true,
+            ..*options
+        });
+        let settling: Vec<_> = settling.collect();
+        for _ in 0..TRIES_TO_SETTLE {
+            if !taken.as_ref().is_err_and(|error| error.is::<Unsettled>()) {
+                break;
+            }
+            self.open_network().await?;
+            taken = self.take_once(guests, &settling).await;
+        }
+        taken
+    }
+
+    async fn take_once(
         &mut self,
         guests: &Guests,
         options: &[CaptureOptions],

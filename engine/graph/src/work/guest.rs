@@ -194,12 +194,12 @@ impl<'a> Guest<'a> {
                     .map_err(refusal)?,
             },
             Op::Account(name) => self.sandbox.add_account(name.clone()).await?,
-            Op::Folder(folder) => self.make_folder(folder).await.map_err(refusal)?,
+            Op::Folder(folder) => self.make_folder(folder, user).await.map_err(refusal)?,
         }
         Ok(true)
     }
 
-    async fn make_folder(&self, folder: &aenv_dsl::Folder) -> Result<()> {
+    async fn make_folder(&self, folder: &aenv_dsl::Folder, user: &str) -> Result<()> {
         let path = folder.path.as_str();
         // A link, such as `/var/run`, stays a link.
         let target = self.client.stat(path, Some("0")).await.ok();
@@ -221,7 +221,7 @@ impl<'a> Guest<'a> {
         tar.append_data(&mut header, path.trim_start_matches('/'), std::io::empty())?;
         let extract = Extract {
             destination: "/".to_owned(),
-            owner: Some("0".to_owned()),
+            owner: Some(if folder.is_users { user } else { "0" }.to_owned()),
             ..Extract::default()
         };
         self.client
