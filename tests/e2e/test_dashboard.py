@@ -43,7 +43,7 @@ def test_forks_from_the_command_line_appear_and_users_text_stays_text(new_server
     eventually(lambda: list(map(tuple, page.evaluate(ROWS))) == [*tree, (other, 0)])
     page.evaluate(f"document.querySelector('[value=\"{parent}\"]').click()")
     eventually(lambda: "tried the first fix" in page.text("#logs") and "pausing" in page.text("#latency"))
-    assert page.evaluate("document.querySelectorAll('#latency circle').length") == 8 + 2 + 2
+    eventually(lambda: page.evaluate("document.querySelectorAll('#latency circle').length") == 8 + 2 + 2)
     if picture := os.environ.get("AENV_TEST_SCREENSHOT"):
         eventually(lambda: page.evaluate("document.querySelector('[aria-pressed=true]') !== null"))
         Path(picture).write_bytes(page.screenshot())

@@ -25,6 +25,7 @@ def small_disk(server, tmp_path):
     server.host(f"umount {disk}; rm {image}")
 
 
+@pytest.mark.alone  # Beside other writers, the filler can outrun the writing out of what the sandbox has written.
 @pytest.mark.parametrize("room", ["0", "12M"])
 def test_a_full_disk_fails_a_build_a_pause_and_a_snapshot_and_harms_nothing(small_disk, new_server, room):
     server = new_server(home=small_disk / "home")

@@ -253,7 +253,17 @@ def everything(host_file, port):
             mount "ledger" "/data"
             on-fork "touch $TARGET.fork"
         }}
-        snapshot "their-snapshot" from="theirs"
+        group "their-group" {{
+            service "main" from="theirs" {{ after "side"; }}
+            service "side" {{
+                {SMALL}
+                alias "localhost.test"
+                copy "./links" "/links"
+                start "touch {host_file}.side; exec python3 -m http.server {port}"
+                ready port={port}
+            }}
+        }}
+        snapshot "their-snapshot" from="their-group"
         pool "their-pool" from="theirs" warm=0
         fork "their-job" from="their-snapshot" count=1 {{
             score "cat /seen $TARGET /data/* 2>/dev/null | wc -c"
@@ -265,6 +275,8 @@ def everything(host_file, port):
 FROM_THE_NEIGHBOUR = [
     'template "a" { from template="theirs"; }',
     'template "a" { from template="prod/theirs"; }',
+    'group "a" { service "main" from="theirs"; }',
+    'group "a" { service "main" from="prod/theirs"; }',
     'snapshot "a" from="their-snapshot"',
     'pool "a" from="their-pool" warm=1',
     'fork "a" from="their-job" pick="highest" count=1',
@@ -279,6 +291,11 @@ WITHOUT_A_GRANT = [
         for rule in ("host-port 7101", 'allow "10.9.0.0/16"')
     ),
     'template "a" lazy=#true { from dockerfile="Dockerfile" { arg A="1"; } }',
+    'group "a" lazy=#true { service "main" { from dockerfile="Dockerfile"; } }',
+    *(
+        f'group "a" lazy=#true {{ service "main" {{ {SMALL}; }}; {block} {{ host-port 7101; }} }}'
+        for block in ("network", "build-network")
+    ),
     *(
         f'template "b" lazy=#true {{ {SMALL}; }}\n{node} {{ network {{ host-port 7101; }} }}'
         for node in ('snapshot "a" from="b"', 'pool "a" from="b" warm=0', 'fork "a" from="b" count=1')

@@ -48,6 +48,8 @@ impl Launcher {
     /// Makes a call, and keeps the status that it gives.
     pub async fn ask(&self, request: impl Request<Answer = SandboxStatus>) -> Result<()> {
         let status = self.node.ask(request).await?;
+        // The stream of statuses may have brought it first, and that belongs to no request.
+        tracing::debug!(sandbox = %status.id, state = %status.state(), "the node answered");
         self.table.lock().hear(status);
         Ok(())
     }
