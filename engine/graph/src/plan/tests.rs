@@ -1,11 +1,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use aenv_control::{BuildStatus, Profile, Target, Version};
+use aenv_control::{BuildStatus, DEFAULT_TAG, Profile, Target, Version};
 use aenv_node_api::SnapshotId;
 
 use super::*;
+use crate::Error;
 use crate::declaration::{Outcome, definition};
+use crate::wire::Options;
 
 const FILE: &str = "/a.aenv.kdl";
 const CHAIN: &str = r#"
