@@ -84,10 +84,11 @@ def test_memory_that_is_cut_or_missing_is_refused_and_can_be_put_back(new_server
     sandbox, bystander = server.fork("app", 2)
     server.sh(sandbox, "echo mine >/own")
     server.cli("snapshot", sandbox, "--name", "kept")
+    # Now, since the pause has pages of its own too, which the snapshot does not need.
+    pages = max(server.home.glob("parts/*/pages-*.img"), key=lambda file: file.stat().st_size)
     server.cli("pause", sandbox)
     assert verify(server) == []
 
-    pages = max(server.home.glob("parts/*/pages-*.img"), key=lambda file: file.stat().st_size)
     whole = pages.read_bytes()
     pages.write_bytes(whole[: len(whole) // 2])
     assert f"sandbox {sandbox} is damaged: {pages.parent}" in refusal(server, "resume", sandbox)
