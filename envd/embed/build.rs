@@ -16,6 +16,8 @@ fn main() {
     for input in [
         "../agent/src",
         "../agent/Cargo.toml",
+        "../volumes/src",
+        "../volumes/Cargo.toml",
         "../wire/src",
         "../wire/Cargo.toml",
         "../../Cargo.lock",

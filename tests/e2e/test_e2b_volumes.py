@@ -108,7 +108,8 @@ def test_a_file_declares_a_volume_and_mounts_it(server):
     assert Volume.connect(f"{name}-data").read_file("/file") == "kept"
 
 
-def test_containers_share_locks_and_appends(volume):
+@pytest.mark.both
+def test_sandboxes_share_locks_and_appends(volume):
     with mounting(volume) as first, mounting(volume) as second:
         holder = first.commands.run("flock /data/lock sh -c 'echo held; sleep 600'", background=True)
         next(iter(holder))

@@ -13,7 +13,7 @@ use nix::unistd::{chdir, chroot};
 
 use crate::error::{Context, Result};
 use crate::init::network;
-use crate::modules::Modules;
+use crate::modules;
 
 const NEW_ROOT: &str = "/sysroot";
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,18 +23,16 @@ const KERNEL_FS: MsFlags = MsFlags::MS_NOSUID
 
 nix::ioctl_write_ptr!(ext4_resize, b'f', 16, u64);
 
-/// Returns the modules for volumes, which are slow to load and which most sandboxes never need.
-pub fn boot(device: &Path, disk_mib: Option<u64>) -> io::Result<Modules> {
+pub fn boot(device: &Path, disk_mib: Option<u64>) -> io::Result<()> {
     if !crate::is_init() {
         return Err(io::Error::other("--root is only for pid 1 of a microVM"));
     }
     steps(device, disk_mib).map_err(|failure| io::Error::other(failure.message))
 }
 
-fn steps(device: &Path, disk_mib: Option<u64>) -> Result<Modules> {
+fn steps(device: &Path, disk_mib: Option<u64>) -> Result<()> {
     attach("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=0755")?;
-    Modules::open("/modules")?.load()?;
-    let nfs = Modules::open("/modules/nfs")?;
+    modules::load_all("/modules")?;
     switch_root(device)?;
     mount_kernel_filesystems()?;
     grow(device)?;
@@ -46,7 +44,7 @@ fn steps(device: &Path, disk_mib: Option<u64>) -> Result<Modules> {
     // As in Docker, any user may listen on any port, and may ping.
     let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
-    Ok(nfs)
+    Ok(())
 }
 
 fn attach(kind: &str, target: &str, flags: MsFlags, options: &str) -> Result<()> {

@@ -80,10 +80,10 @@ fn main() -> ExitCode {
 
 fn run(options: Options) -> io::Result<()> {
     umask(Mode::from_bits_truncate(0o022));
-    let nfs_modules = options
-        .root
-        .map(|device| boot::boot(&device, options.disk_mib))
-        .transpose()?;
+    if let Some(device) = &options.root {
+        boot::boot(device, options.disk_mib)?;
+    }
+    let kernel = options.root.is_some().then(Kernel::default);
     reset_signals();
     // SAFETY: no other thread exists yet. One arena keeps short-lived threads from leaving mappings behind.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
@@ -97,7 +97,7 @@ fn run(options: Options) -> io::Result<()> {
         .enable_time()
         .build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let agent = Rc::new(Agent::new(nfs_modules.map(Kernel::new)));
+        let agent = Rc::new(Agent::new(kernel));
         process::reap_children(agent.clone())?;
         server::serve(agent, Listener::bind(&options.listen)?).await;
         Ok(())

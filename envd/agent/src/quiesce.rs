@@ -1,7 +1,6 @@
 //! Getting ready for a capture. The next init undoes it.
 
-use std::fs::{File, OpenOptions};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::File;
 
 use aenv_wire::quiesce::{QuiesceRequest, Quiesced};
 
@@ -17,6 +16,10 @@ pub async fn quiesce(
     request: QuiesceRequest,
 ) -> Result<Response> {
     agent.connections.close_all_but(connection).await;
+    // After a capture that was never undone, a process that waits for a volume could not end.
+    if let Some(kernel) = &agent.kernel {
+        kernel.lock().await.release_volumes();
+    }
     if request.options.kill_processes {
         agent.processes.kill_all().await?;
     }
@@ -27,7 +30,7 @@ pub async fn quiesce(
         let root = File::open("/").doing("open the root directory")?;
         blocking::run(move || nix::unistd::syncfs(&root).doing("sync the root filesystem")).await?;
     }
-    send_volume_writes(agent).await?;
+    hold_volumes(agent).await?;
     // SAFETY: malloc_trim has no preconditions. Freed memory would otherwise be copied into every fork.
     unsafe { libc::malloc_trim(0) };
 
@@ -39,26 +42,16 @@ pub async fn quiesce(
     Ok(response)
 }
 
-/// What a microVM's kernel has yet to send to a volume is part of its memory, so every copy would send it again.
-async fn send_volume_writes(agent: &Agent) -> Result<()> {
+async fn hold_volumes(agent: &Agent) -> Result<()> {
     let Some(kernel) = &agent.kernel else {
         return Ok(());
     };
-    let paths = kernel.lock().await.volume_paths();
-    if paths.is_empty() {
+    let mut kernel = kernel.clone().lock_owned().await;
+    if !kernel.has_volumes() {
         return Ok(());
     }
     blocking::run(move || {
-        for path in paths {
-            // The guest may have unmounted it. A write that is refused is dropped, and its program hears of that.
-            if let Ok(volume) = OpenOptions::new()
-                .read(true)
-                .custom_flags(libc::O_DIRECTORY)
-                .open(path)
-            {
-                let _ = nix::unistd::syncfs(&volume);
-            }
-        }
+        kernel.hold_volumes();
         Ok(())
     })
     .await

@@ -32,7 +32,7 @@ pub struct Wake {
     pub interface: Option<Interface>,
     /// Written to `/etc/resolv.conf` after a boot, unless it names them already.
     pub nameservers: Vec<Ipv4Addr>,
-    /// The NFS mounts that the guest must have, and no others. Containers get theirs from outside.
+    /// The volumes that the guest must have, and no others. Containers get theirs from outside.
     pub nfs_mounts: Vec<NfsMount>,
 }
 
@@ -54,7 +54,7 @@ pub struct NfsMount {
     /// `address:/export`.
     pub source: String,
     pub path: String,
-    /// The kernel's mount options.
+    /// For the envd in a snapshot of aenv 0.1.0, which has the kernel's NFS client mount the volume.
     pub options: String,
 }
 

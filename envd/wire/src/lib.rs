@@ -12,6 +12,8 @@ mod json;
 pub mod process;
 pub mod quiesce;
 pub mod route;
+pub mod volume;
+pub mod xdr;
 
 use serde::{Deserialize, Serialize};
 

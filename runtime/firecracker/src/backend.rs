@@ -157,6 +157,7 @@ impl Backend for MicroVms {
     }
 
     async fn sweep(&self, keep: &HashSet<SandboxId>) -> Result<()> {
+        self.0.volumes.all_are_adopted();
         let Shared {
             cgroups,
             block,

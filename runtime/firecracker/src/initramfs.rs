@@ -18,10 +18,7 @@ pub fn build(kernel: &Kernel, envd: &[u8]) -> Result<Vec<u8>> {
     archive.add("dev/console", CHARACTER_DEVICE, &[]);
     archive.add("init", PROGRAM, envd);
     let modules = Kernel::modules_of(&kernel.path);
-    for (name, folder) in [
-        ("modules", modules.clone()),
-        ("modules/nfs", modules.join("nfs")),
-    ] {
+    for (name, folder) in [("modules", modules)] {
         archive.add(name, DIRECTORY, &[]);
         let mut files = match fs::read_dir(&folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

@@ -81,6 +81,9 @@ impl MicroVm {
             &record.platform.firecracker_version,
             None,
         )?;
+        shared
+            .volumes
+            .expect_locks(&launch.sandbox, launch.mounts.iter());
         let vm = Self::new(shared, launch, jail, programs, record)?;
         vm.undo_capture()
             .await

@@ -7,16 +7,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// The drivers of a microVM's devices.
-pub const BOOT_MODULES: [&str; 5] = [
+/// The drivers of a microVM's devices, and FUSE for its volumes.
+pub const BOOT_MODULES: [&str; 6] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
     "vmw_vsock_virtio_transport",
     "virtio_balloon",
+    "fuse",
 ];
-/// Loaded when a guest first gets a volume.
-pub const VOLUME_MODULES: [&str; 1] = ["nfsv3"];
 
 const NOTE_SEGMENT: u32 = 4;
 const MOST_NOTE_BYTES: u64 = 1 << 16;
@@ -50,7 +49,7 @@ impl Kernel {
     }
 
     /// The folder of the `.ko` files that a kernel needs, if it needs any. They are loaded in the order of their
-    /// names, and those in `nfs/` only for a volume.
+    /// names.
     pub fn modules_of(kernel: &Path) -> PathBuf {
         kernel.with_added_extension("modules")
     }

@@ -71,6 +71,9 @@ pub async fn restore(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
         .memory
         .as_ref()
         .context("the snapshot has no memory")?;
+    // A group's copy has its own shares, so every lock on them can be given back.
+    let shares = launch.mounts.iter().filter(|mount| mount.is_share);
+    shared.volumes.expect_locks(&launch.sandbox, shares);
     let Detail { platform, .. } = stored::read(&memory.detail)?;
     let remedy = "start it from its files alone, or build it again";
     if platform.cpu != shared.cpu {

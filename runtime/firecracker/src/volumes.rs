@@ -19,6 +19,7 @@ pub struct VolumeServer {
 impl VolumeServer {
     pub async fn start(key_file: &Path, networks: &Networks) -> Result<Self> {
         let nfs = Nfs::open(key_file)?;
+        nfs.set_adopting(true);
         let listener = networks.listen(NFS_PORT).await?;
         let stop = CancellationToken::new();
         tokio::spawn(stop.clone().run_until_cancelled_owned(accept(
@@ -45,6 +46,19 @@ impl VolumeServer {
             .iter()
             .map(|mount| nfs_mount(GATEWAY, &mount.volume, &mount.path))
             .collect())
+    }
+
+    /// For a guest that may believe that it has locks on these, of which this server has not heard.
+    pub fn expect_locks<'a>(
+        &self,
+        sandbox: &SandboxId,
+        mounts: impl Iterator<Item = &'a VolumeMount>,
+    ) {
+        mounts.for_each(|mount| self.nfs.expect_locks(sandbox, &mount.directory));
+    }
+
+    pub fn all_are_adopted(&self) {
+        self.nfs.set_adopting(false);
     }
 
     pub fn revoke(&self, sandbox: &SandboxId) {

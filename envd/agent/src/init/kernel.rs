@@ -1,18 +1,18 @@
 //! A microVM's clock, random numbers and volumes.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use aenv_volume_client::Mount;
 use aenv_wire::init::{Interface, NfsMount, Wake};
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::time::{ClockId, clock_settime};
 use tokio::sync::OwnedMutexGuard;
 
 use super::network;
 use crate::blocking;
 use crate::error::{Context, Result};
-use crate::modules::Modules;
 
 /// The kernel's `rand_pool_info`.
 #[repr(C)]
@@ -26,23 +26,30 @@ const RNDADDENTROPY: libc::Ioctl = nix::request_code_write!(b'R', 3, 2 * size_of
 const RNDRESEEDCRNG: libc::Ioctl = nix::request_code_none!(b'R', 7);
 
 /// What earlier inits have set up, so that a fork repeats none of it.
+#[derive(Default)]
 pub struct Kernel {
     interface: Option<Interface>,
-    mounts: Vec<NfsMount>,
-    nfs_modules: Modules,
+    mounts: Vec<(NfsMount, Mount)>,
+    are_volumes_held: bool,
 }
 
 impl Kernel {
-    pub fn new(nfs_modules: Modules) -> Self {
-        Self {
-            interface: None,
-            mounts: Vec::new(),
-            nfs_modules,
-        }
+    pub fn has_volumes(&self) -> bool {
+        !self.mounts.is_empty()
     }
 
-    pub fn volume_paths(&self) -> Vec<String> {
-        self.mounts.iter().map(|mount| mount.path.clone()).collect()
+    /// It blocks.
+    pub fn hold_volumes(&mut self) {
+        // The last first, since it may be reached through an earlier one.
+        self.mounts.iter().rev().for_each(|(_, mount)| mount.hold());
+        self.are_volumes_held = true;
+    }
+
+    pub fn release_volumes(&mut self) {
+        if self.are_volumes_held {
+            self.mounts.iter().for_each(|(_, mount)| mount.release());
+        }
+        self.are_volumes_held = false;
     }
 }
 
@@ -57,17 +64,12 @@ pub async fn wake(mut kernel: OwnedMutexGuard<Kernel>, wake: &Wake) -> Result<()
         network::configure(interface)?;
         kernel.interface = Some(interface.clone());
     }
-    if kernel.mounts == wake.nfs_mounts {
+    let mounted = kernel.mounts.iter().map(|(volume, _)| volume);
+    if mounted.eq(&wake.nfs_mounts) {
         return Ok(());
     }
     let wanted = wake.nfs_mounts.clone();
-    blocking::run(move || {
-        kernel
-            .nfs_modules
-            .load()
-            .and_then(|()| remount(&mut kernel.mounts, &wanted))
-    })
-    .await
+    blocking::run(move || remount(&mut kernel, &wanted)).await
 }
 
 fn set_clock(nanos: u64) -> Result<()> {
@@ -95,41 +97,26 @@ fn reseed(entropy: &[u8; 32]) -> Result<()> {
     }
 }
 
-/// Changes what is mounted to what is wanted. `mounted` stays true even if that fails.
-fn remount(mounted: &mut Vec<NfsMount>, wanted: &[NfsMount]) -> Result<()> {
-    for unwanted in mounted.extract_if(.., |mount| !wanted.contains(mount)) {
-        // Fails only if the guest has unmounted it itself.
-        let _ = umount2(
-            unwanted.path.as_str(),
-            MntFlags::MNT_DETACH | MntFlags::MNT_FORCE,
-        );
-    }
+fn remount(kernel: &mut Kernel, wanted: &[NfsMount]) -> Result<()> {
+    // One volume may be mounted inside another.
+    kernel.release_volumes();
+    kernel.mounts.retain(|(volume, _)| wanted.contains(volume));
     for volume in wanted {
-        if mounted.contains(volume) {
+        if kernel.mounts.iter().any(|(mounted, _)| mounted == volume) {
             continue;
         }
-        let NfsMount {
-            source,
-            path,
-            options,
-        } = volume;
-        // The kernel takes the server's address from the options, never from the source.
-        let options = match source.split_once(':') {
-            Some((address, _)) if !options.split(',').any(|it| it.starts_with("addr=")) => {
-                format!("addr={address},{options}")
-            }
-            _ => options.clone(),
-        };
-        fs::create_dir_all(path).on("create", path.as_ref())?;
-        mount(
-            Some(source.as_str()),
-            path.as_str(),
-            Some("nfs"),
-            MsFlags::empty(),
-            Some(options.as_str()),
-        )
-        .on("mount a volume at", path.as_ref())?;
-        mounted.push(volume.clone());
+        let path = volume.path.as_ref();
+        fs::create_dir_all(path).on("create", path)?;
+        let mount = mount(volume).on("mount a volume at", path)?;
+        kernel.mounts.push((volume.clone(), mount));
     }
     Ok(())
+}
+
+fn mount(volume: &NfsMount) -> io::Result<Mount> {
+    let source = volume.source.split_once(':');
+    let (address, export) = source.ok_or(io::ErrorKind::InvalidInput)?;
+    let address: std::net::IpAddr = address.parse().map_err(io::Error::other)?;
+    let server = (address, aenv_wire::volume::PORT).into();
+    Mount::new(server, export, volume.path.as_ref())
 }

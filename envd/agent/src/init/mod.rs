@@ -30,6 +30,9 @@ pub async fn apply(agent: &Rc<Agent>, init: Init) -> Result<Response> {
         etc::set_nameservers(&wake.nameservers, &agent.nameservers.borrow())?;
         agent.nameservers.replace(wake.nameservers.clone());
     }
+    if let Some(kernel) = &agent.kernel {
+        kernel.lock().await.release_volumes();
+    }
     agent.watchers.rearm();
     if let Some(identity) = &init.identity {
         etc::set_identity(identity)?;

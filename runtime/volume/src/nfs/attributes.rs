@@ -10,23 +10,31 @@ use super::handle::Node;
 use super::xdr::{Failure, Reader, Result, Writer};
 use crate::tree::{path_of, reopen_file, type_of};
 
-impl Writer {
+pub trait WriteAttributes {
     /// `fattr3`, as the file was when it was opened.
-    pub fn attributes(&mut self, node: &Node) -> &mut Self {
+    fn attributes(&mut self, node: &Node) -> &mut Self;
+    /// `post_op_attr`, as the file is now.
+    fn attributes_after(&mut self, node: &Node) -> &mut Self;
+    /// `wcc_data`.
+    fn change(&mut self, node: &Node) -> &mut Self;
+    fn stat(&mut self, stat: &Stat, fsid: [u8; 8]) -> &mut Self;
+}
+
+impl WriteAttributes for Writer {
+    fn attributes(&mut self, node: &Node) -> &mut Self {
         self.stat(&node.stat, node.export.fsid)
     }
 
-    /// `post_op_attr`, as the file is now.
-    pub fn attributes_after(&mut self, node: &Node) -> &mut Self {
+    fn attributes_after(&mut self, node: &Node) -> &mut Self {
         match fs::fstat(&node.fd) {
             Ok(stat) => self.bool(true).stat(&stat, node.export.fsid),
             Err(_) => self.bool(false),
         }
     }
 
-    /// `wcc_data`. A directory's earlier state is withheld: a guest would take it as proof that nobody else changed
+    /// A directory's earlier state is withheld: a guest would take it as proof that nobody else changed
     /// the directory meanwhile, and go on trusting its list of names.
-    pub fn change(&mut self, node: &Node) -> &mut Self {
+    fn change(&mut self, node: &Node) -> &mut Self {
         let before = &node.stat;
         if type_of(before) == FileType::Directory {
             self.bool(false);

@@ -93,6 +93,6 @@ impl Drop for Restore {
 
 /// The largest number is no id: to the kernel it means "leave as it is".
 pub fn read_id(args: &mut Reader) -> Result<u32> {
-    args.u32()
-        .map(|id| if id == u32::MAX { NOBODY } else { id })
+    let id = args.u32()?;
+    Ok(if id == u32::MAX { NOBODY } else { id })
 }

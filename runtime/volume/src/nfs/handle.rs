@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use aenv_node_api::VolumeId;
 use rustix::fs::{OFlags, Stat, fstat};
@@ -74,6 +74,7 @@ pub struct Export {
     pub root_handle: Vec<u8>,
     /// What a guest knows the filesystem by.
     pub fsid: [u8; 8],
+    pub directory: PathBuf,
     root: File,
     key: Key,
 }
@@ -99,6 +100,7 @@ impl Export {
             id: id.clone(),
             root_handle: Vec::new(),
             fsid,
+            directory: dir.to_owned(),
             root,
             key: *key,
         };

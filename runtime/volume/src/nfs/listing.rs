@@ -2,10 +2,12 @@
 
 use std::mem::MaybeUninit;
 
+use aenv_wire::volume::MAX_IO_BYTES;
 use rustix::fs::{OFlags, RawDir, SeekFrom, seek};
 
+use super::attributes::WriteAttributes;
 use super::handle::Name;
-use super::procedures::{Call, MAX_IO_BYTES};
+use super::procedures::Call;
 use super::xdr::{Result, TOO_SMALL};
 use crate::tree::open_below;
 

@@ -1,12 +1,13 @@
 //! An NFSv3 server (RFC 1813) that shows each microVM the volumes it was given, and nothing else.
 //!
-//! It keeps no state about a client, so a guest that is forked, resumed or left alone by a restart of the server
-//! only has to connect again.
+//! It keeps nothing of a client's but its locks, so a guest that is forked, resumed or left alone by a restart of the server
+//! only has to connect and ask for those again.
 
 mod attributes;
 mod caller;
 mod handle;
 mod listing;
+mod locks;
 mod procedures;
 mod rpc;
 mod xdr;
@@ -27,15 +28,15 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use self::handle::{Export, Key};
+use self::locks::{Held, Reclaims};
 use self::procedures::Session;
 
-/// The port of both the MOUNT and the NFS protocol.
-pub const NFS_PORT: u16 = 2049;
+pub const NFS_PORT: u16 = aenv_wire::volume::PORT;
 
-/// Linux closes a connection after five idle minutes, so one that is quiet for longer is dead.
+/// A guest that is still there connects again.
 const IDLE_DEADLINE: Duration = Duration::from_secs(600);
-/// A guest needs one, and another while it mounts. Past this many, its oldest is closed.
-const MAX_CONNECTIONS: usize = 8;
+/// A guest needs one for each mount. Past this many more, its oldest is closed.
+const SPARE_CONNECTIONS: usize = 7;
 
 /// What a guest mounts at `path` to get `volume` from the server at `address`.
 pub fn nfs_mount(address: Ipv4Addr, volume: &VolumeId, path: &str) -> NfsMount {
@@ -60,11 +61,13 @@ struct Server {
     /// Changes when unsynced writes may have been lost, which tells guests to send them again.
     write_verifier: [u8; 8],
     sandboxes: Mutex<HashMap<SandboxId, Grant>>,
+    reclaims: Arc<Reclaims>,
 }
 
 #[derive(Default)]
 struct Grant {
     exports: Arc<[Export]>,
+    locks: Arc<Held>,
     /// Oldest first.
     connections: VecDeque<CancellationToken>,
 }
@@ -80,6 +83,7 @@ impl Nfs {
             key,
             write_verifier,
             sandboxes: Mutex::default(),
+            reclaims: Arc::default(),
         })))
     }
 
@@ -102,10 +106,12 @@ impl Nfs {
         let shares = shares
             .iter()
             .map(|(id, dir)| Export::open(id, dir, &Key::OF_SHARES));
-        let exports = volumes.chain(shares).collect::<io::Result<_>>()?;
+        let exports: Arc<[Export]> = volumes.chain(shares).collect::<io::Result<_>>()?;
         let mut sandboxes = self.0.sandboxes.lock();
         if has_any {
-            sandboxes.entry(sandbox.clone()).or_default().exports = exports;
+            let grant = sandboxes.entry(sandbox.clone()).or_default();
+            grant.locks.keep_only_in(&exports);
+            grant.exports = exports;
         } else {
             let revoked = sandboxes.remove(sandbox);
             revoked
@@ -114,6 +120,17 @@ impl Nfs {
                 .for_each(CancellationToken::cancel);
         }
         Ok(())
+    }
+
+    /// Keeps new locks in `directory` waiting until the sandbox has asked for those that it had.
+    pub fn expect_locks(&self, sandbox: &SandboxId, directory: &Path) {
+        self.0.reclaims.expect(directory, sandbox);
+    }
+
+    /// While this is set, every new lock waits.
+    pub fn set_adopting(&self, is_adopting: bool) {
+        let are_unknown = &self.0.reclaims.are_unknown;
+        are_unknown.store(is_adopting, std::sync::atomic::Ordering::SeqCst);
     }
 
     /// Answers one connection from `sandbox` until it ends. A sandbox with no volumes is hung up on.
@@ -130,9 +147,10 @@ impl Nfs {
 
     fn admit(&self, sandbox: &SandboxId) -> Option<CancellationToken> {
         let mut sandboxes = self.0.sandboxes.lock();
-        let connections = &mut sandboxes.get_mut(sandbox)?.connections;
+        let grant = sandboxes.get_mut(sandbox)?;
+        let connections = &mut grant.connections;
         connections.retain(|connection| !connection.is_cancelled());
-        if connections.len() == MAX_CONNECTIONS {
+        if connections.len() >= grant.exports.len() + SPARE_CONNECTIONS {
             connections.pop_front()?.cancel();
         }
         connections.push_back(CancellationToken::new());
@@ -145,17 +163,19 @@ impl Nfs {
         let mut stream = BufReader::new(stream);
         loop {
             let call = timeout(IDLE_DEADLINE, rpc::read_record(&mut stream)).await??;
-            let exports = self
+            let (exports, locks) = self
                 .0
                 .sandboxes
                 .lock()
                 .get(&sandbox)
-                .map(|grant| grant.exports.clone())
+                .map(|grant| (grant.exports.clone(), grant.locks.clone()))
                 .unwrap_or_default();
             let session = Session {
                 sandbox: sandbox.clone(),
                 exports,
                 write_verifier: self.0.write_verifier,
+                locks,
+                reclaims: self.0.reclaims.clone(),
             };
             let reply = tokio::task::spawn_blocking(move || rpc::answer(&session, &call)).await?;
             timeout(

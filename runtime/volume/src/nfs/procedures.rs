@@ -3,27 +3,30 @@
 //! The guest checks a user's right to read or write a file when it is opened, by asking ACCESS. So READ and WRITE
 //! do not check again, and an open file keeps working when its mode changes.
 
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use aenv_node_api::SandboxId;
+use aenv_wire::volume::{APPEND, LOCK, MAX_IO_BYTES, RECLAIMED};
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags, Timespec};
 use rustix::io::Errno;
 
-use super::attributes::{Changes, times_of};
+use super::attributes::{Changes, WriteAttributes, times_of};
 use super::caller::Caller;
 use super::handle::{Export, Name, Node, digest};
 use super::listing::list;
+use super::locks::{self, Held, Reclaims};
 use super::xdr::{Failure, NOT_SYNC, Reader, Result, Writer};
 use crate::tree::{path_of, reopen_file, type_of};
-
-pub const MAX_IO_BYTES: u32 = 1 << 20;
 
 /// What one sandbox's call may use.
 pub struct Session {
     pub sandbox: SandboxId,
     pub exports: Arc<[Export]>,
     pub write_verifier: [u8; 8],
+    pub locks: Arc<Held>,
+    pub reclaims: Arc<Reclaims>,
 }
 
 pub struct Call<'a> {
@@ -59,6 +62,9 @@ pub fn find(number: u32) -> Option<(Procedure, usize)> {
         19 => (filesystem_limits, 1),
         20 => (path_limits, 1),
         21 => (commit, 2),
+        APPEND => (append, 0),
+        LOCK => (locks::lock, 0),
+        RECLAIMED => (locks::reclaimed, 0),
         _ => return None,
     })
 }
@@ -104,7 +110,9 @@ fn get_attributes(call: &mut Call) -> Result<()> {
 fn set_attributes(call: &mut Call) -> Result<()> {
     let node = call.node()?;
     let changes = Changes::decode(&mut call.args)?;
-    let unless_changed_since = call.args.optional(|args| Ok([args.u32()?, args.u32()?]))?;
+    let unless_changed_since = call
+        .args
+        .optional(|args| Result::Ok([args.u32()?, args.u32()?]))?;
     if unless_changed_since.is_some_and(|time| time != times_of(&node.stat)[2]) {
         return Err(NOT_SYNC);
     }
@@ -197,6 +205,15 @@ fn write(call: &mut Call) -> Result<()> {
         .u32(data.len() as u32)
         .u32(stability)
         .raw(&call.session.write_verifier);
+    Ok(())
+}
+
+fn append(call: &mut Call) -> Result<()> {
+    let node = call.node()?;
+    let data = call.args.bytes()?;
+    let mut file = reopen_file(&node.fd, OFlags::WRONLY | OFlags::APPEND)?;
+    let written = call.caller.act(|| file.write(data))?;
+    call.out.u32(written as u32);
     Ok(())
 }
 

@@ -2,18 +2,15 @@
 
 use std::io;
 
+use aenv_wire::volume::{
+    LAST_FRAGMENT, MAX_RECORD_BYTES, MOUNT_PROGRAM as MOUNT, NFS_PROGRAM as NFS, VERSION,
+};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::caller::Caller;
-use super::procedures::{self, Call, MAX_IO_BYTES, Session};
+use super::procedures::{self, Call, Session};
 use super::xdr::{Failure, Reader, Result, Writer};
 
-const MAX_RECORD_BYTES: usize = MAX_IO_BYTES as usize + 4096;
-const LAST_FRAGMENT: u32 = 1 << 31;
-
-const NFS: u32 = 100_003;
-const MOUNT: u32 = 100_005;
-const VERSION: u32 = 3;
 const NULL: u32 = 0;
 const MNT: u32 = 1;
 const UMNT: u32 = 3;

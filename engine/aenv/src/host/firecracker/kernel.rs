@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_firecracker::{BOOT_MODULES, Kernel, VOLUME_MODULES};
+use aenv_firecracker::{BOOT_MODULES, Kernel};
 use anyhow::{Context, Result};
 
 use super::downloads;
@@ -73,13 +73,10 @@ pub fn install(settings: &Settings) -> Result<()> {
         written: 0,
     };
     let folder = Kernel::modules_of(&image);
-    fs::create_dir_all(folder.join("nfs"))?;
+    fs::create_dir_all(&folder)?;
     BOOT_MODULES
         .iter()
         .try_for_each(|name| modules.write(name, &folder))?;
-    VOLUME_MODULES
-        .iter()
-        .try_for_each(|name| modules.write(name, &folder.join("nfs")))?;
 
     let target = installed(settings).with_file_name("");
     let _ = fs::remove_dir_all(&target);

@@ -1,0 +1,6 @@
+//! The server of volumes against real mounts.
+
+mod everyday;
+mod fixture;
+mod kernel_client;
+mod own_client;
