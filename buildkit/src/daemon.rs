@@ -1,20 +1,20 @@
 //! Finding a BuildKit, and connecting to it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use futures::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{Error, Result, docker};
+use crate::{Engine, Error, Result, docker};
 
-const BUILDKIT_SOCKET: &str = "/run/buildkit/buildkitd.sock";
-const DOCKER_SOCKET: &str = "/var/run/docker.sock";
-const ADVICE: &str = "start Docker (Debian's package is docker.io) or buildkitd on the server's host, or name one \
-    with the setting docker-host or buildkit-host";
+const ADVICE: &str =
+    "start it, or leave out the settings docker-host and buildkit-host to build in a sandbox";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 const PING_EVERY: Duration = Duration::from_secs(360);
 pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
@@ -22,10 +22,13 @@ pub(crate) const LARGEST_MESSAGE: usize = 16 << 20;
 pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-#[derive(Clone, Debug)]
+pub(crate) type Dial = dyn Fn() -> BoxFuture<'static, io::Result<Box<dyn Duplex>>> + Send + Sync;
+
+#[derive(Clone)]
 pub(crate) enum Address {
     Unix(PathBuf),
     Tcp(String),
+    Sandbox(Arc<Dial>),
 }
 
 impl Address {
@@ -45,6 +48,7 @@ impl Address {
         Ok(match self {
             Self::Unix(path) => Box::new(UnixStream::connect(path).await?),
             Self::Tcp(address) => Box::new(TcpStream::connect(address).await?),
+            Self::Sandbox(dial) => dial().await?,
         })
     }
 }
@@ -54,47 +58,45 @@ impl fmt::Display for Address {
         match self {
             Self::Unix(path) => write!(f, "unix://{}", path.display()),
             Self::Tcp(address) => write!(f, "tcp://{address}"),
+            Self::Sandbox(_) => f.write_str("its sandbox"),
         }
     }
 }
 
 /// A `buildkitd`, or a Docker engine.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Daemon {
     address: Address,
     is_docker: bool,
 }
 
 impl Daemon {
-    /// The first of these that is given, or else the first of the two usual sockets that exists.
-    pub fn find(buildkit_host: Option<&str>, docker_host: Option<&str>) -> Result<Self> {
-        let usual = |path: &str, is_docker| {
-            PathBuf::from(path).exists().then(|| Self {
-                address: Address::Unix(path.into()),
-                is_docker,
-            })
+    /// The first of these that is given.
+    pub fn on_host(buildkit_host: Option<&str>, docker_host: Option<&str>) -> Result<Self> {
+        let absent = || {
+            Error::Daemon(
+                "this node has neither buildkit-host nor docker-host, as others do".into(),
+            )
         };
-        match (buildkit_host, docker_host) {
-            (Some(host), _) => Ok(Self {
-                address: Address::parse(host)?,
-                is_docker: false,
-            }),
-            (None, Some(host)) => Ok(Self {
-                address: Address::parse(host)?,
-                is_docker: true,
-            }),
-            (None, None) => usual(BUILDKIT_SOCKET, false)
-                .or_else(|| usual(DOCKER_SOCKET, true))
-                .ok_or_else(|| {
-                    Error::Daemon(format!(
-                        "building it needs BuildKit, and none was found: {ADVICE}"
-                    ))
-                }),
+        Ok(Self {
+            address: Address::parse(buildkit_host.or(docker_host).ok_or_else(absent)?)?,
+            is_docker: buildkit_host.is_none(),
+        })
+    }
+
+    pub fn in_sandbox(engine: Engine) -> Self {
+        Self {
+            address: engine.0,
+            is_docker: true,
         }
     }
 
-    pub(crate) fn docker(&self) -> Option<&Address> {
-        self.is_docker.then_some(&self.address)
+    pub(crate) fn is_sandboxed(&self) -> bool {
+        matches!(self.address, Address::Sandbox(_))
+    }
+
+    pub(crate) fn docker(&self) -> Option<Engine> {
+        self.is_docker.then(|| Engine(self.address.clone()))
     }
 
     pub(crate) async fn connect(&self) -> Result<Channel> {
@@ -123,10 +125,10 @@ impl Daemon {
             Ok(Err(error)) => root_cause(&error),
             Err(_) => "it does not answer".into(),
         };
-        Err(Error::Daemon(format!(
-            "cannot reach BuildKit at {} ({cause}): {ADVICE}",
-            self.address
-        )))
+        Err(Error::Daemon(match &self.address {
+            Address::Sandbox(_) => format!("cannot reach BuildKit in its sandbox: {cause}"),
+            address => format!("cannot reach BuildKit at {address} ({cause}): {ADVICE}"),
+        }))
     }
 }
 

@@ -1,7 +1,7 @@
 //! A BuildKit client: Dockerfile and context in, image out.
 //!
 //! It speaks BuildKit's Control API, to a `buildkitd` or to the one inside a Docker engine. While a build runs, BuildKit
-//! calls back through a session for the files and for registry credentials.
+//! calls back through a session for the files, for secrets and for registry credentials.
 
 #![forbid(unsafe_code)]
 
@@ -26,6 +26,7 @@ use tokio::time::timeout;
 
 pub use crate::daemon::Daemon;
 use crate::daemon::LARGEST_MESSAGE;
+pub use crate::docker::Engine;
 use crate::files::Files;
 use crate::log::Log;
 use crate::session::Session;
@@ -60,7 +61,9 @@ pub struct Build {
     pub target: Option<String>,
     /// Runs every step again.
     pub no_cache: bool,
-    pub logins: Logins,
+    /// What `RUN --mount=type=secret` may ask for.
+    pub secrets: BTreeMap<String, String>,
+    pub logins: Option<Logins>,
 }
 
 /// The kind of archive that a build wrote.
@@ -88,6 +91,7 @@ impl Build {
             files,
             output: output.to_owned(),
             logins: self.logins.clone(),
+            secrets: self.secrets.clone(),
         };
         let _session = session.open(control.clone());
 
@@ -107,12 +111,15 @@ impl Build {
             r#ref: id.clone(),
             session: id.clone(),
             frontend: FRONTEND.into(),
-            frontend_attrs: self.options(),
+            frontend_attrs: self.options(daemon),
             // BuildKit reads these before 0.13, and `exporters` from then on.
             exporter_deprecated: exporter.r#type.clone(),
             exporter_attrs_deprecated: exporter.attrs.clone(),
             exporters: vec![exporter],
             cache: Some(Default::default()),
+            // Otherwise BuildKit stores the log, in which a step may have printed a secret.
+            internal: true,
+            entitlements: Vec::from_iter(daemon.is_sandboxed().then(|| "network.host".into())),
             ..SolveRequest::default()
         };
 
@@ -142,7 +149,7 @@ impl Build {
         if let Err(status) = solved {
             let mut lines = source_map::from_status(&status);
             if let (None, Some(step)) = (&lines, step) {
-                let asking = source_map::ask(channel, &id, self.options(), &step);
+                let asking = source_map::ask(channel, &id, self.options(daemon), &step);
                 lines = timeout(SOURCE_MAP_PATIENCE, asking).await.ok().flatten();
             }
             return Err(failure::explain(
@@ -153,20 +160,42 @@ impl Build {
             ));
         }
         match daemon.docker() {
-            Some(address) => docker::take_image(address, &tag, output)
+            Some(engine) => engine
+                .take_image(&tag, output)
                 .await
                 .map(|()| Archive::Docker),
             None => Ok(Archive::Oci),
         }
     }
 
-    fn options(&self) -> HashMap<String, String> {
+    fn options(&self, daemon: &Daemon) -> HashMap<String, String> {
         let args = self
             .args
             .iter()
             .map(|(name, value)| (format!("build-arg:{name}"), value.clone()));
         let target = self.target.clone().map(|target| ("target".into(), target));
         let no_cache = self.no_cache.then(|| ("no-cache".into(), String::new()));
-        args.chain(target).chain(no_cache).collect()
+        let mut options: HashMap<_, _> = args.chain(target).chain(no_cache).collect();
+        if daemon.is_sandboxed() {
+            // The "host" is the sandbox, whose network has the policy.
+            options.insert("force-network-mode".into(), "host".into());
+        }
+        if daemon.is_sandboxed() && asks_for_usual_syntax(&self.dockerfile) {
+            // With this, BuildKit takes itself to be the frontend that was asked for, and fetches none.
+            options.insert("cmdline".into(), FRONTEND.into());
+        }
+        options
     }
+}
+
+/// Whether it begins with `# syntax=docker/dockerfile:1` or the like.
+fn asks_for_usual_syntax(dockerfile: &str) -> bool {
+    let lines = dockerfile.trim_start_matches('\u{feff}').lines();
+    let mut directives = lines.map_while(|line| line.strip_prefix('#')?.split_once('='));
+    directives.any(|(name, value)| {
+        let frontend = value.trim().trim_start_matches("docker.io/");
+        name.trim().eq_ignore_ascii_case("syntax")
+            && frontend.starts_with("docker/dockerfile")
+            && !frontend.contains("labs")
+    })
 }

@@ -1,5 +1,6 @@
 //! The session: a gRPC server of ours, whose one connection runs inside a call to BuildKit.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
@@ -8,6 +9,8 @@ use buildkit_proto::health::health_server::{Health, HealthServer};
 use buildkit_proto::health::{
     HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse,
 };
+use buildkit_proto::moby::buildkit::secrets::v1::secrets_server::{Secrets, SecretsServer};
+use buildkit_proto::moby::buildkit::secrets::v1::{GetSecretRequest, GetSecretResponse};
 use buildkit_proto::moby::buildkit::v1::BytesMessage;
 use buildkit_proto::moby::buildkit::v1::control_client::ControlClient;
 use buildkit_proto::moby::filesync::v1 as filesync;
@@ -28,7 +31,8 @@ use crate::daemon::LARGEST_MESSAGE;
 use crate::files::Files;
 
 const PIPE_BYTES: usize = 256 << 10;
-const METHODS: [&str; 4] = [
+const METHODS: [&str; 5] = [
+    "/moby.buildkit.secrets.v1.Secrets/GetSecret",
     "/grpc.health.v1.Health/Check",
     "/moby.filesync.v1.Auth/Credentials",
     "/moby.filesync.v1.FileSend/DiffCopy",
@@ -42,7 +46,8 @@ pub struct Session {
     pub files: Files,
     /// Where an exported archive goes.
     pub output: PathBuf,
-    pub logins: Logins,
+    pub logins: Option<Logins>,
+    pub secrets: BTreeMap<String, String>,
 }
 
 impl Session {
@@ -55,6 +60,7 @@ impl Session {
             .add_service(
                 FileSendServer::new(Export(self.output)).max_decoding_message_size(LARGEST_MESSAGE),
             )
+            .add_service(SecretsServer::new(Given(self.secrets)))
             .add_service(FileSyncServer::new(self.files))
             .serve_with_incoming(stream::iter([io::Result::Ok(ours)]).chain(stream::pending()));
         let tunnel = tunnel(self.id, control, theirs).boxed();
@@ -119,7 +125,20 @@ impl FileSend for Export {
     }
 }
 
-struct Registries(Logins);
+struct Given(BTreeMap<String, String>);
+
+#[tonic::async_trait]
+impl Secrets for Given {
+    async fn get_secret(&self, request: Request<GetSecretRequest>) -> Answer<GetSecretResponse> {
+        let id = request.into_inner().id;
+        // A Dockerfile usually spells in lower case what is a variable in upper case.
+        let value = self.0.get(&id).or_else(|| self.0.get(&id.to_uppercase()));
+        let data = value.ok_or_else(|| Status::not_found(id))?.clone().into();
+        Ok(Response::new(GetSecretResponse { data }))
+    }
+}
+
+struct Registries(Option<Logins>);
 
 /// Refused the calls about tokens, BuildKit asks for credentials and gets tokens by itself.
 #[tonic::async_trait]
@@ -128,9 +147,11 @@ impl Auth for Registries {
         &self,
         request: Request<filesync::CredentialsRequest>,
     ) -> Answer<filesync::CredentialsResponse> {
-        let (username, secret) = (self.0)(request.into_inner().host)
-            .await
-            .unwrap_or_default();
+        let login = match &self.0 {
+            Some(logins) => logins(request.into_inner().host).await,
+            None => None,
+        };
+        let (username, secret) = login.unwrap_or_default();
         Ok(Response::new(filesync::CredentialsResponse {
             username,
             secret,

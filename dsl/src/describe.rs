@@ -29,7 +29,16 @@ impl Spec {
             Action::Run { secrets, .. } => Some(secrets),
             _ => None,
         });
-        lists.flatten().map(String::as_str).collect()
+        let sources = self.nodes.iter().flat_map(|node| node.sources());
+        let of_dockerfiles = sources.filter_map(|(source, _)| match source {
+            crate::Source::Dockerfile { secrets, .. } => Some(secrets),
+            _ => None,
+        });
+        lists
+            .chain(of_dockerfiles)
+            .flatten()
+            .map(String::as_str)
+            .collect()
     }
 
     /// The names that nodes use but this file does not declare, built-in templates aside.

@@ -96,7 +96,7 @@ const NODES: &[&str] = &[
 ];
 pub(crate) const STEPS: &[&str] = &["run", "copy", "write", "env", "workdir", "user"];
 pub(crate) const PROCESSES: &[&str] = &["start", "ready"];
-const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation"];
+const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation", "nesting"];
 const SETTINGS: &[&str] = &["network", "timeout", "mount", "label", "on-fork"];
 const RULES: &[&str] = &["allow", "deny", "host-port"];
 
@@ -172,7 +172,7 @@ const SHAPES: &[Shape] = &[
             "context",
             "target",
         ])
-        .children(&[&["packages", "arg"]])
+        .children(&[&["packages", "arg", "secret"]])
         .once(),
     shape("packages", r#"packages "git" "python3""#, 1).or_more(),
     shape("arg", r#"arg NAME="value""#, 0).pairs(),
@@ -194,6 +194,7 @@ const SHAPES: &[Shape] = &[
     shape("memory", r#"memory "512MiB""#, 1).once(),
     shape("disk", r#"disk "20GiB""#, 1).once(),
     shape("isolation", r#"isolation "vm""#, 1).once(),
+    shape("nesting", "nesting #true", 1).once(),
     shape(
         "network",
         r#"network { allow "*.example.com"; deny "0.0.0.0/0" }"#,
@@ -235,6 +236,7 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("image", "from"),
     ("import", "include"),
     ("mem", "memory"),
+    ("privileged", "nesting"),
     ("ram", "memory"),
     ("variable", "var"),
 ];

@@ -71,3 +71,19 @@ def test_uploads_count_and_stop_short_of_the_reserve(small_disk, new_server):  #
             break
     assert index > 65 and REFUSAL in upload(greedy, b"more").text
     assert free_mib(server) > 0 and upload(modest, b"some").status_code == 204
+
+
+def test_a_groups_shared_volume_counts_and_cannot_take_the_reserve(small_disk, new_server, busybox, registry):  # noqa: F811
+    server = new_server(home=small_disk / "home")
+    greedy, modest = server.project("greedy"), server.project("modest")
+    assert upload(modest, b"here").status_code == 204
+    server.cli("project", "grant", "--project", "greedy", "--host-port", registry.rpartition(":")[2])
+    service = f'{{image: "{busybox}", command: sleep 9999, volumes: ["data:/data"]}}'
+    compose = f"services: {{main: {service}, other: {service}}}\nvolumes: {{data: }}\n"
+    (greedy.file.parent / "compose.yaml").write_text(compose)
+    greedy.apply('group "pair" compose="compose.yaml"')
+    (writer,) = greedy.fork("pair")
+    write = "while dd if=/dev/zero bs=1M count=4 status=none >>/data/big; do sleep 0.1; done"
+    assert greedy.cli("exec", writer, "sh", "-c", write, check=False).returncode != 0
+    eventually(lambda: [row for row in greedy.json("ls") if row["state"] == "paused"])
+    assert free_mib(server) > -64 and upload(greedy, b"more").status_code == 429

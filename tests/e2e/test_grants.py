@@ -90,7 +90,7 @@ def test_what_the_administrator_declares_needs_no_grant_and_gives_none(admin):
 @pytest.mark.quick
 def test_grants_are_shown_and_bad_ones_refused(admin):
     team = admin.project("shown")
-    none = {"host_ports": [], "private_ranges": [], "server_logins": False, "dockerfiles": False}
+    none = {"host_ports": [], "private_ranges": [], "server_logins": False, "dockerfiles": False, "nesting": False}
     assert team.json("project", "show")["grants"] == none
     change(admin, "grant", "shown", "--private-range", "10.9.1.2/16", "--dockerfiles")
     shown = team.json("project", "show", "--project", "shown.dev")["grants"]

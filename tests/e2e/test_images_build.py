@@ -1,6 +1,7 @@
 """Dockerfiles, built by a real BuildKit."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import random
@@ -14,15 +15,17 @@ from image_fixtures import PASSWORD
 from image_tools import failure, start
 
 
-@pytest.fixture(scope="module", params=["docker", "buildkitd"])
+@pytest.fixture(scope="module", params=["sandbox", "docker", "buildkitd"])
 def running_builder(request, tmp_path_factory, private_registry):
     folder = tmp_path_factory.mktemp("builder")
     auth = base64.b64encode(f"alice:{PASSWORD}".encode()).decode()
     (folder / "docker.json").write_text(json.dumps({"auths": {private_registry: {"auth": auth}}}))
-    with getattr(image_services, request.param)(folder) as host, pytest.MonkeyPatch.context() as patch:
-        patch.delenv("BUILDKIT_HOST", raising=False)
-        setting = "docker_host" if request.param == "docker" else "buildkit_host"
-        server = Server(docker_config=folder / "docker.json", **{setting: host})
+    with contextlib.ExitStack() as stack:
+        settings = {}
+        if request.param != "sandbox":
+            setting = "docker_host" if request.param == "docker" else "buildkit_host"
+            settings[setting] = stack.enter_context(getattr(image_services, request.param)(folder))
+        server = Server(docker_config=folder / "docker.json", **settings)
         try:
             yield server.start()
         finally:
@@ -152,11 +155,11 @@ def test_a_build_that_the_server_died_in_can_be_retried(builder, busybox, tmp_pa
     assert builder.sh(start(builder, "cut"), "echo up") == "up"
 
 
-def test_without_buildkit_the_error_says_how_to_get_it(image_server, tmp_path):
+def test_a_builder_that_does_not_answer_is_named(image_server, tmp_path):
     server = image_server(buildkit_host=f"unix://{tmp_path}/absent.sock")
     context = write(tmp_path / "app", {"Dockerfile": "FROM scratch"})
     error = failure(server, "build", context)
-    assert "absent.sock" in error and "docker.io" in error and "buildkit-host" in error
+    assert "absent.sock" in error and "in a sandbox" in error and "buildkit-host" in error
 
 
 def test_each_task_of_the_harbor_example_fails_until_its_solution_has_run(builder, busybox, tmp_path):

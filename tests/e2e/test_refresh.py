@@ -84,7 +84,6 @@ def test_a_projects_packages_get_no_power_over_the_host_and_no_room_in_its_cache
 def test_a_dockerfile_is_built_again_once_its_base_has_moved(
     daemon, image_server, registry, prefix, publish_image, tmp_path_factory, monkeypatch
 ):
-    monkeypatch.delenv("BUILDKIT_HOST", raising=False)
     with getattr(image_services, daemon)(tmp_path_factory.mktemp("builder")) as host:
         server = image_server(**{"docker_host" if daemon == "docker" else "buildkit_host": host})
         dockerfile = server.folder / "context/Dockerfile"

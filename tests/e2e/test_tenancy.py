@@ -236,7 +236,7 @@ def everything(host_file, port):
         each "name" {{ values "ledger"; volume "{{{{name}}}}"; }}
         template "theirs" {{
             {PYTHON}
-            cpus 1; memory "128MiB"; disk "1GiB"; isolation "container"
+            cpus 1; memory "128MiB"; disk "1GiB"; isolation "container"; nesting #false
             build-network {{ deny "0.0.0.0/0"; }}
             network {{ allow "0.0.0.0/0" "*.test"; }}
             secret "OWN"

@@ -15,7 +15,8 @@ from .prepare import QEMU, cache_dir, files_dir, missing
 SCRATCH = Path("/scratch")
 """An empty ext4 filesystem in the lab."""
 
-_BOOT_TIMEOUT = 180
+_BOOT_TIMEOUTS = (90, 180)
+"""Now and then QEMU hangs before the kernel has printed a line, so there is a second try."""
 _DISK_BYTES = 64 << 30
 # virtiofsd fills the lab's pages behind QEMU's back. Unless the kernel clears a page first (init_on_alloc),
 # QEMU goes on running its translation of the code that was there before.
@@ -100,9 +101,12 @@ class Lab:
         subprocess.run(["mke2fs", "-qt", "ext4", "-E", lazily, self._folder / "disk"], check=True, timeout=60)
 
     def _power_on(self) -> None:
-        self._channel = self._boot(self._memory_mib, self._shares)
-        if not self._channel.wait_for_agent(_BOOT_TIMEOUT):
-            raise LabError(f"the lab did not boot:\n{self.console()}")
+        for timeout in _BOOT_TIMEOUTS:
+            self._channel = self._boot(self._memory_mib, self._shares)
+            if self._channel.wait_for_agent(timeout):
+                return
+            self._processes.close()
+        raise LabError(f"the lab did not boot:\n{self.console()}")
 
     def _boot(self, memory_mib: int, shares: Sequence[Path]) -> Channel:
         (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), self._kernel, shares))

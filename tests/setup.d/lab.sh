@@ -12,7 +12,7 @@ fi
 /usr/bin/python3 -m tests.lab prepare
 
 kernel=$cache/firecracker/kernel/vmlinux
-if [ ! -e "$kernel" ]; then
+if [ ! -e "$kernel.modules/nesting" ]; then
     # It ends by failing where microVMs cannot run, as is usual outside the lab. Only the kernel is wanted.
     "${AENV_BIN:-target/debug/aenv}" setup --backend firecracker --firecracker /bin/false >/dev/null || test -e "$kernel"
 fi

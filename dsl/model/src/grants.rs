@@ -14,8 +14,10 @@ pub struct Grants {
     pub private_ranges: BTreeSet<Ipv4Net>,
     /// Pulling with the server's registry logins.
     pub server_logins: bool,
-    /// Building Dockerfiles, whose steps run on the host.
+    /// Building Dockerfiles, where the server has a builder on its host.
     pub dockerfiles: bool,
+    /// `nesting`, where sandboxes are containers.
+    pub nesting: bool,
 }
 
 impl Grants {
@@ -50,6 +52,7 @@ impl Grants {
         self.private_ranges.extend(&more.private_ranges);
         self.server_logins |= more.server_logins;
         self.dockerfiles |= more.dockerfiles;
+        self.nesting |= more.nesting;
         self
     }
 
@@ -67,6 +70,7 @@ impl Grants {
                 .collect(),
             server_logins: self.server_logins && !held.server_logins,
             dockerfiles: self.dockerfiles && !held.dockerfiles,
+            nesting: self.nesting && !held.nesting,
         }
     }
 
@@ -127,6 +131,7 @@ impl std::fmt::Display for Grants {
         );
         flags.extend(self.server_logins.then(|| "--server-logins".to_owned()));
         flags.extend(self.dockerfiles.then(|| "--dockerfiles".to_owned()));
+        flags.extend(self.nesting.then(|| "--nesting".to_owned()));
         f.write_str(&flags.join(" "))
     }
 }

@@ -9,6 +9,9 @@ pub struct Machine {
     pub cpus: u32,
     pub memory_mib: u64,
     pub disk_mib: u64,
+    /// It can run containers of its own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub nesting: bool,
 }
 
 impl Default for Machine {
@@ -17,6 +20,7 @@ impl Default for Machine {
             cpus: 2,
             memory_mib: 512,
             disk_mib: 20 * 1024,
+            nesting: false,
         }
     }
 }

@@ -143,6 +143,7 @@ fn read_build(reader: &mut Reader, build: &Node) -> Option<Placed<Source>> {
         None => reader.require(&context.join("Dockerfile"), place, Expect::File)?,
     };
     let value = Source::Dockerfile {
+        secrets: Vec::new(),
         dockerfile,
         context,
         args,

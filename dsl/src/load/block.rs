@@ -82,6 +82,7 @@ impl Loader {
                 let choices = [("vm", Isolation::Vm), ("container", Isolation::Container)];
                 machine.isolation = Some(self.values.choice(first?, "isolation", &choices)?);
             }
+            "nesting" => machine.nesting = Some(self.values.flag(first?)?),
             "start" => build.starts.push(self.start(statement)?),
             "ready" => build.ready.push(self.ready(statement)?),
             "build-network" => build.network = Some(self.network(statement)?),
@@ -195,7 +196,7 @@ impl Loader {
     }
 
     /// Names are taken as written: a dataset must not choose which of the caller's variables a step reads.
-    fn secrets(&mut self, statement: &Statement, names: &mut Vec<String>) {
+    pub(super) fn secrets(&mut self, statement: &Statement, names: &mut Vec<String>) {
         for Value { text, span } in &statement.arguments {
             let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');

@@ -105,10 +105,11 @@ impl Loader {
 
     /// For the block of a template or a service, whose `kind` of node is lazy.
     pub(super) fn refuse_secrets(&mut self, statement: &Statement, kind: &str) {
-        let runs = statement
+        let nested = statement
             .children_named("run")
-            .flat_map(|run| &run.children);
-        if let Some(secret) = statement.children_named("secret").chain(runs).next() {
+            .chain(statement.children_named("from"))
+            .flat_map(|it| it.children_named("secret"));
+        if let Some(secret) = statement.children_named("secret").chain(nested).next() {
             let help = "it is built when you are not there, and secrets are never stored. Use the secret in a template \
                         that is not lazy, and start from that";
             self.values.context.refuse_with::<()>(

@@ -21,7 +21,7 @@ impl Loader {
             .chain(from.children.iter().map(|it| &it.name))
         {
             let owner = match word.text.as_str() {
-                "context" | "target" | "arg" => "dockerfile",
+                "context" | "target" | "arg" | "secret" => "dockerfile",
                 "packages" => "debian",
                 _ => kind,
             };
@@ -108,6 +108,11 @@ impl Loader {
             self.values.context.count_statement(arg)?;
             args.extend(self.values.pairs(arg));
         }
+        let mut secrets = Vec::new();
+        for secret in from.children_named("secret") {
+            self.values.context.count_statement(secret)?;
+            self.secrets(secret, &mut secrets);
+        }
         let target = from
             .property("target")
             .and_then(|target| self.values.word(target, "the name of a stage", "_-."));
@@ -116,6 +121,7 @@ impl Loader {
             context: context?,
             args,
             target,
+            secrets,
         })
     }
 

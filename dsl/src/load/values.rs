@@ -198,14 +198,16 @@ impl Values {
     }
 
     pub(super) fn flag_at(&mut self, statement: &Statement, key: &str) -> bool {
-        let flag = statement.property(key).and_then(|value| {
-            self.parsed(value, |text| {
-                text.to_lowercase()
-                    .parse()
-                    .map_err(|_| format!("expected `#true` or `#false`, not {}", quote(text)))
-            })
-        });
+        let flag = statement.property(key).and_then(|value| self.flag(value));
         flag.unwrap_or(false)
+    }
+
+    pub(super) fn flag(&mut self, value: &Value) -> Option<bool> {
+        self.parsed(value, |text| {
+            text.to_lowercase()
+                .parse()
+                .map_err(|_| format!("expected `#true` or `#false`, not {}", quote(text)))
+        })
     }
 
     pub(super) fn choice<T: Copy>(

@@ -156,6 +156,9 @@ pub enum Source {
         context: PathBuf,
         args: BTreeMap<String, String>,
         target: Option<String>,
+        /// The caller's variables that `RUN --mount=type=secret` may ask for.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        secrets: Vec<String>,
     },
     /// The packages are sorted, without repeats.
     Debian {
@@ -177,6 +180,8 @@ pub struct Machine {
     pub disk_mib: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nesting: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -219,6 +219,7 @@ services:
 ";
     let folder = compose(text).with("app/docker/File", "");
     let built = Source::Dockerfile {
+        secrets: Vec::new(),
         dockerfile: folder.path("app/docker/File"),
         context: folder.path("app"),
         args: [("V".into(), "1".into())].into(),

@@ -198,6 +198,7 @@ fn sources() {
     assert_eq!(
         source("dockerfile=\"app/Dockerfile\" target=\"test\" { arg V=\"1\" }"),
         Source::Dockerfile {
+            secrets: Vec::new(),
             dockerfile: folder.path("app/Dockerfile"),
             context: folder.path("app"),
             args: [("V".into(), "1".into())].into(),

@@ -53,9 +53,12 @@ pub struct GrantFlags {
     /// Pulling images with the server's registry logins
     #[arg(long)]
     server_logins: bool,
-    /// Building Dockerfiles, whose steps run on the host
+    /// Building Dockerfiles, where the server has a builder on its host
     #[arg(long)]
     dockerfiles: bool,
+    /// Running Docker inside a sandbox, where sandboxes are containers
+    #[arg(long)]
+    nesting: bool,
 }
 
 impl Project {
@@ -101,12 +104,14 @@ impl GrantFlags {
             private_range,
             server_logins,
             dockerfiles,
+            nesting,
         } = self;
         let grants = Grants {
             host_ports: host_port,
             private_ranges: private_range,
             server_logins,
             dockerfiles,
+            nesting,
         };
         print(&api.post(route, &[], &grants).await?);
         Ok(())
@@ -157,6 +162,7 @@ fn print(
         ("private ranges", list(grants.private_ranges.clone())),
         ("server's logins", granted(grants.server_logins)),
         ("Dockerfiles", granted(grants.dockerfiles)),
+        ("nesting", granted(grants.nesting)),
         ("own logins", list(logins.collect())),
     ] {
         out!("{label:<17}{}", output::plain(&value));

@@ -48,7 +48,7 @@ impl NewTemplate {
             cpus: self.cpus,
             memory_mib: self.memory,
             disk_mib: self.disk,
-            isolation: None,
+            ..Machine::default()
         };
         let spec = aenv_graph::client::single(name, source, machine);
         let prepared = files::prepare(
@@ -160,6 +160,7 @@ impl Build {
             .to_string_lossy()
             .into_owned();
         let source = Source::Dockerfile {
+            secrets: Vec::new(),
             dockerfile,
             context,
             args: self.args.into_iter().collect(),

@@ -100,7 +100,13 @@ impl Control {
         catalog.migrate("control", catalog::MIGRATIONS).await?;
         let tasks = Tasks::default();
         let keys = Keys::load(&config, catalog.clone(), tasks.clone()).await?;
-        let projects = Projects::load(config.open_ranges, catalog.clone(), tasks.clone()).await?;
+        let common_grants = aenv_model::Grants {
+            private_ranges: config.open_ranges.into_iter().collect(),
+            dockerfiles: info.builder.is_some(),
+            nesting: info.backend == aenv_model::BackendKind::Firecracker,
+            ..Default::default()
+        };
+        let projects = Projects::load(common_grants, catalog.clone(), tasks.clone()).await?;
         // Every snapshot is held while the records are read. Those that no record names go afterwards.
         let (snapshots, found) =
             Snapshots::load(node.clone(), catalog.clone(), tasks.clone()).await?;

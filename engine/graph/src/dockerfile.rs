@@ -1,4 +1,4 @@
-//! The images that a Dockerfile takes from registries, by `FROM` and `--from=`. BuildKit reads all the rest.
+//! The images that a Dockerfile takes from registries, by `FROM` and `from=`. BuildKit reads all the rest.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -9,17 +9,6 @@ use aenv_dsl::Phrase;
 use crate::{Error, Result};
 
 const LONGEST: u64 = 4 << 20;
-/// Only BuildKit knows their values.
-const PLATFORM_ARGUMENTS: [&str; 8] = [
-    "TARGETPLATFORM",
-    "TARGETOS",
-    "TARGETARCH",
-    "TARGETVARIANT",
-    "BUILDPLATFORM",
-    "BUILDOS",
-    "BUILDARCH",
-    "BUILDVARIANT",
-];
 
 type Arguments = BTreeMap<String, String>;
 
@@ -35,6 +24,12 @@ pub(crate) async fn read(file: &Path) -> Result<String> {
 
 /// The references that name no digest.
 pub(crate) fn bases(text: &str, args: &Arguments) -> BTreeSet<String> {
+    let mut references = images(text, args);
+    references.retain(|reference| !reference.contains('@'));
+    references
+}
+
+pub(crate) fn images(text: &str, args: &Arguments) -> BTreeSet<String> {
     mentions(text, args)
         .into_iter()
         .map(|(_, reference)| reference)
@@ -43,22 +38,49 @@ pub(crate) fn bases(text: &str, args: &Arguments) -> BTreeSet<String> {
 
 /// `exact` has `reference@digest` for each base, with spaces between. Every line keeps its number.
 pub(crate) fn with_bases(text: &str, args: &Arguments, exact: &str) -> String {
-    let mut pinned = text.to_owned();
+    replace_images(text, args, |reference| {
+        let is_it = |exact: &&str| exact.split('@').next() == Some(reference);
+        exact.split(' ').find(is_it)
+    })
+}
+
+pub(crate) fn replace_images<'a>(
+    text: &str,
+    args: &Arguments,
+    replacement: impl Fn(&str) -> Option<&'a str>,
+) -> String {
+    let mut replaced = text.to_owned();
     for (range, reference) in mentions(text, args).into_iter().rev() {
-        if let Some(exact) = exact
-            .split(' ')
-            .find(|exact| exact.split('@').next() == Some(reference.as_str()))
-        {
-            pinned.replace_range(range, exact);
+        if let Some(replacement) = replacement(&reference) {
+            replaced.replace_range(range, replacement);
         }
     }
-    pinned
+    replaced
+}
+
+/// What BuildKit defines before the first line.
+fn platform_arguments() -> Arguments {
+    let architecture = match std::env::consts::ARCH {
+        "aarch64" => "arm64",
+        _ => "amd64",
+    };
+    let values = [
+        ("PLATFORM", format!("linux/{architecture}")),
+        ("OS", "linux".to_owned()),
+        ("ARCH", architecture.to_owned()),
+    ];
+    let of_side = |side| {
+        values
+            .clone()
+            .map(|(name, it)| (format!("{side}{name}"), it))
+    };
+    ["TARGET", "BUILD"].into_iter().flat_map(of_side).collect()
 }
 
 /// Each base, with where it is written.
 fn mentions(text: &str, args: &Arguments) -> Vec<(Range<usize>, String)> {
     let unquoted = |word: &str| word.replace(['"', '\''], "");
-    let mut variables = Arguments::new();
+    let mut variables = platform_arguments();
     let mut stages = BTreeSet::from(["scratch".to_owned()]);
     let mut found: Vec<(Range<usize>, String)> = Vec::new();
     let mut in_stage = false;
@@ -78,12 +100,7 @@ fn mentions(text: &str, args: &Arguments) -> Vec<(Range<usize>, String)> {
             let reference = expand(word, &variables);
             let is_stage =
                 stages.contains(&reference.to_lowercase()) || reference.parse::<u32>().is_ok();
-            let is_for_buildkit = PLATFORM_ARGUMENTS.iter().any(|name| word.contains(name));
-            if !is_stage
-                && !is_for_buildkit
-                && !reference.is_empty()
-                && !reference.contains(['@', '$'])
-            {
+            if !is_stage && !reference.is_empty() && !reference.contains('$') {
                 found.push((start..start + word.len(), reference));
             }
         };
@@ -97,6 +114,14 @@ fn mentions(text: &str, args: &Arguments) -> Vec<(Range<usize>, String)> {
                 for (start, flag) in flags {
                     if let Some(image) = flag.strip_prefix("--from=") {
                         mention(start + "--from=".len(), image);
+                    }
+                }
+            }
+            ("RUN", _) => {
+                for (start, flag) in flags {
+                    let options = flag.strip_prefix("--mount=").unwrap_or_default();
+                    for image in options.split(',').filter_map(|it| it.strip_prefix("from=")) {
+                        mention(start + image.as_ptr().addr() - flag.as_ptr().addr(), image);
                     }
                 }
             }
@@ -177,9 +202,13 @@ mod tests {
         let text = "ARG V=1 UNSET\nARG BASE=\"py:$V\"\n# FROM comment\nfrom --platform=linux/amd64 \\\n  ${BASE} as One\n\
                     RUN psql <<'SQL'\nFROM users\nSQL\nRUN echo \\\n FROM nowhere\nFROM one\nFROM scratch\n\
                     COPY --from=0 a b\nCOPY --chown=1 --from=uv:2 a b\nCOPY --from=later a b\nFROM a@sha256:00 AS later\n\
-                    FROM tools:$TARGETARCH\n";
+                    FROM tools:$TARGETOS\nRUN --mount=type=bind,from=kit,target=/k --mount=from=one,dst=/o true\n";
         let args = Arguments::from([("V".into(), "3".into())]);
-        assert_eq!(Vec::from_iter(bases(text, &args)), ["py:3", "uv:2"]);
+        assert_eq!(
+            Vec::from_iter(bases(text, &args)),
+            ["kit", "py:3", "tools:linux", "uv:2"]
+        );
+        assert!(images(text, &args).contains("a@sha256:00"));
         let expected = text
             .replace("${BASE}", "py:3@one")
             .replace("uv:2", "uv:2@two");

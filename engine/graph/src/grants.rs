@@ -22,14 +22,15 @@ impl Graph {
         }
         let dockerfiles =
             recipe.by_project && matches!(recipe.origin, Origin::Image(Image::Dockerfile { .. }));
-        let network = recipe
+        let mut own = recipe
             .needs_for(&recipe.settings.network)
             .with(&recipe.needs_for(&recipe.build_network));
+        own.nesting = recipe.by_project && recipe.machine.nesting == Some(true);
         let source = Grants {
             dockerfiles,
             ..Grants::default()
         };
-        for (needs, place) in [(source, recipe.origin_place), (network, recipe.place)] {
+        for (needs, place) in [(source, recipe.origin_place), (own, recipe.place)] {
             self.control()
                 .projects
                 .check_grants(project, &needs)

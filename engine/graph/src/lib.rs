@@ -48,3 +48,4 @@ pub use crate::graph::Graph;
 pub use crate::image_templates::{ImageTemplates, Source};
 pub use crate::integrity::{Damaged, Verified};
 pub use crate::mirror::Mirror;
+pub use crate::work::{BUILDER_PACKAGES, BUILDER_SUITE};

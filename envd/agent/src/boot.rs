@@ -33,6 +33,7 @@ pub fn boot(device: &Path, disk_mib: Option<u64>) -> io::Result<()> {
 fn steps(device: &Path, disk_mib: Option<u64>) -> Result<()> {
     attach("devtmpfs", "/dev", MsFlags::MS_NOSUID, "mode=0755")?;
     modules::load_all("/modules")?;
+    modules::load_all("/modules/nesting")?;
     switch_root(device)?;
     mount_kernel_filesystems()?;
     grow(device)?;

@@ -1,4 +1,4 @@
-//! A TCP connection from the host to a port of the guest, wherever its server is bound.
+//! A connection from the host to a socket of the guest, or to a port, wherever its server is bound.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, sink};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 
 use crate::agent::Agent;
 use crate::error::{Code, Failure, Result};
@@ -19,18 +19,31 @@ const BUFFER: usize = 32 << 10;
 
 pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
     let port = http::query(head, "port").and_then(|port| port.parse().ok());
-    let (Some(port), Some(upgrade)) = (port, head.extensions.remove::<OnUpgrade>()) else {
-        return Err(Failure::invalid(
-            "a tunnel needs a port and an Upgrade header",
-        ));
-    };
-    let server = tokio::time::timeout(CONNECT_TIMEOUT, connect(port))
-        .await
-        .ok()
-        .flatten();
-    let mut server = server
-        .ok_or_else(|| Failure::new(Code::NotFound, format!("nothing answers on port {port}")))?;
-    let _ = server.set_nodelay(true);
+    let socket = http::query(head, "socket").map(|path| path.to_string());
+    let upgrade = head.extensions.remove::<OnUpgrade>();
+    let silent = || Failure::new(Code::NotFound, "nothing answers there");
+    match (port, socket, upgrade) {
+        (Some(port), _, Some(upgrade)) => {
+            let server = tokio::time::timeout(CONNECT_TIMEOUT, connect(port)).await;
+            let server = server.ok().flatten().ok_or_else(silent)?;
+            let _ = server.set_nodelay(true);
+            Ok(join(agent, upgrade, server))
+        }
+        (None, Some(path), Some(upgrade)) => {
+            let server = UnixStream::connect(path).await.map_err(|_| silent())?;
+            Ok(join(agent, upgrade, server))
+        }
+        _ => Err(Failure::invalid(
+            "a tunnel needs a port or a socket, and an Upgrade header",
+        )),
+    }
+}
+
+fn join(
+    agent: &Agent,
+    upgrade: OnUpgrade,
+    server: impl AsyncRead + AsyncWrite + 'static,
+) -> Response {
     agent.connections.spawn(|_| async move {
         let Ok(Ok(parts)) = upgrade
             .await
@@ -40,7 +53,7 @@ pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
         };
         let mut host = parts.io.into_inner().0;
         let (from_host, to_host) = host.split();
-        let (from_server, mut to_server) = server.split();
+        let (from_server, mut to_server) = tokio::io::split(server);
         let mut from_host = AsyncReadExt::chain(&parts.read_buf[..], from_host);
         let inwards = async {
             // A server that has stopped reading may still have something to say.
@@ -56,7 +69,7 @@ pub async fn open(agent: &Agent, head: &mut Head) -> Result<Response> {
     let mut response = http::respond(101, "application/octet-stream", http::whole(""));
     http::set_header(&mut response, "connection", "upgrade");
     http::set_header(&mut response, "upgrade", "tcp");
-    Ok(response)
+    response
 }
 
 async fn send_pieces(

@@ -98,15 +98,19 @@ impl Filesystem {
             Ok((is_granted || !may_wait).then_some(is_granted))
         };
         let shared = self.shared.clone();
-        self.wait_for(request.request_id(), attempt, move |outcome| match outcome {
-            Ok(true) => {
-                // Its last holder may have been another guest, whose writes this kernel has not seen.
-                let _ = shared.notifier.get().map(|it| it.inval_inode(ino, 0, 0));
-                reply.ok();
-            }
-            Ok(false) => reply.error(Errno::EAGAIN),
-            Err(errno) => reply.error(errno),
-        });
+        self.wait_for(
+            request.request_id(),
+            attempt,
+            move |outcome| match outcome {
+                Ok(true) => {
+                    // Its last holder may have been another guest, whose writes this kernel has not seen.
+                    let _ = shared.notifier.get().map(|it| it.inval_inode(ino, 0, 0));
+                    reply.ok();
+                }
+                Ok(false) => reply.error(Errno::EAGAIN),
+                Err(errno) => reply.error(errno),
+            },
+        );
     }
 }
 
@@ -473,14 +477,18 @@ impl fuser::Filesystem for Filesystem {
             ..lock_of(owner, false, kind)
         };
         let attempt = move |volume: &mut Volume| volume.test_lock(file, lock).map(Some);
-        self.wait_for(request.request_id(), attempt, move |outcome| match outcome {
-            Ok(None) => reply.locked(first, last, libc::F_UNLCK, 0),
-            Ok(Some(it)) if it.hold == Hold::Shared => {
-                reply.locked(it.first, it.last, libc::F_RDLCK, 0)
-            }
-            Ok(Some(it)) => reply.locked(it.first, it.last, libc::F_WRLCK, 0),
-            Err(errno) => reply.error(errno),
-        });
+        self.wait_for(
+            request.request_id(),
+            attempt,
+            move |outcome| match outcome {
+                Ok(None) => reply.locked(first, last, libc::F_UNLCK, 0),
+                Ok(Some(it)) if it.hold == Hold::Shared => {
+                    reply.locked(it.first, it.last, libc::F_RDLCK, 0)
+                }
+                Ok(Some(it)) => reply.locked(it.first, it.last, libc::F_WRLCK, 0),
+                Err(errno) => reply.error(errno),
+            },
+        );
     }
 
     fn setlk(

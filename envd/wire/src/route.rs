@@ -10,7 +10,7 @@ pub const FILES: &str = "/files";
 pub const INIT: &str = "/aenv/init";
 pub const QUIESCE: &str = "/aenv/quiesce";
 pub const ARCHIVE: &str = "/aenv/archive";
-/// With `?port=N`, upgrades the connection to a TCP stream. What the guest sends comes in pieces, each after its length
+/// With `?port=N` or `?socket=PATH`, upgrades the connection to a stream. What the guest sends comes in pieces, each after its length
 /// in two big-endian bytes, and an empty one ends it: Firecracker's vsock carries no half close, and drops unread bytes
 /// after a whole one.
 pub const TUNNEL: &str = "/aenv/tunnel";

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,6 +15,8 @@ const MOUNT: &str = "/sys/fs/cgroup";
 const V1_CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "pids", "freezer"];
 /// On v1 only a cgroup that was given processors has a folder here, since an empty cpuset takes no process.
 const CPUSET: &str = "cpuset";
+/// Nor has any but a delegated one a folder here. aenv sets nothing in it, but runc insists on it.
+const DEVICES: &str = "devices";
 const V1_MEMORY_NAMES: [(&str, &str); 6] = [
     ("rss", "anon"),
     ("rss_huge", "anon_thp"),
@@ -275,6 +278,31 @@ impl Cgroup {
         list.trim().split(',').filter_map(range).flatten().collect()
     }
 
+    /// Lets a user make cgroups below this one. Its own limits stay the host's to set.
+    pub fn delegate(&self, user: u32) -> Result<()> {
+        if self.unified {
+            write(&self.file("", "cgroup.max.descendants"), "4096")?;
+            write(&self.file("", "cgroup.max.depth"), "16")?;
+        } else {
+            fs::create_dir_all(self.directory(DEVICES))?;
+        }
+        let names = [
+            "",
+            "tasks",
+            "cgroup.procs",
+            "cgroup.threads",
+            "cgroup.subtree_control",
+        ];
+        let paths = self
+            .all_directories()
+            .flat_map(|it| names.map(|name| it.join(name)));
+        for path in paths.filter(|path| path.exists()) {
+            std::os::unix::fs::chown(&path, Some(user), Some(user))
+                .with_context(|| format!("handing over {}", path.display()))?;
+        }
+        Ok(())
+    }
+
     pub fn entry(&self) -> Result<CgroupEntry> {
         if self.unified {
             let directory = self.directory("");
@@ -292,17 +320,18 @@ impl Cgroup {
                 .map(OwnedFd::from)
                 .with_context(|| path.display().to_string())
         };
-        let cpuset = Some(self.directory(CPUSET)).filter(|directory| directory.exists());
-        self.directories()
-            .into_iter()
-            .chain(cpuset)
+        self.all_directories()
             .map(open)
             .collect::<Result<_>>()
             .map(CgroupEntry::Tasks)
     }
 
+    /// Those of the cgroups below it too.
     pub fn processes(&self) -> Vec<i32> {
-        let text = fs::read_to_string(self.file("pids", "cgroup.procs")).unwrap_or_default();
+        let read = |it: PathBuf| fs::read_to_string(it.join("cgroup.procs")).unwrap_or_default();
+        let text: String = with_descendants(&self.directory("pids"))
+            .map(read)
+            .collect();
         text.lines().filter_map(|line| line.parse().ok()).collect()
     }
 
@@ -423,7 +452,9 @@ impl Cgroup {
             };
         }
         for (old, new) in V1_MEMORY_NAMES {
-            counters.0.insert(new.to_owned(), counters.get(old));
+            counters
+                .0
+                .insert(new.to_owned(), counters.get(&format!("total_{old}")));
         }
         // v1 does not say what the kernel's share is for. When it is large, it is the cache of names and inodes.
         counters.0.insert(
@@ -453,7 +484,10 @@ impl Cgroup {
                 let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
             }
             // On v1 a frozen process cannot die.
-            let _ = self.thaw();
+            for directory in with_descendants(&self.directory("freezer")).filter(|_| !self.unified)
+            {
+                let _ = write(&directory.join("freezer.state"), "THAWED");
+            }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         Ok(())
@@ -467,15 +501,23 @@ impl Cgroup {
     }
 
     fn try_remove(&self) -> io::Result<()> {
-        // The cpuset goes first, since only the others get a cgroup listed.
-        let cpuset = (!self.unified).then(|| self.directory(CPUSET));
-        cpuset
+        let remove = |directory: &Path| match fs::remove_dir(directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        };
+        self.all_directories().try_for_each(|directory| {
+            remove(&directory)
+                .or_else(|_| with_descendants(&directory).try_for_each(|it| remove(&it)))
+        })
+    }
+
+    /// Those that only some cgroups have come first, since only the others get a cgroup listed.
+    fn all_directories(&self) -> impl Iterator<Item = PathBuf> {
+        let optional = [CPUSET, DEVICES].map(|controller| self.directory(controller));
+        let present = optional
             .into_iter()
-            .chain(self.directories())
-            .try_for_each(|directory| match fs::remove_dir(directory) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                result => result,
-            })
+            .filter(|it| !self.unified && it.exists());
+        present.chain(self.directories())
     }
 
     fn directories(&self) -> Vec<PathBuf> {
@@ -519,6 +561,21 @@ impl Cgroup {
                 .collect(),
         )
     }
+}
+
+/// The deepest first.
+fn with_descendants(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    // A folder has two links, and one more for each folder in it.
+    let has_children = fs::metadata(directory).is_ok_and(|status| status.nlink() > 2);
+    let depth = if has_children { usize::MAX } else { 0 };
+    let walk = walkdir::WalkDir::new(directory)
+        .max_depth(depth)
+        .contents_first(true);
+    let folders = walk
+        .into_iter()
+        .flatten()
+        .filter(|it| it.file_type().is_dir());
+    folders.map(walkdir::DirEntry::into_path)
 }
 
 /// Inside a container the top cgroup is not the true root, so it cannot hand its controllers down while it has processes.

@@ -22,7 +22,7 @@ use crate::instance::Container;
 use crate::record::{Detail, FORMAT, Volume};
 use crate::stage::Staged;
 use crate::start::{external_mounts, test_restore};
-use crate::{inside, size};
+use crate::{inside, nesting, size};
 
 const STOPPING: Duration = Duration::from_secs(30);
 const SAVING_DISK: &str = "saving the sandbox's disk";
@@ -59,6 +59,9 @@ impl Container {
         standstill.ready().await;
         let is_dumped =
             options.memory && (!options.idle || inside::has_ipc_objects(&self.process).await?);
+        if is_dumped && self.launch.machine.nesting {
+            return Err(aenv_model::Error::guest(nesting::NO_CAPTURE).into());
+        }
         let memory = if is_dumped {
             Some(
                 self.dump(options.stop, standstill, made)

@@ -9,14 +9,15 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use aenv_backend::Process;
+use aenv_seccomp::Filter;
 use anyhow::{Context, Result, ensure};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, WaitOptions, waitpid};
 use rustix::thread::CapabilitySet;
 
 use crate::dev::{BOOT_ID, GUEST_ENVD, GUEST_SOCKET};
-use crate::size;
 use crate::stage::{self, Confinement, DEV, ENVD, ROOT};
+use crate::{nesting, size};
 
 /// Enough for package managers and sudo. They count only inside the guest's user namespace.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
@@ -57,11 +58,16 @@ pub fn boot(
     let (mut errors, stderr) = io::pipe()?;
     let stdio = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some);
     let mut command = command(helper)?;
-    command.arg("boot").args(
+    let verb = if confinement.nesting {
+        "boot-nesting"
+    } else {
+        "boot"
+    };
+    command.arg(verb).args(
         confinement
             .cgroup
             .iter()
-            .flat_map(size::mounts_to_boot)
+            .flat_map(|cgroup| size::mounts_to_boot(cgroup, confinement.nesting))
             .flatten(),
     );
     let launcher = confinement.spawn(&command, stdio)?;
@@ -100,7 +106,8 @@ pub fn container_init_main(args: Vec<OsString>) -> ExitCode {
     let args: Vec<&str> = args.iter().map_while(|arg| arg.to_str()).collect();
     let outcome = match args[..] {
         ["userns"] => lend_user_namespace(),
-        ["boot", ref mounts @ ..] => launch(mounts.as_chunks().0),
+        ["boot", ref mounts @ ..] => launch(mounts.as_chunks().0, false),
+        ["boot-nesting", ref mounts @ ..] => launch(mounts.as_chunks().0, true),
         [size::VERB, cgroups] => size::serve(cgroups),
         _ => Err(anyhow::anyhow!("only the server runs this")),
     };
@@ -120,7 +127,7 @@ fn lend_user_namespace() -> Result<()> {
 }
 
 /// Each of `mounts` is a path on the stage, and where the guest is to see it.
-fn launch(mounts: &[[&str; 2]]) -> Result<()> {
+fn launch(mounts: &[[&str; 2]], is_nesting: bool) -> Result<()> {
     let namespaces = libc::CLONE_NEWUSER
         | libc::CLONE_NEWNS
         | libc::CLONE_NEWPID
@@ -139,7 +146,7 @@ fn launch(mounts: &[[&str; 2]]) -> Result<()> {
             0,
         )
     } {
-        0 => become_envd(mounts),
+        0 => become_envd(mounts, is_nesting),
         -1 => Err(std::io::Error::last_os_error()).context("making namespaces"),
         pid => {
             println!("{pid}");
@@ -148,7 +155,7 @@ fn launch(mounts: &[[&str; 2]]) -> Result<()> {
     }
 }
 
-fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
+fn become_envd(mounts: &[[&str; 2]], is_nesting: bool) -> Result<()> {
     std::io::stdin()
         .read_exact(&mut [0])
         .context("waiting for the id maps")?;
@@ -157,7 +164,12 @@ fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
     rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
     rustix::process::setsid()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    enter_root(mounts)?;
+    let engines = is_nesting.then(nesting::Folders::take).transpose()?;
+    enter_root(mounts, is_nesting)?;
+    if let Some(engines) = engines {
+        engines.attach()?;
+        nesting::leave_top_cgroup().context("dividing the cgroup")?;
+    }
 
     let open_files = rustix::process::getrlimit(Resource::Nofile)
         .maximum
@@ -177,11 +189,16 @@ fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
             maximum: Some(0),
         },
     )?;
-    aenv_seccomp::Filter::default()
-        .install()
-        .context("installing the seccomp filter")?;
+    let (filter, kept) = match is_nesting {
+        true => (
+            Filter::for_nesting(),
+            CapabilitySet::from_bits_retain(u64::MAX),
+        ),
+        false => (Filter::default(), CAPABILITIES),
+    };
+    filter.install().context("installing the seccomp filter")?;
     for capability in (0..64).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-        if !CAPABILITIES.contains(capability) {
+        if !kept.contains(capability) {
             match rustix::thread::remove_capability_from_bounding_set(capability) {
                 Ok(()) | Err(rustix::io::Errno::INVAL) => {}
                 Err(errno) => return Err(errno).context("dropping capabilities"),
@@ -215,7 +232,7 @@ fn become_envd(mounts: &[[&str; 2]]) -> Result<()> {
     Err(error.into())
 }
 
-fn enter_root(mounts: &[[&str; 2]]) -> Result<()> {
+fn enter_root(mounts: &[[&str; 2]], is_nesting: bool) -> Result<()> {
     mount::mount_bind(ROOT, ROOT).context("binding the root")?;
     rustix::process::chdir(ROOT)?;
     for name in ["proc", "sys", "dev"] {
@@ -227,8 +244,10 @@ fn enter_root(mounts: &[[&str; 2]]) -> Result<()> {
     }
     let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount::mount("proc", "proc", "proc", inert, None).context("mounting /proc")?;
-    mount::mount("sysfs", "sys", "sysfs", inert | MountFlags::RDONLY, None)
-        .context("mounting /sys")?;
+    // An engine writes to its own cgroups and network devices. The rest belongs to the host's root in any case.
+    let mut system = inert;
+    system.set(MountFlags::RDONLY, !is_nesting);
+    mount::mount("sysfs", "sys", "sysfs", system, None).context("mounting /sys")?;
     mount::mount_bind(DEV, "dev").context("mounting /dev")?;
     mount::mount_bind(ENVD, Path::new(GUEST_ENVD).strip_prefix("/")?).context("mounting envd")?;
     mount::mount_bind(
@@ -238,10 +257,12 @@ fn enter_root(mounts: &[[&str; 2]]) -> Result<()> {
     .context("setting the boot id")?;
     for [source, target] in mounts {
         let inside = target.trim_start_matches('/');
+        let flags = match inside.starts_with("sys/fs/cgroup") {
+            true => system,
+            false => inert | MountFlags::RDONLY,
+        };
         mount::mount_bind(*source, inside)
-            .and_then(|()| {
-                mount::mount_remount(inside, inert | MountFlags::BIND | MountFlags::RDONLY, "")
-            })
+            .and_then(|()| mount::mount_remount(inside, flags | MountFlags::BIND, ""))
             .with_context(|| format!("mounting {target}"))?;
     }
     let terminals = c"newinstance,ptmxmode=0666,mode=0620,gid=5";

@@ -15,6 +15,7 @@ mod init;
 mod inside;
 mod instance;
 mod lowers;
+mod nesting;
 mod ports;
 mod record;
 mod room;

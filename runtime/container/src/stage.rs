@@ -120,6 +120,11 @@ pub fn mount_root(run: &Path, root: &Root) -> Result<()> {
     Ok(rustix::process::chdir("/")?)
 }
 
+/// Where [`mount_root`] has put the guest's disk.
+pub fn disk_in(run: &Path) -> PathBuf {
+    run.join("layers/upper")
+}
+
 /// Where a path under `/run` is while the stage is being filled.
 pub fn place(run: &Path, path: &str) -> PathBuf {
     run.join(path.trim_start_matches("/run/"))
@@ -147,6 +152,7 @@ pub fn unshare(flags: libc::c_int) -> std::io::Result<()> {
 pub struct Confinement {
     pub cgroup: Option<Cgroup>,
     pub merge_pages: bool,
+    pub nesting: bool,
 }
 
 impl Confinement {

@@ -19,7 +19,7 @@ use crate::criu::{External, Hook, Sharer, Task};
 use crate::instance::Container;
 use crate::record::{self, Detail, FORMAT, Record, Volume};
 use crate::stage::{self, Confinement, Root, Staged};
-use crate::{dev, files, init, size};
+use crate::{dev, files, idmap, init, nesting, size};
 
 /// What a kernel with that much memory would allow.
 const PROCESSES_PER_MIB: u64 = 8;
@@ -196,6 +196,9 @@ impl<'a> Start<'a> {
             .cgroups
             .create(self.launch.sandbox.as_str(), limits)?;
         self.shared.sizes.prepare(&cgroup, machine.cpus).await?;
+        if machine.nesting {
+            cgroup.delegate(idmap::ROOT)?;
+        }
         Ok(cgroup)
     }
 
@@ -211,6 +214,11 @@ impl<'a> Start<'a> {
             tokio::task::spawn_blocking(move || files::copy_status(&fs::metadata(top)?, &tree))
                 .await??;
         }
+        if self.launch.machine.nesting {
+            let tree = self.disk.tree();
+            let lower = lower.clone();
+            tokio::task::spawn_blocking(move || nesting::prepare_disk(&tree, &lower)).await??;
+        }
         Ok(Root {
             lower,
             upper: self.disk.as_fd().try_clone_to_owned()?,
@@ -225,12 +233,17 @@ impl<'a> Start<'a> {
         let confinement = Confinement {
             cgroup: Some(self.create_cgroup().await?),
             merge_pages: shared.merge_pages,
+            nesting: self.launch.machine.nesting,
         };
         let (born, guest) = tokio::sync::oneshot::channel();
         let booted = on_own_thread(move || {
             shared.stage.enter(|run| {
                 stage::mount_root(run, &root)?;
                 shared.sizes.stage(run)?;
+                if confinement.nesting {
+                    size::stage_for_nesting(run)?;
+                    nesting::stage(run)?;
+                }
                 dev::stage(
                     run,
                     &shared.layout.envd(&shared.envd),

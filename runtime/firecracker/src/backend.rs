@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,10 +56,20 @@ pub struct Shared {
     pub programs: Arc<Programs>,
     pub kernel: Kernel,
     pub initramfs: PathBuf,
+    pub nesting_initramfs: PathBuf,
     /// A snapshot is in memory until it has been stored, so only a few are taken at once.
     pub snapshot_turns: Semaphore,
     runtime: String,
     tasks: Mutex<JoinSet<()>>,
+}
+
+impl Shared {
+    pub fn initramfs_for(&self, machine: aenv_model::Machine) -> PathBuf {
+        match machine.nesting {
+            true => self.nesting_initramfs.clone(),
+            false => self.initramfs.clone(),
+        }
+    }
 }
 
 impl MicroVms {
@@ -78,14 +87,11 @@ impl MicroVms {
         } = config;
         let mount_point = directory.join("jail");
         let initramfs = directory.join("initramfs");
+        let nesting_initramfs = directory.join("initramfs-nesting");
         fs::create_dir_all(&mount_point).with_context(|| mount_point.display().to_string())?;
-        let archive = initramfs::build(&kernel, envd)?;
-        if fs::read(&initramfs).ok().as_ref() != Some(&archive) {
-            let draft = initramfs.with_extension("partial");
-            fs::write(&draft, &archive).context("writing the guests' initramfs")?;
-            fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
-            fs::rename(draft, &initramfs)?;
-        }
+        let archive = initramfs::build(&kernel, envd, false)?;
+        initramfs::store(&archive, &initramfs)?;
+        initramfs::store(&initramfs::build(&kernel, envd, true)?, &nesting_initramfs)?;
         let installed = InstalledPrograms::open(directory.join("programs"))?;
         let cpu = cpu::model()?;
         // Firecracker is not part of it: a snapshot keeps its own.
@@ -114,6 +120,7 @@ impl MicroVms {
             cpu,
             kernel,
             initramfs,
+            nesting_initramfs,
             runtime,
         })))
     }

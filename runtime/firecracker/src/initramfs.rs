@@ -1,5 +1,7 @@
 //! The archive that a guest boots from: envd, and the kernel's modules.
 
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -12,13 +14,17 @@ const CHARACTER_DEVICE: u32 = 0o020_600;
 const CONSOLE: (u32, u32) = (5, 1);
 
 /// It is not compressed, and the same inputs give the same bytes.
-pub fn build(kernel: &Kernel, envd: &[u8]) -> Result<Vec<u8>> {
+pub fn build(kernel: &Kernel, envd: &[u8], is_nesting: bool) -> Result<Vec<u8>> {
     let mut archive = Archive::default();
     archive.add("dev", DIRECTORY, &[]);
     archive.add("dev/console", CHARACTER_DEVICE, &[]);
     archive.add("init", PROGRAM, envd);
-    let modules = Kernel::modules_of(&kernel.path);
-    for (name, folder) in [("modules", modules)] {
+    let always = ("modules", Kernel::modules_of(&kernel.path));
+    let for_nesting = ("modules/nesting", Kernel::nesting_modules_of(&kernel.path));
+    for (name, folder) in [always]
+        .into_iter()
+        .chain(is_nesting.then_some(for_nesting))
+    {
         archive.add(name, DIRECTORY, &[]);
         let mut files = match fs::read_dir(&folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
@@ -42,6 +48,16 @@ pub fn build(kernel: &Kernel, envd: &[u8]) -> Result<Vec<u8>> {
     }
     archive.add("TRAILER!!!", 0, &[]);
     Ok(archive.bytes)
+}
+
+pub fn store(archive: &[u8], path: &Path) -> Result<()> {
+    if fs::read(path).is_ok_and(|stored| stored == archive) {
+        return Ok(());
+    }
+    let draft = path.with_extension("partial");
+    fs::write(&draft, archive).context("writing the guests' initramfs")?;
+    fs::set_permissions(&draft, fs::Permissions::from_mode(0o644))?;
+    Ok(fs::rename(draft, path)?)
 }
 
 /// cpio's "newc" format.

@@ -17,6 +17,37 @@ pub const BOOT_MODULES: [&str; 6] = [
     "fuse",
 ];
 
+/// What Docker needs for its files and its networks. Only a guest with `nesting` has them.
+pub const NESTING_MODULES: [&str; 27] = [
+    "crc32c_generic",
+    "overlay",
+    "veth",
+    "tun",
+    "bridge",
+    "br_netfilter",
+    "nf_conntrack",
+    "nf_conntrack_netlink",
+    "nf_nat",
+    "nf_tables",
+    "nft_compat",
+    "nft_chain_nat",
+    "nft_ct",
+    "nft_nat",
+    "nft_masq",
+    "iptable_filter",
+    "iptable_nat",
+    "iptable_raw",
+    "xt_addrtype",
+    "xt_comment",
+    "xt_conntrack",
+    "xt_mark",
+    "xt_MASQUERADE",
+    "xt_multiport",
+    "xt_nat",
+    "xt_set",
+    "xt_tcpudp",
+];
+
 const NOTE_SEGMENT: u32 = 4;
 const MOST_NOTE_BYTES: u64 = 1 << 16;
 
@@ -52,6 +83,11 @@ impl Kernel {
     /// names.
     pub fn modules_of(kernel: &Path) -> PathBuf {
         kernel.with_added_extension("modules")
+    }
+
+    /// Those that are loaded after the others, in a guest with `nesting`.
+    pub fn nesting_modules_of(kernel: &Path) -> PathBuf {
+        Self::modules_of(kernel).join("nesting")
     }
 }
 

@@ -30,7 +30,7 @@ use anyhow::Result;
 
 pub use crate::backend::{Config, MicroVms};
 pub use crate::cpu::{check_cpu, has_pvm};
-pub use crate::kernel::{BOOT_MODULES, Kernel};
+pub use crate::kernel::{BOOT_MODULES, Kernel, NESTING_MODULES};
 pub use crate::probe::boot_a_guest;
 pub use crate::programs::{Programs, libraries};
 

@@ -39,6 +39,7 @@ pub fn check(machine: Machine) -> Result<()> {
         cpus,
         memory_mib,
         disk_mib,
+        ..
     } = machine;
     if !(1..=MOST_CPUS).contains(&cpus) {
         Err(invalid(format!(

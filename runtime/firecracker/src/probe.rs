@@ -26,7 +26,7 @@ pub async fn boot_a_guest(programs: &Programs, kernel: &Kernel, envd: &[u8]) -> 
             (file::KERNEL, Content::ReadOnly(kernel.path.clone())),
             (
                 file::INITRAMFS,
-                Content::Bytes(initramfs::build(kernel, envd)?),
+                Content::Bytes(initramfs::build(kernel, envd, false)?),
             ),
             (file::CONFIG, Content::Bytes(config.to_string().into())),
         ],

@@ -88,6 +88,7 @@ pub async fn restore(shared: &Arc<Shared>, launch: &Launch) -> Result<MicroVm> {
             cpus,
             memory_mib,
             disk_mib,
+            ..
         } = memory.machine;
         let captured =
             format!("{cpus} processors, {memory_mib} MiB of memory and {disk_mib} MiB of disk");
@@ -218,7 +219,10 @@ impl Start<'_> {
             Origin::Kernel => {
                 let files = vec![
                     (file::KERNEL, Content::ReadOnly(shared.kernel.path.clone())),
-                    (file::INITRAMFS, Content::ReadOnly(shared.initramfs.clone())),
+                    (
+                        file::INITRAMFS,
+                        Content::ReadOnly(shared.initramfs_for(self.launch.machine)),
+                    ),
                     (
                         file::CONFIG,
                         Content::Bytes(

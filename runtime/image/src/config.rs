@@ -13,8 +13,8 @@ pub struct ImagesConfig {
     pub cache_dir: PathBuf,
     /// The URL of a Debian mirror, in place of mmdebstrap's default.
     pub debian_mirror: Option<String>,
-    /// `unix://PATH` or `tcp://HOST:PORT` of a BuildKit daemon. Without it, the usual sockets of BuildKit and of
-    /// Docker are tried.
+    /// `unix://PATH` or `tcp://HOST:PORT` of a BuildKit daemon. With neither this nor `docker_host`, Dockerfiles
+    /// are built in a sandbox.
     pub buildkit_host: Option<String>,
     /// `unix://PATH` or `tcp://HOST:PORT` of a Docker engine, whose BuildKit is used when `buildkit_host` is not set.
     pub docker_host: Option<String>,
@@ -36,7 +36,11 @@ pub struct ObjectStoreConfig {
 }
 
 impl ImagesConfig {
-    /// The defaults, with Docker's own variables (`BUILDKIT_HOST`, `DOCKER_HOST`, `DOCKER_CONFIG`) honoured.
+    pub fn has_host_builder(&self) -> bool {
+        self.buildkit_host.is_some() || self.docker_host.is_some()
+    }
+
+    /// The defaults, with Docker's `DOCKER_CONFIG` honoured.
     pub fn new(helper: Vec<OsString>) -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let docker_dir = variable("DOCKER_CONFIG")
@@ -46,8 +50,8 @@ impl ImagesConfig {
             helper,
             cache_dir: "/var/cache/aenv".into(),
             debian_mirror: None,
-            buildkit_host: variable("BUILDKIT_HOST"),
-            docker_host: variable("DOCKER_HOST"),
+            buildkit_host: None,
+            docker_host: None,
             registry: RegistryConfig {
                 docker_config: docker_dir.map(|directory| directory.join("config.json")),
                 ..RegistryConfig::default()

@@ -2,36 +2,57 @@
 
 use std::sync::Arc;
 
-use aenv_buildkit::{Archive, Build, Daemon, Error, Logins};
+use aenv_buildkit::{Archive, Build, Daemon, Engine, Error, Logins};
 use aenv_model::Result;
 use aenv_node_api::Progress;
 use docker_credential::DockerCredential;
 
-use crate::error::{Context, blocking, internal, invalid};
-use crate::oci::{self, Contents, Files, Origin};
+use crate::error::{blocking, internal, invalid};
+use crate::oci::{self, Blob, Contents, Files, Origin};
 use crate::registry::stored_credential;
 use crate::{ImagesConfig, LayerStore, RegistryConfig};
 
+pub fn host_daemon(config: &ImagesConfig) -> Result<Daemon> {
+    let buildkit = config.buildkit_host.as_deref();
+    Daemon::on_host(buildkit, config.docker_host.as_deref()).map_err(explain)
+}
+
+fn explain(error: Error) -> aenv_model::Error {
+    match error {
+        Error::Build(message) => invalid(message),
+        Error::Daemon(message) => internal(message),
+        Error::Io(error) => aenv_model::Error::from(error).during("cannot store the image"),
+    }
+}
+
+pub async fn load(
+    image: Contents,
+    tag: &str,
+    engine: &Engine,
+    store: &LayerStore,
+    progress: &Progress,
+) -> Result<()> {
+    let mut layers = Vec::new();
+    for (_, blob) in image.layers {
+        if !matches!(blob, Blob::Empty) {
+            layers.push(blob.fetch(store.clone(), progress.clone()).await?.file);
+        }
+    }
+    engine
+        .load(tag, image.configuration, layers)
+        .await
+        .map_err(explain)
+}
+
 pub async fn build(
     build: Build,
-    config: &ImagesConfig,
+    daemon: &Daemon,
     store: &LayerStore,
     progress: &Progress,
 ) -> Result<Contents> {
     let output = store.staging_file()?.into_temp_path();
-    let built = async {
-        let daemon = Daemon::find(
-            config.buildkit_host.as_deref(),
-            config.docker_host.as_deref(),
-        )?;
-        build.run(&daemon, &output, progress.clone()).await
-    };
-    let archive = match built.await {
-        Ok(archive) => archive,
-        Err(Error::Build(message)) => return Err(invalid(message)),
-        Err(Error::Daemon(message)) => return Err(internal(message)),
-        Err(Error::Io(error)) => return Err(error).context("cannot store the image"),
-    };
+    let built = build.run(daemon, &output, progress.clone()).await;
+    let archive = built.map_err(explain)?;
     let files = Arc::new(blocking(move || Files::temporary(output)).await?);
     match archive {
         Archive::Docker => oci::docker_archive_contents(files).await,

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use aenv_buildkit::Build;
+use aenv_buildkit::{Build, Daemon, Engine};
 use aenv_model::Result;
-use aenv_node_api::{ImageConfig, ImageSource, Locks, Progress, Tenant};
+use aenv_node_api::{Base, ImageConfig, ImageSource, Locks, Progress, Tenant};
 
 use crate::converter::Converter;
 use crate::debian::{Bootstrap, Recipe};
@@ -75,17 +75,18 @@ impl Images {
     }
 
     /// Reads an image's manifest, or builds it, and leaves the store's layers alone. `digest` is what
-    /// [`Images::resolve`] answered earlier.
+    /// [`Images::resolve`] answered earlier, and `engine` is the one in the source's builder.
     pub async fn find(
         &self,
         source: &ImageSource,
         digest: Option<&str>,
+        engine: Option<&Engine>,
         progress: &Progress,
     ) -> Result<Found> {
         let pinned = digest.map(str::parse).transpose()?;
         let subject = describe(source);
         let (image, form) = self
-            .examine(source, pinned, progress)
+            .examine(source, pinned, engine, progress)
             .await
             .context(&subject)?;
         let store = match source {
@@ -135,7 +136,7 @@ impl Images {
         digest: Option<&str>,
         progress: Progress,
     ) -> Result<Image> {
-        self.fetch(self.find(source, digest, &progress).await?, &progress)
+        self.fetch(self.find(source, digest, None, &progress).await?, &progress)
             .await
     }
 
@@ -181,6 +182,7 @@ impl Images {
         &self,
         source: &ImageSource,
         pinned: Option<Digest>,
+        engine: Option<&Engine>,
         progress: &Progress,
     ) -> Result<(Image, Form)> {
         let from_layout = async |files: Arc<Files>, tag: Option<String>| {
@@ -195,6 +197,7 @@ impl Images {
                 return Box::pin(self.for_tenant(tenant)?.examine(
                     source,
                     pinned.clone(),
+                    engine,
                     progress,
                 ))
                 .await;
@@ -242,22 +245,38 @@ impl Images {
                 args,
                 target,
                 no_cache,
+                secrets,
+                builder,
             } => {
-                let build = Build {
+                let mut build = Build {
                     dockerfile: dockerfile.clone(),
                     context: context.clone(),
                     args: args.clone(),
                     target: target.clone(),
                     no_cache: *no_cache,
-                    logins: dockerfile::logins(&self.config.registry, progress),
+                    secrets: secrets.0.clone(),
+                    logins: None,
                 };
-                dockerfile::build(build, &self.config, &self.store, progress).await?
+                let daemon = match builder.as_ref().zip(engine) {
+                    Some((builder, engine)) => {
+                        for base in &builder.bases {
+                            self.load_base(base, &base.source, engine, progress).await?;
+                        }
+                        Daemon::in_sandbox(engine.clone())
+                    }
+                    None => {
+                        build.logins = Some(dockerfile::logins(&self.config.registry, progress));
+                        dockerfile::host_daemon(&self.config)?
+                    }
+                };
+                dockerfile::build(build, &daemon, &self.store, progress).await?
             }
         };
         let Contents {
             digest,
             config,
             layers,
+            ..
         } = contents;
         if let Some(pinned) = pinned.filter(|pinned| *pinned != digest) {
             return Err(invalid(format!(
@@ -281,6 +300,40 @@ impl Images {
             },
             form,
         ))
+    }
+
+    /// Nothing is fetched if the engine has it.
+    async fn load_base(
+        &self,
+        base: &Base,
+        source: &ImageSource,
+        engine: &Engine,
+        progress: &Progress,
+    ) -> Result<()> {
+        let (reference, credentials) = match source {
+            // A tenant's Dockerfile is examined by that tenant's `Images` already.
+            ImageSource::ForTenant { source, .. } => {
+                return Box::pin(self.load_base(base, source, engine, progress)).await;
+            }
+            ImageSource::Registry {
+                reference,
+                credentials,
+            } => (reference, credentials),
+            _ => return Err(invalid("a base image comes from a registry")),
+        };
+        if engine.has_image(&base.tag).await {
+            return Ok(());
+        }
+        let load = async {
+            let repository = self
+                .registries
+                .repository(reference, credentials.as_ref())?;
+            let contents = Origin::Registry(Arc::new(repository))
+                .contents(base.digest.parse()?)
+                .await?;
+            dockerfile::load(contents, &base.tag, engine, &self.store, progress).await
+        };
+        load.await.context(describe(source))
     }
 
     /// Only for finding images: it has no part in the locks on layers.

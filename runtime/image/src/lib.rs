@@ -23,6 +23,8 @@ mod store;
 mod tarballs;
 mod tenant;
 
+pub use aenv_buildkit::Engine;
+
 pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 pub use crate::debian_keys::debian_keyring;
 pub use crate::images::{Found, Image, Images};

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{SnapshotId, SnapshotInfo, Tenant};
+use crate::{SandboxId, SnapshotId, SnapshotInfo, Tenant};
 
 /// Where a root filesystem comes from. Paths are the node's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,12 +35,51 @@ pub enum ImageSource {
         target: Option<String>,
         /// Run every step again.
         no_cache: bool,
+        #[serde(default)]
+        secrets: BuildSecrets,
+        /// Absent, the host's own builds it.
+        #[serde(default)]
+        builder: Option<Builder>,
     },
     /// Another source, fetched with no more than a tenant may use.
     ForTenant {
         tenant: Tenant,
         source: Box<ImageSource>,
     },
+}
+
+impl ImageSource {
+    pub fn builder(&self) -> Option<&Builder> {
+        match self {
+            Self::Dockerfile { builder, .. } => builder.as_ref(),
+            Self::ForTenant { source, .. } => source.builder(),
+            _ => None,
+        }
+    }
+}
+
+/// A sandbox of this node's, in which Docker's engine is running.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Builder {
+    pub sandbox: SandboxId,
+    pub bases: Vec<Base>,
+}
+
+/// An image that the engine must have under `tag`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Base {
+    pub tag: String,
+    pub source: ImageSource,
+    pub digest: String,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct BuildSecrets(pub BTreeMap<String, String>);
+
+impl std::fmt::Debug for BuildSecrets {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.keys()).finish()
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -116,4 +116,7 @@ pub struct NodeInfo {
     pub runtime: String,
     /// How many starts are worth running at once.
     pub parallelism: usize,
+    /// The sandbox that builds a Dockerfile. Absent where the host has a builder of its own.
+    #[serde(default)]
+    pub builder: Option<aenv_model::Machine>,
 }

@@ -164,8 +164,14 @@ impl Node for LocalNode {
         progress: Progress,
     ) -> Result<ImportedImage> {
         self.run(|node| async move {
+            let builder = request.source.builder();
+            let builder = builder
+                .map(|it| node.guests.begin_use(&it.sandbox))
+                .transpose()?;
+            let link = builder.as_ref().map(|it| it.0.link_to(None)).transpose()?;
+            let engine = link.map(|link| crate::imports::engine_in(link.clone()));
             node.snapshots
-                .import(request, progress, &node.stopping)
+                .import(request, engine, progress, &node.stopping)
                 .await
         })
         .await

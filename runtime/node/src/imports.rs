@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use aenv_backend::Holds;
 use aenv_image::LayerId;
-use aenv_model::{Error, Project};
+use aenv_model::{Error, Machine, Project};
 use aenv_node_api::{ImageSource, ImportImage, SnapshotId, StopImports};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -67,4 +67,26 @@ impl Imports {
             let _ = stop.send(request.error.clone());
         }
     }
+}
+
+/// A build's steps may need far more than the template will, so it gets a good part of the host.
+pub fn builder_machine() -> Machine {
+    let processors = std::thread::available_parallelism().map_or(1, usize::from);
+    let host_mib = crate::memory::host().map_or(0, |host| host.total_mib);
+    Machine {
+        cpus: processors.min(8) as u32,
+        memory_mib: (host_mib / 4).clamp(1024, 16 << 10).next_multiple_of(256),
+        disk_mib: 32 << 10,
+        nesting: true,
+    }
+}
+
+pub fn engine_in(builder: aenv_guest::Link) -> aenv_image::Engine {
+    aenv_image::Engine::reached_by(move || {
+        let builder = builder.clone();
+        async move {
+            let dialled = builder.dial_socket("/run/docker.sock").await;
+            dialled.map_err(std::io::Error::other)
+        }
+    })
 }

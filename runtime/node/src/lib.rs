@@ -113,6 +113,7 @@ impl LocalNode {
             reason: config.reason,
             runtime: format!("{}, for {}", backend.runtime(), platform.label()),
             parallelism: parallelism(),
+            builder: (!config.images.has_host_builder()).then(imports::builder_machine),
         };
         let journal = Journal::open(&layout.journal()).await?;
         let images = Images::new(host.store.clone(), config.images)?;

@@ -129,7 +129,7 @@ impl MemoryReader {
     }
 }
 
-fn host() -> Result<Space> {
+pub fn host() -> Result<Space> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let figures = figure(&text, "MemTotal:").zip(figure(&text, "MemAvailable:"));
     let (total_kib, available_kib) = figures.context("cannot read /proc/meminfo")?;

@@ -156,6 +156,7 @@ impl Snapshots {
     pub async fn import(
         &self,
         request: ImportImage,
+        engine: Option<aenv_image::Engine>,
         progress: Progress,
         stopping: &CancellationToken,
     ) -> Result<ImportedImage> {
@@ -163,7 +164,12 @@ impl Snapshots {
         let import = async {
             let found = self
                 .images
-                .find(&request.source, request.digest.as_deref(), &progress)
+                .find(
+                    &request.source,
+                    request.digest.as_deref(),
+                    engine.as_ref(),
+                    &progress,
+                )
                 .await?;
             let holds = Holds {
                 layers: found.image.layers.clone(),

@@ -53,7 +53,7 @@ const ARCH: u32 = 4;
 const FIRST_ARGUMENT: u32 = 16;
 const THIRD_ARGUMENT: u32 = 32;
 
-fn program() -> Vec<sock_filter> {
+fn program(allows_nesting: bool) -> Vec<sock_filter> {
     let statement = |code: u32, k| sock_filter {
         code: code as u16,
         jt: 0,
@@ -76,6 +76,16 @@ fn program() -> Vec<sock_filter> {
 
     let mut calls = vec![load(NUMBER)];
     calls.extend(when(BPF_JGT, LAST_KNOWN, &[fail(libc::ENOSYS)]));
+    if allows_nesting {
+        // runc goes on without a keyring only if there seem to be none.
+        calls.extend(when(
+            BPF_JEQ,
+            libc::SYS_keyctl as u32,
+            &[fail(libc::ENOSYS)],
+        ));
+        calls.extend(when(BPF_JEQ, libc::SYS_clone as u32, &[allow]));
+        calls.extend(when(BPF_JEQ, libc::SYS_unshare as u32, &[allow]));
+    }
     calls.extend(
         ABSENT
             .iter()
@@ -133,11 +143,16 @@ pub struct Filter(Vec<sock_filter>);
 
 impl Default for Filter {
     fn default() -> Self {
-        Self(program())
+        Self(program(false))
     }
 }
 
 impl Filter {
+    /// For a container that runs containers.
+    pub fn for_nesting() -> Self {
+        Self(program(true))
+    }
+
     /// Needs `CAP_SYS_ADMIN` in the user namespace, since `no_new_privs` would break sudo. It allocates nothing.
     pub fn install(&self) -> std::io::Result<()> {
         let program = libc::sock_fprog {

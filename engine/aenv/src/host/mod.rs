@@ -57,8 +57,8 @@ fn images_config(settings: &Settings) -> ImagesConfig {
         cache_dir: settings.cache_dir,
         cache_bytes: settings.cache_bytes,
         debian_mirror: settings.debian_mirror,
-        buildkit_host: settings.buildkit_host.or(defaults.buildkit_host),
-        docker_host: settings.docker_host.or(defaults.docker_host),
+        buildkit_host: settings.buildkit_host,
+        docker_host: settings.docker_host,
         registry: RegistryConfig {
             mirrors: settings.registry_mirrors,
             plain_http: settings.plain_http,

@@ -121,10 +121,10 @@ pub struct Settings {
     /// Where Debian packages come from
     #[arg(long, value_name = "URL")]
     pub debian_mirror: Option<String>,
-    /// The buildkitd that builds Dockerfiles [default: $BUILDKIT_HOST]
+    /// A buildkitd that builds Dockerfiles, in place of a sandbox
     #[arg(long, value_name = "ADDRESS", value_parser = parse::daemon_address)]
     pub buildkit_host: Option<String>,
-    /// The Docker engine that builds them otherwise [default: $DOCKER_HOST]
+    /// A Docker engine that does so
     #[arg(long, value_name = "ADDRESS", value_parser = parse::daemon_address)]
     pub docker_host: Option<String>,
     /// Registries' credentials [default: config.json in $DOCKER_CONFIG or ~/.docker]

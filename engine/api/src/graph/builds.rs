@@ -75,6 +75,7 @@ impl NewBuild {
                 cpus,
                 memory_mib,
                 disk_mib: default.disk_mib + free_mib,
+                ..default
             });
         };
         Err(ApiError::bad_request(refusal))

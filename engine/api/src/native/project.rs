@@ -31,6 +31,7 @@ impl Grants {
             private_ranges: ranges.collect::<Result<_, _>>()?,
             server_logins: self.server_logins,
             dockerfiles: self.dockerfiles,
+            nesting: self.nesting,
         })
     }
 }
@@ -55,6 +56,7 @@ fn describe(app: &App, project: Project) -> Json<ProjectInfo> {
                 .collect(),
             server_logins: grants.server_logins,
             dockerfiles: grants.dockerfiles,
+            nesting: grants.nesting,
         },
         logins: logins.collect(),
         name: project.to_string(),

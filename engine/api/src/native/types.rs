@@ -263,8 +263,10 @@ pub struct Grants {
     pub private_ranges: Vec<String>,
     /// Pulling images with the server's registry logins.
     pub server_logins: bool,
-    /// Building Dockerfiles, whose steps run on the host.
+    /// Building Dockerfiles, where the server has a builder on its host.
     pub dockerfiles: bool,
+    /// Running Docker inside a sandbox, where sandboxes are containers.
+    pub nesting: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

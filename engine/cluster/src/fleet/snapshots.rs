@@ -199,31 +199,33 @@ impl Snapshots {
     }
 
     pub async fn import(&self, request: ImportImage, progress: Progress) -> Result<ImportedImage> {
+        let import_on = async |member: &Member| {
+            let scratch = &self.shared.config.scratch;
+            let remote = member.remote();
+            let importing = remote.import(request.clone(), &progress, scratch);
+            member.until_lost(importing).await
+        };
         let mut tries = Tries::default();
         let image = request.digest.as_deref().unwrap_or_default();
-        loop {
-            let reservation = self.shared.reserve(
-                Want {
-                    image,
-                    ..Want::default()
-                },
-                &tries,
-            )?;
+        let (imported, member) = loop {
+            if let Some(builder) = request.source.builder() {
+                let member = self.sandboxes.node_of(&builder.sandbox)?;
+                break (import_on(&member).await?, member);
+            }
+            let want = Want {
+                image,
+                ..Want::default()
+            };
+            let reservation = self.shared.reserve(want, &tries)?;
             let member = reservation.member.clone();
-            let remote = reservation.member.remote();
-            match member
-                .until_lost(remote.import(request.clone(), &progress, &self.shared.config.scratch))
-                .await
-            {
-                Ok(imported) => {
-                    let stored =
-                        Stored::new(imported.snapshot.clone(), imported.digest.clone(), member);
-                    self.add(stored, true).await?;
-                    return Ok(imported);
-                }
+            match import_on(&member).await {
+                Ok(imported) => break (imported, member),
                 Err(failure) => tries.pass_over(&member, harmless(failure))?,
             }
-        }
+        };
+        let stored = Stored::new(imported.snapshot.clone(), imported.digest.clone(), member);
+        self.add(stored, true).await?;
+        Ok(imported)
     }
 
     pub async fn publish(&self, request: Publish) -> Result<u64> {

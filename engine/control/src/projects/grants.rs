@@ -101,11 +101,7 @@ impl Projects {
     }
 
     fn effective_grants(&self, project: &Project) -> Grants {
-        let private_ranges = self.open_ranges.iter().copied().collect();
-        self.grants(project).with(&Grants {
-            private_ranges,
-            ..Grants::default()
-        })
+        self.grants(project).with(&self.common_grants)
     }
 
     pub(crate) async fn change_grants(

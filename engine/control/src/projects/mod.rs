@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use aenv_model::{Grants, Project};
 use aenv_node_api::Credentials;
-use ipnet::Ipv4Net;
 use parking_lot::{Mutex, RwLock};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -28,8 +27,8 @@ pub struct Projects {
     grants: ByProject<Grants>,
     /// By registry.
     logins: ByProject<BTreeMap<String, Credentials>>,
-    /// What the server opens to every sandbox needs no grant.
-    open_ranges: Vec<Ipv4Net>,
+    /// What needs no grant on this server.
+    common_grants: Grants,
     builds: Mutex<HashMap<Project, u32>>,
     pub(crate) disk: disk::DiskState,
     room_for_builds: Notify,
@@ -55,7 +54,7 @@ impl Drop for BuildPermit {
 
 impl Projects {
     pub(crate) async fn load(
-        open_ranges: Vec<Ipv4Net>,
+        common_grants: Grants,
         catalog: Catalog,
         tasks: Tasks,
     ) -> Result<Arc<Self>> {
@@ -63,7 +62,7 @@ impl Projects {
             limits: by_project(&catalog, "SELECT name, record FROM projects").await?,
             grants: by_project(&catalog, "SELECT project, record FROM grants").await?,
             logins: by_project(&catalog, "SELECT project, record FROM registry_logins").await?,
-            open_ranges,
+            common_grants,
             builds: Mutex::default(),
             disk: disk::DiskState::default(),
             room_for_builds: Notify::new(),

@@ -117,7 +117,12 @@ impl LockedSandbox {
                 .private_ranges
                 .retain(|range| !missing.private_ranges.contains(range));
         };
-        self.set_network(network, close).await
+        self.set_network(network, close).await?;
+        // Nesting cannot be taken from processes that have it. Their files are kept.
+        match missing.nesting {
+            true => self.pause(false, false).await,
+            false => Ok(()),
+        }
     }
 
     /// It shows as stopped first: a client whose stream is cut asks at once why, and must hear that the sandbox is gone.
@@ -280,6 +285,8 @@ impl LockedSandbox {
             defaults,
             ..wanted.profile
         };
+        wanted.profile.needs.nesting = held.target.profile.needs.nesting;
+        launcher.check_profile(&wanted.project, &wanted.profile)?;
         wanted.profile.defaults.env.extend(wanted.env.clone());
         let mut request = launcher.start_request(&wanted, &held.target.snapshot)?;
         // The node stops at the first command that fails, so it runs them only if none may.

@@ -176,7 +176,7 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     let build_network = recipe
         .build_network
         .clone()
-        .filter(|_| recipe.runs_commands());
+        .filter(|_| recipe.runs_commands() || matches!(recipe.image(), Some(crate::recipe::Image::Dockerfile { .. })));
     walk.line::<NetworkRules>(Build, "build-network", &build_network.unwrap_or_default());
     if let Some(network) = &context.source_network {
         walk.add(Build, Part::SourceNetwork, network);
@@ -184,6 +184,7 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
     walk.line(Build, "cpus", &recipe.machine.cpus);
     walk.line(Build, "memory", &recipe.machine.memory_mib);
     walk.line(Build, "disk", &recipe.machine.disk_mib);
+    walk.line(Build, "nesting", &recipe.machine.nesting);
     if !context.runtime.is_empty() {
         walk.add(Build, Part::Runtime, &context.runtime);
     }

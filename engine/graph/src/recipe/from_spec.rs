@@ -117,11 +117,13 @@ impl Recipe {
             .steps
             .iter()
             .find(|step| matches!(&step.op, Op::Run { secrets, .. } if !secrets.is_empty()));
+        let builds_with_secret =
+            matches!(self.image(), Some(Image::Dockerfile { secrets, .. }) if !secrets.is_empty());
         let refusal = match secret {
             Some(_) if self.kind != Kind::Template => {
                 "captured memory would keep a secret: use it in a template"
             }
-            Some(_) if self.lazy => {
+            _ if self.lazy && (secret.is_some() || builds_with_secret) => {
                 "a secret is never stored, so what is lazy cannot use one: remove `lazy`"
             }
             _ if self.kind != Kind::Template
@@ -205,6 +207,7 @@ impl Contents<'_> {
                 context,
                 args,
                 target,
+                secrets,
             } => Image::Dockerfile {
                 context: self.blob(Content::Context {
                     path: &context,
@@ -213,6 +216,7 @@ impl Contents<'_> {
                 dockerfile: self.blob(Content::File(&dockerfile))?,
                 args,
                 target,
+                secrets,
             },
         }))
     }

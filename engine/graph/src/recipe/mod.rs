@@ -98,6 +98,8 @@ pub(crate) enum Image {
         context: Digest,
         args: BTreeMap<String, String>,
         target: Option<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        secrets: Vec<String>,
     },
     Debian {
         suite: String,

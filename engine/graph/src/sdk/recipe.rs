@@ -106,7 +106,7 @@ impl BuildRequest {
             cpus: Some(machine.cpus),
             memory_mib: Some(machine.memory_mib),
             disk_mib: Some(machine.disk_mib),
-            isolation: None,
+            ..Machine::default()
         };
         let mut accounts = HashSet::from(["root".to_owned()]);
         recipe.origin = match (

@@ -145,6 +145,7 @@ impl Work {
         for (index, service) in services.iter().enumerate() {
             let own = service.profile();
             profile.require_vm |= own.require_vm;
+            profile.needs.nesting |= own.needs.nesting;
             if let Some(refusal) = self.left_out(&own, &profile).filter(|_| index != main) {
                 let recipe = &service.work.recipe;
                 let template = recipe.parent().unwrap_or_default();

@@ -121,12 +121,7 @@ impl<'a> Guest<'a> {
         {
             let mut command = command(script, user.as_deref(), defaults);
             for name in secrets {
-                let unset = || {
-                    Error::invalid(format!(
-                        "the secret {name} is not set: export it, and apply again"
-                    ))
-                };
-                command = command.env(name, self.work.secrets.0.get(name).ok_or_else(unset)?);
+                command = command.env(name, self.work.secret(name)?);
             }
             return Ok(Performed {
                 changed_files: true,

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aenv_control::{Holder, SnapshotRef};
-use aenv_node_api::{ImageConfig, ImageProcess, ImageSource};
+use aenv_node_api::{BuildSecrets, ImageConfig, ImageProcess, ImageSource};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
 
-use super::Work;
+use super::{Work, output};
 use crate::declaration::Declaration;
 use crate::pins::Pins;
 use crate::recipe::{Image, Recipe};
@@ -76,11 +76,14 @@ impl Work {
             ),
             _ => pins.refreshed(image).await?,
         };
-        let key = match (image, &digest) {
+        let mut key = match (image, &digest) {
             (_, None) => Digest::of(image),
             (Image::Registry { .. }, Some(digest)) => Digest::of(digest),
             (_, Some(digest)) => Digest::of(&(image, digest)),
         };
+        if let (Image::Dockerfile { .. }, Some(network)) = (image, &self.recipe.build_network) {
+            key = Digest::of(&(key, network));
+        }
         let holder = Holder::Image {
             project: self.project.clone(),
             key: key.to_string(),
@@ -128,6 +131,7 @@ impl Work {
             *text = dockerfile::with_bases(text, args, bases);
             digest = None;
         }
+        let builder = self.builder_for(&mut source).await?;
         let source = self.graph.control().projects.image_source(
             &self.project,
             self.recipe.authority(),
@@ -160,16 +164,43 @@ impl Work {
                 config,
             })
         });
-        self.or_cancel(async {
+        let bases = builder.as_ref().map(|it| &it.bases);
+        let shown = |text: &str| {
+            let masked = output::mask_lines(text, &self.secrets);
+            match bases {
+                Some(bases) => bases.in_users_words(masked),
+                None => masked,
+            }
+        };
+        let imported = self.or_cancel(async {
             loop {
                 tokio::select! {
                     biased;
-                    Some(line) = lines.recv() => self.line(line),
+                    Some(line) = lines.recv() => self.line(shown(&line)),
                     imported = &mut importing => return imported?,
                 }
             }
-        })
-        .await?
+        });
+        let imported = imported.await?.map_err(|error: Error| {
+            let cause = bases.and_then(|it| it.cause_of(&error));
+            cause.unwrap_or_else(|| Error {
+                message: shown(&error.message),
+                ..error
+            })
+        });
+        match builder {
+            Some(builder) => builder.finish(imported).await,
+            None => imported,
+        }
+    }
+
+    fn secrets_named(&self, names: &[String]) -> Result<BuildSecrets> {
+        let read = |name: &String| Ok((name.clone(), self.secret(name)?.to_owned()));
+        names
+            .iter()
+            .map(read)
+            .collect::<Result<_>>()
+            .map(BuildSecrets)
     }
 
     /// With the folder that it needs, if any.
@@ -188,6 +219,7 @@ impl Work {
                 context,
                 args,
                 target,
+                secrets,
             } => {
                 let dockerfile = dockerfile::read(&path(dockerfile)?).await?;
                 ImageSource::Dockerfile {
@@ -196,6 +228,8 @@ impl Work {
                     args,
                     target,
                     no_cache: self.forced,
+                    secrets: self.secrets_named(&secrets)?,
+                    builder: None,
                 }
             }
             Image::OciLayout { blob, tag } => {

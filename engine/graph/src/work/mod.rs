@@ -1,5 +1,6 @@
 //! Making one node real: images, steps, processes and children.
 
+mod builder;
 mod collect;
 mod fork;
 mod group;
@@ -26,6 +27,7 @@ use aenv_node_api::{CaptureKind, Credentials};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
+pub use self::builder::{BUILDER_PACKAGES, BUILDER_SUITE};
 pub(crate) use self::fork::living_owner;
 pub(crate) use self::profile::{restrictions, settle};
 pub(crate) use self::template::Lineage;
@@ -133,6 +135,19 @@ impl Work {
             name: self.recipe.name.clone(),
             line,
         });
+    }
+
+    fn secret(&self, name: &str) -> Result<&str> {
+        let unset = || {
+            Error::invalid(format!(
+                "the secret {name} is not set: export it, and apply again"
+            ))
+        };
+        self.secrets
+            .0
+            .get(name)
+            .map(String::as_str)
+            .ok_or_else(unset)
     }
 
     /// For waits that may be abandoned halfway.

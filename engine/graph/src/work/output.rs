@@ -8,6 +8,15 @@ const MASK: &[u8] = b"***";
 const LONGEST_LINE: usize = 4096;
 const TAIL_LINES: usize = 40;
 
+/// For text that is in lines already, so that a secret of several lines may have been taken apart.
+pub(super) fn mask_lines(text: &str, secrets: &Secrets) -> String {
+    let lines = secrets.0.values().flat_map(|value| value.lines());
+    let mut hidden: Vec<_> = lines.map(str::trim).filter(|it| !it.is_empty()).collect();
+    hidden.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+    let hide = |text: String, secret| text.replace(secret, "***");
+    hidden.into_iter().fold(text.to_owned(), hide)
+}
+
 /// One stream of a command.
 pub(super) struct Lines {
     /// Longest first, so that one that begins with another is hidden whole.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use aenv_control::Profile;
 use aenv_dsl::{Isolation, Phrase};
-use aenv_model::{Mount, NetworkPolicy};
+use aenv_model::{Grants, Mount, NetworkPolicy};
 use aenv_wire::init::{Defaults, Hook};
 
 use crate::recipe::{Op, Recipe, Step};
@@ -22,9 +22,16 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
     profile.require_vm = machine
         .isolation
         .map_or(profile.require_vm, |isolation| isolation == Isolation::Vm);
+    if let Some(nesting) = machine.nesting {
+        profile.machine.nesting = nesting;
+        profile.needs.nesting = nesting && recipe.by_project;
+    }
     if let Some(network) = &settings.network {
         profile.network.declared = network.clone();
-        profile.needs = recipe.needs_for(&settings.network);
+        profile.needs = Grants {
+            nesting: profile.needs.nesting,
+            ..recipe.needs_for(&settings.network)
+        };
     }
     let timeouts = &mut profile.timeouts;
     timeouts.default = settings.timeout.default_secs.or(timeouts.default);

@@ -30,6 +30,7 @@ impl Holder {
     pub fn empty(criu: &Criu, merge_pages: bool) -> Result<Self> {
         let (socket, theirs) = socket_pair()?;
         let confinement = Confinement {
+            nesting: false,
             cgroup: None,
             merge_pages,
         };

@@ -125,6 +125,7 @@ impl Holders {
     ) -> Result<Worker> {
         if !self.criu.shares_memory() {
             let confinement = Confinement {
+                nesting: false,
                 cgroup: cgroup.cloned(),
                 merge_pages: self.merge_pages,
             };

@@ -20,7 +20,9 @@ use parking_lot::Mutex;
 
 use self::helper::Helper;
 pub use self::helper::{VERB, serve};
-pub use self::mounts::{mounts_to_boot, mounts_to_dump, mounts_to_restore, stage_stand_ins};
+pub use self::mounts::{
+    mounts_to_boot, mounts_to_dump, mounts_to_restore, stage_for_nesting, stage_stand_ins,
+};
 use self::processors::Placer;
 
 pub struct Sizes {

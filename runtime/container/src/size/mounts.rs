@@ -19,6 +19,8 @@ const STAGED_CONTROLLERS: &str = "/run/controllers";
 const CGROUP: &str = "/sys/fs/cgroup";
 /// A JVM ignores v1's limits unless it finds all of these.
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuacct", "cpuset", "memory"];
+/// What a container engine needs besides.
+const FOR_NESTING: [&str; 3] = ["devices", "freezer", "pids"];
 
 #[derive(Clone, Copy)]
 enum Mount {
@@ -100,11 +102,24 @@ fn stage_controllers(run: &Path) -> Result<()> {
 }
 
 /// Each a path on the stage and one in the guest, with parents first.
-pub fn mounts_to_boot(cgroup: &Cgroup) -> impl Iterator<Item = [String; 2]> {
+pub fn mounts_to_boot(cgroup: &Cgroup, is_nesting: bool) -> impl Iterator<Item = [String; 2]> {
     let needed = |mount: &Mount| !matches!(mount, Mount::Figure(figure) if !figure.is_needed());
-    Mount::of_layout(Cgroups::host_is_unified())
+    let unified = Cgroups::host_is_unified();
+    let more = FOR_NESTING
+        .into_iter()
+        .filter(move |_| is_nesting && !unified);
+    Mount::of_layout(unified)
         .filter(needed)
+        .chain(more.map(Mount::Controller))
         .map(|mount| [mount.source(cgroup), mount.target()])
+}
+
+/// After [`stage`].
+pub fn stage_for_nesting(run: &Path) -> Result<()> {
+    let controllers = place(run, STAGED_CONTROLLERS);
+    Ok(FOR_NESTING
+        .iter()
+        .try_for_each(|name| fs::create_dir(controllers.join(name)))?)
 }
 
 /// `pid` is the guest's first process. CRIU passes over a mount that the guest does not have.

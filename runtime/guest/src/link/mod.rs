@@ -186,11 +186,6 @@ impl Link {
     pub async fn dial_port(&self, port: u16) -> Result<Connection> {
         let permit = self.gate.enter(None).await?;
         let closed = || Error::new(ErrorKind::PortClosed, format!("port {port} is not open"));
-        let request = Request::get(format!("{}?port={port}", route::TUNNEL));
-        let request = request
-            .header("connection", "upgrade")
-            .header("upgrade", "tcp")
-            .body(Body::empty());
         within(PROBE_TIMEOUT, async {
             match permit.session.dial.dial_port(port).await {
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
@@ -199,19 +194,42 @@ impl Link {
                 }
                 direct => return direct.map_err(internal),
             }
-            let response = self.send_with(&permit, request.map_err(internal)?).await?;
-            match response.status() {
-                StatusCode::SWITCHING_PROTOCOLS => Ok(tunnel::unframe(TokioIo::new(
-                    hyper::upgrade::on(response).await.map_err(internal)?,
-                ))),
-                StatusCode::NOT_FOUND => Err(closed()),
-                status => Err(message::check(response)
-                    .await
-                    .err()
-                    .unwrap_or_else(|| message::malformed(status))),
-            }
+            self.tunnel(&permit, &format!("port={port}"))
+                .await?
+                .ok_or_else(closed)
         })
         .await
+    }
+
+    /// As `dial_port`, to a Unix socket.
+    pub async fn dial_socket(&self, path: &'static str) -> Result<Connection> {
+        let permit = self.gate.enter(None).await?;
+        let tunnel = within(
+            PROBE_TIMEOUT,
+            self.tunnel(&permit, &format!("socket={path}")),
+        )
+        .await?;
+        tunnel.ok_or_else(|| Error::new(ErrorKind::PortClosed, format!("{path} is not open")))
+    }
+
+    /// Absent if nothing answers there.
+    async fn tunnel(&self, permit: &gate::Permit, query: &str) -> Result<Option<Connection>> {
+        let request = Request::get(format!("{}?{query}", route::TUNNEL))
+            .header("connection", "upgrade")
+            .header("upgrade", "tcp")
+            .body(Body::empty());
+        let response = self.send_with(permit, request.map_err(internal)?).await?;
+        match response.status() {
+            StatusCode::SWITCHING_PROTOCOLS => {
+                let upgraded = hyper::upgrade::on(response).await.map_err(internal)?;
+                Ok(Some(tunnel::unframe(TokioIo::new(upgraded))))
+            }
+            StatusCode::NOT_FOUND => Ok(None),
+            status => Err(message::check(response)
+                .await
+                .err()
+                .unwrap_or_else(|| message::malformed(status))),
+        }
     }
 
     /// From the guest's `/proc` and its root filesystem. In a container only the disk figures are the sandbox's own.

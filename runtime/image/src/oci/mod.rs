@@ -84,6 +84,8 @@ impl Blob {
 pub struct Contents {
     pub digest: Digest,
     pub config: ImageConfig,
+    /// The document that `config` was read from.
+    pub configuration: Vec<u8>,
     /// Bottom first, each with the digest of its uncompressed tar.
     pub layers: Vec<(Digest, Blob)>,
 }
@@ -104,6 +106,7 @@ impl Contents {
         Ok(Self {
             digest,
             config,
+            configuration: configuration.to_vec(),
             layers,
         })
     }

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use aenv_firecracker::{BOOT_MODULES, Kernel};
+use aenv_firecracker::{BOOT_MODULES, Kernel, NESTING_MODULES};
 use anyhow::{Context, Result};
 
 use super::downloads;
@@ -22,6 +22,11 @@ const IMAGE: &str = "vmlinux";
 
 pub fn installed(settings: &Settings) -> PathBuf {
     downloads(settings).join("kernel").join(IMAGE)
+}
+
+/// One that an earlier release installed lacks some modules.
+pub fn is_whole(settings: &Settings) -> bool {
+    Kernel::nesting_modules_of(&installed(settings)).is_dir()
 }
 
 pub fn install(settings: &Settings) -> Result<()> {
@@ -73,10 +78,14 @@ pub fn install(settings: &Settings) -> Result<()> {
         written: 0,
     };
     let folder = Kernel::modules_of(&image);
-    fs::create_dir_all(&folder)?;
+    let for_nesting = Kernel::nesting_modules_of(&image);
+    fs::create_dir_all(&for_nesting)?;
     BOOT_MODULES
         .iter()
         .try_for_each(|name| modules.write(name, &folder))?;
+    NESTING_MODULES
+        .iter()
+        .try_for_each(|name| modules.write(name, &for_nesting))?;
 
     let target = installed(settings).with_file_name("");
     let _ = fs::remove_dir_all(&target);

@@ -95,7 +95,8 @@ pub async fn setup(settings: &Settings) -> Result<()> {
     } else {
         Ok(())
     };
-    if is_wanted && settings.kernel.is_none() && find_kernel(settings).is_err() {
+    let has_kernel = find_kernel(settings).is_ok() && kernel::is_whole(settings);
+    if is_wanted && settings.kernel.is_none() && !has_kernel {
         kernel::install(settings).context("cannot get a guest kernel")?;
     }
     programs.and(cpu.map(|()| tune_host()))

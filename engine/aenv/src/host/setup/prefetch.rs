@@ -30,9 +30,14 @@ pub async fn prefetch(settings: &Settings, source: &str) -> Result<()> {
     };
     let mut recipes = BTreeSet::new();
     for (source, _) in nodes.iter().flat_map(|node| node.sources()) {
-        if let Source::Debian { suite, packages } = source {
-            recipes.insert((suite.clone(), packages.clone()));
-        }
+        match source {
+            Source::Debian { suite, packages } => recipes.insert((suite.clone(), packages.clone())),
+            Source::Dockerfile { .. } => {
+                let packages = aenv_graph::BUILDER_PACKAGES.map(String::from).into();
+                recipes.insert((aenv_graph::BUILDER_SUITE.into(), packages))
+            }
+            _ => continue,
+        };
     }
 
     let images = Images::new(

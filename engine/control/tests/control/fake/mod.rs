@@ -68,6 +68,7 @@ pub struct FakeNode {
 impl FakeNode {
     pub fn new(backend: BackendKind) -> Arc<Self> {
         let info = NodeInfo {
+            builder: None,
             backend,
             reason: "a test".into(),
             runtime: "1".into(),
