@@ -11,7 +11,7 @@ services:
   main:
     <<: *small
     command: [sh, -c, "wget -qO /tmp/first http://store/seeded; exec sleep 9999"]
-    volumes: ["data:/data", "./conf:/home:ro", "own:/var/own"]
+    volumes: ["data:/data", "./conf:/home:ro", "./cache:/home/cache", "own:/var/own"]
     tmpfs: /scratch
     networks: [default, back]
     extra_hosts: ["far.test:192.0.2.7"]
@@ -57,6 +57,7 @@ def test_order_volumes_networks_and_restarts_are_as_in_compose(server, busybox, 
     (tmp_path / "compose.yaml").write_text(SERVICES)
     (tmp_path / "conf").mkdir()
     (tmp_path / "out").mkdir()
+    (tmp_path / "cache").mkdir()
     (tmp_path / "conf/.dockerignore").write_text("*.log\n")
     (tmp_path / "conf/a.log").write_text("mounted")
 
@@ -88,11 +89,15 @@ def test_order_volumes_networks_and_restarts_are_as_in_compose(server, busybox, 
     assert server.sh(child, "ls -A /home; stat -c %a /scratch /var/own").split() == [
         ".dockerignore",
         "a.log",
+        "cache",
         "1777",
         "755",
     ]
     assert server.sh(child, "grep far.test /etc/hosts") == "192.0.2.7\tfar.test"
     assert sh(child, "front", "whoami; cat /etc/app/a.log") == "alice\nmounted"
+    for service, path in [("main", "/home/new"), ("main", "/home/a.log"), ("front", "/etc/app/a.log")]:
+        assert "Read-only file system" in sh(child, service, f"touch {path} 2>&1; :")
+    assert sh(child, "main", "touch /home/cache/new && echo written") == "written"
     assert sh(child, "front", "touch /work/out/new && echo written") == "written"
 
     first = sh(child, "db", "cat /tmp/pid; kill $(cat /tmp/pid)")

@@ -22,4 +22,4 @@ pub use crate::network::{
 pub use crate::place::Place;
 pub use crate::platform::Platform;
 pub use crate::project::{Authority, Principal, Project, check_catalog_name};
-pub use crate::service::{MAX_SERVICES, Service, Share};
+pub use crate::service::{MAX_SERVICES, ReadOnly, Service, Share};

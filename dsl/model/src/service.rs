@@ -1,6 +1,6 @@
 //! A service's place in its group. It is stored with snapshots.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,12 @@ pub struct Service {
     pub is_internal: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<Share>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub read_only: ReadOnly,
 }
+
+/// Paths that are each mounted on itself at a boot, and whether as read-only. One that is not is inside one that is.
+pub type ReadOnly = BTreeMap<String, bool>;
 
 /// A folder that several services have. Each copy of the group has its own, which is captured with it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -172,6 +172,7 @@ fn member(reader: &mut Reader, draft: &Draft, project: &Project) -> aenv_model::
             .filter(|alias| !alias.eq_ignore_ascii_case(&draft.name))
             .collect(),
         networks,
+        read_only: aenv_model::ReadOnly::new(),
         is_internal: attachments.is_cut_off || !has_way_out,
         ..Default::default()
     }
@@ -369,6 +370,14 @@ fn add_mount(service: &mut Service, mount: &Mount, mounts: &[Mount], shared: &BT
             path,
         });
     }
+    let is_inside_read_only = |outer: &Mount| outer.is_read_only && outer.holds(mount).is_some();
+    let needs_bind = mount.is_read_only || mounts.iter().any(is_inside_read_only);
+    if needs_bind && !is_the_sandboxs_own(&path) {
+        service
+            .member
+            .read_only
+            .insert(path.clone(), mount.is_read_only);
+    }
     let folder = |is_emptied, mode| Folder {
         path: path.clone(),
         is_emptied,
@@ -408,6 +417,23 @@ fn add_mount(service: &mut Service, mount: &Mount, mounts: &[Mount], shared: &BT
         action,
         place: mount.place,
     });
+}
+
+/// A sandbox writes these as it starts, or has filesystems of its own there.
+fn is_the_sandboxs_own(path: &str) -> bool {
+    let path = std::path::Path::new(path);
+    let written = [
+        "/etc/hosts",
+        "/etc/hostname",
+        "/etc/machine-id",
+        "/etc/resolv.conf",
+    ];
+    written
+        .iter()
+        .any(|file| std::path::Path::new(file).starts_with(path))
+        || ["/dev", "/proc", "/sys"]
+            .iter()
+            .any(|folder| path.starts_with(folder))
 }
 
 fn literal_pattern(path: &str) -> String {

@@ -34,6 +34,9 @@ pub struct Wake {
     pub nameservers: Vec<Ipv4Addr>,
     /// The volumes that the guest must have, and no others. Containers get theirs from outside.
     pub nfs_mounts: Vec<NfsMount>,
+    /// Paths to mount each on itself, once, and whether as read-only. Containers have that done as they boot.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub read_only: BTreeMap<String, bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -126,6 +126,7 @@ pub struct Launch {
     pub machine: Machine,
     pub net: Arc<Net>,
     pub mounts: Vec<VolumeMount>,
+    pub read_only: aenv_model::ReadOnly,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

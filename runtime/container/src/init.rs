@@ -9,6 +9,7 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use aenv_backend::Process;
+use aenv_model::ReadOnly;
 use aenv_seccomp::Filter;
 use anyhow::{Context, Result, ensure};
 use rustix::mount::{self, MountFlags, UnmountFlags};
@@ -34,6 +35,10 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SYS_CHROOT)
     .union(CapabilitySet::AUDIT_WRITE);
 
+/// In place of a mount's source: the guest's own files at its target.
+const READ_ONLY: &str = "read-only";
+const WRITABLE: &str = "writable";
+
 const OPEN_FILES: u64 = 16_384;
 
 pub fn command(helper: &[OsString]) -> Result<Command> {
@@ -51,6 +56,7 @@ pub fn command(helper: &[OsString]) -> Result<Command> {
 pub fn boot(
     helper: &[OsString],
     confinement: &Confinement,
+    read_only: &ReadOnly,
     born: impl FnOnce(Process),
 ) -> Result<()> {
     let (stdin, input) = io::pipe()?;
@@ -70,6 +76,9 @@ pub fn boot(
             .flat_map(|cgroup| size::mounts_to_boot(cgroup, confinement.nesting))
             .flatten(),
     );
+    for (path, is_read_only) in read_only {
+        command.args([if *is_read_only { READ_ONLY } else { WRITABLE }, path]);
+    }
     let launcher = confinement.spawn(&command, stdio)?;
     drop((stdin, stdout, stderr));
     let released = release(output, input).map(|process| process.map(born));
@@ -165,7 +174,17 @@ fn become_envd(mounts: &[[&str; 2]], is_nesting: bool) -> Result<()> {
     rustix::process::setsid()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let engines = is_nesting.then(nesting::Folders::take).transpose()?;
-    enter_root(mounts, is_nesting)?;
+    let (own, staged): (Vec<_>, Vec<_>) = mounts
+        .iter()
+        .partition(|[source, _]| [READ_ONLY, WRITABLE].contains(source));
+    enter_root(&staged, is_nesting)?;
+    for [access, path] in own {
+        let mut flags = MountFlags::BIND | MountFlags::NODEV;
+        flags.set(MountFlags::RDONLY, access == READ_ONLY);
+        mount::mount_bind(path, path)
+            .and_then(|()| mount::mount_remount(path, flags, ""))
+            .with_context(|| format!("mounting {path}"))?;
+    }
     if let Some(engines) = engines {
         engines.attach()?;
         nesting::leave_top_cgroup().context("dividing the cgroup")?;

@@ -282,7 +282,8 @@ impl Instance for Container {
     async fn kill(self: Box<Self>) -> Result<()> {
         let end_guest = async {
             // The end of pid 1 ends the rest, but a frozen guest must be killed whole before it may thaw.
-            if !self.cgroup.is_frozen() {
+            // With nesting, it may have frozen a part of itself.
+            if !self.cgroup.is_frozen() && !self.launch.machine.nesting {
                 self.process.kill().await?;
             }
             self.cgroup.destroy().await?;

@@ -235,6 +235,7 @@ impl<'a> Start<'a> {
             merge_pages: shared.merge_pages,
             nesting: self.launch.machine.nesting,
         };
+        let read_only = self.launch.read_only.clone();
         let (born, guest) = tokio::sync::oneshot::channel();
         let booted = on_own_thread(move || {
             shared.stage.enter(|run| {
@@ -251,7 +252,7 @@ impl<'a> Start<'a> {
                     saved_dev.as_deref(),
                 )
             })?;
-            init::boot(&shared.helper, &confinement, |process| {
+            init::boot(&shared.helper, &confinement, &read_only, |process| {
                 drop(born.send(process))
             })
         });

@@ -37,6 +37,7 @@ pub struct MicroVm {
     sandbox: SandboxId,
     interface: Interface,
     mounts: Vec<NfsMount>,
+    read_only: aenv_model::ReadOnly,
 }
 
 impl MicroVm {
@@ -51,6 +52,7 @@ impl MicroVm {
             mounts: shared.volumes.grant(&launch.sandbox, &launch.mounts)?,
             cgroup: shared.cgroups.get(launch.sandbox.as_str()),
             machine: launch.machine,
+            read_only: launch.read_only.clone(),
             sandbox: launch.sandbox.clone(),
             origin: launch.manifest.clone(),
             interface: launch.net.interface(),
@@ -142,6 +144,7 @@ impl Instance for MicroVm {
                 .and_then(|now| now.as_nanos().try_into().ok()),
             interface: Some(self.interface.clone()),
             nfs_mounts: self.mounts.clone(),
+            read_only: self.read_only.clone(),
             ..Wake::default()
         }
     }

@@ -143,6 +143,11 @@ impl Blueprint {
             machine: self.machine,
             net: Arc::new(net.with_membership(self.membership)),
             mounts: self.mounts,
+            read_only: self
+                .service
+                .as_ref()
+                .map(|it| it.read_only.clone())
+                .unwrap_or_default(),
         };
         match make(launch.clone()).await {
             Ok(instance) => Ok(Member {

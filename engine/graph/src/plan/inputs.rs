@@ -173,10 +173,14 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
         );
     }
     walk.line(Build, "volumes", &recipe.member.shares);
-    let build_network = recipe
-        .build_network
-        .clone()
-        .filter(|_| recipe.runs_commands() || matches!(recipe.image(), Some(crate::recipe::Image::Dockerfile { .. })));
+    walk.line(Build, "ro", &recipe.member.read_only);
+    let build_network = recipe.build_network.clone().filter(|_| {
+        recipe.runs_commands()
+            || matches!(
+                recipe.image(),
+                Some(crate::recipe::Image::Dockerfile { .. })
+            )
+    });
     walk.line::<NetworkRules>(Build, "build-network", &build_network.unwrap_or_default());
     if let Some(network) = &context.source_network {
         walk.add(Build, Part::SourceNetwork, network);

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use aenv_volume_client::Mount;
 use aenv_wire::init::{Interface, NfsMount, Wake};
+use nix::mount::MsFlags;
 use nix::time::{ClockId, clock_settime};
 use tokio::sync::OwnedMutexGuard;
 
@@ -31,6 +32,7 @@ pub struct Kernel {
     interface: Option<Interface>,
     mounts: Vec<(NfsMount, Mount)>,
     are_volumes_held: bool,
+    has_woken: bool,
 }
 
 impl Kernel {
@@ -64,12 +66,27 @@ pub async fn wake(mut kernel: OwnedMutexGuard<Kernel>, wake: &Wake) -> Result<()
         network::configure(interface)?;
         kernel.interface = Some(interface.clone());
     }
+    if !kernel.has_woken {
+        wake.read_only
+            .iter()
+            .try_for_each(|(path, it)| bind(path, *it))?;
+        kernel.has_woken = true;
+    }
     let mounted = kernel.mounts.iter().map(|(volume, _)| volume);
     if mounted.eq(&wake.nfs_mounts) {
         return Ok(());
     }
     let wanted = wake.nfs_mounts.clone();
     blocking::run(move || remount(&mut kernel, &wanted)).await
+}
+
+fn bind(path: &str, is_read_only: bool) -> Result<()> {
+    let call = |flags| nix::mount::mount(Some(path), path, None::<&str>, flags, None::<&str>);
+    let mut flags = MsFlags::MS_BIND | MsFlags::MS_REMOUNT;
+    flags.set(MsFlags::MS_RDONLY, is_read_only);
+    call(MsFlags::MS_BIND)
+        .and_then(|()| call(flags))
+        .on("mount", path.as_ref())
 }
 
 fn set_clock(nanos: u64) -> Result<()> {
