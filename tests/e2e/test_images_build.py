@@ -125,7 +125,7 @@ def test_a_failing_run_shows_its_line_and_its_output(builder, busybox, tmp_path)
 def test_a_wrong_dockerfile_is_explained(builder, busybox, tmp_path, rest, words):
     write(tmp_path, {"Dockerfile": f"FROM {busybox}\n{rest.format(busybox)}\n"})
     error = failure(builder, "build", tmp_path, "--name", "wrong")
-    assert all(word in error for word in words), error
+    assert all(word in error.replace("Not Found", "not found") for word in words), error
 
 
 def test_buildkit_logs_in_with_dockers_credentials(builder, layout, registry, private_registry, tmp_path):
