@@ -22,7 +22,7 @@ impl Spec {
         }
     }
 
-    /// The names of the caller's variables that steps ask for.
+    /// The names of the caller's variables that steps and upstreams ask for.
     pub fn secrets(&self) -> BTreeSet<&str> {
         let steps = self.nodes.iter().flat_map(|node| node.all_steps());
         let lists = steps.filter_map(|step| match &step.action {
@@ -34,9 +34,14 @@ impl Spec {
             crate::Source::Dockerfile { secrets, .. } => Some(secrets),
             _ => None,
         });
+        let settings = self.nodes.iter().filter_map(|node| node.settings());
+        let of_upstreams = settings
+            .flat_map(|it| &it.upstreams)
+            .flat_map(|it| it.secrets());
         lists
             .chain(of_dockerfiles)
             .flatten()
+            .chain(of_upstreams)
             .map(String::as_str)
             .collect()
     }
@@ -117,6 +122,12 @@ impl fmt::Display for Action {
                 )
             }
             Self::Write { path, .. } => write!(f, "write {}", quote(&path.to_string())),
+            Self::Take(paths) => {
+                f.write_str("take")?;
+                paths
+                    .iter()
+                    .try_for_each(|path| write!(f, " {}", quote(&path.to_string())))
+            }
             Self::Env(variables) => {
                 write!(
                     f,

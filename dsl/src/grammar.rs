@@ -97,7 +97,9 @@ const NODES: &[&str] = &[
 pub(crate) const STEPS: &[&str] = &["run", "copy", "write", "env", "workdir", "user"];
 pub(crate) const PROCESSES: &[&str] = &["start", "ready"];
 const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation", "nesting"];
-const SETTINGS: &[&str] = &["network", "timeout", "mount", "label", "on-fork"];
+const SETTINGS: &[&str] = &[
+    "network", "timeout", "mount", "label", "on-fork", "upstream",
+];
 const RULES: &[&str] = &["allow", "deny", "host-port"];
 
 const FILE: Shape = shape("", "", 0).children(&[NODES, &["project", "var"]]);
@@ -162,7 +164,7 @@ const SHAPES: &[Shape] = &[
             "from", "count", "seed", "pick", "keep", "parallel", "retries",
         ])
         .requires(&["from", "count"])
-        .children(&[STEPS, PROCESSES, &["score", "collect"], SETTINGS]),
+        .children(&[STEPS, PROCESSES, &["score", "grade", "collect"], SETTINGS]),
     shape("from", r#"from image="python:3.12-slim""#, 0)
         .properties(&[
             "image",
@@ -215,6 +217,29 @@ const SHAPES: &[Shape] = &[
     shape("mount", r#"mount "volume" "/path""#, 2),
     shape("label", r#"label key="value""#, 0).pairs(),
     shape("on-fork", r#"on-fork "command""#, 1).properties(&["user", "timeout"]),
+    shape(
+        "upstream",
+        r#"upstream "model" url="https://llm.example.com" { header … }"#,
+        1,
+    )
+    .properties(&["url", "env"])
+    .requires(&["url"])
+    .children(&[&["header"]]),
+    shape(
+        "header",
+        r#"header Authorization="Bearer" secret="MODEL_KEY""#,
+        0,
+    )
+    .pairs(),
+    shape(
+        "grade",
+        r#"grade from="template" { take "/tmp/patch"; score "command" }"#,
+        0,
+    )
+    .properties(&["from"])
+    .children(&[STEPS, &["take", "score", "collect"]])
+    .once(),
+    shape("take", r#"take "/tmp/patch""#, 1).or_more(),
     shape("collect", r#"collect "/path""#, 1).or_more(),
     shape("score", r#"score "command""#, 1)
         .properties(&["user", "timeout"])
@@ -384,7 +409,7 @@ fn misplaced(parent: &Shape, statement: &Statement) -> Diagnostic {
     let help = match keyword {
         _ if FILE.allows(keyword) => "it goes at the top of the file".to_owned(),
         "secret" if parent.keyword != "group" => {
-            "a secret is only for a template's `run`: here, captured memory would keep it"
+            "a secret is only for a template's `run`: here, captured memory would keep it. An `upstream` keeps a key on the host"
                 .to_owned()
         }
         "from" if parent.required.contains(&"from") => {

@@ -62,6 +62,16 @@ pub(crate) fn check(nodes: &[Node]) -> Vec<Problem> {
     for (node, parent) in nodes.iter().zip(&parents) {
         problems.extend(parent.and_then(|parent| check_parent(node, &nodes[parent])));
         problems.extend(services::check(node.services()));
+        problems.extend(node.grader().and_then(|from| {
+            let grader = index.get(&(false, from.name.as_str()))?;
+            let message = format!(
+                "{} is a fork, in which nothing can be graded",
+                quote(&from.name)
+            );
+            let problem =
+                Problem::new(from.place, message).help("name a template, a snapshot or a pool");
+            (nodes[*grader].kind() == Kind::Fork).then_some(problem)
+        }));
         for from in node
             .services()
             .iter()
@@ -307,6 +317,8 @@ fn check_node(node: &Node) -> Result<(), String> {
         }
         _ => true,
     };
+    let mut upstreams = node.settings().into_iter().flat_map(|it| &it.upstreams);
+    upstreams.try_for_each(aenv_model::Upstream::check)?;
     let has_secrets =
         |step: &Step| matches!(&step.action, Action::Run { secrets, .. } if !secrets.is_empty());
     if !node.kind().is_built_from_files() && node.all_steps().any(has_secrets) {

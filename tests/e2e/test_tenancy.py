@@ -121,6 +121,7 @@ ROUTES = {
     "POST /aenv/v1/blobs/missing": (OWN, {"digests": [BLOB]}),
     "PUT /aenv/v1/blobs/{digest}": ({400},),
     "GET /aenv/v1/results/{name}": (NOT_FOUND, None, "their-job"),
+    "GET /aenv/v1/jobs/{pattern}": (NOT_FOUND, None, "their-*"),
     "GET /aenv/v1/results/{name}/files": (NOT_FOUND, None, "their-job"),
     "PUT /aenv/v1/uploads": (NEEDS_TOKEN,),
     "GET /sandboxes": (OWN,),
@@ -269,6 +270,11 @@ def everything(host_file, port):
             score "cat /seen $TARGET /data/* 2>/dev/null | wc -c"
             collect "/links" "/seen" "/../../..{host_file}"
         }}
+        fork "their-graded" from="theirs" count=1 {{
+            upstream "host" url="http://127.0.0.1:{port}" {{ header x-key="" secret="OWN"; }}
+            run "python3 -c 'import sys, urllib.request as r; r.urlopen(sys.argv[1])' $AENV_UPSTREAM_HOST/health 2>/said || :"
+            grade from="theirs" {{ take "/links" "/said"; score "grep -c 'Error 502' /said"; }}
+        }}
     """
 
 
@@ -279,6 +285,7 @@ FROM_THE_NEIGHBOUR = [
     'group "a" { service "main" from="prod/theirs"; }',
     'snapshot "a" from="their-snapshot"',
     'pool "a" from="their-pool" warm=1',
+    'fork "a" from="base" count=1 { grade from="theirs" { take "/a"; score "echo 1"; } }',
     'fork "a" from="their-job" pick="highest" count=1',
     f'template "a" {{ {SMALL}; mount "their-volume" "/loot"; }}',
     'project "prod" { limit sandboxes=1; }',
@@ -329,6 +336,7 @@ def test_no_statement_reaches_the_neighbour_or_the_host(world, tmp_path):
     # The server has that port on the host, so `start` can have it only in a network of its own.
     author.apply(everything(host_file, world.admin.url.rpartition(":")[2]), env={"OWN": "value"})
     assert [result["score"] for result in author.json("results", "their-job")] == [0]
+    assert [result["score"] for result in author.json("results", "their-graded")] == [1]
     assert SECRET not in author.api("GET", "/aenv/v1/results/their-job/files").raise_for_status().text
     assert list(host_file.parent.iterdir()) == [host_file]
     assert "only the administrator" in author.apply('project "author" { limit sandboxes=5; }', check=False).stderr

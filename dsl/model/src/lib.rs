@@ -11,6 +11,7 @@ mod place;
 mod platform;
 mod project;
 mod service;
+mod upstream;
 
 pub use crate::error::{Error, ErrorKind, Fault, Remedy, Result};
 pub use crate::grants::Grants;
@@ -23,3 +24,4 @@ pub use crate::place::Place;
 pub use crate::platform::Platform;
 pub use crate::project::{Authority, Principal, Project, check_catalog_name};
 pub use crate::service::{MAX_SERVICES, ReadOnly, Service, Share};
+pub use crate::upstream::{Header, Upstream};

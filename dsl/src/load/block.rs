@@ -4,7 +4,6 @@ use aenv_model::{Destination, Mount, NetworkRules, Rule};
 
 use super::Loader;
 use super::paths::Expect;
-use crate::grammar::{PROCESSES, STEPS};
 use crate::names::quote;
 use crate::spec::{
     Action, Build, Collect, Command, ImageCommand, Isolation, Machine, Probe, Program, Ready,
@@ -21,6 +20,7 @@ pub(super) struct Block {
     pub settings: Settings,
     pub score: Option<Command>,
     pub grading: Vec<Step>,
+    pub grade: Option<crate::spec::Grade>,
     pub collect: Vec<Collect>,
     pub has_mistakes: bool,
     /// Waiting for the next `run`, with where the first was written.
@@ -51,21 +51,8 @@ impl Loader {
 
     fn statement(&mut self, statement: &Statement, block: &mut Block) -> Option<()> {
         let first = statement.arguments.first();
-        if block.score.is_some()
-            && [STEPS, PROCESSES]
-                .iter()
-                .any(|group| group.contains(&statement.keyword()))
-        {
-            let message = format!(
-                "`{}` cannot follow `score`, which comes last",
-                statement.keyword()
-            );
-            let help = "move it above `score`. A step for the grader alone, which the next round must not see, goes \
-                        in the block of `score`";
-            return self
-                .values
-                .context
-                .refuse_with(statement.name.span, message, help);
+        if block.score.is_some() {
+            self.check_may_follow_score(statement, block)?;
         }
         let Block {
             machine,
@@ -93,6 +80,10 @@ impl Loader {
                 .push(self.mount(statement, &settings.mounts)?),
             "label" => settings.labels.extend(self.values.pairs(statement)),
             "on-fork" => settings.on_fork.push(self.command(statement)?),
+            "upstream" => settings
+                .upstreams
+                .push(self.upstream(statement, &settings.upstreams)?),
+            "grade" => self.grade(statement, block)?,
             "score" => {
                 // Even a faulty `score` is one, for the nodes that pick by it.
                 let faulty = Command {
@@ -190,6 +181,13 @@ impl Loader {
                 }
             }
             "env" => Action::Env(self.values.variables(statement)),
+            "take" => {
+                let paths = statement
+                    .arguments
+                    .iter()
+                    .map(|it| self.values.sandbox_path(it));
+                Action::Take(paths.collect::<Option<_>>()?)
+            }
             "workdir" => Action::Workdir(self.values.sandbox_path(first?)?),
             _ => Action::User(self.values.user(first?)?),
         })
@@ -197,25 +195,30 @@ impl Loader {
 
     /// Names are taken as written: a dataset must not choose which of the caller's variables a step reads.
     pub(super) fn secrets(&mut self, statement: &Statement, names: &mut Vec<String>) {
-        for Value { text, span } in &statement.arguments {
-            let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
-                && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            if is_name {
-                names.extend(
-                    self.values
-                        .context
-                        .spend(*span, text.len())
-                        .map(|()| text.clone()),
-                );
-            } else {
-                let help =
-                    "write the name of one of your environment variables, without `$` or `{{…}}`";
-                self.values.context.refuse_with::<()>(
-                    *span,
-                    "this is not the name of a variable",
-                    help,
-                );
-            }
+        statement
+            .arguments
+            .iter()
+            .for_each(|value| self.secret(value, names));
+    }
+
+    pub(super) fn secret(&mut self, Value { text, span }: &Value, names: &mut Vec<String>) {
+        let is_name = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        if is_name {
+            names.extend(
+                self.values
+                    .context
+                    .spend(*span, text.len())
+                    .map(|()| text.clone()),
+            );
+        } else {
+            let help =
+                "write the name of one of your environment variables, without `$` or `{{…}}`";
+            self.values.context.refuse_with::<()>(
+                *span,
+                "this is not the name of a variable",
+                help,
+            );
         }
     }
 

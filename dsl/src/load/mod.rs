@@ -4,12 +4,14 @@ mod block;
 mod compose;
 mod context;
 mod expand;
+mod grade;
 mod group;
 mod nodes;
 mod paths;
 mod placeholders;
 mod report;
 mod source;
+mod upstream;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};

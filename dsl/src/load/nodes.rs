@@ -202,6 +202,7 @@ impl Loader {
             build: block.build,
             score: block.score,
             grading: block.grading,
+            grade: block.grade,
             collect: block.collect,
             settings: block.settings,
         };

@@ -18,7 +18,7 @@ pub use group::{After, Condition, Folder, Group, Service, main_service};
 pub use start::{Health, ImageCommand, Program, Restart, Start, one_or_more_starts};
 
 /// The format of [`Spec`]. It rises when an older server would misread a newer Spec.
-pub const SPEC_VERSION: u32 = 2;
+pub const SPEC_VERSION: u32 = 3;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -250,6 +250,8 @@ pub enum Action {
     Env(BTreeMap<String, Phrase>),
     Workdir(Phrase),
     User(String),
+    /// Paths or patterns in a child, to be copied to the sandbox that grades it.
+    Take(Vec<Phrase>),
 }
 
 /// Shell text, exactly as written: `on-fork` or `score`.
@@ -299,6 +301,9 @@ pub struct Settings {
     /// Run after the parent's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub on_fork: Vec<Command>,
+    /// Each replaces one of its name that is inherited.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub upstreams: Vec<aenv_model::Upstream>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -369,13 +374,24 @@ pub struct Fork {
     pub build: Build,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub score: Option<Command>,
-    /// The block of `score`: steps that come after the child is captured, and before the command.
+    /// The block of `score` or of `grade`: steps that come after the child is captured, and before the command.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub grading: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grade: Option<Grade>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub collect: Vec<Collect>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings: Settings,
+}
+
+/// The grading and `score` happen in a sandbox of their own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grade {
+    /// Absent, that sandbox boots from the child's files.
+    pub from: Option<Reference>,
+    /// From that sandbox.
+    pub collect: Vec<Collect>,
 }
 
 /// A file or folder to bring back from each child.
@@ -424,13 +440,23 @@ impl Node {
         }
     }
 
-    /// With the templates that a group's services are from.
+    /// With the templates that a group's services are from, and what a fork is graded in.
     pub fn parents(&self) -> impl Iterator<Item = &Reference> {
         let of_services = self
             .services()
             .iter()
             .filter_map(|service| service.source.template());
-        self.parent().into_iter().chain(of_services)
+        self.parent()
+            .into_iter()
+            .chain(of_services)
+            .chain(self.grader())
+    }
+
+    pub fn grader(&self) -> Option<&Reference> {
+        match &self.body {
+            Body::Fork(fork) => fork.grade.as_ref()?.from.as_ref(),
+            _ => None,
+        }
     }
 
     pub fn services(&self) -> &[Service] {

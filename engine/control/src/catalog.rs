@@ -18,6 +18,7 @@ use crate::{Error, Result};
 pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0001_catalog.sql"),
     include_str!("../migrations/0002_grants.sql"),
+    include_str!("../migrations/0003_secrets.sql"),
 ];
 
 /// Rows to a statement, well under either database's limit on parameters.

@@ -91,6 +91,7 @@ impl Launcher {
             machine: sandbox.profile.machine,
             network: sandbox.profile.network.clone(),
             mounts: self.mounts(sandbox)?,
+            upstreams: self.routes(sandbox),
             init: Init {
                 identity: Some(identity),
                 defaults: Some(sandbox.defaults()),
@@ -140,14 +141,37 @@ impl Launcher {
         let mounts = (wanted.profile.mounts != current.profile.mounts)
             .then(|| self.mounts(wanted))
             .transpose()?;
-        if init.is_none() && network.is_none() && mounts.is_none() {
+        let upstreams =
+            (wanted.profile.upstreams != current.profile.upstreams).then(|| self.routes(wanted));
+        if init.is_none() && network.is_none() && mounts.is_none() && upstreams.is_none() {
             return Ok(());
         }
         self.ask(Configure {
             sandbox: wanted.id.clone(),
             network,
             mounts,
+            upstreams,
             init,
+        })
+        .await
+    }
+
+    fn routes(&self, sandbox: &Sandbox) -> Vec<aenv_node_api::Route> {
+        self.projects
+            .routes(&sandbox.project, &sandbox.profile.upstreams)
+    }
+
+    /// With the secrets and the grants of today.
+    pub async fn send_upstreams(&self, sandbox: &Sandbox) -> Result<()> {
+        if sandbox.profile.upstreams.is_empty() {
+            return Ok(());
+        }
+        self.ask(Configure {
+            sandbox: sandbox.id.clone(),
+            network: None,
+            mounts: None,
+            upstreams: Some(self.routes(sandbox)),
+            init: None,
         })
         .await
     }

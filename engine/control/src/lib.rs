@@ -43,7 +43,7 @@ use crate::launcher::Launcher;
 pub use crate::model::*;
 pub use crate::names::{BuildRequest, BuildRequests, Names, split_reference};
 pub use crate::pools::{PoolStatus, Pools, SpareStatus};
-pub use crate::projects::{BuildPermit, Incoming, Projects};
+pub use crate::projects::{BuildPermit, Incoming, Projects, SecretUse};
 use crate::queues::Queues;
 pub use crate::sandbox::*;
 pub use crate::sandboxes::{Connect, Relocation, Sandboxes, ShutDown, Visit};

@@ -34,6 +34,15 @@ pub struct Profile {
     pub timeouts: Timeouts,
     pub mounts: Vec<Mount<String>>,
     pub labels: Labels,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub upstreams: Vec<DeclaredUpstream>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeclaredUpstream {
+    pub upstream: aenv_model::Upstream,
+    /// The host then connects only where the project's grants allow.
+    pub by_project: bool,
 }
 
 impl Profile {

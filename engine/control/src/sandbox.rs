@@ -353,6 +353,10 @@ impl Sandbox {
             ("E2B_TEMPLATE_ID", self.template_id.clone()),
         ];
         let mut defaults = self.profile.defaults.clone();
+        let upstreams = self.profile.upstreams.iter();
+        defaults
+            .env
+            .extend(upstreams.flat_map(|it| it.upstream.variables()));
         defaults
             .env
             .extend(own.map(|(name, value)| (name.to_owned(), value)));

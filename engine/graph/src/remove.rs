@@ -41,6 +41,7 @@ impl Graph {
             }
             graph.remove(&project, file, &changes).await?;
             graph.forget_file(&project, file).await?;
+            graph.forget_secrets(&project, file).await?;
             graph.collector().trim(&project).await?;
             Ok(changes)
         };

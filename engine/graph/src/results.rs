@@ -1,5 +1,6 @@
 //! What the children of jobs left: a record each, a snapshot if it may be picked, and the files that were collected.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use aenv_control::{Holder, SnapshotRef};
@@ -14,8 +15,9 @@ use tokio_util::io::ReaderStream;
 use crate::blobs::{folder_name, ignore_absent};
 use crate::declaration::Declaration;
 use crate::plan::Keys;
+use crate::recipe::Origin;
 use crate::records::Space;
-use crate::wire::ChildResult;
+use crate::wire::{ChildResult, JobResults};
 use crate::{Digest, Error, Graph, Result};
 
 /// The two empty blocks that end a tar.
@@ -83,6 +85,38 @@ impl Run<'_> {
     }
 }
 
+/// How a job's children may be picked, and so whose snapshots are worth keeping.
+#[derive(Clone, Debug)]
+pub(crate) enum Picks {
+    /// Even by a node that has yet to be written.
+    Any,
+    /// Each with its `keep`.
+    Only(Vec<(Pick, u32)>),
+}
+
+impl Picks {
+    pub fn are_possible(&self) -> bool {
+        !matches!(self, Self::Only(picks) if picks.is_empty())
+    }
+
+    pub fn are_limited(&self) -> bool {
+        matches!(self, Self::Only(picks) if !picks.is_empty())
+    }
+
+    /// Removes those that none would choose, and gives their indexes.
+    pub fn rule_out(&self, candidates: &mut Vec<ChildResult>) -> Vec<u32> {
+        let Self::Only(picks) = self else {
+            return Vec::new();
+        };
+        let chosen = picks
+            .iter()
+            .flat_map(|(pick, keep)| best(candidates.clone(), *pick, *keep));
+        let chosen: HashSet<_> = chosen.map(|it| it.index).collect();
+        let beaten = candidates.extract_if(.., |it| !chosen.contains(&it.index));
+        beaten.map(|it| it.index).collect()
+    }
+}
+
 /// The best `keep` of the children that have a score, best first. A tie goes to the lowest index.
 pub(crate) fn best(mut results: Vec<ChildResult>, pick: Pick, keep: u32) -> Vec<ChildResult> {
     results.retain(|result| result.score.is_some());
@@ -106,6 +140,67 @@ impl Graph {
     /// Of the job's last finished run, or of its first one so far.
     pub async fn results(&self, project: &Project, name: &str) -> Result<Vec<ChildResult>> {
         self.job(project, name)?.0.results().await
+    }
+
+    /// Of every job whose name matches, by name.
+    pub async fn matching_results(
+        &self,
+        project: &Project,
+        pattern: &str,
+    ) -> Result<Vec<JobResults>> {
+        if !crate::is_pattern(pattern) {
+            return Ok(vec![self.job_results(project, pattern).await?]);
+        }
+        let glob = crate::patterns::compile(pattern)?;
+        let mut entries = self.control().names.list(project);
+        entries.retain(|it| {
+            it.definition.kind == aenv_control::Kind::Fork && glob.is_match(it.name())
+        });
+        entries.sort_by(|a, b| a.name().cmp(b.name()));
+        let mut jobs = Vec::new();
+        for entry in entries {
+            if Declaration::read(&entry)?.is_some_and(|it| it.recipe.is_job()) {
+                jobs.push(self.job_results(project, entry.name()).await?);
+            }
+        }
+        match jobs.is_empty() {
+            true => Err(Error::not_found(format!(
+                "no job matches {pattern:?}: has it been applied?"
+            ))),
+            false => Ok(jobs),
+        }
+    }
+
+    async fn job_results(&self, project: &Project, name: &str) -> Result<JobResults> {
+        let (
+            run,
+            Declaration {
+                recipe, profile, ..
+            },
+        ) = self.job(project, name)?;
+        let children = run.results().await?;
+        let parents = match recipe.origin {
+            Origin::Picked { keep, .. } => keep,
+            _ => 1,
+        };
+        let count = recipe
+            .fork
+            .as_ref()
+            .map_or(0, |it| it.count.saturating_mul(parents));
+        // Only a finished job has a profile.
+        let (labels, unfinished) = match profile {
+            Some(profile) => (profile.labels, 0),
+            None => (
+                recipe.settings.labels.clone(),
+                count.saturating_sub(children.len() as u32),
+            ),
+        };
+        Ok(JobResults {
+            job: name.to_owned(),
+            labels,
+            unfinished,
+            children,
+        })
     }
 
     /// A tar of everything that was collected, each child's under its index.

@@ -8,6 +8,7 @@
 //! | `POST /aenv/v1/apply` | [`Request`] | an [`Event`] a line; hanging up cancels |
 //! | `POST /aenv/v1/destroy` | [`Destroy`] | a list of [`Change`] |
 //! | `GET /aenv/v1/results/{name}?project=` | | a list of [`ChildResult`] |
+//! | `GET /aenv/v1/jobs/{pattern}?project=` | | a list of [`JobResults`] |
 //! | `GET /aenv/v1/results/{name}/files?project=` | | a tar of folders and plain files, each under its child's index |
 //!
 //! A refusal is `{code, message}`, with a `place` if the file is at fault.
@@ -57,7 +58,9 @@ pub struct Options {
     pub refresh: bool,
     /// After a failure, carry on with what does not depend on it.
     pub keep_going: bool,
-    /// Only these names and what they depend on.
+    /// How many children of all the jobs may work at once.
+    pub parallel: Option<std::num::NonZeroU32>,
+    /// Only these names, or what these patterns match, and what they depend on.
     pub targets: Vec<String>,
     /// Run these again although nothing changed.
     pub rerun: Vec<String>,
@@ -209,6 +212,16 @@ impl Summary {
     }
 }
 
+/// One of the jobs that a pattern matches.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobResults {
+    pub job: String,
+    pub labels: BTreeMap<String, String>,
+    /// How many children have no result, because the host failed or the run was cut short.
+    pub unfinished: u32,
+    pub children: Vec<ChildResult>,
+}
+
 /// How one child of a job ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ChildResult {
@@ -216,6 +229,15 @@ pub struct ChildResult {
     pub index: u32,
     pub status: ChildStatus,
     pub score: Option<f64>,
+    /// All the numbers, if `score` printed an object.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub scores: BTreeMap<String, f64>,
+    /// A step was ended for its timeout, and the child was graded all the same.
+    #[serde(default)]
+    pub timed_out: bool,
+    /// The tries that the host spoiled. They are not among `attempts`.
+    #[serde(default)]
+    pub host_failures: u32,
     /// The index of its parent, in the job that it was picked from.
     pub parent: Option<u32>,
     pub seed: u64,
@@ -257,6 +279,9 @@ impl ChildResult {
             index,
             status: ChildStatus::Failed,
             score: None,
+            scores: BTreeMap::new(),
+            timed_out: false,
+            host_failures: 0,
             parent,
             seed,
             attempts: 0,

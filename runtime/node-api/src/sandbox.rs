@@ -4,7 +4,7 @@ use aenv_model::{Machine, Mount, NetworkPolicy, Project};
 use aenv_wire::init::Init;
 use serde::{Deserialize, Serialize};
 
-use crate::{SandboxId, SnapshotId, VolumeId};
+use crate::{Route, SandboxId, SnapshotId, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Start {
@@ -17,6 +17,8 @@ pub struct Start {
     pub network: NetworkPolicy,
     /// Every volume that the sandbox is to have. Others that the snapshot had are unmounted.
     pub mounts: Vec<Mount<VolumeId>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub upstreams: Vec<Route>,
     pub init: Init,
     /// Whose it is. When memory is short, the owner that holds the most gives way first.
     pub owner: Project,
@@ -30,6 +32,8 @@ pub struct Configure {
     pub sandbox: SandboxId,
     pub network: Option<NetworkPolicy>,
     pub mounts: Option<Vec<Mount<VolumeId>>>,
+    #[serde(default)]
+    pub upstreams: Option<Vec<Route>>,
     pub init: Option<Init>,
 }
 

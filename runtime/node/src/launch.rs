@@ -23,6 +23,7 @@ fn setup(request: &Start) -> Setup {
         machine: request.machine,
         network: request.network.clone(),
         mounts: request.mounts.clone(),
+        upstreams: request.upstreams.clone(),
         identity: request.init.identity.clone(),
         defaults: request.init.defaults.clone(),
         owner: request.owner.clone(),
@@ -131,6 +132,7 @@ impl Guests {
             .save(SANDBOXES, request.sandbox.as_str(), &record)
             .await?;
         locked.state.setup = record.setup;
+        locked.sandbox.upstreams.set(&request.upstreams);
         locked.leave(paused()).await?;
         self.launch(&mut locked, &snapshot, request.boot, request.init, paused())
             .await?;
@@ -149,6 +151,10 @@ impl Guests {
 
     async fn change(&self, locked: &mut LockedSandbox, request: Configure) -> Result<()> {
         let mut init = request.init;
+        if let Some(upstreams) = request.upstreams {
+            locked.sandbox.upstreams.set(&upstreams);
+            locked.state.setup.upstreams = upstreams;
+        }
         if let Some(network) = request.network {
             for member in &locked.guest()?.members {
                 let policy = policy_for(member.service.as_ref(), &network);

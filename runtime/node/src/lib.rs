@@ -41,6 +41,7 @@ mod storage;
 mod sync;
 mod table;
 mod take;
+mod upstream;
 mod verify;
 
 use std::sync::Arc;
@@ -160,6 +161,7 @@ impl LocalNode {
             });
         }
         let stopping = CancellationToken::new();
+        upstream::listen(&guests, &stopping).await?;
         tokio::spawn(
             stopping
                 .clone()

@@ -91,7 +91,12 @@ impl LocalNode {
                 ));
             };
             let snapshot = snapshot.clone();
-            let paused = Some((locked.state.setup.clone(), *own));
+            let mut setup = locked.state.setup.clone();
+            setup
+                .upstreams
+                .iter_mut()
+                .for_each(aenv_node_api::Route::forget_secrets);
+            let paused = Some((setup, *own));
             // It may be resumed elsewhere from now on, so it must not wake here.
             locked.sandbox.detach(Detach::Paused);
             drop(locked);

@@ -8,7 +8,7 @@ use aenv_backend::Manifest;
 use aenv_guest::{Detach, Link};
 use aenv_model::{ErrorKind, Machine, Mount, NetworkPolicy, Project};
 use aenv_net::NetRecord;
-use aenv_node_api::{LimitsHit, SandboxId, SandboxStatus, State, Usage, VolumeId};
+use aenv_node_api::{LimitsHit, Route, SandboxId, SandboxStatus, State, Usage, VolumeId};
 use aenv_wire::init::{Defaults, Identity};
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -24,6 +24,7 @@ use crate::member::{Member, MemberRecord, member_id};
 use crate::shares::{ShareRecord, SharedFolder};
 use crate::snapshots::Snapshot;
 use crate::table::Changes;
+use crate::upstream::Access;
 
 pub struct Sandbox {
     pub id: SandboxId,
@@ -32,6 +33,7 @@ pub struct Sandbox {
     pub samples: Mutex<VecDeque<Usage>>,
     pub requests: Requests,
     pub footprint: Mutex<Footprint>,
+    pub upstreams: Access,
     /// Changed only while the sandbox is locked.
     pub evicted_at: Mutex<Option<Instant>>,
     limits_hit: Mutex<LimitsHit>,
@@ -59,6 +61,8 @@ pub struct Setup {
     pub machine: Machine,
     pub network: NetworkPolicy,
     pub mounts: Vec<Mount<VolumeId>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub upstreams: Vec<Route>,
     pub identity: Option<Identity>,
     pub defaults: Option<Defaults>,
     #[serde(default)]
@@ -160,6 +164,7 @@ impl Sandbox {
         };
         changes.lock().publish(&mut status);
         let owner = setup.owner.clone();
+        let upstreams = Access::to(&setup.upstreams);
         let phase = Phase::Stopped("it never started".into());
         let state = Arc::new(tokio::sync::Mutex::new(SandboxState {
             setup,
@@ -173,6 +178,7 @@ impl Sandbox {
             samples: Mutex::default(),
             requests: Requests::default(),
             footprint: Mutex::default(),
+            upstreams,
             evicted_at: Mutex::default(),
             limits_hit: Mutex::default(),
             shown: Mutex::new(Shown {

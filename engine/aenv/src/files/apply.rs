@@ -44,6 +44,9 @@ pub struct Apply {
     /// After a failure, carry on with what does not depend on it
     #[arg(long)]
     keep_going: bool,
+    /// How many children of all the jobs may work at once
+    #[arg(long, value_name = "N")]
+    parallel: Option<std::num::NonZeroU32>,
     #[command(flatten)]
     reporting: Reporting,
 }
@@ -54,6 +57,7 @@ impl Apply {
         let api = connect(settings, &spec).await?;
         let options = Options {
             keep_going: self.keep_going,
+            parallel: self.parallel,
             ..self.choices.into_options()
         };
         let apply = async {

@@ -14,10 +14,10 @@ use crate::settings::Settings;
 /// What `plan` and `apply` share, so that a plan can be made of any apply.
 #[derive(Args)]
 pub struct Choices {
-    /// Only this name and what it depends on
+    /// Only this name, or what this pattern matches, and what it depends on
     #[arg(long = "target", value_name = "NAME")]
     targets: Vec<String>,
-    /// Run this name again although nothing changed
+    /// Run this name again, or what this pattern matches, although nothing changed
     #[arg(long, value_name = "NAME")]
     rerun: Vec<String>,
     /// Rebuild on the newest images and Debian packages

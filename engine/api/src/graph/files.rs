@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use aenv_graph::wire::{Blobs, Change, ChildResult, Destroy, Request};
+use aenv_graph::wire::{Blobs, Change, ChildResult, Destroy, JobResults, Request};
 use aenv_graph::{Digest, Graph};
 use aenv_model::Project;
 use axum::body::Body;
@@ -34,6 +34,7 @@ pub(super) fn routes() -> OpenApiRouter<Graph> {
         .routes(routes!(put_blob))
         .routes(routes!(destroy))
         .routes(routes!(results))
+        .routes(routes!(jobs))
         .routes(routes!(result_files))
 }
 
@@ -189,6 +190,21 @@ async fn results(
             .results(&caller.select(query.project.as_deref())?, &name)
             .await?,
     ))
+}
+
+/// List the results of the jobs that a pattern matches
+#[utoipa::path(
+    get, path = "/aenv/v1/jobs/{pattern}", tag = "files", params(("pattern" = String, Path), InProject),
+    responses((status = 200, description = "`{job, labels, unfinished, children}` for each job", body = Vec<Object>)),
+)]
+async fn jobs(
+    State(graph): State<Graph>,
+    caller: Caller,
+    Path(pattern): Path<String>,
+    Query(query): Query<InProject>,
+) -> ApiResult<Json<Vec<JobResults>>> {
+    let project = caller.select(query.project.as_deref())?;
+    Ok(Json(graph.matching_results(&project, &pattern).await?))
 }
 
 /// Download the files that a job collected

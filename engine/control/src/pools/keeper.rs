@@ -212,6 +212,7 @@ impl Pools {
                 sandbox: spare.id.clone(),
                 network: None,
                 mounts: None,
+                upstreams: None,
                 init,
             })
             .await

@@ -73,23 +73,20 @@ impl Projects {
                 ..Grants::default()
             },
         )?;
-        let Grants {
-            host_ports,
-            private_ranges,
-            server_logins,
-            ..
-        } = self.effective_grants(project);
-        let private_ranges = private_ranges.into_iter().collect();
-        let tenant = Tenant {
-            name: owner.to_string(),
-            host_logins: server_logins,
-            host_ports,
-            private_ranges,
-        };
         Ok(ImageSource::ForTenant {
-            tenant,
+            tenant: self.tenant(project),
             source: Box::new(source),
         })
+    }
+
+    pub(super) fn tenant(&self, project: &Project) -> Tenant {
+        let grants = self.effective_grants(project);
+        Tenant {
+            name: project.owner().to_string(),
+            host_logins: grants.server_logins,
+            host_ports: grants.host_ports,
+            private_ranges: grants.private_ranges.into_iter().collect(),
+        }
     }
 
     pub(crate) fn missing_grants(&self, project: &Project, needs: &Grants) -> Grants {

@@ -1,8 +1,9 @@
-//! Projects: their limits, their grants and their registry logins. A project exists by being named.
+//! Projects: their limits, their grants, their registry logins and their secrets. A project exists by being named.
 
 mod disk;
 mod grants;
 mod logins;
+mod secrets;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use tokio::sync::Notify;
 
 pub(crate) use self::disk::Excess;
 pub use self::disk::Incoming;
+pub use self::secrets::SecretUse;
 use crate::tasks::Tasks;
 use crate::{Catalog, Error, Limits, Result};
 
@@ -27,6 +29,7 @@ pub struct Projects {
     grants: ByProject<Grants>,
     /// By registry.
     logins: ByProject<BTreeMap<String, Credentials>>,
+    secrets: ByProject<Vec<secrets::Secret>>,
     /// What needs no grant on this server.
     common_grants: Grants,
     builds: Mutex<HashMap<Project, u32>>,
@@ -62,6 +65,7 @@ impl Projects {
             limits: by_project(&catalog, "SELECT name, record FROM projects").await?,
             grants: by_project(&catalog, "SELECT project, record FROM grants").await?,
             logins: by_project(&catalog, "SELECT project, record FROM registry_logins").await?,
+            secrets: by_project(&catalog, "SELECT project, record FROM upstream_secrets").await?,
             common_grants,
             builds: Mutex::default(),
             disk: disk::DiskState::default(),

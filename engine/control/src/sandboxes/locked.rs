@@ -85,6 +85,7 @@ impl LockedSandbox {
             sandbox,
             network: Some(network.clone()),
             mounts: None,
+            upstreams: None,
             init: None,
         };
         self.sandboxes.launcher.ask(change).await?;
@@ -265,7 +266,9 @@ impl LockedSandbox {
         if boot {
             self.update(|sandbox| sandbox.profile.drop_processes());
         }
-        self.save().await
+        self.save().await?;
+        // They may have changed during the pause, and no secret moves to another node with it.
+        self.sandboxes.launcher.send_upstreams(&self.get()).await
     }
 
     pub async fn rollback(&self, held: Held) -> Result<()> {

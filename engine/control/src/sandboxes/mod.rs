@@ -400,6 +400,7 @@ impl Sandboxes {
             projects
                 .change_grants(&owner, |grants| grants.without(&less))
                 .await?;
+            this.refresh_upstreams(&owner).await;
             let mut rows = this.launcher.table.lock().all();
             rows.retain(|row| {
                 let sandbox = row.get();
@@ -432,6 +433,20 @@ impl Sandboxes {
                 .collect()
         };
         self.launcher.tasks.finish(revoke).await
+    }
+
+    /// Gives the running sandboxes of a project, and of its `.dev`, its present secrets and grants.
+    pub async fn refresh_upstreams(&self, project: &Project) {
+        let rows = self.launcher.table.lock().all();
+        let sandboxes = rows.iter().map(|row| row.get());
+        let affected =
+            sandboxes.filter(|it| it.project.owner() == project.owner() && it.takes_room());
+        let refresh = |sandbox: Arc<Sandbox>| async move {
+            if let Err(error) = self.launcher.send_upstreams(&sandbox).await {
+                tracing::info!(sandbox = %sandbox.id, %error, "a sandbox's upstreams stay as they were");
+            }
+        };
+        join_all(affected.map(refresh)).await;
     }
 
     /// Runs an operation to its end, once those before it have ended and if the sandbox is then running or paused.

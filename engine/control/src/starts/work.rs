@@ -57,6 +57,7 @@ impl WorkSandbox {
                 sandbox: self.id.clone(),
                 network: None,
                 mounts: None,
+                upstreams: None,
                 init,
             })
             .await

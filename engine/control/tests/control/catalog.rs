@@ -69,7 +69,7 @@ async fn migrations_run_once_and_a_newer_home_is_refused() {
         .execute(catalog.pool())
         .await
         .unwrap();
-    sqlx::query("UPDATE control_migrations SET version = 99 WHERE version = 2")
+    sqlx::query("UPDATE control_migrations SET version = 99 WHERE version = 3")
         .execute(catalog.pool())
         .await
         .unwrap();

@@ -107,7 +107,15 @@ impl ImageTemplates {
         declared: &HashSet<String>,
         mut recipe: Recipe,
     ) -> Result<Recipe> {
-        if let Origin::Parent(parent) = &mut recipe.origin {
+        let parent = match &mut recipe.origin {
+            Origin::Parent(parent) => Some(parent),
+            _ => None,
+        };
+        let grader = recipe
+            .fork
+            .as_mut()
+            .and_then(|it| it.grade.as_mut()?.from.as_mut());
+        for parent in parent.into_iter().chain(grader.map(|it| &mut it.name)) {
             let is_name = |name: &str| declared.contains(name) || self.is_name(project, name);
             let image = image_instead_of_name(parent, project, is_name)
                 .map_err(|why| Error::invalid(why).at(recipe.origin_place))?;

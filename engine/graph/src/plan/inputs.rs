@@ -24,6 +24,9 @@ pub(crate) struct Keys {
 pub(crate) struct Context {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Keys>,
+    /// Of what a fork is graded in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grader: Option<Keys>,
     /// The image's pin, once a refresh has moved it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub moved_to: Option<String>,
@@ -200,6 +203,12 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
         .map(|mount| (&mount.volume.name, &mount.path))
         .collect();
     walk.line(Build, "mount", &mounts);
+    let upstreams = if recipe.runs_commands() {
+        Build
+    } else {
+        behavior
+    };
+    walk.line(upstreams, "upstream", &settings.upstreams);
     walk.line(behavior, "network", &settings.network);
     walk.line(
         behavior,
@@ -235,6 +244,11 @@ pub(super) fn inputs(recipe: &Recipe, context: &Context) -> Vec<Input> {
                 .map(|collect| &collect.path)
                 .collect::<Vec<_>>(),
         );
+        if let Some(grade) = &fork.grade {
+            let collected: Vec<_> = grade.collect.iter().map(|it| &it.path).collect();
+            let grader = context.grader.map(|keys| keys.behavior);
+            walk.add(Build, Part::Named("grade"), &(grader, collected));
+        }
         walk.line(All, "parallel", &fork.parallel);
         walk.line(All, "retries", &fork.retries);
     }

@@ -4,6 +4,7 @@ mod explain;
 mod inherited;
 mod inputs;
 mod planner;
+mod selection;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +21,7 @@ pub(crate) use self::planner::plan;
 use crate::Digest;
 use crate::declaration::Head;
 use crate::recipe::Recipe;
+use crate::results::Picks;
 use crate::wire::{Action, Change};
 
 /// A project, as it is now.
@@ -58,6 +60,7 @@ pub(crate) struct Planned {
     pub forced: bool,
     /// What it hands down, which is also what its own sandboxes have.
     pub inherited: Inherited,
+    pub picks: Picks,
 }
 
 impl Planned {

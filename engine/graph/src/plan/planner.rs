@@ -4,15 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use aenv_control::{DEFAULT_TAG, Entry};
-use aenv_dsl::Kind;
+use aenv_dsl::{Kind, Pick};
 use petgraph::graph::{DiGraph, NodeIndex};
-use petgraph::visit::{Dfs, Reversed};
 
 use super::inherited::Inherited;
 use super::{Context, Keys, Observed, Plan, Planned, children_owner, explain, kind_of, owned};
 use crate::declaration::{Declaration, Head};
 use crate::image_templates::is_of_image;
 use crate::recipe::{Image, Origin, Recipe};
+use crate::results::Picks;
 use crate::volume_reads::version_name;
 use crate::wire::{Action, Change, Options};
 use crate::{Error, Result};
@@ -24,12 +24,14 @@ pub(crate) fn plan(
     options: &Options,
     observed: &Observed,
 ) -> Result<Plan> {
+    let options = &super::selection::without_patterns(options, recipes)?;
     let mut planner = Planner::new(recipes, file, options, observed);
     let graph = planner.graph();
     let mut removals = planner.removals();
-    let selected = planner.select(&graph, &removals)?;
+    let selected = super::selection::select(recipes, &graph, options, &removals)?;
     if !options.targets.is_empty() {
-        removals.retain(|removal| options.targets.contains(&removal.name));
+        let targets: HashSet<_> = options.targets.iter().collect();
+        removals.retain(|removal| targets.contains(&removal.name));
     }
 
     let order = petgraph::algo::toposort(&graph, None).map_err(|cycle| {
@@ -64,6 +66,8 @@ struct Planner<'a> {
     names: HashMap<&'a str, usize>,
     volumes: HashMap<&'a str, usize>,
     rerun: HashSet<&'a str>,
+    /// By the job that they choose from.
+    picks: HashMap<&'a str, Vec<(Pick, u32)>>,
     planned: Vec<Option<Planned>>,
 }
 
@@ -85,7 +89,11 @@ impl<'a> Planner<'a> {
     ) -> Self {
         let mut names = HashMap::with_capacity(recipes.len());
         let mut volumes = HashMap::new();
+        let mut picks = HashMap::<_, Vec<_>>::new();
         for (index, recipe) in recipes.iter().enumerate() {
+            if let Origin::Picked { job, pick, keep } = &recipe.origin {
+                picks.entry(job.as_str()).or_default().push((*pick, *keep));
+            }
             let of_its_kind = if recipe.kind == Kind::Volume {
                 &mut volumes
             } else {
@@ -102,6 +110,7 @@ impl<'a> Planner<'a> {
             names,
             volumes,
             rerun,
+            picks,
             planned: vec![None; recipes.len()],
         }
     }
@@ -118,57 +127,12 @@ impl<'a> Planner<'a> {
                 .mounts
                 .iter()
                 .filter_map(|mount| self.volumes.get(&*mount.volume.name));
-            for need in parents.chain(volumes) {
-                graph.add_edge(nodes[*need], *node, ());
+            let grader = recipe.grader().and_then(|it| self.names.get(&*it.name));
+            for need in parents.chain(volumes).chain(grader) {
+                graph.update_edge(nodes[*need], *node, ());
             }
         }
         graph
-    }
-
-    fn select(&self, graph: &DiGraph<(), ()>, removals: &[Change]) -> Result<Vec<bool>> {
-        let mut selected = vec![self.options.targets.is_empty(); self.recipes.len()];
-        let mut search = Dfs::empty(graph);
-        for name in &self.options.targets {
-            let found: Vec<_> = self
-                .names
-                .get(&**name)
-                .into_iter()
-                .chain(self.volumes.get(&**name))
-                .collect();
-            if found.is_empty() && !removals.iter().any(|removal| removal.name == *name) {
-                return Err(self.undeclared("--target", name));
-            }
-            search
-                .stack
-                .extend(found.into_iter().map(|index| NodeIndex::new(*index)));
-        }
-        while let Some(index) = search.next(Reversed(graph)) {
-            selected[index.index()] = true;
-        }
-        for name in &self.options.rerun {
-            let index = *self
-                .names
-                .get(&**name)
-                .ok_or_else(|| self.undeclared("--rerun", name))?;
-            if self.recipes[index].kind == Kind::Pool {
-                return Err(Error::invalid(format!(
-                    "--rerun {name}: a pool runs nothing; name what it is from"
-                )));
-            }
-            if !selected[index] {
-                return Err(Error::invalid(format!(
-                    "--rerun {name}: --target leaves it out"
-                )));
-            }
-        }
-        Ok(selected)
-    }
-
-    fn undeclared(&self, flag: &str, name: &str) -> Error {
-        let hint = hint(name, self.recipes.iter().map(|recipe| recipe.name.as_str()));
-        Error::invalid(format!(
-            "{flag} {name}: the file declares no such name{hint}"
-        ))
     }
 
     fn removals(&self) -> Vec<Change> {
@@ -240,6 +204,7 @@ impl<'a> Planner<'a> {
             rebuild: false,
             forced: false,
             inherited: Inherited::default(),
+            picks: Picks::Any,
         })
     }
 
@@ -261,6 +226,12 @@ impl<'a> Planner<'a> {
             if index == recipe.main_index() {
                 source = inherited;
             }
+        }
+        if let Some(from) = recipe.grader() {
+            context.grader = Some(
+                self.grader(&from.name)
+                    .map_err(|error| error.at(from.place))?,
+            );
         }
         if recipe.kind.is_built_from_files() {
             context.runtime.clone_from(&self.observed.runtime);
@@ -296,6 +267,7 @@ impl<'a> Planner<'a> {
             rebuild,
             forced,
             inherited,
+            picks: self.picks_of(recipe),
         };
 
         if let Some(entry) = entry {
@@ -314,6 +286,32 @@ impl<'a> Planner<'a> {
             planned.reason += "; built on first use";
         }
         Ok(planned)
+    }
+
+    /// A dataset's jobs would fill the disk with snapshots that nobody will ever want.
+    fn picks_of(&self, recipe: &Recipe) -> Picks {
+        let is_graded = recipe.fork.as_ref().is_some_and(|it| it.grade.is_some());
+        match is_graded || recipe.is_of_dataset() {
+            true => Picks::Only(self.picks.get(&*recipe.name).cloned().unwrap_or_default()),
+            false => Picks::Any,
+        }
+    }
+
+    fn grader(&self, name: &str) -> Result<Keys> {
+        let planned = self
+            .names
+            .get(name)
+            .and_then(|index| self.planned[*index].as_ref());
+        let (kind, keys) = match planned {
+            Some(planned) => (planned.recipe.kind, planned.keys),
+            None => self.existing(name).map(|it| (it.kind, it.keys))?,
+        };
+        match kind {
+            Kind::Fork => Err(Error::invalid(format!(
+                "{name:?} is a fork, in which nothing can be graded"
+            ))),
+            _ => Ok(keys),
+        }
     }
 
     /// What its source gives a node or a service.
@@ -528,7 +526,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+pub(super) fn hint<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
     aenv_dsl::suggest(name, known)
         .map(|close| format!("; did you mean {close:?}?"))
         .unwrap_or_default()

@@ -67,6 +67,7 @@ impl Recipe {
                     build,
                     score,
                     grading,
+                    grade,
                     collect,
                     settings,
                 } = *fork;
@@ -82,6 +83,7 @@ impl Recipe {
                     retries,
                     score,
                     grading,
+                    grade,
                     collect,
                 }));
                 recipe.settings = settings;
@@ -236,6 +238,7 @@ impl Contents<'_> {
             },
             Action::Write { path, text } => Op::Write { path, text },
             Action::Env(values) => Op::Env(values),
+            Action::Take(paths) => Op::Take(paths),
             Action::Workdir(path) => Op::Workdir(path),
             Action::User(user) => Op::User(user.into()),
             Action::Copy {

@@ -124,6 +124,8 @@ pub(crate) struct Fork {
     /// Run after the capture, and before `score`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub grading: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grade: Option<aenv_dsl::Grade>,
     pub collect: Vec<Collect>,
 }
 
@@ -163,6 +165,8 @@ pub(crate) enum Op {
     Env(BTreeMap<String, Phrase>),
     Workdir(Phrase),
     User(Phrase),
+    /// From a child, to the sandbox that grades it.
+    Take(Vec<Phrase>),
     /// Adds an account if the image lacks it.
     Account(String),
     /// Forgets the working directory, so that commands start in their user's home.
@@ -224,6 +228,12 @@ impl std::fmt::Display for Step {
             Op::Workdir(path) => write!(f, "workdir {}", brief(path)),
             Op::User(user) => write!(f, "user {}", brief(user)),
             Op::Account(user) => write!(f, "add the account {}", brief(user)),
+            Op::Take(paths) => {
+                f.write_str("take")?;
+                paths
+                    .iter()
+                    .try_for_each(|path| write!(f, " {}", brief(path)))
+            }
             Op::Home => f.write_str("workdir at home"),
             Op::Folder(folder) => write!(f, "make the folder {}", brief(&folder.path)),
         }
@@ -350,6 +360,16 @@ impl Recipe {
 
     pub fn is_job(&self) -> bool {
         self.fork.as_ref().is_some_and(|fork| fork.is_job)
+    }
+
+    /// What `grade from=` names.
+    pub fn grader(&self) -> Option<&aenv_dsl::Reference> {
+        self.fork.as_ref()?.grade.as_ref()?.from.as_ref()
+    }
+
+    /// An `each` declares it.
+    pub fn is_of_dataset(&self) -> bool {
+        self.place.row.is_some()
     }
 
     pub fn is_scored(&self) -> bool {

@@ -9,92 +9,199 @@ use aenv_model::Fault;
 use aenv_wire::init::Defaults;
 use futures::StreamExt;
 use tar::{EntryType, Header};
+use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 
+use super::Work;
 use super::guest::{FILES_TIMEOUT, Guest, refusal};
 use crate::results::Run;
 use crate::{Error, Result};
 
 const MOST_GIB_A_CHILD: u64 = 4;
 
+/// A tar that grows by what guests send.
+pub(super) struct Archive {
+    file: NamedTempFile,
+    room: u64,
+    incoming: aenv_control::Incoming,
+}
+
+/// What is kept of one child, from its own sandbox and from its grader's.
 #[derive(Default)]
 pub(super) struct Collected {
+    archive: Option<Archive>,
     pub files: Vec<String>,
     /// The first path that could not be brought back, and why.
     pub problem: Option<String>,
 }
 
-impl Guest<'_> {
-    pub async fn collect(
-        &self,
-        paths: &[String],
+impl Archive {
+    pub fn new(work: &Work) -> Result<Self> {
+        Ok(Self {
+            file: NamedTempFile::new_in(&work.graph.0.scratch)?,
+            room: MOST_GIB_A_CHILD << 30,
+            incoming: work.graph.control().projects.incoming(&work.project),
+        })
+    }
+
+    /// Adds a file or a folder of the guest's, as `name`.
+    pub async fn add(
+        &mut self,
+        guest: &Guest<'_>,
+        path: &str,
         defaults: &Defaults,
-        run: Run<'_>,
-        index: u32,
-    ) -> Result<Collected> {
-        let mut collected = Collected::default();
-        if paths.is_empty() {
-            return Ok(collected);
-        }
-        let scratch = &self.work.graph.0.scratch;
-        let mut archive = tempfile::NamedTempFile::new_in(scratch)?;
-        let mut incoming = self.work.graph.control().projects.incoming(run.project);
-        let mut room = MOST_GIB_A_CHILD << 30;
+        name: PathBuf,
+    ) -> Result<()> {
+        let download = tempfile::tempfile_in(&guest.work.graph.0.scratch)?;
+        let mut download = tokio::fs::File::from_std(download);
         let full = || {
             Error::guest(format!(
                 "a child may bring back at most {MOST_GIB_A_CHILD} GiB"
             ))
         };
-        for (path, name) in paths.iter().zip(names(paths)) {
-            let mut download = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
-            let downloading = self.download(
-                path,
-                defaults,
-                &mut download,
-                &mut room,
-                &mut incoming,
-                full,
-            );
-            let mut outcome = self.within(FILES_TIMEOUT, downloading).await;
-            if outcome.is_ok() {
-                let download = download.into_std().await;
-                let root = Path::new(&index.to_string()).join(&name);
-                let appending = tokio::task::spawn_blocking(move || {
-                    let appended = append(archive.as_file_mut(), download, &root);
-                    (archive, appended)
-                });
-                let appended;
-                (archive, appended) = appending.await?;
-                outcome = appended.map_err(|error| match error.raw_os_error() {
-                    Some(_) => error.into(),
-                    None => Error::guest(error.to_string()),
-                });
-            }
-            match outcome {
-                Ok(()) => collected.files.push(name.to_string_lossy().into_owned()),
+        let downloading = guest.download(
+            path,
+            defaults,
+            &mut download,
+            &mut self.room,
+            &mut self.incoming,
+            full,
+        );
+        guest.within(FILES_TIMEOUT, downloading).await?;
+        let download = download.into_std().await;
+        let mut archive = self.file.as_file().try_clone()?;
+        let appended = tokio::task::spawn_blocking(move || append(&mut archive, download, &name));
+        appended.await?.map_err(|error| match error.raw_os_error() {
+            Some(_) => error.into(),
+            None => Error::guest(error.to_string()),
+        })
+    }
+
+    pub fn finish(self) -> Result<NamedTempFile> {
+        tar::Builder::new(self.file.as_file()).finish()?;
+        Ok(self.file)
+    }
+}
+
+impl Collected {
+    /// `names` has what each of the paths is to be called.
+    pub async fn add(
+        &mut self,
+        guest: &Guest<'_>,
+        paths: &[String],
+        names: &[PathBuf],
+        defaults: &Defaults,
+        index: u32,
+    ) -> Result<()> {
+        for (path, name) in paths.iter().zip(names) {
+            match self.add_one(guest, path, name, defaults, index).await {
+                Ok(()) => {}
                 Err(error) if error.fault != Fault::Guest => {
                     return Err(error.during(format_args!("collect {path:?}")));
                 }
                 Err(error) => drop(
-                    collected
-                        .problem
+                    self.problem
                         .get_or_insert(format!("collect {path:?}: {error}")),
                 ),
             }
         }
+        Ok(())
+    }
+
+    async fn add_one(
+        &mut self,
+        guest: &Guest<'_>,
+        path: &str,
+        name: &Path,
+        defaults: &Defaults,
+        index: u32,
+    ) -> Result<()> {
+        let sources = match guest
+            .within(FILES_TIMEOUT, guest.matches(path, defaults))
+            .await?
+        {
+            None => vec![(path.to_owned(), name.to_owned())],
+            Some(found) if found.names.is_empty() => {
+                return Err(Error::guest("it matches nothing"));
+            }
+            Some(found) => {
+                // Under its folder's name, so that two patterns keep apart.
+                let folder = Path::new(Path::new(&found.folder).file_name().unwrap_or_default());
+                found
+                    .names
+                    .iter()
+                    .map(|it| (found.path_of(it), folder.join(it)))
+                    .collect()
+            }
+        };
+        let archive = match &mut self.archive {
+            Some(archive) => archive,
+            none => none.insert(Archive::new(guest.work)?),
+        };
+        for (source, name) in sources {
+            archive
+                .add(
+                    guest,
+                    &source,
+                    defaults,
+                    Path::new(&index.to_string()).join(&name),
+                )
+                .await?;
+            self.files.push(name.to_string_lossy().into_owned());
+        }
+        Ok(())
+    }
+
+    /// Where it stands now, for [`Self::go_back`].
+    pub fn mark(&self) -> Result<Mark> {
+        let length = self
+            .archive
+            .as_ref()
+            .map(|it| it.file.as_file().stream_position());
+        Ok(Mark {
+            length: length.transpose()?.unwrap_or(0),
+            files: self.files.len(),
+            problem: self.problem.clone(),
+        })
+    }
+
+    pub fn go_back(&mut self, mark: &Mark) -> Result<()> {
+        if let Some(archive) = &self.archive {
+            archive.file.as_file().set_len(mark.length)?;
+            archive
+                .file
+                .as_file()
+                .seek(io::SeekFrom::Start(mark.length))?;
+        }
+        self.files.truncate(mark.files);
+        self.problem.clone_from(&mark.problem);
+        Ok(())
+    }
+
+    pub async fn store(&mut self, run: Run<'_>, index: u32) -> Result<()> {
+        let Some(archive) = self.archive.take() else {
+            return Ok(());
+        };
+        let archive = archive.finish()?;
         let destination = run.archive(index);
         let finishing = tokio::task::spawn_blocking(move || {
-            tar::Builder::new(archive.as_file()).finish()?;
             archive.as_file().sync_all()?;
             std::fs::create_dir_all(destination.parent().unwrap_or(&destination))?;
             archive.persist(destination).map_err(|error| error.error)
         });
         finishing.await??;
         run.seal_archive(index).await?;
-        self.work.graph.mirror(&run.archive(index)).await?;
-        Ok(collected)
+        run.graph.mirror(&run.archive(index)).await
     }
+}
 
+pub(super) struct Mark {
+    length: u64,
+    files: usize,
+    problem: Option<String>,
+}
+
+impl Guest<'_> {
     /// As a tar. `full` is the error once there is no more `room`.
     pub async fn download(
         &self,
@@ -127,7 +234,7 @@ impl Guest<'_> {
 }
 
 /// What each path is called once collected: its last part, or all of it if another path ends the same way.
-fn names(paths: &[String]) -> Vec<PathBuf> {
+pub(super) fn names(paths: &[String]) -> Vec<PathBuf> {
     let whole = |path: &str| -> PathBuf {
         Path::new(path)
             .components()

@@ -31,6 +31,8 @@ pub(super) struct Guest<'a> {
     pub service: Option<&'a str>,
     /// A job's children would drown each other out.
     pub quiet: bool,
+    /// A command that is ended for its timeout has not failed.
+    pub forgives_timeouts: bool,
 }
 
 /// A command that is running, and what it has said.
@@ -42,11 +44,14 @@ pub(super) struct Running {
     pub tail: Tail,
     /// The last line of its standard output that is not blank.
     pub last_line: String,
+    timed_out: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Performed {
     pub changed_files: bool,
     pub output: String,
+    pub timed_out: bool,
 }
 
 pub(super) fn command(script: &str, user: Option<&str>, defaults: &Defaults) -> Command {
@@ -89,6 +94,7 @@ impl<'a> Guest<'a> {
             client,
             service: None,
             quiet: false,
+            forgives_timeouts: false,
         }
     }
 
@@ -123,9 +129,11 @@ impl<'a> Guest<'a> {
             for name in secrets {
                 command = command.env(name, self.work.secret(name)?);
             }
+            let ran = self.run(command, *timeout_secs).await?;
             return Ok(Performed {
                 changed_files: true,
-                output: self.run(command, *timeout_secs).await?.tail.text(),
+                output: ran.tail.text(),
+                timed_out: ran.timed_out,
             });
         }
         let changed_files = self
@@ -133,7 +141,7 @@ impl<'a> Guest<'a> {
             .await?;
         Ok(Performed {
             changed_files,
-            output: String::new(),
+            ..Performed::default()
         })
     }
 
@@ -188,6 +196,7 @@ impl<'a> Guest<'a> {
                     .await
                     .map_err(refusal)?,
             },
+            Op::Take(_) => return Err(Error::invalid("`take` is only for a `grade` with `from=`")),
             Op::Account(name) => self.sandbox.add_account(name.clone()).await?,
             Op::Folder(folder) => self.make_folder(folder, user).await.map_err(refusal)?,
         }
@@ -247,6 +256,10 @@ impl<'a> Guest<'a> {
             .within(timeout.saturating_add(GRACE), self.wait(&mut running))
             .await
         {
+            Ok(exit) if exit.timed_out && self.forgives_timeouts => Ok(Running {
+                timed_out: true,
+                ..running
+            }),
             Ok(exit) if exit.timed_out => {
                 let message = format!(
                     "it did not end within {} s; `timeout=` gives it longer",
@@ -273,6 +286,7 @@ impl<'a> Guest<'a> {
             shown: 0,
             tail: Tail::default(),
             last_line: "".into(),
+            timed_out: false,
         })
     }
 

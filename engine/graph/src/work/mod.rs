@@ -10,12 +10,14 @@ mod image;
 mod job;
 mod limits;
 mod output;
+mod patterns;
 mod profile;
 mod ready;
 mod restart;
 mod shares;
 mod snapshot;
 mod start;
+mod take;
 mod template;
 
 use std::sync::Arc;
@@ -24,15 +26,17 @@ use aenv_control::{BuildPermit, Held, Profile, SnapshotRef, Target, WorkOptions,
 use aenv_dsl::Kind;
 use aenv_model::Project;
 use aenv_node_api::{CaptureKind, Credentials};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 pub use self::builder::{BUILDER_PACKAGES, BUILDER_SUITE};
 pub(crate) use self::fork::living_owner;
+pub(crate) use self::job::DEFAULT_PARALLEL;
 pub(crate) use self::profile::{restrictions, settle};
 pub(crate) use self::template::Lineage;
 use crate::marks::Marks;
 use crate::recipe::{Origin, Recipe};
+use crate::results::Picks;
 use crate::wire::{ChildResult, Event, Secrets};
 use crate::{Error, Graph, Result, results};
 
@@ -53,6 +57,9 @@ pub(crate) struct Work {
     /// Its image's tag is to be looked up again.
     pub refresh: bool,
     pub marks: Marks,
+    /// Has a permit for each child that may work at once, of all the jobs of an apply.
+    pub children: Option<Arc<Semaphore>>,
+    pub picks: Picks,
 }
 
 /// What a node starts from.
@@ -82,6 +89,8 @@ impl Work {
             forced: false,
             refresh: false,
             marks: graph.0.in_use.marks(),
+            children: None,
+            picks: Picks::Any,
         }
     }
 
@@ -208,7 +217,7 @@ impl Work {
         let parent = |child: ChildResult| {
             let gone = || {
                 Error::conflict(format!(
-                    "child {} of {job:?} is gone: use --rerun {job}",
+                    "the snapshot of child {} of {job:?} was not kept: use --rerun {job}",
                     child.index
                 ))
             };

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use aenv_control::Profile;
+use aenv_control::{DeclaredUpstream, Profile};
 use aenv_dsl::{Isolation, Phrase};
 use aenv_model::{Grants, Mount, NetworkPolicy};
 use aenv_wire::init::{Defaults, Hook};
@@ -44,6 +44,15 @@ pub(crate) fn settle(mut profile: Profile, recipe: &Recipe) -> Profile {
         profile.mounts.push(Mount {
             volume: mount.volume.name.clone(),
             path: mount.path.clone(),
+        });
+    }
+    for upstream in &settings.upstreams {
+        profile
+            .upstreams
+            .retain(|inherited| inherited.upstream.name != upstream.name);
+        profile.upstreams.push(DeclaredUpstream {
+            upstream: upstream.clone(),
+            by_project: recipe.by_project,
         });
     }
     profile.labels.extend(settings.labels.clone());

@@ -4,10 +4,11 @@ use aenv_control::{Held, Profile, Target, WorkOptions};
 use aenv_node_api::CaptureKind;
 use aenv_wire::init::Defaults;
 
-use super::guest::Guest;
+use super::guest::{Guest, Performed};
 use super::start::Startup;
+use super::take::Taken;
 use super::{Work, discard, profile};
-use crate::recipe::Step;
+use crate::recipe::{Op, Step};
 use crate::{Error, Result};
 
 impl Work {
@@ -65,31 +66,47 @@ impl Work {
 }
 
 impl Guest<'_> {
-    /// The steps, `start` and `ready`. Returns the last output.
-    pub async fn live_steps(&self, mut defaults: Defaults) -> Result<String> {
+    /// The steps, `start` and `ready`. What it gives has the last output.
+    pub async fn live_steps(&self, mut defaults: Defaults) -> Result<Performed> {
         let recipe = &self.work.recipe;
-        let output = self.steps(&recipe.steps, &mut defaults).await?;
+        let performed = self.steps(&recipe.steps, &mut defaults, &[]).await?;
         let startup = Startup::default().under(recipe, &defaults);
-        self.bring_up(&startup, &defaults).await?;
-        Ok(output)
+        let strict = Self {
+            forgives_timeouts: false,
+            ..self.clone()
+        };
+        strict.bring_up(&startup, &defaults).await?;
+        Ok(performed)
     }
 
-    pub async fn steps(&self, steps: &[Step], defaults: &mut Defaults) -> Result<String> {
-        let mut output = String::new();
+    /// `taken` has what each `take` among them is to put here.
+    pub async fn steps(
+        &self,
+        steps: &[Step],
+        defaults: &mut Defaults,
+        taken: &[Taken],
+    ) -> Result<Performed> {
+        let mut all = Performed::default();
         for (index, step) in steps.iter().enumerate() {
             let op = profile::advance(defaults, step);
-            if op.needs_sandbox() {
-                let title = format!("step {}/{}: {step}", index + 1, steps.len());
-                self.announce(&title);
-                let performed = self
-                    .perform(&op, defaults)
+            if !op.needs_sandbox() {
+                continue;
+            }
+            let title = format!("step {}/{}: {step}", index + 1, steps.len());
+            self.announce(&title);
+            let performed = match &*op {
+                Op::Take(_) => self
+                    .put_taken(taken, index, defaults)
                     .await
-                    .map_err(|error| error.during(title).at(step.place))?;
-                if !performed.output.is_empty() {
-                    output = performed.output;
-                }
+                    .map(|()| Performed::default()),
+                op => self.perform(op, defaults).await,
+            };
+            let performed = performed.map_err(|error| error.during(title).at(step.place))?;
+            all.timed_out |= performed.timed_out;
+            if !performed.output.is_empty() {
+                all.output = performed.output;
             }
         }
-        Ok(output)
+        Ok(all)
     }
 }

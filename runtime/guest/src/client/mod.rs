@@ -12,7 +12,7 @@ use std::sync::Arc;
 use aenv_model::{Error, ErrorKind, Result};
 use aenv_node_api::{SandboxId, Traffic};
 use aenv_wire::archive::{Extract, Pack};
-use aenv_wire::filesystem::{Entry, EntryResponse, PathRequest};
+use aenv_wire::filesystem::{Entry, EntryResponse, ListDirRequest, ListDirResponse, PathRequest};
 use aenv_wire::process::CommandLog;
 use aenv_wire::route::{self, header};
 use async_trait::async_trait;
@@ -116,6 +116,16 @@ impl Client {
             .call(route::STAT, &PathRequest { path: path.into() }, user)
             .await?;
         Ok(entry)
+    }
+
+    /// Sorted, to `depth` levels. Links are not followed.
+    pub async fn list_dir(&self, path: &str, depth: u32, user: Option<&str>) -> Result<Vec<Entry>> {
+        let request = ListDirRequest {
+            path: path.into(),
+            depth,
+        };
+        let ListDirResponse { entries } = self.call(route::LIST_DIR, &request, user).await?;
+        Ok(entries)
     }
 
     /// Makes its parents too. A directory that exists already is no error.

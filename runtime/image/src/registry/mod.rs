@@ -157,6 +157,24 @@ impl Registries {
     }
 }
 
+/// A client for one server, which follows no redirect. A tenant's reaches no further than its pulls may.
+pub fn client_for(url: &Url, tenant: Option<&aenv_node_api::Tenant>) -> Result<Client> {
+    let open = RegistryConfig::default();
+    let config = tenant.map_or(open.clone(), |tenant| open.for_tenant(tenant));
+    config.check_reach(url)?;
+    install_tls_provider();
+    let mut builder = config
+        .confine(Client::builder())
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(config.timeout);
+    if is_loopback(url) {
+        builder = builder.no_proxy();
+    }
+    builder
+        .build()
+        .map_err(|error| internal(format!("cannot set up TLS: {error:?}")))
+}
+
 pub fn install_tls_provider() {
     // This fails only if the process has a provider already, which serves as well.
     #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]

@@ -2,23 +2,30 @@
 //!
 //! A try that the host spoils is made again. If the host does not recover, the job fails, and resumes at the next apply.
 
+mod attempt;
+mod grade;
+mod score;
+
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use aenv_control::{Position, Profile, SnapshotRef, WorkOptions, WorkSandbox, child_seed};
+use aenv_control::{Held, Position, Profile, SnapshotRef, WorkOptions, child_seed};
 use aenv_model::{ErrorKind, Fault};
 use aenv_node_api::CaptureKind;
 use futures::StreamExt;
+use futures::future::OptionFuture;
+use parking_lot::Mutex;
 
-use super::guest::{Guest, command};
-use super::{Parent, Work, discard, profile};
-use crate::recipe::{Fork, brief};
+use self::grade::Handover;
+use super::collect::Collected;
+use super::{Parent, Work, discard};
+use crate::recipe::Fork;
 use crate::results::Run;
 use crate::wire::{ChildResult, ChildStatus, Event};
 use crate::{Digest, Error, Result};
 
-const DEFAULT_PARALLEL: u32 = 8;
+pub(crate) const DEFAULT_PARALLEL: u32 = 8;
 /// Between the tries that the host spoils: two minutes in all.
 const PAUSES_MS: [u64; 10] = [
     250, 500, 1000, 2000, 4000, 8000, 15_000, 30_000, 30_000, 30_000,
@@ -33,6 +40,10 @@ struct Job<'a> {
     /// Before and after the steps.
     before: Profile,
     after: Profile,
+    /// What `grade from=` names.
+    grader: Option<Held>,
+    /// The finished children that could still be picked.
+    candidates: Mutex<Vec<ChildResult>>,
     seed: u64,
     total: u32,
     finished: AtomicU32,
@@ -46,12 +57,16 @@ struct Child<'a> {
     blank: ChildResult,
     /// Counts against `retries`. Those that the host spoiled are not among them.
     attempts: u32,
+    spoiled: AtomicU32,
 }
 
 /// How a try ended by the child's own doing.
 struct Ending {
     result: ChildResult,
     snapshot: Option<SnapshotRef>,
+    collected: Collected,
+    /// Present until it has been graded.
+    handover: Option<Handover>,
 }
 
 /// Why a try came to no ending.
@@ -61,25 +76,32 @@ enum Setback {
     Other(Error),
 }
 
+#[derive(Default)]
+struct Patience {
+    pauses: usize,
+    /// In a row.
+    wrecks: u32,
+}
+
 impl Ending {
-    fn failed(
-        result: ChildResult,
-        Error {
-            message,
-            exit_code,
-            output,
-            ..
-        }: Error,
-    ) -> Self {
+    fn new(result: ChildResult) -> Self {
         Self {
-            result: ChildResult {
-                error: Some(message),
-                exit_code,
-                output,
-                ..result
-            },
+            result,
             snapshot: None,
+            collected: Collected::default(),
+            handover: None,
         }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.result.status = ChildStatus::Failed;
+        self.result.error = Some(error.message);
+        self.result.exit_code = error.exit_code;
+        self.result.output = error.output;
+        self.result.score = None;
+        self.result.scores.clear();
+        self.snapshot = None;
+        self.handover = None;
     }
 }
 
@@ -108,13 +130,10 @@ impl Work {
             name: &recipe.name,
             key,
         };
-        let done: HashSet<_> = run
-            .results()
-            .await?
-            .iter()
-            .map(|it| it.index)
-            .filter(|it| run.is_whole(*it))
-            .collect();
+        let mut earlier = run.results().await?;
+        earlier.retain(|it| run.is_whole(it.index));
+        let done: HashSet<_> = earlier.iter().map(|it| it.index).collect();
+        earlier.retain(|it| run.snapshot(it.index).is_some());
         let total = fork.count.saturating_mul(parents.len() as u32);
         // The name tells rounds apart. Without a `seed`, the key does, and it stays the same when a run resumes.
         let seed = fork
@@ -123,7 +142,9 @@ impl Work {
             .to_u64();
         let after = self.after_steps(before.clone());
         let finished = AtomicU32::new(done.len() as u32);
-        let job = Job {
+        let mut job = Job {
+            grader: None,
+            candidates: Mutex::new(earlier),
             work: self,
             fork,
             run,
@@ -138,6 +159,10 @@ impl Work {
         let pending: Vec<_> = (0..total).filter(|index| !done.contains(index)).collect();
         if pending.is_empty() {
             return Ok(job.after);
+        }
+        if let Some(from) = recipe.grader() {
+            let held = self.resolve(&from.name).await;
+            job.grader = Some(held.map_err(|error| error.at(from.place))?);
         }
         let _volumes = self
             .graph
@@ -174,6 +199,8 @@ impl Work {
 
 impl Job<'_> {
     async fn child_unless_failed(&self, index: u32, parents: &[Parent]) -> Result<()> {
+        let turn = OptionFuture::from(self.work.children.as_ref().map(|it| it.acquire()));
+        let _turn = self.work.or_cancel(turn).await?;
         if self.has_failed.load(Ordering::Relaxed) {
             return Ok(());
         }
@@ -202,12 +229,14 @@ impl Job<'_> {
             position,
             blank,
             attempts: 0,
+            spoiled: AtomicU32::new(0),
         };
         let began = Instant::now();
 
         let Ending {
             mut result,
             snapshot,
+            ..
         } = loop {
             child.attempts += 1;
             let ending = self.undisturbed_attempt(&child).await?;
@@ -215,6 +244,7 @@ impl Job<'_> {
                 break ending;
             }
         };
+        result.host_failures = child.spoiled.into_inner();
         result.attempts = child.attempts;
         result.millis = began.elapsed().as_millis() as u64;
         let mut pauses = PAUSES_MS.iter();
@@ -228,6 +258,7 @@ impl Job<'_> {
         {
             self.wait_for_host(index, error, pauses.next()).await?;
         }
+        self.drop_those_beaten_by(&result).await;
         let finished = self.finished.fetch_add(1, Ordering::Relaxed) + 1;
         (work.report)(Event::Child {
             name: work.recipe.name.clone(),
@@ -242,27 +273,119 @@ impl Job<'_> {
         child.attempts > self.fork.retries
     }
 
-    /// One of the child's tries, begun anew from its parent as often as the host spoils it.
-    async fn undisturbed_attempt(&self, child: &Child<'_>) -> Result<Ending> {
-        let mut pauses = PAUSES_MS.iter();
-        let mut wrecked = 0;
-        loop {
-            let outcome = self.attempt(child).await;
-            if self.work.cancel.is_cancelled() {
-                return Err(Error::conflict("it was cancelled"));
-            }
-            let (error, is_wreck) = match outcome {
-                Ok(ending) => return Ok(ending),
-                Err(Setback::Wreck(error)) => (error, self.is_host_sound(child.parent).await),
-                Err(Setback::Other(error)) => (error, false),
-            };
-            wrecked = if is_wreck { wrecked + 1 } else { 0 };
-            if wrecked == WRECKS_OF_ITS_OWN {
-                return Ok(Ending::failed(child.blank.clone(), error));
-            }
-            self.wait_for_host(child.blank.index, error, pauses.next())
-                .await?;
+    /// Only once the result is recorded, so that no crash can leave the best child without its snapshot.
+    async fn drop_those_beaten_by(&self, result: &ChildResult) {
+        if result.score.is_none() || !self.work.picks.are_limited() {
+            return;
         }
+        let beaten = {
+            let mut candidates = self.candidates.lock();
+            candidates.push(result.clone());
+            self.work.picks.rule_out(&mut candidates)
+        };
+        let holders = beaten
+            .into_iter()
+            .map(|index| self.run.holder(index))
+            .collect();
+        if let Err(error) = self.work.graph.control().snapshots.release(holders).await {
+            tracing::warn!(%error, "a child that nothing can pick keeps its snapshot");
+        }
+    }
+
+    /// One of the child's tries. Its steps, and then its grading, are begun anew as often as the host spoils them.
+    async fn undisturbed_attempt(&self, child: &Child<'_>) -> Result<Ending> {
+        let mut patience = Patience::default();
+        loop {
+            let mut ending = Ending::new(child.blank.clone());
+            if let Err(setback) = self.attempt(child, &mut ending).await {
+                let Some(error) = self.endure(setback, child, &mut patience).await? else {
+                    continue;
+                };
+                ending = Ending::new(child.blank.clone());
+                ending.fail(error);
+            }
+            if let Some(handover) = ending.handover.take() {
+                self.undisturbed_grading(child, &handover, &mut ending)
+                    .await?;
+            }
+            self.check_not_cancelled()?;
+            match self.keep_files(child, &mut ending).await {
+                Ok(()) => return Ok(ending),
+                Err(error) => drop(
+                    self.endure(Setback::Other(error), child, &mut patience)
+                        .await?,
+                ),
+            }
+        }
+    }
+
+    async fn undisturbed_grading(
+        &self,
+        child: &Child<'_>,
+        handover: &Handover,
+        ending: &mut Ending,
+    ) -> Result<()> {
+        let mut patience = Patience::default();
+        let result = ending.result.clone();
+        let snapshot = ending.snapshot.clone();
+        let mark = ending.collected.mark()?;
+        while let Err(setback) = self.grade(child, handover, ending).await {
+            ending.collected.go_back(&mark)?;
+            ending.result.clone_from(&result);
+            ending.snapshot.clone_from(&snapshot);
+            if let Some(error) = self.endure(setback, child, &mut patience).await? {
+                ending.fail(error.during("grading"));
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn keep_files(&self, child: &Child<'_>, ending: &mut Ending) -> Result<()> {
+        let Ending {
+            result, collected, ..
+        } = ending;
+        if result.status == ChildStatus::Failed && !self.is_last(child) {
+            return Ok(());
+        }
+        collected.store(self.run, result.index).await?;
+        result.files = std::mem::take(&mut collected.files);
+        result.error = result.error.take().or(collected.problem.take());
+        Ok(())
+    }
+
+    fn check_not_cancelled(&self) -> Result<()> {
+        match self.work.cancel.is_cancelled() {
+            true => Err(Error::conflict("it was cancelled")),
+            false => Ok(()),
+        }
+    }
+
+    /// Waits until it is time for another try. Gives the setback's error instead once it is the child's own doing.
+    async fn endure(
+        &self,
+        setback: Setback,
+        child: &Child<'_>,
+        patience: &mut Patience,
+    ) -> Result<Option<Error>> {
+        self.check_not_cancelled()?;
+        let (error, is_wreck) = match setback {
+            Setback::Wreck(error) => (error, self.is_host_sound(child.parent).await),
+            Setback::Other(error) => (error, false),
+        };
+        patience.wrecks = if is_wreck { patience.wrecks + 1 } else { 0 };
+        if patience.wrecks == WRECKS_OF_ITS_OWN {
+            child
+                .spoiled
+                .fetch_sub(WRECKS_OF_ITS_OWN - 1, Ordering::Relaxed);
+            return Ok(Some(error));
+        }
+        child.spoiled.fetch_add(1, Ordering::Relaxed);
+        let pause_ms = PAUSES_MS.get(patience.pauses);
+        patience.pauses += 1;
+        self.wait_for_host(child.blank.index, error, pause_ms)
+            .await?;
+        Ok(None)
     }
 
     /// Gives the error back if trying again is of no use.
@@ -291,124 +414,12 @@ impl Job<'_> {
             )
             .await;
         let Ok(sandbox) = launched else { return false };
-        let is_captured = self
-            .work
-            .capture(&sandbox, CaptureKind::Memory)
-            .await
-            .is_ok();
+        let kind = match self.work.picks.are_possible() {
+            true => CaptureKind::Memory,
+            false => CaptureKind::Disk,
+        };
+        let is_captured = self.work.capture(&sandbox, kind).await.is_ok();
         discard(Some(sandbox)).await;
         is_captured
-    }
-
-    async fn attempt(&self, child: &Child<'_>) -> Result<Ending, Setback> {
-        let options = WorkOptions {
-            on_fork: true,
-            position: Some(child.position),
-            ..WorkOptions::default()
-        };
-        let sandbox = match self
-            .work
-            .launch(&child.parent.held.reference, self.before.clone(), options)
-            .await
-        {
-            Ok(sandbox) => sandbox,
-            // An `on-fork` command failed.
-            Err(error) if error.fault == Fault::Guest => {
-                return Ok(Ending::failed(child.blank.clone(), error));
-            }
-            Err(error) => return Err(Setback::Other(error.during("it did not start"))),
-        };
-        let outcome = self.work_in(&sandbox, child).await;
-        discard(Some(sandbox)).await;
-        outcome
-    }
-
-    async fn work_in(&self, sandbox: &WorkSandbox, child: &Child<'_>) -> Result<Ending, Setback> {
-        let guest = Guest {
-            quiet: true,
-            ..Guest::new(self.work, sandbox)
-        };
-        let mut result = child.blank.clone();
-        let mut ending = match self.steps_and_score(&guest, sandbox, &mut result).await {
-            Ok(snapshot) => Ending { result, snapshot },
-            Err(error) if error.fault == Fault::Guest => Ending::failed(result, error),
-            Err(error) => {
-                guest.check_host_disk().await.map_err(Setback::Other)?;
-                return Err(Setback::in_sandbox(error));
-            }
-        };
-        let result = &mut ending.result;
-        let mut is_clean = result.status == ChildStatus::Ok;
-        if result.status != ChildStatus::Failed || self.is_last(child) {
-            let defaults = &self.after.defaults;
-            let paths: Vec<_> = self
-                .fork
-                .collect
-                .iter()
-                .map(|it| profile::expand(&it.path, defaults))
-                .collect();
-            let collected = guest
-                .collect(&paths, defaults, self.run, result.index)
-                .await;
-            let collected = collected.map_err(Setback::Other)?;
-            is_clean &= collected.problem.is_none();
-            result.files = collected.files;
-            result.error = result.error.take().or(collected.problem);
-        }
-        // Even a success may have come of a write that failed, and a command also ends when its sandbox is killed.
-        guest.check_host_disk().await.map_err(Setback::Other)?;
-        if !is_clean {
-            guest.check_alive().await.map_err(Setback::in_sandbox)?;
-        }
-        Ok(ending)
-    }
-
-    async fn steps_and_score(
-        &self,
-        guest: &Guest<'_>,
-        sandbox: &WorkSandbox,
-        result: &mut ChildResult,
-    ) -> Result<Option<SnapshotRef>> {
-        result.output = guest.live_steps(self.before.defaults.clone()).await?;
-        let Some(score) = &self.fork.score else {
-            result.status = ChildStatus::Ok;
-            return Ok(None);
-        };
-        // Before the grader comes, so that nothing of it reaches the next round.
-        let snapshot = self
-            .work
-            .capture(sandbox, CaptureKind::Memory)
-            .await
-            .map_err(|error| error.during("capturing"))?;
-        let grading = async {
-            let mut defaults = self.after.defaults.clone();
-            guest.steps(&self.fork.grading, &mut defaults).await?;
-            guest
-                .run(
-                    command(&score.command, score.user.as_deref(), &defaults),
-                    score.timeout_secs,
-                )
-                .await
-        };
-        let graded = grading.await;
-        let line = graded
-            .map_err(|error| error.during(format_args!("score {}", brief(&score.command))))?
-            .last_line;
-        result.score = line
-            .trim()
-            .parse()
-            .ok()
-            .filter(|score: &f64| score.is_finite());
-        (result.status, result.error) = match result.score {
-            Some(_) => (ChildStatus::Ok, None),
-            None => (
-                ChildStatus::Unscored,
-                Some(format!(
-                    "the last line of `score` is not a number: {}",
-                    brief(&line)
-                )),
-            ),
-        };
-        Ok(Some(snapshot))
     }
 }

@@ -1,10 +1,13 @@
 //! Works through a plan's graph: a node starts once everything that it needs has been applied.
 
+mod node;
+mod pacing;
+mod spent;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use aenv_control::{Definition, Target};
 use aenv_dsl::Kind;
 use aenv_model::{Authority, Project};
 use futures::Stream;
@@ -14,15 +17,17 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::declaration::{Outcome, definition};
+use self::pacing::Pacing;
+use self::spent::Spent;
+use crate::declaration::Outcome;
 use crate::graph::Intent;
 use crate::marks::Marks;
 use crate::pins::Pins;
 use crate::plan::Planned;
 use crate::volume_reads::OpenReads;
 use crate::wire::{Action, Change, Event, Request, Summary};
-use crate::work::{Reporter, Work};
-use crate::{Error, Graph, Result, blobs};
+use crate::work::Reporter;
+use crate::{Graph, Result, blobs};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
@@ -62,6 +67,7 @@ impl Graph {
             .await?;
         }
         self.move_file(project, &intent).await?;
+        self.store_secrets(project, &intent).await?;
         let reads = self.volume_reads(project).open(&intent).await?;
 
         let (sender, receiver) = mpsc::unbounded_channel();
@@ -70,6 +76,7 @@ impl Graph {
         let apply = Apply {
             graph: self.clone(),
             project: project.to_owned(),
+            pacing: Pacing::new(&intent, self.0.width),
             intent,
             report,
             cancel: cancel.clone(),
@@ -114,6 +121,7 @@ struct Apply {
     graph: Graph,
     project: Project,
     intent: Intent,
+    pacing: Pacing,
     report: Reporter,
     cancel: CancellationToken,
 }
@@ -162,6 +170,8 @@ impl Apply {
         let mut queued = VecDeque::new();
         let mut running = JoinSet::new();
         let mut tasks = HashMap::new();
+        let mut load = 0;
+        let mut spent = Spent::default();
 
         loop {
             let stopping = self.cancel.is_cancelled()
@@ -181,11 +191,11 @@ impl Apply {
                 self.defer(&mut progress, deferred).await;
                 continue;
             }
-            // Wider than the host's bound on builds, since jobs and pools mostly wait.
-            while !stopping && running.len() < 2 * self.graph.0.width {
+            while !stopping && self.pacing.has_room(load) {
                 let Some(node) = queued.pop_front() else {
                     break;
                 };
+                load += self.pacing.load_of(&dag[node]);
                 let apply = self.clone();
                 tasks.insert(
                     running.spawn(async move { apply.node(node).await }).id(),
@@ -198,8 +208,10 @@ impl Apply {
                 None => break,
             };
             let node = tasks.remove(&task);
+            load -= node.map_or(0, |node| self.pacing.load_of(&dag[node]));
             if let Some(node) = node.filter(|_| result.is_ok() || !self.cancel.is_cancelled()) {
                 self.settle(&mut progress, node, result);
+                spent.note_end_of(node, &self, &progress.states).await;
             }
         }
         let is_applied = |node: NodeIndex| progress.states[node.index()] == State::Applied;
@@ -338,166 +350,5 @@ impl Apply {
         }
         summary.undeclared = self.intent.plan.removals.len() - summary.removed;
         summary
-    }
-
-    async fn node(&self, node: NodeIndex) -> Result<()> {
-        let planned = &self.intent.plan.dag[node];
-        let kind = planned.recipe.kind;
-        let name = &planned.recipe.name;
-        let began = Instant::now();
-        (self.report)(Event::Started {
-            kind,
-            name: name.clone(),
-        });
-        let work = Work {
-            file: self.intent.file.clone(),
-            secrets: self.intent.secrets.clone(),
-            forced: planned.forced,
-            ..Work::new(
-                &self.graph,
-                &self.project,
-                planned.recipe.clone(),
-                self.report.clone(),
-                self.cancel.clone(),
-            )
-        };
-        match kind {
-            Kind::Project => return Err(Error::internal("a project is not a node")),
-            Kind::Volume => {
-                let file = self
-                    .intent
-                    .file
-                    .as_deref()
-                    .ok_or_else(|| Error::invalid("a volume needs a file"))?;
-                self.graph
-                    .control()
-                    .volumes
-                    .declare(&self.project, name, file, self.intent.options.adopt)
-                    .await?;
-            }
-            Kind::Template | Kind::Group | Kind::Snapshot | Kind::Pool => {
-                self.named(planned, &work).await?
-            }
-            Kind::Fork if planned.recipe.is_job() => self.job(planned, &work).await?,
-            Kind::Fork => {
-                let children = work.keep_running(planned.keys.build).await?;
-                self.define(
-                    planned,
-                    None,
-                    Outcome {
-                        children,
-                        ..Outcome::default()
-                    },
-                )
-                .await?;
-                self.graph
-                    .retire_fork(&self.project, name, Some(planned.keys.build))
-                    .await?;
-            }
-        }
-        let millis = began.elapsed().as_millis() as u64;
-        (self.report)(Event::Finished {
-            kind,
-            name: name.clone(),
-            action: planned.action,
-            millis,
-        });
-        Ok(())
-    }
-
-    /// Until the name is defined anew, its last good version stays in service.
-    async fn named(&self, planned: &Planned, work: &Work) -> Result<()> {
-        let control = self.graph.control();
-        let name = &planned.recipe.name;
-        let old = control.names.get(&self.project, name);
-        let reusable = old
-            .as_ref()
-            .filter(|_| !planned.rebuild && planned.recipe.kind != Kind::Pool);
-        let held = match reusable.and_then(|entry| entry.declared_target()) {
-            Some(target) => work.resettle(target).await?,
-            None => work.build().await?,
-        };
-        self.define(planned, Some(held.target.clone()), Outcome::default())
-            .await?;
-        if old.is_some_and(|old| old.definition.kind == aenv_control::Kind::Fork) {
-            self.graph.retire_fork(&self.project, name, None).await?;
-        }
-        if let Some(pool) = planned.recipe.pool.filter(|pool| pool.warm > 0) {
-            work.step(format!("starting {} warm", pool.warm), false);
-            work.or_cancel(control.pools.filled(&self.project, name))
-                .await??;
-        }
-        Ok(())
-    }
-
-    async fn job(&self, planned: &Planned, work: &Work) -> Result<()> {
-        let name = &planned.recipe.name;
-        // A first run is given its name at once, so that its results can be read, and destroyed, if it is cut short.
-        let old = self.graph.control().names.get(&self.project, name);
-        let head = old
-            .as_deref()
-            .map(crate::declaration::Head::read)
-            .transpose()?
-            .flatten();
-        if old.is_none() || head.is_some_and(|head| head.unfinished) {
-            self.define(
-                planned,
-                None,
-                Outcome {
-                    unfinished: true,
-                    ..Outcome::default()
-                },
-            )
-            .await?;
-        }
-        let profile = work.run_job(planned.keys.build).await?;
-        self.define(
-            planned,
-            None,
-            Outcome {
-                profile: Some(profile),
-                ..Outcome::default()
-            },
-        )
-        .await?;
-        self.graph
-            .retire_fork(&self.project, name, Some(planned.keys.build))
-            .await
-    }
-
-    fn definition(
-        &self,
-        planned: &Planned,
-        target: Option<Target>,
-        outcome: Outcome,
-    ) -> (Definition, Option<Target>) {
-        let spec = &self.intent.spec;
-        let written_in = spec
-            .files
-            .get(planned.recipe.place.file as usize)
-            .unwrap_or(&spec.file);
-        (
-            definition(
-                planned,
-                self.intent.file.as_deref(),
-                written_in.to_string_lossy().into_owned(),
-                outcome,
-            ),
-            target,
-        )
-    }
-
-    async fn define(
-        &self,
-        planned: &Planned,
-        target: Option<Target>,
-        outcome: Outcome,
-    ) -> Result<()> {
-        let definitions = vec![self.definition(planned, target, outcome)];
-        self.graph
-            .control()
-            .pools
-            .define(&self.project, definitions, self.intent.options.adopt)
-            .await
     }
 }

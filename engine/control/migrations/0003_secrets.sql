@@ -1,0 +1,1 @@
+CREATE TABLE upstream_secrets (project TEXT PRIMARY KEY, record TEXT NOT NULL);
