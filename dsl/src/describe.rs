@@ -93,6 +93,7 @@ pub(crate) fn describe_row(files: &[PathBuf], rows: &[Row], index: u32) -> Strin
         let file = file_name(files, row.file);
         parts.push(match &row.name {
             Some(name) => format!("{} in {file}", quote(name)),
+            None if row.number > 0 => format!("item {} of {file}", row.number),
             None => format!("line {} of {file}", row.line),
         });
         next = row.parent.filter(|parent| *parent < index);

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use crate::diagnostic::Diagnostic;
 use crate::limits;
+use crate::load::is_one_placeholder;
 use crate::names::{code, list, quote, suggest, suggest_or_list};
 use crate::syntax::Statement;
 
@@ -100,6 +101,9 @@ const MACHINE: &[&str] = &["cpus", "memory", "disk", "isolation", "nesting"];
 const SETTINGS: &[&str] = &[
     "network", "timeout", "mount", "label", "on-fork", "upstream",
 ];
+/// With the nodes, these take `where=`.
+const CONDITIONAL: &[&str] = &["from", "run", "copy", "write", "workdir", "user", "network"];
+const DATASETS: &[&str] = &["jsonl", "json", "csv", "parquet", "dirs", "list"];
 const RULES: &[&str] = &["allow", "deny", "host-port"];
 
 const FILE: Shape = shape("", "", 0).children(&[NODES, &["project", "var"]]);
@@ -115,7 +119,9 @@ const SHAPES: &[Shape] = &[
     shape("var", r#"var "name" default="text""#, 1).properties(&["default"]),
     shape("include", r#"include "other.aenv.kdl""#, 1),
     shape("each", r#"each "row" jsonl="tasks.jsonl" { … }"#, 1)
-        .properties(&["jsonl", "csv", "dirs"])
+        .properties(&[
+            "jsonl", "json", "csv", "parquet", "dirs", "list", "where", "sample", "seed", "limit",
+        ])
         .children(&[NODES, &["values"]]),
     shape("values", r#"values "a" "b""#, 1).or_more(),
     shape("volume", r#"volume "name""#, 1).properties(&["output"]),
@@ -138,7 +144,7 @@ const SHAPES: &[Shape] = &[
         r#"group "name" { service "db" from="postgres:16" { … } }"#,
         1,
     )
-    .properties(&["compose", "lazy"])
+    .properties(&["compose", "main", "lazy"])
     .children(&[&["service", "arg", "build-network"], SETTINGS]),
     shape("service", r#"service "name" from="template" { … }"#, 1)
         .properties(&["from", "after"])
@@ -179,7 +185,8 @@ const SHAPES: &[Shape] = &[
     shape("packages", r#"packages "git" "python3""#, 1).or_more(),
     shape("arg", r#"arg NAME="value""#, 0).pairs(),
     shape("run", r#"run "command""#, 1)
-        .properties(&["user", "timeout"])
+        .arguments(0, 1)
+        .properties(&["user", "timeout", "script"])
         .children(&[&["secret"]]),
     shape("secret", r#"secret "NAME""#, 1).or_more(),
     shape("copy", r#"copy "./source" "/destination""#, 2).children(&[&["exclude"]]),
@@ -190,7 +197,7 @@ const SHAPES: &[Shape] = &[
     shape("user", r#"user "name""#, 1),
     shape("start", r#"start "command""#, 1)
         .arguments(0, 1)
-        .properties(&["user", "image"]),
+        .properties(&["user", "image", "script"]),
     shape("ready", "ready port=8080", 0).properties(&["port", "http", "run", "timeout"]),
     shape("cpus", "cpus 2", 1).once(),
     shape("memory", r#"memory "512MiB""#, 1).once(),
@@ -216,7 +223,9 @@ const SHAPES: &[Shape] = &[
         .once(),
     shape("mount", r#"mount "volume" "/path""#, 2),
     shape("label", r#"label key="value""#, 0).pairs(),
-    shape("on-fork", r#"on-fork "command""#, 1).properties(&["user", "timeout"]),
+    shape("on-fork", r#"on-fork "command""#, 1)
+        .arguments(0, 1)
+        .properties(&["user", "timeout", "script"]),
     shape(
         "upstream",
         r#"upstream "model" url="https://llm.example.com" { header … }"#,
@@ -242,7 +251,8 @@ const SHAPES: &[Shape] = &[
     shape("take", r#"take "/tmp/patch""#, 1).or_more(),
     shape("collect", r#"collect "/path""#, 1).or_more(),
     shape("score", r#"score "command""#, 1)
-        .properties(&["user", "timeout"])
+        .arguments(0, 1)
+        .properties(&["user", "timeout", "script"])
         .children(&[STEPS])
         .once(),
 ];
@@ -278,6 +288,10 @@ pub fn keywords() -> BTreeSet<String> {
     words
 }
 
+pub(crate) fn takes_where(keyword: &str) -> bool {
+    NODES.contains(&keyword) || CONDITIONAL.contains(&keyword)
+}
+
 /// Reports what is out of shape, and removes the statements that do not belong where they are.
 pub(crate) fn check(statements: &mut Vec<Statement>) -> Vec<Diagnostic> {
     let mut errors = Vec::new();
@@ -308,6 +322,10 @@ fn check_block(parent: &Shape, statements: &mut Vec<Statement>, errors: &mut Vec
                     .label(first, "first here"),
             );
             return false;
+        }
+        if shape.keyword == "from" && statement.property("where").is_some() {
+            // Another may follow, for when it does not hold.
+            seen.remove("from");
         }
         if shape.keyword == "run" && !parent.allows("secret") {
             errors.extend(
@@ -460,6 +478,7 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
             );
         } else if let Properties::Named(keys) = shape.properties
             && !keys.contains(&key)
+            && !(key == "where" && takes_where(keyword))
         {
             let meant = suggest(key, keys.iter().copied());
             missing.retain(|key| Some(*key) != meant);
@@ -480,7 +499,9 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
     }
     let (fewest, most) = shape.arguments;
     let given = statement.arguments.len();
-    if given > most {
+    let are_maps = ["env", "label", "arg"].contains(&keyword)
+        && (statement.arguments.iter()).all(|value| is_one_placeholder(&value.text));
+    if given > most && !are_maps {
         let words: Vec<&str> = statement
             .arguments
             .iter()
@@ -537,13 +558,13 @@ fn check_entries(shape: &Shape, statement: &mut Statement, errors: &mut Vec<Diag
         "from" => one_of(&["image", "dockerfile", "debian", "template"], 0),
         "ready" if has(&"http") => one_of(&["http", "run"], 0),
         "ready" => one_of(&["port", "http", "run"], 0),
-        "each" => one_of(
-            &["jsonl", "csv", "dirs"],
-            statement.children_named("values").take(1).count(),
-        )
-        .map(|message| message + " or a child `values`"),
-        "start" if has(&"image") == (given == 1) => {
-            Some("`start` needs either a command or `image=#true`".to_owned())
+        "each" => one_of(DATASETS, statement.children_named("values").take(1).count())
+            .map(|message| message + " or a child `values`"),
+        "start" if ["image", "script"].into_iter().filter(has).count() + given != 1 => {
+            Some("`start` needs either a command or `image=#true`, or else `script=`".to_owned())
+        }
+        "run" | "score" | "on-fork" if has(&"script") == (given == 1) => {
+            Some(format!("`{keyword}` needs either a command or `script=`"))
         }
         "network" | "build-network" => None,
         _ => is_empty.then(|| format!("this `{keyword}` sets nothing")),

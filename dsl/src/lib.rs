@@ -9,6 +9,7 @@ mod compose;
 mod dataset;
 mod describe;
 mod diagnostic;
+mod expression;
 mod format;
 mod grammar;
 mod image_or_name;

@@ -2,8 +2,13 @@
 
 /// The size of one `.aenv.kdl` file or `task.toml`.
 pub const FILE_BYTES: u64 = 16 << 20;
-/// The size of one JSON Lines or CSV file.
+/// The files of one `each` together. Of Parquet, the columns in use once they are unpacked.
 pub const DATASET_BYTES: u64 = 1 << 30;
+pub const PARQUET_FOOTER_BYTES: u64 = 64 << 20;
+/// Columns, and the fields within them.
+pub const PARQUET_FIELDS: usize = 10_000;
+/// What a filter that can lengthen text may make.
+pub const FILTERED_BYTES: usize = 16 << 20;
 /// Blocks within blocks, in one file.
 pub const NESTING: usize = 32;
 /// Files that include files.

@@ -97,7 +97,7 @@ fn duplicate(node: &Node, first: &Node) -> Problem {
         .push((first.place, "first declared".to_owned()));
     if (node.place.file, node.place.offset) == (first.place.file, first.place.offset) {
         return problem
-            .help("every item needs a name of its own: put a field in it that no two items share");
+            .help("items may share a name only if they declare the same: put a field in it that no two items share");
     }
     problem.help("templates, groups, snapshots, pools and forks share one set of names")
 }

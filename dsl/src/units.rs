@@ -57,6 +57,20 @@ pub(crate) fn check_points(text: &str) -> Result<(), String> {
     check_mark(text, '.')
 }
 
+/// Any number, or `None` for other text.
+pub(crate) fn parse_number(text: &str) -> Result<Option<f64>, String> {
+    let text = text.trim();
+    let (sign, digits) = match text.strip_prefix('-') {
+        Some(digits) => (-1.0, digits),
+        None => (1.0, text.strip_prefix('+').unwrap_or(text)),
+    };
+    check_mark(text, ',')?;
+    Ok(match leading_number(digits) {
+        Some((number, "")) => Some(sign * number),
+        _ => None,
+    })
+}
+
 /// A size in MiB, rounded up. As in Docker, `MB`, `M` and `MiB` are all 1024 × 1024 bytes.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let refuse = |why: &str| Err(format!("{} is not a size: {why}", quote(text)));

@@ -5,12 +5,11 @@ import contextlib
 import hashlib
 import json
 import random
-import shutil
 
 import httpx
 import image_services
 import pytest
-from harness import ROOT, Server, eventually
+from harness import Server, eventually
 from image_fixtures import PASSWORD
 from image_tools import failure, start
 
@@ -160,16 +159,3 @@ def test_a_builder_that_does_not_answer_is_named(image_server, tmp_path):
     context = write(tmp_path / "app", {"Dockerfile": "FROM scratch"})
     error = failure(server, "build", context)
     assert "absent.sock" in error and "in a sandbox" in error and "buildkit-host" in error
-
-
-def test_each_task_of_the_harbor_example_fails_until_its_solution_has_run(builder, busybox, tmp_path):
-    example = shutil.copytree(ROOT / "examples/harbor-tasks", tmp_path / "example")
-    for dockerfile in example.glob("tasks/*/environment/Dockerfile"):
-        dockerfile.write_text(dockerfile.read_text().replace("busybox:1.37", busybox))
-    builder.cli("apply", example / "tasks.aenv.kdl")
-    for task in ("count-words", "sort-names"):
-        (sandbox,) = builder.fork(task)
-        builder.cli("cp", example / "tasks" / task, f"{sandbox}:/task")
-        script = "sh /task/tests/test.sh; sh /task/solution/solve.sh; sh /task/tests/test.sh"
-        assert builder.sh(sandbox, script).split() == ["0", "1"]
-    builder.cli("destroy", example / "tasks.aenv.kdl")

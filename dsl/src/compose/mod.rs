@@ -45,6 +45,8 @@ pub(crate) struct Request<'a> {
     pub place: Place,
     /// They win over `.env`. The caller's environment is never read, as every value ends up in a snapshot.
     pub variables: BTreeMap<String, String>,
+    /// What the service `main` is from, unless the file says.
+    pub main: Option<Reference>,
 }
 
 pub(crate) struct Outcome {
@@ -72,6 +74,7 @@ pub(crate) fn load(request: Request, register: &mut dyn FnMut(&SourceFile) -> u3
         },
         problems: Vec::new(),
         bytes_expanded: 0,
+        main: request.main,
     };
     let project = Project::read(&mut reader, request.path, request.place, register);
     let services = group::assemble(&mut reader, project, request.place);

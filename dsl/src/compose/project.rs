@@ -10,7 +10,7 @@ use super::keys;
 use super::mounts::Content;
 use super::paths::Expect;
 use super::reader::{Placed, Reader};
-use super::service::Draft;
+use super::service::{Draft, MAIN};
 use super::variables::Variables;
 use super::yaml::{self, Entry, Node};
 use crate::limits;
@@ -88,6 +88,17 @@ impl Project {
                     None => project.is_incomplete = true,
                 }
             }
+        }
+        if let Some(place) = reader.main.as_ref().map(|main| main.place)
+            && project.services.iter().all(|service| service.name != MAIN)
+        {
+            let value = yaml::Value::Map([].into());
+            let entry = Entry {
+                key: MAIN.into(),
+                place,
+                node: Node { value, place },
+            };
+            project.services.push(Draft::read(reader, &entry));
         }
         project.is_incomplete |= reader.is_over_limit();
         project

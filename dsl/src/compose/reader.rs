@@ -20,6 +20,8 @@ pub(super) struct Reader {
     pub paths: Paths,
     pub problems: Vec<Problem>,
     pub bytes_expanded: usize,
+    /// The group's `main=`.
+    pub main: Option<crate::Reference>,
 }
 
 /// A value, and where it was written.

@@ -13,8 +13,10 @@ use super::reader::{Placed, Reader};
 use super::variables::Variables;
 use super::yaml::{Entry, Node};
 use crate::names::quote;
-use crate::spec::{Action, Machine, Ready, Source, Start, Step};
+use crate::spec::{Action, Machine, Ready, Reference, Source, Start, Step};
 use crate::{Phrase, image_reference};
+
+pub(super) const MAIN: &str = "main";
 
 pub(super) struct Draft {
     pub name: String,
@@ -52,9 +54,18 @@ impl Draft {
             PLATFORMS,
             "remove it, or use an image for this processor: no other is emulated",
         );
-        if node.get("image").is_none_or(Node::is_off) && node.get("build").is_none() {
+        let has_source = !node.get("image").is_none_or(Node::is_off) || node.get("build").is_some();
+        let given = reader
+            .main
+            .clone()
+            .filter(|_| &**key == MAIN && !has_source);
+        if !has_source && given.is_none() {
             let message = format!("the service {} has neither `image` nor `build`", quote(key));
-            reader.error(*place, message, "");
+            let help = match &**key {
+                MAIN => "add one, or give the group `main=` with a template's name",
+                _ => "",
+            };
+            reader.error(*place, message, help);
         }
         let attachments = Attachments::read(reader, node);
         let mut steps = settings(reader, node);
@@ -64,9 +75,12 @@ impl Draft {
             name: key.to_string(),
             place: *place,
             is_default: reader.flag_at(node, "x-default").unwrap_or(false),
-            image: node
-                .get("image")
-                .and_then(|image| read_image(reader, image)),
+            image: match given {
+                Some(Reference { name, place }) => Some(Placed { value: name, place }),
+                None => node
+                    .get("image")
+                    .and_then(|image| read_image(reader, image)),
+            },
             built: node
                 .get("build")
                 .and_then(|build| read_build(reader, build)),

@@ -45,12 +45,7 @@ impl Header {
     }
 
     pub fn cell<'a>(&self, cells: &'a StringRecord, field: &str) -> Result<&'a str, NoField> {
-        let refuse = |message: String, help: &str| {
-            Err(NoField {
-                message,
-                help: help.to_owned(),
-            })
-        };
+        let refuse = |message: String, help: &str| Err(NoField::new(message, help));
         let similar = self
             .columns
             .get(&fold(field))
@@ -80,10 +75,10 @@ impl Header {
             }
         };
         match cells.get(column) {
-            None => refuse(
+            None => Err(NoField::absent(
                 format!("this row ends before the column {}", code(field)),
                 "complete the row, or remove it",
-            ),
+            )),
             Some(cell)
                 if self.padded && cell.starts_with(' ') && cell.trim_start().starts_with('"') =>
             {

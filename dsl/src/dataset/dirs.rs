@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Dataset, Item, NoField, too_many_rows};
+use super::{Dataset, Datum, Item, too_many_rows};
 use crate::diagnostic::Diagnostic;
 use crate::limits;
 use crate::syntax::Span;
@@ -57,11 +57,7 @@ pub(crate) fn read(folder: &Path) -> Dataset {
         };
         dataset.other_files.push(manifest);
         let item = fields.and_then(|fields| match path.to_str() {
-            Some(path) => Ok(Item::Folder {
-                name,
-                path: path.to_owned(),
-                fields,
-            }),
+            Some(path) => Ok(item(name, path, fields)),
             None => Err(Diagnostic::error(format!(
                 "the name of {} is not UTF-8",
                 display_path(&path)
@@ -77,6 +73,20 @@ pub(crate) fn read(folder: &Path) -> Dataset {
     dataset
 }
 
+fn item(name: String, path: &str, mut fields: toml::Table) -> Item {
+    // So that they are among the fields that an error lists.
+    fields.entry("name").or_insert(name.as_str().into());
+    fields.entry("path").or_insert(path.into());
+    Item::Folder {
+        name,
+        path: path.to_owned(),
+        fields: fields
+            .into_iter()
+            .map(|(key, value)| (key, Datum::from_toml(value)))
+            .collect(),
+    }
+}
+
 fn read_manifest(path: &Path) -> Result<toml::Table, Diagnostic> {
     let source = SourceFile::read(path, limits::FILE_BYTES).map_err(Diagnostic::error)?;
     source.text.parse().map_err(|error: toml::de::Error| {
@@ -89,32 +99,4 @@ fn read_manifest(path: &Path) -> Result<toml::Table, Diagnostic> {
             .label(span, error.message())
             .in_file(&source)
     })
-}
-
-pub(super) fn field(fields: &toml::Table, path: &str) -> Result<String, NoField> {
-    let mut table = fields;
-    let mut rest = path;
-    loop {
-        let (key, deeper) = rest.split_once('.').unwrap_or((rest, ""));
-        match (table.get(key), deeper) {
-            (Some(toml::Value::Table(inner)), _) => {
-                table = inner;
-                rest = deeper;
-            }
-            (Some(toml::Value::String(text)), "") => return Ok(text.clone()),
-            (Some(value), "") => return Ok(value.to_string()),
-            _ => {
-                let own: &[&str] = if rest == path { &["name", "path"] } else { &[] };
-                let present: Vec<&str> = own
-                    .iter()
-                    .copied()
-                    .chain(table.keys().map(String::as_str))
-                    .collect();
-                return Err(NoField::missing(
-                    if table.contains_key(key) { rest } else { key },
-                    present,
-                ));
-            }
-        }
-    }
 }

@@ -1,11 +1,14 @@
-//! The items of an `each`: JSON Lines, CSV and folders.
+//! The items of an `each`: JSON, JSON Lines, CSV, Parquet and folders.
 
 mod csv;
+mod datum;
 mod dirs;
+mod json;
 mod jsonl;
+mod parquet;
+pub(crate) mod pattern;
 mod totals;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -13,10 +16,13 @@ use std::rc::Rc;
 use serde_json::value::RawValue;
 
 pub(crate) use self::csv::read as read_csv;
+pub(crate) use self::datum::Datum;
 pub(crate) use self::dirs::read as read_dirs;
+pub(crate) use self::json::read as read_json;
 pub(crate) use self::jsonl::read as read_jsonl;
+pub(crate) use self::parquet::{Budget, read as read_parquet};
 use crate::diagnostic::Diagnostic;
-use crate::names::{code, suggest_or_list};
+use crate::names::{code, quote, suggest_or_list};
 
 #[derive(Default)]
 pub(crate) struct Dataset {
@@ -28,70 +34,114 @@ pub(crate) struct Dataset {
     pub has_decimal_commas: bool,
 }
 
+impl Dataset {
+    pub fn refused(error: Diagnostic) -> Self {
+        Self {
+            errors: vec![error],
+            ..Self::default()
+        }
+    }
+}
+
 pub(crate) enum Item {
-    Json {
+    Line {
         line: u32,
         fields: JsonFields,
     },
+    /// An object in a JSON array.
+    Object(JsonFields),
+    /// Anything else in a JSON array.
+    Element(Datum),
     Csv {
         line: u32,
         header: Rc<self::csv::Header>,
         cells: ::csv::StringRecord,
     },
+    Parquet {
+        table: Rc<self::parquet::Table>,
+        group: usize,
+        row: usize,
+    },
     Folder {
         name: String,
         path: String,
-        fields: toml::Table,
+        fields: Vec<(String, Datum)>,
     },
 }
 
-/// Values stay as they were written until they are used, so `3.10` and an id of 30 digits keep their spelling.
+/// Values stay as they were written until they are used.
 type JsonFields = BTreeMap<String, Box<RawValue>>;
 
-pub(crate) struct Field<'a> {
-    pub text: Cow<'a, str>,
-    /// False for what the dataset's author chose, which may not steer a path.
-    pub trusted: bool,
-}
-
-/// Why a field gave no text.
+/// Why a field gave no value.
+#[derive(Clone)]
 pub(crate) struct NoField {
     pub message: String,
     pub help: String,
+    /// Nothing is wrong but that the item lacks it, so `default` may stand in.
+    pub is_absent: bool,
 }
 
 impl NoField {
-    fn missing<'a>(field: &str, present: impl IntoIterator<Item = &'a str> + Clone) -> Self {
-        let message = match field {
-            "" => "this item has fields: say which one".to_owned(),
-            _ => format!("this item has no field {}", code(field)),
-        };
+    pub fn new(message: impl Into<String>, help: impl Into<String>) -> Self {
         Self {
-            message,
-            help: suggest_or_list(field, present, "its fields are"),
+            message: message.into(),
+            help: help.into(),
+            is_absent: false,
+        }
+    }
+
+    pub fn absent(message: impl Into<String>, help: impl Into<String>) -> Self {
+        Self {
+            is_absent: true,
+            ..Self::new(message, help)
+        }
+    }
+
+    pub fn null(field: &str) -> Self {
+        Self::absent(
+            format!("the field {} is null", code(field)),
+            "give it a value in the dataset, where \"\" is an empty one",
+        )
+    }
+
+    pub fn not_a(kind: &str, found: &Datum) -> Self {
+        Self::new(
+            format!("expected a {kind}, not {}", quote(&found.text())),
+            "`| fromjson` reads text that holds JSON, and `| split(',')` makes a list of other text",
+        )
+    }
+
+    fn missing<'a>(field: &str, present: impl IntoIterator<Item = &'a str> + Clone) -> Self {
+        let help = suggest_or_list(field, present, "its fields are");
+        match field {
+            "" => Self::new("this item has fields: say which one", help),
+            _ => Self::absent(format!("this item has no field {}", code(field)), help),
         }
     }
 }
 
 impl Item {
     /// `field` may go deeper with dots. An empty one means the item itself.
-    pub fn field(&self, field: &str) -> Result<Field<'_>, NoField> {
-        let text = match self {
-            Self::Folder { path, .. } if field == "path" => {
-                return Ok(Field {
-                    text: path.into(),
-                    trusted: true,
-                });
+    pub fn field(&self, field: &str) -> Result<Datum, NoField> {
+        match self {
+            Self::Folder { path, .. } if field == "path" => Ok(Datum::Text(path.as_str().into())),
+            Self::Folder { name, .. } if field == "name" || field.is_empty() => {
+                Ok(Datum::Text(name.as_str().into()))
             }
-            Self::Folder { name, .. } if field == "name" || field.is_empty() => name.into(),
-            Self::Folder { fields, .. } => dirs::field(fields, field)?.into(),
-            Self::Json { fields, .. } => jsonl::field(fields, field)?.into(),
-            Self::Csv { header, cells, .. } => header.cell(cells, field)?.into(),
-        };
-        Ok(Field {
-            text,
-            trusted: false,
-        })
+            Self::Folder { fields, .. } => {
+                let entries = fields.iter().map(|(key, value)| (key.as_str(), value));
+                let (key, value, rest) = datum::find(entries, field)?;
+                value.descend(key, rest)
+            }
+            Self::Line { fields, .. } | Self::Object(fields) => {
+                let entries = fields.iter().map(|(key, value)| (key.as_str(), value));
+                let (key, value, rest) = datum::find(entries, field)?;
+                Datum::from_json(value)?.descend(key, rest)
+            }
+            Self::Element(element) => element.descend("item", field),
+            Self::Csv { header, cells, .. } => Ok(Datum::Text(header.cell(cells, field)?.into())),
+            Self::Parquet { table, group, row } => table.field(*group, *row, field),
+        }
     }
 }
 
@@ -103,7 +153,7 @@ fn fold(name: &str) -> String {
         .collect()
 }
 
-fn too_many_rows() -> Diagnostic {
+pub(crate) fn too_many_rows() -> Diagnostic {
     Diagnostic::error(format!(
         "there are more items than the limit of {}",
         crate::limits::ROWS

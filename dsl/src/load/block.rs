@@ -4,6 +4,7 @@ use aenv_model::{Destination, Mount, NetworkRules, Rule};
 
 use super::Loader;
 use super::paths::Expect;
+use crate::grammar::{STEPS, takes_where};
 use crate::names::quote;
 use crate::spec::{
     Action, Build, Collect, Command, ImageCommand, Isolation, Machine, Probe, Program, Ready,
@@ -23,6 +24,8 @@ pub(super) struct Block {
     pub grade: Option<crate::spec::Grade>,
     pub collect: Vec<Collect>,
     pub has_mistakes: bool,
+    /// By their `where=`.
+    pub has_left_out_steps: bool,
     /// Waiting for the next `run`, with where the first was written.
     secrets: Option<(Span, Vec<String>)>,
 }
@@ -51,6 +54,13 @@ impl Loader {
 
     fn statement(&mut self, statement: &Statement, block: &mut Block) -> Option<()> {
         let first = statement.arguments.first();
+        let keyword = statement.keyword();
+        if keyword != "from" && takes_where(keyword) && !self.values.is_wanted(statement)? {
+            // Its secrets are for no other step.
+            block.secrets.take_if(|_| keyword == "run");
+            block.has_left_out_steps |= STEPS.contains(&keyword);
+            return Some(());
+        }
         if block.score.is_some() {
             self.check_may_follow_score(statement, block)?;
         }
@@ -227,7 +237,7 @@ impl Loader {
             .property("user")
             .and_then(|user| self.values.user(user));
         let timeout_secs = self.values.duration_at(statement, "timeout");
-        let command = self.values.shell_text(statement.arguments.first()?)?;
+        let command = self.values.command_text(statement)?;
         Some(Command {
             command,
             user,
@@ -247,7 +257,7 @@ impl Loader {
                     "true" => Ok(Program::Image(ImageCommand::default())),
                     _ => Err(format!("`image=` can only be `#true`, not {}", quote(text))),
                 })?,
-            None => Program::Shell(self.values.shell_text(statement.arguments.first()?)?),
+            None => Program::Shell(self.values.command_text(statement)?),
         };
         Some(Start {
             program,

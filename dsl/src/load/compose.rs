@@ -12,6 +12,11 @@ impl Loader {
     /// The services of the group that is about to be declared.
     pub(super) fn compose(&mut self, group: &Statement) -> Option<Vec<Service>> {
         let Some(value) = group.property("compose") else {
+            if let Some(main) = group.property("main") {
+                let message = "`main=` is only for a group with `compose=`";
+                let help = "name a service \"main\"";
+                return self.values.context.refuse_with(main.span, message, help);
+            }
             let arg = group.children_named("arg").next()?;
             let message = "`arg` is only for a group with `compose=`";
             return self
@@ -24,6 +29,10 @@ impl Loader {
             variables.extend(self.values.pairs(arg));
         }
         let path = self.values.existing_path(value, Expect::File)?;
+        let main = match group.property("main") {
+            Some(main) => Some(self.values.name_or_image(main)?),
+            None => None,
+        };
         let context = &mut self.values.context;
         let named_in = context.script.path.clone();
         let request = compose::Request {
@@ -31,6 +40,7 @@ impl Loader {
             named_in: &named_in,
             place: context.place(value.span),
             variables,
+            main,
         };
         let outcome = compose::load(request, &mut |source| {
             let index = context.file_index(&source.path);

@@ -69,9 +69,13 @@ impl Context {
     pub(super) fn count_statement(&mut self, statement: &Statement) -> Option<()> {
         let entries = statement.arguments.len() + statement.properties.len();
         // A long list of values is as much work as several statements.
-        self.statements_expanded += 1 + entries / 4;
+        self.count_statements(statement.head, 1 + entries / 4)
+    }
+
+    pub(super) fn count_statements(&mut self, span: Span, count: usize) -> Option<()> {
+        self.statements_expanded += count;
         if self.statements_expanded > limits::STATEMENTS {
-            return self.over_limit(statement.head, "statements", limits::STATEMENTS);
+            return self.over_limit(span, "statements", limits::STATEMENTS);
         }
         (!self.stopped).then_some(())
     }

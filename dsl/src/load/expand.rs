@@ -1,19 +1,16 @@
-//! The statements that make more statements: `var`, `include` and `each`.
+//! A file's statements in turn, with `var` and `include`.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 
-use super::placeholders::{Binding, Text, collect_fields, is_variable_name};
+use super::placeholders::{Text, is_variable_name};
 use super::{Loader, Script, paths};
-use crate::dataset::{self, Dataset, Item};
 use crate::describe::file_name;
 use crate::diagnostic::Diagnostic;
 use crate::limits;
 use crate::names::{code, quote};
-use crate::spec::Row;
-use crate::syntax::{Span, Statement, Value};
-use crate::text::{SourceFile, display_path};
+use crate::syntax::{Span, Statement};
+use crate::text::SourceFile;
 
 impl Loader {
     pub(super) fn expand_script(&mut self, script: Rc<Script>) {
@@ -32,7 +29,7 @@ impl Loader {
         self.values.context.script = outer;
     }
 
-    fn expand_statements(&mut self, statements: &[Statement]) {
+    pub(super) fn expand_statements(&mut self, statements: &[Statement]) {
         for statement in statements {
             if self.values.context.count_statement(statement).is_none() {
                 return;
@@ -40,14 +37,15 @@ impl Loader {
             match statement.keyword() {
                 "var" | "values" => None,
                 "project" => self.project(statement),
-                "include" => self.include(statement),
                 "each" => self.each(statement),
+                _ if self.values.is_wanted(statement) != Some(true) => None,
+                "include" => self.include(statement),
                 _ => self.node(statement),
             };
         }
     }
 
-    fn variable_name(&mut self, statement: &Statement) -> Option<String> {
+    pub(super) fn variable_name(&mut self, statement: &Statement) -> Option<String> {
         let name = statement.arguments.first()?;
         if !is_variable_name(&name.text) {
             let help = "it starts with a letter, and has only letters, digits, `_` and `-`";
@@ -140,7 +138,7 @@ impl Loader {
         Some(())
     }
 
-    fn read(&mut self, path: &Path, span: Span, limit: u64) -> Option<SourceFile> {
+    pub(super) fn read(&mut self, path: &Path, span: Span, limit: u64) -> Option<SourceFile> {
         let message = match SourceFile::read(path, limit) {
             Ok(source) => return Some(source),
             Err(message) => message,
@@ -153,153 +151,5 @@ impl Loader {
                 .context
                 .refuse_with(span, message, self.values.advice_for_missing(path))
         }
-    }
-
-    fn each(&mut self, statement: &Statement) -> Option<()> {
-        let variable = self.variable_name(statement)?;
-        if self.values.is_bound(&variable) {
-            let message = format!("{} already names a variable", code(&variable));
-            return self.values.context.refuse_with(
-                statement.arguments[0].span,
-                message,
-                "choose another name for the item",
-            );
-        }
-        if self.values.bindings.len() == limits::NESTING {
-            return self.values.context.refuse(
-                statement.head,
-                format!(
-                    "`each` is nested deeper than the limit of {}",
-                    limits::NESTING
-                ),
-            );
-        }
-        let mut formats = ["jsonl", "csv", "dirs"].into_iter();
-        let Some((format, value)) =
-            formats.find_map(|format| Some((format, statement.property(format)?)))
-        else {
-            for value in statement
-                .children_named("values")
-                .flat_map(|values| &values.arguments)
-            {
-                let Some(text) = self.values.expand(value) else {
-                    continue;
-                };
-                let row = Row {
-                    file: self.values.context.script.index,
-                    line: 0,
-                    name: Some(text.text.clone()),
-                    parent: self.values.context.row,
-                };
-                self.expand_item(statement, &variable, Binding::Value(Rc::new(text)), row)?;
-            }
-            return Some(());
-        };
-        let path = self.values.host_path(value)?;
-        let key = (
-            self.values.context.script.index,
-            statement.head.start,
-            path.clone(),
-        );
-        let dataset = match self.datasets.get(&key) {
-            Some(dataset) => dataset.clone(),
-            None => {
-                let dataset = Rc::new(
-                    self.dataset(statement, &variable, format, value, &path)
-                        .unwrap_or_default(),
-                );
-                self.datasets.insert(key, dataset.clone());
-                dataset
-            }
-        };
-        let file = self.values.context.file_index(&path);
-        for (index, item) in dataset.items.iter().enumerate() {
-            let (line, name) = match item {
-                Item::Json { line, .. } | Item::Csv { line, .. } => (*line, None),
-                Item::Folder { name, .. } => (0, Some(name.clone())),
-            };
-            let row = Row {
-                file,
-                line,
-                name,
-                parent: self.values.context.row,
-            };
-            self.expand_item(
-                statement,
-                &variable,
-                Binding::Item(dataset.clone(), index),
-                row,
-            )?;
-        }
-        Some(())
-    }
-
-    fn dataset(
-        &mut self,
-        each: &Statement,
-        variable: &str,
-        format: &str,
-        value: &Value,
-        path: &Path,
-    ) -> Option<Dataset> {
-        let mut dataset = if format == "dirs" {
-            self.values.watched.listings.insert(path.to_owned());
-            dataset::read_dirs(path)
-        } else {
-            self.values.watched.files.insert(path.to_owned());
-            let source = self.read(path, value.span, limits::DATASET_BYTES)?;
-            if format == "csv" {
-                let mut fields = BTreeSet::new();
-                collect_fields(&each.children, variable, &mut fields);
-                dataset::read_csv(&source, &fields)
-            } else {
-                dataset::read_jsonl(&source)
-            }
-        };
-        self.values
-            .watched
-            .files
-            .extend(std::mem::take(&mut dataset.other_files));
-        if dataset.items.is_empty() && dataset.errors.is_empty() {
-            self.values.context.warn(
-                value.span,
-                format!("{} has no items", display_path(path)),
-                "this `each` declares nothing",
-            );
-        }
-        for error in std::mem::take(&mut dataset.errors) {
-            if error.path().is_some() {
-                self.values.context.report_unplaced(error)
-            } else {
-                self.values.context.report(error.at(value.span))
-            }
-        }
-        Some(dataset)
-    }
-
-    fn expand_item(
-        &mut self,
-        each: &Statement,
-        variable: &str,
-        binding: Binding,
-        row: Row,
-    ) -> Option<()> {
-        if self.values.context.rows.len() == limits::ROWS {
-            return self
-                .values
-                .context
-                .over_limit(each.head, "items", limits::ROWS);
-        }
-        self.values.context.rows.push(row);
-        let outer = self
-            .values
-            .context
-            .row
-            .replace(self.values.context.rows.len() as u32 - 1);
-        self.values.bindings.push((variable.to_owned(), binding));
-        self.expand_statements(&each.children);
-        self.values.bindings.pop();
-        self.values.context.row = outer;
-        (!self.values.context.stopped).then_some(())
     }
 }

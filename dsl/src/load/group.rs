@@ -28,10 +28,8 @@ impl Loader {
 
     fn service(&mut self, statement: &Statement) -> Option<Service> {
         let block = self.block(statement);
-        let (source, source_span) = match (
-            statement.property("from"),
-            statement.children_named("from").next(),
-        ) {
+        let (source, source_span) = match (statement.property("from"), self.chosen_from(statement))
+        {
             (Some(value), _) => (self.template_or_image(value), value.span),
             (None, Some(from)) => (self.source(from), from.head),
             (None, None) => (None, statement.head),

@@ -1,14 +1,19 @@
 //! From files to a [`Spec`].
 
 mod block;
+mod collections;
 mod compose;
 mod context;
+mod datasets;
+mod each;
+mod evaluate;
 mod expand;
 mod grade;
 mod group;
 mod nodes;
 mod paths;
 mod placeholders;
+mod repeats;
 mod report;
 mod source;
 mod upstream;
@@ -20,8 +25,10 @@ use std::rc::Rc;
 
 use aenv_model::Place;
 
+use self::datasets::Datasets;
+pub(crate) use self::placeholders::is_one_placeholder;
+use self::repeats::Repeats;
 use self::values::Values;
-use crate::dataset::Dataset;
 use crate::describe::describe_row;
 use crate::diagnostic::{Diagnostic, Diagnostics, Severity};
 use crate::names::{code, suggest_or_list};
@@ -51,7 +58,7 @@ pub struct Watched {
     pub files: BTreeSet<PathBuf>,
     /// Everything below these matters.
     pub trees: BTreeSet<PathBuf>,
-    /// Only the names in these matter: the folders of `dirs=`.
+    /// Only the names in these matter: the folders of `dirs=` and of patterns.
     pub listings: BTreeSet<PathBuf>,
 }
 
@@ -134,12 +141,13 @@ struct Loader {
 
     scripts: HashMap<PathBuf, Rc<Script>>,
     /// By the place of the `each` and the dataset's path.
-    datasets: HashMap<(u32, u32, PathBuf), Rc<Dataset>>,
+    datasets: HashMap<(u32, u32, PathBuf), Datasets>,
     /// Some file could not be read, so its declarations are unknown.
     incomplete: bool,
 
     project: Option<Project>,
     nodes: Vec<Node>,
+    repeats: Repeats,
     outputs: BTreeSet<String>,
     /// The groups with `compose=`, by their index in `nodes`.
     composed: Vec<usize>,

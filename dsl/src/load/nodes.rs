@@ -73,14 +73,20 @@ impl Loader {
             "fork" => Body::Fork(Box::new(self.fork(statement, block))),
             _ => Body::Volume,
         };
-        if self.values.flag_at(statement, "output") {
-            self.outputs.extend(name.clone());
-        }
-        self.nodes.push(Node {
+        let is_output = self.values.flag_at(statement, "output");
+        let node = Node {
             name: name?,
             place: self.values.context.place(statement.head),
             body,
-        });
+        };
+        if self.repeats.has(&self.nodes, &node)
+            && (node.body != Body::Volume || self.outputs.contains(&node.name) == is_output)
+        {
+            self.composed.pop_if(|index| *index == self.nodes.len());
+            return Some(());
+        }
+        self.outputs.extend(is_output.then(|| node.name.clone()));
+        self.nodes.push(node);
         Some(())
     }
 
@@ -121,7 +127,7 @@ impl Loader {
     }
 
     fn template(&mut self, statement: &Statement, block: Block) -> Template {
-        let from = statement.children_named("from").next();
+        let from = self.chosen_from(statement);
         let lazy = self.values.flag_at(statement, "lazy");
         if lazy {
             self.refuse_secrets(statement, "template");
@@ -213,7 +219,13 @@ impl Loader {
                 "add `pick=\"highest\"` or `pick=\"lowest\"`",
             );
         }
-        if !fork.is_job() && !block.has_mistakes {
+        if !fork.is_job() && block.has_left_out_steps {
+            self.values.context.refuse_with::<()>(
+                statement.head,
+                "`where=` leaves this job no step, so its children would stay running",
+                "put the `where=` on the fork",
+            );
+        } else if !fork.is_job() && !block.has_mistakes {
             if count.is_some_and(|count| count > limits::RUNNING_CHILDREN) {
                 let message = format!(
                     "a fork without steps keeps at most {} children",

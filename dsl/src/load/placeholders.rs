@@ -1,13 +1,19 @@
-//! `{{name}}` and `{{row.field}}`. What a placeholder yields is never scanned again.
+//! `{{name}}`, `{{row.field}}` and `{{row.field | filter}}`. What a placeholder yields is never scanned again.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::evaluate::{Evaluated, condition_text};
 use super::values::Values;
-use crate::dataset::{Dataset, NoField};
-use crate::names::{code, suggest};
+use crate::dataset::Dataset;
+use crate::expression::{Expression, Origin, Outcome, parse_condition, parse_placeholder};
+use crate::names::{code, quote};
 use crate::syntax::{Statement, Value};
+
+/// The most bytes of a variable with its field, and of the filters after them.
+const LONGEST_FIELD: usize = 256;
+const LONGEST_FILTERS: usize = 1024;
 
 /// Expanded text.
 #[derive(Clone, Default)]
@@ -33,21 +39,43 @@ impl Text {
         self.text.push_str(&other.text);
         self.has_doubtful_points |= other.has_doubtful_points;
     }
+
+    pub fn push(&mut self, value: &Outcome) {
+        let start = self.text.len();
+        self.text.push_str(&value.datum.text());
+        self.has_doubtful_points |= value.has_doubtful_points;
+        self.data
+            .extend((value.origin == Origin::Data).then_some(start..self.text.len()));
+    }
 }
 
+#[derive(Clone)]
 pub(super) enum Binding {
     Value(Rc<Text>),
     Item(Rc<Dataset>, usize),
+    /// Of a `list=`.
+    Element(Outcome),
 }
 
 enum Piece<'a> {
     Literal(&'a str),
-    /// The field is empty if there is none.
-    Placeholder {
-        name: &'a str,
-        field: &'a str,
-        written: &'a str,
-    },
+    Placeholder(Placeholder<'a>),
+}
+
+#[derive(Clone, Copy)]
+struct Placeholder<'a> {
+    name: &'a str,
+    /// Empty if there is none.
+    field: &'a str,
+    has_filters: bool,
+    /// With its braces.
+    written: &'a str,
+}
+
+impl Placeholder<'_> {
+    fn inner(&self) -> &str {
+        &self.written[2..self.written.len() - 2]
+    }
 }
 
 pub(super) fn is_variable_name(name: &str) -> bool {
@@ -64,7 +92,10 @@ fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
             None if rest.is_empty() => return None,
             None => (Piece::Literal(rest), rest.len()),
             Some(0) if rest.starts_with("{{{{") => (Piece::Literal("{{"), 4),
-            Some(0) => placeholder(rest).unwrap_or((Piece::Literal("{"), 1)),
+            Some(0) => match placeholder(rest) {
+                Some(found) => (Piece::Placeholder(found), found.written.len()),
+                None => (Piece::Literal("{"), 1),
+            },
             Some(start) => (Piece::Literal(&rest[..start]), start),
         };
         rest = &rest[length..];
@@ -72,49 +103,83 @@ fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
     })
 }
 
-fn placeholder(text: &str) -> Option<(Piece<'_>, usize)> {
-    let end = 2 + text[2..].find(['{', '}', '\n'])?;
-    let inner = text[2..end].trim();
-    let (name, field) = inner.split_once('.').unwrap_or((inner, ""));
-    let is_placeholder =
-        text[end..].starts_with("}}") && is_variable_name(name) && inner.len() <= 256;
-    is_placeholder.then(|| {
-        (
-            Piece::Placeholder {
-                name,
-                field,
-                written: &text[..end + 2],
-            },
-            end + 2,
-        )
+fn placeholder(text: &str) -> Option<Placeholder<'_>> {
+    let mut end = 2 + text[2..].find(['{', '}', '\n', '|'])?;
+    let path = text[2..end].trim();
+    let (name, field) = path.split_once('.').unwrap_or((path, ""));
+    if !is_variable_name(name) || path.len() > LONGEST_FIELD {
+        return None;
+    }
+    let has_filters = text[end..].starts_with('|');
+    if has_filters {
+        // A quote that is never closed is for the parser to refuse.
+        let filters = &text[end..];
+        end += end_of_filters(filters).or_else(|| filters.find(['{', '}']))?;
+    }
+    text[end..].starts_with("}}").then(|| Placeholder {
+        name,
+        field,
+        has_filters,
+        written: &text[..end + 2],
     })
 }
 
-/// Adds the fields of `variable` that the statements use.
-pub(super) fn collect_fields(
-    statements: &[Statement],
-    variable: &str,
-    fields: &mut BTreeSet<String>,
-) {
-    for statement in statements {
-        let values = statement
-            .arguments
-            .iter()
-            .chain(statement.properties.iter().map(|property| &property.value));
-        for piece in values.flat_map(|value| pieces(&value.text)) {
-            if let Piece::Placeholder { name, field, .. } = piece
-                && name == variable
-            {
-                fields.insert(field.to_owned());
-            }
+/// The first `}}` that is not in quotes.
+fn end_of_filters(text: &str) -> Option<usize> {
+    let mut bytes = text.bytes().enumerate().take(LONGEST_FILTERS);
+    let mut quote = None;
+    while let Some((offset, byte)) = bytes.next() {
+        match (quote, byte) {
+            (None, b'}') if text[offset..].starts_with("}}") => return Some(offset),
+            (None, b'\'' | b'"') => quote = Some(byte),
+            (Some(_), b'\\') => drop(bytes.next()),
+            _ if quote == Some(byte) => quote = None,
+            _ => {}
         }
-        collect_fields(&statement.children, variable, fields);
+    }
+    None
+}
+
+/// The placeholder that is all of `text`.
+fn only_placeholder(text: &str) -> Option<Placeholder<'_>> {
+    match pieces(text).next()? {
+        Piece::Placeholder(found) if found.written == text => Some(found),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_one_placeholder(text: &str) -> bool {
+    only_placeholder(text).is_some()
+}
+
+/// Adds the fields of `variable` that the statement and its block use.
+pub(super) fn collect_fields(statement: &Statement, variable: &str, fields: &mut BTreeSet<String>) {
+    let values = statement
+        .arguments
+        .iter()
+        .chain(statement.properties.iter().map(|property| &property.value));
+    let placeholders =
+        values
+            .flat_map(|value| pieces(&value.text))
+            .filter_map(|piece| match piece {
+                Piece::Placeholder(found) => parse_placeholder(found.inner()).ok(),
+                Piece::Literal(_) => None,
+            });
+    let condition = statement
+        .property("where")
+        .and_then(|value| parse_condition(condition_text(&value.text)).ok());
+    for expression in placeholders.chain(condition) {
+        let used = expression.fields().into_iter();
+        fields.extend(used.filter(|it| it.0 == variable).map(|it| it.1.to_owned()));
+    }
+    for child in &statement.children {
+        collect_fields(child, variable, fields);
     }
 }
 
 impl Values {
     pub(super) fn is_bound(&self, name: &str) -> bool {
-        self.vars.contains_key(name) || self.bindings.iter().any(|(bound, _)| bound == name)
+        self.vars.contains_key(name) || self.binding(name).is_some()
     }
 
     pub(super) fn expand(&mut self, value: &Value) -> Option<Text> {
@@ -124,20 +189,14 @@ impl Values {
             let before = (out.text.len(), out.data.len() + out.filled.len());
             match piece {
                 Piece::Literal(text) => out.text.push_str(text),
-                Piece::Placeholder {
-                    name,
-                    field,
-                    written,
-                } => {
-                    if let Err(problem) = self.append(name, field, &mut out) {
+                Piece::Placeholder(found) if self.is_foreign(found) => {
+                    out.text.push_str(found.written)
+                }
+                Piece::Placeholder(found) => {
+                    if let Err(problem) = self.append(value, found, &mut out) {
                         is_whole = false;
-                        if let Some(NoField { message, help }) = problem {
-                            self.context.refuse_with::<()>(
-                                self.context.span_within(value, written),
-                                message,
-                                help,
-                            );
-                        }
+                        let span = self.context.span_within(value, found.written);
+                        self.reported::<()>(Err(problem), span);
                     }
                     out.filled.push(before.0..out.text.len());
                 }
@@ -152,66 +211,96 @@ impl Values {
         is_whole.then_some(out)
     }
 
-    /// An error without a problem has been reported already.
-    fn append(&self, name: &str, field: &str, out: &mut Text) -> Result<(), Option<NoField>> {
-        let text = match self.bindings.iter().find(|(bound, _)| bound == name) {
-            Some((_, Binding::Item(dataset, index))) => {
-                let field = dataset.items[*index].field(field)?;
-                let start = out.text.len();
-                out.text.push_str(&field.text);
-                out.has_doubtful_points |= dataset.has_decimal_commas;
-                out.data
-                    .extend((!field.trusted).then_some(start..out.text.len()));
-                return Ok(());
+    /// Such as `{{ title | upper }}` in a template that a step writes for another program.
+    fn is_foreign(&self, found: Placeholder) -> bool {
+        found.has_filters
+            && found.field.is_empty()
+            && !self.is_bound(found.name)
+            && self.similar_variable(found.name).is_none()
+    }
+
+    fn append(&mut self, value: &Value, found: Placeholder, out: &mut Text) -> Evaluated<()> {
+        match self.binding(found.name) {
+            // It knows which of its parts a dataset supplied.
+            None | Some(Binding::Value(_)) if !found.has_filters => {
+                out.append(self.plain_value(found.name, found.field)?)
             }
-            Some((_, Binding::Value(text))) => text,
-            None => self
-                .vars
-                .get(name)
-                .ok_or_else(|| self.unknown_variable(name))?
-                .1
-                .as_ref()
-                .ok_or(None)?,
-        };
-        if !field.is_empty() {
-            let message = format!("{} is one value, without fields", code(name));
-            return Err(Some(NoField {
-                message,
-                help: format!("write {}", code(&format!("{{{{{name}}}}}"))),
-            }));
+            _ => out.push(&self.outcome(value, found)?),
         }
-        out.append(text);
         Ok(())
     }
 
-    fn unknown_variable(&self, name: &str) -> NoField {
-        let known = self
-            .bindings
-            .iter()
-            .map(|(name, _)| name)
-            .chain(self.vars.keys().take(1000));
-        let help = match suggest(name, known.map(String::as_str)) {
-            Some(meant) => format!("did you mean {}?", code(meant)),
-            None => "declare it with `var` or `each`. For the braces themselves, write `{{{{`"
-                .to_owned(),
-        };
-        NoField {
-            message: format!("unknown variable {}", code(name)),
-            help,
+    fn parsed_placeholder(&mut self, found: Placeholder) -> Evaluated<Rc<Expression>> {
+        if let Some(expression) = self.placeholders.get(found.written) {
+            return Ok(expression.clone());
         }
+        let expression = Rc::new(parse_placeholder(found.inner())?);
+        self.placeholders
+            .insert(found.written.to_owned(), expression.clone());
+        Ok(expression)
+    }
+
+    fn outcome(&mut self, value: &Value, found: Placeholder) -> Evaluated {
+        if !found.has_filters {
+            return self.look_up(found.name, found.field);
+        }
+        let expression = self.parsed_placeholder(found)?;
+        self.evaluate(&expression, value.span)
+    }
+
+    /// What a value that is one placeholder stands for, which may be a list or a map.
+    pub(super) fn whole(&mut self, value: &Value) -> Option<Outcome> {
+        let Some(found) = only_placeholder(&value.text) else {
+            return self.context.refuse_with(
+                value.span,
+                format!("expected one field, not {}", quote(&value.text)),
+                "write one placeholder and nothing else, such as \"{{task.tests}}\"",
+            );
+        };
+        let outcome = self.outcome(value, found);
+        self.reported(outcome, value.span)
+    }
+
+    /// The text of a `script=`. It is all from one field, so no field that is meant as text is spliced into it.
+    pub(super) fn script_text(&mut self, value: &Value) -> Option<String> {
+        let is_one_field = only_placeholder(&value.text).is_some_and(|found| {
+            // One that cannot be parsed is refused below.
+            let parsed = self.parsed_placeholder(found).ok();
+            let is_spliced = matches!(self.binding(found.name), Some(Binding::Value(text))
+                if text.data.iter().any(|data| data.len() < text.text.len()));
+            !is_spliced && parsed.is_none_or(|expression| expression.fields().len() == 1)
+        });
+        if !is_one_field {
+            return self.context.refuse_with(
+                value.span,
+                "`script=` takes one field, and nothing around it",
+                "write `script=\"{{task.command}}\"`, and pass other fields with `env`",
+            );
+        }
+        let script = self.whole(value)?.datum;
+        if script.is_collection() {
+            return self.context.refuse_with(
+                value.span,
+                format!("expected a command, not {}", quote(&script.text())),
+                "for a list of commands, add `| join(' && ')`",
+            );
+        }
+        Some(script.text().into())
     }
 
     /// A placeholder in a command would run as braces, where its author surely expected a value.
     pub(super) fn refuse_placeholders(&mut self, command: &Value) {
         let found = pieces(&command.text).find_map(|piece| match piece {
-            Piece::Placeholder {
-                name,
-                field,
-                written,
-            } if self.is_bound(name) => Some((name, field, written)),
+            Piece::Placeholder(found) if self.is_bound(found.name) => Some(found),
             _ => None,
         });
-        let Some((name, field, written)) = found else {
+        let Some(Placeholder {
+            name,
+            field,
+            written,
+            ..
+        }) = found
+        else {
             return;
         };
         let variable = if field.is_empty() { name } else { field }
@@ -221,6 +310,7 @@ impl Values {
             .at(self.context.span_within(command, written))
             .help(format!(
                 "pass it with `env {variable}=\"{written}\"`, and write `\\\"${variable}\\\"` in the command. \
+                 For a field that is itself a command, write `script=\"{written}\"`. \
                  If the braces are meant, rename the variable"
             ));
         self.context

@@ -11,6 +11,24 @@ use crate::spec::Source;
 use crate::syntax::{Statement, Value};
 
 impl Loader {
+    /// The first `from` of a template or a service whose `where=` holds.
+    pub(super) fn chosen_from<'a>(&mut self, node: &'a Statement) -> Option<&'a Statement> {
+        for from in node.children_named("from") {
+            if self.values.is_wanted(from)? {
+                return Some(from);
+            }
+        }
+        node.children_named("from").next()?;
+        self.values.context.refuse_with(
+            node.head,
+            format!(
+                "no `from` of this {} has a `where=` that holds",
+                node.keyword()
+            ),
+            "end with a `from` that has no `where=`",
+        )
+    }
+
     pub(super) fn source(&mut self, from: &Statement) -> Option<Source> {
         let mut kinds = ["image", "dockerfile", "debian", "template"].into_iter();
         let (kind, value) = kinds.find_map(|kind| Some((kind, from.property(kind)?)))?;
@@ -130,32 +148,35 @@ impl Loader {
         for list in from.children_named("packages") {
             self.values.context.count_statement(list)?;
             let what = "the name of a package: put each in quotes of its own, in lower case and without a version";
-            packages.extend(
-                list.arguments
-                    .iter()
-                    .filter_map(|package| self.debian_name(package, what, "+-.")),
-            );
+            for value in &list.arguments {
+                for package in self.values.texts(value).unwrap_or_default() {
+                    match debian_name(&package, what, "+-.") {
+                        Ok(package) => packages.extend([package]),
+                        Err(message) => _ = self.values.context.refuse::<()>(value.span, message),
+                    }
+                }
+            }
         }
-        let suite = self.debian_name(value, "a Debian release, such as \"bookworm\"", "-")?;
+        let suite = self.values.parsed(value, |text| {
+            debian_name(text, "a Debian release, such as \"bookworm\"", "-")
+        })?;
         Some(Source::Debian {
             suite,
             packages: packages.into_iter().collect(),
         })
     }
+}
 
-    /// To apt, a closing `-` means "remove".
-    fn debian_name(&mut self, value: &Value, what: &str, punctuation: &str) -> Option<String> {
-        self.values.parsed(value, |text| {
-            let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-            let is_name = (2..=limits::NAME_LENGTH).contains(&text.len())
-                && text.starts_with(is_plain)
-                && !text.ends_with('-')
-                && text.chars().all(|c| is_plain(c) || punctuation.contains(c));
-            if is_name {
-                Ok(text.to_owned())
-            } else {
-                Err(format!("{} is not {what}", quote(text)))
-            }
-        })
+/// To apt, a closing `-` means "remove".
+fn debian_name(text: &str, what: &str, punctuation: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_name = (2..=limits::NAME_LENGTH).contains(&text.len())
+        && text.starts_with(is_plain)
+        && !text.ends_with('-')
+        && text.chars().all(|c| is_plain(c) || punctuation.contains(c));
+    if is_name {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("{} is not {what}", quote(text)))
     }
 }

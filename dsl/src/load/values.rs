@@ -10,9 +10,11 @@ use aenv_model::Place;
 use super::Watched;
 use super::context::Context;
 use super::placeholders::{Binding, Text};
+use crate::dataset::NoField;
+use crate::expression::Expression;
 use crate::names::{check_name, quote, suggest_or_list};
 use crate::spec::Reference;
-use crate::syntax::{Statement, Value};
+use crate::syntax::{Span, Statement, Value};
 use crate::units::{check_points, parse_duration, parse_whole};
 use crate::{Phrase, limits};
 
@@ -37,6 +39,10 @@ pub(super) struct Values {
     /// Whether each path that was seen to exist is a folder.
     pub is_folder: HashMap<PathBuf, bool>,
     pub watched: Watched,
+    /// Those with filters, by their text.
+    pub placeholders: HashMap<String, Rc<Expression>>,
+    /// Each `where=`, by its file and its place there.
+    pub conditions: HashMap<(u32, Span), Result<Rc<Expression>, NoField>>,
 }
 
 impl Values {
@@ -47,6 +53,10 @@ impl Values {
 
     fn checked_text(&mut self, value: &Value) -> Option<Text> {
         let text = self.expand(value)?;
+        self.without_nul(value, text)
+    }
+
+    pub(super) fn without_nul(&mut self, value: &Value, text: Text) -> Option<Text> {
         if text.text.contains('\0') {
             return self.context.refuse(
                 value.span,
@@ -117,17 +127,7 @@ impl Values {
 
     /// Text that another program will take as one word, so it may not look like an option.
     pub(super) fn word(&mut self, value: &Value, what: &str, punctuation: &str) -> Option<String> {
-        self.parsed(value, |text| {
-            let is_word = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-                && text
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c));
-            if is_word {
-                Ok(text.to_owned())
-            } else {
-                Err(format!("{} is not {what}", quote(text)))
-            }
-        })
+        self.parsed(value, |text| check_word(text, what, punctuation))
     }
 
     pub(super) fn name(&mut self, value: &Value) -> Option<String> {
@@ -238,16 +238,31 @@ impl Values {
 
     /// Shell text is taken as written, so that no dataset can add to it.
     pub(super) fn shell_text(&mut self, value: &Value) -> Option<String> {
-        self.context.spend(value.span, value.text.len())?;
-        if value.text.trim().is_empty() {
+        self.check_command(value, &value.text)?;
+        self.refuse_placeholders(value);
+        Some(value.text.clone())
+    }
+
+    /// A statement's command, or the field that its `script=` names.
+    pub(super) fn command_text(&mut self, statement: &Statement) -> Option<String> {
+        let Some(value) = statement.property("script") else {
+            return self.shell_text(statement.arguments.first()?);
+        };
+        let script = self.script_text(value)?;
+        self.check_command(value, &script).map(|()| script)
+    }
+
+    fn check_command(&mut self, value: &Value, command: &str) -> Option<()> {
+        self.context.spend(value.span, command.len())?;
+        if command.trim().is_empty() {
             return self.context.refuse(value.span, "this command is empty");
         }
-        if value.text.contains('\0') {
+        if command.contains('\0') {
             return self
                 .context
                 .refuse(value.span, "a command cannot hold a NUL character");
         }
-        if value.text.len() > limits::ARGUMENT_BYTES {
+        if command.len() > limits::ARGUMENT_BYTES {
             let help = "put it in a script with `write` or `copy`, and run that";
             return self.context.refuse_with(
                 value.span,
@@ -255,8 +270,7 @@ impl Values {
                 help,
             );
         }
-        self.refuse_placeholders(value);
-        Some(value.text.clone())
+        Some(())
     }
 
     /// The properties of `arg` or `label`.
@@ -274,26 +288,45 @@ impl Values {
         statement: &Statement,
         read: impl Fn(&mut Self, &Value, Text) -> Option<T>,
     ) -> BTreeMap<String, T> {
-        let mut pairs = BTreeMap::new();
+        let mut entries = Vec::new();
+        for map in &statement.arguments {
+            let found = self.entries(map).unwrap_or_default().into_iter();
+            entries.extend(found.map(|(key, text)| (key, map, text)));
+        }
         for property in &statement.properties {
-            let key = self.word(
-                &property.key,
-                "a valid key: use letters, digits and `_`",
-                "_-./:",
-            );
-            let (Some(key), Some(value)) = (key, self.checked_text(&property.value)) else {
-                continue;
-            };
+            let key = self.parsed(&property.key, check_key);
+            if let (Some(key), Some(text)) = (key, self.checked_text(&property.value)) {
+                entries.push((key, &property.value, text));
+            }
+        }
+        let mut pairs = BTreeMap::new();
+        for (key, written, value) in entries {
             if key.len() + 1 + value.text.len() > limits::ARGUMENT_BYTES {
                 let message = format!("the value of `{key}` is longer than the limit of 128 KiB");
                 self.context.refuse_with::<()>(
-                    property.value.span,
+                    written.span,
                     message,
                     "put it in a file with `write`",
                 );
             }
-            pairs.extend(read(self, &property.value, value).map(|value| (key, value)));
+            pairs.extend(read(self, written, value).map(|value| (key, value)));
         }
         pairs
     }
+}
+
+fn check_word(text: &str, what: &str, punctuation: &str) -> Result<String, String> {
+    let is_word = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c));
+    if is_word {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("{} is not {what}", quote(text)))
+    }
+}
+
+pub(super) fn check_key(key: &str) -> Result<String, String> {
+    check_word(key, "a valid key: use letters, digits and `_`", "_-./:")
 }

@@ -49,9 +49,12 @@ pub struct Spec {
 pub struct Row {
     /// An index into [`Spec::files`]: the dataset, the folder of `dirs=`, or the file that holds `values`.
     pub file: u32,
-    /// The item's line in a dataset, from 1. Zero for an item that has a `name`.
+    /// The item's line in a dataset, from 1. Zero for an item that has a `number` or a `name`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub line: u32,
+    /// Its place in a Parquet file, a JSON array or a list, from 1.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub number: u32,
     /// The value, or the folder's name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,

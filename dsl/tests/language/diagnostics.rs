@@ -253,9 +253,9 @@ fn a_mistake_in_many_rows_is_told_once() {
             )
         })
         .collect();
-    let folder = Folder::new().with("d.jsonl", rows + "{\"id\": 1}");
+    let folder = Folder::new().with("d.jsonl", rows + "{\"id\": 1, \"output\": true}");
     let found = folder
-        .load("each \"r\" jsonl=\"d.jsonl\" {\n    volume \"{{r.id}}\"\n}")
+        .load("each \"r\" jsonl=\"d.jsonl\" {\n    volume \"{{r.id}}\" output=\"{{r.output | default(false)}}\"\n}")
         .diagnostics;
     assert_eq!(found.0.len(), 2, "{found}");
     assert_says(

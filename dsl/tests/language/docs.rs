@@ -18,7 +18,8 @@ fn blocks() -> impl Iterator<Item = (&'static str, &'static str, &'static str)> 
     })
 }
 
-/// A block's info line may name a file for the examples to use, or say `wrong` when the next block is its error.
+/// A block's info line may name a file for the examples to use, or say `wrong` when the next block is its error,
+/// or `binary` when it reads a Parquet file.
 #[test]
 fn every_example_in_the_manual_loads() {
     let folder = Folder::new()
@@ -41,6 +42,12 @@ fn every_example_in_the_manual_loads() {
                 .to_string()
                 .replace(folder.path("").to_str().unwrap(), "");
             assert_eq!(shown.trim(), blocks().nth(position + 1).unwrap().2.trim());
+            continue;
+        }
+        if info == "binary" {
+            // The manual cannot hold its dataset, and that must be all that is wrong.
+            assert_eq!(loaded.diagnostics.0.len(), 1, "{}", loaded.diagnostics);
+            assert_says(&loaded.diagnostics.to_string(), &["does not exist"]);
             continue;
         }
         assert!(

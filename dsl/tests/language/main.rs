@@ -8,5 +8,6 @@ mod limits;
 mod meanings;
 mod nodes;
 mod properties;
+mod rows;
 mod specification;
 mod support;

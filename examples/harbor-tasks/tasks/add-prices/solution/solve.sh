@@ -1,0 +1,2 @@
+#!/bin/sh
+awk '{ sum += $1 } END { print sum }' prices.txt >"$ANSWER"
