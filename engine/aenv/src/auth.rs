@@ -1,19 +1,15 @@
-//! `auth` and `env`
+//! `auth`
 
 use std::process::ExitCode;
 
-use aenv_api::native::{Key, NewKey, Status};
+use aenv_api::native::{Key, NewKey};
 use anyhow::{Context, Result};
-use clap::{Args, Subcommand, ValueEnum};
-use reqwest::{StatusCode, Url};
+use clap::Subcommand;
 use serde_json::json;
 
-use crate::client::{Api, is_loopback, is_status};
+use crate::client::Api;
 use crate::output::{self, note, out};
 use crate::settings::Settings;
-
-/// The Python SDK's own limit is 200, and each running command holds one.
-const SDK_CONNECTIONS: &str = "4096";
 
 #[derive(Subcommand)]
 pub enum Auth {
@@ -84,7 +80,7 @@ impl Auth {
     }
 }
 
-async fn create_key(api: &Api, project: &str) -> Result<Key> {
+pub async fn create_key(api: &Api, project: &str) -> Result<Key> {
     api.post(
         "/aenv/v1/keys",
         &[],
@@ -105,105 +101,4 @@ fn print_new_key(key: Key, json: bool) -> Result<()> {
         key.id
     );
     Ok(())
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Shell {
-    /// Also bash and zsh
-    #[value(alias = "bash", alias = "zsh")]
-    Sh,
-    Fish,
-}
-
-impl Shell {
-    fn export(self, name: &str, value: &str) -> String {
-        match self {
-            Self::Sh => format!("export {name}='{}'", value.replace('\'', r"'\''")),
-            Self::Fish => format!(
-                "set -gx {name} '{}';",
-                value.replace('\\', r"\\").replace('\'', r"\'")
-            ),
-        }
-    }
-}
-
-#[derive(Args)]
-pub struct Env {
-    /// Whose syntax to use
-    #[arg(long, value_enum, default_value = "sh")]
-    shell: Shell,
-    /// Print the variables as JSON
-    #[arg(long, conflicts_with = "shell")]
-    json: bool,
-}
-
-impl Env {
-    pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        let api = Api::connect(settings).await?;
-        // This also proves that the key is good for the project.
-        let status: Status = api.get("/aenv/v1/status", &[]).await?;
-        let key = match &settings.project {
-            None => api.key().to_owned(),
-            // The SDKs cannot name a project, so it takes a key of that project.
-            Some(project) => match create_key(&api, project).await {
-                Ok(key) => key.key.context("the server sent no key")?,
-                Err(error) if is_status(&error, StatusCode::FORBIDDEN) => {
-                    let own: Status = api.in_project(None).get("/aenv/v1/status", &[]).await?;
-                    if own.project != status.project {
-                        return Err(error);
-                    }
-                    api.key().to_owned()
-                }
-                Err(error) => return Err(error),
-            },
-        };
-        // The SDKs send what they have no URL for to E2B's own hosts, so every one is set.
-        let variables = [
-            ("E2B_API_KEY", key.as_str()),
-            ("E2B_API_URL", api.url()),
-            ("E2B_SANDBOX_URL", api.url()),
-            ("E2B_VOLUME_API_URL", api.url()),
-            (
-                "E2B_DOMAIN",
-                &settings
-                    .domain
-                    .clone()
-                    .unwrap_or(domain_of(&api.url().parse()?)),
-            ),
-            ("E2B_MAX_CONNECTIONS", SDK_CONNECTIONS),
-        ];
-        if self.json {
-            output::json(&std::collections::BTreeMap::from(variables))?;
-        } else {
-            variables
-                .iter()
-                .for_each(|(name, value)| out!("{}", self.shell.export(name, value)));
-        }
-        Ok(ExitCode::SUCCESS)
-    }
-}
-
-/// Every name under `localhost` is loopback too, which makes `<port>-<id>.localhost` work.
-fn domain_of(url: &Url) -> String {
-    let host = if is_loopback(url) {
-        "localhost"
-    } else {
-        url.host_str().unwrap_or_default()
-    };
-    url.port()
-        .map_or(host.to_owned(), |port| format!("{host}:{port}"))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_exported_value_stays_text() {
-        let value = "it's $(echo run) `echo run` \"\\\n;";
-        let script = super::Shell::Sh.export("VALUE", value) + "; printf %s \"$VALUE\"";
-        let output = std::process::Command::new("sh")
-            .args(["-c", &script])
-            .output()
-            .unwrap();
-        assert_eq!(String::from_utf8(output.stdout).unwrap(), value);
-    }
 }

@@ -4,6 +4,8 @@ mod arguments;
 mod auth;
 mod client;
 mod dashboard;
+mod docker;
+mod env;
 mod files;
 mod host;
 mod interrupt;
@@ -60,6 +62,8 @@ enum Verb {
     Connect(sandboxes::Connect),
     /// Copy files into or out of a sandbox
     Cp(sandboxes::Cp),
+    /// Make a sandbox's port a port of this host, for plain TCP
+    Forward(sandboxes::Forward),
     /// Save sandboxes and stop them
     Pause(sandboxes::Pause),
     /// Wake paused sandboxes
@@ -114,8 +118,11 @@ enum Verb {
     /// Show a project, and manage its grants and registry logins
     #[command(subcommand)]
     Project(project::Project),
-    /// Print the variables that point the E2B SDKs at the server
-    Env(auth::Env),
+    /// Print the variables that point the E2B SDKs, or Docker's clients, at the server
+    Env(env::Env),
+    /// Run or stop the front that Docker's clients talk to
+    #[command(subcommand)]
+    Docker(docker::Docker),
     /// Install what this host lacks
     Setup(host::Setup),
     /// Say which backend works on this host, and why
@@ -161,6 +168,7 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Exec(verb) => block_on(verb.run(&settings()?)),
         Verb::Connect(verb) => block_on(verb.run(&settings()?)),
         Verb::Cp(verb) => block_on(verb.run(&settings()?)),
+        Verb::Forward(verb) => block_on(verb.run(&settings()?)),
         Verb::Pause(verb) => block_on(verb.run(&settings()?)),
         Verb::Resume(verb) => block_on(verb.run(&settings()?)),
         Verb::Timeout(verb) => block_on(verb.run(&settings()?)),
@@ -188,6 +196,7 @@ fn run(verb: Verb, matches: &ArgMatches) -> Result<ExitCode> {
         Verb::Auth(verb) => block_on(verb.run(&settings()?)),
         Verb::Project(verb) => block_on(verb.run(&settings()?)),
         Verb::Env(verb) => block_on(verb.run(&settings()?)),
+        Verb::Docker(verb) => block_on_all_cores(verb.run(&settings()?)),
         Verb::Man { folder } => {
             Ok(clap_mangen::generate_to(command(), folder).map(|()| ExitCode::SUCCESS)?)
         }

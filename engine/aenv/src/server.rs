@@ -107,6 +107,7 @@ impl Shutdown {
         let local_pid = local::find(home).map(|server| server.pid);
         let api = Api::at(&url, settings)?;
         let stopped: native::Shutdown = api.post("/aenv/v1/shutdown", &[], &json!({})).await?;
+        crate::docker::stop_all(settings).await?;
         for warning in &stopped.warnings {
             note!("warning: {}", output::plain(warning));
         }

@@ -41,6 +41,7 @@ impl NewTemplate {
         source: Source,
         default_name: &str,
         refresh: bool,
+        rerun: bool,
     ) -> Result<ExitCode> {
         let name = self.name.as_deref().unwrap_or(default_name);
         aenv_dsl::check_name(name).map_err(|why| anyhow!("{why}. Choose one with --name"))?;
@@ -56,6 +57,7 @@ impl NewTemplate {
             Options {
                 unowned: true,
                 refresh,
+                rerun: Vec::from_iter(rerun.then(|| name.to_owned())),
                 ..Options::default()
             },
         )
@@ -98,7 +100,9 @@ impl Pull {
                 .unwrap_or_default()
                 .to_owned(),
         };
-        self.template.make(settings, source, &name, true).await
+        self.template
+            .make(settings, source, &name, true, false)
+            .await
     }
 }
 
@@ -137,6 +141,9 @@ pub struct Build {
     /// The stage to build [default: the last]
     #[arg(long, value_name = "STAGE")]
     target: Option<String>,
+    /// Run every step again
+    #[arg(long)]
+    no_cache: bool,
     #[command(flatten)]
     template: NewTemplate,
 }
@@ -166,7 +173,9 @@ impl Build {
             args: self.args.into_iter().collect(),
             target: self.target,
         };
-        self.template.make(settings, source, &name, false).await
+        self.template
+            .make(settings, source, &name, false, self.no_cache)
+            .await
     }
 }
 

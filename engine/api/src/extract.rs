@@ -48,13 +48,9 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> ApiResult<Self> {
-        // Prometheus sends a bearer token more readily than a header of ours.
-        let bearer = || text(&parts.headers, "authorization")?.strip_prefix("Bearer ");
-        let key = text(&parts.headers, API_KEY)
-            .or_else(bearer)
-            .ok_or_else(|| {
-                ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one")
-            })?;
+        let key = api_key(&parts.headers).ok_or_else(|| {
+            ApiError::unauthorized("send an API key in X-API-KEY: `aenv env` prints one")
+        })?;
         let invalid =
             || ApiError::unauthorized("this API key is not valid: `aenv env` prints one that is");
         let principal = app(parts)?
@@ -199,6 +195,12 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
             .map(Self)
             .map_err(|_| ApiError::not_found(format!("sandbox {text:?} was not found")))
     }
+}
+
+pub(crate) fn api_key(headers: &HeaderMap) -> Option<&str> {
+    // Prometheus sends a bearer token more readily than a header of ours.
+    let bearer = || text(headers, "authorization")?.strip_prefix("Bearer ");
+    text(headers, API_KEY).or_else(bearer)
 }
 
 pub(crate) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

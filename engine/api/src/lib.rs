@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod authority;
 pub mod cluster;
 mod dashboard;
 mod e2b;
@@ -24,6 +25,7 @@ use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
+pub use crate::authority::AUTHORITY_FILE;
 pub use crate::error::ErrorBody;
 pub use crate::proxy::gateway;
 pub use crate::server::run;
@@ -152,6 +154,9 @@ impl Server {
 
 impl Config {
     fn scheme(&self) -> &'static str {
-        if self.tls.is_some() { "https" } else { "http" }
+        match &self.tls {
+            Some(tls) if !tls.is_optional => "https",
+            _ => "http",
+        }
     }
 }

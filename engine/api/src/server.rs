@@ -14,7 +14,7 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -38,6 +38,7 @@ pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
     handle: impl Fn(Request<Body>) -> F + Clone + Send + 'static,
     stop: impl Future<Output = T>,
 ) -> T {
+    let takes_both = tls.is_some_and(|tls| tls.is_optional);
     let tls = tls.map(Tls::acceptor);
     let connections = TaskTracker::new();
     let closing = CancellationToken::new();
@@ -57,8 +58,14 @@ pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
             let handle = handle.clone();
             let closing = closing.child_token();
             connections.spawn(async move {
-                let Some(tls) = tls else {
+                let is_plain = takes_both && !opens_with_tls(&stream, &closing).await;
+                let Some(tls) = tls.filter(|_| !is_plain) else {
                     return converse(stream, handle, closing).await;
+                };
+                let handle = move |mut request: Request<Body>| {
+                    let scheme = request.headers_mut().entry("x-forwarded-proto");
+                    scheme.or_insert(http::HeaderValue::from_static("https"));
+                    handle(request)
                 };
                 if let Ok(Ok(stream)) = timeout(HANDSHAKE, tls.accept(stream)).await {
                     converse(stream, handle, closing).await;
@@ -75,6 +82,15 @@ pub async fn run<T, F: Future<Output = Response> + Send + 'static>(
     connections.close();
     connections.wait().await;
     outcome
+}
+
+async fn opens_with_tls(stream: &TcpStream, closing: &CancellationToken) -> bool {
+    const HANDSHAKE_RECORD: u8 = 0x16;
+    let mut first = [0];
+    closing
+        .run_until_cancelled(timeout(IDLE, stream.peek(&mut first)))
+        .await;
+    first == [HANDSHAKE_RECORD]
 }
 
 async fn converse<F: Future<Output = Response> + Send + 'static>(

@@ -6,9 +6,15 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::TlsAcceptor;
 
+use crate::authority::Authority;
+
 /// A certificate chain and its key.
 #[derive(Clone)]
-pub struct Tls(Arc<rustls::ServerConfig>);
+pub struct Tls {
+    config: Arc<rustls::ServerConfig>,
+    /// The port takes plain HTTP as well.
+    pub(crate) is_optional: bool,
+}
 
 impl Tls {
     /// Both are PEM files.
@@ -22,9 +28,7 @@ impl Tls {
         })?;
         let secret = PrivateKeyDer::from_pem_file(key)
             .with_context(|| format!("cannot read a PEM key from {}", key.display()))?;
-        #[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
-        let provider = rustls::crypto::ring::default_provider();
-        let config = rustls::ServerConfig::builder_with_provider(Arc::new(provider))
+        let config = rustls::ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, secret)
@@ -35,10 +39,31 @@ impl Tls {
                     key.display()
                 )
             })?;
-        Ok(Self(Arc::new(config)))
+        Ok(Self {
+            config: Arc::new(config),
+            is_optional: false,
+        })
+    }
+
+    /// For clients that insist on TLS, with certificates from the home's own authority.
+    pub fn local(home: &Path, domain: Option<&str>) -> Result<Self> {
+        let authority = Authority::open(home, domain, &provider())?;
+        let config = rustls::ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(authority));
+        Ok(Self {
+            config: Arc::new(config),
+            is_optional: true,
+        })
     }
 
     pub(crate) fn acceptor(&self) -> TlsAcceptor {
-        self.0.clone().into()
+        self.config.clone().into()
     }
+}
+
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange")]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }

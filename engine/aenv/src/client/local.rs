@@ -152,7 +152,7 @@ pub async fn find_or_start(settings: &Settings, secrets: &[&str]) -> Result<Serv
     }
 }
 
-fn open_private(path: &Path) -> std::io::Result<File> {
+pub fn open_private(path: &Path) -> std::io::Result<File> {
     OpenOptions::new()
         .create(true)
         .append(true)
@@ -179,6 +179,13 @@ fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
         command.env_remove(secret);
     }
     settings.pass_to(&mut command);
+    detach(&mut command);
+    crate::output::note!("{STARTING} in {}", settings.home.display());
+    command.spawn().context("cannot start the server")
+}
+
+/// For a process that is to outlive this one.
+pub fn detach(command: &mut Command) {
     // SAFETY: the closure only makes two system calls, which is allowed between fork and exec.
     unsafe {
         command.pre_exec(|| {
@@ -192,12 +199,10 @@ fn spawn(settings: &Settings, secrets: &[&str], log: File) -> Result<Child> {
             nix::unistd::setsid().map(drop).map_err(Into::into)
         });
     }
-    crate::output::note!("{STARTING} in {}", settings.home.display());
-    command.spawn().context("cannot start the server")
 }
 
 /// The last lines after `start`, ready to follow a sentence.
-fn log_tail(path: &Path, start: u64) -> String {
+pub fn log_tail(path: &Path, start: u64) -> String {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|mut log| {
         log.seek(SeekFrom::Start(

@@ -171,7 +171,7 @@ impl Api {
             .await
             .map_err(|error| self.unreachable(error))?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = response.text().await.unwrap_or_default();

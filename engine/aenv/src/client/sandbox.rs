@@ -65,6 +65,23 @@ impl Api {
         }
     }
 
+    /// A TCP connection to one of its ports.
+    pub async fn tunnel(
+        &self,
+        id: &str,
+        service: Option<&str>,
+        port: u16,
+    ) -> anyhow::Result<reqwest::Upgraded> {
+        let request = self
+            .stream(http::Method::GET, "/aenv/v1/sandboxes/{}/tunnel", &[id])
+            .query(&[("port", port)])
+            .query(&[("service", service)])
+            .header(http::header::CONNECTION, "upgrade")
+            .header(http::header::UPGRADE, "tcp");
+        let upgraded = self.send(request).await?.upgrade().await;
+        upgraded.map_err(|error| self.unreachable(error))
+    }
+
     /// The proxy only says that a sandbox did not answer. This says why, if its state is the reason.
     pub async fn explain(&self, id: &str, error: anyhow::Error) -> anyhow::Error {
         if !error.is::<Error>() {

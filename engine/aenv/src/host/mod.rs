@@ -21,7 +21,7 @@ use anyhow::{Result, ensure};
 use self::backend_choice::choose_backend;
 pub use self::bench::Bench;
 pub use self::doctor::Doctor;
-pub use self::serve::Serve;
+pub use self::serve::{Serve, start_logging};
 pub use self::setup::Setup;
 use crate::settings::Settings;
 

@@ -91,7 +91,7 @@ impl Serve {
     }
 }
 
-pub(super) fn start_logging() {
+pub fn start_logging() {
     let filter =
         EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new("warn,aenv=info"));
     let logger = tracing_subscriber::fmt()
@@ -212,9 +212,15 @@ async fn serve(
             .as_deref()
             .map(pinned::fingerprint)
             .transpose()?;
+        // The server must start on a full disk too, since deleting is how room is made.
+        let local_tls = || {
+            aenv_api::Tls::local(home, settings.domain.as_deref())
+                .inspect_err(|error| tracing::warn!("https:// will not reach ports: {error:#}"))
+                .ok()
+        };
         let config = aenv_api::Config {
             domain: settings.domain.clone(),
-            tls,
+            tls: tls.or_else(local_tls),
             image_metadata_key: settings.image_metadata_key.clone(),
             cluster: None,
         };

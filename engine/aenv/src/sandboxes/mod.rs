@@ -3,6 +3,7 @@
 mod copy;
 mod exec;
 mod fork;
+mod forward;
 mod lifecycle;
 mod list;
 mod logs;
@@ -16,6 +17,7 @@ use reqwest::StatusCode;
 pub use self::copy::Cp;
 pub use self::exec::{Connect, Exec, relay_output};
 pub use self::fork::{Fork, Start};
+pub use self::forward::Forward;
 pub use self::lifecycle::{Delete, Pause, Resume, Rollback, Snapshot, Timeout};
 pub use self::list::Ls;
 pub use self::logs::Logs;

@@ -1,5 +1,6 @@
 //! E2B's control plane, but for templates.
 
+mod command_line;
 mod create;
 mod list;
 mod sandboxes;
@@ -13,6 +14,7 @@ use crate::App;
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
     let routers = [
+        command_line::routes(),
         create::routes(),
         list::routes(),
         sandboxes::routes(),

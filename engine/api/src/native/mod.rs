@@ -1,7 +1,9 @@
 //! What E2B's API has no words for, under `/aenv/v1`.
 
 mod admin;
+mod images;
 mod names;
+mod ports;
 mod project;
 mod published;
 mod sandboxes;
@@ -14,7 +16,9 @@ use crate::App;
 
 pub(crate) fn routes() -> OpenApiRouter<App> {
     admin::routes()
+        .merge(images::routes())
         .merge(names::routes())
+        .merge(ports::routes())
         .merge(project::routes())
         .merge(published::routes())
         .merge(sandboxes::routes())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_control::{Labels, Request, Sandbox};
+use aenv_control::{Egress, Ingress, Labels, Request, Sandbox};
 use axum::extract::State;
 use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
@@ -148,6 +148,8 @@ async fn fork(
         cpus,
         memory_mib,
         memory,
+        internet_access,
+        public_ports,
     } = body;
     let fallback_timeout = Some(DEFAULT_TIMEOUT);
     let boot = memory == Some(false);
@@ -160,6 +162,14 @@ async fn fork(
         boot,
         cpus,
         memory_mib,
+        egress: (internet_access == Some(false)).then(|| Egress {
+            internet_access,
+            ..Egress::default()
+        }),
+        ingress: public_ports.map(|public| Ingress {
+            private: !public,
+            host_mask: None,
+        }),
         ..Request::default()
     };
     if let Ok(parent) = source.parse() {

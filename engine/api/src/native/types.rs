@@ -105,6 +105,12 @@ pub struct Fork {
     /// False boots the children from the source's files, without its processes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<bool>,
+    /// False cuts the children off from every address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub internet_access: Option<bool>,
+    /// False makes their ports need a token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_ports: Option<bool>,
 }
 
 /// Either `id` and `access_token`, or `error`.
@@ -281,4 +287,30 @@ pub struct Login {
 pub struct NewLogin {
     pub username: String,
     pub password: String,
+}
+
+/// A template or a snapshot as an image. `GET /aenv/v1/images` gives those that are built, or the one of `?name=`.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Image {
+    /// With its tag, unless that is the default. For an image of a registry, its reference in full.
+    pub name: String,
+    /// What starts this very version.
+    pub source: String,
+    /// Differs whenever the content does.
+    pub snapshot: String,
+    pub created_at: DateTime<Utc>,
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+}
+
+/// `POST /aenv/v1/images` makes the template of an image in a registry, unless it exists, and answers with an [`Image`].
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Pull {
+    pub image: String,
 }

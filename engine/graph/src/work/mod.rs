@@ -7,6 +7,7 @@ mod group;
 mod guest;
 mod health;
 mod image;
+mod image_process;
 mod job;
 mod limits;
 mod output;

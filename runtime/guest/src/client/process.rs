@@ -1,5 +1,7 @@
 //! A command that has started.
 
+mod rejoin;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::time::Duration;
