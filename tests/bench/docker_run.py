@@ -1,9 +1,9 @@
 """`docker run --rm IMAGE true` against aenv's front and against Debian's dockerd: one at a time, and many at once.
 
-AENV_BIN=target/release/aenv tests/offline /var/cache/aenv/venv/bin/python tests/bench/docker_run.py [--rounds N] [--wide N]
+AENV_BIN=target/release/aenv tests/offline /var/cache/aenv/venv/bin/python tests/bench/docker_run.py
 
-Both get the same command line and image, and their default networks. The two take turns, and each is timed only once the
-other has nothing left to tidy. This dockerd writes no firewall rules, which is in its favour.
+Both get the same command line and image, and their default networks. They take turns, each once aenv has nothing left
+to tidy. This dockerd writes no firewall rules, which is in its favour.
 """
 
 import argparse
@@ -27,7 +27,9 @@ from image_tools import Layout  # noqa: E402
 def run_at_once(engine: Engine, count: int, *arguments: str) -> float:
     """Milliseconds until the last client has ended."""
     began = time.perf_counter()
-    clients = [subprocess.Popen(["docker", *arguments], env=engine.env, stdout=subprocess.DEVNULL) for _ in range(count)]
+    clients = [
+        subprocess.Popen(["docker", *arguments], env=engine.env, stdout=subprocess.DEVNULL) for _ in range(count)
+    ]
     codes = [client.wait() for client in clients]
     elapsed = time.perf_counter() - began
     assert not any(codes), codes

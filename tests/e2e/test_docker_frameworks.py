@@ -95,4 +95,4 @@ def test_mini_swe_agent_finishes_a_task(engine, image):
 
 
 def test_swe_rex_finishes_a_task(engine, image):
-    assert json.loads(python(engine, PROGRAMS / "swe_rex.py", image).splitlines()[-1]) == [1, 0]
+    assert "the tests exited with 1 and then 0\n" in python(engine, PROGRAMS / "swe_rex.py", image)

@@ -115,7 +115,8 @@ ROUTES = {
     "POST /aenv/v1/fork": (NOT_FOUND, {"source": "<sandbox>"}),
     f"GET {NATIVE}": (NOT_FOUND,),
     f"GET {NATIVE}/events": (NOT_FOUND,),
-    f"GET {NATIVE}/tunnel": (NOT_FOUND,),
+    # Its owner would need an upgrade and a listener, as in test_forward.py.
+    f"GET {NATIVE}/tunnel": ({404},),
     f"POST {NATIVE}/connect": (NOT_FOUND,),
     f"POST {NATIVE}/rollback": (NOT_FOUND, {"snapshot": "their-snapshot"}),
     "POST /aenv/v1/published/{name}": (NOT_FOUND, None, "theirs"),

@@ -1,6 +1,6 @@
 #!/bin/bash
-# With --fetch, installs the frameworks that the slow tests of the Docker front run, and bootstraps the files of the
-# image that stands in for theirs. Run as root.
+# With --fetch, installs the frameworks and E2B's command line for the slow tests that run them, and bootstraps the
+# files of the image that stands in for theirs. Run as root.
 set -euo pipefail
 
 [ "${1:-}" = --fetch ] || exit 0
@@ -28,3 +28,5 @@ fi
 
 # Its other dependencies rule out a newer SDK, which pip would take very long to find.
 install verifiers verifiers==0.4.0 e2b==2.56.0
+
+npm install --prefix "$cache/frameworks/e2b-cli" --no-audit --no-fund --ignore-scripts --save-exact @e2b/cli@2.19.0

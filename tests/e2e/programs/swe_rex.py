@@ -1,7 +1,6 @@
 """SWE-ReX's Docker deployment mends a repository in the image that is given, in one shell session."""
 
 import asyncio
-import json
 import sys
 
 from swerex.deployment.docker import DockerDeployment
@@ -22,7 +21,7 @@ async def main() -> None:
         after = await runtime.run_in_session(test)
     finally:
         await deployment.stop()
-    print(json.dumps([before.exit_code, after.exit_code]))
+    print(f"the tests exited with {before.exit_code} and then {after.exit_code}")
 
 
 asyncio.run(main())
