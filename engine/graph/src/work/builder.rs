@@ -24,12 +24,17 @@ use crate::{Digest, Error, Result, dockerfile};
 pub const BUILDER_SUITE: &str = "trixie";
 pub const BUILDER_PACKAGES: [&str; 3] = ["ca-certificates", "docker-cli", "docker.io"];
 
-/// `RUN` shares the sandbox's network, so the engine listens only on its socket.
+/// `RUN` shares the sandbox's network, so the engine listens only on its socket. It would start containerd itself, but
+/// gives it only 15 seconds, which a busy host may not meet.
 const ENGINE: &str = r#"
-rm -rf /run/docker /run/docker.pid /run/docker.sock
+rm -rf /run/containerd /run/docker /run/docker.pid /run/docker.sock
+printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' >/run/containerd.toml
+containerd --config /run/containerd.toml >/run/containerd.log 2>&1 &
+until test -S /run/containerd/containerd.sock; do kill -0 $! || exec cat /run/containerd.log; sleep 0.02; done
 echo '{"builder": {"gc": {"enabled": true, "defaultKeepStorage": "10GB"}}}' >/run/engine.json
 exec dockerd --config-file /run/engine.json --log-level warn --bridge none --iptables=false --ip-forward=false"#;
-const WAIT_FOR_ENGINE: &str = "until docker version >/dev/null 2>&1; do sleep 0.05; done";
+const WAIT_FOR_ENGINE: &str =
+    "until test -S /run/docker.sock && docker version >/dev/null 2>&1; do sleep 0.05; done";
 const DROP_OTHER_IMAGES: &str = r#"docker image ls --format '{{.Repository}}:{{.Tag}}' |
 grep -vxF "$BASES" | xargs -r docker image rm >/dev/null; kill "$ENGINE_PID""#;
 const ENGINE_TIMEOUT_SECS: u64 = 600;
