@@ -9,7 +9,9 @@ import pytest
 from authoring import SMALL
 from e2b import Sandbox
 from harness import ROOT, eventually
+from image_services import object_store
 from test_container import DEBUGGER
+from test_dev import dev
 
 EXAMPLE = ROOT / "examples/group/shop.aenv.kdl"
 COMMITTED = """python3 -c '
@@ -271,3 +273,35 @@ def test_no_request_to_a_busy_server_is_lost_and_one_that_never_accepts_is_named
     assert f"service {server_in}" in refusal and "port 6000 has a connection that it has not accepted" in refusal
     in_service(shop, parent, server_in, "rm /tmp/stall")
     all_go_on(parent)
+
+
+def test_a_published_group_starts_on_another_server_with_its_open_transaction(new_server, s3, prefix):
+    first = new_server(**object_store(s3, prefix))
+    first.cli("apply", EXAMPLE)
+    first.cli("publish", "tea-in-cart")
+    first.shutdown()
+    first.remove_home()
+
+    second = new_server(**object_store(s3, prefix))
+    (sandbox,) = second.fork("tea-in-cart")
+    assert second.sh(sandbox, "shop add jam; shop checkout").endswith("tea jam")
+    assert committed(second, sandbox) == "tea jam"
+
+
+def test_dev_builds_a_service_again_when_its_file_changes(team):
+    page = team.file.with_name("page")
+    page.write_text("first")
+    team.file.write_text(f"""
+        group "pair" {{
+            service "main" {{ {SMALL}; }}
+            service "store" {{ {SMALL}; copy "page" "/page"; }}
+        }}""")
+    with dev(team) as session:
+        for text in ("second", "third"):
+            session.wait_for("Waiting for a change")
+            page.write_text(text)
+        session.wait_for("Waiting for a change")
+        (sandbox,) = team.fork("pair", 1, "--project", session.project)
+        shown = team.cli("exec", "--project", session.project, "--service", "store", sandbox, "cat", "/page")
+        team.cli("rm", "--project", session.project, sandbox)
+    assert shown.stdout == "third"
