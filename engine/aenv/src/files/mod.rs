@@ -6,6 +6,7 @@ mod checkout;
 mod destroy;
 mod dev;
 mod graph;
+mod overall;
 mod plan;
 mod progress;
 mod results;

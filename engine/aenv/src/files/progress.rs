@@ -8,6 +8,7 @@ use aenv_graph::wire::{Action, Change, ChildResult, Event};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 use serde::Serialize;
 
+use super::overall::Overall;
 use crate::output::{self, Colour, note, plain};
 
 /// A line of the plan, and what became of it.
@@ -31,12 +32,13 @@ pub struct Progress<'a> {
     live: Option<MultiProgress>,
     /// The line of each working node, and its current step.
     bars: HashMap<String, (ProgressBar, String)>,
+    overall: Option<Overall>,
     outcomes: Vec<Outcome>,
     /// By whether it is a volume, since those have names of their own.
     positions: HashMap<(bool, String), usize>,
 }
 
-fn style(template: &str) -> ProgressStyle {
+pub(super) fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner())
 }
 
@@ -48,6 +50,7 @@ impl<'a> Progress<'a> {
             has_colour: output::has_colour(&std::io::stderr()),
             live: (!quiet && output::is_lively(&std::io::stderr())).then(MultiProgress::new),
             bars: HashMap::new(),
+            overall: None,
             outcomes: Vec::new(),
             positions: HashMap::new(),
         }
@@ -77,7 +80,14 @@ impl<'a> Progress<'a> {
 
     pub fn show(&mut self, event: Event) {
         match event {
-            Event::Plan { changes } => changes.into_iter().for_each(|change| self.expect(change)),
+            Event::Plan { changes } => {
+                let spec = self.loaded.and_then(|it| it.spec.as_ref());
+                let live = spec.zip(self.live.as_ref());
+                self.overall = live.and_then(|(spec, live)| Overall::new(spec, &changes, live));
+                changes.into_iter().for_each(|change| self.expect(change));
+            }
+            Event::Started { name, .. } | Event::Step { name, .. } | Event::Output { name, .. }
+                if self.is_folded(&name) => {}
             Event::Declared { count } if count > 0 => self.declared(count),
             Event::Started { kind, name } => self.started(kind, name),
             Event::Step { name, text, cached } => {
@@ -102,6 +112,12 @@ impl<'a> Progress<'a> {
                 finished,
                 total,
             } => {
+                if let Some(overall) = &mut self.overall {
+                    overall.count(&name, &result, total.saturating_sub(finished));
+                }
+                if self.is_folded(&name) {
+                    return;
+                }
                 self.step(
                     &name,
                     format!(
@@ -123,6 +139,9 @@ impl<'a> Progress<'a> {
                     Action::Remove => "removed",
                 };
                 self.ended(kind, &name, "ok");
+                if self.is_folded(&name) {
+                    return;
+                }
                 let done = Colour::Green.paint(done, self.has_colour);
                 self.say(format!(
                     "[{name}] {kind} {done} in {}",
@@ -141,6 +160,10 @@ impl<'a> Progress<'a> {
             }
             _ => {}
         }
+    }
+
+    fn is_folded(&self, name: &str) -> bool {
+        self.overall.as_ref().is_some_and(|it| it.stands_for(name))
     }
 
     fn expect(&mut self, change: Change) {
@@ -212,6 +235,9 @@ impl<'a> Progress<'a> {
     }
 
     fn ended(&mut self, kind: Kind, name: &str, status: &'static str) -> Option<&mut Outcome> {
+        if let Some(overall) = self.overall.as_mut().filter(|_| kind == Kind::Fork) {
+            overall.set_left(name, 0);
+        }
         let removed = self.bars.remove(name);
         if let Some(((bar, _), live)) = removed.zip(self.live.as_ref()) {
             bar.finish_and_clear();

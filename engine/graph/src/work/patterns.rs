@@ -69,6 +69,7 @@ impl Guest<'_> {
             .map_err(refusal)?;
         let names = entries
             .iter()
+            .filter(|it| !it.is_symlink)
             .filter_map(|it| Path::new(&it.path).strip_prefix(&top).ok());
         let mut names: Vec<_> = names.filter_map(super::collect::contained).collect();
         names.sort();

@@ -72,7 +72,7 @@ async fn accept(listener: GatewayListener, guests: Weak<Guests>, stopping: Cance
         };
         // Of a group's services, only the main one has the sandbox's id.
         let sandbox = guests.upgrade().and_then(|it| it.table.find(&caller).ok());
-        if let Some(sandbox) = sandbox {
+        if let Some(sandbox) = sandbox.filter(|it| !it.upstreams.routes.lock().is_empty()) {
             let serving = serve(stream, sandbox, guests.clone(), forwarder.clone());
             tokio::spawn(stopping.clone().run_until_cancelled_owned(serving));
         }
