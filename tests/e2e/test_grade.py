@@ -146,8 +146,9 @@ def test_the_summary_counts_a_failure_as_zero_and_a_terminal_gets_one_bar(team):
             values {rows(9)}
             fork "try-{{{{task}}}}" from="app" count=2 {{
                 label first="{{{{task}}}}" suite="=all"
-                run "test {{{{task}}}}$AENV_FORK_INDEX != t01"
-                score "test {{{{task}}}} = t0 && echo 1 || echo 0"
+                env TASK="{{{{task}}}}"
+                run "test $TASK$AENV_FORK_INDEX != t01"
+                score "test $TASK = t0 && echo 1 || echo 0"
             }}
         }}""")
     ours, theirs = pty.openpty()
