@@ -6,9 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import manual
 import pyarrow.parquet
 import pytest
-from harness import BINARY, ROOT
+from harness import ROOT
 
 ARCHIVES = Path(os.environ.get("AENV_CACHE_DIR", "/var/cache/aenv"), "evaluate/archives")
 AGENTS = ["conftest", "linger", "oracle", "print", "search", "wrong"]
@@ -30,12 +31,7 @@ def means(server):
 
 @pytest.mark.quick
 def test_the_guide_runs_and_only_the_right_agent_scores(team, example):
-    guide = (ROOT / "docs/evaluate.md").read_text()
-    environment = os.environ | team.env() | {"PATH": f"{BINARY.parent}:{os.environ['PATH']}"}
-    script = "".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
-    ran = subprocess.run(["sh", "-ec", script], cwd=example, env=environment, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    assert re.search(r"(?m)^oracle +3 +6 +0 +0 +0 +1.000 ± 0.000", ran.stdout)
+    manual.follow("docs/evaluate.md", example, team.env())
     assert means(team) == {agent: float(agent == "oracle") for agent in AGENTS}
 
     rows = pyarrow.parquet.read_table(example / "results.parquet").to_pylist()
@@ -43,7 +39,8 @@ def test_the_guide_runs_and_only_the_right_agent_scores(team, example):
     assert {row["label_agent"] for row in rows if row["score"]} == {"oracle"}
     assert all(row["score_failed"] for row in rows if row["label_agent"] == "wrong")
     assert "conftest.py" in (example / "patches/try-six-conftest/1/patch").read_text()
-    (example / "shown.aenv.kdl").write_text(re.findall(r"```kdl\n(.*?)```", guide, re.DOTALL)[0])
+    (shown,) = (block.text for block in manual.blocks("docs/evaluate.md") if block.language == "kdl")
+    (example / "shown.aenv.kdl").write_text(shown)
     team.cli("check", example / "shown.aenv.kdl")
     team.cli("destroy", example / "evaluate.aenv.kdl")
 

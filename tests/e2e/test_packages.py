@@ -1,10 +1,8 @@
-"""aenv installed outside the checkout, and the commands that the manual gives."""
+"""aenv installed outside the checkout."""
 
 import os
-import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -75,19 +73,3 @@ def test_cargo_installs_it_from_a_git_url(shell, tmp_path):
     assert "could not find `no-such-package`" in fetch.stderr
     subprocess.run([*install, "--offline", "--target-dir", tmp_path / "target", "aenv"], check=True, timeout=1500)
     assert_applies_and_forks(shell, prefix, clone / "examples/envs.aenv.kdl")
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md"])
-def test_the_commands_of_the_manual_run(page, shell, tmp_path):
-    blocks = re.findall(r"^```(sh|kdl) ?(\S*)\n(.*?)^```$", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    for name in ("deploy", "examples"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for _, name, text in (block for block in blocks if block[0] == "kdl"):
-        (tmp_path / name).write_text(text)
-    lines = [line for kind, _, text in blocks if kind == "sh" for line in text.splitlines()]
-    # That is the command which runs this test.
-    script = "\n".join(line for line in lines if not line.startswith("tests/run"))
-    assert script.count("aenv ") >= 4
-    python = Path(sys.executable).parent
-    shell(script, tmp_path, BINARY.parent, python, AENV_BIN=str(BINARY))
