@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "e2e"))
 
@@ -52,8 +53,7 @@ def through_the_sdk(server: Server, tasks: int) -> None:
 
     declare(server, tasks, TEMPLATE)
     server.cli("apply", server.file)
-    os.environ.update(server.env())
-    with ThreadPoolExecutor(AT_ONCE) as callers:
+    with mock.patch.dict(os.environ, server.env()), ThreadPoolExecutor(AT_ONCE) as callers:
         assert set(callers.map(rollout, range(tasks * CHILDREN))) == {"1\n"}
 
 

@@ -19,6 +19,7 @@ from harness import BINARY, CACHE, Server, eventually, variables
 from image_services import answers, daemon, installed, run
 
 BRIDGE, HUB = "cluster0", "10.77.0.1"
+S3 = f"{HUB}:9000"
 POSTGRES = CACHE / "postgres/bin"
 LEASE_SECONDS = 9
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
@@ -43,35 +44,62 @@ class Postgres:
         command = [*NOBODY, POSTGRES / "postgres", "-D", self.data, "-h", HUB, "-k", "", "-c", "fsync=off"]
         self.running.enter_context(daemon(self.data.parent, command, is_ready))
 
-    def stop(self) -> None:
-        # This signal ends every session, where SIGTERM would wait for them.
+    def stop(self, how: signal.Signals = signal.SIGINT) -> None:
+        """SIGINT ends every session, where SIGTERM would wait for them. SIGQUIT is a crash."""
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            os.kill(int((self.data / "postmaster.pid").read_text().split()[0]), signal.SIGINT)
+            os.kill(int((self.data / "postmaster.pid").read_text().split()[0]), how)
         self.running.close()
 
     @contextlib.contextmanager
-    def stopped(self) -> Iterator[None]:
-        self.stop()
+    def stopped(self, how: signal.Signals = signal.SIGINT) -> Iterator[None]:
+        self.stop(how)
         try:
             yield
         finally:
             self.start()
 
+    def silent(self) -> contextlib.AbstractContextManager[None]:
+        return silent(5432)
+
+
+class ObjectStore:
+    """The S3 server at `HUB`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.running = folder, contextlib.ExitStack()
+        (folder / "data" / image_services.BUCKET).mkdir(parents=True)
+
+    def start(self) -> None:
+        command = [installed(image_services.MINIO), "server", "--quiet", "--address", S3, self.folder / "data"]
+        health = f"http://{S3}/minio/health/cluster"
+        self.running.enter_context(daemon(self.folder, command, lambda: answers(health), image_services.MINIO_ENV))
+
     @contextlib.contextmanager
-    def silent(self) -> Iterator[None]:
-        """Meanwhile what is sent to it vanishes, as if its host had."""
-        chain = "chain input { type filter hook input priority 0; tcp dport 5432 drop; }"
-        run("nft", "--file", "-", input=f"table inet outage {{\n{chain}\n}}\n")
+    def killed(self) -> Iterator[None]:
+        server = run("ss", "-Htlnp", "sport", "9000").partition("pid=")[2].partition(",")[0]
+        os.kill(int(server), signal.SIGKILL)
+        self.running.close()
         try:
             yield
         finally:
-            run("nft", "delete", "table", "inet", "outage")
+            self.start()
 
 
 @contextlib.contextmanager
-def services() -> Iterator[Postgres]:
+def silent(port: int) -> Iterator[None]:
+    """Meanwhile what is sent to this port of `HUB` vanishes, as if its host had."""
+    chain = f"chain input {{ type filter hook input priority 0; tcp dport {port} drop; }}"
+    run("nft", "--file", "-", input=f"table inet outage {{\n{chain}\n}}\n")
+    try:
+        yield
+    finally:
+        run("nft", "delete", "table", "inet", "outage")
+
+
+@contextlib.contextmanager
+def services() -> Iterator[tuple[Postgres, ObjectStore]]:
     """The bridge, with PostgreSQL and an S3 server at `HUB`."""
-    programs = [installed(POSTGRES / "postgres"), installed(image_services.MINIO)]
+    installed(POSTGRES / "postgres")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aenv-services-")))
         folder.chmod(0o755)
@@ -86,22 +114,25 @@ def services() -> Iterator[Postgres]:
             *NOBODY, POSTGRES / "initdb", "--username=aenv", "--no-sync", "--locale=C", "--encoding=UTF8", data, cwd="/"
         )
         (data / "pg_hba.conf").write_text("host all aenv samenet trust\n")
+        key = ["-newkey", "ed25519", "-nodes", "-keyout", data / "server.key"]
+        run(*NOBODY, "openssl", "req", "-x509", *key, "-subj", "/CN=postgres", "-out", data / "server.crt")
+        with open(data / "postgresql.conf", "a") as settings:
+            settings.write("ssl = on\n")
         postgres = Postgres(data)
         stack.callback(postgres.stop)
         postgres.start()
 
-        (folder / "s3/data" / image_services.BUCKET).mkdir(parents=True)
-        command = [programs[1], "server", "--quiet", "--address", f"{HUB}:9000", folder / "s3/data"]
-        health = f"http://{HUB}:9000/minio/health/cluster"
-        stack.enter_context(daemon(folder / "s3", command, lambda: answers(health), image_services.MINIO_ENV))
-        yield postgres
+        store = ObjectStore(folder / "s3")
+        stack.callback(store.running.close)
+        store.start()
+        yield postgres, store
 
 
 def new_stores() -> dict[str, str]:
     """The settings for an empty database and an empty part of the bucket."""
     name = f"c{uuid.uuid4().hex}"
     sql(f"postgres://aenv@{HUB}/postgres", f"CREATE DATABASE {name}")
-    return {"database": f"postgres://aenv@{HUB}/{name}", **image_services.object_store(f"{HUB}:9000", name)}
+    return {"database": f"postgres://aenv@{HUB}/{name}", **image_services.object_store(S3, name)}
 
 
 class Host:
@@ -180,34 +211,43 @@ class Cluster(Server):
     """As its clients see it. The SDKs' calls go to its first gateway, and their sandboxes' traffic to its last."""
 
     postgres: Postgres
+    store: ObjectStore
 
-    def __init__(self) -> None:
+    def __init__(self, **settings: object) -> None:
+        """Every role gets `settings`."""
         super().__init__()
         self.key = self.admin_key = f"e2b_{uuid.uuid4().hex}{uuid.uuid4().hex[:8]}"
+        self.join_token = uuid.uuid4().hex
         self.stores = new_stores()
+        self.common = settings
+        self.by_gateway = {"c"}
+        """The nodes that have no connection to the database."""
         self.gateways: list[Role] = []
         self.schedulers: list[Role] = []
         self.nodes: dict[str, Role] = {}
         self.hosts: dict[str, Host] = {}
 
-    def start(self) -> Self:
+    def start(self, nodes: str = "abc") -> Self:
         """Three nodes, two gateways and a scheduler."""
-        for name in ("a", "b", "c"):
-            host = self.hosts[name] = Host()
-            arguments = ["serve", "--role", "node", "--node-name", name, "--registry-timeout", "8s"]
-            self.nodes[name] = Role(
-                arguments, f"{host.address}:8000", host.enter, None, self.binary, **self.stores
-            ).launch()
         for _ in range(2):
-            gateway = Role(
-                ["serve", "--role", "gateway"],
-                image_services.free_address(),
-                binary=self.binary,
-                database=self.stores["database"],
-            )
+            address = image_services.free_address()
+            settings = {"database": self.stores["database"], "listen": address.replace("127.0.0.1", "0.0.0.0")}
+            gateway = Role(["serve", "--role", "gateway"], address, (), None, self.binary, **settings | self.common)
             self.gateways.append(gateway.launch())
+        for name in nodes:
+            self.add_node(name)
         self.add_scheduler()
         return self.wait_for_roles()
+
+    def add_node(self, name: str) -> None:
+        host = self.hosts[name] = Host()
+        arguments = ["serve", "--role", "node", "--node-name", name, "--registry-timeout", "8s"]
+        settings = {**self.stores, **self.common}
+        if name in self.by_gateway:
+            del settings["database"]
+            settings["gateway"] = ",".join(role.url.replace("127.0.0.1", HUB) for role in self.gateways)
+            settings["join_token"] = self.join_token
+        self.nodes[name] = Role(arguments, f"{host.address}:8000", host.enter, None, self.binary, **settings).launch()
 
     def wait_for_roles(self) -> Self:
         for role in self.roles():
@@ -218,7 +258,8 @@ class Cluster(Server):
 
     def add_scheduler(self) -> Role:
         """One with an empty home."""
-        address, settings = image_services.free_address(), {**self.stores, "api_key": self.admin_key}
+        address = image_services.free_address()
+        settings = {**self.stores, "api_key": self.admin_key, "join_token": self.join_token, **self.common}
         self.schedulers.append(
             Role(["serve", "--role", "scheduler"], address, (), None, self.binary, **settings).start()
         )
@@ -233,6 +274,10 @@ class Cluster(Server):
 
     def sql(self, statement: str) -> str:
         return sql(self.stores["database"], statement)
+
+    def objects(self) -> list[str]:
+        """The keys in its part of the bucket."""
+        return image_services.s3_keys(S3, self.stores["object_store"])
 
     def rows(self) -> dict[str, Any]:
         answer = self.api("GET", "/aenv/v1/nodes", headers={"X-API-Key": self.admin_key})
@@ -284,7 +329,7 @@ class Cluster(Server):
 
 
 @contextlib.contextmanager
-def running_cluster() -> Iterator[Cluster]:
-    with services() as postgres, contextlib.closing(Cluster()) as cluster:
-        cluster.postgres = postgres
+def running_cluster(**settings: object) -> Iterator[Cluster]:
+    with services() as (postgres, store), contextlib.closing(Cluster(**settings)) as cluster:
+        cluster.postgres, cluster.store = postgres, store
         yield cluster.start()

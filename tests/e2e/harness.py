@@ -198,7 +198,7 @@ class Server:
 
     def stored(self) -> list[str]:
         """The layers and the parts of snapshots that the home keeps."""
-        layers = f"find {self.home}/layers -type f ! -name remote.json"
+        layers = f"find {self.home}/layers -type f ! -name remote.json ! -name holder"
         return self.host(f"find {self.home}/parts -mindepth 1 -maxdepth 1; {layers}").splitlines()
 
     def stop_for_good(self) -> None:

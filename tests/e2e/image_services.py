@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -131,11 +132,17 @@ def object_store(address: str, prefix: str) -> dict[str, str]:
     return {"object_store": f"s3://{BUCKET}/{prefix}", "s3_endpoint": f"http://{':'.join(S3_KEYS.values())}@{address}"}
 
 
-def s3_call(address: str, key: str, *flags: object) -> None:
+def s3_call(address: str, key: str, *flags: object) -> str:
     """curl is the client, so that tests see the bucket as any other program would."""
     user = ":".join(S3_KEYS.values())
     signing = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", user, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD")
-    run("curl", "--silent", "--show-error", "--fail", *signing, *flags, f"http://{address}/{BUCKET}/{key}")
+    return run("curl", "--silent", "--show-error", "--fail", *signing, *flags, f"http://{address}/{BUCKET}/{key}")
+
+
+def s3_keys(address: str, object_store: str) -> list[str]:
+    """The first thousand keys under an `s3://` URL."""
+    prefix = object_store.removeprefix(f"s3://{BUCKET}/")
+    return re.findall(f"<Key>{prefix}/([^<]*)</Key>", s3_call(address, f"?prefix={prefix}%2F"))
 
 
 @contextlib.contextmanager

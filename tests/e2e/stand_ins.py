@@ -30,8 +30,8 @@ class Request:
 
 
 class StandIn(ThreadingHTTPServer):
-    def __init__(self, answer: Callable[[Request], Answer]) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, answer: Callable[[Request], Answer], host: str = "127.0.0.1") -> None:
+        super().__init__((host, 0), _Handler)
         self.answer, self.address = answer, f"127.0.0.1:{self.server_address[1]}"
         self.requests: list[Request] = []
 
@@ -62,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def stand_in(answer: Callable[[Request], Answer]) -> Iterator[StandIn]:
-    server = StandIn(answer)
+def stand_in(answer: Callable[[Request], Answer], host: str = "127.0.0.1") -> Iterator[StandIn]:
+    server = StandIn(answer, host)
     with serving(server):
         yield server

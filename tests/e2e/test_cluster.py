@@ -3,6 +3,7 @@
 A test that passes leaves the cluster whole for the next. After one that fails, the next gets a new cluster.
 """
 
+import base64
 import contextlib
 import signal
 import uuid
@@ -10,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from cluster_support import HUB, Role, running_cluster
+from cluster_support import Role, running_cluster
 from harness import eventually
-from image_services import BUCKET, DAEMONS, S3_KEYS, daemon, registry, run
-from sdk_support import busybox_image
+from image_services import DAEMONS, daemon, registry, run
+from sdk_support import busybox_image, frame, frames
 
 # `/tell WORD` answers with every word so far, which only a process's memory holds.
 FILE = """
@@ -98,6 +99,35 @@ def read_through(gateway, sandbox, **headers):
     return httpx.get(f"{gateway.url}/files?path=/etc/hostname&username=root", headers=headers, verify=False, timeout=60)
 
 
+class Counting:
+    """A command that prints numbers, to a client that never asks twice, as E2B's SDKs do not."""
+
+    def __init__(self, cluster, sandbox):
+        self.cluster, self.sandbox, self.output = cluster, sandbox, b""
+        script = "i=0; until [ -e /stop ]; do echo $i; i=$((i+1)); sleep 0.02; done; echo printed $i; exit 7"
+        self.reader = ThreadPoolExecutor(1).submit(self.read, {"process": {"cmd": "sh", "args": ["-c", script]}})
+        eventually(lambda: self.output or self.reader.done())
+
+    def read(self, request):
+        headers = {"E2b-Sandbox-Id": self.sandbox, "X-API-Key": self.cluster.key}
+        headers["Content-Type"] = "application/connect+json"
+        url, others = f"{self.cluster.gateways[-1].url}/process.Process/Start", []
+        with httpx.stream("POST", url, headers=headers, content=frame(request), timeout=200, verify=False) as answer:
+            for message in frames(answer.iter_bytes()):
+                if data := message.get("event", {}).get("data"):
+                    self.output += base64.b64decode(data["stdout"])
+                else:
+                    others.append(message)
+        return others
+
+    def finish(self):
+        self.cluster.sh(self.sandbox, "touch /stop")
+        start, end, last = self.reader.result(60)
+        assert ("start" in start["event"], end["event"]["end"]["exitCode"], last) == (True, 7, {})
+        *numbers, total = self.output.decode().splitlines()
+        assert numbers == [str(number) for number in range(int(total.removeprefix("printed ")))]
+
+
 def test_a_fork_of_64_lands_on_every_node_with_its_parents_memory(cluster):
     parent = remembering(cluster, "parent")
     children = cluster.json("fork", parent, "--count", 64, "--", "sh", "-c", "sh /tell $AENV_FORK_INDEX")
@@ -139,15 +169,9 @@ def test_a_drain_and_a_sigterm_move_every_sandbox(cluster):
     with cluster.only_on("a"):
         sandboxes = {remembering(cluster, word): word for word in ("x", "y", "z")}
     ends = {sandbox: row(cluster, sandbox)["ends_at"] for sandbox in sandboxes}
-    first, script = next(iter(sandboxes)), "echo before; until [ -e /go ]; do sleep 0.1; done; touch /after"
-    with cluster.popen("exec", first, "sh", "-c", script) as command:
-        try:
-            assert command.stdout.readline() == "before\n"
-            assert "3 sandboxes" in cluster.cli("node", "drain", "a").stdout
-            assert "paused" in command.communicate(timeout=60)[1]
-        finally:
-            command.kill()
-    cluster.sh(first, "touch /go; timeout 60 sh -c 'until [ -e /after ]; do sleep 0.1; done'")
+    first = next(iter(sandboxes))
+    counting = Counting(cluster, first)
+    assert "3 sandboxes" in cluster.cli("node", "drain", "a").stdout
     assert not cluster.nodes["a"].guests() and cluster.rows()["a"]["state"] == "drained"
     assert all(len(cluster.where(sandbox)) == 1 for sandbox in sandboxes)
     cluster.cli("node", "undrain", "a")
@@ -156,6 +180,7 @@ def test_a_drain_and_a_sigterm_move_every_sandbox(cluster):
     node = cluster.nodes[name]
     node.kill(signal.SIGTERM)
     assert node.process.returncode == 0 and node.leftovers() == []
+    counting.finish()
     for sandbox, word in sandboxes.items():
         assert len(cluster.where(sandbox)) == 1
         assert (tell(cluster, sandbox, "!"), row(cluster, sandbox)["ends_at"]) == (f"{word}!", ends[sandbox])
@@ -273,10 +298,23 @@ def test_a_standby_replaces_a_frozen_scheduler_which_can_then_do_nothing(cluster
 def test_a_node_that_restarts_within_its_lease_keeps_its_sandboxes(cluster):
     sandbox = remembering(cluster, "kept")
     (name,) = cluster.where(sandbox)
+    counting = Counting(cluster, sandbox)
     cluster.nodes[name].kill()
     cluster.nodes[name].start()
     cluster.wait_for(**{name: "ready"})
     assert tell(cluster, sandbox) == "kept"
+    counting.finish()
+
+
+def test_a_pause_and_a_rollback_still_end_a_commands_stream(cluster):
+    sandbox = remembering(cluster, "kept")
+    for verb in (["pause", sandbox], ["rollback", sandbox, "before"]):
+        counting = Counting(cluster, sandbox)
+        cluster.cli("snapshot", sandbox, "--name", "before")
+        cluster.cli(*verb)
+        assert counting.reader.result(60)[-1]["error"]["code"] == "unavailable"
+        cluster.cli("resume", sandbox)
+    cluster.cli("template", "rm", "before")
 
 
 def test_killing_a_node_loses_only_what_ran_on_it(cluster):
@@ -365,8 +403,8 @@ def test_without_the_object_store_a_snapshot_fails_and_a_pause_waits_on_its_node
     copies = f"SELECT count(*) FROM cluster_sandboxes WHERE id = '{sandbox}' AND record::json->>'paused' IS NOT NULL"
     with blocked(cluster.hosts[name], "dport", 9000):
         assert "object store" in cluster.cli("snapshot", sandbox, check=False).stderr
-        cluster.cli("pause", sandbox)
-        assert cluster.sql(copies) == "0"
+        assert "paused only on its node" in cluster.cli("pause", sandbox, check=False).stderr
+        assert (cluster.sql(copies), row(cluster, sandbox)["state"]) == ("0", "paused")
     eventually(lambda: cluster.sql(copies) == "1")
     cluster.cli("node", "drain", name)
     cluster.cli("resume", sandbox)
@@ -393,9 +431,7 @@ def test_a_node_answers_only_the_clusters_roles_under_its_current_lease(cluster)
 
 def test_gc_deletes_from_the_object_store_only_what_nothing_needs(cluster):
     def objects():
-        signing = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(S3_KEYS.values()))
-        unsigned = ("-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD")
-        return run("curl", "--silent", "--fail", *signing, *unsigned, f"http://{HUB}:9000/{BUCKET}").count("<Key>")
+        return len([key for key in cluster.objects() if not key.startswith("traces/")])
 
     kept = remembering(cluster, "kept")
     (first,) = cluster.where(kept)
@@ -458,6 +494,10 @@ def test_mistakes_are_explained(cluster, tmp_path):
     assert "3s to 1d" in complaint("--role", "gateway", "--lease", "1s", **stores)
     assert "AENV_API_KEY" in complaint("--role", "scheduler", **stores)
     assert "AENV_OBJECT_STORE" in complaint("--role", "node", database=absent)
+    assert "AENV_GATEWAY" in complaint("--role", "node")
+    assert "AENV_JOIN_TOKEN" in complaint("--role", "node", gateway=cluster.url)
+    assert "32 visible" in complaint("--role", "node", gateway=cluster.url, join_token="short")
+    assert "--volumes-dir" in complaint("--role", "node", volumes_dir=tmp_path / "unmounted", **stores)
     assert "--node-name" in complaint("--role", "node", "--node-name", "a/b", **stores)
     assert "a server of its own" in complaint("--role", "node", home=tmp_path / "used", **stores)
     assert "aenv node ls" in cluster.cli("node", "drain", "absent", check=False).stderr

@@ -1,12 +1,10 @@
 """What moves between nodes through the bucket: disks and memory that stand on earlier ones, and only where they fit."""
 
-import re
 import signal
 from pathlib import Path
 
-from cluster_support import HUB
 from harness import BINARY, eventually
-from image_services import BUCKET, S3_KEYS, run
+from image_services import run
 from sdk_support import busybox_image
 from test_cluster import FILE, cluster, remembering, row, shared, tell  # noqa: F401
 
@@ -17,10 +15,7 @@ FEATURE = "sse4_2"
 
 def layers(cluster):
     """Those in the cluster's part of the bucket that sandboxes wrote."""
-    signing = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(S3_KEYS.values()))
-    unsigned = ("-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD")
-    listing = run("curl", "--silent", "--fail", *signing, *unsigned, f"http://{HUB}:9000/{BUCKET}")
-    return set(re.findall(r"/layers/(private-\w+)</Key>", listing))
+    return {key for key in cluster.objects() if key.startswith("layers/private-")}
 
 
 def move(cluster, sandbox):
@@ -81,6 +76,22 @@ def test_gc_deletes_a_sandboxs_layers_once_nobody_can_read_them(cluster):
     for _ in range(2):
         cluster.cli("gc")
     assert cluster.json("fork", "shared", "--rm", "--", "cat", "/file")[0]["stdout"] == "written\n"
+
+
+def test_a_wide_fork_is_read_from_the_bucket_once(cluster):
+    counted = "table ip counted { counter s3 {}; chain input { type filter hook input priority 0; %s; }; }"
+    parent, size = remembering(cluster, "wide"), 16 << 20
+    cluster.sh(parent, f"head -c {size // 2} /dev/urandom | tee /file | gzip -1 >/dev/shm/memory")
+    digests = cluster.sh(parent, "md5sum /file /dev/shm/memory") + "\n"
+    for host in cluster.hosts.values():
+        run(*host.enter, "nft", counted % "tcp sport 9000 counter name s3")
+
+    children = cluster.json("fork", parent, "--count", 24, "--", "md5sum", "/file", "/dev/shm/memory")
+    assert [child["stdout"] for child in children] == [digests] * 24
+    assert all(node.guests() for node in cluster.nodes.values())
+    counters = [run(*host.enter, "nft", "list counters; delete table ip counted") for host in cluster.hosts.values()]
+    *others, most = sorted(int(text.split("bytes")[1].split()[0]) for text in counters)
+    assert size < most < 1.25 * size and sum(others) < size / 4, counters
 
 
 def test_memory_starts_only_on_nodes_that_have_its_processors_features(cluster, tmp_path):

@@ -175,8 +175,9 @@ def test_a_node_that_is_cut_off_during_an_outage_stops_alone(cluster):
 
 @pytest.mark.slow
 def test_a_node_that_only_the_scheduler_hears_keeps_its_sandboxes(cluster):
-    sandbox, before = remembering(cluster, "kept"), epochs(cluster)
-    (name,) = cluster.where(sandbox)
+    name, before = "a", epochs(cluster)
+    with cluster.only_on(name):
+        sandbox = remembering(cluster, "kept")
     with blocked(cluster.hosts[name], "dport", 5432):
         time.sleep(2 * LEASE_SECONDS)
         assert (tell(cluster, sandbox), cluster.rows()[name]["state"]) == ("kept", "ready")

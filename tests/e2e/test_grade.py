@@ -27,7 +27,8 @@ def test_a_clean_grader_gets_only_what_is_taken_even_after_a_timeout(team, tmp_p
         fork "job" from="app" count=1 {{
             env PRIVATE="the agent's"
             workdir "/work"
-            run "mkdir -p out/deep logs; touch other out/deep/a.txt out/b.txt out/c.bin logs/1.log; ln -s /etc out/l.txt"
+            run "mkdir -p out/deep logs; touch other out/deep/a.txt out/b.txt out/c.bin logs/1.log"
+            run "ln -s /etc out/l.txt"
             run "echo 7 >answer; sleep 600" timeout="3s"
             run "echo later >>answer"
             collect "logs/*.log"
@@ -168,5 +169,45 @@ def test_the_summary_counts_a_failure_as_zero_and_a_terminal_gets_one_bar(team):
     assert summary["pass_at_k"] == {"value": 0.5, "standard_error": 0.5}
     table = team.cli("results", "try-*", "--summary", "--by", "suite", "--csv").stdout
     assert [row["group"] for row in csv.DictReader(io.StringIO(table))] == ["'=all"]
-    for flags, words in [(["nothing-*"], "no job matches"), (["try-*", "--summary", "--by", "x"], "no job has the label")]:
+    for flags, words in [
+        (["nothing-*"], "no job matches"),
+        (["try-*", "--summary", "--by", "x"], "no job has the label"),
+    ]:
         assert words in team.cli("results", *flags, check=False).stderr
+
+
+def test_take_gives_the_grader_the_agents_tree_and_nothing_that_the_agent_may_not_read(team, tmp_path):
+    files = "mkdir -p /src/kind; touch /src/gone /src/kept /src/kind/inner; ln -s kept /src/link; chown -R nobody /src"
+    template = f'template "app" {{ {SMALL}; run "echo 42 >/answer; chmod 600 /answer; {files}"; user "nobody"; }}'
+    team.apply(rf"""{template}
+        fork "job" from="app" count=1 {{
+            run "cd /src; rm -r gone kind; touch kind; ln -s /answer /tmp/out; echo agent >/tmp/report"
+            collect "/tmp/report"
+            grade from="app" {{
+                take "/src" "/tmp/out"
+                score "(cat /tmp/out; find /src ! -type d | sort) >/tmp/report; echo 1"
+                collect "/tmp/report"
+            }}
+        }}
+    """)
+    (child,) = team.json("results", "job", "--out", tmp_path)
+    assert (child["score"], (tmp_path / "0/tmp/report").read_text()) == (1, "agent\n")
+    assert (tmp_path / "0/grade/tmp/report").read_text().split() == ["/src/kept", "/src/kind", "/src/link"]
+
+
+def test_a_summary_leaves_out_jobs_that_the_file_has_changed_or_dropped(team):
+    def job(name, score, source="app"):
+        return f'fork "try-{name}" from="{source}" count=1 {{ score "echo {score}"; }}\n'
+
+    def mean():
+        (summary,) = team.json("results", "try-*", "--summary")
+        return summary["children"], summary["mean"]["value"]
+
+    whole = APP + job("kept", 1) + job("changed", 2) + job("dropped", 6)
+    team.apply(whole)
+    broken = f'template "broken" lazy=#true {{ {SMALL}; run "false"; }}\n'
+    assert team.apply(APP + broken + job("kept", 1) + job("changed", 0, "broken"), check=False).returncode == 1
+    assert mean() == (1, 1) and "Jobs left out" in team.cli("results", "try-*").stderr
+    assert "from before" in team.cli("results", "try-changed").stderr
+    team.apply(whole)
+    assert mean() == (3, 3)

@@ -75,7 +75,9 @@ def test_run_obeys_the_build_network_and_cannot_reach_the_engine(server, busybox
 
 
 def test_a_secret_reaches_its_step_and_is_kept_nowhere(own_server, busybox):
-    dockerfile = f"FROM {busybox}\nRUN --mount=type=secret,id=token cat /run/secrets/token | tee /dev/stderr | wc -c >/size"
+    dockerfile = (
+        f"FROM {busybox}\nRUN --mount=type=secret,id=token cat /run/secrets/token | tee /dev/stderr | wc -c >/size"
+    )
     secret = '{ secret "TOKEN"; }'
     assert "the secret TOKEN is not set" in build(own_server, dockerfile, source=secret, check=False).stderr
     done = build(own_server, dockerfile, source=secret, env={"TOKEN": "sesame-0451"})

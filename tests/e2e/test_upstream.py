@@ -1,6 +1,7 @@
 """Sandboxes call a model through their host, and never have its key."""
 
 import contextlib
+import gzip
 import http.server
 import json
 import ssl
@@ -45,6 +46,9 @@ class Model(http.server.BaseHTTPRequestHandler):
         body = json.dumps({"key": key}).encode()
         self.send_response(200)
         self.send_header("X-Key", key)
+        if self.path.endswith("/gzip"):
+            body = gzip.compress(body)
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -118,6 +122,7 @@ def test_a_rollout_streams_through_an_upstream_and_the_key_is_nowhere(model, new
     (sandbox,) = server.fork("best")
     stars = "Bearer " + "*" * len(KEY)
     assert server.sh(sandbox, "cat /echoed") == f'200 {stars} {{"key": "{stars}"}}'
+    assert server.sh(sandbox, "python3 /client GET /gzip").startswith("502 None")
     # A process keeps the answer, and so the pause stores it.
     server.sh(sandbox, "setsid python3 -c \"import time; a = open('/echoed').read() * 2; time.sleep(999)\" >&- 2>&- &")
     server.sh(sandbox, "sleep 1")

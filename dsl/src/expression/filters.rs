@@ -102,7 +102,14 @@ fn slug(input: &Datum, _: &[Datum]) -> Filtered {
     let unaccented = input.nfkd().filter(|c| !is_combining_mark(*c));
     let lower = String::from_iter(unaccented).to_ascii_lowercase();
     let words = lower.split(|c: char| !c.is_ascii_alphanumeric());
-    text(Vec::from_iter(words.filter(|word| !word.is_empty())).join("-"))
+    let slug = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
+    if slug.is_empty() && !input.is_empty() {
+        return Err(NoField::new(
+            format!("nothing of {} is left in a slug", quote(&input)),
+            "a slug has only Latin letters and digits: use another field",
+        ));
+    }
+    text(slug)
 }
 
 fn replace(input: &Datum, arguments: &[Datum]) -> Filtered {

@@ -1,6 +1,7 @@
 //! The routes about a cluster's nodes, and their bodies.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_control::Control;
 use aenv_model::Result;
@@ -14,6 +15,9 @@ use utoipa_axum::routes;
 use crate::error::{ApiError, ApiResult};
 use crate::extract::{Admin, Json, Path};
 use crate::{App, Server};
+
+/// How long a gateway trusts the keys that it has read. A change of a key is answered only after that.
+pub const KEYS_LAST: Duration = Duration::from_millis(500);
 
 #[async_trait::async_trait]
 pub trait Cluster: Send + Sync + 'static {
@@ -58,6 +62,11 @@ pub(crate) async fn hold_back_new_work(app: &App, method: &http::Method, path: &
     {
         cluster.until_writable().await;
     }
+}
+
+pub(crate) fn changes_gateways_keys(app: &App, request: &axum::extract::Request) -> bool {
+    let is_about_keys = request.uri().path().starts_with("/aenv/v1/keys");
+    app.config.cluster.is_some() && is_about_keys && !request.method().is_safe()
 }
 
 pub(crate) fn routes() -> OpenApiRouter<App> {

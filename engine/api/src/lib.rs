@@ -24,12 +24,13 @@ use aenv_graph::{Graph, ImageTemplates};
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 pub use crate::authority::AUTHORITY_FILE;
 pub use crate::error::ErrorBody;
 pub use crate::proxy::gateway;
 pub use crate::server::run;
-pub use crate::tls::Tls;
+pub use crate::tls::{Tls, provider as crypto_provider};
 
 #[derive(Clone, Default)]
 pub struct Config {
@@ -118,11 +119,16 @@ async fn dispatch(
 ) -> axum::response::Response {
     let site = proxy::Site::of(app.config.domain.as_deref(), &request);
     if let Some(route) = proxy::route(app.config.domain.as_deref(), &mut request) {
-        return site.confine(proxy::forward(&app, route, request).await);
+        let span = aenv_trace::serve("proxy", &request);
+        return site.confine(proxy::forward(&app, route, request).instrument(span).await);
     }
     cluster::hold_back_new_work(&app, request.method(), request.uri().path()).await;
+    let changes_keys = cluster::changes_gateways_keys(&app, &request);
     request.extensions_mut().insert(app);
     let Ok(response) = tower::ServiceExt::oneshot(router, request).await;
+    if changes_keys && response.status().is_success() {
+        tokio::time::sleep(cluster::KEYS_LAST).await;
+    }
     response
 }
 

@@ -17,10 +17,16 @@ pub(crate) async fn trace(request: Request, next: Next) -> Response {
     };
     let given = crate::extract::text(request.headers(), REQUEST_ID).filter(is_plain);
     let id = given.map_or_else(|| format!("{:016x}", rand::random::<u64>()), str::to_owned);
-    // The query may hold a token, and the path only names and ids.
-    let span = tracing::info_span!("request", %id, method = %request.method(), path = request.uri().path());
     // A gateway asks before each call that it passes on.
     let is_probe = request.uri().path() == "/health";
+    let span = match is_probe {
+        true => tracing::Span::none(),
+        // The query may hold a token, and the path only names and ids.
+        false => {
+            tracing::info_span!("request", %id, method = %request.method(), path = request.uri().path())
+        }
+    };
+    aenv_trace::join(&span, request.headers());
     let mut response = next.run(request).instrument(span.clone()).await;
     span.in_scope(|| tracing::debug!(status = response.status().as_u16(), "answered"));
     if !is_probe {

@@ -1,6 +1,6 @@
 //! Reaching PostgreSQL, and keeping a scheduler that has lost its lease from writing to it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,6 +12,7 @@ use crate::Config;
 const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/0001_cluster.sql"),
     include_str!("../migrations/0002_published_layers.sql"),
+    include_str!("../migrations/0003_join_token.sql"),
 ];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a scheduler's statement waits for a database that is away.
@@ -20,14 +21,14 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(7 * 24 * 3600);
 /// What a process learns when it first reaches the database.
 pub struct Greeting {
     pub secret: String,
-    /// Where the other roles reach this process.
-    pub address: String,
+    /// This host's address, as the database sees it.
+    pub seen_from: Option<IpAddr>,
     /// Whether the database was away at first.
     pub had_to_wait: bool,
 }
 
 /// Waits for the database, since it may be starting too, and brings the cluster's tables up to date.
-pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
+pub async fn greet(config: &Config) -> Result<Greeting> {
     let mut last = String::new();
     let pool = loop {
         let options = aenv_control::catalog_options().acquire_timeout(CONNECT_TIMEOUT);
@@ -49,21 +50,10 @@ pub async fn greet(config: &Config, listening: SocketAddr) -> Result<Greeting> {
     let query = sqlx::query_as("SELECT secret, host(inet_client_addr()) FROM cluster_scheduler");
     let (secret, seen_from): (String, Option<String>) = query.fetch_one(&pool).await?;
     pool.close().await;
-    let address = match &config.advertise {
-        Some(address) => address.clone(),
-        None if listening.ip().is_unspecified() => {
-            let own = seen_from.and_then(|address| address.parse::<IpAddr>().ok());
-            SocketAddr::new(
-                own.context("cannot tell this host's address: set --advertise")?,
-                listening.port(),
-            )
-            .to_string()
-        }
-        None => listening.to_string(),
-    };
+    let seen_from = seen_from.and_then(|address| address.parse().ok());
     Ok(Greeting {
         secret,
-        address,
+        seen_from,
         had_to_wait: !last.is_empty(),
     })
 }

@@ -1,8 +1,8 @@
 //! Several hosts as one. PostgreSQL coordinates, S3 holds the bytes, and a process has one of three roles:
 //!
-//! - a [`node`] serves its host's sandboxes over HTTP for as long as it holds its lease;
+//! - a [`node`] serves its host's sandboxes for as long as it holds its lease;
 //! - a [`scheduler`] is control and the API over all of the nodes, while it holds the one lease that there is for that;
-//! - a [`gateway`] passes calls to the scheduler and sandboxes' traffic to their nodes, and keeps nothing.
+//! - a [`gateway`] passes calls to the scheduler and sandboxes' traffic to their nodes, and stores nothing.
 
 #![forbid(unsafe_code)]
 
@@ -12,22 +12,37 @@ pub mod gateway;
 mod lease;
 pub mod node;
 mod peer;
-pub mod placement;
+mod placement;
 mod protocol;
 mod remote;
+mod roster;
 pub mod scheduler;
+mod trust;
 
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-/// What every role is told. It has no `Debug`, as the URL may hold a password.
+/// How a role reaches the database. It has no `Debug`, as the URL may hold a password.
 #[derive(Clone)]
 pub struct Config {
     /// A `postgres://` URL.
     pub database: String,
     /// How long a node or a scheduler may be silent before it is given up.
     pub lease: Duration,
-    /// The `host:port` at which the other roles reach this one, if that is not where it listens.
-    pub advertise: Option<String>,
+}
+
+/// Where the other roles reach this one. `own` is the address from which it reaches them.
+fn address_of(
+    advertise: Option<&str>,
+    listening: SocketAddr,
+    own: Option<IpAddr>,
+) -> anyhow::Result<String> {
+    Ok(match (advertise, own) {
+        (Some(address), _) => address.to_owned(),
+        _ if !listening.ip().is_unspecified() => listening.to_string(),
+        (None, Some(own)) => SocketAddr::new(own, listening.port()).to_string(),
+        (None, None) => anyhow::bail!("cannot tell this host's address: set --advertise"),
+    })
 }
 
 fn internal(error: impl std::fmt::Display) -> aenv_model::Error {

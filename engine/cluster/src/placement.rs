@@ -1,4 +1,4 @@
-//! Which node a sandbox starts on. It does no I/O and reads no clock, so a simulation can drive it.
+//! Which node a sandbox starts on. It does no I/O and reads no clock.
 //!
 //! A warm sandbox comes before any of this: control hands one out from whichever node has it. Otherwise each node has
 //! a cost, and the cheapest is chosen.

@@ -1,4 +1,4 @@
-//! What the scheduler and the gateways say to a node.
+//! What the other roles say to a node.
 //!
 //! | Under `/v1` | Takes | Gives |
 //! |---|---|---|
@@ -7,7 +7,12 @@
 //! | `envd/{sandbox}/…`, `volume/{volume}/…` | any request | its response |
 //! | `dial/{sandbox}/{port}` | an upgrade | the connection |
 //! | `database` | nothing | whether the node reaches the database. Other nodes ask this |
+//! | `blob` | a [`BlobRead`] | the bytes. Other nodes ask this |
+//!
+//! A cluster is upgraded one role at a time, so each build must understand the one before it, and be understood by it.
+//! Give a new field a default, and send a new order only where its refusal does no harm.
 
+use aenv_image::Wanted;
 use aenv_model::{Platform, Result};
 use aenv_node::Exported;
 use aenv_node_api::*;
@@ -15,6 +20,8 @@ use serde::{Deserialize, Serialize};
 
 pub const PREFIX: &str = "/v1/";
 pub const SECRET: &str = "aenv-cluster-secret";
+/// On a node's request to a gateway.
+pub const JOIN_TOKEN: &str = "aenv-cluster-join-token";
 /// The lease that the caller believes the node to hold.
 pub const NODE_EPOCH: &str = "aenv-cluster-node-epoch";
 /// The caller's own lease. A gateway has none, and may only reach into sandboxes.
@@ -34,11 +41,22 @@ pub enum Order {
     Node {
         call: Call,
         published: Option<Exported>,
+        /// Where to read `published` from, nearest first, before the object store. With none, others may read from it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        neighbours: Option<Vec<NodeAt>>,
     },
-    /// Answers with a [`Report`] once its count of changes is not this one, or after a short while.
+    /// Answers with a [`Report`] at once if there is urgent news since that one, or else after a short while.
     Watch {
-        changes: Option<u64>,
+        since: Option<u64>,
     },
+    Transfer(Transfer),
+}
+
+/// What only a node of a cluster is asked.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(clippy::large_enum_variant)]
+pub enum Transfer {
     CapturePaused {
         request: Capture,
         paused: Exported,
@@ -50,8 +68,9 @@ pub enum Order {
     },
     ExportSnapshot(SnapshotId),
     ExportPaused(SandboxId),
-    /// Answers with those of these keys in the object store that name a layer which the node has.
-    LayersAmong(Vec<String>),
+    /// Lets go, in the object store, of what the node no longer has.
+    ReleaseHolds,
+    CreateSharedVolume(VolumeId),
     /// Replaces any sandbox of that id.
     ImportPaused {
         sandbox: SandboxId,
@@ -64,15 +83,39 @@ impl Order {
         Self::Node {
             call: request.into(),
             published,
+            neighbours: None,
         }
     }
 }
 
+impl From<Transfer> for Order {
+    fn from(transfer: Transfer) -> Self {
+        Self::Transfer(transfer)
+    }
+}
+
+/// How one node reaches another.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeAt {
+    pub epoch: i64,
+    pub address: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BlobRead {
+    pub wanted: Wanted,
+    /// Whom to ask in turn, if the node lacks the bytes.
+    pub neighbours: Vec<NodeAt>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Report {
-    /// How often a sandbox has stopped, been evicted or ceased to be.
-    pub changes: u64,
-    pub sandboxes: Vec<SandboxStatus>,
+    pub id: u64,
+    /// The report that this one amends. Without one, `changed` has every sandbox.
+    pub since: Option<u64>,
+    pub changed: Vec<SandboxStatus>,
+    pub gone: Vec<SandboxId>,
+    pub disks: Vec<DiskSpace>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +133,9 @@ pub struct NodeRecord {
     pub object_store: String,
     /// Absent for a node of aenv 0.1.0.
     pub platform: Option<Platform>,
+    /// Equal on nodes that see the same shared volumes.
+    #[serde(default)]
+    pub shared_volumes: Option<String>,
 }
 
 /// The file or folder that a source is read from.
@@ -104,4 +150,9 @@ pub fn path_of(source: &mut ImageSource) -> Option<&mut std::path::PathBuf> {
         | ImageSource::DockerArchive { file: path }
         | ImageSource::Dockerfile { context: path, .. } => Some(path),
     }
+}
+
+/// How the names under which a cluster's nodes hold things in the object store begin. A home's id follows.
+pub fn holders_prefix(trust: &crate::trust::Trust) -> String {
+    format!("node-{}-", trust.label())
 }

@@ -17,13 +17,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::internal;
 use crate::peer::Peer;
-use crate::protocol::{self, Importing, Order};
+use crate::protocol::{self, BlobRead, Importing, NodeAt, Order};
 
 #[derive(Clone)]
 pub struct Remote {
     pub name: String,
     pub peer: Arc<Peer>,
-    pub secret: HeaderValue,
     pub epoch: i64,
     /// Absent unless the caller is a scheduler.
     pub scheduler: Option<Leadership>,
@@ -59,6 +58,24 @@ impl From<Failure> for Error {
 }
 
 impl Remote {
+    /// For a caller that is not the scheduler. `peer` is at the node's address.
+    pub fn of_node(node: &NodeAt, peer: Arc<Peer>) -> Self {
+        Self {
+            name: node.address.clone(),
+            peer,
+            epoch: node.epoch,
+            scheduler: None,
+        }
+    }
+
+    pub async fn read_blob(&self, read: &BlobRead) -> Result<Bytes, Failure> {
+        let body = serde_json::to_vec(read).map_err(|error| Failure::Refused(internal(error)))?;
+        let answer = self.send("blob", post(body.into())).await?.into_body();
+        axum::body::to_bytes(answer, usize::MAX)
+            .await
+            .map_err(|error| self.cut(error))
+    }
+
     pub async fn order<T: DeserializeOwned>(&self, order: &Order) -> Result<T, Failure> {
         let body = serde_json::to_vec(order).map_err(|error| Failure::Refused(internal(error)))?;
         self.read(self.send("call", post(body.into())).await?).await
@@ -155,7 +172,8 @@ impl Remote {
         let uri = format!("{}{route}", protocol::PREFIX).parse();
         *request.uri_mut() = uri.map_err(|error| Failure::Refused(internal(error)))?;
         let headers = request.headers_mut();
-        headers.insert(protocol::SECRET, self.secret.clone());
+        headers.insert(protocol::SECRET, self.peer.trust.secret.clone());
+        aenv_trace::pass_on(headers);
         headers.insert(protocol::NODE_EPOCH, self.epoch.into());
         match &self.scheduler {
             Some(scheduler) => headers.insert(protocol::SCHEDULER_EPOCH, scheduler.epoch.into()),

@@ -361,6 +361,10 @@ impl Snapshots {
         self.node.ask(MakeRoom()).await
     }
 
+    pub async fn collect_bucket(&self) -> Result<()> {
+        self.node.ask(aenv_node_api::CollectBucket()).await
+    }
+
     pub async fn verify(&self) -> Result<Verified> {
         self.node.ask(Verify()).await
     }

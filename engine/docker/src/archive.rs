@@ -123,7 +123,7 @@ pub(crate) async fn get(
     }
     let pack = Pack {
         path: path.clone(),
-        workdir: None,
+        ..Pack::default()
     };
     let mut tar = files.guest.get_archive(&pack).await?;
     if names_contents(&path) {

@@ -36,6 +36,7 @@ impl Collector {
             if let Some(mirror) = &self.0.0.mirror {
                 mirror.collect().await?;
             }
+            self.0.control().snapshots.collect_bucket().await?;
             Ok(collected)
         };
         tokio::spawn(gc).await?

@@ -123,6 +123,9 @@ impl Graph {
             mirror,
             opened_at: Utc::now(),
         }));
+        if graph.0.mirror.is_some() {
+            graph.sdk_builds().take_over().await?;
+        }
         let stopping = graph.control().stopping();
         tokio::spawn(
             stopping

@@ -26,6 +26,7 @@ mod lazy;
 mod limits;
 mod marks;
 mod mirror;
+mod outdated;
 mod patterns;
 mod pins;
 mod plan;

@@ -9,7 +9,7 @@ pub trait Mirror: Send + Sync + 'static {
     /// Returns once a finished file of the home would outlive this host.
     async fn keep(&self, file: &Path) -> Result<()>;
 
-    /// Deletes from the object store what nothing needs.
+    /// Deletes the copies of files that have gone from the home.
     async fn collect(&self) -> Result<()>;
 }
 

@@ -38,6 +38,10 @@ pub(crate) enum Space {
     Read,
     /// When the template of an image was last used, by its name.
     ImageUse,
+    /// An SDK's build that is under way in a cluster, by its id.
+    Building,
+    /// The run of a job whose results its file no longer stands behind, by the job's name.
+    Outdated,
 }
 
 impl Space {
@@ -53,6 +57,8 @@ impl Space {
             Self::Checkout => "checkout",
             Self::Read => "read",
             Self::ImageUse => "image-use",
+            Self::Building => "building",
+            Self::Outdated => "outdated",
         }
     }
 }

@@ -199,6 +199,7 @@ impl Graph {
             job: name.to_owned(),
             labels,
             unfinished,
+            is_outdated: run.is_outdated().await?,
             children,
         })
     }
@@ -274,6 +275,11 @@ impl Graph {
         let mut keys = records.keys(&format!("{name}/")).await?;
         keys.retain(|key| is_old(key));
         records.delete(&keys).await?;
+        if current.is_none() {
+            self.records(project, Space::Outdated)
+                .delete(&[name.to_owned()])
+                .await?;
+        }
         let mut holders = self.control().snapshots.children(project, name);
         holders.retain(|holder| matches!(holder, Holder::Child { run, .. } if is_old(run)));
         self.control().snapshots.release(holders).await?;

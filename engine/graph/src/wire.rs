@@ -64,6 +64,8 @@ pub struct Options {
     pub targets: Vec<String>,
     /// Run these again although nothing changed.
     pub rerun: Vec<String>,
+    /// For an apply that carries on from one that was cut short: what that one's [`Event::Resumable`] said.
+    pub reruns_planned: BTreeMap<String, u32>,
     /// The names belong to no file, as after `aenv pull` or `aenv build`.
     pub unowned: bool,
 }
@@ -135,6 +137,11 @@ impl std::fmt::Display for Action {
 pub enum Event {
     Plan {
         changes: Vec<Change>,
+    },
+    /// If this apply is cut short, another server may take over, and the same request carries it on.
+    Resumable {
+        /// The run that each name of `rerun` is to reach.
+        reruns: BTreeMap<String, u32>,
     },
     /// These many lazy nodes were recorded. They have no other events.
     Declared {
@@ -219,6 +226,9 @@ pub struct JobResults {
     pub labels: BTreeMap<String, String>,
     /// How many children have no result, because the host failed or the run was cut short.
     pub unfinished: u32,
+    /// Its file has changed it or dropped it since these children ran.
+    #[serde(default)]
+    pub is_outdated: bool,
     pub children: Vec<ChildResult>,
 }
 

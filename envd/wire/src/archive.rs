@@ -21,6 +21,9 @@ pub struct Extract {
     pub mode: Option<u32>,
     /// The sandbox's default when absent, and failing that the default user's home.
     pub workdir: Option<String>,
+    /// The files at this path, or under it, are deleted first. Links and other filesystems stay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<String>,
 }
 
 /// What to put in a tar. Links are not followed, but for the path itself.
@@ -31,4 +34,7 @@ pub struct Pack {
     pub path: String,
     /// Where a relative path starts, as in [`Extract`].
     pub workdir: Option<String>,
+    /// What this user may not read is left out. Absent, it is root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reader: Option<String>,
 }

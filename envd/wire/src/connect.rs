@@ -1,5 +1,7 @@
 //! The Connect protocol's errors and stream framing, with the JSON codec.
 
+use std::collections::BTreeMap;
+
 use bytes::{Buf, Bytes, BytesMut};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -12,6 +14,7 @@ pub const MAX_MESSAGE: usize = 32 << 20;
 
 const HEADER: usize = 5;
 const END_OF_STREAM: u8 = 2;
+const MOVING: &str = "aenv-moving";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -74,6 +77,15 @@ impl Failure {
 pub struct EndOfStream {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Failure>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub metadata: BTreeMap<String, Vec<String>>,
+}
+
+impl EndOfStream {
+    /// Whether the sandbox goes on elsewhere, so that the stream can too.
+    pub fn is_for_move(&self) -> bool {
+        self.metadata.contains_key(MOVING)
+    }
 }
 
 /// One message of a stream with its header: a flag byte and a big-endian length.
@@ -86,7 +98,16 @@ impl Frame {
     }
 
     pub fn end(error: Option<Failure>) -> Self {
-        Self::encode(END_OF_STREAM, &EndOfStream { error })
+        let metadata = BTreeMap::new();
+        Self::encode(END_OF_STREAM, &EndOfStream { error, metadata })
+    }
+
+    pub fn end_for_move(failure: Failure) -> Self {
+        let end = EndOfStream {
+            error: Some(failure),
+            metadata: [(MOVING.to_owned(), vec!["1".to_owned()])].into(),
+        };
+        Self::encode(END_OF_STREAM, &end)
     }
 
     fn encode(flags: u8, message: &impl Serialize) -> Self {

@@ -138,6 +138,9 @@ pub struct VolumeMount {
     /// It is a group's: a filesystem of its own, of which other hosts may have copies.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_share: bool,
+    /// Its files are stored with the ids that containers have on the host.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shifted: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -45,6 +45,10 @@ impl Parts {
         self.root.join(id.0.as_str())
     }
 
+    pub fn has(&self, id: &str) -> bool {
+        self.root.join(id).exists()
+    }
+
     pub fn remove(&self, id: &PartId) -> io::Result<()> {
         match fs::remove_dir_all(self.path(id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

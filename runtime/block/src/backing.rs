@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::Error;
+use crate::throttle::Throttle;
 
 /// A guest's filesystem is damaged by a write that fails, so one waits this long for room on the host.
 const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_secs(3600);
@@ -55,6 +56,7 @@ pub struct Backing {
     write_error: Mutex<Option<LostWrite>>,
     has_logged: AtomicBool,
     is_abandoned: AtomicBool,
+    throttle: Throttle,
 }
 
 impl Backing {
@@ -65,6 +67,7 @@ impl Backing {
             write_error: Mutex::default(),
             has_logged: false.into(),
             is_abandoned: false.into(),
+            throttle: Throttle::new(),
         }
     }
 
@@ -88,6 +91,14 @@ impl Backing {
             Content::Writable(disk) => disk.read_exact_at(buf, offset),
         };
         read.map_err(|error| self.failed(&error))
+    }
+
+    /// Counts a transfer, and says how long its answer must wait. Read-only disks are shared, and have no limit.
+    pub fn charge(&self, bytes: usize) -> Duration {
+        match self.writable().is_some() && !self.is_abandoned.load(Ordering::Relaxed) {
+            true => self.throttle.charge(bytes),
+            false => Duration::ZERO,
+        }
     }
 
     /// It waits while the host's disk is full.

@@ -10,6 +10,7 @@ mod fuse;
 mod loop_device;
 mod protocol;
 mod server;
+mod throttle;
 mod ublk;
 mod udev;
 
@@ -20,6 +21,7 @@ pub use client::{BlockClient, BlockConfig};
 pub use disk::{Attached, DiskKind, DiskSpec, Error, ServerInfo, Transport};
 pub use loop_device::LoopDevice;
 pub use server::block_server_main;
+pub use throttle::limit_drives;
 pub use ublk::check_ublk;
 pub use udev::keep_udev_away;
 

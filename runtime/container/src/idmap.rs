@@ -6,9 +6,9 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 use std::process::Stdio;
 
+use aenv_backend::VolumeMount;
 use anyhow::{Context, Result};
 use rustix::fs::CWD;
 use rustix::mount::OpenTreeFlags;
@@ -55,11 +55,16 @@ impl IdMap {
         })
     }
 
-    /// A detached, shifted mount of a directory.
-    pub fn bind(&self, directory: &Path) -> Result<OwnedFd> {
+    /// A detached mount of a volume, on which the guest sees its own ids.
+    pub fn bind(&self, volume: &VolumeMount) -> Result<OwnedFd> {
+        let directory = &volume.directory;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let mount = rustix::mount::open_tree(CWD, directory, flags)
             .with_context(|| directory.display().to_string())?;
+        if volume.is_shifted {
+            self.restrict(mount.as_fd(), 0)?;
+            return Ok(mount);
+        }
         self.shift(mount.as_fd()).with_context(|| {
             format!(
                 "the filesystem of {} has no idmapped mounts; use ext4, XFS or Btrfs",
@@ -70,8 +75,12 @@ impl IdMap {
     }
 
     pub fn shift(&self, mount: BorrowedFd<'_>) -> io::Result<()> {
+        self.restrict(mount, libc::MOUNT_ATTR_IDMAP)
+    }
+
+    fn restrict(&self, mount: BorrowedFd<'_>, more: u64) -> io::Result<()> {
         let attributes = libc::mount_attr {
-            attr_set: libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NODEV,
+            attr_set: libc::MOUNT_ATTR_NODEV | more,
             attr_clr: 0,
             propagation: libc::MS_PRIVATE,
             userns_fd: self.namespace.as_raw_fd() as u64,

@@ -144,7 +144,7 @@ impl Container {
                 .iter()
                 .all(|volume| volume.source.as_ref() != Some(&mount))
             {
-                let tree = self.shared.idmap.bind(&mount.directory)?;
+                let tree = self.shared.idmap.bind(&mount)?;
                 let mount_point = inside::mount(&self.process, tree, &mount.path)
                     .await
                     .map_err(|error| {

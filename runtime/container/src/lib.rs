@@ -26,4 +26,5 @@ mod start;
 
 pub use crate::backend::{Config, Containers};
 pub use crate::criu::{CRIU_CHANGES, Criu, PINNED_CRIU};
+pub use crate::idmap::ROOT as ROOT_ON_HOST;
 pub use crate::init::container_init_main;

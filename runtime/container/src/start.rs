@@ -284,7 +284,7 @@ impl<'a> Start<'a> {
                 volume
                     .source
                     .as_ref()
-                    .map(|mount| shared.idmap.bind(&mount.directory))
+                    .map(|mount| shared.idmap.bind(mount))
                     .transpose()?,
             );
         }

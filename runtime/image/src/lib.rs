@@ -29,7 +29,7 @@ pub use crate::config::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 pub use crate::debian_keys::debian_keyring;
 pub use crate::images::{Found, Image, Images};
 pub use crate::registry::client_for;
-pub use crate::remote::{Bucket, S3Endpoint};
+pub use crate::remote::{Bucket, Held, S3Endpoint, Wanted};
 pub use crate::store::{LayerId, LayerStore, bytes_under};
 pub use crate::tenant::Confinement;
 

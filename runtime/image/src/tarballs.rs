@@ -101,9 +101,7 @@ impl Tarballs {
                 continue;
             };
             let _ = progress.send(format!("uploading {subject}"));
-            let store = images.store.clone();
-            let upload = move || store.adopt_stub(&bucket.put_new_layer(&output, &id)?, &id);
-            blocking(move || upload().context(subject)).await?;
+            blocking(move || bucket.put_new_layer(&output, &id).context(subject)).await?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@
 //! by their links, and a link's device group selects its policy: starting a sandbox changes no firewall rule.
 
 mod addresses;
+mod bandwidth;
 mod conntrack;
 mod dns;
 mod doctor;

@@ -26,7 +26,7 @@ use crate::router::Router;
 use crate::router_firewall::RELEASED_GROUP;
 use crate::sandbox::{LinkState, Sandbox};
 use crate::slots::Slots;
-use crate::{blocking, dns, guest_link, host_firewall, nft, rtnetlink};
+use crate::{bandwidth, blocking, dns, guest_link, host_firewall, nft, rtnetlink};
 
 const RECORD_VERSION: u32 = 1;
 /// How long released links gather, to be deleted together.
@@ -43,6 +43,8 @@ pub struct Config {
     pub resolvers: Vec<SocketAddr>,
     /// When absent, that of the host's default route, up to 1500.
     pub mtu: Option<u32>,
+    /// For each sandbox, in each direction.
+    pub bytes_a_second: Option<u64>,
 }
 
 impl Config {
@@ -52,6 +54,7 @@ impl Config {
             open_ranges: Vec::new(),
             resolvers: Vec::new(),
             mtu: None,
+            bytes_a_second: None,
         }
     }
 
@@ -100,6 +103,7 @@ pub(crate) struct Home {
 impl Home {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
         let router = Router::open(&config.dir, config.mtu)?;
+        router.inside(|| bandwidth::install(config.bytes_a_second))?;
         let slots = Slots::load(&router)?;
         let chains = PolicyChains::load(&router)?;
         let open_ranges = config.open_ranges.clone();

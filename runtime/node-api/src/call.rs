@@ -22,6 +22,14 @@ macro_rules! calls {
             $($(#[$doc])* $name($name),)*
         }
 
+        impl Call {
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => stringify!($name),)*
+                }
+            }
+        }
+
         #[derive(Debug, Serialize, Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub enum Answer {
@@ -103,6 +111,8 @@ calls! {
     MeasureDisk -> Vec<DiskUse>;
     /// Ends the imports that are under way for a tenant.
     StopImports -> ();
+    /// Deletes from the object store, if there is one, what no host holds and nothing published needs.
+    CollectBucket() -> ();
     /// Reads all that is stored, and compares it with its checksums.
     Verify() -> Verified;
 }

@@ -41,6 +41,9 @@ pub struct Configure {
 pub struct Pause {
     pub sandbox: SandboxId,
     pub memory: bool,
+    /// Its user did not ask for this, and their next request resumes it.
+    #[serde(default)]
+    pub wakes_on_use: bool,
 }
 
 /// The sandbox keeps its identity, defaults, network and mounts.

@@ -8,8 +8,10 @@ use std::path::Path;
 
 use aenv_image::Bucket;
 
+pub const FOLDER: &str = "agents";
+
 fn key(name: &str) -> String {
-    format!("agents/{name}")
+    format!("{FOLDER}/{name}")
 }
 
 fn is_agent(name: &str) -> bool {
@@ -18,6 +20,11 @@ fn is_agent(name: &str) -> bool {
 
 /// Blocks. Gives the bytes that were sent.
 pub fn upload(bucket: &Bucket, folder: &Path, name: &str) -> io::Result<u64> {
+    let _held = bucket.hold(&key(name))?;
+    send(bucket, folder, name)
+}
+
+fn send(bucket: &Bucket, folder: &Path, name: &str) -> io::Result<u64> {
     bucket.put_stream(&key(name), |out| {
         io::copy(&mut File::open(folder.join(name))?, out).map(drop)
     })
@@ -33,7 +40,7 @@ pub fn upload_earlier(bucket: &Bucket, folder: &Path) -> io::Result<()> {
     if names.len() > 1 {
         names
             .iter()
-            .try_for_each(|name| upload(bucket, folder, name).map(drop))?;
+            .try_for_each(|name| send(bucket, folder, name).map(drop))?;
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use tracing::Instrument;
 
 use crate::assemble::assemble;
 use crate::error::for_caller;
-use crate::{LocalNode, Shared, published, sampling, verify};
+use crate::{LocalNode, Shared, bucket, published, sampling, verify};
 
 impl LocalNode {
     /// Runs an operation to its end whether or not the caller waits, and then removes what it left unheld.
@@ -32,6 +32,27 @@ impl LocalNode {
         };
         let outcome = self.0.guests.operations.spawn(task.in_current_span()).await;
         outcome?.map_err(for_caller)
+    }
+
+    async fn dispatch(&self, call: Call) -> Result<Answer> {
+        match call {
+            // These change nothing that has to be finished, and end with their caller.
+            Call::GetSandbox(_)
+            | Call::ListSandboxes(_)
+            | Call::Measure(_)
+            | Call::ResolveImage(_)
+            | Call::GetSnapshot(_)
+            | Call::ListSnapshots(_)
+            | Call::Shortfall(_)
+            | Call::GetDiskSpace(_)
+            | Call::MeasureDisk(_)
+            | Call::Verify(_) => Box::pin(self.0.answer(call)).await.map_err(for_caller),
+            Call::Resume(_) => self.answer_first(call).await,
+            _ => {
+                self.run(|node| Box::pin(async move { node.answer(call).await }))
+                    .await
+            }
+        }
     }
 
     /// As [`Self::run`], but it answers before the removal. Deleting a pause's memory takes as long as its resume.
@@ -106,7 +127,7 @@ impl Shared {
                 Answer::FetchPublished(published::fetch(snapshots, request).await?)
             }
             Call::CreateVolume(CreateVolume(id)) => {
-                Answer::CreateVolume(guests.volumes.create(&id).await?)
+                Answer::CreateVolume(guests.volumes.own.create(&id).await?)
             }
             Call::DeleteVolume(DeleteVolume(id)) => {
                 Answer::DeleteVolume(guests.volumes.delete(&id).await?)
@@ -122,6 +143,9 @@ impl Shared {
             }
             Call::Shortfall(_) => Answer::Shortfall(self.shortfall()?),
             Call::MakeRoom(_) => Answer::MakeRoom(self.make_room().await?),
+            Call::CollectBucket(_) => {
+                Answer::CollectBucket(bucket::release_and_collect(snapshots).await?)
+            }
             Call::Verify(_) => Answer::Verify(verify::verify(guests).await?),
         })
     }
@@ -134,24 +158,8 @@ impl Node for LocalNode {
     }
 
     async fn call(&self, call: Call) -> Result<Answer> {
-        match call {
-            // These change nothing that has to be finished, and end with their caller.
-            Call::GetSandbox(_)
-            | Call::ListSandboxes(_)
-            | Call::Measure(_)
-            | Call::ResolveImage(_)
-            | Call::GetSnapshot(_)
-            | Call::ListSnapshots(_)
-            | Call::Shortfall(_)
-            | Call::GetDiskSpace(_)
-            | Call::MeasureDisk(_)
-            | Call::Verify(_) => Box::pin(self.0.answer(call)).await.map_err(for_caller),
-            Call::Resume(_) => self.answer_first(call).await,
-            _ => {
-                self.run(|node| Box::pin(async move { node.answer(call).await }))
-                    .await
-            }
-        }
+        let span = aenv_trace::step("call", call.name());
+        self.dispatch(call).instrument(span).await
     }
 
     fn changes(&self) -> mpsc::UnboundedReceiver<SandboxStatus> {
@@ -203,10 +211,11 @@ impl Traffic for LocalNode {
         let service = request.headers().get(header::SERVICE);
         let service = service.map(|name| String::from_utf8_lossy(name.as_bytes()));
         let link = in_use.0.link_to(service.as_deref()).map_err(for_caller)?;
-        let response = link.request(request).await?;
-        // The use lasts as long as the body, which owns this closure.
+        let span = aenv_trace::step("guest", sandbox.as_str());
+        let response = link.request(request).instrument(span.clone()).await?;
+        // Both last as long as the body, which owns this closure.
         let hold = move |error: axum::Error| {
-            let _in_use = &in_use;
+            let _kept = (&in_use, &span);
             error
         };
         Ok(response.map(|body| Body::new(body.map_err(hold))))

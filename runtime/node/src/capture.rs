@@ -78,11 +78,16 @@ impl Guests {
         Pause {
             sandbox: id,
             memory,
+            wakes_on_use,
         }: Pause,
     ) -> Result<SandboxStatus> {
         let mut locked = self.table.lock(&id).await?;
+        let why = match wakes_on_use && memory {
+            true => Detach::Moving,
+            false => Detach::Paused,
+        };
         if locked.sandbox.is_evicted() {
-            locked.sandbox.detach(Detach::Paused);
+            locked.sandbox.detach(why);
             return Ok(locked.publish_status());
         }
         if let Phase::Paused { .. } = locked.state.phase {
@@ -99,6 +104,7 @@ impl Guests {
         let paused = self
             .save_and_stop(&mut locked, memory, has_room_for_a_copy)
             .await?;
+        locked.sandbox.detach(why);
         // It is paused once that is recorded, whatever becomes of the guest. The next start-up sweeps what is left.
         if let Err(error) = locked.leave(paused).await {
             tracing::warn!(sandbox = %id, "cannot clear away a paused guest: {error:#}");

@@ -22,6 +22,8 @@ use crate::snapshots::{Snapshot, Snapshots};
 use crate::{agents, archive};
 
 pub const FORMAT: u64 = 3;
+pub const PUBLISHED_PARTS: &str = "parts";
+pub const CLUSTER_PARTS: &str = "cluster-parts";
 const WITHOUT_GROUPS: u64 = 2;
 const TRANSFERS_AT_ONCE: usize = 4;
 
@@ -67,14 +69,13 @@ impl<'a> Exports<'a> {
         Ok(Self {
             snapshots,
             bucket,
-            folder: "parts",
+            folder: PUBLISHED_PARTS,
         })
     }
 
-    /// Apart from those of published names, so that a cluster may delete its own.
     pub fn of_cluster(snapshots: &'a Snapshots) -> Result<Self> {
         Ok(Self {
-            folder: "cluster-parts",
+            folder: CLUSTER_PARTS,
             ..Self::published(snapshots)?
         })
     }
@@ -87,7 +88,10 @@ impl<'a> Exports<'a> {
     pub async fn upload(&self, manifest: &Manifest) -> Result<u64> {
         let upload = |bucket: &Bucket, piece| match piece {
             Piece::Layer(layer) => bucket.put_layer(&layer),
-            Piece::Part { key, path } => bucket.put_stream(&key, |out| archive::pack(&path, out)),
+            Piece::Part { key, path } => {
+                let _held = bucket.hold(&key)?;
+                bucket.put_stream(&key, |out| archive::pack(&path, out))
+            }
         };
         let mut sent = self
             .transfer(manifest.holds(), upload)
@@ -121,6 +125,7 @@ impl<'a> Exports<'a> {
             ))),
             Piece::Part { path, .. } if path.exists() => Ok(()),
             Piece::Part { key, path } => {
+                let _held = bucket.hold(&key)?;
                 let draft = store.staging_path();
                 let unpacked = archive::unpack(bucket.get_stream(&key)?, &draft);
                 let placed = unpacked.and_then(|()| fs::rename(&draft, &path));

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use aenv_backend::{Backend, Cgroup};
 use aenv_guest::Detach;
 use aenv_node_api::SandboxId;
-use aenv_volume::Volumes;
 use anyhow::Result;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
@@ -17,6 +16,7 @@ use crate::sandbox::{LockedSandbox, Phase, Sandbox, StoredSandbox};
 use crate::shares::Shares;
 use crate::snapshots::Snapshots;
 use crate::table::Table;
+use crate::volumes::AllVolumes;
 
 pub struct Guests {
     pub host: Host,
@@ -25,7 +25,7 @@ pub struct Guests {
     pub evictions: Evictions,
     pub journal: Journal,
     pub snapshots: Arc<Snapshots>,
-    pub volumes: Volumes,
+    pub volumes: AllVolumes,
     pub shares: Arc<Shares>,
     pub table: Table,
     pub operations: TaskTracker,

@@ -83,7 +83,7 @@ pub fn measure(guests: &Guests, request: MeasureDisk) -> BTreeMap<Project, Holdi
     }
     let mut volume_bytes = HashMap::new();
     for (owner, id) in request.volumes {
-        let bytes = bytes_under(&guests.volumes.stored_at(&id));
+        let bytes = bytes_under(&guests.volumes.own.stored_at(&id));
         by_owner.entry(owner).or_default().volumes += bytes;
         volume_bytes.insert(id, bytes);
     }

@@ -213,15 +213,10 @@ impl Guests {
     }
 
     pub fn volume_mounts(&self, mounts: &[Mount<VolumeId>]) -> Result<Vec<VolumeMount>> {
-        let locate = |Mount { volume, path }: &Mount<VolumeId>| {
-            Ok(VolumeMount {
-                volume: volume.clone(),
-                directory: self.volumes.path(volume)?,
-                path: path.clone(),
-                is_share: false,
-            })
-        };
-        mounts.iter().map(locate).collect()
+        mounts
+            .iter()
+            .map(|it| Ok(self.volumes.mount(it)?))
+            .collect()
     }
 
     /// Starts a guest and records it. After a failure nothing of the guest is left, and the sandbox is in `failed`.

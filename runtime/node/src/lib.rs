@@ -9,6 +9,7 @@ mod admission;
 mod agents;
 mod archive;
 mod assemble;
+mod bucket;
 mod calls;
 mod capture;
 mod cost;
@@ -43,6 +44,7 @@ mod table;
 mod take;
 mod upstream;
 mod verify;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,14 +53,15 @@ use aenv_backend::Backend;
 use aenv_image::{Images, ImagesConfig};
 use aenv_model::Platform;
 use aenv_node_api::NodeInfo;
-pub use aenv_volume::VolumeSize;
 use aenv_volume::Volumes;
+pub use aenv_volume::{SharedVolumes, VolumeSize};
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Admission;
 pub use crate::admission::Capacity;
+pub use crate::bucket::{ROOTS, collect_bucket};
 use crate::eviction::Evictions;
 use crate::guests::Guests;
 pub use crate::host::{Host, Layout};
@@ -69,6 +72,7 @@ pub use crate::moves::Exported;
 use crate::shares::Shares;
 use crate::snapshots::Snapshots;
 use crate::table::Table;
+use crate::volumes::AllVolumes;
 
 /// How long a stop waits for the operations in flight.
 const DRAIN: Duration = Duration::from_secs(60);
@@ -88,6 +92,7 @@ pub struct Config {
     /// The free disk below which it counts as short. By default a twentieth of the disk, up to 10 GiB.
     pub min_free_bytes: Option<u64>,
     pub volume_size: VolumeSize,
+    pub shared_volumes: Option<SharedVolumes>,
 }
 
 /// A handle: clones share one state.
@@ -133,7 +138,10 @@ impl LocalNode {
             ),
             evictions: Evictions::default(),
             snapshots: snapshots.clone(),
-            volumes: Volumes::open(layout.volumes(), config.volume_size)?,
+            volumes: AllVolumes {
+                own: Volumes::open(layout.volumes(), config.volume_size)?,
+                shared: config.shared_volumes,
+            },
             shares: Arc::new(Shares::open(
                 layout.shares(),
                 host.block.clone(),
@@ -146,7 +154,7 @@ impl LocalNode {
             backend,
         });
         recovery::recover(&guests).await?;
-        guests.volumes.mount_all().await;
+        guests.volumes.own.mount_all().await;
         layout.note_backend(info.backend);
         if let Some((bucket, folder)) = snapshots
             .images
@@ -205,7 +213,7 @@ impl LocalNode {
                 .any(|sandbox| sandbox.has_guest())
         {
             guests.backend.shutdown().await?;
-            let unmounted = guests.volumes.unmount_all().await;
+            let unmounted = guests.volumes.own.unmount_all().await;
             guests.host.release().await?;
             unmounted?;
         }

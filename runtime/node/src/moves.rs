@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use aenv_guest::Detach;
-use aenv_image::{Bucket, LayerId};
+use aenv_image::Bucket;
 use aenv_model::{ErrorKind, Platform};
-use aenv_node_api::{Assemble, Capture, SandboxId, SnapshotId, SnapshotInfo};
+use aenv_node_api::{Assemble, Capture, SandboxId, SnapshotId, SnapshotInfo, VolumeId};
 use anyhow::{Context, Result};
-use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::LocalNode;
 use crate::assemble::assemble;
+use crate::bucket::{keys_of, release};
 use crate::error::refuse;
-use crate::export::{Export, Exports, FORMAT, format_for};
+use crate::export::{CLUSTER_PARTS, Export, Exports, FORMAT, format_for};
 use crate::sandbox::{Phase, Setup};
 use crate::snapshots::{Snapshot, Snapshots, as_captured};
 
@@ -25,9 +25,6 @@ pub struct Exported {
     /// The keys of the layers that sandboxes wrote.
     #[serde(default)]
     pub layers: Vec<String>,
-    /// Those of them that this export put in the object store.
-    #[serde(default)]
-    pub own_layers: Vec<String>,
     /// Where its memory was captured.
     pub platform: Option<Platform>,
     version: u64,
@@ -36,6 +33,11 @@ pub struct Exported {
 }
 
 impl Exported {
+    /// All that it needs of the object store, its image's layers included.
+    pub fn keys(&self) -> Result<Vec<String>> {
+        Ok(keys_of(&self.clone().read()?.manifest, CLUSTER_PARTS))
+    }
+
     fn read(self) -> Result<Export> {
         anyhow::ensure!(
             self.version <= FORMAT,
@@ -50,12 +52,28 @@ impl LocalNode {
         &self.0.snapshots.platform
     }
 
-    /// Keeps those keys of the object store that name a layer which this node has.
-    pub fn layers_among(&self, mut keys: Vec<String>) -> Vec<String> {
-        keys.retain(|key| {
-            Bucket::layer_at(key).is_some_and(|layer| self.0.snapshots.host.store.contains(&layer))
-        });
-        keys
+    pub fn bucket(&self) -> Option<&Bucket> {
+        self.0.snapshots.images.bucket()
+    }
+
+    /// Equal on nodes that share their volumes.
+    pub fn shared_volumes(&self) -> Option<String> {
+        let shared = self.0.guests.volumes.shared.as_ref();
+        shared.map(|it| it.identity.clone())
+    }
+
+    pub async fn create_shared_volume(&self, id: VolumeId) -> aenv_model::Result<()> {
+        self.0.guests.volumes.create_shared(&id).await
+    }
+
+    /// Lets go, in the object store, of what this node no longer has.
+    pub async fn release_holds(&self) -> aenv_model::Result<()> {
+        self.run(|node| async move {
+            let bucket = Exports::of_cluster(&node.snapshots)?.bucket;
+            let parts = node.snapshots.host.parts.clone();
+            Ok(tokio::task::spawn_blocking(move || release(&bucket, &parts)).await??)
+        })
+        .await
     }
 
     pub async fn export_snapshot(&self, id: SnapshotId) -> aenv_model::Result<Exported> {
@@ -168,13 +186,8 @@ async fn export(
         .check_whole("its snapshot", &manifest, false)
         .await?;
     let holds = manifest.holds();
-    let written: Vec<_> = holds
-        .layers
-        .iter()
-        .filter(|layer| !layer.is_shared())
-        .cloned()
-        .collect();
-    let own_layers = not_yet_uploaded(&exports.bucket, &written).await?;
+    let written = holds.layers.iter().filter(|layer| !layer.is_shared());
+    let layers = written.map(Bucket::layer_key).collect();
     exports.upload(&manifest).await?;
     Ok(Exported {
         parts: holds
@@ -182,8 +195,7 @@ async fn export(
             .iter()
             .map(|part| exports.part_key(part))
             .collect(),
-        layers: written.iter().map(Bucket::layer_key).collect(),
-        own_layers: own_layers.iter().map(Bucket::layer_key).collect(),
+        layers,
         platform: manifest
             .memory
             .as_ref()
@@ -195,21 +207,4 @@ async fn export(
             notes: String::new(),
         })?,
     })
-}
-
-async fn not_yet_uploaded(bucket: &Bucket, layers: &[LayerId]) -> Result<Vec<LayerId>> {
-    let ask = |layer: &LayerId| {
-        let bucket = bucket.clone();
-        let layer = layer.clone();
-        tokio::task::spawn_blocking(move || {
-            bucket
-                .has_layer(&layer)
-                .map(|has_it| (!has_it).then_some(layer))
-        })
-    };
-    let answers = try_join_all(layers.iter().map(ask)).await?;
-    Ok(answers
-        .into_iter()
-        .filter_map(Result::transpose)
-        .collect::<Result<_, _>>()?)
 }

@@ -1,16 +1,19 @@
 //! Snapshots under a name in the object store, for other hosts to start.
 
+use aenv_image::Bucket;
 use aenv_model::ErrorKind;
 use aenv_node_api::{FetchPublished, Publication, Publish};
 use aenv_overlaybd::Checksum;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
+use crate::bucket::keys_of;
 use crate::error::refuse;
-use crate::export::{Export, Exports, FORMAT, format_for};
+use crate::export::{Export, Exports, FORMAT, PUBLISHED_PARTS, format_for};
 use crate::snapshots::Snapshots;
 
+const FOLDER: &str = "snapshots";
 const LONGEST_NAME: usize = 200;
 /// This field of a record covers the others, whichever version wrote them. Those of aenv 0.1.0 have none.
 const CHECKSUM: &str = "checksum";
@@ -24,7 +27,7 @@ fn checksum_of(record: &serde_json::Value) -> String {
 /// Absent for a name that no snapshot could have.
 fn key(Publication { project, name }: &Publication) -> Option<String> {
     let is_name = |text: &str| (1..=LONGEST_NAME).contains(&text.len()) && !text.contains('/');
-    (is_name(project.as_str()) && is_name(name)).then(|| format!("snapshots/{project}/{name}"))
+    (is_name(project.as_str()) && is_name(name)).then(|| format!("{FOLDER}/{project}/{name}"))
 }
 
 pub async fn publish(
@@ -80,8 +83,30 @@ pub async fn fetch(snapshots: &Snapshots, request: FetchPublished) -> Result<Opt
     let Some(json) = spawn_blocking(move || bucket.get(&key)).await?? else {
         return Ok(None);
     };
+    let Export {
+        manifest, notes, ..
+    } = read_record(&json)?;
+    snapshots
+        .add_durably(request.snapshot, exports.load(manifest).await?)
+        .await?;
+    Ok(Some(notes))
+}
+
+/// Blocks. It fails if any record cannot be read, since that one may need anything.
+pub fn needed_keys(bucket: &Bucket) -> Result<Vec<String>> {
+    let mut keys = Vec::new();
+    for key in bucket.keys_under(&[FOLDER])? {
+        if let Some(json) = bucket.get(&key)? {
+            let record = read_record(&json).map_err(|error| anyhow!("{key}: {error:#}"))?;
+            keys.extend(keys_of(&record.manifest, PUBLISHED_PARTS));
+        }
+    }
+    Ok(keys)
+}
+
+fn read_record(json: &[u8]) -> Result<Export> {
     let unreadable = "its record in the object store is damaged: publish it again";
-    let mut record: serde_json::Value = serde_json::from_slice(&json).context(unreadable)?;
+    let mut record: serde_json::Value = serde_json::from_slice(json).context(unreadable)?;
     ensure!(
         record["version"].as_u64() <= Some(FORMAT),
         "a newer aenv published it: upgrade aenv"
@@ -93,11 +118,5 @@ pub async fn fetch(snapshots: &Snapshots, request: FetchPublished) -> Result<Opt
         checksum.is_none_or(|checksum| checksum == checksum_of(&record)),
         unreadable
     );
-    let Export {
-        manifest, notes, ..
-    } = Export::deserialize(record).context(unreadable)?;
-    snapshots
-        .add_durably(request.snapshot, exports.load(manifest).await?)
-        .await?;
-    Ok(Some(notes))
+    Export::deserialize(record).context(unreadable)
 }

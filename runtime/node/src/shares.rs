@@ -183,6 +183,7 @@ pub fn mounts_of(service: &Service, folders: &[SharedFolder]) -> Vec<VolumeMount
             directory: folder.mount_point.join("fs"),
             path: share.path.clone(),
             is_share: true,
+            is_shifted: false,
         })
     };
     service.shares.iter().filter_map(mount).collect()

@@ -7,8 +7,10 @@ mod content;
 mod image;
 mod nfs;
 mod room;
+mod shared;
 mod tree;
 mod volumes;
 
 pub use nfs::{NFS_PORT, Nfs, nfs_mount};
+pub use shared::SharedVolumes;
 pub use volumes::{VolumeSize, Volumes};

@@ -204,7 +204,7 @@ impl Volumes {
         };
         let (root, staging) =
             open().map_err(|error| failure(&format!("opening volume {volume}"), &error))?;
-        Ok(content::serve(root, staging, request).await)
+        Ok(content::serve(root, staging, 0, request).await)
     }
 
     fn image(&self, volume: &VolumeId) -> Image {
@@ -293,7 +293,7 @@ impl Volumes {
     }
 }
 
-fn emptied(folder: &Path) -> io::Result<File> {
+pub(crate) fn emptied(folder: &Path) -> io::Result<File> {
     let folder = File::open(folder)?;
     for name in tree::names_in(&folder)? {
         tree::remove_all(&folder, name?.as_c_str())?;
@@ -307,7 +307,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-fn failure(doing: &str, error: &io::Error) -> Error {
+pub(crate) fn failure(doing: &str, error: &io::Error) -> Error {
     let kind = if error.kind() == io::ErrorKind::StorageFull {
         ErrorKind::Exhausted
     } else {

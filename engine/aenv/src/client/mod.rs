@@ -39,6 +39,13 @@ pub struct Refusal {
     pub place: Option<aenv_model::Place>,
 }
 
+impl Refusal {
+    /// Whether the fault is the server's. A conflict that names no place is with another request.
+    pub fn may_pass(&self) -> bool {
+        self.status.is_server_error() || self.status == StatusCode::CONFLICT && self.place.is_none()
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)

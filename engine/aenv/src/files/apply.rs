@@ -1,7 +1,7 @@
 //! `apply`: uploads what the server lacks, then follows its events.
 
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_dsl::Loaded;
 use aenv_graph::client::Prepared;
@@ -16,13 +16,16 @@ use tokio_util::io::StreamReader;
 use super::plan::Choices;
 use super::progress::Progress;
 use super::{FileArgs, connect, locate, prepare};
-use crate::client::Api;
+use crate::client::{Api, Refusal};
 use crate::interrupt::{self, Interrupts};
 use crate::output::{self, note};
 use crate::settings::Settings;
 
 /// The server says that it is alive every few seconds.
 const SILENCE: Duration = Duration::from_secs(300);
+/// How long an apply tries to carry on in a cluster that has stopped answering.
+const TAKEOVER: Duration = Duration::from_secs(600);
+const RETRY: Duration = Duration::from_secs(1);
 const UPLOADS_AT_ONCE: usize = 8;
 
 #[derive(Args, Clone, Copy, Default)]
@@ -109,7 +112,29 @@ pub(super) async fn apply(
     progress: &mut Progress<'_>,
 ) -> Result<Summary> {
     prepared.read_secrets(|name| std::env::var(name).ok());
-    upload(api, &prepared, progress).await?;
+    // Absent until the server has said that another can take over from it.
+    let mut heard_at = None;
+    loop {
+        let outcome = apply_once(api, &mut prepared, progress, &mut heard_at).await;
+        let was_cut = match &outcome {
+            Ok(summary) => summary.cancelled,
+            Err(error) => error.downcast_ref().is_none_or(Refusal::may_pass),
+        };
+        if !was_cut || heard_at.is_none_or(|heard: Instant| heard.elapsed() > TAKEOVER) {
+            return outcome;
+        }
+        progress.start_again();
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+async fn apply_once(
+    api: &Api,
+    prepared: &mut Prepared,
+    progress: &mut Progress<'_>,
+    heard_at: &mut Option<Instant>,
+) -> Result<Summary> {
+    upload(api, prepared, progress).await?;
     let request = api
         .stream(Method::POST, "/aenv/v1/apply", &[])
         .json(&prepared.request);
@@ -127,8 +152,13 @@ pub(super) async fn apply(
             .context("the server sent something that is not an event")?
         {
             Event::Done { summary } => return Ok(summary),
+            Event::Resumable { reruns } => {
+                prepared.request.options.reruns_planned.extend(reruns);
+                heard_at.get_or_insert_with(Instant::now);
+            }
             event => progress.show(event),
         }
+        *heard_at = heard_at.map(|_| Instant::now());
     }
     bail!(
         "lost the connection to the server at {}. Finished steps are kept: apply again to carry on",

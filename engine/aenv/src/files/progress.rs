@@ -60,6 +60,15 @@ impl<'a> Progress<'a> {
         std::mem::take(&mut self.outcomes)
     }
 
+    /// Forgets an apply that was cut short, since the next one plans afresh.
+    pub fn start_again(&mut self) {
+        if self.outcomes.is_empty() {
+            return;
+        }
+        self.always_say("The apply was cut short. Carrying on from what is finished.".into());
+        *self = Self::new(self.loaded, self.quiet);
+    }
+
     pub fn uploading(&self, inputs: usize, bytes: u64) -> ProgressBar {
         if inputs == 0 {
             return ProgressBar::hidden();

@@ -3,21 +3,24 @@
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_cluster::node::Entrance;
 use aenv_cluster::{gateway, node, scheduler};
 use aenv_image::{Images, LayerStore};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::serve::{listen, lock, open_node, start_logging, tls};
+use super::serve::{listen, lock, open_node, start_logging_as, tls};
 use super::{control_config, images_config, require_root};
 use crate::interrupt::Interrupts;
 use crate::settings::Settings;
 
 const SHORTEST_LEASE: u64 = 3;
 const LONGEST_LEASE: u64 = 24 * 3600;
+const SHORTEST_TOKEN: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Role {
@@ -43,6 +46,25 @@ pub struct Cluster {
         hide_env_values = true
     )]
     pub database: Option<String>,
+    /// For a node, in place of --database: the gateways by which it joins
+    #[arg(
+        long,
+        value_name = "URL,…",
+        env = "AENV_GATEWAY",
+        value_delimiter = ','
+    )]
+    gateway: Vec<String>,
+    /// A secret of the schedulers and of the nodes that join by a gateway
+    #[arg(
+        long,
+        value_name = "TOKEN",
+        env = "AENV_JOIN_TOKEN",
+        hide_env_values = true
+    )]
+    join_token: Option<String>,
+    /// For a node: a folder that all nodes share, where new volumes go
+    #[arg(long, value_name = "DIR", env = "AENV_VOLUMES_DIR")]
+    volumes_dir: Option<PathBuf>,
     /// Where the other roles reach this one [default: where it listens]
     #[arg(long, value_name = "HOST:PORT", env = "AENV_ADVERTISE")]
     advertise: Option<String>,
@@ -62,10 +84,20 @@ pub struct Cluster {
     node_pods: Option<String>,
 }
 
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gateway => "gateway",
+            Self::Scheduler => "scheduler",
+            Self::Node => "node",
+        }
+    }
+}
+
 impl Cluster {
     pub async fn run(self, role: Role, settings: &Settings) -> Result<()> {
-        let config = self.config()?;
-        start_logging();
+        self.check_address()?;
+        let _traces = start_logging_as(settings, role.name())?;
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
         let listener = listen(settings.listen).with_context(|| {
@@ -85,7 +117,7 @@ impl Cluster {
             Role::Gateway => {
                 gateway::serve(
                     listener,
-                    config,
+                    self.config()?,
                     aenv_api::Config {
                         tls: tls(settings)?,
                         ..api
@@ -95,6 +127,7 @@ impl Cluster {
                 .await
             }
             Role::Scheduler => {
+                let config = self.config()?;
                 ensure!(
                     settings.api_key.is_some(),
                     "every scheduler needs the same administrator's key: set AENV_API_KEY"
@@ -111,6 +144,8 @@ impl Cluster {
                     .clone();
                 let control = control_config(settings, home);
                 let options = scheduler::Options {
+                    join_token: self.join_token()?,
+                    advertise: self.advertise,
                     control,
                     api,
                     bucket,
@@ -122,17 +157,23 @@ impl Cluster {
             }
             Role::Node => {
                 require_root("serve --role node")?;
+                let entrance = self.entrance()?;
+                let lease = self.lease()?;
                 let name = self.name()?;
                 let object_store = object_store(settings)?;
                 let (home, _lock) = own_home(settings).await?;
-                let local = open_node(settings, &home).await?;
-                let identity = node::Identity {
+                let volumes = self.volumes_dir.as_deref().map(|dir| (dir, name.as_str()));
+                let local = open_node(settings, &home, volumes).await?;
+                let config = node::Config {
+                    entrance,
+                    lease,
+                    advertise: self.advertise,
                     name,
                     home,
                     object_store,
                 };
                 let served =
-                    node::serve(listener, local.clone(), config, identity, terminate).await;
+                    node::serve(listener, Arc::new(local.clone()), config, terminate).await;
                 served.and(local.close().await.context("cannot release the host"))
             }
         }
@@ -150,6 +191,41 @@ impl Cluster {
             is_postgres,
             "--database: expected postgres://USER:PASSWORD@HOST/NAME"
         );
+        let lease = self.lease()?;
+        Ok(aenv_cluster::Config { database, lease })
+    }
+
+    /// Gateways come first, since all roles may share one set of variables.
+    fn entrance(&self) -> Result<Entrance> {
+        if self.gateway.is_empty() {
+            let neither = "a node joins by a gateway or by the database: set AENV_GATEWAY and AENV_JOIN_TOKEN, or AENV_DATABASE";
+            ensure!(self.database.is_some(), neither);
+            return Ok(Entrance::Database(self.config()?.database));
+        }
+        let token = self.join_token()?;
+        Ok(Entrance::Gateways {
+            addresses: self
+                .gateway
+                .iter()
+                .map(|it| gateway_address(it.trim()))
+                .collect::<Result<_>>()?,
+            token: token.context("--gateway needs the schedulers' AENV_JOIN_TOKEN")?,
+        })
+    }
+
+    fn join_token(&self) -> Result<Option<String>> {
+        let token = self.join_token.as_deref().map(str::trim);
+        let is_strong = |token: &str| {
+            token.len() >= SHORTEST_TOKEN && token.bytes().all(|it| it.is_ascii_graphic())
+        };
+        ensure!(
+            token.is_none_or(is_strong),
+            "--join-token: expected at least {SHORTEST_TOKEN} visible ASCII characters, as from `openssl rand -hex 20`"
+        );
+        Ok(token.map(str::to_owned))
+    }
+
+    fn lease(&self) -> Result<Duration> {
         let lease = aenv_dsl::parse_duration(&self.lease)
             .map_err(|why| anyhow::anyhow!("--lease: {why}"))?;
         ensure!(
@@ -157,6 +233,10 @@ impl Cluster {
             "--lease: expected 3s to 1d, not {}",
             self.lease
         );
+        Ok(Duration::from_secs(lease))
+    }
+
+    fn check_address(&self) -> Result<()> {
         if let Some(address) = &self.advertise {
             let has_port = address
                 .parse::<http::uri::Authority>()
@@ -166,11 +246,7 @@ impl Cluster {
                 "--advertise: expected a host and a port, such as 10.0.0.5:8000, not {address:?}"
             );
         }
-        Ok(aenv_cluster::Config {
-            database,
-            lease: Duration::from_secs(lease),
-            advertise: self.advertise.clone(),
-        })
+        Ok(())
     }
 
     fn name(&self) -> Result<String> {
@@ -186,6 +262,23 @@ impl Cluster {
         );
         Ok(name)
     }
+}
+
+fn gateway_address(text: &str) -> Result<String> {
+    let url = match text.contains("://") {
+        true => reqwest::Url::parse(text),
+        false => reqwest::Url::parse(&format!("http://{text}")),
+    };
+    let address = url.ok().and_then(|url| {
+        Some(format!(
+            "{}:{}",
+            url.host_str()?,
+            url.port_or_known_default()?
+        ))
+    });
+    address.with_context(|| {
+        format!("--gateway: expected a URL such as http://10.0.0.5:8000, not {text:?}")
+    })
 }
 
 fn object_store(settings: &Settings) -> Result<String> {

@@ -12,12 +12,14 @@ use std::time::{Duration, Instant};
 use aenv_control::{Catalog, Control};
 use aenv_graph::Graph;
 use aenv_model::BackendKind;
-use aenv_node::{Capacity, Host, Layout, LocalNode};
+use aenv_node::{Capacity, Host, Layout, LocalNode, SharedVolumes};
+use aenv_trace::Exporter;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
 
 use super::{
     choose_backend, container, control_config, firecracker, helper, images_config, require_root,
@@ -52,7 +54,7 @@ impl Serve {
             "only a cluster has a database: add --role, or unset AENV_DATABASE"
         );
         require_root("serve")?;
-        start_logging();
+        let _traces = start_logging_as(settings, "server")?;
         let tls = tls(settings)?;
         let home = &settings.home;
         let unusable = || format!("cannot use the home {}", home.display());
@@ -75,7 +77,7 @@ impl Serve {
         })?;
         let mut interrupts = Interrupts::new()?;
         Layout(home.clone()).check_catalog().await?;
-        let node = open_node(settings, &home).await?;
+        let node = open_node(settings, &home, None).await?;
         let served = serve(
             settings,
             &home,
@@ -92,16 +94,40 @@ impl Serve {
 }
 
 pub fn start_logging() {
-    let filter =
-        EnvFilter::try_from_env("AENV_LOG").unwrap_or_else(|_| EnvFilter::new("warn,aenv=info"));
-    let logger = tracing_subscriber::fmt()
-        .with_env_filter(filter)
+    log_and_trace(None);
+}
+
+/// For a server, which also sends traces until the answer is dropped.
+pub(super) fn start_logging_as(
+    settings: &Settings,
+    role: &'static str,
+) -> Result<Option<Exporter>> {
+    let _ = Arc::unwrap_or_clone(aenv_api::crypto_provider()).install_default();
+    let exporter = settings
+        .otlp_endpoint
+        .as_deref()
+        .map(|url| Exporter::start(url, role));
+    let exporter = exporter.transpose().context("cannot use otlp-endpoint")?;
+    log_and_trace(exporter.as_ref());
+    Ok(exporter)
+}
+
+fn log_and_trace(exporter: Option<&Exporter>) {
+    let mut levels = std::env::var("AENV_LOG").unwrap_or_else(|_| "warn,aenv=info".into());
+    if exporter.is_some() {
+        levels += ",aenv_trace=info,aenv_api::trace[request]=info";
+    }
+    let log = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(std::io::stderr);
-    // Otherwise a log on a full disk would be reported to the same full disk, by a call that panics.
-    logger
+        .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
-        .log_internal_errors(false)
+        // Otherwise a log on a full disk would be reported to the same full disk, by a call that panics.
+        .log_internal_errors(false);
+    // With a filter for each layer, sqlx's asking whether it may log would drop the thread's next span or line.
+    tracing_subscriber::registry()
+        .with(EnvFilter::new(levels))
+        .with(log)
+        .with(exporter.map(Exporter::layer))
         .init();
 }
 
@@ -146,11 +172,26 @@ pub(super) fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalNode> {
+/// `shared_volumes` is their folder, and this node's name.
+pub(super) async fn open_node(
+    settings: &Settings,
+    home: &Path,
+    shared_volumes: Option<(&Path, &str)>,
+) -> Result<LocalNode> {
     Layout(home.to_owned()).check_journal().await?;
     let (kind, reason) = choose_backend(settings).await?;
     tracing::info!("using the {kind} backend: {reason}");
+    let first_id = match kind {
+        BackendKind::Container => aenv_container::ROOT_ON_HOST,
+        BackendKind::Firecracker => 0,
+    };
+    let shared_volumes =
+        shared_volumes.map(|(dir, node)| SharedVolumes::open(dir, node, kind, first_id));
+    let shared_volumes = shared_volumes.transpose()?;
+    aenv_block::limit_drives(&Layout(home.to_owned()).block(), settings.disk_bandwidth)
+        .context("cannot apply disk-bandwidth")?;
     let network = aenv_net::Config {
+        bytes_a_second: settings.network_bandwidth,
         open_ranges: settings.open_ranges.clone(),
         resolvers: settings.resolvers.clone(),
         ..aenv_net::Config::new(Layout(home.to_owned()).network())
@@ -179,6 +220,7 @@ pub(super) async fn open_node(settings: &Settings, home: &Path) -> Result<LocalN
             },
             min_free_bytes: settings.min_free_bytes,
             volume_size: settings.volume_size.unwrap_or_default(),
+            shared_volumes,
         };
         LocalNode::open(config, host.clone(), backend).await
     };

@@ -209,7 +209,7 @@ async fn download(sandbox: &Client, source: &str, destination: &Path) -> Result<
     let tar = sandbox
         .get_archive(&Pack {
             path: source.to_owned(),
-            workdir: None,
+            ..Pack::default()
         })
         .await?;
     let into_folder = destination.is_dir() || destination.to_string_lossy().ends_with('/');

@@ -117,6 +117,15 @@ pub struct Settings {
     /// The most that a volume may hold, or `unlimited` [default: a quarter of the disk]
     #[arg(long, value_name = "SIZE", value_parser = parse::volume_size)]
     pub volume_size: Option<VolumeSize>,
+    /// What each sandbox may read and write of its disk in a second [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse::bandwidth)]
+    pub disk_bandwidth: Option<u64>,
+    /// What each sandbox may send in a second, and what it may receive [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse::bandwidth)]
+    pub network_bandwidth: Option<u64>,
+    /// The OpenTelemetry collector that gets traces, by OTLP over HTTP
+    #[arg(long, value_name = "URL", value_parser = parse::collector_url)]
+    pub otlp_endpoint: Option<String>,
 
     /// Where Debian packages come from
     #[arg(long, value_name = "URL")]

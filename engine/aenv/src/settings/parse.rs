@@ -126,6 +126,20 @@ pub fn bytes(text: &str) -> Parsed<u64> {
     Ok(aenv_dsl::parse_size(text)?.saturating_mul(1 << 20))
 }
 
+/// In bytes a second. nftables overflows at about 17 GiB.
+pub fn bandwidth(text: &str) -> Parsed<u64> {
+    match bytes(text.trim().trim_end_matches("/s")) {
+        Ok(rate) if (1 << 20..=16 << 30).contains(&rate) => Ok(rate),
+        _ => Err(expected("1MiB to 16GiB, which is for each second", text)),
+    }
+}
+
+pub fn collector_url(text: &str) -> Parsed<String> {
+    let url =
+        server_url(text).map_err(|_| expected("a URL such as http://127.0.0.1:4318", text))?;
+    Ok(url.trim_end_matches("/v1/traces").to_owned())
+}
+
 pub fn cache_bytes(text: &str) -> Parsed<u64> {
     let size = bytes(text)?;
     if size < SMALLEST_CACHE_MIB << 20 {

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use axum::body::Body;
 use http::{Request, Response};
 use tokio::sync::mpsc;
+use tracing::Instrument;
 
 use super::Fleet;
 use crate::placement::Want;
@@ -68,13 +69,11 @@ impl Fleet {
             }
             Call::CreateVolume(CreateVolume(id)) => Answer::CreateVolume(volumes.create(id).await?),
             Call::DeleteVolume(DeleteVolume(id)) => Answer::DeleteVolume(volumes.delete(id).await?),
-            Call::ListEmptyVolumes(request) => {
-                let mut empty = shared.ask_all(request).await.concat();
-                empty.retain(|id| volumes.node_of(id).is_ok());
-                Answer::ListEmptyVolumes(empty)
-            }
-            Call::GetDiskSpace(request) => {
-                Answer::GetDiskSpace(shared.ask_all(request).await.concat())
+            Call::ListEmptyVolumes(_) => Answer::ListEmptyVolumes(volumes.list_empty().await),
+            Call::GetDiskSpace(_) => Answer::GetDiskSpace(shared.disk_spaces().await),
+            Call::CollectBucket(_) => {
+                snapshots.until_copies_are_deleted().await;
+                Answer::CollectBucket(super::bucket::collect(shared).await?)
             }
             Call::MeasureDisk(request) => {
                 Answer::MeasureDisk(shared.ask_all(request).await.concat())
@@ -105,7 +104,7 @@ impl Node for Fleet {
         match call {
             // It changes nothing and may take long, so it ends with its caller.
             Call::ResolveImage(_) => fleet.answer(call).await,
-            _ => tokio::spawn(async move { fleet.answer(call).await }).await?,
+            _ => tokio::spawn(async move { fleet.answer(call).await }.in_current_span()).await?,
         }
     }
 

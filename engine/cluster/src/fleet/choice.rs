@@ -5,26 +5,29 @@ use std::time::Duration;
 
 use aenv_model::{Error, ErrorKind, Remedy, Result};
 use aenv_node::Exported;
-use aenv_node_api::Request;
+use aenv_node_api::{DiskSpace, GetDiskSpace, Request};
 use futures::future::join_all;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::Shared;
 use super::member::Member;
-use super::state::FleetState;
-use crate::placement::{NodeIndex, Want};
+use super::state::{FleetState, NodeEntry};
+use crate::placement::{Locality, NodeIndex, Want};
 use crate::protocol::Order;
 use crate::remote::Failure;
 
 /// How many nodes one call tries.
 const MOST_TRIES: usize = 8;
+const AMPLE_BYTES: u64 = 16 << 30;
 const LONGEST_ANSWER: Duration = Duration::from_secs(10);
 
 /// Work that counts towards a node's load until this is dropped.
 pub struct Reservation<'a> {
     shared: &'a Shared,
     pub member: Arc<Member>,
+    /// The node has yet to load the snapshot.
+    pub is_first: bool,
     memory_mib: u64,
 }
 
@@ -124,7 +127,7 @@ impl Shared {
             avoid: &tries.nodes,
             ..want
         });
-        let Some((index, _)) = chosen.filter(|_| tries.nodes.len() < MOST_TRIES) else {
+        let Some((index, locality)) = chosen.filter(|_| tries.nodes.len() < MOST_TRIES) else {
             return Err(tries
                 .best
                 .clone()
@@ -135,17 +138,42 @@ impl Shared {
             state.placement.add_copy(snapshot, want.image, index);
         }
         Ok(Reservation {
+            is_first: locality != Locality::All,
             shared: self,
             member: state.nodes[index].member.clone(),
             memory_mib: want.memory_mib,
         })
     }
 
+    /// A disk with much room is as its node last reported it. One that could fill sooner is asked about.
+    pub async fn disk_spaces(&self) -> Vec<DiskSpace> {
+        let is_tight = |entry: &NodeEntry| entry.disks.iter().any(|disk| disk.free < AMPLE_BYTES);
+        let mut spaces = self.ask_those(is_tight, GetDiskSpace()).await.concat();
+        let state = self.state();
+        let ample = state
+            .nodes
+            .iter()
+            .filter(|it| it.answers == Some(true) && !is_tight(it));
+        spaces.extend(ample.flat_map(|it| &it.disks));
+        spaces
+    }
+
     /// Asks every node that answers, and gives the answers that come in time.
     pub async fn ask_all<R: Request + Clone>(&self, request: R) -> Vec<R::Answer> {
+        self.ask_those(|_| true, request).await
+    }
+
+    async fn ask_those<R: Request + Clone>(
+        &self,
+        is_asked: impl Fn(&NodeEntry) -> bool,
+        request: R,
+    ) -> Vec<R::Answer> {
         let members: Vec<_> = {
             let state = self.state();
-            let answering = state.nodes.iter().filter(|it| it.answers == Some(true));
+            let answering = state
+                .nodes
+                .iter()
+                .filter(|it| it.answers == Some(true) && is_asked(it));
             answering.map(|entry| entry.member.clone()).collect()
         };
         let calls = members

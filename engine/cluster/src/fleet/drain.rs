@@ -47,7 +47,7 @@ impl Drain {
         let volumes = state.volumes.iter().filter(|(_, node)| *node == name);
         drained
             .left
-            .extend(volumes.map(|(id, _)| format!("volume {id}: volumes do not move")));
+            .extend(volumes.map(|(id, _)| format!("volume {id}: it is in this node's home")));
         Ok(drained)
     }
 

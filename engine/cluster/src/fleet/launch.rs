@@ -11,19 +11,17 @@ use aenv_node_api::{
 use super::Shared;
 use super::choice::{Tries, harmless};
 use super::member::Member;
-use super::parts::Parts;
 use super::record::Placed;
 use super::sandboxes::Sandboxes;
 use super::snapshots::Snapshots;
 use crate::internal;
 use crate::placement::Want;
-use crate::protocol::Order;
+use crate::protocol::{Order, Transfer};
 use crate::remote::Failure;
 
 #[derive(Clone)]
 pub struct Launcher {
     pub shared: Arc<Shared>,
-    pub parts: Parts,
     pub sandboxes: Sandboxes,
     pub snapshots: Snapshots,
 }
@@ -102,7 +100,7 @@ impl Launcher {
             )));
         }
         let stored = self.snapshots.stored(&request.snapshot)?;
-        let has_volumes = !request.mounts.is_empty();
+        let has_volumes = self.shared.state().is_pinned_by(&request.mounts);
         let want = Want {
             memory_mib: request.machine.memory_mib,
             snapshot: Some(&request.snapshot),
@@ -115,8 +113,15 @@ impl Launcher {
         loop {
             let reservation = self.shared.reserve(want, &tries)?;
             let member = &reservation.member;
-            let published = self.snapshots.share_with(&stored, member).await?;
-            match start_once(member, request, published).await {
+            if reservation.is_first {
+                stored.readers.add(member.whereabouts());
+            }
+            let order = Order::Node {
+                call: request.clone().into(),
+                published: self.snapshots.share_with(&stored, member).await?,
+                neighbours: stored.readers.ancestors_of(member.epoch),
+            };
+            match start_once(member, &request.sandbox, &order).await {
                 Ok(status) => {
                     let placed = Placed {
                         node: Some(member.clone()),
@@ -171,10 +176,10 @@ impl Launcher {
             {
                 Some(paused) => {
                     member
-                        .try_order(&Order::ImportPaused {
+                        .try_order(&Order::from(Transfer::ImportPaused {
                             sandbox: id.clone(),
                             paused,
-                        })
+                        }))
                         .await
                 }
                 None => member.try_ask(GetSandbox(id.clone())).await.map(drop),
@@ -194,7 +199,6 @@ impl Launcher {
                     .placement
                     .add_copy(snapshot, &placed.image, member.index);
             }
-            let keeping = self.parts.keep().await;
             self.sandboxes
                 .record(Placed {
                     paused: None,
@@ -211,7 +215,6 @@ impl Launcher {
                 self.sandboxes.note(placed).await;
                 outcome.map(drop)
             } else {
-                drop(keeping);
                 self.sandboxes.finish_change(member, id, outcome).await
             };
             match outcome {
@@ -226,21 +229,22 @@ impl Launcher {
 /// sent only to a node that has just answered, which leaves one that has gone silent free to be passed over.
 async fn start_once(
     member: &Member,
-    request: &Start,
-    published: Option<Exported>,
+    sandbox: &SandboxId,
+    start: &Order,
 ) -> Result<SandboxStatus, Failure> {
     let _slot = member.starts.acquire().await;
-    match member.try_ask(GetSandbox(request.sandbox.clone())).await {
+    match member.try_ask(GetSandbox(sandbox.clone())).await {
         Ok(_) | Err(Failure::Refused(_)) => {}
         Err(failure) => return Err(harmless(failure)),
     }
-    member
-        .try_ask_with(request.clone(), published)
+    let answer = member
+        .try_order(start)
         .await
         .map_err(|failure| match failure {
             Failure::Lost(error) => Failure::Cut(internal(format!(
                 "{error} while it started the sandbox: try again"
             ))),
             other => other,
-        })
+        })?;
+    Start::read(answer).map_err(Failure::Cut)
 }

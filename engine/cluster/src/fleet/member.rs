@@ -15,7 +15,7 @@ use super::Config;
 use crate::internal;
 use crate::peer::Peer;
 use crate::placement::NodeIndex;
-use crate::protocol::{NodeRecord, Order};
+use crate::protocol::{NodeAt, NodeRecord, Order};
 use crate::remote::{Failure, Remote};
 
 const RETRY: Duration = Duration::from_millis(250);
@@ -45,8 +45,7 @@ impl Member {
     ) -> Self {
         let remote = Remote {
             name: name.into(),
-            peer: Peer::new(address.into()),
-            secret: config.secret.clone(),
+            peer: Peer::new(address.into(), config.trust.clone()),
             epoch,
             scheduler: Some(config.leadership.clone()),
         };
@@ -66,7 +65,7 @@ impl Member {
     pub fn set_address(&self, address: String) {
         let mut remote = self.remote.lock();
         if remote.peer.address != address {
-            remote.peer = Peer::new(address);
+            remote.peer = Peer::new(address, remote.peer.trust.clone());
         }
     }
 
@@ -102,6 +101,13 @@ impl Member {
                 Err(Failure::NotSent(_)) if Instant::now() < deadline => sleep(RETRY).await,
                 outcome => return outcome,
             }
+        }
+    }
+
+    pub fn whereabouts(&self) -> NodeAt {
+        NodeAt {
+            epoch: self.epoch,
+            address: self.remote.lock().peer.address.clone(),
         }
     }
 

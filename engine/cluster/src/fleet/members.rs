@@ -231,6 +231,8 @@ impl Members {
             heard_at: Instant::now(),
             has_expired: row.has_expired,
             description: String::new(),
+            shared_volumes: None,
+            disks: Vec::new(),
             is_settled: false,
             leaving: row.leaving,
             drained: row.drained,
@@ -270,6 +272,8 @@ fn update(state: &mut FleetState, member: &Member, row: Row) {
     // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
     if state.nodes[member.index].description != row.description {
         let record = serde_json::from_str::<NodeRecord>(&row.description).ok();
+        let shared_volumes = record.as_ref().and_then(|it| it.shared_volumes.clone());
+        state.nodes[member.index].shared_volumes = shared_volumes;
         state
             .placement
             .set_platform(member.index, record.and_then(|record| record.platform));

@@ -3,13 +3,14 @@
 //! Every snapshot but a fork's, and every pause, is in the object store before it is acknowledged. A running sandbox
 //! has no copy, so it is never started a second time: it is lost with its node.
 
+mod bucket;
 mod calls;
 mod choice;
 mod drain;
 mod launch;
 mod member;
 mod members;
-mod parts;
+mod readers;
 mod record;
 mod sandboxes;
 mod snapshots;
@@ -21,15 +22,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aenv_image::Bucket;
 use aenv_node_api::NodeInfo;
-use http::HeaderValue;
 use parking_lot::{Mutex, MutexGuard};
 use sqlx::AnyPool;
 
 pub use self::drain::Drain;
 use self::launch::Launcher;
 pub use self::members::Members;
-use self::parts::Parts;
 use self::sandboxes::Sandboxes;
 use self::snapshots::Snapshots;
 use self::state::FleetState;
@@ -37,13 +37,15 @@ use self::volumes::Volumes;
 use crate::database::{Query, is_outage};
 use crate::protocol::NodeRecord;
 use crate::remote::Leadership;
+use crate::trust::Trust;
 
 /// Control fixes its bound on starts when it opens, and nodes may join later. Each node has its own bound as well.
 const LEAST_PARALLELISM: usize = 64;
 
 pub struct Config {
     pub database: AnyPool,
-    pub secret: HeaderValue,
+    pub trust: Arc<Trust>,
+    pub bucket: Bucket,
     pub leadership: Leadership,
     pub lease: Duration,
     pub object_store: String,
@@ -60,11 +62,10 @@ impl Config {
 
 /// Each part uses only those above it here. A handle: clones share one state.
 ///
-/// Locks are taken in this order: a sandbox's, that of the parts, the state, and then those of a member.
+/// Locks are taken in this order: a sandbox's, the state, and then those of a member.
 #[derive(Clone)]
 pub struct Fleet {
     shared: Arc<Shared>,
-    pub parts: Parts,
     volumes: Volumes,
     sandboxes: Sandboxes,
     snapshots: Snapshots,
@@ -76,6 +77,7 @@ pub struct Shared {
     config: Config,
     info: NodeInfo,
     state: Mutex<FleetState>,
+    collecting: tokio::sync::Mutex<()>,
 }
 
 impl Fleet {
@@ -86,20 +88,19 @@ impl Fleet {
             config,
             info,
             state: Mutex::default(),
+            collecting: Default::default(),
         });
-        let parts = Parts::new(shared.clone());
         let volumes = Volumes {
             shared: shared.clone(),
         };
-        let sandboxes = Sandboxes::new(shared.clone(), parts.clone());
+        let sandboxes = Sandboxes::new(shared.clone());
         let snapshots = Snapshots {
             shared: shared.clone(),
-            parts: parts.clone(),
             sandboxes: sandboxes.clone(),
+            deletions: Default::default(),
         };
         let launcher = Launcher {
             shared: shared.clone(),
-            parts: parts.clone(),
             sandboxes: sandboxes.clone(),
             snapshots: snapshots.clone(),
         };
@@ -125,7 +126,6 @@ impl Fleet {
         }
         Ok(Self {
             shared,
-            parts,
             volumes,
             sandboxes,
             snapshots,

@@ -22,6 +22,7 @@ pub struct Placed {
     pub is_changing: bool,
     /// The digest of the image that it came from.
     pub image: String,
+    /// It mounts a volume that is in its node's home.
     pub has_volumes: bool,
     /// Its copy in the object store. This is erased before it may run again, so there never is a stale one.
     pub paused: Option<Arc<Exported>>,

@@ -11,24 +11,21 @@ use tokio::task::JoinHandle;
 
 use super::Shared;
 use super::member::Member;
-use super::parts::Parts;
 use super::record::Placed;
-use crate::protocol::Order;
+use crate::protocol::Transfer;
 use crate::remote::Failure;
 
 #[derive(Clone)]
 pub struct Sandboxes {
     shared: Arc<Shared>,
-    parts: Parts,
     /// A record changes only under its lock.
     locks: Arc<Locks>,
 }
 
 impl Sandboxes {
-    pub fn new(shared: Arc<Shared>, parts: Parts) -> Self {
+    pub fn new(shared: Arc<Shared>) -> Self {
         Self {
             shared,
-            parts,
             locks: Arc::default(),
         }
     }
@@ -134,7 +131,8 @@ impl Sandboxes {
     pub async fn configure(&self, request: Configure) -> Result<SandboxStatus> {
         let id = &request.sandbox;
         let node = self.node_of(id)?;
-        if let Some(has_volumes) = request.mounts.as_ref().map(|mounts| !mounts.is_empty()) {
+        if let Some(mounts) = &request.mounts {
+            let has_volumes = self.shared.state().is_pinned_by(mounts);
             if self
                 .shared
                 .state()
@@ -202,6 +200,13 @@ impl Sandboxes {
             Some(cause) => Err(Error::internal(format!(
                 "sandbox {id} has stopped: {cause}"
             ))),
+            None if self.placed(id)?.paused.is_none() => {
+                let why = "is paused only on its node, and would be lost with it, until the object store takes a copy";
+                Err(Error::new(
+                    ErrorKind::Unavailable,
+                    format!("sandbox {id} {why}"),
+                ))
+            }
             None => Ok(status),
         }
     }
@@ -299,11 +304,10 @@ impl Sandboxes {
             self.shared.state().set_sandbox(placed);
         } else {
             let id = &placed.status.id;
-            let _keeping = self.parts.keep().await;
-            let exported = self
-                .parts
-                .export(node, Order::ExportPaused(id.clone()))
-                .await;
+            let exported = node
+                .order(&Transfer::ExportPaused(id.clone()).into())
+                .await
+                .map_err(Error::from);
             if let Err(error) = &exported {
                 tracing::warn!(sandbox = %id, %error, "a pause is only on its node so far");
             }
@@ -326,17 +330,25 @@ impl Sandboxes {
 
     /// Starts a repair for each sandbox that the node and the records disagree about. The list may be out of date, so
     /// a repair waits for no operation, and asks again.
-    pub fn compare(&self, member: &Arc<Member>, listed: &[SandboxStatus]) -> Vec<JoinHandle<()>> {
+    pub fn compare(
+        &self,
+        member: &Arc<Member>,
+        listed: &HashMap<SandboxId, SandboxStatus>,
+    ) -> Vec<JoinHandle<()>> {
         let state = self.shared.state();
-        let mut doubtful = member.sandboxes.lock().clone();
-        for status in listed {
-            match state.sandboxes.get(&status.id) {
-                Some(placed) if placed.is_on(member) && placed.agrees_with(status) => {
-                    doubtful.remove(&status.id)
-                }
-                _ => doubtful.insert(status.id.clone()),
-            };
-        }
+        let agrees = |id: &SandboxId| {
+            let both = state.sandboxes.get(id).zip(listed.get(id));
+            both.is_some_and(|(placed, status)| placed.is_on(member) && placed.agrees_with(status))
+        };
+        let mut doubtful = Vec::from_iter(listed.keys().filter(|id| !agrees(id)).cloned());
+        doubtful.extend(
+            member
+                .sandboxes
+                .lock()
+                .iter()
+                .filter(|id| !listed.contains_key(id))
+                .cloned(),
+        );
         drop(state);
         let repair = |id: SandboxId| {
             let lock = self.locks.try_lock(id.as_str())?;

@@ -1,6 +1,7 @@
 //! Snapshots belong to the cluster. Nodes hold copies, which they load when a start first needs them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_model::{Error, ErrorKind, Platform, Result};
 use aenv_node::Exported;
@@ -10,17 +11,21 @@ use aenv_node_api::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::TaskTracker;
 
 use super::Shared;
 use super::choice::{Tries, harmless};
 use super::member::Member;
-use super::parts::Parts;
+use super::readers::Readers;
 use super::record::Placed;
 use super::sandboxes::Sandboxes;
 use crate::internal;
 use crate::placement::Want;
-use crate::protocol::Order;
+use crate::protocol::{Order, Transfer};
 use crate::remote::Failure;
+
+const LONGEST_DELETION: Duration = Duration::from_secs(5);
 
 pub struct Stored {
     pub info: SnapshotInfo,
@@ -31,6 +36,7 @@ pub struct Stored {
     /// Where its memory was captured, until `published` says that.
     platform: Option<Platform>,
     pub published: OnceCell<Exported>,
+    pub readers: Readers,
 }
 
 impl Stored {
@@ -41,6 +47,7 @@ impl Stored {
             origin: Some(origin),
             platform: None,
             published: OnceCell::new(),
+            readers: Readers::default(),
         }
     }
 
@@ -63,8 +70,9 @@ struct Record {
 #[derive(Clone)]
 pub struct Snapshots {
     pub shared: Arc<Shared>,
-    pub parts: Parts,
     pub sandboxes: Sandboxes,
+    /// Of nodes' copies.
+    pub deletions: TaskTracker,
 }
 
 impl Snapshots {
@@ -77,15 +85,12 @@ impl Snapshots {
             .origin
             .as_ref()
             .ok_or_else(|| internal("the snapshot is on no node"))?;
-        let _keeping = self.parts.keep().await;
-        stored
+        let order = Transfer::ExportSnapshot(stored.info.id.clone()).into();
+        Ok(stored
             .published
-            .get_or_try_init(|| {
-                self.parts
-                    .export(origin, Order::ExportSnapshot(stored.info.id.clone()))
-            })
-            .await
-            .cloned()
+            .get_or_try_init(|| origin.order(&order))
+            .await?
+            .clone())
     }
 
     /// What a node needs to start it. A fork whose children stay with their parent is never uploaded.
@@ -115,6 +120,7 @@ impl Snapshots {
                 origin: None,
                 platform: None,
                 published: published.into(),
+                readers: Readers::default(),
             };
             self.shared
                 .state()
@@ -152,10 +158,10 @@ impl Snapshots {
                     image: &image,
                     ..Want::default()
                 };
-                let order = Order::CapturePaused {
+                let order = Order::from(Transfer::CapturePaused {
                     request,
                     paused: Arc::unwrap_or_clone(paused),
-                };
+                });
                 self.shared.order_any(want, &order).await?
             }
             None => {
@@ -191,7 +197,7 @@ impl Snapshots {
             image: &image,
             ..Want::default()
         };
-        let order = Order::Assemble { request, files };
+        let order = Order::from(Transfer::Assemble { request, files });
         let (info, origin): (SnapshotInfo, _) = self.shared.order_any(want, &order).await?;
         self.add(Stored::new(info.clone(), image, origin), true)
             .await?;
@@ -231,7 +237,12 @@ impl Snapshots {
     pub async fn publish(&self, request: Publish) -> Result<u64> {
         let stored = self.stored(&request.snapshot)?;
         let published = self.share(&stored).await?;
-        self.parts.keep_for_good(&published).await?;
+        // Once they are published, hosts that write no holds may read an earlier release's layers.
+        const SHOWN: &str = "DELETE FROM cluster_parts WHERE key = ANY(string_to_array($1, ' '))";
+        let layers = published.layers.join(" ");
+        self.shared
+            .write(|| sqlx::query(SHOWN).bind(&layers))
+            .await?;
         let want = Want {
             snapshot: Some(&stored.info.id),
             image: &stored.image,
@@ -304,21 +315,32 @@ impl Snapshots {
         for node in state.placement.remove_snapshot(&id) {
             let member = state.nodes[node].member.clone();
             let request = DeleteSnapshot(id.clone());
-            tokio::spawn(async move { member.ask(request).await });
+            self.deletions
+                .spawn(async move { member.ask(request).await });
         }
         Ok(())
     }
 
-    /// Notes the copies that a new member has, and deletes those of snapshots that are gone.
+    /// Waits for a moment at most.
+    pub async fn until_copies_are_deleted(&self) {
+        let deadline = Instant::now() + LONGEST_DELETION;
+        while !self.deletions.is_empty() && Instant::now() < deadline {
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Notes the copies that a new member has, and deletes those of snapshots that are gone. It must not be used before
+    /// that, since their layers may have left the object store.
     pub async fn compare(&self, member: &Arc<Member>) -> Result<(), Failure> {
         for SnapshotInfo { id, .. } in member.try_ask(ListSnapshots()).await? {
-            let mut state = self.shared.state();
-            match state.snapshots.get(&id).cloned() {
-                Some(stored) => state.placement.add_copy(&id, &stored.image, member.index),
-                None => {
-                    let member = member.clone();
-                    tokio::spawn(async move { member.ask(DeleteSnapshot(id)).await });
+            match self.stored(&id) {
+                Ok(stored) => {
+                    self.shared
+                        .state()
+                        .placement
+                        .add_copy(&id, &stored.image, member.index)
                 }
+                Err(_) => drop(member.try_ask(DeleteSnapshot(id)).await),
             }
         }
         Ok(())

@@ -1,10 +1,10 @@
 //! All that a scheduler knows of its fleet, in memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use aenv_model::{Error, ErrorKind, Result};
-use aenv_node_api::{Listeners, SandboxId, SnapshotId, VolumeId};
+use aenv_model::{Error, ErrorKind, Mount, Result};
+use aenv_node_api::{DiskSpace, Listeners, SandboxId, SnapshotId, VolumeId};
 use tokio::time::Instant;
 
 use super::member::Member;
@@ -22,8 +22,11 @@ pub struct FleetState {
     /// Changed only by [`Self::set_sandbox`] and [`Self::remove_sandbox`].
     pub sandboxes: HashMap<SandboxId, Placed>,
     pub snapshots: HashMap<SnapshotId, Arc<Stored>>,
-    /// The name of each one's node.
+    /// Those that are in a node's home, with that node's name.
     pub volumes: HashMap<VolumeId, String>,
+    pub shared_volumes: HashSet<VolumeId>,
+    /// What the nodes that see those call their filesystem.
+    pub shared_filesystem: String,
     pub listeners: Listeners,
     last_version: u64,
 }
@@ -38,6 +41,9 @@ pub struct NodeEntry {
     pub has_expired: bool,
     /// What it last said of itself, as it is in its row.
     pub description: String,
+    pub shared_volumes: Option<String>,
+    /// As of its last report.
+    pub disks: Vec<DiskSpace>,
     pub is_settled: bool,
     pub leaving: bool,
     pub drained: bool,
@@ -69,8 +75,21 @@ impl FleetState {
                 is_compatible: false,
                 ..
             } => "incompatible",
+            _ if !self.sees_shared_volumes(entry) => "incompatible",
             _ => self.barred.get(&entry.member.name).unwrap_or(&"ready"),
         }
+    }
+
+    pub fn sees_shared_volumes(&self, entry: &NodeEntry) -> bool {
+        self.shared_volumes.is_empty()
+            || entry.shared_volumes.as_ref() == Some(&self.shared_filesystem)
+    }
+
+    /// Whether any of these keeps its sandbox on one node.
+    pub fn is_pinned_by(&self, mounts: &[Mount<VolumeId>]) -> bool {
+        mounts
+            .iter()
+            .any(|mount| self.volumes.contains_key(&mount.volume))
     }
 
     pub fn change_entry(&mut self, index: NodeIndex, change: impl FnOnce(&mut NodeEntry)) {
@@ -93,7 +112,7 @@ impl FleetState {
         entry.map(|entry| entry.member.clone()).ok_or_else(unknown)
     }
 
-    /// The only node that will do, if volumes are needed and there are any.
+    /// The only node that will do, if volumes in a home are needed and there are any.
     pub fn volumes_node(&self, is_needed: bool) -> Result<Option<NodeIndex>> {
         let name = self.volumes.values().next().filter(|_| is_needed);
         name.map(|name| self.member(name).map(|member| member.index))

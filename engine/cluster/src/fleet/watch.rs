@@ -1,5 +1,6 @@
 //! Keeping the records true to one member until it is lost, and then giving up what ran on it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,7 +42,8 @@ impl Watch {
     async fn follow(&self) {
         let member = &self.member;
         let began = Instant::now();
-        let mut changes = None;
+        let mut since = None;
+        let mut listed = HashMap::new();
         let mut has_listed = false;
         let mut is_settled = false;
         loop {
@@ -50,28 +52,25 @@ impl Watch {
                     self.snapshots.compare(member).await?;
                     has_listed = true;
                 }
-                Ok(member
-                    .try_order::<Report>(&Order::Watch { changes })
-                    .await?)
+                Ok(member.try_order::<Report>(&Order::Watch { since }).await?)
             };
             let silent = |_| Err(Error::internal(format!("node {} is silent", member.name)));
             let report = timeout(WATCH_TIMEOUT, round).await.unwrap_or_else(silent);
-            if let Ok(Report { sandboxes, .. }) = &report {
-                let repairs = self.sandboxes.compare(member, sandboxes);
+            if let Ok(report) = &report {
+                listed.retain(|id, _| report.since.is_some() && !report.gone.contains(id));
+                listed.extend(report.changed.iter().map(|it| (it.id.clone(), it.clone())));
+                let repairs = self.sandboxes.compare(member, &listed);
                 if !is_settled {
-                    let is_busy = sandboxes
-                        .iter()
+                    let is_busy = listed
+                        .values()
                         .any(|it| matches!(it.state(), State::Pausing | State::Resuming));
                     let _ = timeout(LEFTOVER_WORK, join_all(repairs)).await;
                     is_settled = !is_busy || began.elapsed() > LEFTOVER_WORK;
                 }
             }
             self.note_round(&report, is_settled);
-            changes = report
-                .ok()
-                .filter(|_| is_settled)
-                .map(|report| report.changes);
-            if changes.is_none() {
+            since = report.ok().filter(|_| is_settled).map(|report| report.id);
+            if since.is_none() {
                 sleep(RETRY).await;
             }
         }
@@ -85,7 +84,10 @@ impl Watch {
                     return;
                 }
                 match report {
-                    Ok(_) => entry.heard_at = Instant::now(),
+                    Ok(report) => {
+                        entry.heard_at = Instant::now();
+                        entry.disks.clone_from(&report.disks);
+                    }
                     Err(error) if entry.answers != Some(false) => tracing::warn!("{error}"),
                     Err(_) => {}
                 }

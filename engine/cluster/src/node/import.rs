@@ -2,9 +2,9 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use aenv_model::Result;
-use aenv_node::LocalNode;
 use aenv_node_api::{ImageSource, ImportImage, Node};
 use axum::body::Body;
 use axum::response::Response;
@@ -17,7 +17,7 @@ use tokio_util::io::StreamReader;
 use crate::internal;
 use crate::protocol::{self, Importing};
 
-pub async fn import(node: LocalNode, imports: &Path, body: Body) -> Result<Response> {
+pub async fn import(node: Arc<dyn Node>, imports: &Path, body: Body) -> Result<Response> {
     let received = receive(imports, body).await;
     let (request, folder) =
         received.map_err(|error| internal(format!("cannot send the image to a node: {error}")))?;

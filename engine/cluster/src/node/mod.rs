@@ -1,6 +1,10 @@
 //! The node role: joins the cluster, and runs sandboxes for as long as it cannot have been given up.
 
+mod entrance;
+mod host;
 mod import;
+mod neighbours;
+mod reports;
 mod service;
 mod standing;
 
@@ -9,57 +13,33 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_node::LocalNode;
+use aenv_api::Tls;
 use aenv_node_api::{Kill, ListSandboxes, MakeRoom, Node, Pause, SandboxId, SandboxStatus};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use sqlx::Row;
-use sqlx::any::AnyRow;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
+pub use self::entrance::Entrance;
+use self::entrance::Petitioner;
+pub use self::host::Host;
 use self::service::Service;
-use self::standing::{Membership, Standing};
-use crate::database::{self, Greeting, Session};
-use crate::lease::Renewal;
+use self::standing::Standing;
+use crate::lease::{self, Renewal};
 use crate::protocol::NodeRecord;
-use crate::{Config, lease};
+pub use crate::protocol::Transfer;
+use crate::roster::{Listing, Petition, Reply};
 
-/// Makes a statement on a node's row give what [`membership`] reads.
-macro_rules! giving_membership {
-    ($statement:literal) => {
-        concat!(
-            $statement,
-            " RETURNING epoch, (SELECT epoch FROM cluster_scheduler), (SELECT coalesce(json_agg(witness), '[]')::text
-            FROM (SELECT epoch, address FROM cluster_nodes WHERE NOT lost ORDER BY epoch LIMIT 5) AS witness)"
-        )
-    };
-}
-
-const RENEW: &str = giving_membership!(
-    "UPDATE cluster_nodes SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 AND NOT lost"
-);
-/// A process that restarts before its loss is noticed keeps its epoch, and so its sandboxes.
-const CARRY_ON: &str = giving_membership!(
-    "UPDATE cluster_nodes
-    SET address = $3, record = $4, expires_at = now() + $5 * interval '1 second', leaving = false
-    WHERE name = $1 AND home = $2 AND NOT lost"
-);
-const JOIN: &str = giving_membership!(
-    "INSERT INTO cluster_nodes AS old
-    VALUES ($1, $2, $3, $4, nextval('cluster_epochs'), now() + $5 * interval '1 second')
-    ON CONFLICT (name) DO UPDATE SET home = $2, address = $3, record = $4, epoch = excluded.epoch,
-        expires_at = excluded.expires_at, lost = false, leaving = false
-    WHERE old.lost OR old.home = $2"
-);
-/// Says whether a scheduler is there to move the sandboxes. It gives no row once that is done.
-const LEAVE: &str = "UPDATE cluster_nodes SET leaving = true WHERE epoch = $1 AND NOT lost
-    RETURNING (SELECT expires_at > now() FROM cluster_scheduler)";
 const RETRY: Duration = Duration::from_millis(250);
 const KILLS_AT_ONCE: usize = 64;
 
-pub struct Identity {
+pub struct Config {
+    pub entrance: Entrance,
+    /// How long it may be silent before it is given up.
+    pub lease: Duration,
+    /// The `host:port` at which the other roles reach it, if that is not where it listens.
+    pub advertise: Option<String>,
     pub name: String,
     pub home: PathBuf,
     /// The `s3://` URL, which all roles must agree on.
@@ -68,47 +48,46 @@ pub struct Identity {
 
 struct Role {
     config: Config,
-    identity: Identity,
-    node: LocalNode,
+    home_id: String,
+    node: Arc<dyn Host>,
     service: Arc<Service>,
     standing: Arc<Standing>,
-    /// Known once the database has been reached.
-    greeting: OnceCell<Greeting>,
+    /// Known once the cluster has been reached.
+    address: OnceCell<String>,
 }
 
 /// Serves until `terminate` completes and the sandboxes have been moved away or paused.
 pub async fn serve(
     listener: TcpListener,
-    node: LocalNode,
+    node: Arc<dyn Host>,
     config: Config,
-    identity: Identity,
     terminate: impl Future<Output = ()>,
 ) -> Result<()> {
-    let standing = Arc::new(Standing::new(&identity.home, config.lease));
-    let service = Service::new(
-        node.clone(),
-        standing.clone(),
-        identity.home.join("imports"),
-    )?;
+    let home_id = home_id(&config.home)?;
+    let standing = Arc::new(Standing::new(&config.home, config.lease));
+    let scratch = config.home.join("imports");
+    let service = Service::new(node.clone(), standing.clone(), scratch, home_id.clone())?;
     let role = Role {
         config,
-        identity,
+        home_id,
         node,
         service: service.clone(),
         standing,
-        greeting: OnceCell::new(),
+        address: OnceCell::new(),
     };
+    let trusted = service.clone();
+    let tls = Tls::with_roles(None, move |name| trusted.trust()?.certificate_for(name))?;
     let listening = listener.local_addr()?;
     let life = async {
         tokio::select! {
             outcome = role.belong(listening) => outcome,
-            () = async { terminate.await; role.leave().await } => Ok(()),
+            left = async { terminate.await; role.leave().await } => left,
             never = keep_room(role.node()) => match never {},
         }
     };
     aenv_api::run(
         listener,
-        None,
+        Some(&tls),
         move |request| service.clone().handle(request),
         life,
     )
@@ -117,17 +96,21 @@ pub async fn serve(
 
 impl Role {
     fn node(&self) -> &dyn Node {
-        &self.node
+        &*self.node
+    }
+
+    fn petitioner(&self) -> Result<Petitioner> {
+        Petitioner::new(&self.config.entrance, self.config.lease)
     }
 
     async fn belong(&self, listening: SocketAddr) -> Result<()> {
         let carry_on = async {
             let joined = tokio::select! {
-                joined = self.join(listening, CARRY_ON) => joined?,
+                joined = self.join(listening, Petition::CarryOn) => joined?,
                 never = self.carry_on_from_memory() => match never {},
             };
             match joined {
-                Some(membership) => self.renew(membership).await,
+                Some(epoch) => self.renew(epoch).await,
                 None => Ok(()),
             }
         };
@@ -138,10 +121,10 @@ impl Role {
                 return std::future::pending().await;
             }
             self.stop_sandboxes().await;
-            match self.join(listening, JOIN).await? {
-                Some(membership) => self.unless_alone(self.renew(membership)).await?,
+            match self.join(listening, Petition::Join).await? {
+                Some(epoch) => self.unless_alone(self.renew(epoch)).await?,
                 None => {
-                    let name = &self.identity.name;
+                    let name = &self.config.name;
                     tracing::warn!(
                         "another host holds the name {name}: waiting for it to be lost; see --node-name"
                     );
@@ -171,76 +154,75 @@ impl Role {
                 "carrying on with epoch {} until the database answers",
                 membership.epoch
             );
-            self.service.open(&membership);
+            if let Err(error) = self.service.open(&membership) {
+                tracing::warn!("cannot carry on: {error:#}");
+            }
         }
         std::future::pending().await
     }
 
     /// Returns once the lease has been ended.
-    async fn renew(&self, Membership { secret, epoch, .. }: Membership) -> Result<()> {
-        tracing::info!("joined as node {}, with epoch {epoch}", self.identity.name);
+    async fn renew(&self, epoch: i64) -> Result<()> {
+        tracing::info!("joined as node {}, with epoch {epoch}", self.config.name);
         let standing = self.standing.clone();
         let service = self.service.clone();
-        let report = move |renewal| match renewal {
-            Renewal::Granted { asked, row } => match membership(&secret, &row) {
-                Ok(membership) => {
-                    service.hear_of_scheduler(membership.scheduler_epoch);
-                    standing.database_answered(asked, membership);
-                }
-                Err(error) => tracing::warn!("cannot read this node's lease: {error}"),
-            },
+        let report = move |renewal: Renewal<Reply>| match renewal {
+            Renewal::Granted { asked, grant } => {
+                service.hear_of_scheduler(grant.membership.scheduler_epoch);
+                standing.database_answered(asked, grant.membership);
+            }
             Renewal::Unanswered => standing.database_is_silent(),
         };
-        lease::hold(&self.config, RENEW, epoch, report).await?;
+        lease::hold(
+            self.petitioner()?.into_lease(epoch),
+            self.config.lease,
+            report,
+        )
+        .await?;
         if !self.service.is_leaving() {
             tracing::warn!("stopping every sandbox, as the scheduler has given this node up");
         }
         Ok(())
     }
 
-    /// Waits for the database, and opens the node if the statement grants it an epoch.
+    /// Waits for the database, and opens the node if the petition is granted. Gives its epoch then.
     async fn join(
         &self,
         listening: SocketAddr,
-        statement: &'static str,
-    ) -> Result<Option<Membership>> {
-        let greeting = self
-            .greeting
-            .get_or_try_init(|| database::greet(&self.config, listening))
-            .await?;
-        let Identity {
-            name,
-            home,
-            object_store,
-        } = &self.identity;
+        petition: fn(Listing) -> Petition,
+    ) -> Result<Option<i64>> {
+        let mut petitioner = self.petitioner()?;
+        let greet = async {
+            let own = petitioner.greet().await?;
+            crate::address_of(self.config.advertise.as_deref(), listening, own)
+        };
+        let address = self.address.get_or_try_init(|| greet).await?.clone();
         let record = NodeRecord {
             info: self.node.info().clone(),
-            memory_mib: nix::sys::sysinfo::sysinfo()?.ram_total() >> 20,
-            object_store: object_store.clone(),
-            platform: Some(self.node.platform().clone()),
+            memory_mib: self.node.memory_mib(),
+            object_store: self.config.object_store.clone(),
+            platform: self.node.platform(),
+            shared_volumes: self.node.shared_volumes(),
         };
-        let home = home_id(home)?;
-        let record = serde_json::to_string(&record)?;
-        let mut session = Session::new(&self.config);
-        let seconds = self.config.lease.as_secs_f64();
+        let petition = petition(Listing {
+            name: self.config.name.clone(),
+            home: self.home_id.clone(),
+            address,
+            record: serde_json::to_string(&record)?,
+            lease_seconds: self.config.lease.as_secs_f64(),
+        });
         loop {
-            let query = sqlx::query(statement)
-                .bind(name)
-                .bind(&home)
-                .bind(&greeting.address)
-                .bind(&record);
             let asked = Instant::now();
-            match session.fetch(query.bind(seconds)).await {
+            match petitioner.ask(&petition).await {
                 Ok(None) => return Ok(None),
-                Ok(Some(row)) => {
-                    let membership = membership(&greeting.secret, &row)?;
+                Ok(Some(Reply { membership, .. })) => {
                     self.standing.database_answered(asked, membership.clone());
-                    self.service.open(&membership);
-                    return Ok(Some(membership));
+                    self.service.open(&membership)?;
+                    return Ok(Some(membership.epoch));
                 }
-                Err(error) => tracing::warn!("cannot join the cluster: {error}"),
+                Err(error) => tracing::warn!("cannot join the cluster: {error:#}"),
             }
-            sleep(self.config.lease / 8).await;
+            sleep(self.config.lease / 16).await;
         }
     }
 
@@ -259,16 +241,20 @@ impl Role {
     }
 
     /// Has the scheduler move the sandboxes. If there is none, they are paused here for this home's next process.
-    async fn leave(&self) {
+    async fn leave(&self) -> Result<()> {
         let Some(epoch) = self.service.begin_leaving() else {
-            return self.stop_sandboxes().await;
+            self.stop_sandboxes().await;
+            return Ok(());
         };
-        let mut session = Session::new(&self.config);
+        let mut petitioner = self.petitioner()?;
         let mut scheduler_seen = Instant::now();
         while scheduler_seen.elapsed() < self.config.lease / 2 {
-            match session.fetch(sqlx::query(LEAVE).bind(epoch)).await {
-                Ok(None) => return self.stop_sandboxes().await,
-                Ok(Some(row)) if row.try_get(0).unwrap_or(false) => scheduler_seen = Instant::now(),
+            match petitioner.ask(&Petition::Leave { epoch }).await {
+                Ok(None) => {
+                    self.stop_sandboxes().await;
+                    return Ok(());
+                }
+                Ok(Some(reply)) if reply.has_scheduler => scheduler_seen = Instant::now(),
                 _ if !self.service.is_open() => break,
                 _ => {}
             }
@@ -283,6 +269,7 @@ impl Role {
         stream::iter(running)
             .for_each_concurrent(aenv_node::parallelism(), |it| self.pause_or_kill(it.id))
             .await;
+        Ok(())
     }
 
     async fn pause_or_kill(&self, id: SandboxId) {
@@ -292,6 +279,7 @@ impl Role {
                 .ask(Pause {
                     sandbox: id.clone(),
                     memory,
+                    wakes_on_use: false,
                 })
                 .await;
             if paused.is_ok() {
@@ -300,15 +288,6 @@ impl Role {
         }
         let _ = self.node().ask(Kill(id)).await;
     }
-}
-
-fn membership(secret: &str, row: &AnyRow) -> Result<Membership> {
-    Ok(Membership {
-        secret: secret.to_owned(),
-        epoch: row.try_get(0)?,
-        scheduler_epoch: row.try_get(1)?,
-        witnesses: serde_json::from_str(&row.try_get::<String, _>(2)?)?,
-    })
 }
 
 async fn keep_room(node: &dyn Node) -> std::convert::Infallible {

@@ -1,6 +1,5 @@
 //! The node's side of the [protocol](crate::protocol).
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
 use aenv_model::{Error, ErrorKind, Result};
-use aenv_node::{Exported, LocalNode};
+use aenv_node::Exported;
 use aenv_node_api::{
-    Answer, Call, Connection, GetSnapshot, Kill, ListSandboxes, Locks, Node, Publish, Resume,
-    Rollback, SandboxId, SandboxStatus, SnapshotId, Start, State, Traffic,
+    Answer, Call, Connection, GetSnapshot, Kill, Locks, Publish, Resume, Rollback, SandboxId,
+    SnapshotId, Start,
 };
 use axum::Json;
 use axum::body::Body;
@@ -20,62 +19,83 @@ use http::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::net::TcpStream;
-use tokio::sync::{mpsc, watch};
+use serde::de::DeserializeOwned;
+use tracing::Instrument;
 
-use super::standing::{Membership, Standing};
+use super::Host;
+use super::neighbours::{Neighbours, Sources};
+use super::reports::Reports;
+use super::standing::Standing;
 use crate::internal;
-use crate::protocol::{self, Order, Report};
+use crate::protocol::{self, BlobRead, NodeAt, Order};
+use crate::roster::Membership;
+use crate::trust::Trust;
 
 const LONGEST_WATCH: Duration = Duration::from_secs(2);
 const LARGEST_CALL: usize = 64 << 20;
 const NO_LEASE: i64 = 0;
 
 pub struct Service {
-    node: LocalNode,
+    node: Arc<dyn Host>,
     standing: Arc<Standing>,
-    imports: PathBuf,
-    secret: Mutex<Option<String>>,
+    reports: Reports,
+    neighbours: Option<Arc<Neighbours>>,
+    scratch: PathBuf,
+    home_id: String,
+    trust: Mutex<Option<Arc<Trust>>>,
     epoch: AtomicI64,
     /// The highest that has been seen.
     scheduler_epoch: AtomicI64,
     leaving: AtomicBool,
-    changes: watch::Receiver<u64>,
     loading: Locks,
 }
 
 impl Service {
-    /// `imports` is a folder for images on their way in.
+    /// `scratch` is a folder for images on their way in, and for what neighbours may ask for.
     pub fn new(
-        node: LocalNode,
+        node: Arc<dyn Host>,
         standing: Arc<Standing>,
-        imports: PathBuf,
+        scratch: PathBuf,
+        home_id: String,
     ) -> std::io::Result<Arc<Self>> {
-        let _ = std::fs::remove_dir_all(&imports);
-        std::fs::create_dir_all(&imports)?;
-        let (counter, changes) = watch::channel(0);
-        tokio::spawn(count_changes(node.clone(), node.changes(), counter));
+        let _ = std::fs::remove_dir_all(&scratch);
+        std::fs::create_dir_all(&scratch)?;
+        let neighbours = node
+            .bucket()
+            .map(|bucket| Neighbours::start(bucket, scratch.clone()));
         Ok(Arc::new(Self {
+            reports: Reports::new(node.clone()),
+            neighbours: neighbours.transpose()?,
             node,
             standing,
-            imports,
-            secret: Mutex::default(),
+            scratch,
+            home_id,
+            trust: Mutex::default(),
             epoch: AtomicI64::new(NO_LEASE),
             scheduler_epoch: AtomicI64::new(0),
             leaving: AtomicBool::new(false),
-            changes,
             loading: Locks::default(),
         }))
     }
 
-    pub fn open(&self, membership: &Membership) {
+    pub fn open(&self, membership: &Membership) -> anyhow::Result<()> {
+        let trust = Trust::of_cluster(&membership.secret)?;
+        if let Some(bucket) = self.node.bucket() {
+            bucket.hold_as(protocol::holders_prefix(&trust) + &self.home_id);
+        }
         // A home may have been another cluster's, whose epochs mean nothing here.
-        let earlier = self.secret.lock().replace(membership.secret.clone());
-        if earlier.as_ref() != Some(&membership.secret) {
+        let earlier = self.trust.lock().replace(trust.clone());
+        if earlier.is_none_or(|earlier| earlier.secret != trust.secret) {
             self.scheduler_epoch.store(0, SeqCst);
         }
         self.hear_of_scheduler(membership.scheduler_epoch);
         self.epoch.store(membership.epoch, SeqCst);
+        Ok(())
+    }
+
+    /// Absent until the node has first joined.
+    pub fn trust(&self) -> Option<Arc<Trust>> {
+        self.trust.lock().clone()
     }
 
     pub fn hear_of_scheduler(&self, epoch: i64) {
@@ -113,7 +133,12 @@ impl Service {
             Ok(admitted) => admitted,
             Err(denial) => return denial.into_response(),
         };
-        match self.route(epoch, is_scheduler, request).await {
+        let span = aenv_trace::serve_role("node", &request);
+        match self
+            .route(epoch, is_scheduler, request)
+            .instrument(span)
+            .await
+        {
             Ok(mut response) => {
                 // A guest must not speak for its node.
                 response.headers_mut().remove(protocol::REFUSAL);
@@ -125,26 +150,17 @@ impl Service {
 
     /// Checks a request's credentials and removes them. Gives the node's epoch, and whether the scheduler sent it.
     fn admit(&self, request: &mut Request<Body>) -> Result<(i64, bool), Denial> {
-        let mut take = |name| {
-            Some(
-                request
-                    .headers_mut()
-                    .remove(name)?
-                    .to_str()
-                    .ok()?
-                    .to_owned(),
-            )
-        };
-        let [secret, epoch, scheduler] = [
-            protocol::SECRET,
-            protocol::NODE_EPOCH,
-            protocol::SCHEDULER_EPOCH,
-        ]
-        .map(&mut take);
-        let own = self.secret.lock().clone().ok_or(Denial::NotJoined)?;
-        if !secret.is_some_and(|secret| aenv_control::same_secret(&secret, &own)) {
+        let trust = self.trust().ok_or(Denial::NotJoined)?;
+        let headers = request.headers_mut();
+        if !headers
+            .remove(protocol::SECRET)
+            .is_some_and(|shown| trust.is_secret(&shown))
+        {
             return Err(Denial::Stranger);
         }
+        let mut take = |name| Some(headers.remove(name)?.to_str().ok()?.to_owned());
+        let epoch = take(protocol::NODE_EPOCH);
+        let scheduler = take(protocol::SCHEDULER_EPOCH);
         let own = self.epoch.load(SeqCst);
         if own == NO_LEASE || epoch != Some(own.to_string()) {
             return Err(Denial::OtherLease);
@@ -166,9 +182,6 @@ impl Service {
         is_scheduler: bool,
         mut request: Request<Body>,
     ) -> Result<Response> {
-        let invalid = |why: &str| Error::new(ErrorKind::Invalid, why);
-        let unknown =
-            || invalid("the node does not know that request: do all roles run the same aenv?");
         let target = request
             .uri()
             .path_and_query()
@@ -200,17 +213,23 @@ impl Service {
                 Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
             }
             ["database"] => Ok(Json(self.standing.has_database()).into_response()),
-            _ if !is_scheduler => Err(invalid("only the scheduler may ask that of a node")),
+            ["blob"] => {
+                let BlobRead { wanted, neighbours } = read(request).await?;
+                let (cache, sources) = self.sources(neighbours).ok_or_else(unknown)?;
+                Ok(cache
+                    .read(&wanted, &sources)
+                    .await
+                    .map_err(internal)?
+                    .into_response())
+            }
+            _ if !is_scheduler => Err(Error::invalid("only the scheduler may ask that of a node")),
             ["volume", volume, _] => self.node.volume_content(volume.parse()?, request).await,
             ["import"] => {
-                super::import::import(self.node.clone(), &self.imports, request.into_body()).await
+                super::import::import(self.node.clone(), &self.scratch, request.into_body()).await
             }
             ["call"] => {
-                let body = axum::body::to_bytes(request.into_body(), LARGEST_CALL)
-                    .await
-                    .map_err(internal)?;
-                let order = serde_json::from_slice(&body).map_err(|_| unknown())?;
-                tokio::spawn(async move { self.obey(epoch, order).await })
+                let order = read(request).await?;
+                tokio::spawn(async move { self.obey(epoch, order).await }.in_current_span())
                     .await
                     .map_err(internal)?
             }
@@ -222,34 +241,27 @@ impl Service {
         fn json(answer: Result<impl Serialize>) -> Result<Response> {
             answer.map(|answer| Json(answer).into_response())
         }
-        let node = &self.node;
         match order {
-            Order::Node { call, published } => json(self.call(epoch, call, published).await),
-            Order::Watch { changes } => json(self.watch(changes).await),
-            Order::CapturePaused { request, paused } => {
-                json(node.capture_paused(request, paused).await)
+            Order::Node {
+                call,
+                published,
+                neighbours,
+            } => {
+                if let Some((published, snapshot)) = published.zip(snapshot_of(&call)) {
+                    self.load(snapshot, published, neighbours).await?;
+                }
+                json(self.call(epoch, call).await)
             }
-            Order::Assemble { request, files } => {
-                json(node.assemble_exported(request, files).await)
+            Order::Watch { since } => {
+                self.standing.vouch(tokio::time::Instant::now());
+                let longest = LONGEST_WATCH.min(self.standing.lease() / 4);
+                json(self.reports.next(since, longest).await)
             }
-            Order::ExportSnapshot(snapshot) => json(node.export_snapshot(snapshot).await),
-            Order::ExportPaused(sandbox) => json(node.export_paused(sandbox).await),
-            Order::LayersAmong(keys) => json(Ok(node.layers_among(keys))),
-            Order::ImportPaused { sandbox, paused } => {
-                let _ = node.call(Kill(sandbox.clone()).into()).await;
-                json(node.import_paused(sandbox, paused).await)
-            }
+            Order::Transfer(transfer) => json(self.node.transfer(transfer).await),
         }
     }
 
-    async fn call(&self, epoch: i64, call: Call, published: Option<Exported>) -> Result<Answer> {
-        if let Some(published) = published
-            && let Call::Start(Start { snapshot, .. })
-            | Call::Rollback(Rollback(Start { snapshot, .. }))
-            | Call::Publish(Publish { snapshot, .. }) = &call
-        {
-            self.load(snapshot, published).await?;
-        }
+    async fn call(&self, epoch: i64, call: Call) -> Result<Answer> {
         match &call {
             Call::Start(Start { sandbox, .. })
             | Call::Rollback(Rollback(Start { sandbox, .. }))
@@ -260,24 +272,34 @@ impl Service {
         }
     }
 
-    async fn watch(&self, seen: Option<u64>) -> Result<Report> {
-        self.standing.vouch(tokio::time::Instant::now());
-        let mut changes = self.changes.clone();
-        let longest = LONGEST_WATCH.min(self.standing.lease() / 4);
-        let _ = tokio::time::timeout(longest, changes.wait_for(|count| Some(*count) != seen)).await;
-        let changes = *changes.borrow();
-        Ok(Report {
-            changes,
-            sandboxes: <dyn Node>::ask(&self.node, ListSandboxes()).await?,
-        })
+    async fn load(
+        &self,
+        snapshot: &SnapshotId,
+        published: Exported,
+        neighbours: Option<Vec<NodeAt>>,
+    ) -> Result<()> {
+        let _loading = self.loading.lock(snapshot.as_str()).await;
+        if self
+            .node
+            .call(GetSnapshot(snapshot.clone()).into())
+            .await
+            .is_ok()
+        {
+            return Ok(());
+        }
+        if let Some((cache, sources)) = neighbours.and_then(|nodes| self.sources(nodes)) {
+            cache.read_from(&sources, published.parts.iter().chain(&published.layers));
+        }
+        let span = aenv_trace::step("load", snapshot.as_str());
+        self.node
+            .load(snapshot.clone(), published)
+            .instrument(span)
+            .await
     }
 
-    async fn load(&self, snapshot: &SnapshotId, published: Exported) -> Result<()> {
-        let _loading = self.loading.lock(snapshot.as_str()).await;
-        match self.node.call(GetSnapshot(snapshot.clone()).into()).await {
-            Ok(_) => Ok(()),
-            Err(_) => self.node.import_snapshot(snapshot.clone(), published).await,
-        }
+    fn sources(&self, nodes: Vec<NodeAt>) -> Option<(&Neighbours, Sources)> {
+        let trust = self.trust()?;
+        Some((self.neighbours.as_deref()?, Sources { nodes, trust }))
     }
 
     /// Gives a sandbox a guest, and takes it away again if the lease has ended meanwhile.
@@ -294,42 +316,29 @@ impl Service {
     }
 }
 
-/// Counts the changes that a node makes unasked, which the scheduler must hear of at once.
-async fn count_changes(
-    node: LocalNode,
-    mut statuses: mpsc::UnboundedReceiver<SandboxStatus>,
-    counter: watch::Sender<u64>,
-) {
-    let mut evicted = HashSet::new();
-    while let Some(status) = statuses.recv().await {
-        if status.is_evicted != evicted.contains(&status.id) {
-            // It is listed afresh, as a sandbox that is killed gets no last status.
-            let sandboxes = <dyn Node>::ask(&node, ListSandboxes())
-                .await
-                .unwrap_or_default();
-            evicted = sandboxes
-                .into_iter()
-                .filter(|it| it.is_evicted)
-                .map(|it| it.id)
-                .collect();
-        } else if status.state() != State::Stopped {
-            continue;
-        }
-        counter.send_modify(|count| *count += 1);
+fn snapshot_of(call: &Call) -> Option<&SnapshotId> {
+    match call {
+        Call::Start(Start { snapshot, .. })
+        | Call::Rollback(Rollback(Start { snapshot, .. }))
+        | Call::Publish(Publish { snapshot, .. }) => Some(snapshot),
+        _ => None,
     }
 }
 
-/// A connection that breaks is reset. Were it closed, a response that a capture cut short could pass for a whole one.
+fn unknown() -> Error {
+    let why = "the node does not know that request: do all roles run the same aenv?";
+    Error::new(ErrorKind::Invalid, why)
+}
+
+async fn read<T: DeserializeOwned>(request: Request<Body>) -> Result<T> {
+    let body = axum::body::to_bytes(request.into_body(), LARGEST_CALL).await;
+    serde_json::from_slice(&body.map_err(internal)?).map_err(|_| unknown())
+}
+
+/// A connection that breaks ends without TLS's last word, so a response that a capture cut short cannot pass for whole.
 async fn tunnel(request: Request<Body>, mut guest: Connection) {
-    let Ok(mut caller) = hyper::upgrade::on(request).await.map(TokioIo::new) else {
-        return;
-    };
-    if tokio::io::copy_bidirectional(&mut caller, &mut guest)
-        .await
-        .is_err()
-        && let Ok(caller) = caller.into_inner().downcast::<TokioIo<TcpStream>>()
-    {
-        let _ = caller.io.inner().set_zero_linger();
+    if let Ok(mut caller) = hyper::upgrade::on(request).await.map(TokioIo::new) {
+        let _ = tokio::io::copy_bidirectional(&mut caller, &mut guest).await;
     }
 }
 

@@ -13,27 +13,13 @@ use std::time::Duration;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, future};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::peer::Peer;
+use crate::protocol::NodeAt;
 use crate::remote::Remote;
-
-/// What a node knows from the database. It is kept in the home, for a process that starts while that is away.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Membership {
-    pub secret: String,
-    pub epoch: i64,
-    pub scheduler_epoch: i64,
-    /// The cluster's oldest nodes, which may include this one.
-    pub witnesses: Vec<Witness>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Witness {
-    epoch: i64,
-    address: String,
-}
+use crate::roster::Membership;
+use crate::trust::Trust;
 
 pub struct Standing {
     lease: Duration,
@@ -127,19 +113,13 @@ impl Standing {
         else {
             return false;
         };
-        let Ok(secret) = http::HeaderValue::try_from(secret) else {
+        let Ok(trust) = Trust::of_cluster(&secret) else {
             return false;
         };
         let majority = witnesses.len() / 2 + 1;
-        let ask = |Witness { epoch, address }| {
-            let peer = Peer::new(address.clone());
-            let remote = Remote {
-                name: address,
-                peer,
-                secret: secret.clone(),
-                epoch,
-                scheduler: None,
-            };
+        let ask = |witness: NodeAt| {
+            let remote =
+                Remote::of_node(&witness, Peer::new(witness.address.clone(), trust.clone()));
             async move { matches!(remote.has_database().await, Ok(false)) }
         };
         let answers: FuturesUnordered<_> = witnesses.into_iter().map(ask).collect();

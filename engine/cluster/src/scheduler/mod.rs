@@ -25,14 +25,17 @@ use tokio_util::sync::CancellationToken;
 
 use self::files::Files;
 use self::kubernetes::Kubernetes;
-use crate::database::{self, Greeting, Session};
+use crate::database::{self, Session};
 use crate::fleet::{self, Drain, Fleet};
+use crate::lease::{self, Lease};
 use crate::remote::Leadership;
-use crate::{Config, lease, protocol};
+use crate::trust::Trust;
+use crate::{Config, protocol};
 
 const IS_FREE: &str = "SELECT expires_at = '-infinity', expires_at < now() FROM cluster_scheduler";
 const TAKE: &str = "UPDATE cluster_scheduler
-    SET epoch = nextval('cluster_epochs'), expires_at = now() + $1 * interval '1 second', address = NULL
+    SET epoch = nextval('cluster_epochs'), expires_at = now() + $1 * interval '1 second', address = NULL,
+        join_token = coalesce(nullif($2, ''), join_token)
     WHERE expires_at < now() RETURNING epoch";
 const RENEW: &str = "UPDATE cluster_scheduler SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 RETURNING 1";
 const ANNOUNCE: &str = "UPDATE cluster_scheduler SET address = $2, admin_key = $3 WHERE epoch = $1";
@@ -43,6 +46,10 @@ const RETRY: Duration = Duration::from_millis(250);
 const FLEET_CONNECTIONS: u32 = 4;
 
 pub struct Options {
+    /// The `host:port` at which gateways reach it, if that is not where it listens.
+    pub advertise: Option<String>,
+    /// With which nodes may join by way of a gateway. Absent, the last one stands.
+    pub join_token: Option<String>,
     pub control: aenv_control::Config,
     pub api: aenv_api::Config,
     pub bucket: Bucket,
@@ -57,7 +64,30 @@ pub struct Options {
 struct Scheduler {
     fleet: Fleet,
     files: Files,
-    bucket: Bucket,
+}
+
+/// What a scheduler has once the lease is its own.
+struct Tenure {
+    epoch: i64,
+    address: String,
+    trust: Arc<Trust>,
+}
+
+struct SchedulerLease {
+    session: Session,
+    epoch: i64,
+    length: Duration,
+}
+
+impl Lease for SchedulerLease {
+    type Grant = ();
+
+    async fn renew(&mut self) -> Result<Option<()>> {
+        let renew = sqlx::query(RENEW)
+            .bind(self.length.as_secs_f64())
+            .bind(self.epoch);
+        Ok(self.session.fetch(renew).await?.map(drop))
+    }
 }
 
 /// What a scheduler has once it has taken over.
@@ -89,11 +119,16 @@ pub async fn serve(
     let listen = || TcpListener::from_std(listener.try_clone()?);
     let taking = async {
         tokio::select! {
-            taken = take_lease(&config, listener.local_addr()?) => taken.map(Some),
+            taken = take_lease(&config, &options, listener.local_addr()?) => taken.map(Some),
             () = &mut terminate => Ok(None),
         }
     };
-    let Some((greeting, epoch)) = aenv_api::run(listen()?, None, stand_by, taking).await? else {
+    let Some(Tenure {
+        epoch,
+        address,
+        trust,
+    }) = aenv_api::run(listen()?, None, stand_by, taking).await?
+    else {
         return Ok(());
     };
     tracing::info!("taking over, with epoch {epoch}");
@@ -106,7 +141,7 @@ pub async fn serve(
         let opening = terminate.as_mut();
         let opening = async {
             tokio::select! {
-                opened = take_over(&config, &options, kubernetes, &greeting.secret, &leadership) => opened.map(Some),
+                opened = take_over(&config, &options, kubernetes, &trust, &leadership) => opened.map(Some),
                 () = opening => Ok(None),
             }
         };
@@ -130,12 +165,16 @@ pub async fn serve(
         )?;
         sqlx::query(ANNOUNCE)
             .bind(epoch)
-            .bind(&greeting.address)
+            .bind(&address)
             .bind(admin_key)
             .execute(catalog.pool())
             .await?;
-        tracing::info!("serving at {}", greeting.address);
+        tracing::info!("serving at {address}");
+        let trust = trust.clone();
         let api = aenv_api::Config {
+            tls: Some(aenv_api::Tls::with_roles(None, move |name| {
+                trust.certificate_for(name)
+            })?),
             cluster: Some(scheduler),
             ..options.api.clone()
         };
@@ -143,9 +182,14 @@ pub async fn serve(
             .await
             .map(drop)
     };
+    let own_lease = SchedulerLease {
+        session: Session::new(&config),
+        epoch,
+        length: config.lease,
+    };
     let led = tokio::select! {
         led = lead => led,
-        _ = lease::hold(&config, RENEW, epoch, drop) => bail!(REPLACED),
+        _ = lease::hold(own_lease, config.lease, drop) => bail!(REPLACED),
         () = leadership.replaced.cancelled() => bail!(REPLACED),
         // An orderly stop writes to the database. Its successor clears up instead, as after a crash.
         () = async { terminating.cancelled().await; until_database_is_away(&config).await } => return Ok(()),
@@ -174,9 +218,16 @@ async fn until_database_is_away(config: &Config) {
     }
 }
 
-async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<(Greeting, i64)> {
-    let greeting = database::greet(config, listening).await?;
-    tracing::info!("standing by at {}", greeting.address);
+async fn take_lease(
+    config: &Config,
+    options: &Options,
+    listening: std::net::SocketAddr,
+) -> Result<Tenure> {
+    let greeting = database::greet(config).await?;
+    let address = crate::address_of(options.advertise.as_deref(), listening, greeting.seen_from)?;
+    let trust = Trust::of_cluster(&greeting.secret)?;
+    let join_token = options.join_token.as_deref().unwrap_or_default();
+    tracing::info!("standing by at {address}");
     let mut session = Session::new(config);
     // A leader cannot renew during an outage, so after one it gets a whole lease to do that.
     let mut last_outage = greeting.had_to_wait.then(Instant::now);
@@ -191,14 +242,25 @@ async fn take_lease(config: &Config, listening: std::net::SocketAddr) -> Result<
             match is_released || has_expired && had_its_time {
                 true => {
                     session
-                        .fetch(sqlx::query(TAKE).bind(config.lease.as_secs_f64()))
+                        .fetch(
+                            sqlx::query(TAKE)
+                                .bind(config.lease.as_secs_f64())
+                                .bind(join_token),
+                        )
                         .await
                 }
                 false => Ok(None),
             }
         };
         match attempt.await {
-            Ok(Some(row)) => return Ok((greeting, row.try_get(0)?)),
+            Ok(Some(row)) => {
+                let epoch = row.try_get(0)?;
+                return Ok(Tenure {
+                    epoch,
+                    address,
+                    trust,
+                });
+            }
             Ok(None) => sleep(RETRY).await,
             Err(error) => {
                 tracing::warn!("cannot ask for the lease: {error}");
@@ -213,7 +275,7 @@ async fn take_over(
     config: &Config,
     options: &Options,
     kubernetes: Option<Kubernetes>,
-    secret: &str,
+    trust: &Arc<Trust>,
     leadership: &Leadership,
 ) -> Result<Leader> {
     let home = &options.control.home;
@@ -223,7 +285,8 @@ async fn take_over(
     let files = Files::restore(home.clone(), options.bucket.clone(), database.clone()).await?;
     let fleet = Fleet::open(fleet::Config {
         database,
-        secret: secret.try_into()?,
+        trust: trust.clone(),
+        bucket: options.bucket.clone(),
         leadership: leadership.clone(),
         lease: config.lease,
         object_store: options.object_store.clone(),
@@ -241,11 +304,7 @@ async fn take_over(
     )
     .await?;
     tokio::spawn(Drain::new(&fleet, &control).empty_leaving_nodes());
-    let scheduler = Arc::new(Scheduler {
-        fleet,
-        files,
-        bucket: options.bucket.clone(),
-    });
+    let scheduler = Arc::new(Scheduler { fleet, files });
     let graph = Graph::open(
         control.clone(),
         catalog.clone(),
@@ -276,8 +335,7 @@ impl aenv_graph::Mirror for Scheduler {
         self.files
             .sweep()
             .await
-            .map_err(|error| aenv_model::Error::internal(format!("{error:#}")))?;
-        self.fleet.parts.collect(&self.bucket).await
+            .map_err(|error| aenv_model::Error::internal(format!("{error:#}")))
     }
 }
 

@@ -182,6 +182,28 @@ impl Names {
         Ok(self.edit(project, template, None, start).await?.1)
     }
 
+    /// Has a build that failed wait for its start again.
+    pub async fn reopen_build(
+        self: &Arc<Self>,
+        project: &Project,
+        template: &str,
+        build: &str,
+    ) -> Result<Version> {
+        let id = build.to_owned();
+        let reopen = move |entry: &mut Entry| {
+            let position = entry.position(&id)?;
+            let build = &mut entry.versions[position];
+            if build.status != BuildStatus::Error {
+                return Err(Error::conflict(format!("build {id} has not failed")));
+            }
+            build.status = BuildStatus::Waiting;
+            build.error = None;
+            build.finished_at = None;
+            Ok(build.clone())
+        };
+        Ok(self.edit(project, template, None, reopen).await?.1)
+    }
+
     /// The target's snapshot must be held.
     pub async fn finish_build(
         self: &Arc<Self>,

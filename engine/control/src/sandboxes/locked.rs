@@ -212,6 +212,7 @@ impl LockedSandbox {
         let request = Pause {
             sandbox: self.get().id.clone(),
             memory,
+            wakes_on_use,
         };
         self.update(|sandbox| sandbox.holds_traffic = true);
         let outcome = launcher.ask(request).await;
@@ -233,7 +234,14 @@ impl LockedSandbox {
         }
         launcher.tasks.room_changed();
         self.save().await?;
-        self.sandboxes.catalog.sync().await
+        self.sandboxes.catalog.sync().await?;
+        match outcome {
+            // A cluster could not make the pause last.
+            Err(error) if error.kind == crate::ErrorKind::Unavailable && !wakes_on_use => {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Resumes the sandbox for traffic, if it is paused and traffic may.

@@ -68,6 +68,7 @@ impl Graph {
         }
         self.move_file(project, &intent).await?;
         self.store_secrets(project, &intent).await?;
+        self.mark_outdated(project, &intent.plan).await?;
         let reads = self.volume_reads(project).open(&intent).await?;
 
         let (sender, receiver) = mpsc::unbounded_channel();
@@ -143,6 +144,13 @@ struct Progress {
 impl Apply {
     async fn run(self: Arc<Self>, reads: OpenReads) -> Summary {
         let dag = &self.intent.plan.dag;
+        if self.graph.0.mirror.is_some() {
+            let forced = dag.node_weights().filter(|node| node.forced);
+            let reruns = forced
+                .map(|it| (it.recipe.name.clone(), it.context.run))
+                .collect();
+            (self.report)(Event::Resumable { reruns });
+        }
         (self.report)(Event::Plan {
             changes: self.intent.changes(),
         });

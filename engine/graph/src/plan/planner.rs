@@ -215,7 +215,11 @@ impl<'a> Planner<'a> {
             .map_err(|error| error.at(recipe.origin_place))?;
         let entry = self.observed.names.get(&recipe.name);
         let head = entry.map(|entry| Head::read(entry)).transpose()?.flatten();
-        let forced = self.rerun.contains(&*recipe.name);
+        let planned_run = self.options.reruns_planned.get(&recipe.name);
+        let was_rerun = head
+            .zip(planned_run)
+            .is_some_and(|(head, run)| head.run >= *run);
+        let forced = self.rerun.contains(&*recipe.name) && !was_rerun;
         let (mut context, mut source) = self.context(recipe, parent.as_ref());
         for (index, service) in recipe.services.iter().enumerate() {
             let template = self

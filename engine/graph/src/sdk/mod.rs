@@ -2,6 +2,7 @@
 
 mod log;
 mod recipe;
+mod takeover;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::log::{Level, Log, LogEntry};
 pub use self::recipe::{BuildRequest, Instruction, Registry};
+use self::takeover::Building;
 use crate::image_templates::is_of_image;
 use crate::records::Space;
 use crate::wire::Event;
@@ -115,16 +117,38 @@ impl SdkBuilds {
         build: &Version,
         request: BuildRequest,
     ) -> Result<()> {
+        let building = Building {
+            name: entry.name().to_owned(),
+            authority,
+            request,
+            starts: 0,
+        };
+        self.begin(project.clone(), build.clone(), building).await
+    }
+
+    async fn begin(&self, project: Project, build: Version, mut building: Building) -> Result<()> {
         let graph = self.0.clone();
-        let project = project.to_owned();
-        let name = entry.name().to_owned();
-        let build = build.clone();
         let starting = async move {
             let control = graph.control();
             control
                 .names
-                .start_build(&project, &name, &build.id)
+                .start_build(&project, &building.name, &build.id)
                 .await?;
+            building.starts += 1;
+            if graph.sdk_builds().can_be_taken_over()
+                && let Err(error) = graph
+                    .records(&project, Space::Building)
+                    .put(&build.id, &building)
+                    .await
+            {
+                tracing::warn!(%error, "a build will not outlive this scheduler");
+            }
+            let Building {
+                name,
+                authority,
+                request,
+                ..
+            } = building;
             let running = Arc::new(Running {
                 log: Mutex::default(),
                 cancel: control.stopping().child_token(),
@@ -214,6 +238,9 @@ impl SdkBuilds {
         let built = tokio::spawn(async move { work?.build().await })
             .await
             .unwrap_or_else(|error| Err(error.into()));
+        if self.can_be_taken_over() && self.0.control().stopping().is_cancelled() {
+            return;
+        }
         // The log is complete before the status says so.
         let log = {
             let mut log = running.log.lock();
@@ -235,7 +262,8 @@ impl SdkBuilds {
             .finish_build(&project, &name, &id, outcome)
             .await;
         self.0.0.sdk.running.lock().remove(&id);
-        if let Err(error) = saved.and(finished)
+        let forgotten = self.forget_building(&project, &id).await;
+        if let Err(error) = saved.and(finished).and(forgotten)
             && !running.cancel.is_cancelled()
         {
             tracing::warn!(%project, name, "the end of a build could not be recorded: {error}");

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use aenv_dsl::{Kind, Machine, Phrase, Probe, Program, Ready, Start};
 use aenv_model::Place;
 use aenv_node_api::Credentials;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::builtin::BASE;
 use crate::recipe::{Image, Op, Origin, Recipe, Step};
@@ -18,7 +18,7 @@ const SOURCE: u32 = 0;
 const FINISH: u32 = u32::MAX;
 
 /// The body of `POST /v2/templates/{id}/builds/{build}`.
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BuildRequest {
     pub from_image: Option<String>,
@@ -30,7 +30,7 @@ pub struct BuildRequest {
     pub steps: Vec<Instruction>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Instruction {
     #[serde(rename = "type")]
@@ -40,7 +40,7 @@ pub struct Instruction {
     pub files_hash: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(
     tag = "type",
     rename_all = "lowercase",

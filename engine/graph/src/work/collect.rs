@@ -24,6 +24,8 @@ pub(super) struct Archive {
     file: NamedTempFile,
     room: u64,
     incoming: aenv_control::Incoming,
+    /// Whose rights its files are read with. Absent, root's.
+    pub reader: Option<String>,
 }
 
 /// What is kept of one child, from its own sandbox and from its grader's.
@@ -41,6 +43,7 @@ impl Archive {
             file: NamedTempFile::new_in(&work.graph.0.scratch)?,
             room: MOST_GIB_A_CHILD << 30,
             incoming: work.graph.control().projects.incoming(&work.project),
+            reader: None,
         })
     }
 
@@ -59,9 +62,12 @@ impl Archive {
                 "a child may bring back at most {MOST_GIB_A_CHILD} GiB"
             ))
         };
+        let pack = Pack {
+            reader: self.reader.clone(),
+            ..guest.pack(path, defaults).await?
+        };
         let downloading = guest.download(
-            path,
-            defaults,
+            &pack,
             &mut download,
             &mut self.room,
             &mut self.incoming,
@@ -202,23 +208,26 @@ pub(super) struct Mark {
 }
 
 impl Guest<'_> {
+    pub async fn pack(&self, path: &str, defaults: &Defaults) -> Result<Pack> {
+        Ok(Pack {
+            path: path.to_owned(),
+            workdir: Some(self.workdir(defaults).await?),
+            reader: None,
+        })
+    }
+
     /// As a tar. `full` is the error once there is no more `room`.
     pub async fn download(
         &self,
-        path: &str,
-        defaults: &Defaults,
+        pack: &Pack,
         to: &mut tokio::fs::File,
         room: &mut u64,
         incoming: &mut aenv_control::Incoming,
         full: impl Fn() -> Error,
     ) -> Result<()> {
-        let pack = Pack {
-            path: path.to_owned(),
-            workdir: Some(self.workdir(defaults).await?),
-        };
         let mut chunks = self
             .client
-            .get_archive(&pack)
+            .get_archive(pack)
             .await
             .map_err(refusal)?
             .into_data_stream();

@@ -160,6 +160,7 @@ impl<'a> Guest<'a> {
                     blobs::file_body(&self.work.graph.0.blobs.path(&self.work.project, *blob)?)
                         .await?;
                 let extract = Extract {
+                    replaces: None,
                     destination: destination.to_string(),
                     sources: Some(vec![pattern.clone()]),
                     owner: Some(

@@ -65,7 +65,8 @@ impl Guest<'_> {
         let projects = &self.work.graph.control().projects;
         let mut incoming = projects.incoming(&self.work.project);
         let defaults = Defaults::default();
-        self.download(path, &defaults, &mut file, &mut room, &mut incoming, full)
+        let pack = self.pack(path, &defaults).await?;
+        self.download(&pack, &mut file, &mut room, &mut incoming, full)
             .await?;
         let parent = Path::new(path).parent().unwrap_or(Path::new("/"));
         Ok(Some(Hidden {

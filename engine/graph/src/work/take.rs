@@ -17,6 +17,8 @@ pub(super) struct Taken {
     step: usize,
     /// Where the names in the tar start.
     destination: &'static str,
+    /// Absent for a pattern.
+    replaces: Option<String>,
     tar: NamedTempFile,
 }
 
@@ -44,14 +46,16 @@ impl Guest<'_> {
             _ if path.starts_with("~/") => ("~/", "~/"),
             _ => ("./", ""),
         };
-        let sources = match self
+        let matches = self
             .within(FILES_TIMEOUT, self.matches(path, defaults))
-            .await?
-        {
+            .await?;
+        let sources = match &matches {
             Some(found) => found.names.iter().map(|it| found.path_of(it)).collect(),
             None => vec![path.to_owned()],
         };
         let mut archive = Archive::new(self.work)?;
+        // Otherwise a link would fetch for the agent what it may not read.
+        archive.reader.clone_from(&defaults.user);
         for source in sources {
             let name = contained(Path::new(source.trim_start_matches(prefix)));
             let name = name.filter(|name| name.file_name().is_some());
@@ -68,6 +72,7 @@ impl Guest<'_> {
         Ok(Taken {
             step,
             destination,
+            replaces: matches.is_none().then(|| path.to_owned()),
             tar: archive.finish()?,
         })
     }
@@ -78,6 +83,7 @@ impl Guest<'_> {
                 destination: one.destination.to_owned(),
                 owner: Some(defaults.user.clone().unwrap_or_else(|| "0".into())),
                 workdir: Some(self.workdir(defaults).await?),
+                replaces: one.replaces.clone(),
                 ..Extract::default()
             };
             let tar = blobs::file_body(one.tar.path()).await?;

@@ -14,6 +14,7 @@ use glob::{MatchOptions, Pattern};
 use hyper::body::Incoming;
 use tar::{Archive, Entry, EntryType};
 
+use super::clear::clear;
 use super::{archive_options, archive_path, make_directories, make_parents};
 use crate::agent::Agent;
 use crate::blocking::{self, CHUNK};
@@ -26,7 +27,11 @@ const READING: &str = "read the archive";
 
 pub async fn extract(agent: &Agent, head: &Head, body: Incoming) -> Result<Response> {
     let unpacker = Unpacker::new(agent, head);
+    let replaced = replaced_path(agent, head);
     blocking::consume(body, move |mut body| {
+        if let Some(path) = replaced? {
+            clear(&path).on("replace", &path)?;
+        }
         let mut magic = Vec::new();
         body.by_ref()
             .take(2)
@@ -42,6 +47,15 @@ pub async fn extract(agent: &Agent, head: &Head, body: Incoming) -> Result<Respo
     })
     .await?;
     Ok(http::json(&Empty {}))
+}
+
+fn replaced_path(agent: &Agent, head: &Head) -> Result<Option<PathBuf>> {
+    let Extract {
+        replaces, workdir, ..
+    } = archive_options(head)?;
+    replaces
+        .map(|path| archive_path(agent, workdir.as_deref(), &path))
+        .transpose()
 }
 
 /// A path within the archive, without `.` or a leading `/`.

@@ -1,6 +1,7 @@
 //! Files. Every call acts as root: its user decides only where relative paths start and who owns what is new.
 
 mod calls;
+mod clear;
 mod download;
 mod entry;
 mod extract;

@@ -12,13 +12,28 @@ use crate::agent::Agent;
 use crate::blocking::{self, CHUNK};
 use crate::error::{Context, Result};
 use crate::http::{self, Head, Response};
+use crate::users::User;
 
 pub async fn pack(agent: &Agent, head: &Head) -> Result<Response> {
     let options: Pack = archive_options(head)?;
     let path = archive_path(agent, options.workdir.as_deref(), &options.path)?;
     let name = PathBuf::from(path.file_name().unwrap_or(".".as_ref()));
-    let root = blocking::run(move || fs::canonicalize(&path).on("find", &path)).await?;
+    let reader = options
+        .reader
+        .as_deref()
+        .map(|name| agent.user(Some(name)))
+        .transpose()?;
+    let finder = reader.clone();
+    let find = move || {
+        finder
+            .iter()
+            .try_for_each(read_as)
+            .doing("take the user's rights")?;
+        fs::canonicalize(&path).on("find", &path)
+    };
+    let root = blocking::run(find).await?;
     let body = blocking::produce(move |body| {
+        reader.iter().try_for_each(read_as)?;
         let mut archive = Builder::new(BufWriter::with_capacity(CHUNK, body));
         let mut pending = vec![(root, name)];
         while let Some((path, name)) = pending.pop() {
@@ -29,12 +44,26 @@ pub async fn pack(agent: &Agent, head: &Head) -> Result<Response> {
                 })),
                 // It was deleted since its directory was listed.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && reader.is_some() => {}
                 Err(error) => return Err(error),
             }
         }
         archive.into_inner()?.flush()
     })?;
     Ok(http::respond(200, "application/x-tar", body))
+}
+
+/// For the rest of this thread's life. The C library's calls would change every thread.
+fn read_as(user: &User) -> io::Result<()> {
+    // SAFETY: the pointer and the count are those of one live list of `gid_t`s, and the other calls take plain numbers.
+    unsafe {
+        if libc::syscall(libc::SYS_setgroups, user.groups.len(), user.groups.as_ptr()) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        libc::setfsgid(user.gid);
+        libc::setfsuid(user.uid);
+    }
+    Ok(())
 }
 
 /// Adds a file, a link or a directory, and returns the directory's children. Anything else is left out.

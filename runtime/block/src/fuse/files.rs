@@ -14,8 +14,8 @@ use fuser::{
 };
 use parking_lot::RwLock;
 
-use crate::DiskKind;
 use crate::backing::Backing;
+use crate::{DiskKind, throttle};
 
 /// Nothing changes behind the kernel's back, so it may remember names and attributes for ever.
 const TTL: Duration = Duration::from_secs(1 << 30);
@@ -122,9 +122,9 @@ fn for_fuse(errno: rustix::io::Errno) -> Errno {
     Errno::from_i32(errno.raw_os_error())
 }
 
-fn answer_write(reply: ReplyWrite, data: &[u8], written: Result<(), rustix::io::Errno>) {
+fn answer_write(reply: ReplyWrite, len: usize, written: Result<(), rustix::io::Errno>) {
     match written {
-        Ok(()) => reply.written(data.len() as u32),
+        Ok(()) => reply.written(len as u32),
         Err(errno) => reply.error(for_fuse(errno)),
     }
 }
@@ -134,7 +134,8 @@ impl Filesystem for DiskFiles {
         // Each of these only adds speed, so a refusal is no failure.
         let _ = config.add_capabilities(InitFlags::FUSE_ASYNC_DIO);
         let _ = config.set_max_write(MAX_REQUEST_BYTES);
-        let _ = config.set_max_background(256);
+        // The requests of drives that wait for their bandwidth count here, and must leave room for the others'.
+        let _ = config.set_max_background(u16::MAX);
         Ok(())
     }
 
@@ -237,10 +238,15 @@ impl Filesystem for DiskFiles {
             let read = self.backing(ino).and_then(|backing| {
                 let offset = offset.min(backing.size());
                 let len = (backing.size() - offset).min(size.into()) as usize;
-                backing.read(&mut buffer[..len], offset).map(|()| len)
+                backing.read(&mut buffer[..len], offset)?;
+                Ok((len, backing.charge(len)))
             });
             match read {
-                Ok(len) => reply.data(&buffer[..len]),
+                Ok((len, Duration::ZERO)) => reply.data(&buffer[..len]),
+                Ok((len, delay)) => {
+                    let data = buffer[..len].to_vec();
+                    throttle::after(delay, move || reply.data(&data));
+                }
                 Err(errno) => reply.error(for_fuse(errno)),
             }
         });
@@ -261,13 +267,17 @@ impl Filesystem for DiskFiles {
         let Ok(backing) = self.backing(ino) else {
             return reply.error(Errno::ENOENT);
         };
+        let len = data.len();
         if let Some(written) = backing.write_unless_full(data, offset) {
-            return answer_write(reply, data, written);
+            return match backing.charge(len) {
+                Duration::ZERO => answer_write(reply, len, written),
+                delay => throttle::after(delay, move || answer_write(reply, len, written)),
+            };
         }
         // Every other disk needs this thread. If there can be no other, dropping the reply fails the write.
         let data = data.to_vec();
         let _ = std::thread::Builder::new()
-            .spawn(move || answer_write(reply, &data, backing.write(&data, offset)));
+            .spawn(move || answer_write(reply, len, backing.write(&data, offset)));
     }
 
     fn fallocate(

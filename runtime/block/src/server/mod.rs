@@ -26,7 +26,7 @@ use self::disks::Disks;
 use self::keeper::Keeper;
 use crate::backing::LostWrite;
 use crate::protocol::{MAX_REQUEST_BYTES, Message, Request, SOCKET, SocketAddress, VERSION};
-use crate::{Context, Error, Transport};
+use crate::{Context, Error, Transport, throttle};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -74,6 +74,7 @@ fn serve(dir: &Path, store: &Path, transport: Option<Transport>) -> io::Result<(
         return Ok(());
     };
     let keeper = Arc::new(Keeper::fork_servers(&dir.join(SOCKET))?);
+    throttle::take_up_limit(&dir);
     let disks = Disks::open(&dir, LayerStore::new(store)?, transport, keeper.clone())?;
     if let Some(reason) = disks.info().reason {
         eprintln!("serving disks through FUSE: {reason}");
@@ -128,6 +129,7 @@ impl Server {
         stream.set_write_timeout(Some(DEADLINE))?;
         let mut line = Vec::new();
         BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line)?;
+        throttle::take_up_limit(&self.socket.with_file_name(""));
         let disks = || self.disks.read();
         match parse(&line) {
             Err(error) => reply::<()>(stream, Err(error)),

@@ -120,6 +120,7 @@ impl Queue {
         match request.op_and_flags as u8 {
             abi::OP_READ => {
                 let data = self.buffer.get_mut(..len as usize).ok_or(Errno::INVAL)?;
+                thread::sleep(self.backing.charge(data.len()));
                 self.backing.read(data, offset)?;
                 self.device
                     .write_all_at(data, abi::data_position(tag))
@@ -131,6 +132,7 @@ impl Queue {
                 self.device
                     .read_exact_at(data, abi::data_position(tag))
                     .map_err(|_| Errno::IO)?;
+                thread::sleep(self.backing.charge(data.len()));
                 self.backing.write(data, offset).map(|()| data.len())
             }
             abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.backing.zero(offset, len).map(|()| 0),

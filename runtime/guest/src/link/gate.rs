@@ -51,7 +51,7 @@ impl Gate {
     }
 
     pub fn not_running(&self) -> Error {
-        let state = if self.last_detach() == Some(Detach::Paused) {
+        let state = if matches!(self.last_detach(), Some(Detach::Paused | Detach::Moving)) {
             "paused"
         } else {
             "not running"
@@ -144,6 +144,12 @@ impl Gate {
                 .session
                 .take()
                 .inspect(|session| session.ended.cancel());
+            // A pause detaches more than once, and streams may not have read the first reason yet.
+            let is_moving = state.detached && state.last_detach == Some(Detach::Moving);
+            let why = match why {
+                Detach::Paused if is_moving => Detach::Moving,
+                why => why,
+            };
             *state = State {
                 detached: true,
                 epoch: Epoch(state.epoch.0 + 1),

@@ -56,6 +56,8 @@ pub trait Dial: Send + Sync + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detach {
     Paused,
+    /// Paused, to go on elsewhere without its user's asking.
+    Moving,
     Gone,
 }
 

@@ -10,7 +10,9 @@ use aenv_model::{Error, Result};
 use aenv_wire::Empty;
 use aenv_wire::connect::{Code, Failure, Frame, STREAM_TYPE};
 use aenv_wire::filesystem::{WatchMessage, WatchRequest};
-use aenv_wire::process::{ConnectRequest, Mark, ProcessEvent, ProcessMessage, Selector};
+use aenv_wire::process::{
+    ConnectRequest, Mark, ProcessEvent, ProcessMessage, Selector, StartRequest,
+};
 use aenv_wire::route::{self, header};
 use axum::body::Body;
 use bytes::Bytes;
@@ -72,7 +74,9 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
             .into_bytes()
         }),
         route::WATCH_DIR => Frame::only(&body).map(|request: WatchRequest| watch = Some(request)),
-        _ => Ok(()),
+        _ => aenv_trace::parent().map_or(Ok(()), |parent| {
+            in_trace(&body, parent).map(|traced| body = traced)
+        }),
     };
     if let Err(failure) = rewritten {
         return Ok(only(Frame::end(Some(failure))));
@@ -152,6 +156,14 @@ pub async fn open(link: &Link, mut head: Head, mut body: Bytes) -> Result<Respon
         STREAM_TYPE,
         Body::from_stream(stream::unfold(Some(outlet), CallerStream::next)),
     ))
+}
+
+/// A `Start` whose command can add spans of its own to the trace.
+fn in_trace(start: &[u8], parent: String) -> Result<Bytes, Failure> {
+    let mut request: StartRequest = Frame::only(start)?;
+    let variables = &mut request.process.envs;
+    variables.entry("TRACEPARENT".into()).or_insert(parent);
+    Ok(Frame::message(&request).into_bytes())
 }
 
 fn only(frame: Frame) -> Response<Body> {
@@ -279,13 +291,10 @@ impl Follower {
     /// The sandbox's end closes the stream in good order. Breaking it could lose frames that the marks count as
     /// delivered, and over HTTP/1.1 would not tell every SDK why.
     fn final_item(&self, error: Error) -> Item {
-        let why = match self
-            .link
-            .gate
-            .last_detach()
-            .filter(|_| self.link.gate.epoch() != self.epoch)
-        {
-            Some(Detach::Paused) => "it has been paused",
+        let gate = &self.link.gate;
+        let detach = gate.last_detach().filter(|_| gate.epoch() != self.epoch);
+        let why = match detach {
+            Some(Detach::Paused | Detach::Moving) => "it has been paused",
             Some(Detach::Gone) => "the sandbox was killed or reached its end of life",
             None => return Err(error),
         };
@@ -294,7 +303,11 @@ impl Follower {
             Code::Unavailable,
             format!("The sandbox was not found running: {why}"),
         );
-        Ok((Frame::end(Some(failure)), Some(self.offset)))
+        let end = match detach {
+            Some(Detach::Moving) => Frame::end_for_move(failure),
+            _ => Frame::end(Some(failure)),
+        };
+        Ok((end, Some(self.offset)))
     }
 }
 

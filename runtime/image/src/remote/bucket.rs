@@ -4,6 +4,7 @@
 //! replaced: `layers/<id>` for a layer. So whatever has an index is whole, and all hosts agree on a layer's bytes.
 
 use std::io::{self, BufRead, Read, Write};
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,9 +12,11 @@ use aenv_overlaybd::{LocalFile, RangeRead, ZFile};
 use sha2::{Digest as _, Sha256};
 
 use super::chunks::{LONGEST_RUN, fetch_checked};
+use super::holds::{Held, Holds};
 use super::s3::S3;
+use super::stub::Index;
 use super::upload::{Hashing, upload};
-use super::{Origin, Reader, Stub, trace};
+use super::{Origin, Reader, Stub, neighbours, trace};
 use crate::oci::Digest;
 use crate::{LayerId, LayerStore};
 
@@ -22,14 +25,16 @@ const COPY_BYTES: u64 = 1 << 20;
 /// A store's object store. Cheap to clone. Every call blocks.
 #[derive(Clone)]
 pub struct Bucket {
-    s3: S3,
+    pub(super) s3: S3,
     store: LayerStore,
+    holds: Arc<Holds>,
 }
 
 impl Bucket {
     /// Absent if none is set.
     pub fn of(store: &LayerStore) -> io::Result<Option<Self>> {
         Ok(store.remote()?.s3.clone().map(|s3| Self {
+            holds: Holds::new(s3.clone(), store.directory()),
             s3,
             store: store.clone(),
         }))
@@ -44,9 +49,36 @@ impl Bucket {
         key.strip_prefix("layers/")?.parse().ok()
     }
 
-    /// For a layer of the store. One that is read on demand came from the bucket.
-    pub fn has_layer(&self, layer: &LayerId) -> io::Result<bool> {
-        Ok(self.store.is_remote(layer)? || self.s3.get(&key(layer))?.is_some())
+    /// Keeps collectors away from a key. The calls for layers do this themselves.
+    pub fn hold(&self, key: &str) -> io::Result<Held> {
+        self.holds.hold(key)
+    }
+
+    /// For a cluster's node, each time that it joins.
+    pub fn hold_as(&self, holder: String) {
+        self.holds.write_as(holder);
+    }
+
+    /// Lets go of the layers that the store no longer has, and of the other keys that are not wanted.
+    pub fn release(&self, is_wanted: impl Fn(&str) -> bool) -> io::Result<()> {
+        let mut stubs = self.store.list()?;
+        stubs.retain(|layer| self.store.is_remote(layer).unwrap_or(false));
+        let is_wanted = |key: &str| match Self::layer_at(key) {
+            Some(layer) => self.store.contains(&layer),
+            None => is_wanted(key),
+        };
+        self.holds
+            .keep_only(is_wanted, stubs.iter().map(key).collect())
+    }
+
+    /// From now on, every process of the home asks here for a blob's bytes before it asks the bucket.
+    pub fn listen_for_reads(&self) -> io::Result<UnixListener> {
+        neighbours::listen(self.store.directory())
+    }
+
+    /// Unchecked, and from the bucket itself.
+    pub fn read_blob(&self, blob: &str, range: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
+        self.s3.range(blob, range)
     }
 
     /// Makes sure that the bucket has one of the store's layers. Gives the bytes that were sent.
@@ -56,7 +88,8 @@ impl Bucket {
 
     /// Makes sure that the store has one of the bucket's layers, without fetching its data. False if the bucket lacks it.
     pub fn link_layer(&self, layer: &LayerId) -> io::Result<bool> {
-        let Some(stub) = self.index(&key(layer))? else {
+        let _held = self.hold(&key(layer))?;
+        let Some(Index { stub, .. }) = self.index(&key(layer))? else {
             return Ok(false);
         };
         match self.store.contains(layer) {
@@ -75,11 +108,11 @@ impl Bucket {
         }
     }
 
-    /// Uploads a layer that is not in the store yet. If another host was first, the stub is of that one's bytes.
-    pub(crate) fn put_new_layer(&self, file: &Path, layer: &LayerId) -> io::Result<Stub> {
-        Ok(self
-            .put_indexed(&key(layer), |out| copy(&LocalFile::open(file)?, out))?
-            .0)
+    /// Uploads a layer that is not in the store yet, and adds its stub. If another host was first, that is of its bytes.
+    pub(crate) fn put_new_layer(&self, file: &Path, layer: &LayerId) -> io::Result<()> {
+        let _held = self.hold(&key(layer))?;
+        let (stub, _) = self.put_indexed(&key(layer), |out| copy(&LocalFile::open(file)?, out))?;
+        self.store.adopt_stub(&stub, layer)
     }
 
     /// Uploads what `write` gives, unless `key` has it already. Gives the bytes that were sent.
@@ -93,10 +126,10 @@ impl Bucket {
 
     /// Downloads and checks all of what [`Bucket::put_stream`] uploaded.
     pub fn get_stream(&self, key: &str) -> io::Result<impl BufRead + use<>> {
-        let stub = self
+        let Index { stub, .. } = self
             .index(key)?
             .ok_or_else(|| io::Error::other(format!("{key} is gone from the object store")))?;
-        let fetch = self.store.remote()?.fetcher(&stub.origin)?;
+        let fetch = self.store.remote()?.fetcher(key.to_owned(), &stub)?;
         let mut file = tempfile::tempfile_in(self.store.staging_directory())?;
         for first in (0..stub.chunks()).step_by(LONGEST_RUN) {
             file.write_all(&fetch_checked(
@@ -120,7 +153,7 @@ impl Bucket {
         let Some(Stub {
             origin: Origin::Bucket { key: blob, .. },
             ..
-        }) = self.index(key)?
+        }) = self.index(key)?.map(|it| it.stub)
         else {
             return Ok(());
         };
@@ -141,6 +174,7 @@ impl Bucket {
     }
 
     fn share(&self, layer: &LayerId) -> io::Result<(Stub, u64)> {
+        let _held = self.hold(&key(layer))?;
         let (stub, sent) = self.put_indexed(&key(layer), |out| copy(&self.plain(layer)?, out))?;
         if sent == 0 {
             self.check_same(layer, &stub)?;
@@ -153,12 +187,12 @@ impl Bucket {
         key: &str,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<(Stub, u64)> {
-        if let Some(stub) = self.index(key)? {
+        if let Some(Index { stub, .. }) = self.index(key)? {
             return Ok((stub, 0));
         }
         let ours = upload(&self.s3, write)?;
-        self.s3.create(key, ours.encode()?)?;
-        let winner = self
+        self.s3.create(key, Index::encode(&ours)?)?;
+        let Index { stub: winner, .. } = self
             .index(key)?
             .ok_or_else(|| io::Error::other(format!("the object store lost {key}")))?;
         match (&ours.origin, &winner.origin) {
@@ -172,18 +206,16 @@ impl Bucket {
         }
     }
 
-    fn index(&self, key: &str) -> io::Result<Option<Stub>> {
+    pub(super) fn index(&self, key: &str) -> io::Result<Option<Index>> {
         let Some(json) = self.s3.get(key)? else {
             return Ok(None);
         };
         let unreadable =
             |why: String| io::Error::other(format!("cannot read {key} in the object store: {why}"));
-        match Stub::decode(&json).map_err(|error| unreadable(error.to_string()))? {
-            stub @ Stub {
-                origin: Origin::Bucket { .. },
-                ..
-            } => Ok(Some(stub)),
-            _ => Err(unreadable("it names no blob".into())),
+        let index = Index::decode(&json).map_err(|error| unreadable(error.to_string()))?;
+        match index.stub.origin {
+            Origin::Bucket { .. } => Ok(Some(index)),
+            Origin::Registry { .. } => Err(unreadable("it names no blob".into())),
         }
     }
 

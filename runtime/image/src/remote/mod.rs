@@ -6,6 +6,9 @@
 mod bucket;
 mod cache;
 mod chunks;
+mod collect;
+mod holds;
+mod neighbours;
 mod s3;
 mod s3_client;
 mod stub;
@@ -14,7 +17,7 @@ mod upload;
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, mpsc};
 
 use aenv_overlaybd::{RangeRead, ZFile};
@@ -24,6 +27,8 @@ use tokio::runtime::Runtime;
 pub use self::bucket::Bucket;
 pub use self::cache::Cache;
 use self::chunks::{Chunks, Fetch};
+pub use self::holds::Held;
+pub use self::neighbours::Wanted;
 use self::s3::S3;
 pub use self::s3_client::S3Endpoint;
 pub use self::stub::{CHUNK, Origin, Stub};
@@ -47,6 +52,7 @@ struct Config {
 
 pub struct Remote {
     pub cache: Cache,
+    store: PathBuf,
     s3: Option<S3>,
     registries: Registries,
 }
@@ -89,6 +95,7 @@ impl Remote {
             read_versioned(&std::fs::read(&path).map_err(|error| crate::store::at(&path, error))?)?;
         Ok(Self {
             cache: Cache::new(store, config.cache_bytes),
+            store: store.to_owned(),
             s3: config
                 .object_store
                 .map(|bucket| S3::new(&bucket, &config.registry))
@@ -104,7 +111,7 @@ impl Remote {
         stub: Stub,
         reader: Reader,
     ) -> io::Result<Arc<dyn RangeRead>> {
-        let fetch = self.fetcher(&stub.origin)?;
+        let fetch = self.fetcher(Bucket::layer_key(layer), &stub)?;
         let chunks = Arc::new(Chunks::new(layer.clone(), stub, fetch, self.cache.clone()));
         if reader == Reader::Sandbox {
             Trace {
@@ -124,8 +131,9 @@ impl Remote {
         Ok(Arc::new(Decompressed { zfile, chunks }))
     }
 
-    fn fetcher(&self, origin: &Origin) -> io::Result<Fetch> {
-        Ok(match origin.clone() {
+    /// `index` is the key that led to the stub.
+    fn fetcher(&self, index: String, stub: &Stub) -> io::Result<Fetch> {
+        Ok(match stub.origin.clone() {
             Origin::Bucket { key, .. } => {
                 let missing = || {
                     io::Error::other(
@@ -133,7 +141,20 @@ impl Remote {
                     )
                 };
                 let s3 = self.s3.clone().ok_or_else(missing)?;
-                Box::new(move |range| s3.range(&key, range))
+                let store = self.store.clone();
+                let stub = stub.clone();
+                Box::new(move |range: Range<u64>| {
+                    let wanted = Wanted {
+                        index: index.clone(),
+                        blob: key.clone(),
+                        blob_bytes: stub.place.end,
+                        range: range.clone(),
+                    };
+                    match neighbours::ask(&store, &wanted) {
+                        Ok(bytes) if stub.matches(stub.chunks_in(&range), &bytes) => Ok(bytes),
+                        _ => s3.range(&key, range),
+                    }
+                })
             }
             Origin::Registry {
                 reference,

@@ -3,11 +3,14 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use futures::TryStreamExt;
 use object_store::aws::AmazonS3;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use percent_encoding::percent_decode_str;
 
 use super::s3_client::{Client, is_for_another_region};
 use super::{Pending, spawn};
@@ -15,6 +18,11 @@ use crate::{ObjectStoreConfig, RegistryConfig};
 
 /// An object that is known to be there, and so shows whether a key may read.
 const PROBE: &str = "readable";
+
+pub struct Listed {
+    pub key: String,
+    pub written: SystemTime,
+}
 
 #[derive(Clone)]
 pub struct S3 {
@@ -87,6 +95,32 @@ impl S3 {
     pub fn delete(&self, key: &str) -> io::Result<()> {
         self.start(key, async |client, path| client.delete(&path).await)
             .wait()?
+    }
+
+    /// Every object under a folder, at any depth.
+    pub fn list(&self, folder: &str) -> io::Result<Vec<Listed>> {
+        let list = async |client: Arc<AmazonS3>, path| {
+            client.list(Some(&path)).try_collect::<Vec<_>>().await
+        };
+        let depth = self.prefix.parts().count();
+        let listed = |object: ObjectMeta| {
+            let names = object.location.parts().skip(depth);
+            let names = names.map(|name| {
+                percent_decode_str(name.as_ref())
+                    .decode_utf8_lossy()
+                    .into_owned()
+            });
+            Listed {
+                key: names.collect::<Vec<_>>().join("/"),
+                written: object.last_modified.into(),
+            }
+        };
+        Ok(self
+            .start(folder, list)
+            .wait()??
+            .into_iter()
+            .map(listed)
+            .collect())
     }
 
     /// Gives the id of an upload in parts.

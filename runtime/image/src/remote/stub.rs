@@ -13,6 +13,7 @@ use crate::oci::Digest;
 /// The unit in which an object is fetched, checked and cached.
 pub const CHUNK: u64 = 256 << 10;
 const LARGEST_OBJECT: u64 = 1 << 40;
+const WITH_HOLDERS: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stub {
@@ -37,6 +38,35 @@ pub enum Origin {
         digest: Digest,
         credentials: Option<Credentials>,
     },
+}
+
+/// A stub in a bucket.
+pub struct Index {
+    pub stub: Stub,
+    /// Its version keeps out the hosts that write no holds, so every host that uses it has one.
+    pub has_holders: bool,
+}
+
+impl Index {
+    pub fn encode(stub: &Stub) -> io::Result<Vec<u8>> {
+        let version = WITH_HOLDERS;
+        Stub {
+            version,
+            ..stub.clone()
+        }
+        .encode()
+    }
+
+    pub fn decode(json: &[u8]) -> io::Result<Self> {
+        let mut fields: serde_json::Value = serde_json::from_slice(json)?;
+        let has_holders = fields["version"] == WITH_HOLDERS;
+        if has_holders {
+            // In a store it is the same as ever, since the block server there may be an earlier release's.
+            fields["version"] = FORMAT.into();
+        }
+        let stub = Stub::decode(&serde_json::to_vec(&fields)?)?;
+        Ok(Self { stub, has_holders })
+    }
 }
 
 impl Stub {
@@ -95,6 +125,12 @@ impl Stub {
     pub fn span(&self, chunks: Range<usize>) -> Range<u64> {
         let at = |chunk| self.place.end.min(self.place.start + chunk as u64 * CHUNK);
         at(chunks.start)..at(chunks.end)
+    }
+
+    /// The reverse of [`Self::span`].
+    pub fn chunks_in(&self, span: &Range<u64>) -> Range<usize> {
+        let chunk = |at: u64| (at - self.place.start).div_ceil(CHUNK) as usize;
+        chunk(span.start)..chunk(span.end)
     }
 
     /// Whether `bytes` are all of these chunks, as far as this can tell.

@@ -103,6 +103,15 @@ impl Forwarder {
             )
         })?;
 
+        let encoding = answer.headers().get(header::CONTENT_ENCODING);
+        if !mask.is_empty() && encoding.is_some_and(|it| it != "identity") {
+            let why =
+                "compressed its answer though it was asked not to, so that could hide the secret";
+            return Err((
+                StatusCode::BAD_GATEWAY,
+                format!("the upstream {name} {why}"),
+            ));
+        }
         let status = answer.status();
         let mut headers = std::mem::take(answer.headers_mut());
         drop_hop_by_hop(&mut headers);

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Uid};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -56,13 +56,17 @@ impl Metadata {
     }
 
     /// The owner goes first, because changing it clears the setuid bit.
-    fn apply(self, fd: impl AsFd) -> io::Result<()> {
+    fn apply(self, fd: impl AsFd, first_id: u32) -> io::Result<()> {
+        let stored = |id: u32| {
+            let stored = id.checked_add(first_id).filter(|id| *id != u32::MAX);
+            stored.ok_or_else(|| invalid(format!("a sandbox has no uid or gid as high as {id}")))
+        };
         if self.uid.or(self.gid).is_some() {
             fs::chownat(
                 &fd,
                 "",
-                self.uid.map(Uid::from_raw),
-                self.gid.map(Gid::from_raw),
+                self.uid.map(stored).transpose()?.map(Uid::from_raw),
+                self.gid.map(stored).transpose()?.map(Gid::from_raw),
                 AtFlags::EMPTY_PATH,
             )?;
         }
@@ -90,7 +94,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn of(fd: impl AsFd, path: &Path) -> io::Result<Self> {
+    fn of(fd: impl AsFd, path: &Path, first_id: u32) -> io::Result<Self> {
         let stat = fs::fstat(&fd)?;
         let (kind, target) = match type_of(&stat) {
             FileType::RegularFile => ("file", None),
@@ -119,8 +123,8 @@ impl Entry {
             path: path.to_string_lossy().into(),
             size: stat.st_size,
             mode: stat.st_mode & 0o7777,
-            uid: stat.st_uid,
-            gid: stat.st_gid,
+            uid: stat.st_uid.saturating_sub(first_id),
+            gid: stat.st_gid.saturating_sub(first_id),
             atime: time(stat.st_atime, stat.st_atime_nsec),
             mtime: time(stat.st_mtime, stat.st_mtime_nsec),
             ctime: time(stat.st_ctime, stat.st_ctime_nsec),
@@ -132,12 +136,13 @@ impl Entry {
 /// A path in a volume, which need not exist.
 pub struct Target {
     root: File,
+    first_id: u32,
     /// From the volume's root, with no `.` or `..` in it.
     path: PathBuf,
 }
 
 impl Target {
-    pub fn new(root: File, text: &str) -> io::Result<Self> {
+    pub fn new(root: File, first_id: u32, text: &str) -> io::Result<Self> {
         if text.is_empty() || text.contains('\0') || text.len() >= libc::PATH_MAX as usize {
             return Err(invalid("a path has 1 to 4095 bytes, none of them zero"));
         }
@@ -149,17 +154,25 @@ impl Target {
                 _ => {}
             }
         }
-        Ok(Self { root, path })
+        Ok(Self {
+            root,
+            first_id,
+            path,
+        })
     }
 
     pub fn stat(&self) -> io::Result<Entry> {
-        Entry::of(self.open(OFlags::PATH | OFlags::NOFOLLOW)?, &self.path)
+        self.entry(self.open(OFlags::PATH | OFlags::NOFOLLOW)?)
+    }
+
+    fn entry(&self, fd: impl AsFd) -> io::Result<Entry> {
+        Entry::of(fd, &self.path, self.first_id)
     }
 
     pub fn update(&self, metadata: Metadata) -> io::Result<Entry> {
         let fd = self.open(OFlags::PATH)?;
-        metadata.apply(&fd)?;
-        Entry::of(fd, &self.path)
+        metadata.apply(&fd, self.first_id)?;
+        self.entry(fd)
     }
 
     pub fn open_file(&self) -> io::Result<File> {
@@ -197,7 +210,7 @@ impl Target {
                     continue;
                 };
                 let below = below.join(OsStr::from_bytes(name.to_bytes()));
-                let entry = Entry::of(fd, &self.path.join(&below))?;
+                let entry = Entry::of(fd, &self.path.join(&below), self.first_id)?;
                 if depth > 1 && entry.kind == "directory" {
                     pending.push((below, depth - 1));
                 }
@@ -217,14 +230,24 @@ impl Target {
     pub fn make_dir(&self, metadata: Metadata, force: bool) -> io::Result<Entry> {
         let metadata = metadata.or(NEW_DIRECTORY);
         let name = self.path.file_name().unwrap_or(".".as_ref());
-        match make_dir(&self.parent(force.then_some(metadata))?, name, metadata) {
-            Err(error) if force && error.kind() == ErrorKind::AlreadyExists => Entry::of(
+        match self.make_dir_in(&self.parent(force.then_some(metadata))?, name, metadata) {
+            Err(error) if force && error.kind() == ErrorKind::AlreadyExists => self.entry(
                 self.open(OFlags::PATH | OFlags::DIRECTORY)
                     .map_err(|_| error)?,
-                &self.path,
             ),
-            made => Entry::of(made?, &self.path),
+            made => self.entry(made?),
         }
+    }
+
+    fn make_dir_in(
+        &self,
+        parent: &OwnedFd,
+        name: &OsStr,
+        metadata: Metadata,
+    ) -> io::Result<OwnedFd> {
+        fs::mkdirat(parent, name, Mode::RWXU)?;
+        let dir = open_below(parent, name, OFlags::DIRECTORY)?;
+        metadata.apply(&dir, self.first_id).map(|()| dir)
     }
 
     /// Refuses at once what it already knows that the end of the upload would.
@@ -278,7 +301,7 @@ impl Target {
         };
         let mut path = PathBuf::from("/");
         for name in parent.iter().skip(1) {
-            match make_dir(&open(&path)?, name, metadata) {
+            match self.make_dir_in(&open(&path)?, name, metadata) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => path.push(name),
             }
@@ -311,7 +334,9 @@ impl Upload {
             },
             _ => NEW_FILE,
         };
-        metadata.or(inherited).apply(&self.file)?;
+        metadata
+            .or(inherited)
+            .apply(&self.file, self.target.first_id)?;
         self.file.sync_all()?;
         let parent = self.target.parent(self.force.then(|| {
             Metadata {
@@ -321,14 +346,15 @@ impl Upload {
             .or(NEW_DIRECTORY)
         }))?;
         let name = self.target.path.file_name().ok_or(Errno::ISDIR)?;
-        let flags = if self.force {
-            RenameFlags::empty()
+        if self.force {
+            fs::renameat(&self.staging, &self.name, &parent, name)?;
         } else {
-            RenameFlags::NOREPLACE
-        };
-        fs::renameat_with(&self.staging, &self.name, &parent, name, flags)?;
+            // NFS has no rename that refuses to replace.
+            fs::linkat(&self.staging, &self.name, &parent, name, AtFlags::empty())?;
+            fs::unlinkat(&self.staging, &self.name, AtFlags::empty())?;
+        }
         fs::fsync(parent)?;
-        Entry::of(&self.file, &self.target.path)
+        self.target.entry(&self.file)
     }
 }
 
@@ -337,12 +363,6 @@ impl Drop for Upload {
         // Finds nothing if the upload was finished.
         let _ = fs::unlinkat(&self.staging, &self.name, AtFlags::empty());
     }
-}
-
-fn make_dir(parent: &OwnedFd, name: &OsStr, metadata: Metadata) -> io::Result<OwnedFd> {
-    fs::mkdirat(parent, name, Mode::RWXU)?;
-    let dir = open_below(parent, name, OFlags::DIRECTORY)?;
-    metadata.apply(&dir).map(|()| dir)
 }
 
 /// A sandbox may remove or replace something between its being listed and its being opened.

@@ -37,12 +37,18 @@ struct Parameters {
     depth: Option<u32>,
 }
 
-pub async fn serve(root: File, staging: Arc<File>, request: Request<Body>) -> Response<Body> {
+/// `first_id` is what a guest's root is stored as.
+pub async fn serve(
+    root: File,
+    staging: Arc<File>,
+    first_id: u32,
+    request: Request<Body>,
+) -> Response<Body> {
     let parameters = match Query::<Parameters>::try_from_uri(request.uri()) {
         Ok(Query(parameters)) => parameters,
         Err(rejection) => return refusal(StatusCode::BAD_REQUEST, rejection.body_text()),
     };
-    route(root, staging, &parameters, request)
+    route(root, staging, first_id, &parameters, request)
         .await
         .unwrap_or_else(|error| refusal(status_of(&error), format!("{}: {error}", parameters.path)))
 }
@@ -50,6 +56,7 @@ pub async fn serve(root: File, staging: Arc<File>, request: Request<Body>) -> Re
 async fn route(
     root: File,
     staging: Arc<File>,
+    first_id: u32,
     parameters: &Parameters,
     request: Request<Body>,
 ) -> io::Result<Response<Body>> {
@@ -65,7 +72,7 @@ async fn route(
         return Ok(Json(blocking(move || Ok(changed::latest(&root)?)).await?).into_response());
     }
     let metadata = Metadata { uid, gid, mode }.checked()?;
-    let target = Target::new(root, &parameters.path)?;
+    let target = Target::new(root, first_id, &parameters.path)?;
     let (head, body) = request.into_parts();
     Ok(match (head.uri.path(), &head.method) {
         ("/file", &Method::GET) => {

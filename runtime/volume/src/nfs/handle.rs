@@ -21,8 +21,8 @@ use crate::tree::open_below;
 
 const VERSION: u8 = 1;
 const SIGNATURE_LEN: usize = 16;
-/// What is left of NFSv3's 64 bytes, after the version, the signature and the host handle's type.
-const MAX_HOST_HANDLE_LEN: usize = 40;
+/// The kernel's own limit. With a network filesystem's, ours pass NFSv3's 64 bytes, which envd does not mind.
+const MAX_HOST_HANDLE_LEN: usize = 128;
 
 /// The kernel's `struct file_handle`.
 #[repr(C)]

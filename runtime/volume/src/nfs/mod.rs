@@ -27,6 +27,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::handle::digest;
 use self::handle::{Export, Key};
 use self::locks::{Held, Reclaims};
 use self::procedures::Session;
@@ -78,7 +79,7 @@ impl Nfs {
         let key = Key::load_or_create(key_file).map_err(|error| {
             io::Error::new(error.kind(), format!("{}: {error}", key_file.display()))
         })?;
-        let write_verifier = handle::digest(&[&std::fs::read("/proc/sys/kernel/random/boot_id")?]);
+        let write_verifier = digest(&[&std::fs::read("/proc/sys/kernel/random/boot_id")?]);
         Ok(Self(Arc::new(Server {
             key,
             write_verifier,
@@ -102,7 +103,7 @@ impl Nfs {
         let has_any = !volumes.is_empty() || !shares.is_empty();
         let volumes = volumes
             .iter()
-            .map(|(id, dir)| Export::open(id, dir, &self.0.key));
+            .map(|(id, dir)| Export::open(id, dir, &self.key_for(dir)?));
         let shares = shares
             .iter()
             .map(|(id, dir)| Export::open(id, dir, &Key::OF_SHARES));
@@ -120,6 +121,15 @@ impl Nfs {
                 .for_each(CancellationToken::cancel);
         }
         Ok(())
+    }
+
+    /// A guest keeps its handles when it moves to another node, so shared volumes have a key beside them.
+    fn key_for(&self, volume: &Path) -> io::Result<Key> {
+        let shared = volume.with_file_name(crate::shared::KEY);
+        match shared.exists() {
+            true => Key::load_or_create(&shared),
+            false => Ok(self.0.key),
+        }
     }
 
     /// Keeps new locks in `directory` waiting until the sandbox has asked for those that it had.

@@ -58,8 +58,16 @@ fn or_empty(value: Option<impl ToString>) -> String {
 impl Results {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         let api = Api::connect(settings).await?;
-        let jobs: Vec<JobResults> = api.get("/aenv/v1/jobs/{}", &[&self.name]).await?;
+        let mut jobs: Vec<JobResults> = api.get("/aenv/v1/jobs/{}", &[&self.name]).await?;
         let is_pattern = aenv_graph::is_pattern(&self.name);
+        let outdated = jobs.iter().filter(|it| it.is_outdated).count();
+        if is_pattern || self.summary {
+            jobs.retain(|it| !it.is_outdated);
+            anyhow::ensure!(
+                !jobs.is_empty(),
+                "the file has changed or dropped every such job since it ran: apply it again, or name one job to see its last results"
+            );
+        }
         if let Some(folder) = &self.out {
             for JobResults { job, .. } in &jobs {
                 aenv_dsl::check_name(job).map_err(anyhow::Error::msg)?;
@@ -86,6 +94,13 @@ impl Results {
                 || export::columns(&rows),
                 || print(&rows, is_pattern),
             )?;
+        }
+        match outdated {
+            0 => {}
+            _ if is_pattern => note!(
+                "Jobs left out, as their file has changed or dropped them since they ran: {outdated}."
+            ),
+            _ => note!("These results are from before its file changed or dropped the job."),
         }
         let unfinished: u64 = jobs.iter().map(|it| u64::from(it.unfinished)).sum();
         if unfinished > 0 {

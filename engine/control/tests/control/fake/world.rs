@@ -280,7 +280,12 @@ impl World {
         })
     }
 
-    fn pause(&mut self, Pause { sandbox, memory }: Pause) -> Result<SandboxStatus> {
+    fn pause(
+        &mut self,
+        Pause {
+            sandbox, memory, ..
+        }: Pause,
+    ) -> Result<SandboxStatus> {
         let status = self.unstopped(&sandbox)?;
         if status.is_evicted {
             return Ok(self.show(&sandbox, State::Paused, |_| {}));
@@ -367,6 +372,7 @@ impl World {
                 Answer::ListEmptyVolumes(self.volumes.iter().cloned().collect())
             }
             Call::FetchPublished(_) => Answer::FetchPublished(None),
+            Call::CollectBucket(_) => Answer::CollectBucket(()),
             _ => return no_guest(),
         })
     }

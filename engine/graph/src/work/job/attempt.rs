@@ -112,7 +112,11 @@ impl Job<'_> {
             .chain(of_grader)
             .map(expand)
             .collect();
-        let names = collect::names(&paths);
+        let mut names = collect::names(&paths);
+        let (of_child, of_grader) = names.split_at_mut(self.fork.collect.len());
+        for name in of_grader.iter_mut().filter(|name| of_child.contains(name)) {
+            *name = PathBuf::from("grade").join(&*name);
+        }
         let range = match is_grader {
             true => self.fork.collect.len()..paths.len(),
             false => 0..self.fork.collect.len(),

@@ -1,24 +1,26 @@
 //! A cluster's gateway. Traffic for a running sandbox goes straight to its node, and all else to the scheduler.
 
+mod commands;
+mod direct;
+
 use std::sync::Arc;
 
 use aenv_control::Sandbox;
-use aenv_model::{Error, Principal};
+use aenv_model::Principal;
 use aenv_node_api::{SandboxId, Traffic};
-use aenv_wire::ENVD_PORT;
 use async_trait::async_trait;
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, Request, StatusCode};
-use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
+use tracing::Instrument;
 
-use super::access::{self, Access};
+use self::commands::Command;
+use self::direct::Relayed;
 use super::repeat::{LONGEST_BODY, is_repeatable};
-use super::{Route, Site, conclude, explain, prepare, refusal, route, set_forwarded};
+use super::{Route, Site, conclude, prepare, refusal, route};
 use crate::Config;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{API_KEY, text};
 
 /// How often one request is sent at most, so that one which brings a scheduler down cannot bring down every standby.
 const MOST_SENDS: usize = 3;
@@ -28,12 +30,23 @@ const MOST_SENDS: usize = 3;
 pub trait Directory: Send + Sync + 'static {
     fn is_healthy(&self) -> bool;
     /// Absent unless the sandbox is known to be running.
-    async fn locate(&self, id: &SandboxId) -> Option<(Sandbox, Box<dyn Traffic>)>;
+    async fn locate(&self, id: &SandboxId) -> Option<Location>;
+    /// As it was last located. A node that no longer runs it fails with `NotRunning` or `NotFound`, having done nothing.
+    fn recall(&self, id: &SandboxId) -> Option<Location>;
+    fn forget(&self, id: &SandboxId);
+    fn is_from_node(&self, request: &Request<Body>) -> bool;
+    async fn answer_node(&self, request: Request<Body>) -> Response;
     async fn authenticate(&self, key: &str) -> Option<Principal>;
     /// Whether one leads, and answers promptly.
     async fn scheduler_answers(&self) -> bool;
     /// Sends a request to the scheduler once, waiting for one to take over if need be.
     async fn pass(&self, request: Request<Body>) -> Result<Response, Unanswered>;
+}
+
+#[derive(Clone)]
+pub struct Location {
+    pub sandbox: Arc<Sandbox>,
+    pub node: Arc<dyn Traffic>,
 }
 
 pub enum Unanswered {
@@ -66,26 +79,49 @@ struct Gateway {
 }
 
 impl Gateway {
-    async fn handle(self: Arc<Self>, mut request: Request<Body>) -> Response {
+    async fn handle(self: Arc<Self>, request: Request<Body>) -> Response {
+        if self.directory.is_from_node(&request) {
+            return self.directory.answer_node(request).await;
+        }
+        let span = match request.uri().path() {
+            "/health" => tracing::Span::none(),
+            _ => aenv_trace::serve("gateway", &request),
+        };
+        match self.send(request).instrument(span).await {
+            (response, Some(command)) if response.status() == StatusCode::OK => {
+                response.map(|body| command.follow(self, body))
+            }
+            (response, _) => response,
+        }
+    }
+
+    /// Also says whether the request was for a command's stream.
+    async fn send(&self, mut request: Request<Body>) -> (Response, Option<Command>) {
         // Routing rewrites these, and the scheduler routes for itself.
         let uri = request.uri().clone();
         let headers = request.headers().clone();
         let site = Site::of(self.config.domain.as_deref(), &request);
         let route = route(self.config.domain.as_deref(), &mut request);
         let is_traffic = route.is_some();
+        let mut command = None;
         match route {
-            None if uri.path() == "/health" => return self.health().into_response(),
+            None if uri.path() == "/health" => return (self.health().into_response(), None),
             Some(Ok(Route::Port { id, port })) => {
-                if let Some((sandbox, node)) = self.find_direct(&id).await {
-                    let relayed = self.relay(&sandbox, &*node, port, request).await;
-                    return site.confine(relayed.unwrap_or_else(|error| refusal(Some(&id), error)));
-                }
+                command = Command::of(&id, port, request.uri().path(), &uri, &headers);
+                request = match self.relay(&id, port, request).await {
+                    Ok(Relayed::NotThere(request)) => request,
+                    Ok(Relayed::Answered(response)) => return (site.confine(response), command),
+                    Err(error) => return (site.confine(refusal(Some(&id), error)), None),
+                };
             }
             _ => {}
         }
         *request.uri_mut() = uri;
         *request.headers_mut() = headers;
-        self.pass(request, is_traffic).await.into_response()
+        (
+            self.pass(request, is_traffic).await.into_response(),
+            command,
+        )
     }
 
     fn health(&self) -> ApiResult<StatusCode> {
@@ -101,61 +137,13 @@ impl Gateway {
             .ok_or_else(unwell)
     }
 
-    async fn find_direct(&self, id: &str) -> Option<(Sandbox, Box<dyn Traffic>)> {
-        let (sandbox, node) = self.directory.locate(&id.parse().ok()?).await?;
-        // The scheduler can tell that a sandbox is idle only if it sees all of its traffic.
-        let is_watched =
-            sandbox.profile.timeouts.idle.is_some() && self.directory.scheduler_answers().await;
-        (!is_watched).then_some((sandbox, node))
-    }
-
-    async fn relay(
-        &self,
-        sandbox: &Sandbox,
-        node: &dyn Traffic,
-        port: u16,
-        mut request: Request<Body>,
-    ) -> ApiResult<Response> {
-        let principal = match text(request.headers(), API_KEY) {
-            Some(key) => self.directory.authenticate(key).await,
-            None => None,
-        };
-        if access::check(principal, sandbox, port, &mut request)? == Access::HealthOnly {
-            return Ok(StatusCode::NO_CONTENT.into_response());
-        }
-        let client = prepare(&mut request, port != ENVD_PORT);
-        let sent = async {
-            if port == ENVD_PORT {
-                return node.envd(sandbox.id.clone(), request).await;
-            }
-            set_forwarded(self.config.scheme(), sandbox, port, request.headers_mut());
-            // No connection is kept, since a gateway does not hear of the captures that would cut it.
-            let stream = TokioIo::new(node.dial(sandbox.id.clone(), None, port).await?);
-            let failed = |error: hyper::Error| Error::internal(format!("port {port}: {error}"));
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream)
-                .await
-                .map_err(failed)?;
-            tokio::spawn(connection.with_upgrades());
-            Ok(sender
-                .send_request(request)
-                .await
-                .map_err(failed)?
-                .map(Body::new))
-        };
-        conclude(
-            sent.await
-                .map_err(|error| explain(Some(sandbox), port, error))?,
-            client,
-            (),
-        )
-    }
-
     async fn pass(&self, mut request: Request<Body>, is_traffic: bool) -> ApiResult<Response> {
         let client = prepare(&mut request, true);
         request
             .headers_mut()
             .entry("x-forwarded-proto")
             .or_insert(HeaderValue::from_static(self.config.scheme()));
+        aenv_trace::pass_on(request.headers_mut());
         let answer = if is_repeatable(&request, is_traffic) {
             let (head, body) = request.into_parts();
             let unread =
