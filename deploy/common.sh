@@ -26,3 +26,7 @@ apt_install() {
 install_build_tools() {
     apt_install build-essential pkg-config libext2fs-dev comerr-dev
 }
+
+install_package_tools() {
+    apt_install binutils patchelf e2fsprogs nftables
+}

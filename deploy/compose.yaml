@@ -1,4 +1,4 @@
-# A cluster on one machine: two gateways, two schedulers and three nodes. See docs/cluster.md.
+# A cluster on one machine: two gateways, two schedulers and three nodes. See docs/deployment.md.
 #
 #     export AENV_API_KEY=e2b_$(openssl rand -hex 20) STORE_PASSWORD=$(openssl rand -hex 20)
 #     docker compose --file deploy/compose.yaml up --build --wait

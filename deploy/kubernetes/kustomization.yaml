@@ -1,4 +1,4 @@
-# Name your image here, make the secret `aenv` as docs/cluster.md shows, and run `kubectl apply --kustomize` on this folder.
+# Name your image here, make the secret `aenv` as docs/deployment.md shows, and run `kubectl apply --kustomize` on this folder.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: aenv

@@ -51,6 +51,8 @@ spec:
             requests: {cpu: "1", memory: 1Gi}
           securityContext:
             privileged: true
+          # The default is in /dev, which is the host's.
+          terminationMessagePath: /run/termination-log
           volumeMounts:
             - {name: home, mountPath: /var/lib/aenv}
             - {name: devices, mountPath: /dev}

@@ -11,6 +11,7 @@ from cluster_support import running_cluster
 from harness import BINARY, EXAMPLE, Server
 from image_fixtures import *  # noqa: F403
 from lab_server import LabServer, lab, new_lab_server  # noqa: F401
+from shipped import packages  # noqa: F401
 
 from tests.lab import Lab
 

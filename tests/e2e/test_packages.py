@@ -27,14 +27,6 @@ def shell():
     server.close()
 
 
-@pytest.fixture(scope="module")
-def packages(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("packages")
-    subprocess.run([ROOT / "deploy/package", folder], env=os.environ | {"AENV_BIN": str(BINARY)}, check=True)
-    subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=folder, check=True)
-    return folder
-
-
 def assert_applies_and_forks(shell, prefix, example):
     script = f"aenv apply '{example}'; aenv fork snap --count 4 -- notes list"
     assert shell(script, "/", prefix / "bin").count("written before the snapshot") == 4
@@ -47,12 +39,13 @@ def assert_applies_and_forks(shell, prefix, example):
 def test_a_package_installs_a_program_that_applies_and_forks(kind, packages, shell, tmp_path):
     prefix = tmp_path / "a root/usr"
     if kind == "tarball":
-        shell(f"tar xf {packages}/*.tar.gz; aenv-*/install '{prefix}'; rm -r aenv-*", tmp_path)
+        shell(f"tar xf {packages}/*-linux.tar.gz; aenv-*/install '{prefix}'; rm -r aenv-*", tmp_path)
     else:
         # dpkg checks the dependencies against a copy of the host's records.
         shell("mkdir -p 'a root' db/{info,updates}; cp /var/lib/dpkg/status db; echo 1 >db/info/format", tmp_path)
         shell(f'dpkg --admindir db --instdir "$PWD/a root" --log /dev/null --install {packages}/*.deb', tmp_path)
     assert_applies_and_forks(shell, prefix, prefix / "share/doc/aenv/examples/envs.aenv.kdl")
+    assert f"at {prefix}/libexec/aenv/criu, with aenv's changes" in shell("aenv doctor", "/", prefix / "bin")
     assert "count" in shell("zcat share/man/man1/aenv-fork.1.gz", prefix)
     complete = ". share/bash-completion/completions/aenv; COMP_WORDS=(aenv fo) COMP_CWORD=1; _aenv aenv fo aenv"
     assert shell(f"{complete}; echo $COMPREPLY", prefix) == "fork\n"

@@ -41,6 +41,21 @@ $b ip route add default via 10.0.2.2
 
 read -r python </config/python
 $b cp $b /agent.py /steady.py /root/run/
+if [ -e /config/systemd ]; then
+    # Of what the host starts at boot, only the journal is left. These removals reach only the overlay.
+    units=/root/usr/lib/systemd/system
+    if $b mkdir /disk/home 2>/dev/null; then
+        $b rm -rf /root/etc/systemd/system /root/.dockerenv $units/*.wants
+        $b mkdir -p /root/etc/systemd/system /root/var/lib/aenv $units/sysinit.target.wants
+        $b ln -s ../systemd-journald.service $units/sysinit.target.wants
+    fi
+    $b mount --bind /disk/home /root/var/lib/aenv
+    # shellcheck disable=SC2016
+    exec $b switch_root /root /run/busybox sh -c '
+        /usr/bin/unshare --net "$0" -I -S /run/steady.py || exit
+        "$0" -I -S /run/agent.py /dev/vport*p1 &
+        SYSTEMD_GENERATOR_PATH=/none exec /lib/systemd/systemd --unit=multi-user.target' "$python"
+fi
 # A shell stays as pid 1, to reap orphans.
 # shellcheck disable=SC2016
 exec $b switch_root /root /run/busybox sh -c '

@@ -11,7 +11,7 @@ _MODULES = (*_TO_BOOT, "kvm-amd", "ublk_drv", "loop", "tun", "veth")
 _HERE = Path(__file__).parent
 
 
-def build(files: Path, kernel: Path, shares: Sequence[Path]) -> bytes:
+def build(files: Path, kernel: Path, shares: Sequence[Path], systemd: bool) -> bytes:
     contents = {
         "init": (_HERE / "init.sh").read_bytes(),
         "agent.py": (_HERE / "agent.py").read_bytes(),
@@ -21,6 +21,7 @@ def build(files: Path, kernel: Path, shares: Sequence[Path]) -> bytes:
         "config/python": f"{Path(sys.executable).resolve()}\n".encode(),
     }
     contents |= {f"config/share{index}": f"{share}\n".encode() for index, share in enumerate(shares)}
+    contents |= {"config/systemd": b""} if systemd else {}
     contents |= {f"modules/{index:02}-{path.name}": path.read_bytes() for index, path in enumerate(_modules(kernel))}
     folders = ("bin", "config", "modules", "proc", "dev", "host", "disk", "root")
     entries = [(name, stat.S_IFDIR, b"") for name in folders]

@@ -33,11 +33,18 @@ class Lab:
     """A booted lab. It sees the host's files as they were when it first read them, and its writes stay its own.
 
     Folders in `shares` are live and writable on both sides. `ports` TCP ports, listed in `self.ports`, lead
-    from the host's loopback to the same number on the lab's `eth0`. No connection leads out.
+    from the host's loopback to the same number on the lab's `eth0`. No connection leads out. With `systemd`, the
+    host's is its first process, and `/var/lib/aenv` is on its disk.
     """
 
     def __init__(
-        self, *, kernel: str = "backports", memory_mib: int = 4096, shares: Sequence[Path] = (), ports: int = 0
+        self,
+        *,
+        kernel: str = "backports",
+        memory_mib: int = 4096,
+        shares: Sequence[Path] = (),
+        ports: int = 0,
+        systemd: bool = False,
     ) -> None:
         if reason := missing():
             raise LabError(reason)
@@ -45,6 +52,7 @@ class Lab:
             if not share.is_dir():
                 raise LabError(f"cannot share {share}: it is not a folder")
         self._kernel = files_dir() / kernel
+        self._systemd = systemd
         self._forwarded = _free_ports(ports)
         self.ports = list(self._forwarded)
         with contextlib.ExitStack() as stack:
@@ -68,6 +76,15 @@ class Lab:
         """Boots again from what had reached the disk."""
         self._processes.close()
         self._power_on()
+
+    def reboot(self, timeout: float = 300) -> None:
+        """Has systemd take the machine down, and boots it again."""
+        self.start("systemctl reboot")
+        try:
+            self._qemu.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise LabError(f"the lab did not go down:\n{self.console()}") from None
+        self.cut_power()
 
     def console(self) -> str:
         """What the lab's kernel and QEMU have printed."""
@@ -109,7 +126,7 @@ class Lab:
         raise LabError(f"the lab did not boot:\n{self.console()}")
 
     def _boot(self, memory_mib: int, shares: Sequence[Path]) -> Channel:
-        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), self._kernel, shares))
+        (self._folder / "initramfs").write_bytes(initramfs.build(files_dir(), self._kernel, shares, self._systemd))
         filesystems = self._export("host", Path("/"), "always")
         for index, share in enumerate(shares):
             filesystems += self._export(f"share{index}", share, "none")
@@ -136,7 +153,8 @@ class Lab:
                 ("-device", "virtserialport,chardev=agent"),
                 *filesystems,
             ]
-            self._spawn([QEMU, "-nodefaults", "-no-reboot", *(word for pair in options for word in pair)], theirs)
+            words = [word for pair in options for word in pair]
+            self._qemu = self._spawn([QEMU, "-nodefaults", "-no-reboot", *words], theirs)
         return Channel(ours)
 
     def _export(self, tag: str, folder: Path, cache: str) -> list[tuple[str, str]]:
@@ -151,7 +169,7 @@ class Lab:
             self._spawn(daemon, listener)
         return [("-chardev", f"socket,id={tag},path={tag}"), ("-device", f"vhost-user-fs-pci,chardev={tag},tag={tag}")]
 
-    def _spawn(self, command: list[str], inherited: socket.socket) -> None:
+    def _spawn(self, command: list[str], inherited: socket.socket) -> subprocess.Popen[bytes]:
         """Starts a process that ends with the lab, or with us if we are killed."""
         with open(self._folder / "console", "ab") as console:
             process = subprocess.Popen(
@@ -164,6 +182,7 @@ class Lab:
             )
         self._processes.callback(process.wait, 30)
         self._processes.callback(process.kill)
+        return process
 
 
 def _free_ports(count: int) -> list[int]:

@@ -39,6 +39,8 @@ def keep_a_limited_cgroup() -> None:
     (_CGROUPS / "cgroup.subtree_control").write_text("+cpu +memory")
     (_CGROUPS / "steady").mkdir()
     (_CGROUPS / "steady/cpu.max").write_text("100000")
+    # Otherwise systemd would turn them off again.
+    (_CGROUPS / "steady/cgroup.subtree_control").write_text("+cpu +memory")
 
 
 keep_a_processor()

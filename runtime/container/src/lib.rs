@@ -25,6 +25,6 @@ mod stage;
 mod start;
 
 pub use crate::backend::{Config, Containers};
-pub use crate::criu::{CRIU_CHANGES, Criu, PINNED_CRIU};
+pub use crate::criu::{CRIU_CHANGES, Criu, PINNED_CRIU, PINNED_CRIU_SHA1, PINNED_CRIU_SHA256};
 pub use crate::idmap::ROOT as ROOT_ON_HOST;
 pub use crate::init::container_init_main;

@@ -165,7 +165,7 @@ fn legacy_rules() -> impl Iterator<Item = (&'static str, &'static str)> {
     let tables =
         std::fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();
     let in_use = tables.lines().any(|table| table == "filter")
-        && nft::find_program("iptables-legacy").is_some();
+        && aenv_programs::find("iptables-legacy").is_some();
     [("FORWARD", "-i"), ("FORWARD", "-o"), ("INPUT", "-i")]
         .into_iter()
         .filter(move |_| in_use)
@@ -187,6 +187,6 @@ fn legacy_rule(action: &str, chain: &str, direction: &str, uplink: Uplink) -> Re
 
 fn iptables_legacy(arguments: &[&str]) -> Result<String> {
     let program =
-        nft::find_program("iptables-legacy").context("iptables-legacy is not installed")?;
+        aenv_programs::find("iptables-legacy").context("iptables-legacy is not installed")?;
     nft::run(Command::new(program).arg("--wait").args(arguments), "")
 }

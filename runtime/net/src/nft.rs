@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -80,18 +79,9 @@ pub fn elements<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 fn nft(arguments: &[&str], input: &str) -> Result<String> {
-    let program = find_program("nft")
+    let program = aenv_programs::find("nft")
         .context("nft is not installed; run `aenv setup`, or install nftables")?;
     run(Command::new(program).args(arguments), input)
-}
-
-/// Looks in the system's folders too, which a service's PATH may lack.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders
-        .map(|folder| folder.join(name))
-        .find(|program| program.is_file())
 }
 
 /// Runs a firewall program, which reads all of its input before it writes.

@@ -17,7 +17,6 @@ pub const EXTENSION: &str = "ext4";
 const FILES: &str = "files";
 /// Beside it, and so on the same filesystem, where uploads are until they are whole.
 const STAGING: &str = "staging";
-const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 /// With no backups of the superblock, an empty volume is a few dozen blocks.
 const FEATURES: &str = "none,64bit,dir_index,dir_nlink,ext_attr,extent,extra_isize,filetype,flex_bg,has_journal,\
                         huge_file,large_file,metadata_csum,sparse_super,sparse_super2";
@@ -186,12 +185,8 @@ fn is_mounted(path: &Path) -> bool {
 }
 
 fn program(name: &str) -> Command {
-    let mut command = Command::new(name);
-    command
-        .env_clear()
-        .env("PATH", SYSTEM_PATH)
-        .env("MKE2FS_CONFIG", "/dev/null")
-        .stdin(Stdio::null());
+    let mut command = aenv_programs::e2fsprogs(name);
+    command.stdin(Stdio::null());
     command
 }
 

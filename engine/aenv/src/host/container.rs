@@ -19,13 +19,19 @@ pub fn built_criu(settings: &Settings) -> PathBuf {
     settings.cache_dir.join("bin/criu")
 }
 
-/// A CRIU that is recent enough.
+/// A CRIU that is recent enough, and if possible one with this program's changes.
 pub fn find_criu(settings: &Settings) -> Result<Criu> {
     if let Some(criu) = &settings.criu {
         return Criu::at(criu.clone());
     }
-    Criu::at(built_criu(settings))
-        .or_else(|_| Criu::at(find_program("criu").context("CRIU is not installed")?))
+    let places = [aenv_programs::packaged("criu"), Some(built_criu(settings))];
+    let ours = places.into_iter().flatten().flat_map(Criu::at);
+    if let Some(criu) = ours.min_by_key(|criu| !criu.is_current()) {
+        return Ok(criu);
+    }
+    find_program("criu")
+        .context("CRIU is not installed")
+        .and_then(Criu::at)
         .context("run `aenv setup` to get a CRIU that works")
 }
 

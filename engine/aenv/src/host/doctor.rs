@@ -173,7 +173,11 @@ fn fuse() -> Result<String> {
 }
 
 fn bootstrapper() -> Result<String> {
-    let program =
-        find_program("mmdebstrap").context("`from debian=` needs mmdebstrap: run `aenv setup`")?;
+    let advice = match find_program("apt-get") {
+        Some(_) => "run `aenv setup`",
+        None => "this host has no apt, so use images",
+    };
+    let program = find_program("mmdebstrap")
+        .with_context(|| format!("`from debian=` needs mmdebstrap: {advice}"))?;
     Ok(program.display().to_string())
 }

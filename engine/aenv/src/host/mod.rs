@@ -7,6 +7,7 @@ mod doctor;
 mod firecracker;
 mod roles;
 mod serve;
+mod service;
 mod setup;
 mod trial;
 
@@ -16,6 +17,7 @@ use std::process::ExitCode;
 
 use aenv_dsl::Isolation;
 use aenv_image::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
+use aenv_programs::find as find_program;
 use anyhow::{Result, ensure};
 
 use self::backend_choice::choose_backend;
@@ -84,15 +86,6 @@ fn control_config(settings: &Settings, home: PathBuf) -> aenv_control::Config {
         open_ranges: settings.open_ranges.clone(),
         built_in: aenv_graph::built_in_names(),
     }
-}
-
-/// Looks in `PATH`, and where Debian keeps an administrator's programs.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    folders
-        .map(|folder| folder.join(name))
-        .find(|program| program.is_absolute() && program.is_file())
 }
 
 fn require_root(verb: &str) -> Result<()> {

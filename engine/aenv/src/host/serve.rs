@@ -23,6 +23,7 @@ use tracing_subscriber::prelude::*;
 
 use super::{
     choose_backend, container, control_config, firecracker, helper, images_config, require_root,
+    service,
 };
 use crate::client::local::ServerRecord;
 use crate::client::pinned;
@@ -36,6 +37,9 @@ const BACKLOG: u32 = 4096;
 
 #[derive(Args)]
 pub struct Serve {
+    /// On SIGTERM pause every sandbox, for the next server to wake, as is needed in a container
+    #[arg(long, env = "AENV_PAUSE_ON_STOP")]
+    pause_on_stop: bool,
     #[command(flatten)]
     cluster: super::roles::Cluster,
 }
@@ -43,6 +47,8 @@ pub struct Serve {
 impl Serve {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         if let Some(role) = self.cluster.role {
+            // Roles start in any order, and wait for each other.
+            service::say_ready();
             return self
                 .cluster
                 .run(role, settings)
@@ -85,6 +91,7 @@ impl Serve {
             tls,
             node.clone(),
             &mut interrupts,
+            self.pause_on_stop,
         )
         .await;
         let closed = node.close().await.context("cannot release the host");
@@ -239,6 +246,7 @@ async fn serve(
     tls: Option<aenv_api::Tls>,
     node: LocalNode,
     interrupts: &mut Interrupts,
+    pause_on_stop: bool,
 ) -> Result<()> {
     let catalog = Catalog::in_home(home).await?;
     let config = control_config(settings, home.to_owned());
@@ -275,11 +283,19 @@ async fn serve(
         };
         announce(home, &record).context("cannot write server.json")?;
         tracing::info!("listening at {url}");
+        service::say_ready();
+        tokio::spawn(service::wake_all(
+            control.sandboxes.clone(),
+            home.to_owned(),
+        ));
         let terminate = async { _ = interrupts.next().await };
         aenv_api::serve(listener, control.clone(), graph, config, terminate).await
     };
     match served.await {
         Ok(aenv_api::Exit::Shutdown) => tracing::info!("shut down"),
+        Ok(aenv_api::Exit::Terminated) if pause_on_stop || service::host_is_going_down().await => {
+            service::pause_all(&control.sandboxes, home).await
+        }
         Ok(aenv_api::Exit::Terminated) => {
             tracing::info!("stopped; sandboxes run on, for the next server to adopt")
         }

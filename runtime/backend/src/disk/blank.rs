@@ -4,14 +4,12 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags, SeekFrom};
-
-use crate::SYSTEM_PATH;
 
 const BLOCK: usize = 4096;
 /// No backups, so that a blank is a dozen blocks. The journal is what lets a disk be sealed while it is mounted, and
@@ -86,11 +84,7 @@ impl Blanks {
         file.set_len(device_bytes(mib))
             .context("the home's filesystem cannot hold a file of that size")?;
 
-        let mut command = Command::new("mke2fs");
-        command
-            .env_clear()
-            .env("PATH", SYSTEM_PATH)
-            .env("MKE2FS_CONFIG", "/dev/null");
+        let mut command = aenv_programs::e2fsprogs("mke2fs");
         command.args([
             "-q", "-F", "-O", FEATURES, "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
         ]);

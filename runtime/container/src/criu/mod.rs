@@ -20,7 +20,7 @@ use tokio::net::UnixDatagram;
 
 use self::failure::Failure;
 pub use self::holders::{Holders, Sharer};
-pub use self::program::{CRIU_CHANGES, Criu, PINNED_CRIU};
+pub use self::program::{CRIU_CHANGES, Criu, PINNED_CRIU, PINNED_CRIU_SHA1, PINNED_CRIU_SHA256};
 use crate::stage::{self, Confinement, Staged};
 
 /// How long CRIU may work between two hooks.

@@ -14,6 +14,11 @@ use crate::stage::{CRIU_NOTES, Stage};
 const OLDEST: [u32; 3] = [4, 2, 1];
 /// The version that [`CRIU_CHANGES`] apply to.
 pub const PINNED_CRIU: &str = "4.2.1";
+/// Of that version's archive in Debian, `criu_VERSION.orig.tar.xz`.
+pub const PINNED_CRIU_SHA256: &str =
+    "29ec0ee09e296479fe7048c80980e8ef1d0684d0b0204c2b101dfea19f6725b9";
+/// The name under which Debian's archive of past packages keeps it.
+pub const PINNED_CRIU_SHA1: &str = "943aa42a53e9678fee0c8cb85c544afa2d331229";
 /// By name, in order: patches, and new sources and headers.
 pub const CRIU_CHANGES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/changes.rs"));
 /// How the id of a build begins if it has holders. The number is that of their protocol.
@@ -57,18 +62,14 @@ impl Criu {
         })
     }
 
-    /// The id for a build that this program makes, with or without its changes.
-    pub fn build_id(is_changed: bool) -> String {
-        format!(
-            "{}{}",
-            if is_changed { WITH_HOLDERS } else { "stock-" },
-            digest_of_changes()
-        )
+    /// The id for a build that this program makes.
+    pub fn build_id() -> String {
+        format!("{WITH_HOLDERS}{}", digest_of_changes())
     }
 
     /// Whether building it again would give the same.
     pub fn is_current(&self) -> bool {
-        self.build.ends_with(&digest_of_changes())
+        self.version == PINNED_CRIU && self.build == Self::build_id()
     }
 
     /// Otherwise each restore copies the memory, and each dump stores all of it.

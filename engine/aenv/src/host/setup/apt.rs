@@ -10,7 +10,8 @@ use crate::host::find_program;
 use crate::output::note;
 
 const LINES_SHOWN_ON_FAILURE: usize = 15;
-const PUBLIC_MIRROR: &str = "http://deb.debian.org/debian";
+const DOWNLOADER: &str = "/usr/lib/apt/apt-helper";
+pub const PUBLIC_MIRROR: &str = "http://deb.debian.org/debian";
 /// The parts of the host's configuration that say how to reach a mirror, such as its proxy.
 const WAYS_OUT: [&str; 5] = [
     "Acquire::http",
@@ -68,13 +69,16 @@ pub fn install(packages: &[&str]) -> Result<()> {
     .map(drop)
 }
 
-/// Downloads the upstream archive of a package in Debian unstable into `work`.
-pub fn download_source(package: &str, mirror: Option<&str>, work: &Path) -> Result<()> {
-    let apt = Private::open("deb-src", "sid", mirror, work)?;
-    apt.run(
-        "apt-get",
-        &["source", "--download-only", "--tar-only", package],
-    )
+pub fn can_download() -> bool {
+    Path::new(DOWNLOADER).exists()
+}
+
+/// Downloads any file with apt's proxy and TLS settings.
+pub fn download(url: &str, file: &Path) -> Result<()> {
+    run(Command::new(DOWNLOADER)
+        .args(["-oAPT::Sandbox::User=root", "-oAcquire::Retries=3"])
+        .args(["download-file", url])
+        .arg(file))
     .map(drop)
 }
 
@@ -143,7 +147,7 @@ impl<'a> Private<'a> {
 }
 
 /// That of Debian's main archive, and not of its security updates or backports.
-fn hosts_mirror() -> Option<String> {
+pub fn hosts_mirror() -> Option<String> {
     let targets = run(Command::new("apt-get").args([
         "indextargets",
         "--format",

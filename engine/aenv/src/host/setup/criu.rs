@@ -1,4 +1,4 @@
-//! Builds CRIU from Debian's source package, with the changes that let forks share memory.
+//! Builds the pinned version of CRIU, with the changes that let forks share memory.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +8,8 @@ use aenv_container::{CRIU_CHANGES, Criu, PINNED_CRIU};
 use anyhow::{Context, Result, ensure};
 
 use super::apt::{self, run};
-use crate::host::container;
+use super::criu_source;
+use crate::host::{container, find_program};
 use crate::output::note;
 use crate::settings::Settings;
 
@@ -32,53 +33,40 @@ pub fn is_wanted(settings: &Settings) -> bool {
     !container::find_criu(settings).is_ok_and(|criu| criu.is_current() || settings.criu.is_some())
 }
 
-pub fn build(settings: &Settings) -> Result<()> {
+pub async fn build(settings: &Settings) -> Result<()> {
     ensure!(
         settings.criu.is_none(),
         "the one that the settings name does not work"
     );
-    apt::install(&BUILD_PACKAGES)?;
-    note!("Building CRIU from Debian's source package, which takes about a minute");
+    let archive = criu_source::get(settings).await?;
+    // A host with another package manager may have these under other names.
+    if find_program("apt-get").is_some() {
+        apt::install(&BUILD_PACKAGES)?;
+    }
+    note!("Building CRIU {PINNED_CRIU}, which takes about a minute");
+    compile(settings, &archive).with_context(|| {
+        let packages = BUILD_PACKAGES.join(", ");
+        format!("cannot build it; that needs what Debian calls {packages}, and aenv's packages have it built")
+    })
+}
+
+fn compile(settings: &Settings, archive: &Path) -> Result<()> {
     let target = container::built_criu(settings);
     fs::create_dir_all(target.with_file_name(""))?;
     let work = tempfile::tempdir_in(&settings.cache_dir)?;
-    apt::download_source("criu", settings.debian_mirror.as_deref(), work.path())?;
-
-    let is_upstream = |name: &str| name.contains(".orig.tar.") && !name.ends_with(".asc");
-    let mut files = fs::read_dir(&work)?.flatten();
-    let tarball = files.find(|file| file.file_name().to_str().is_some_and(is_upstream));
-    let source = work.path().join("source");
-    fs::create_dir(&source)?;
-    let tarball = tarball
-        .context("the source package has no upstream archive")?
-        .path();
+    let source = work.path();
     run(Command::new("tar")
-        .args(["--strip-components=1", "-xf"])
-        .arg(&tarball)
-        .current_dir(&source))?;
-
-    let is_pinned = tarball
-        .to_string_lossy()
-        .contains(&format!("criu_{PINNED_CRIU}.orig."));
-    if is_pinned {
-        apply_changes(&source)?;
-    } else {
-        let is_better = |criu: Criu| criu.shares_memory();
-        ensure!(
-            !container::find_criu(settings).is_ok_and(is_better),
-            "Debian no longer has CRIU {PINNED_CRIU}"
-        );
-        note!(
-            "Debian no longer has CRIU {PINNED_CRIU}, so forks will copy their memory: upgrade aenv"
-        );
-    }
+        .args(["--strip-components=1", "--no-same-owner", "-xf"])
+        .arg(archive)
+        .current_dir(source))?;
+    apply_changes(source)?;
 
     let jobs = std::thread::available_parallelism().map_or(1, usize::from);
     let jobs = format!("-j{jobs}");
-    let id = format!("GITID={}", Criu::build_id(is_pinned));
+    let id = format!("GITID={}", Criu::build_id());
     run(Command::new("make")
         .args([&jobs, &id, "WERROR=0", "NO_GNUTLS=1", "criu"])
-        .current_dir(&source))?;
+        .current_dir(source))?;
     let built = source.join("criu/criu");
     run(Command::new("strip").arg(&built))?;
     Ok(fs::rename(Criu::at(built)?.path, target)?)

@@ -2,16 +2,17 @@
 
 pub mod apt;
 mod criu;
+mod criu_source;
 mod prefetch;
 
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 
-use super::{Doctor, find_program, firecracker, require_root};
-use crate::output::note;
+use super::{Doctor, container, find_program, firecracker, require_root};
+use crate::output::{note, out};
 use crate::settings::{BackendChoice, Settings};
 
 /// Each program, and its package.
@@ -30,11 +31,21 @@ pub struct Setup {
     /// Also bootstrap the Debian systems of this file or built-in template, so that it builds offline
     #[arg(long, value_name = "FILE")]
     prefetch: Vec<String>,
+    /// Only build CRIU if need be, and print its path
+    #[arg(long, conflicts_with = "prefetch")]
+    criu_only: bool,
 }
 
 impl Setup {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
         require_root("setup")?;
+        if self.criu_only {
+            if criu::is_wanted(settings) {
+                criu::build(settings).await.context("CRIU")?;
+            }
+            out!("{}", container::find_criu(settings)?.path.display());
+            return Ok(ExitCode::SUCCESS);
+        }
         carry_on("the host's packages", install_programs());
         // A module may be built in, or not be needed. `doctor` says what is really missing.
         let _ = Command::new("modprobe").arg("-qa").args(MODULES).output();
@@ -42,7 +53,7 @@ impl Setup {
             carry_on("Firecracker", firecracker::setup(settings).await);
         }
         if settings.backend != BackendChoice::Firecracker && criu::is_wanted(settings) {
-            carry_on("CRIU", criu::build(settings));
+            carry_on("CRIU", criu::build(settings).await);
         }
         for source in &self.prefetch {
             prefetch::prefetch(settings, source).await?;
