@@ -68,7 +68,8 @@ def test_each_program_and_library_in_the_tarball_comes_with_its_licence(packages
         assert (licences / "debian" / package).stat().st_size > 0
         assert run("dpkg-query", "--show", "--showformat=${source:Package}", package) in sources
     assert "GNU GENERAL PUBLIC LICENSE" in (licences / "CRIU").read_text()
-    assert any("Permission is hereby granted" in file.read_text() for file in licences.glob("crates/tokio-1*"))
+    notices = {part.split()[0]: part for part in (licences / "CRATES").read_text().split("\n======== ")[1:]}
+    assert "Permission is hereby granted" in notices["tokio"]
 
 
 @pytest.mark.slow
