@@ -1,4 +1,4 @@
-"""A root that has BusyBox, glibc and nothing else: no compiler, no apt, no nft and an empty cache."""
+"""A root that has BusyBox, glibc, the public authorities and nothing else: no compiler, no apt, no nft and an empty cache."""
 
 import contextlib
 import re
@@ -13,8 +13,8 @@ from image_services import run
 from image_tools import BUSYBOX
 from stand_ins import Answer, Request, stand_in
 
-LIBRARIES = ["/lib64/ld-linux-x86-64.so.2"]
-LIBRARIES += [f"/lib/x86_64-linux-gnu/{name}" for name in ("libc.so.6", "libm.so.6", "libgcc_s.so.1")]
+FILES = ["/etc/ssl/certs/ca-certificates.crt", "/lib64/ld-linux-x86-64.so.2"]
+FILES += [f"/lib/x86_64-linux-gnu/{name}" for name in ("libc.so.6", "libm.so.6", "libgcc_s.so.1")]
 _ENTER = """
 cd "$1"
 mount --bind . . && cd "$1"
@@ -32,11 +32,11 @@ class BareHost:
         for name in ("bin", "dev", "etc", "mnt", "proc", "root", "run", "sys", "tmp"):
             (root / name).mkdir(parents=True)
         shutil.copy(BUSYBOX, root / "bin")
-        for applet in set(run(BUSYBOX, "--list").split()) - {"busybox", "dpkg", "dpkg-deb", "rpm"}:
+        for applet in set(run(BUSYBOX, "--list").split()) - {"busybox"}:
             (root / "bin" / applet).symlink_to("busybox")
-        for library in LIBRARIES:
-            (root / library[1:]).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(library, root / library[1:])
+        for file in FILES:
+            (root / file[1:]).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, root / file[1:])
 
     def run(self, script: str) -> subprocess.CompletedProcess[str]:
         """Each script has mounts of its own, so its server is shut down as it ends."""

@@ -32,6 +32,7 @@ def modest_runc(folder):
     program.write_text(f"""#!/bin/sh
         for word; do
             [ "$last" != --bundle ] || sed -i '{edits}' "$word/config.json"
+            [ "$last" != --process ] || sed -i '{edits}' "$word"
             last=$word
         done
         exec runc "$@"

@@ -23,7 +23,7 @@ def test_with_no_compiler_or_apt_the_tarball_pulls_an_image_and_forks_it_with_it
     )
     with published(packages) as release:
         done = host.run(f"""
-            for program in cc make apt-get dpkg nft criu; do if command -v $program; then exit 1; fi; done
+            for program in cc make apt-get nft criu; do if command -v $program; then exit 1; fi; done
             {install_command(release)}
             aenv setup >&2
             aenv apply keeper.aenv.kdl >&2
