@@ -1,4 +1,4 @@
-"""A root that has BusyBox, glibc, the public authorities and nothing else: no compiler, no apt, no nft and an empty cache."""
+"""A root that has only BusyBox, glibc and CA certificates: no compiler, no apt, no nft and an empty cache."""
 
 import contextlib
 import re
