@@ -6,7 +6,7 @@ metadata:
     # For the nodes. The gateways and the schedulers meet the restricted standard.
     pod-security.kubernetes.io/enforce: privileged
 ---
-# The roles speak plain HTTP to each other, so only gateways take connections from outside.
+# Only gateways take connections from outside. Nodes read snapshots from each other.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -20,4 +20,4 @@ spec:
     - from:
         - podSelector:
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [gateway, scheduler]}
+              - {key: app.kubernetes.io/component, operator: In, values: [gateway, scheduler, node]}

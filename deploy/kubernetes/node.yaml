@@ -4,7 +4,7 @@ kind: DaemonSet
 metadata:
   name: node
 spec:
-  # Roles of different releases do not talk to each other, so a new image must not roll through running nodes.
+  # Replacing a node's pod moves all its sandboxes, so the operator chooses when.
   updateStrategy: {type: OnDelete}
   selector:
     matchLabels: {app.kubernetes.io/component: node}
@@ -33,6 +33,13 @@ spec:
             - name: AENV_DATABASE
               valueFrom:
                 secretKeyRef: {name: aenv, key: AENV_DATABASE}
+            # With these two, a node joins by way of the gateways, and does not connect to the database.
+            - name: AENV_GATEWAY
+              valueFrom:
+                secretKeyRef: {name: aenv, key: AENV_GATEWAY, optional: true}
+            - name: AENV_JOIN_TOKEN
+              valueFrom:
+                secretKeyRef: {name: aenv, key: AENV_JOIN_TOKEN, optional: true}
             - name: AENV_OBJECT_STORE
               valueFrom:
                 secretKeyRef: {name: aenv, key: AENV_OBJECT_STORE}

@@ -36,6 +36,9 @@ spec:
             - name: AENV_DATABASE
               valueFrom:
                 secretKeyRef: {name: aenv, key: AENV_DATABASE}
+            - name: AENV_JOIN_TOKEN
+              valueFrom:
+                secretKeyRef: {name: aenv, key: AENV_JOIN_TOKEN, optional: true}
             - name: AENV_OBJECT_STORE
               valueFrom:
                 secretKeyRef: {name: aenv, key: AENV_OBJECT_STORE}

@@ -40,6 +40,8 @@ def run_pod(kubernetes, cluster, template, name, machine):
                 env[variable["name"]] = re.sub(r"\$\((\w+)\)", lambda reference: env[reference[1]], value)
             case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
                 env[variable["name"]] = fields[path]
+            case {"valueFrom": {"secretKeyRef": {"key": key, "optional": True}}} if key not in secret:
+                pass
             case {"valueFrom": {"secretKeyRef": {"name": "aenv", "key": key}}}:
                 env[variable["name"]] = secret[key]
 

@@ -101,7 +101,7 @@ def test_the_image_serves_alone_and_a_stop_loses_nothing(engine, container, imag
 @pytest.fixture
 def compose(engine):
     file = engine.folder / "checkout/deploy/compose.yaml"
-    secrets = ["env", f"AENV_API_KEY={KEY}", "STORE_PASSWORD=not-a-secret", f"AENV_JOIN_TOKEN={uuid.uuid4().hex}"]
+    secrets = ["env", f"AENV_API_KEY={KEY}", "STORE_PASSWORD=not-a-secret"]
 
     def compose(*arguments):
         return engine.run(*secrets, installed(PROGRAMS / "docker-compose"), "--file", file, *arguments)
@@ -200,7 +200,9 @@ def on_kubelet(engine, kubernetes):
         "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
     }
     config.write_text(json.dumps({"apiVersion": "v1", "kind": "Config", "current-context": "it", **access}))
-    secrets = {**new_stores(), "api_key": KEY, "join_token": uuid.uuid4().hex}
+    # This cluster has no DNS.
+    url = f"http://{kubectl('get', 'service', 'aenv', '--output=jsonpath={.spec.clusterIP}')}:8000"
+    secrets = {**new_stores(), "api_key": KEY, "gateway": url, "join_token": uuid.uuid4().hex}
     literals = [f"--from-literal={name}={value}" for name, value in variables(secrets).items()]
     kubectl("create", "secret", "generic", "aenv", *literals)
     # All of them together ask for more processors than a small machine has.
@@ -217,8 +219,7 @@ def on_kubelet(engine, kubernetes):
             pods = host.run("sh", "-c", "tail -n 4 /var/log/pods/*/*/*.log || :")
             return host.log("kubelet")[-1000:] + kubectl("get", "pods") + pods
 
-        address = kubectl("get", "service", "aenv", "--output=jsonpath={.spec.clusterIP}")
-        yield stack.enter_context(contextlib.closing(Client(host, f"http://{address}:8000", KEY, log)))
+        yield stack.enter_context(contextlib.closing(Client(host, url, KEY, log)))
 
 
 def test_on_a_kubelet_the_manifests_fork_and_sandboxes_outlive_their_pod(kubernetes, on_kubelet, image):

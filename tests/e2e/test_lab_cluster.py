@@ -83,10 +83,12 @@ def cluster(request):
         stack.callback(lab.ports.append, port)
         cluster = stack.enter_context(contextlib.closing(LabCluster(lab, port)))
         database = stack.enter_context(postgres(lab, cluster.folder))
-        stores = {"database": database, **object_store(stack.enter_context(image_lab.s3(lab)), "cluster")}
-        cluster.launch("a", "node", node_name="a", listen="127.0.0.1:8001", backend="firecracker", **stores)
-        cluster.launch("b", "node", node_name="b", listen="127.0.0.1:8002", backend="firecracker", **stores)
-        cluster.launch("scheduler", "scheduler", listen="127.0.0.1:8003", api_key=cluster.key, **stores)
+        common = {"join_token": uuid.uuid4().hex, **object_store(stack.enter_context(image_lab.s3(lab)), "cluster")}
+        node = {"backend": "firecracker", **common}
+        cluster.launch("a", "node", node_name="a", listen="127.0.0.1:8001", database=database, **node)
+        cluster.launch("b", "node", node_name="b", listen="127.0.0.1:8002", gateway=f"127.0.0.1:{port}", **node)
+        scheduler = {"database": database, "api_key": cluster.key, **common}
+        cluster.launch("scheduler", "scheduler", listen="127.0.0.1:8003", **scheduler)
         cluster.launch("gateway", "gateway", listen=f"0.0.0.0:{port}", database=database)
         eventually(lambda: cluster.ready_nodes() == {"a", "b"}, 240)
         yield cluster
