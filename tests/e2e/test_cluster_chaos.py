@@ -20,7 +20,7 @@ from test_cluster import FILE
 LEASE = 6
 WORK = """
     run "echo $AENV_FORK_SEED >>/dev/shm/moves; sleep 1"
-    score "cksum </dev/shm/moves | tee /sum | cut -d' ' -f1"
+    score "echo 1$(md5sum </dev/shm/moves | tee /sum | tr -d a-f | cut -c-6)"
     collect "/sum"
 """
 SEARCH = f"""
@@ -119,7 +119,9 @@ class Client:
 
     def call(self, verb, *arguments):
         gateway = self.chance.choice(self.cluster.gateways)
+        began = time.strftime("%X")
         done = self.cluster.cli(verb, *arguments, check=False, env={"AENV_URL": gateway.url})
+        print(f"{began} to {time.strftime('%X')}", verb, *arguments[:1], done.stderr.strip())
         self.counts[verb if done.returncode == 0 else "failed"] += 1
         return done.stdout if done.returncode == 0 else None
 
@@ -188,7 +190,8 @@ def search(cluster, file):
     def insist(*arguments):
         deadline = time.monotonic() + 400
         while (done := cluster.cli(*arguments, check=False)).returncode != 0:
-            assert time.monotonic() < deadline, done.stderr
+            print(time.strftime("%X"), arguments[0], done.stderr[-600:])
+            assert time.monotonic() < deadline
             time.sleep(0.5)
         return done.stdout
 
@@ -217,6 +220,7 @@ def test_nothing_acknowledged_is_lost_nothing_runs_twice_and_a_job_scores_the_sa
         cluster.apply(FILE.format(image=busybox_image(tmp_path / "image")))
         file = tmp_path / "search.aenv.kdl"
         file.write_text(SEARCH)
+        cluster.cli("apply", file)
         calm, faults, tally = search(cluster, file), Faults(cluster, random.Random(1)), collections.Counter()
         assert [row[4] for row in calm[1:]] == ["ok"] * 6
         clients, resting = [Client(cluster, faults, seed) for seed in range(2)], threading.Event()
