@@ -5,6 +5,7 @@ import shutil
 from harness import ROOT
 
 TASKS = ["add-prices", "count-words", "fetch-motto", "sort-names"]
+REWARDS = {"oracle": [1], "nop": [0]}
 
 
 def test_each_kind_of_task_rewards_its_solution_and_not_an_idle_agent(server, busybox, tmp_path):
@@ -19,6 +20,6 @@ def test_each_kind_of_task_rewards_its_solution_and_not_an_idle_agent(server, bu
         server.cli("apply", file, "--var", f"agent={agent}")
         return {task: [child["score"] for child in server.json("results", f"try-{task}")] for task in TASKS}
 
-    assert rewards("oracle") == {task: [1] for task in TASKS}
-    assert rewards("nop") == {task: [0] for task in TASKS}
+    for agent, expected in REWARDS.items():
+        assert rewards(agent) == dict.fromkeys(TASKS, expected)
     server.cli("destroy", file)

@@ -5,6 +5,7 @@ import json
 import pytest
 from harness import BINARY, CACHE, ROOT
 from sdk_support import installed, run_against
+from test_harbor_example import REWARDS, TASKS
 
 pytestmark = pytest.mark.slow
 
@@ -92,3 +93,11 @@ def test_a_compose_task(harbor, own_server):
     assert collected == ["4 {{coins}}\n"] * 2
     assert list(harbor(COMPOSE, "nop").values()) == [0]
     assert own_server.json("ls") == []
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_harbor_gives_the_rewards_of_the_example_that_declares_its_tasks_in_one_file(harbor, name):
+    folder = ROOT / "examples/harbor-tasks/tasks" / name
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    task = {str(path.relative_to(folder)): path.read_text().replace("busybox:1.37", "IMAGE") for path in files}
+    assert {agent: list(harbor(task, agent).values()) for agent in REWARDS} == REWARDS

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shlex
 import shutil
 import tarfile
 import tempfile
@@ -81,6 +82,9 @@ class AenvEnvironment(BaseEnvironment):  # type: ignore[misc]
             network={"allow_out": allowed, "deny_out": denied, "allow_public_traffic": False},
             sandbox_url=str(self._client.http.base_url).rstrip("/"),
         )
+        # The image may lack it, and every command starts there.
+        if workdir := self.task_env_config.workdir:
+            await self.exec(f"mkdir -p -- {shlex.quote(workdir)}", cwd="/", user="root")
         await self.ensure_dirs(self._mount_targets(writable_only=True))
         await self._upload_environment_dir_after_start()
 
