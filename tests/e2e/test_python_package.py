@@ -44,6 +44,7 @@ def test_apply_fork_roll_back_and_read_results(client, team, done):
     applied = done(client.apply(team.file, vars={"word": word}))
     assert {it.name: it.action for it in applied} == dict.fromkeys(["py", "pair", "job"], "create")
     assert [(it.index, it.status, it.score) for it in done(client.results("job"))] == [(0, "ok", 0), (1, "ok", 1)]
+    assert done(client.jobs("j*")) == [aenv.Job("job", {}, done(client.results("job")), unfinished=0)]
     warmed = done(client.warm(["py", "absent"], 1))
     assert [(it.ready, bool(it.error)) for it in warmed] == [(1, False), (0, True)]
 

@@ -2,6 +2,6 @@
 
 from .async_client import AsyncClient
 from .client import Client
-from .values import AenvError, Applied, Result, Warmed
+from .values import AenvError, Applied, Job, Result, Warmed
 
-__all__ = ["AenvError", "Applied", "AsyncClient", "Client", "Result", "Warmed"]
+__all__ = ["AenvError", "Applied", "AsyncClient", "Client", "Job", "Result", "Warmed"]

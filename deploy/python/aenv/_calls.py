@@ -12,7 +12,7 @@ import httpx
 from e2b import AsyncSandbox, ConnectionConfig, Sandbox
 from packaging.version import Version
 
-from .values import AenvError, Applied
+from .values import AenvError, Applied, Job, Result
 
 # A call may wait for a template to be built.
 TIMEOUT = httpx.Timeout(None, connect=15)
@@ -122,6 +122,10 @@ def values(kind: type[T], rows: Sequence[Mapping[str, Any]]) -> list[T]:
     """A later server may add fields."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return [kind(**{name: value for name, value in row.items() if name in names}) for row in rows]
+
+
+def jobs(rows: Sequence[Mapping[str, Any]]) -> list[Job]:
+    return values(Job, [{**row, "children": values(Result, row["children"])} for row in rows])
 
 
 def applied(exit_code: int | None, stdout: bytes, stderr: bytes) -> list[Applied]:

@@ -11,7 +11,7 @@ from e2b import AsyncSandbox
 
 from . import _calls
 from ._calls import ApplyOptions, ForkOptions, route
-from .values import AenvError, Applied, Result, Warmed
+from .values import AenvError, Applied, Job, Result, Warmed
 
 
 class AsyncClient:
@@ -84,6 +84,10 @@ class AsyncClient:
     async def results(self, job: str) -> list[Result]:
         """How each child of a job ended."""
         return _calls.values(Result, await self._call("GET", route("/aenv/v1/results/{}", job)))
+
+    async def jobs(self, pattern: str) -> list[Job]:
+        """The results of every job that a pattern such as `try-*` matches."""
+        return _calls.jobs(await self._call("GET", route("/aenv/v1/jobs/{}", pattern)))
 
     async def delete(self, labels: Mapping[str, str]) -> list[str]:
         """Deletes the sandboxes that have all these labels, and gives their ids."""

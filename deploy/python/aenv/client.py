@@ -10,7 +10,7 @@ from e2b import Sandbox
 
 from . import _calls
 from ._calls import ApplyOptions, ForkOptions, route
-from .values import AenvError, Applied, Result, Warmed
+from .values import AenvError, Applied, Job, Result, Warmed
 
 
 class Client:
@@ -72,6 +72,10 @@ class Client:
     def results(self, job: str) -> list[Result]:
         """How each child of a job ended."""
         return _calls.values(Result, self._call("GET", route("/aenv/v1/results/{}", job)))
+
+    def jobs(self, pattern: str) -> list[Job]:
+        """The results of every job that a pattern such as `try-*` matches."""
+        return _calls.jobs(self._call("GET", route("/aenv/v1/jobs/{}", pattern)))
 
     def delete(self, labels: Mapping[str, str]) -> list[str]:
         """Deletes the sandboxes that have all these labels, and gives their ids."""

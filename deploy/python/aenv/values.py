@@ -45,3 +45,14 @@ class Result:
     files: list[str]
     scores: dict[str, float] = field(default_factory=dict)
     timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    job: str
+    labels: dict[str, str]
+    children: list[Result]
+    unfinished: int
+    """How many children have no result, because the host failed or the run was cut short."""
+    is_outdated: bool = False
+    """Its file has changed or dropped it since it ran. Only a job's whole name matches such a one."""
