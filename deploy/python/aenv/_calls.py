@@ -125,7 +125,8 @@ def values(kind: type[T], rows: Sequence[Mapping[str, Any]]) -> list[T]:
 
 
 def jobs(rows: Sequence[Mapping[str, Any]]) -> list[Job]:
-    return values(Job, [{**row, "children": values(Result, row["children"])} for row in rows])
+    current = [row for row in rows if not row.get("is_outdated")]
+    return values(Job, [{**row, "children": values(Result, row["children"])} for row in current])
 
 
 def applied(exit_code: int | None, stdout: bytes, stderr: bytes) -> list[Applied]:

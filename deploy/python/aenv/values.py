@@ -54,5 +54,3 @@ class Job:
     children: list[Result]
     unfinished: int
     """How many children have no result, because the host failed or the run was cut short."""
-    is_outdated: bool = False
-    """Its file has changed or dropped it since it ran. Only a job's whole name matches such a one."""
