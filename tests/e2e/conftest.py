@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from authoring import team  # noqa: F401
 from cluster_support import running_cluster
+from dashboard_support import page  # noqa: F401
 from harness import BINARY, EXAMPLE, Server
 from image_fixtures import *  # noqa: F403
 from lab_server import LabServer, lab, new_lab_server  # noqa: F401

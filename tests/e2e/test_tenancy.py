@@ -107,6 +107,12 @@ ROUTES = {
     "DELETE /aenv/v1/project/logins/{registry}": (OWN | {400, 404},),
     "GET /aenv/v1/status": (OWN,),
     "GET /aenv/v1/names": (OWN,),
+    "GET /aenv/v1/catalog": (OWN,),
+    "GET /aenv/v1/catalog/{name}": (NOT_FOUND,),
+    "GET /aenv/v1/overview": (OWN,),
+    "GET /aenv/v1/series": (OWN,),
+    "GET /aenv/v1/usage": (OWN,),
+    "GET /aenv/v1/changes": (OWN,),
     "GET /aenv/v1/images": (OWN,),
     "POST /aenv/v1/images": ({400}, {"image": "oci:theirs"}),
     "GET /aenv/v1/latencies": (OWN,),
@@ -115,6 +121,7 @@ ROUTES = {
     "POST /aenv/v1/fork": (NOT_FOUND, {"source": "<sandbox>"}),
     f"GET {NATIVE}": (NOT_FOUND,),
     f"GET {NATIVE}/events": (NOT_FOUND,),
+    f"GET {NATIVE}/logs": (NOT_FOUND,),
     # Its owner would need an upgrade and a listener, as in test_forward.py.
     f"GET {NATIVE}/tunnel": ({404},),
     f"POST {NATIVE}/connect": (NOT_FOUND,),
@@ -127,6 +134,10 @@ ROUTES = {
     "GET /aenv/v1/results/{name}": (NOT_FOUND, None, "their-job"),
     "GET /aenv/v1/jobs/{pattern}": (NOT_FOUND, None, "their-*"),
     "GET /aenv/v1/results/{name}/files": (NOT_FOUND, None, "their-job"),
+    "GET /aenv/v1/results/{name}/rounds": (NOT_FOUND, None, "their-job"),
+    "GET /aenv/v1/results/{name}/children": (NOT_FOUND, None, "their-job"),
+    "GET /aenv/v1/results/{name}/children/{index}": (NOT_FOUND, None, "their-job"),
+    "GET /aenv/v1/results/{name}/children/{index}/file": (NOT_FOUND, None, "their-job"),
     "PUT /aenv/v1/uploads": (NEEDS_TOKEN,),
     "GET /sandboxes": (OWN,),
     "GET /v2/sandboxes": (OWN,),
@@ -179,6 +190,9 @@ def call(world, caller, route, *, headers=None, params=None, **more):
     things, (method, path), (_, body, last, *_) = world.things, route.split(), (*ROUTES[route], None, None)
     usual = {"sandboxID": things["sandbox"], "id": things["sandbox"], "volumeID": things["volume"], "name": "theirs"}
     usual |= things | {"digest": BLOB, "hash": BLOB, "registry": "registry.test"}
+    queries = {"usage": {"ids": things["sandbox"]}, "changes": {"seconds": 0}, "file": {"path": "secret"}}
+    params = queries.get(path.rpartition("/")[2], {}) | (params or {}) if path.startswith("/aenv/") else params
+    path = path.replace("{index}", "0")
     path = re.sub(r"\{(\w+)\}", lambda match: quote(last or usual[match[1]], safe=""), path)
     text = re.sub(r"<(\w+)>", lambda match: things[match[1]], json.dumps((body or {}) | more))
     return caller.api(method, path, content=text, headers=headers, params=params)
@@ -220,6 +234,26 @@ def test_no_route_reads_or_changes_another_projects_things(world, project):
     assert wrong == []
     assert call(world, intruder, "POST /aenv/v1/blobs/missing").json()["digests"] == [BLOB]
     assert world.view() == before
+
+
+def test_what_the_dashboard_asks_for_tells_nothing_of_another_project(world):
+    intruder, sandbox = world.admin.project("onlooker"), world.things["sandbox"]
+    paths = ["overview", "series", "catalog", "catalog?search=their", "sandboxes?state=deleted", f"usage?ids={sandbox}"]
+    for caller, is_told in [(world.neighbour, True), (intruder, False)]:
+        answers = "".join(caller.api("GET", f"/aenv/v1/{path}").raise_for_status().text for path in paths)
+        assert [word in answers for word in ("prod", "their-pool", sandbox)] == [is_told] * 3
+
+    def follow(caller):
+        params = {"sandbox": sandbox, "seconds": 5}
+        with client.stream(
+            "GET", f"{caller.url}/aenv/v1/changes", params=params, headers={"X-API-Key": caller.key}
+        ) as answer:
+            lines = answer.iter_lines()
+            next(lines)
+            world.neighbour.sh(sandbox, "true")
+            return "".join(lines)
+
+    assert "commands" in follow(world.neighbour) and "changed" not in follow(intruder)
 
 
 def test_a_request_cannot_borrow_another_projects_things_for_its_own_sandbox(world):
@@ -279,7 +313,8 @@ def everything(host_file, port):
         }}
         fork "their-graded" from="theirs" count=1 {{
             upstream "host" url="http://127.0.0.1:{port}" {{ header x-key="" secret="OWN"; }}
-            run "python3 -c 'import sys, urllib.request as r; r.urlopen(sys.argv[1])' $AENV_UPSTREAM_HOST/health 2>/said || :"
+            env ASK="import sys, urllib.request as r; r.urlopen(sys.argv[1])"
+            run "python3 -c \\"$ASK\\" $AENV_UPSTREAM_HOST/health 2>/said || :"
             grade from="theirs" {{ take "/links" "/said"; score "grep -c 'Error 502' /said"; }}
         }}
     """
@@ -317,6 +352,11 @@ WITHOUT_A_GRANT = [
 ]
 
 
+def defined(server):
+    """A build that failed is listed too, with no id."""
+    return [row for row in server.json("template", "ls") if row["id"] or row["status"] != "error"]
+
+
 def test_the_walk_knows_every_statement(tmp_path):
     statements = set(re.findall(r'shape\(\s*"([a-z-]+)"', (ROOT / "dsl/src/grammar.rs").read_text()))
     text = "\n".join([everything(tmp_path, 1), *FROM_THE_NEIGHBOUR, *WITHOUT_A_GRANT])
@@ -333,7 +373,7 @@ def test_no_statement_reaches_the_neighbour_or_the_host(world, tmp_path):
         refusal = author.apply(text, check=False)
         assert refusal.returncode == 1 and "grant" in refusal.stderr, text
         assert "grant" in author.cli("plan", author.file, check=False).stderr, text
-    assert author.json("template", "ls") == []
+    assert defined(author) == []
 
     host_file.parent.mkdir()
     host_file.write_text(SECRET)
@@ -368,7 +408,7 @@ def test_a_path_in_a_request_is_never_the_servers_and_a_digest_never_another_pro
     ]:
         answer = intruder.api("POST", "/aenv/v1/apply", json=body)
         assert cause in answer.text and str(world.admin.home) not in answer.text, answer.text
-    assert intruder.json("template", "ls") == []
+    assert defined(intruder) == []
 
 
 def test_a_projects_endless_builds_do_not_hold_up_anothers(world):

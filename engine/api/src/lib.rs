@@ -12,6 +12,7 @@ mod graph;
 pub mod native;
 mod paging;
 mod proxy;
+mod recorder;
 mod router;
 mod server;
 mod tls;
@@ -75,6 +76,8 @@ impl Api {
         let app = Arc::new(Server {
             control,
             images: graph.image_templates(),
+            graph: graph.clone(),
+            recorder: recorder::Recorder::default(),
             config,
             upstreams: proxy::Upstreams::default(),
             signers: proxy::Signers::default(),
@@ -107,6 +110,7 @@ impl Api {
         tokio::select! {
             exit = run(listener, app.config.tls.as_ref(), handle, stop) => exit,
             never = app.upstreams.close_idle() => match never {},
+            never = app.record_forever() => match never {},
         }
     }
 }
@@ -136,7 +140,9 @@ type App = Arc<Server>;
 
 struct Server {
     control: Control,
+    graph: Graph,
     images: ImageTemplates,
+    recorder: recorder::Recorder,
     config: Config,
     upstreams: proxy::Upstreams,
     signers: proxy::Signers,

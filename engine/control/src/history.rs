@@ -1,21 +1,15 @@
 //! What has happened to each sandbox: every change of its state.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
-use aenv_model::Project;
-use aenv_node_api::{SandboxId, State};
+use aenv_node_api::State;
 use chrono::{DateTime, Utc};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::metrics;
 use crate::sandbox::{Role, Sandbox, Stage};
 
 const EVENTS_KEPT: usize = 32;
-const DEPARTED_KEPT: usize = 500;
-const PHASES_GIVEN: usize = 500;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
@@ -26,6 +20,7 @@ pub struct Event {
 }
 
 /// A state that a sandbox passed through on its way to running or paused.
+#[derive(Clone, Copy)]
 pub struct Phase {
     pub state: State,
     pub began: DateTime<Utc>,
@@ -41,53 +36,6 @@ impl Phase {
             seconds: (next.at - first.at).as_seconds_f64(),
         };
         (!is_settled(first.state) && is_settled(next.state)).then_some(phase)
-    }
-}
-
-/// The last sandboxes to go, so that one can still ask why.
-#[derive(Default)]
-pub(crate) struct Departed(Mutex<VecDeque<(SandboxId, Project, Vec<Event>)>>);
-
-impl Departed {
-    pub fn add(&self, sandbox: &Sandbox) {
-        let mut departed = self.0.lock();
-        if departed.len() == DEPARTED_KEPT {
-            departed.pop_front();
-        }
-        departed.push_back((
-            sandbox.id.clone(),
-            sandbox.project.clone(),
-            sandbox.events.clone(),
-        ));
-    }
-
-    pub fn events(&self, project: &Project, id: &SandboxId) -> Option<Vec<Event>> {
-        let departed = self.0.lock();
-        departed
-            .iter()
-            .find(|(other, owner, _)| other == id && owner == project)
-            .map(|(.., events)| events.clone())
-    }
-
-    /// The latest of these and of `present`, oldest first.
-    pub fn phases(&self, project: &Project, present: &[Arc<Sandbox>]) -> Vec<Phase> {
-        let departed = self.0.lock();
-        let gone = departed
-            .iter()
-            .filter(|(_, owner, _)| owner == project)
-            .map(|(.., events)| events);
-        let mut phases = Vec::new();
-        for events in present.iter().map(|sandbox| &sandbox.events).chain(gone) {
-            // A full history has a gap after its first event.
-            let whole = &events[usize::from(events.len() == EVENTS_KEPT)..];
-            phases.extend(
-                whole
-                    .windows(2)
-                    .filter_map(|pair| Phase::between(&pair[0], &pair[1])),
-            );
-        }
-        phases.sort_by_key(|phase| phase.began);
-        phases.split_off(phases.len().saturating_sub(PHASES_GIVEN))
     }
 }
 
@@ -118,13 +66,14 @@ impl Sandbox {
     /// The first event always stays.
     fn note(&mut self, event: Event) {
         let last = self.events.last();
-        if self.role != Role::Listed
+        if (self.role != Role::Listed && self.child.is_none())
             || last.is_some_and(|last| last.state == event.state && last.cause == event.cause)
         {
             return;
         }
         if let Some(phase) = last.and_then(|last| Phase::between(last, &event)) {
             metrics::phase_ended(&phase);
+            self.ended_phases.push(phase);
         }
         tracing::debug!(sandbox = %self.id, state = %event.state, cause = event.cause);
         if self.events.len() == EVENTS_KEPT {

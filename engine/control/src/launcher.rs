@@ -9,6 +9,7 @@ use aenv_node_api::{
 };
 use aenv_wire::init::{Hook, Identity, Init};
 
+use crate::remains::Remains;
 use crate::sandbox::{Role, Sandbox, Stage};
 use crate::table::{Row, Table};
 use crate::tasks::Tasks;
@@ -33,6 +34,7 @@ impl<'a> Hooks<'a> {
 pub(crate) struct Launcher {
     pub node: Arc<dyn Node>,
     pub table: Arc<Table>,
+    pub remains: Remains,
     pub projects: Arc<Projects>,
     pub volumes: Arc<Volumes>,
     pub tasks: Tasks,
@@ -195,7 +197,12 @@ impl Launcher {
         let id = row.get().id.clone();
         let killed = self.kill(id.clone()).await;
         match &killed {
-            Ok(()) => self.table.lock().remove(row),
+            Ok(()) => {
+                if row.get().child.is_some() && self.table.lock().has(row) {
+                    self.remains.add_departed(row.get());
+                }
+                self.table.lock().remove(row);
+            }
             Err(error) => {
                 tracing::warn!(sandbox = %id, %error, "cannot kill a sandbox");
                 self.table.lock().update(row, |sandbox| {

@@ -9,6 +9,7 @@
 
 mod admission;
 mod catalog;
+mod changes;
 mod disk_shares;
 mod history;
 mod keys;
@@ -19,6 +20,7 @@ mod names;
 mod pools;
 mod projects;
 mod queues;
+mod remains;
 mod sandbox;
 mod sandboxes;
 mod snapshots;
@@ -36,6 +38,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admission::Admission;
 pub use crate::catalog::{Catalog, catalog_options};
+pub use crate::changes::{Changes, Revisions, Topic};
 pub use crate::disk_shares::DiskShares;
 pub use crate::history::{Event, Phase};
 pub use crate::keys::{ADMIN_KEY_ID, KeyInfo, Keys, same_secret};
@@ -46,11 +49,11 @@ pub use crate::pools::{PoolStatus, Pools, SpareStatus};
 pub use crate::projects::{BuildPermit, Incoming, Projects, SecretUse};
 use crate::queues::Queues;
 pub use crate::sandbox::*;
-pub use crate::sandboxes::{Connect, Relocation, Sandboxes, ShutDown, Visit};
+pub use crate::sandboxes::{Commands, Connect, Relocation, Sandboxes, ShutDown, Visit};
 pub use crate::snapshots::{Collected, Held, Holder, SnapshotRef, Snapshots};
 pub use crate::starts::{MAX_FORKS, Starts, WorkOptions, WorkSandbox};
 use crate::table::Table;
-pub use crate::table::{Cursor, PageQuery};
+pub use crate::table::{Cursor, PageQuery, Tally};
 use crate::tasks::Tasks;
 pub use crate::volumes::{VolumeUse, Volumes};
 
@@ -110,7 +113,7 @@ impl Control {
         // Every snapshot is held while the records are read. Those that no record names go afterwards.
         let (snapshots, found) =
             Snapshots::load(node.clone(), catalog.clone(), tasks.clone()).await?;
-        let table = Arc::new(Table::default());
+        let table = Arc::new(Table::new(tasks.changes.clone()));
         let volumes = Volumes::load(
             node.clone(),
             projects.clone(),
@@ -131,6 +134,7 @@ impl Control {
         let launcher = Arc::new(Launcher {
             node: node.clone(),
             table,
+            remains: Default::default(),
             projects: projects.clone(),
             volumes: volumes.clone(),
             tasks: tasks.clone(),
@@ -169,6 +173,10 @@ impl Control {
             tasks,
         };
         Ok((control, listeners.builds))
+    }
+
+    pub fn changes(&self) -> &Changes {
+        &self.tasks.changes
     }
 
     /// Cancelled when the server begins to stop.

@@ -9,7 +9,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::table::Cursor;
-use crate::{Event, Labels, Profile, random_hex};
+use crate::{Event, Labels, Phase, Profile, random_hex};
 
 /// How long a sandbox that died stays listed with its cause.
 const STOPPED_FOR: TimeDelta = TimeDelta::minutes(10);
@@ -85,6 +85,12 @@ pub struct Sandbox {
     #[serde(default)]
     pub events: Vec<Event>,
 
+    /// Present if it works for a job.
+    #[serde(skip)]
+    pub child: Option<JobChild>,
+    /// Until the table takes them.
+    #[serde(skip)]
+    pub(crate) ended_phases: Vec<Phase>,
     #[serde(skip)]
     pub(crate) role: Role,
     #[serde(skip)]
@@ -112,6 +118,13 @@ pub struct Sandbox {
     /// A spare's memory, once it has been measured.
     #[serde(skip)]
     pub(crate) measured_mib: Option<u64>,
+}
+
+/// Which child of which job a sandbox is, or grades.
+#[derive(Clone, Debug)]
+pub struct JobChild {
+    pub job: String,
+    pub index: u32,
 }
 
 /// Leaves out the tokens and the variables.
@@ -170,6 +183,8 @@ impl Sandbox {
             halted_at: spare.and_then(|spare| spare.halted_at),
             wakes_on_use: spare.is_some_and(|spare| spare.wakes_on_use),
             events: Vec::new(),
+            child: None,
+            ended_phases: Vec::new(),
             role,
             stage: Stage::Starting,
             status: spare.and_then(|spare| spare.status.clone()),
@@ -252,6 +267,11 @@ impl Sandbox {
 
     pub fn is_live(&self) -> bool {
         !matches!(self.state(), State::Paused | State::Stopped)
+    }
+
+    /// Whether people see it. A job's child can only be looked at.
+    pub(crate) fn is_shown(&self) -> bool {
+        self.role == Role::Listed || self.child.is_some()
     }
 
     /// Whether it counts against limits. One that was evicted does, since its node resumes it unasked.

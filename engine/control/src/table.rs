@@ -3,18 +3,22 @@
 //! Each is here from before it starts until it is gone, so that limits, volumes and grants know of it. Every change goes
 //! through [`Rows::update`], which keeps the indexes true, so no lookup costs more for sandboxes that are idle.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::ops::Bound;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::time::Instant;
 
 use aenv_model::Project;
-use aenv_node_api::{SandboxId, SandboxStatus, State};
+use aenv_node_api::{SandboxId, SandboxStatus, State, Usage};
 use chrono::{DateTime, Utc};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::sync::Notify;
 
 use crate::sandbox::{Role, Sandbox, Stage};
+use crate::{Changes, Phase, Topic};
+
+const PHASES_KEPT: usize = 500;
 
 /// A sandbox's place in a list, which never changes: when it was created, in microseconds, and its id.
 pub type Cursor = (i64, SandboxId);
@@ -25,6 +29,8 @@ pub(crate) struct Row {
     pub operations: Arc<tokio::sync::Mutex<()>>,
     pub visits: AtomicUsize,
     pub last_active: Mutex<DateTime<Utc>>,
+    /// The latest sample that somebody asked for.
+    pub usage: Mutex<Option<(Instant, Usage)>>,
 }
 
 impl Row {
@@ -78,9 +84,27 @@ pub struct PageQuery<'a> {
     pub matches: &'a dyn Fn(&Sandbox) -> bool,
 }
 
+/// How many sandboxes of a project are shown. Each is counted once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub running: usize,
+    pub paused: usize,
+    pub stopped: usize,
+    /// Of jobs.
+    pub children: usize,
+}
+
+impl Tally {
+    pub fn total(self) -> usize {
+        self.running + self.paused + self.stopped + self.children
+    }
+}
+
 #[derive(Default)]
 struct ProjectRows {
     all: HashSet<SandboxId>,
+    shown: BTreeSet<(DateTime<Utc>, u32, SandboxId)>,
+    children: usize,
     running: BTreeSet<Cursor>,
     paused: BTreeSet<Cursor>,
     by_idempotency_key: HashMap<String, SandboxId>,
@@ -96,13 +120,21 @@ pub(crate) struct Rows {
     /// When a user's sandbox last had each volume mounted while it ran, as of its last change.
     last_mounted: HashMap<(Project, String), DateTime<Utc>>,
     due_sooner: Arc<Notify>,
+    phases: HashMap<Project, VecDeque<Phase>>,
+    changes: Changes,
 }
 
 /// Its lock comes before those of pools, names and volumes, and is never held across a wait.
-#[derive(Default)]
 pub(crate) struct Table(Mutex<Rows>);
 
 impl Table {
+    pub fn new(changes: Changes) -> Self {
+        Self(Mutex::new(Rows {
+            changes,
+            ..Rows::default()
+        }))
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, Rows> {
         self.0.lock()
     }
@@ -128,7 +160,7 @@ impl Rows {
         if let Some(old) = self.row(&sandbox.id) {
             self.remove(&old);
         }
-        sandbox.note_change();
+        self.note_change(&mut sandbox);
         self.index(&sandbox);
         let id = sandbox.id.clone();
         let row = Arc::new(Row {
@@ -136,6 +168,7 @@ impl Rows {
             operations: Arc::default(),
             visits: AtomicUsize::new(0),
             last_active: Mutex::new(Utc::now()),
+            usage: Mutex::default(),
         });
         self.by_id.insert(id, row.clone());
         row
@@ -146,6 +179,7 @@ impl Rows {
             let sandbox = row.get();
             self.unindex(&sandbox);
             self.by_id.remove(&sandbox.id);
+            self.changes.announce(&sandbox.project, Topic::Sandboxes);
             if self
                 .by_project
                 .get(&sandbox.project)
@@ -164,7 +198,7 @@ impl Rows {
         }
         let sandbox = Arc::make_mut(&mut record);
         change(sandbox);
-        sandbox.note_change();
+        self.note_change(sandbox);
         if is_current {
             self.index(sandbox);
         }
@@ -202,11 +236,31 @@ impl Rows {
         self.by_owner.get(owner).copied().unwrap_or_default()
     }
 
-    /// How many of a project's listed sandboxes are running, and how many paused.
-    pub fn running_and_paused(&self, project: &Project) -> (usize, usize) {
-        self.by_project
-            .get(project)
-            .map_or((0, 0), |rows| (rows.running.len(), rows.paused.len()))
+    pub fn tally(&self, project: &Project) -> Tally {
+        let tally = |rows: &ProjectRows| Tally {
+            running: rows.running.len(),
+            paused: rows.paused.len(),
+            stopped: rows.shown.len() - rows.running.len() - rows.paused.len() - rows.children,
+            children: rows.children,
+        };
+        self.by_project.get(project).map(tally).unwrap_or_default()
+    }
+
+    pub fn shown(&self, project: &Project, newest_first: bool, limit: usize) -> Vec<Arc<Sandbox>> {
+        let Some(rows) = self.by_project.get(project) else {
+            return Vec::new();
+        };
+        let places: Box<dyn Iterator<Item = _>> = match newest_first {
+            true => Box::new(rows.shown.iter().rev()),
+            false => Box::new(rows.shown.iter()),
+        };
+        let rows = places.take(limit).filter_map(|(.., id)| self.by_id.get(id));
+        rows.map(|row| row.get()).collect()
+    }
+
+    pub fn phases(&self, project: &Project) -> Vec<Phase> {
+        let phases = self.phases.get(project);
+        phases.into_iter().flatten().copied().collect()
     }
 
     /// How many sandboxes a pool has out.
@@ -301,6 +355,19 @@ impl Rows {
             || running.any(|sandbox| sandbox.owner.is_none() && sandbox.mounts(volume))
     }
 
+    /// Whoever hears of it has to wait for the table, and so sees the change whole.
+    fn note_change(&mut self, sandbox: &mut Sandbox) {
+        sandbox.note_change();
+        for phase in std::mem::take(&mut sandbox.ended_phases) {
+            let phases = self.phases.entry(sandbox.project.clone()).or_default();
+            if phases.len() == PHASES_KEPT {
+                phases.pop_front();
+            }
+            phases.push_back(phase);
+        }
+        self.changes.announce(&sandbox.project, Topic::Sandboxes);
+    }
+
     fn index(&mut self, sandbox: &Sandbox) {
         if let Some(count) = self
             .by_owner
@@ -318,6 +385,10 @@ impl Rows {
         }
         let rows = self.by_project.entry(sandbox.project.clone()).or_default();
         rows.all.insert(sandbox.id.clone());
+        if let Some(place) = place_among_shown(sandbox) {
+            rows.shown.insert(place);
+            rows.children += usize::from(sandbox.child.is_some());
+        }
         if sandbox.role != Role::Listed || sandbox.state() == State::Stopped {
             return;
         }
@@ -350,6 +421,10 @@ impl Rows {
         }
         let rows = self.by_project.entry(sandbox.project.clone()).or_default();
         rows.all.remove(&sandbox.id);
+        if let Some(place) = place_among_shown(sandbox) {
+            rows.shown.remove(&place);
+            rows.children -= usize::from(sandbox.child.is_some());
+        }
         if sandbox.role != Role::Listed || sandbox.state() == State::Stopped {
             return;
         }
@@ -377,4 +452,11 @@ impl Rows {
                 .insert((sandbox.project.clone(), mount.volume.clone()), Utc::now());
         }
     }
+}
+
+/// A job's child leaves the list as soon as its work is done.
+fn place_among_shown(sandbox: &Sandbox) -> Option<(DateTime<Utc>, u32, SandboxId)> {
+    let is_done = sandbox.child.is_some() && sandbox.stage == Stage::Ending;
+    (sandbox.is_shown() && !is_done)
+        .then(|| (sandbox.created_at, sandbox.index, sandbox.id.clone()))
 }

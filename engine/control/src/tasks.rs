@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use crate::{Error, Result};
+use crate::{Changes, Error, Result};
 
 /// How long a stop waits for the operations in flight.
 const DRAIN: Duration = Duration::from_secs(60);
@@ -17,6 +17,7 @@ const DRAIN: Duration = Duration::from_secs(60);
 pub(crate) struct Tasks {
     operations: TaskTracker,
     pub stopping: CancellationToken,
+    pub changes: Changes,
     room: watch::Sender<()>,
 }
 

@@ -178,6 +178,7 @@ impl Collector {
             .blobs
             .retain(project, &blobs, &graph.0.in_use)
             .await?;
+        graph.trim_attempts(project).await?;
         graph.sdk_builds().trim(project).await
     }
 }

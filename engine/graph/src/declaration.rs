@@ -75,7 +75,7 @@ impl Declaration {
 }
 
 /// The name that a declared one is from.
-pub fn parent_of(entry: &Entry) -> Option<String> {
+pub(crate) fn parent_of(entry: &Entry) -> Option<String> {
     Declaration::read(entry)
         .ok()??
         .recipe

@@ -45,6 +45,7 @@ pub(crate) struct Shared {
     pub results: PathBuf,
     pub blobs: BlobStore,
     pub checks: crate::integrity::Checks,
+    pub boards: crate::board::Boards,
     pub builtins: Builtins,
     pub locks: Locks,
     pub in_use: InUse,
@@ -77,6 +78,11 @@ pub(crate) struct Intent {
 }
 
 impl Intent {
+    pub fn written_in(&self, place: aenv_model::Place) -> String {
+        let file = self.spec.files.get(place.file as usize);
+        file.unwrap_or(&self.spec.file).to_string_lossy().into()
+    }
+
     pub fn changes(&self) -> Vec<Change> {
         let of_project = self.new_limits.iter().map(|new| new.change.clone());
         of_project.chain(self.plan.changes()).collect()
@@ -112,6 +118,7 @@ impl Graph {
             results: root.join("results"),
             blobs,
             checks: Default::default(),
+            boards: Default::default(),
             builtins,
             locks: Locks::default(),
             in_use: InUse::default(),
@@ -147,6 +154,7 @@ impl Graph {
                 .clone()
                 .run_until_cancelled_owned(crate::disk_shares::watch(graph.clone())),
         );
+        graph.prepare_listings(graph.control().names.projects());
         Ok(graph)
     }
 

@@ -53,9 +53,7 @@ async fn build(
 ) -> Result<Held> {
     let declaration = entry.map(Declaration::read).transpose()?.flatten();
     let built = match (entry.zip(declaration.as_ref()), graph.0.builtins.get(name)) {
-        (Some((entry, declaration)), _) => {
-            build_declared(graph, project, entry, &declaration.recipe).await
-        }
+        (Some((entry, declaration)), _) => build_declared(graph, project, entry, declaration).await,
         (None, Some(builtin)) => build_builtin(graph, builtin).await,
         (None, None) => return Err(Error::not_found(format!("{name:?} does not exist"))),
     };
@@ -76,15 +74,22 @@ async fn build_declared(
     graph: &Graph,
     project: &Project,
     entry: &Entry,
-    recipe: &Arc<Recipe>,
+    declaration: &Declaration,
 ) -> Result<Held> {
+    let Declaration {
+        recipe, written_in, ..
+    } = declaration;
     let began = chrono::Utc::now();
-    let held = Work {
-        file: entry.definition.file.clone(),
+    let file = &entry.definition.file;
+    let work = Work {
+        file: file.clone(),
         ..work(graph, project, recipe)
-    }
-    .build()
-    .await?;
+    };
+    let work = work.traced(file.clone(), written_in.clone(), true);
+    let built = work.build().await;
+    let file_of = |index| (index == recipe.place.file).then(|| written_in.clone());
+    work.finish_trace(built.as_ref().err(), file_of).await;
+    let held = built?;
     if recipe.reads_volumes() {
         graph
             .volume_reads(project)

@@ -8,6 +8,7 @@
 
 mod apply;
 mod blobs;
+mod board;
 mod build_permits;
 mod builtin;
 mod checkouts;
@@ -43,9 +44,9 @@ mod work;
 
 use aenv_model::{Error, Result};
 
+pub use crate::board::{state_of, view};
 pub use crate::builtin::{built_in_names, builtin_specs};
 pub use crate::collector::Collector;
-pub use crate::declaration::parent_of;
 pub use crate::digest::Digest;
 pub use crate::graph::Graph;
 pub use crate::image_templates::{ImageTemplates, Source};

@@ -42,6 +42,10 @@ pub(crate) enum Space {
     Building,
     /// The run of a job whose results its file no longer stands behind, by the job's name.
     Outdated,
+    /// How a name's last build or run ended, by the name.
+    Attempt,
+    /// Its steps and the end of its log, by the name.
+    Build,
 }
 
 impl Space {
@@ -59,6 +63,8 @@ impl Space {
             Self::ImageUse => "image-use",
             Self::Building => "building",
             Self::Outdated => "outdated",
+            Self::Attempt => "attempt",
+            Self::Build => "build",
         }
     }
 }

@@ -41,6 +41,7 @@ impl Graph {
             }
             graph.remove(&project, file, &changes).await?;
             graph.forget_file(&project, file).await?;
+            graph.forget_attempts_of(&project, file).await?;
             graph.forget_secrets(&project, file).await?;
             graph.collector().trim(&project).await?;
             Ok(changes)
@@ -84,6 +85,8 @@ impl Graph {
             .await?;
         let gone = names.iter().map(|change| change.name.as_str()).collect();
         self.volume_reads(project).forget(gone).await?;
+        let gone = names.iter().map(|change| change.name.clone()).collect();
+        self.forget_attempts(project, gone).await?;
         for fork in names.iter().filter(|change| change.kind == Kind::Fork) {
             self.retire_fork(project, &fork.name, None).await?;
         }

@@ -37,6 +37,10 @@ impl Run<'_> {
         format!("{}/{}/", self.name, self.key)
     }
 
+    pub fn record_key(self, index: u32) -> String {
+        format!("{}{index}", self.prefix())
+    }
+
     pub fn holder(self, index: u32) -> Holder {
         Holder::Child {
             project: self.project.clone(),
@@ -76,8 +80,10 @@ impl Run<'_> {
         }
         self.graph
             .records(self.project, Space::Child)
-            .put(&format!("{}{}", self.prefix(), result.index), result)
-            .await
+            .put(&self.record_key(result.index), result)
+            .await?;
+        self.show(result);
+        Ok(())
     }
 
     pub fn snapshot(self, index: u32) -> Option<SnapshotRef> {
@@ -171,7 +177,7 @@ impl Graph {
         }
     }
 
-    async fn job_results(&self, project: &Project, name: &str) -> Result<JobResults> {
+    pub(crate) async fn job_results(&self, project: &Project, name: &str) -> Result<JobResults> {
         let (
             run,
             Declaration {
@@ -279,6 +285,9 @@ impl Graph {
             self.records(project, Space::Outdated)
                 .delete(&[name.to_owned()])
                 .await?;
+        }
+        if !keys.is_empty() {
+            self.forget_recent_runs(project, name);
         }
         let mut holders = self.control().snapshots.children(project, name);
         holders.retain(|holder| matches!(holder, Holder::Child { run, .. } if is_old(run)));

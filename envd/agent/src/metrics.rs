@@ -34,7 +34,7 @@ impl Meter {
     }
 }
 
-fn oom_kills() -> u64 {
+pub fn oom_kills() -> u64 {
     let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
     counters
         .lines()

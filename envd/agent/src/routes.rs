@@ -40,7 +40,11 @@ async fn dispatch(
         ("GET", HEALTH) => Ok(http::respond(204, "text/plain", http::whole(""))),
         ("GET", METRICS) => Ok(json(&metrics::sample(&agent.meter)?)),
         ("GET", ENVS) => Ok(json(&agent.defaults.borrow().env)),
-        ("GET", LOGS) => Ok(json(&agent.processes.logs())),
+        ("GET", LOGS) => {
+            let bytes = http::query(&head, "bytes").map_or(Ok(usize::MAX), |text| text.parse());
+            let bytes = bytes.map_err(|_| Failure::invalid("`bytes` must be a number"))?;
+            Ok(json(&agent.processes.logs(bytes)))
+        }
         ("GET", FILES) => files::download(&head, user()?).await,
         ("POST", FILES) => files::upload(&head, user(), body).await,
 

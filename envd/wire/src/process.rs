@@ -203,12 +203,37 @@ pub struct UpdateRequest {
     pub pty: Option<Pty>,
 }
 
-/// `GET /logs` gives these, in the order that they were started.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// `GET /logs` gives these, in the order that they were started. With `?bytes=N`, the newest commands share that much
+/// output.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CommandLog {
     pub pid: u32,
+    /// As a person would type it. A long one is cut.
+    pub command: String,
+    /// Milliseconds since 1970.
+    pub started_ms: i64,
+    /// How long it ran. Absent while it runs.
+    pub millis: Option<u64>,
     /// `running`, or how it ended.
     pub status: String,
+    /// Absent while it runs, and after a signal.
+    pub exit_code: Option<i32>,
+    pub killed_by: Option<Killer>,
+    /// How many bytes it and its processes have written in all.
+    pub written: u64,
     /// The end of it, from all streams.
     pub output: String,
+}
+
+/// What ended a command that did not end by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Killer {
+    Timeout,
+    Client,
+    /// A container sees its host's count of such kills, so the host confirms this against the sandbox's own.
+    Memory,
+    #[serde(other)]
+    Unknown,
 }

@@ -1,6 +1,7 @@
 //! A project's names and pools.
 
-use aenv_control::{BuildStatus, DEFAULT_TAG, Entry, Kind, split_reference};
+use aenv_control::{DEFAULT_TAG, Entry, split_reference};
+use aenv_graph::view::{NameKind, NameState, NameView};
 use axum::extract::State;
 use futures::{StreamExt, stream};
 use http::StatusCode;
@@ -27,25 +28,8 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(get, path = "/aenv/v1/status", tag = "aenv", responses((status = 200, body = Status)))]
 async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<Status> {
     let control = &app.control;
-    let (running, paused) = control.sandboxes.running_and_paused(&project);
-    let pools = control.pools.statuses(&project).into_iter().map(|pool| {
-        let aenv_control::PoolStatus {
-            name,
-            ready,
-            claimed,
-            warm,
-            max,
-            error,
-        } = pool;
-        PoolStatus {
-            name,
-            ready,
-            claimed,
-            warm,
-            max,
-            error,
-        }
-    });
+    let tally = control.sandboxes.tally(&project);
+    let pools = control.pools.statuses(&project).into_iter().map(Into::into);
     let spares = control
         .pools
         .spares(&project)
@@ -59,8 +43,8 @@ async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<
         version: env!("CARGO_PKG_VERSION").into(),
         backend: control.info.backend.to_string(),
         backend_reason: control.info.reason.clone(),
-        running,
-        paused,
+        running: tally.running + tally.children,
+        paused: tally.paused,
         pools: pools.collect(),
         spares: spares.collect(),
         project: project.to_string(),
@@ -69,44 +53,60 @@ async fn status(Caller { project, .. }: Caller, State(app): State<App>) -> Json<
 
 /// List templates, snapshots, pools and forks
 #[utoipa::path(get, path = "/aenv/v1/names", tag = "aenv", responses((status = 200, body = [NameRow])))]
-async fn list(caller: Caller, State(app): State<App>) -> Json<Vec<NameRow>> {
-    Json(
-        app.control
-            .names
-            .list(&caller.project)
-            .iter()
-            .map(|entry| row(entry))
-            .collect(),
-    )
+async fn list(caller: Caller, State(app): State<App>) -> ApiResult<Json<Vec<NameRow>>> {
+    let names = app.graph.all_names(&caller.project).await?.into_iter();
+    let rows = names.filter_map(|(view, entry)| row(view, entry.as_deref()));
+    Ok(Json(rows.collect()))
 }
 
-fn row(entry: &Entry) -> NameRow {
-    let definition = &entry.definition;
-    let any = |status| entry.versions.iter().any(|build| build.status == status);
-    let status = if definition.kind == Kind::Fork || entry.target(DEFAULT_TAG).is_some() {
-        "ready"
-    } else if definition.declaration.is_some() {
-        "lazy"
-    } else if any(BuildStatus::Ready) {
-        "ready"
-    } else if any(BuildStatus::Waiting) || any(BuildStatus::Building) {
-        "building"
-    } else {
-        "error"
+/// Absent for a name that is not defined, unless a file's build of it is under way or has failed.
+fn row(view: NameView, entry: Option<&Entry>) -> Option<NameRow> {
+    let state = match view.state {
+        _ if entry.is_none() && view.file.is_none() => return None,
+        NameState::Waiting | NameState::Skipped | NameState::Cancelled => {
+            aenv_graph::state_of(entry?)
+        }
+        state => state,
     };
-    let tags = entry
-        .tags()
-        .into_iter()
-        .filter(|(tag, version)| !(*tag == DEFAULT_TAG && version.is_declared));
-    NameRow {
-        name: definition.name.clone(),
-        kind: definition.kind.to_string(),
-        id: entry.id.clone(),
-        from: aenv_graph::parent_of(entry),
+    let is_cut_short = view.state == NameState::Cancelled && view.kind == NameKind::Job;
+    let status = match state {
+        _ if is_cut_short => "error",
+        NameState::Ready => "ready",
+        NameState::Lazy => "lazy",
+        NameState::Building | NameState::Running => "building",
+        _ => "error",
+    };
+    let kind = match view.kind {
+        NameKind::Template | NameKind::Group => "template",
+        NameKind::Snapshot => "snapshot",
+        NameKind::Pool => "pool",
+        NameKind::Fork | NameKind::Job => "fork",
+    };
+    let tags = entry.into_iter().flat_map(Entry::tags);
+    let tags = tags.filter(|(tag, version)| !(*tag == DEFAULT_TAG && version.is_declared));
+    Some(NameRow {
+        name: view.name,
+        kind: kind.into(),
+        id: entry.map(|entry| entry.id.clone()).unwrap_or_default(),
+        from: view.from,
         status: status.into(),
+        error: view.note.filter(|_| status == "error"),
         tags: tags.map(|(tag, _)| tag.to_owned()).collect(),
-        file: definition.file.clone(),
-        updated_at: entry.updated_at,
+        file: view.file,
+        updated_at: entry.map_or(view.updated_at, |entry| entry.updated_at),
+    })
+}
+
+impl From<aenv_control::PoolStatus> for PoolStatus {
+    fn from(pool: aenv_control::PoolStatus) -> Self {
+        Self {
+            name: pool.name,
+            ready: pool.ready,
+            claimed: pool.claimed,
+            warm: pool.warm,
+            max: pool.max,
+            error: pool.error,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use aenv_control::{Egress, Ingress, Labels, Request, Sandbox};
+use aenv_control::{Egress, Ingress, Request, Sandbox};
 use axum::extract::State;
 use http::StatusCode;
 use utoipa_axum::router::OpenApiRouter;
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::App;
 use crate::error::{ApiError, ApiResult};
-use crate::extract::{Caller, Id, Json, Query};
+use crate::extract::{Caller, Id, Json};
 
 /// Seconds, for a request and a source that name no timeout.
 const DEFAULT_TIMEOUT: u64 = 3600;
@@ -22,7 +22,6 @@ const MEASURING: Duration = Duration::from_secs(5);
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
-        .routes(routes!(list))
         .routes(routes!(info))
         .routes(routes!(events))
         .routes(routes!(latencies))
@@ -32,13 +31,13 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(delete))
 }
 
-fn row(sandbox: &Sandbox) -> SandboxRow {
+pub(super) fn row(sandbox: &Sandbox) -> SandboxRow {
     SandboxRow {
         id: sandbox.id.to_string(),
         state: sandbox.state().to_string(),
         source: sandbox.source.clone(),
         labels: sandbox.labels.clone(),
-        index: sandbox.index,
+        index: sandbox.child.as_ref().map_or(sandbox.index, |it| it.index),
         cpus: sandbox.profile.machine.cpus,
         memory_mib: sandbox.profile.machine.memory_mib,
         started_at: sandbox.started_at,
@@ -48,37 +47,18 @@ fn row(sandbox: &Sandbox) -> SandboxRow {
         cause: sandbox.cause().map(String::from),
         services: sandbox.services(),
         limits_hit: sandbox.limits_hit().names().map(String::from).collect(),
+        job: sandbox.child.as_ref().map(|child| child.job.clone()),
+        usage: None,
     }
 }
 
-/// List sandboxes in every state, oldest first
-#[utoipa::path(
-    get, path = "/aenv/v1/sandboxes", tag = "aenv",
-    params(("label" = Option<Vec<String>>, Query, description = "`key=value`. A sandbox must have them all")),
-    responses((status = 200, body = [SandboxRow]))
-)]
-async fn list(
-    caller: Caller,
-    State(app): State<App>,
-    Query(query): Query<Vec<(String, String)>>,
-) -> ApiResult<Json<Vec<SandboxRow>>> {
-    let labels =
-        query.iter().map(
-            |(name, label)| match label.split_once('=').filter(|_| name == "label") {
-                Some((key, value)) => Ok((key.to_owned(), value.to_owned())),
-                None => Err(ApiError::bad_request(format!(
-                    "{name}={label} is not a filter: use label=key=value"
-                ))),
-            },
-        );
-    let labels: Labels = labels.collect::<ApiResult<_>>()?;
-    let chosen = app
-        .control
-        .sandboxes
-        .list(&caller.project)
-        .into_iter()
-        .filter(|sandbox| sandbox.has_labels(&labels));
-    Ok(Json(chosen.map(|sandbox| row(&sandbox)).collect()))
+pub(super) fn events_of(sandbox: &Sandbox) -> Vec<Event> {
+    let event = |event: &aenv_control::Event| Event {
+        at: event.at,
+        state: event.state.to_string(),
+        cause: event.cause.clone(),
+    };
+    sandbox.events.iter().map(event).collect()
 }
 
 /// Describe a sandbox in any state
@@ -88,10 +68,10 @@ async fn list(
 )]
 async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<SandboxRow>> {
     let sandboxes = &app.control.sandboxes;
-    if sandboxes.get(&caller.project, &id)?.state() == aenv_node_api::State::Running {
+    if sandboxes.look_at(&caller.project, &id)?.state() == aenv_node_api::State::Running {
         let _ = tokio::time::timeout(MEASURING, sandboxes.measure(&caller.project, &id)).await;
     }
-    Ok(Json(row(&*sandboxes.get(&caller.project, &id)?)))
+    Ok(Json(row(&*sandboxes.look_at(&caller.project, &id)?)))
 }
 
 /// List what has happened to a sandbox, even one that was lately deleted
@@ -100,20 +80,8 @@ async fn info(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<J
     responses((status = 200, body = [Event]))
 )]
 async fn events(caller: Caller, State(app): State<App>, Id(id): Id) -> ApiResult<Json<Vec<Event>>> {
-    let events = app
-        .control
-        .sandboxes
-        .events(&caller.project, &id)?
-        .into_iter();
-    Ok(Json(
-        events
-            .map(|event| Event {
-                at: event.at,
-                state: event.state.to_string(),
-                cause: event.cause,
-            })
-            .collect(),
-    ))
+    let (sandbox, _) = app.control.sandboxes.recall(&caller.project, &id)?;
+    Ok(Json(events_of(&sandbox)))
 }
 
 /// List how long the project's latest starts, pauses and captures took

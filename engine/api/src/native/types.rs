@@ -18,6 +18,7 @@ pub struct Status {
     /// Why this backend was chosen.
     pub backend_reason: String,
     pub project: String,
+    /// With the children of jobs.
     pub running: usize,
     pub paused: usize,
     pub pools: Vec<PoolStatus>,
@@ -46,12 +47,13 @@ pub struct SpareStatus {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SandboxRow {
     pub id: String,
-    /// `creating`, `running`, `pausing`, `paused`, `resuming`, `snapshotting`, `forking` or `stopped`.
+    /// `creating`, `running`, `pausing`, `paused`, `resuming`, `snapshotting`, `forking` or `stopped`. In its logs,
+    /// and in a list that asks for those, also `deleted`.
     pub state: String,
     /// The name or the sandbox that it was started from.
     pub source: String,
     pub labels: BTreeMap<String, String>,
-    /// Its `AENV_FORK_INDEX`.
+    /// Its `AENV_FORK_INDEX`, or its index in its job.
     pub index: u32,
     pub cpus: u32,
     pub memory_mib: u64,
@@ -65,6 +67,49 @@ pub struct SandboxRow {
     /// Those of a group, the main one first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<String>,
+    /// The job that it is a child of. Such a sandbox can only be looked at.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// If it runs, and the list asked for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    /// Of all its CPUs.
+    pub cpu_percent: f64,
+    pub memory_mib: u64,
+}
+
+/// `GET /aenv/v1/sandboxes/{id}/logs`
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct SandboxLogs {
+    pub sandbox: SandboxRow,
+    pub events: Vec<Event>,
+    /// The latest, oldest first.
+    pub commands: Vec<Command>,
+    /// Why there are none, or why they may be out of date.
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Command {
+    pub pid: u32,
+    /// Empty in a sandbox whose snapshot an earlier release took, which has no times or causes either.
+    pub command: String,
+    pub started_at: Option<DateTime<Utc>>,
+    /// How long it ran.
+    pub millis: Option<u64>,
+    /// `running`, or how it ended.
+    pub status: String,
+    pub exit_code: Option<i32>,
+    /// What ended it, if it did not end by itself.
+    pub cause: Option<String>,
+    /// Bytes of output in all.
+    pub written: u64,
+    /// The end of it, from all streams.
+    pub output: String,
 }
 
 /// `GET /aenv/v1/sandboxes/{id}/events` gives these, oldest first.
@@ -168,12 +213,16 @@ pub struct NameRow {
     pub name: String,
     /// `template`, `snapshot`, `pool` or `fork`.
     pub kind: String,
+    /// Empty if no build of it has succeeded yet.
     pub id: String,
     /// The name that a file derives it from.
     #[serde(default)]
     pub from: Option<String>,
     /// `ready`, `lazy`, `building` or `error`.
     pub status: String,
+    /// Why its last build or run failed. If it has an `id`, it still stands for what it did before.
+    #[serde(default)]
+    pub error: Option<String>,
     pub tags: Vec<String>,
     pub file: Option<String>,
     pub updated_at: DateTime<Utc>,

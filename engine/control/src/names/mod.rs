@@ -19,7 +19,7 @@ pub use self::resolve::{BuildRequest, BuildRequests, split_reference};
 use crate::tasks::Tasks;
 use crate::{
     Catalog, Definition, Entry, Error, Held, Kind, PoolSpec, Result, SnapshotRef, Snapshots,
-    Target, catalog,
+    Target, Topic, catalog,
 };
 
 pub struct Names {
@@ -394,6 +394,7 @@ impl Names {
             removed.iter().for_each(|name| names.remove(name));
             added.into_iter().for_each(|named| names.insert(named));
         }
+        self.tasks.changes.announce(project, Topic::Names);
         let (followed, until_followed) = oneshot::channel();
         let _ = self.changes.send(NamesChanged {
             project: project.clone(),

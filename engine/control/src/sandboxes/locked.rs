@@ -128,16 +128,15 @@ impl LockedSandbox {
 
     /// It shows as stopped first: a client whose stream is cut asks at once why, and must hear that the sandbox is gone.
     pub async fn destroy(&self, cause: Option<String>) -> Result<()> {
-        let Sandboxes {
-            launcher, departed, ..
-        } = &*self.sandboxes;
+        let launcher = &self.sandboxes.launcher;
+        self.sandboxes.keep_output(&self.get()).await;
         self.update(|sandbox| sandbox.end(cause));
         let id = self.get().id.clone();
         // A full disk can fail the catalog, and killing is how room is made.
         let (killed, erased) = tokio::join!(launcher.kill(id.clone()), self.sandboxes.erase(&id));
         match &killed {
             Ok(()) => {
-                departed.add(&self.get());
+                launcher.remains.add_departed(self.get());
                 launcher.table.lock().remove(&self.row);
             }
             Err(error) => self.update(|sandbox| {
@@ -214,6 +213,7 @@ impl LockedSandbox {
             memory,
             wakes_on_use,
         };
+        self.sandboxes.keep_output(&self.get()).await;
         self.update(|sandbox| sandbox.holds_traffic = true);
         let outcome = launcher.ask(request).await;
         if outcome.is_err() {

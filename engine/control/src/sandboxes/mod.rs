@@ -4,20 +4,21 @@
 
 mod clock;
 mod locked;
+mod looking;
 mod restarts;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use aenv_model::{Grants, Project};
-use aenv_node_api::{CaptureKind, Resume, SandboxId, State, Usage};
+use aenv_node_api::{CaptureKind, Resume, SandboxId, State};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
 
 pub(crate) use self::locked::LockedSandbox;
+pub use self::looking::Commands;
 pub use self::restarts::ShutDown;
 use crate::admission::Admission;
-use crate::history::{Departed, Event, Phase};
 use crate::launcher::Launcher;
 use crate::sandbox::{Egress, Role, Sandbox};
 use crate::table::{PageQuery, Row};
@@ -66,7 +67,6 @@ pub struct Sandboxes {
     pub(crate) admission: Admission,
     pub(crate) snapshots: Arc<Snapshots>,
     catalog: Catalog,
-    departed: Departed,
 }
 
 impl Sandboxes {
@@ -86,10 +86,6 @@ impl Sandboxes {
         self.launcher.table.lock().page(project, query)
     }
 
-    pub fn running_and_paused(&self, project: &Project) -> (usize, usize) {
-        self.launcher.table.lock().running_and_paused(project)
-    }
-
     /// Every project's, in no order.
     pub fn all(&self) -> Vec<Arc<Sandbox>> {
         let rows = self.launcher.table.lock().all();
@@ -107,18 +103,6 @@ impl Sandboxes {
     /// For traffic, which names no project.
     pub fn find(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
         self.row(id).map(|row| row.get())
-    }
-
-    /// Oldest first. The sandbox may have been deleted a short while ago.
-    pub fn events(&self, project: &Project, id: &SandboxId) -> Result<Vec<Event>> {
-        self.get(project, id)
-            .map(|sandbox| sandbox.events.clone())
-            .or_else(|error| self.departed.events(project, id).ok_or(error))
-    }
-
-    /// The latest of a project's sandboxes, oldest first.
-    pub fn phases(&self, project: &Project) -> Vec<Phase> {
-        self.departed.phases(project, &self.list(project))
     }
 
     /// Admits traffic, first waking the sandbox if it is paused and traffic may wake it.
@@ -308,15 +292,6 @@ impl Sandboxes {
             locked.rollback(held).await
         })
         .await
-    }
-
-    /// Recent samples, oldest first. It also brings the limits that the sandbox has hit up to date.
-    pub async fn measure(&self, project: &Project, id: &SandboxId) -> Result<Vec<Usage>> {
-        let sandbox = self.get(project, id)?;
-        if sandbox.state() == State::Stopped {
-            return Err(gone(&sandbox));
-        }
-        Ok(self.launcher.measure(id.clone()).await?.samples)
     }
 
     /// Ends a sandbox in any state. Returns once nothing of it is left.

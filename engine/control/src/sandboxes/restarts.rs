@@ -10,7 +10,6 @@ use tokio::sync::mpsc;
 
 use super::{KILLS_AT_ONCE, LockedSandbox, Sandboxes, clock};
 use crate::admission::Admission;
-use crate::history::Departed;
 use crate::sandbox::{Role, Sandbox};
 use crate::{Catalog, Profile, Result, Snapshots, metrics};
 
@@ -41,7 +40,6 @@ impl Sandboxes {
             admission,
             snapshots,
             catalog,
-            departed: Departed::default(),
         });
         let launcher = &sandboxes.launcher;
         for (_, mut sandbox) in sandboxes

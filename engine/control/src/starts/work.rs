@@ -1,4 +1,4 @@
-//! The sandboxes of builds and jobs, which are in no list and have no timeout.
+//! The sandboxes of builds and jobs, which take no traffic and have no timeout.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use aenv_wire::init::Init;
 
 use super::Starts;
 use crate::launcher::{Hooks, Launcher};
-use crate::sandbox::{Position, Role, Sandbox};
+use crate::sandbox::{JobChild, Position, Role, Sandbox};
 use crate::table::Row;
 use crate::{Result, SnapshotRef, Snapshots, Target};
 
@@ -22,6 +22,7 @@ pub struct WorkOptions {
     pub on_fork: bool,
     /// Child 0 of 1 with a random seed when absent.
     pub position: Option<Position>,
+    pub child: Option<JobChild>,
 }
 
 /// It is killed when dropped.
@@ -147,6 +148,10 @@ impl Starts {
             this.sandboxes
                 .launcher
                 .check_profile(&wanted.project, &wanted.profile)?;
+            if wanted.child.is_some() {
+                let table = &this.sandboxes.launcher.table;
+                table.lock().update(&row, Sandbox::hand_out);
+            }
             Ok(sandbox)
         };
         launcher.tasks.finish(start).await
@@ -178,7 +183,7 @@ impl Starts {
             None
         };
         let spare = spare.map(|row| row.get());
-        let sandbox = Sandbox::new(
+        let mut sandbox = Sandbox::new(
             Role::Work,
             project,
             "",
@@ -186,6 +191,11 @@ impl Starts {
             options.position,
             spare.as_deref(),
         );
+        if let Some(child) = &options.child {
+            sandbox.source.clone_from(&child.job);
+            sandbox.labels.clone_from(&target.profile.labels);
+            sandbox.child = Some(child.clone());
+        }
         Ok(Some((rows.insert(sandbox), spare)))
     }
 }

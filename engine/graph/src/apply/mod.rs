@@ -70,6 +70,7 @@ impl Graph {
         self.store_secrets(project, &intent).await?;
         self.mark_outdated(project, &intent.plan).await?;
         let reads = self.volume_reads(project).open(&intent).await?;
+        self.note_plan(project, &intent).await?;
 
         let (sender, receiver) = mpsc::unbounded_channel();
         let cancel = self.control().stopping().child_token();
@@ -84,7 +85,10 @@ impl Graph {
         };
         tokio::spawn(async move {
             let report = apply.report.clone();
-            let summary = Arc::new(apply).run(reads).await;
+            let apply = Arc::new(apply);
+            let summary = apply.clone().run(reads).await;
+            apply.graph.prepare_listings(vec![apply.project.clone()]);
+            drop(apply);
             drop((marks, lock));
             report(Event::Done { summary });
         });
@@ -317,6 +321,10 @@ impl Apply {
                 None => "another node failed; --keep-going carries on".to_owned(),
             };
             summary.skipped += 1;
+            if recipe.kind != Kind::Volume {
+                self.graph
+                    .note_skipped(&self.project, &recipe.name, &reason);
+            }
             (self.report)(Event::Skipped {
                 kind: recipe.kind,
                 name: recipe.name.clone(),

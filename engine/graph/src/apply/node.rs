@@ -37,7 +37,36 @@ impl Apply {
                 self.cancel.clone(),
             )
         };
-        match kind {
+        let work = match kind {
+            Kind::Volume => work,
+            _ => {
+                let written_in = self.intent.written_in(planned.recipe.place);
+                work.traced(self.intent.file.clone(), written_in, false)
+            }
+        };
+        let outcome = self.make(planned, &work).await;
+        let file_of = |index: u32| {
+            let file = self.intent.spec.files.get(index as usize)?;
+            self.intent
+                .file
+                .as_ref()
+                .map(|_| file.display().to_string())
+        };
+        work.finish_trace(outcome.as_ref().err(), file_of).await;
+        outcome?;
+        let millis = began.elapsed().as_millis() as u64;
+        (self.report)(Event::Finished {
+            kind,
+            name: name.clone(),
+            action: planned.action,
+            millis,
+        });
+        Ok(())
+    }
+
+    async fn make(&self, planned: &Planned, work: &Work) -> Result<()> {
+        let name = &planned.recipe.name;
+        match planned.recipe.kind {
             Kind::Project => return Err(Error::internal("a project is not a node")),
             Kind::Volume => {
                 let file = self
@@ -52,9 +81,9 @@ impl Apply {
                     .await?;
             }
             Kind::Template | Kind::Group | Kind::Snapshot | Kind::Pool => {
-                self.named(planned, &work).await?
+                self.named(planned, work).await?
             }
-            Kind::Fork if planned.recipe.is_job() => self.job(planned, &work).await?,
+            Kind::Fork if planned.recipe.is_job() => self.job(planned, work).await?,
             Kind::Fork => {
                 let children = work.keep_running(planned.keys.build).await?;
                 self.define(
@@ -71,13 +100,6 @@ impl Apply {
                     .await?;
             }
         }
-        let millis = began.elapsed().as_millis() as u64;
-        (self.report)(Event::Finished {
-            kind,
-            name: name.clone(),
-            action: planned.action,
-            millis,
-        });
         Ok(())
     }
 
@@ -147,16 +169,11 @@ impl Apply {
         target: Option<Target>,
         outcome: Outcome,
     ) -> (Definition, Option<Target>) {
-        let spec = &self.intent.spec;
-        let written_in = spec
-            .files
-            .get(planned.recipe.place.file as usize)
-            .unwrap_or(&spec.file);
         (
             definition(
                 planned,
                 self.intent.file.as_deref(),
-                written_in.to_string_lossy().into_owned(),
+                self.intent.written_in(planned.recipe.place),
                 outcome,
             ),
             target,

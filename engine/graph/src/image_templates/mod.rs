@@ -258,7 +258,10 @@ impl ImageTemplates {
             refresh: is_new,
             ..lazy::work(graph, project, &recipe)
         };
-        let held = work.build().await?;
+        let work = work.traced(None, String::new(), false);
+        let built = work.build().await;
+        work.finish_trace(built.as_ref().err(), |_| None).await;
+        let held = built?;
         let definitions = plan.dag.node_weights().map(|planned| {
             let definition = definition(planned, None, pins_file(name), Outcome::default());
             (definition, Some(held.target.clone()))

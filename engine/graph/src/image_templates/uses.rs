@@ -10,8 +10,9 @@ use chrono::{DateTime, Utc};
 use parking_lot::Mutex;
 
 use super::{ImageTemplates, is_of_image};
+use crate::Result;
+use crate::declaration::parent_of;
 use crate::records::Space;
-use crate::{Result, parent_of};
 
 type Key = (Project, String);
 

@@ -235,7 +235,9 @@ impl SdkBuilds {
         running: Arc<Running>,
     ) {
         // A task of its own, so that not even a panic leaves the build unfinished.
-        let built = tokio::spawn(async move { work?.build().await })
+        let work = work.map(|work| Arc::new(work.traced(None, String::new(), false)));
+        let building = work.clone();
+        let built = tokio::spawn(async move { building?.build().await })
             .await
             .unwrap_or_else(|error| Err(error.into()));
         if self.can_be_taken_over() && self.0.control().stopping().is_cancelled() {
@@ -261,6 +263,10 @@ impl SdkBuilds {
             .names
             .finish_build(&project, &name, &id, outcome)
             .await;
+        // After the name has changed, as a change outdates the failures before it.
+        if let Ok(work) = &work {
+            work.finish_trace(built.as_ref().err(), |_| None).await;
+        }
         self.0.0.sdk.running.lock().remove(&id);
         let forgotten = self.forget_building(&project, &id).await;
         if let Err(error) = saved.and(finished).and(forgotten)
@@ -304,6 +310,10 @@ impl SdkBuilds {
         {
             let images = self.0.image_templates();
             images.forget_pin(project, entry.name()).await?;
+        }
+        if let (Some(entry), None) = (&before, &after) {
+            let name = entry.name().to_owned();
+            self.0.forget_attempts(project, vec![name]).await?;
         }
         let builds = before
             .iter()

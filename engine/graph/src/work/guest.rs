@@ -31,6 +31,8 @@ pub(super) struct Guest<'a> {
     pub service: Option<&'a str>,
     /// A job's children would drown each other out.
     pub quiet: bool,
+    /// The index of the job's child that it works for.
+    pub child: Option<u32>,
     /// A command that is ended for its timeout has not failed.
     pub forgives_timeouts: bool,
 }
@@ -94,6 +96,7 @@ impl<'a> Guest<'a> {
             client,
             service: None,
             quiet: false,
+            child: None,
             forgives_timeouts: false,
         }
     }
@@ -302,6 +305,10 @@ impl<'a> Guest<'a> {
             };
             if let Some(line) = stdout.iter().rfind(|line| !line.trim().is_empty()) {
                 running.last_line.clone_from(line);
+            }
+            if let Some((trace, index)) = self.work.trace.as_ref().zip(self.child) {
+                trace.child_said(index, &stdout);
+                trace.child_said(index, &stderr);
             }
             for line in stdout.into_iter().chain(stderr) {
                 if !self.quiet && running.shown < MOST_BYTES_SHOWN {

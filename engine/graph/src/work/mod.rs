@@ -61,6 +61,7 @@ pub(crate) struct Work {
     /// Has a permit for each child that may work at once, of all the jobs of an apply.
     pub children: Option<Arc<Semaphore>>,
     pub picks: Picks,
+    pub trace: Option<Arc<crate::board::Trace>>,
 }
 
 /// What a node starts from.
@@ -92,6 +93,7 @@ impl Work {
             marks: graph.0.in_use.marks(),
             children: None,
             picks: Picks::Any,
+            trace: None,
         }
     }
 

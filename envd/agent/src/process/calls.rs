@@ -121,6 +121,9 @@ pub async fn send_signal(agent: &Agent, request: SendSignalRequest) -> Result<Re
     let number = number.ok_or_else(|| {
         Failure::invalid("unknown signal: use SIGNAL_SIGTERM, SIGNAL_SIGKILL or a number")
     })?;
+    if [libc::SIGKILL, libc::SIGTERM].contains(&number) {
+        command.history.killer.set(Some(Killer::Client));
+    }
     match number {
         // Callers expect the processes to be gone at their next command.
         libc::SIGKILL => command.tree.kill().await,

@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, mpsc};
 
+use super::history::History;
 use super::log::Log;
 use super::tree::ProcessTree;
 use crate::clock::Clock;
@@ -41,6 +42,7 @@ pub struct Command {
     pub tree: ProcessTree,
     pub tag: Option<String>,
     pub has_terminal: bool,
+    pub history: History,
     pub clock: Rc<Clock>,
     pub live: RefCell<Option<Live>>,
     pub log: RefCell<Log>,
@@ -58,6 +60,8 @@ pub struct Command {
 
 impl Command {
     pub fn add_later_output(&self, bytes: &[u8]) {
+        let written = &self.history.written_later;
+        written.set(written.get() + bytes.len() as u64);
         let mut later = self.later_output.borrow_mut();
         let bytes = &bytes[bytes.len().saturating_sub(LOGGED_BYTES)..];
         let excess = (later.len() + bytes.len()).saturating_sub(LOGGED_BYTES);
@@ -65,15 +69,12 @@ impl Command {
         later.extend(bytes);
     }
 
-    pub fn has_output(&self) -> bool {
-        self.log.borrow().size() > 0 || !self.later_output.borrow().is_empty()
-    }
-
     /// The end of all that it and its processes have written.
-    pub fn last_output(&self) -> Vec<u8> {
+    pub fn last_output(&self, bytes: usize) -> Vec<u8> {
+        let bytes = bytes.min(LOGGED_BYTES);
         let later = self.later_output.borrow();
-        let mut output = self.log.borrow().tail(LOGGED_BYTES - later.len());
-        output.extend(later.iter());
+        let mut output = self.log.borrow().tail(bytes.saturating_sub(later.len()));
+        output.extend(later.range(later.len().saturating_sub(bytes)..));
         output
     }
 

@@ -2,6 +2,7 @@
 
 mod calls;
 mod command;
+mod history;
 mod launch;
 mod log;
 mod reader;

@@ -7,12 +7,13 @@ use std::rc::{Rc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
-use aenv_wire::process::StartRequest;
+use aenv_wire::process::{Killer, StartRequest};
 use tokio::io::Interest;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::{spawn_local, yield_now};
 
 use super::command::{Command, Descriptor, Live, Outcome};
+use super::history::History;
 use super::launch::launch;
 use super::log::{Channel, GRACE, Log, RESUMING_GRACE};
 use super::tree::ProcessTree;
@@ -39,6 +40,12 @@ pub fn spawn(
     } else {
         GRACE
     };
+    let history = History::new(
+        agent.processes.next_number(),
+        &request.process,
+        request.aenv.and_then(|options| options.shell),
+        agent.clock.now(),
+    );
     let mut config = request.process;
     if request.aenv.is_some() {
         config.envs.clear();
@@ -52,6 +59,7 @@ pub fn spawn(
         },
         tag: request.tag,
         has_terminal: request.pty.is_some(),
+        history,
         clock: agent.clock.clone(),
         live: RefCell::new(Some(Live {
             config,
@@ -72,6 +80,7 @@ pub fn spawn(
     let started = command.clone();
     let mut outputs = launched.outputs;
     spawn_local(async move {
+        command.history.count_earlier_kills();
         let outcome = collect(&command, &mut outputs, deadline).await;
         feeder.inspect(|feeder| feeder.abort());
         command.live.take();
@@ -106,6 +115,7 @@ async fn collect(
             linger_until.get_or_insert(now + LINGER);
         } else if !timed_out && deadline.is_some_and(|deadline| deadline <= now) {
             timed_out = true;
+            command.history.killer.set(Some(Killer::Timeout));
             command.tree.kill().await;
             continue;
         }

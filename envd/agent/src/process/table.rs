@@ -1,6 +1,7 @@
 //! Every command that envd remembers, and the reaping of all children.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -13,7 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::io::Interest;
 
-use super::command::{Command, describe};
+use super::command::Command;
 use super::tree::Labels;
 use crate::agent::Agent;
 use crate::error::{Code, Failure, Result};
@@ -31,6 +32,7 @@ pub struct Processes {
     running: RefCell<BTreeMap<u32, Rc<Command>>>,
     /// Oldest first.
     ended: RefCell<VecDeque<Rc<Command>>>,
+    started: Cell<u64>,
 }
 
 fn matches(command: &Command, selector: &Selector) -> bool {
@@ -41,6 +43,10 @@ fn matches(command: &Command, selector: &Selector) -> bool {
 }
 
 impl Processes {
+    pub(super) fn next_number(&self) -> u64 {
+        self.started.replace(self.started.get() + 1)
+    }
+
     pub(super) fn insert(&self, command: Rc<Command>) {
         self.running.borrow_mut().insert(command.pid, command);
     }
@@ -128,24 +134,28 @@ impl Processes {
         }
     }
 
-    /// Of the commands that printed something, those that run and then the latest to end.
-    pub fn logs(&self) -> Vec<CommandLog> {
+    /// Of the commands that run, and then the latest to end. The newest share `bytes` of output.
+    pub fn logs(&self, mut bytes: usize) -> Vec<CommandLog> {
         let running = self.running.borrow();
         let ended = self.ended.borrow();
-        let commands = running
-            .values()
-            .chain(ended.iter().rev())
-            .filter(|command| command.has_output());
-        let log = |command: &Rc<Command>| CommandLog {
-            pid: command.pid,
-            status: command
-                .status
-                .get()
-                .map_or("running".into(), |status| describe(status).status),
-            output: String::from_utf8_lossy(&command.last_output()).into_owned(),
-        };
-        let mut logs: Vec<_> = commands.take(LOGGED_COMMANDS).map(log).collect();
-        logs.sort_by_key(|log| log.pid);
+        // A server writes on after the command that started it has ended, and no number of later ones hides that.
+        let (outlived, others): (Vec<_>, Vec<_>) = ended
+            .iter()
+            .rev()
+            .partition(|command| command.history.written_later.get() > 0);
+        let outlived = outlived.into_iter().take(LOGGED_COMMANDS / 2);
+        let mut commands: Vec<_> = (running.values().chain(outlived).chain(others))
+            .filter(|command| !["", ":"].contains(&command.history.text.as_str()))
+            .take(LOGGED_COMMANDS)
+            .collect();
+        commands.sort_by_key(|command| Reverse(command.history.number));
+        let mut logs = Vec::new();
+        for command in commands {
+            let log = command.to_log(bytes);
+            bytes = bytes.saturating_sub(log.output.len());
+            logs.push(log);
+        }
+        logs.reverse();
         logs
     }
 
@@ -209,7 +219,10 @@ impl Processes {
             if let Some(command) = self.running.borrow().get(&(pid as u32))
                 && command.status.get().is_none()
             {
-                command.status.set(Some(ExitStatus::from_raw(status)));
+                let status = ExitStatus::from_raw(status);
+                let now = command.clock.now();
+                command.history.end(status, now);
+                command.status.set(Some(status));
                 command.changed.notify_waiters();
             }
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use aenv_control::{WorkOptions, WorkSandbox};
+use aenv_control::{JobChild, WorkOptions, WorkSandbox};
 use aenv_dsl::Collect;
 use aenv_model::Fault;
 use aenv_node_api::CaptureKind;
@@ -23,6 +23,7 @@ impl Job<'_> {
         let options = WorkOptions {
             on_fork: true,
             position: Some(child.position),
+            child: Some(self.title_of(child)),
             ..WorkOptions::default()
         };
         let parent = &child.parent.held.reference;
@@ -30,11 +31,29 @@ impl Job<'_> {
         let Some(sandbox) = started(launched, ending)? else {
             return Ok(());
         };
-        let guest = Guest::new(self.work, &sandbox).quietly();
+        let guest = self.guest_of(child, &sandbox);
         let worked = self.work_in(&guest, ending).await;
         let outcome = self.conclude(&guest, worked, child, false, ending).await;
         discard(Some(sandbox)).await;
         outcome
+    }
+
+    pub(super) fn title_of(&self, child: &Child<'_>) -> JobChild {
+        JobChild {
+            job: self.work.recipe.name.clone(),
+            index: child.blank.index,
+        }
+    }
+
+    /// From here on the child is shown as running in that sandbox, with its output.
+    pub(super) fn guest_of<'a>(&'a self, child: &Child<'_>, sandbox: &'a WorkSandbox) -> Guest<'a> {
+        if let Some(trace) = &self.work.trace {
+            trace.child_began(&child.blank, sandbox.id().to_string());
+        }
+        Guest {
+            child: Some(child.blank.index),
+            ..Guest::new(self.work, sandbox).quietly()
+        }
     }
 
     /// Gives the defaults that the steps left.

@@ -49,12 +49,13 @@ impl Job<'_> {
             boot: self.grader.is_none(),
             on_fork: self.grader.is_some(),
             position: Some(child.position),
+            child: Some(self.title_of(child)),
         };
         let launched = self.work.launch(&handover.snapshot, profile, options).await;
         let Some(sandbox) = started(launched, ending)? else {
             return Ok(());
         };
-        let guest = Guest::new(self.work, &sandbox).quietly();
+        let guest = self.guest_of(child, &sandbox);
         let scored = self
             .score(&guest, defaults, &handover.taken, &mut ending.result)
             .await;

@@ -133,8 +133,11 @@ impl Work {
         let mut earlier = run.results().await?;
         earlier.retain(|it| run.is_whole(it.index));
         let done: HashSet<_> = earlier.iter().map(|it| it.index).collect();
-        earlier.retain(|it| run.snapshot(it.index).is_some());
         let total = fork.count.saturating_mul(parents.len() as u32);
+        if let Some(trace) = &self.trace {
+            trace.job_began(key, total, &earlier);
+        }
+        earlier.retain(|it| run.snapshot(it.index).is_some());
         // The name tells rounds apart. Without a `seed`, the key does, and it stays the same when a run resumes.
         let seed = fork
             .seed
