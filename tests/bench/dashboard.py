@@ -29,7 +29,8 @@ template "app" {{ {PYTHON}; cpus 1; memory "128MiB"; }}
 each "task" jsonl="tasks.jsonl" {{
     template "swe-bench-verified-{{{{task.id}}}}" lazy=#true {{
         from template="app"
-        run "git -C /testbed checkout {{{{task.commit}}}}"
+        env COMMIT="{{{{task.commit}}}}"
+        run "git -C /testbed checkout $COMMIT"
     }}
 }}
 """
