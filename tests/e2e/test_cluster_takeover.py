@@ -64,3 +64,28 @@ def test_an_sdks_build_carries_on(cluster, monkeypatch, how):
     building.result()
     assert cluster.json("fork", "built", "--rm", "--", "cat", "/built")[0]["stdout"] == "built\n"
     cluster.cli("template", "rm", "built")
+
+
+def test_a_standby_has_the_results_ready_and_an_earlier_leader_serves_none_that_were_replaced(cluster, tmp_path):
+    file = declare(cluster, 'fork "dice" from="box" count=1 { run "head -c 99 /dev/urandom >/out"; collect "/out"; }')
+
+    def collected(folder):
+        cluster.cli("results", "dice", "--out", tmp_path / folder)
+        return next((tmp_path / folder).rglob("out")).read_bytes()
+
+    first, old = cluster.leader(), collected("old")
+    second = cluster.add_scheduler()
+    stored = int(cluster.sql("SELECT count(*) FROM cluster_files"))
+    eventually(lambda: len([*second.home.glob("copies/[!.]*")]) == stored)
+    with cluster.store.killed():
+        first.kill(signal.SIGTERM)
+        eventually(lambda: "serving at" in second.log())
+        assert collected("kept") == old
+
+    cluster.cli("apply", file, "--rerun", "dice")
+    new = collected("new")
+    cluster.schedulers.remove(second)
+    second.close()
+    first.start()
+    assert collected("back") == new != old
+    cluster.cli("destroy", file)

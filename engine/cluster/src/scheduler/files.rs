@@ -1,53 +1,40 @@
-//! Copies of the files in a scheduler's home that its successor needs: uploads, and what jobs collected.
+//! Keeps in the bucket the files of a scheduler's home that its successor needs: uploads, and what jobs collected.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use aenv_image::Bucket;
-use anyhow::{Context, Result};
-use futures::{StreamExt, stream};
+use anyhow::Result;
 use sqlx::AnyPool;
 use tokio::task::spawn_blocking;
 
-const DOWNLOADS_AT_ONCE: usize = 8;
+use super::copies::{Copies, KEY_PREFIX, LIST, Row, ignore_absent};
 
-#[derive(Clone)]
 pub struct Files {
     home: PathBuf,
+    copies: Copies,
     bucket: Bucket,
     database: AnyPool,
 }
 
 impl Files {
-    /// Fetches those that the home lacks.
+    /// Makes each file of the home a link to its copy. Whatever was there is left from an earlier lease.
     pub async fn restore(home: PathBuf, bucket: Bucket, database: AnyPool) -> Result<Self> {
         let files = Self {
+            copies: Copies::new(&home, bucket.clone())?,
             home,
             bucket,
             database,
         };
-        // Whatever is here without a copy is left from an earlier lease, and must not pass for having one.
         let rows = files.rows().await?;
-        let known: HashSet<_> = rows
-            .iter()
-            .map(|(path, ..)| files.home.join(path))
-            .collect();
-        remove_others(&files.home.join("graph"), &known)?;
-        let downloads = stream::iter(rows).map(|(path, key, bytes)| {
-            let files = files.clone();
-            spawn_blocking(move || {
-                files
-                    .download(&path, &key, bytes)
-                    .with_context(|| format!("cannot fetch {path}"))
-            })
-        });
-        let mut downloads = downloads.buffer_unordered(DOWNLOADS_AT_ONCE);
-        while let Some(downloaded) = downloads.next().await {
-            downloaded??;
+        files.copies.have_only(&rows).await?;
+        ignore_absent(fs::remove_dir_all(files.home.join("graph")))?;
+        for (path, key, _) in rows {
+            let path = files.home.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(&files.home))?;
+            fs::hard_link(files.copies.path(&key), path)?;
         }
-        drop(downloads);
         Ok(files)
     }
 
@@ -56,8 +43,10 @@ impl Files {
             ON CONFLICT (path) DO UPDATE SET key = $2, bytes = $3
             RETURNING (SELECT key FROM cluster_files WHERE path = $1)";
         let path = file.strip_prefix(&self.home)?.to_string_lossy();
-        let mut source = File::open(file)?;
-        let key = format!("files/{}", hex::encode(rand::random::<[u8; 16]>()));
+        let key = format!("{KEY_PREFIX}{}", hex::encode(rand::random::<[u8; 16]>()));
+        let copy = tempfile::TempPath::try_from_path(self.copies.path(&key))?;
+        fs::hard_link(file, &copy)?;
+        let mut source = File::open(&copy)?;
         let save = sqlx::query_scalar(SAVE)
             .bind(&*path)
             .bind(key.clone())
@@ -66,27 +55,15 @@ impl Files {
         spawn_blocking(move || bucket.put_stream(&key, |out| io::copy(&mut source, out).map(drop)))
             .await??;
         let replaced: Option<String> = save.fetch_one(&self.database).await?;
+        copy.keep()?;
         if let Some(key) = replaced {
             self.delete(key).await?;
         }
         Ok(())
     }
 
-    async fn rows(&self) -> Result<Vec<(String, String, i64)>> {
-        Ok(sqlx::query_as("SELECT path, key, bytes FROM cluster_files")
-            .fetch_all(&self.database)
-            .await?)
-    }
-
-    fn download(&self, path: &str, key: &str, bytes: i64) -> io::Result<()> {
-        let path = self.home.join(path);
-        if fs::metadata(&path).is_ok_and(|file| file.len() == bytes as u64) {
-            return Ok(());
-        }
-        let mut draft = tempfile::NamedTempFile::new_in(&self.home)?;
-        io::copy(&mut self.bucket.get_stream(key)?, &mut draft)?;
-        fs::create_dir_all(path.parent().unwrap_or(&self.home))?;
-        Ok(draft.persist(path).map(drop)?)
+    async fn rows(&self) -> Result<Vec<Row>> {
+        Ok(sqlx::query_as(LIST).fetch_all(&self.database).await?)
     }
 
     /// Deletes the copies of files that have gone from the home.
@@ -102,19 +79,8 @@ impl Files {
     }
 
     async fn delete(&self, key: String) -> Result<()> {
+        ignore_absent(fs::remove_file(self.copies.path(&key)))?;
         let bucket = self.bucket.clone();
         Ok(spawn_blocking(move || bucket.delete_stream(&key)).await??)
     }
-}
-
-fn remove_others(folder: &Path, known: &HashSet<PathBuf>) -> io::Result<()> {
-    for entry in fs::read_dir(folder).into_iter().flatten() {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            remove_others(&entry.path(), known)?;
-        } else if !known.contains(&entry.path()) {
-            fs::remove_file(entry.path())?;
-        }
-    }
-    Ok(())
 }

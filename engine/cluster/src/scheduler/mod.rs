@@ -1,5 +1,6 @@
 //! The scheduler role: stands by until it holds the lease, and is then control and the API over every node.
 
+mod copies;
 mod files;
 mod kubernetes;
 mod relay;
@@ -23,6 +24,7 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use self::copies::Copies;
 use self::files::Files;
 use self::kubernetes::Kubernetes;
 use crate::database::{self, Session};
@@ -117,10 +119,12 @@ pub async fn serve(
         terminating.cancel();
     });
     let listen = || TcpListener::from_std(listener.try_clone()?);
+    let copies = Copies::new(&options.control.home, options.bucket.clone())?;
     let taking = async {
         tokio::select! {
             taken = take_lease(&config, &options, listener.local_addr()?) => taken.map(Some),
             () = &mut terminate => Ok(None),
+            never = copies.follow(&config) => match never {},
         }
     };
     let Some(Tenure {
