@@ -1,4 +1,4 @@
-"""A cluster of two Firecracker nodes. Every role, PostgreSQL and S3 are in the lab, since no connection leads out."""
+"""A cluster of two Firecracker nodes. Every role is in the lab. PostgreSQL and S3 are outside, where they are quick."""
 
 import contextlib
 import shlex
@@ -7,16 +7,14 @@ import signal
 import uuid
 
 import httpx
-import image_lab
 import leaks
 import pytest
-from cluster_support import NOBODY, POSTGRES
+from cluster_support import HUB, new_stores, services
 from harness import BINARY, Server, eventually, variables
-from image_services import installed, object_store, run
 from sdk_support import busybox_image
 from shipped import SECRET, apply_and_fork
 
-from tests.lab import SCRATCH
+from tests.lab import OUTSIDE, SCRATCH, Lab, missing
 
 
 class LabCluster(Server):
@@ -53,37 +51,24 @@ class LabCluster(Server):
         return set(self.lab.run(script).stdout.split())
 
     def close(self):
-        for role in self.roles.values():
-            role.signal(signal.SIGKILL)
+        """The roles end with the lab."""
         shutil.rmtree(self.folder)
 
 
-@contextlib.contextmanager
-def postgres(lab, folder):
-    """Its files are made outside, where that is many times quicker."""
-    shutil.chown(folder, 65534, 65534)
-    initdb = [installed(POSTGRES / "initdb"), "--username=aenv", "--no-sync", "--locale=C", "--encoding=UTF8", "data"]
-    run(*NOBODY, *initdb, "--wal-segsize=1", cwd=folder)
-    server = f"{POSTGRES}/postgres -D {SCRATCH}/postgres -h 127.0.0.1 -k '' -c fsync=off"
-    command = lab.start(f"cp -a {folder}/data {SCRATCH}/postgres; cd /; exec {shlex.join(NOBODY)} {server}")
-    try:
-        yield "postgres://aenv@127.0.0.1/postgres"
-    finally:
-        command.signal(signal.SIGQUIT)
-        command.wait(60)
-
-
 @pytest.fixture
-def cluster(request):
+def cluster():
+    if reason := missing():
+        pytest.skip(reason)
     if not shutil.which("firecracker"):
         pytest.skip("`firecracker` is not on PATH")
-    lab = request.getfixturevalue("lab")
-    with contextlib.ExitStack() as stack:
-        port = lab.ports.pop(0)
-        stack.callback(lab.ports.append, port)
-        cluster = stack.enter_context(contextlib.closing(LabCluster(lab, port)))
-        database = stack.enter_context(postgres(lab, cluster.folder))
-        common = {"join_token": uuid.uuid4().hex, **object_store(stack.enter_context(image_lab.s3(lab)), "cluster")}
+    with (
+        services(),
+        Lab(ports=1, servers=[(HUB, 5432), (HUB, 9000)]) as lab,
+        contextlib.closing(LabCluster(lab, port := lab.ports[0])) as cluster,
+    ):
+        lab.run(f"curl --fail --max-time 15 http://{OUTSIDE}:9000/minio/health/cluster")
+        common = {name: value.replace(HUB, OUTSIDE) for name, value in new_stores().items()}
+        common["join_token"], database = uuid.uuid4().hex, common.pop("database")
         node = {"backend": "firecracker", **common}
         cluster.launch("a", "node", node_name="a", listen="127.0.0.1:8001", database=database, **node)
         cluster.launch("b", "node", node_name="b", listen="127.0.0.1:8002", gateway=f"127.0.0.1:{port}", **node)

@@ -14,6 +14,8 @@ from .prepare import QEMU, cache_dir, files_dir, missing
 
 SCRATCH = Path("/scratch")
 """An empty ext4 filesystem in the lab."""
+OUTSIDE = "10.0.2.100"
+"""Where the lab finds the servers that it was given."""
 
 _BOOT_TIMEOUTS = (90, 180)
 """Now and then QEMU hangs before the kernel has printed a line, so there is a second try."""
@@ -33,8 +35,9 @@ class Lab:
     """A booted lab. It sees the host's files as they were when it first read them, and its writes stay its own.
 
     Folders in `shares` are live and writable on both sides. `ports` TCP ports, listed in `self.ports`, lead
-    from the host's loopback to the same number on the lab's `eth0`. No connection leads out. With `systemd`, the
-    host's is its first process, and `/var/lib/aenv` is on its disk.
+    from the host's loopback to the same number on the lab's `eth0`. No connection leads out, but to a test's own
+    `servers`, each at its port of `OUTSIDE`. With `systemd`, the host's is
+    its first process, and `/var/lib/aenv` is on its disk.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Lab:
         memory_mib: int = 4096,
         shares: Sequence[Path] = (),
         ports: int = 0,
+        servers: Sequence[tuple[str, int]] = (),
         systemd: bool = False,
     ) -> None:
         if reason := missing():
@@ -52,7 +56,7 @@ class Lab:
             if not share.is_dir():
                 raise LabError(f"cannot share {share}: it is not a folder")
         self._kernel = files_dir() / kernel
-        self._systemd = systemd
+        self._servers, self._systemd = servers, systemd
         self._forwarded = _free_ports(ports)
         self.ports = list(self._forwarded)
         with contextlib.ExitStack() as stack:
@@ -131,6 +135,8 @@ class Lab:
         for index, share in enumerate(shares):
             filesystems += self._export(f"share{index}", share, "none")
         forwards = "".join(f",hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in self._forwarded)
+        for host, port in self._servers:
+            forwards += f",guestfwd=tcp:{OUTSIDE}:{port}-cmd:{files_dir()}/busybox nc {host} {port}"
         ours, theirs = socket.socketpair()
         with theirs:
             options = [
