@@ -36,8 +36,8 @@ class Lab:
 
     Folders in `shares` are live and writable on both sides. `ports` TCP ports, listed in `self.ports`, lead
     from the host's loopback to the same number on the lab's `eth0`. No connection leads out, but to a test's own
-    `servers`, each at its port of `OUTSIDE`. With `systemd`, the host's is
-    its first process, and `/var/lib/aenv` is on its disk.
+    `servers`, each at its port of `OUTSIDE`. With `systemd`, the host's is its first process, and
+    `/var/lib/aenv` is on its disk.
     """
 
     def __init__(
