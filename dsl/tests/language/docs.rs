@@ -117,7 +117,8 @@ fn every_file_in_examples_loads() {
             .unwrap()
             .map(|entry| entry.unwrap().path())
         {
-            if path.is_dir() {
+            // One that must first download its dataset is loaded by the end-to-end test that does so.
+            if path.is_dir() && !path.join("prepare.py").exists() {
                 folders.push(path);
             } else if path.to_string_lossy().ends_with(".aenv.kdl") {
                 let loaded = aenv_dsl::load(&path, &BTreeMap::new());
