@@ -58,6 +58,11 @@ pub async fn greet(config: &Config) -> Result<Greeting> {
     })
 }
 
+pub async fn connect(url: &str) -> sqlx::Result<AnyConnection> {
+    sqlx::any::install_default_drivers();
+    AnyConnection::connect(url).await
+}
+
 pub async fn answers(config: &Config) -> bool {
     Session::new(config)
         .fetch(sqlx::query("SELECT 1"))
@@ -97,7 +102,7 @@ impl Session {
         let attempt = async {
             let mut connection = match kept {
                 Some(connection) => connection,
-                None => AnyConnection::connect(url).await?,
+                None => connect(url).await?,
             };
             query
                 .fetch_optional(&mut connection)
@@ -137,7 +142,7 @@ pub async fn fence_out(url: &str) -> Result<()> {
     const END: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_locks
         WHERE locktype = 'advisory' AND classid = 1634037366 AND objid = 1 AND objsubid = 2
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-    let mut connection = AnyConnection::connect(url).await?;
+    let mut connection = connect(url).await?;
     while sqlx::query_scalar::<_, i64>(END)
         .fetch_one(&mut connection)
         .await?

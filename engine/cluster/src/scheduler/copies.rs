@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use aenv_image::Bucket;
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use sqlx::{AnyConnection, Connection};
+use sqlx::Connection;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
@@ -41,7 +41,7 @@ impl Copies {
     /// Keeps a standby's copies close to the leader's, so that little is left to fetch when it takes over.
     pub async fn follow(&self, config: &Config) -> std::convert::Infallible {
         let list = || async {
-            let mut database = AnyConnection::connect(&config.database).await?;
+            let mut database = crate::database::connect(&config.database).await?;
             let rows: Vec<Row> = sqlx::query_as(LIST).fetch_all(&mut database).await?;
             database.close().await.map(|()| rows)
         };
