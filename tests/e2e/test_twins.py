@@ -35,3 +35,18 @@ def test_no_program_notices_a_fork_a_fork_of_a_fork_or_a_pause(server):
         lines = noticed(server, sandbox)
         assert sorted({line.split(":")[0] for line in lines}) == impossible, "\n".join(lines)
     server.cli("destroy", server.file)
+
+
+@pytest.mark.quick
+def test_programs_keep_their_terminals(server):
+    server.apply(f'template "terminals" {{ {PYTHON}; cpus 1; memory "256MiB"; }}')
+    (parent,) = server.fork("terminals")
+    begin = 'setsid python3 -c "$0" </dev/null >/tmp/log 2>&1 & until [ -e /tmp/answer ]; do sleep 0.1; done'
+    server.cli("exec", "--timeout", 60, parent, "sh", "-c", begin, (PROGRAMS / "terminals.py").read_text())
+    (child,) = server.fork(parent)
+    server.cli("pause", child)
+    server.cli("resume", child)
+    for sandbox in (parent, child, *server.fork(child)):
+        tried = server.sh(sandbox, "cat /tmp/answer /tmp/log").split()
+        assert tried == [f"{name}=True" for name in ["plain", "nested", "descriptor", "interrupt", "password"]]
+    server.cli("destroy", server.file)
