@@ -129,6 +129,10 @@ def test_with_a_certificate_the_port_speaks_only_tls_and_the_cli_still_reaches_i
     with pytest.raises(httpx.TransportError):
         client.get(f"http://{urlsplit(server.url).netloc}/health")
 
+    for url, advice in [(server.url.replace("https", "http"), "with https://"), (server.url + "/", "SSL_CERT_FILE")]:
+        elsewhere = {"AENV_URL": url, "AENV_API_KEY": server.key, "AENV_HOME": str(tmp_path / "other")}
+        assert advice in server.cli("ls", env=elsewhere, check=False).stderr
+
     record = Path(server.home) / "server.json"
     genuine = record.read_text()
     record.write_text(re.sub(r"[0-9a-f]{64}", "0" * 64, genuine))

@@ -5,6 +5,7 @@ pub mod pinned;
 mod sandbox;
 
 use std::fmt;
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -245,11 +246,20 @@ impl Api {
         } else {
             "lost the connection to"
         };
-        anyhow!(
-            "{what} the server at {}: {}",
-            self.url(),
-            anyhow::Error::new(error).root_cause()
-        )
+        let is_connect = error.is_connect();
+        let error = anyhow::Error::new(error);
+        let cause = error.root_cause();
+        let is_garbled = cause.downcast_ref().is_some_and(hyper::Error::is_parse);
+        let is_handshake =
+            |it: &io::Error| matches!(it.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other);
+        let advice = match self.base.scheme() {
+            "http" if is_garbled => "; if it has TLS, begin AENV_URL with https://",
+            "https" if is_connect && cause.downcast_ref().is_some_and(is_handshake) => {
+                "; name its authority's certificate in SSL_CERT_FILE, or if it has no TLS, begin AENV_URL with http://"
+            }
+            _ => "",
+        };
+        anyhow!("{what} the server at {}: {cause}{advice}", self.url())
     }
 }
 
