@@ -498,6 +498,7 @@ def test_mistakes_are_explained(cluster, tmp_path):
     assert "AENV_JOIN_TOKEN" in complaint("--role", "node", gateway=cluster.url)
     assert "32 visible" in complaint("--role", "node", gateway=cluster.url, join_token="short")
     assert "--volumes-dir" in complaint("--role", "node", volumes_dir=tmp_path / "unmounted", **stores)
+    assert "only for --role node" in complaint("--role", "gateway", "--volumes-dir", str(tmp_path), **stores)
     assert "--node-name" in complaint("--role", "node", "--node-name", "a/b", **stores)
     assert "a server of its own" in complaint("--role", "node", home=tmp_path / "used", **stores)
     assert "aenv node ls" in cluster.cli("node", "drain", "absent", check=False).stderr

@@ -1,5 +1,7 @@
 """Volumes on a filesystem that every node has."""
 
+import signal
+
 import pytest
 from authoring import SMALL
 from cluster_support import running_cluster
@@ -53,3 +55,41 @@ def test_any_node_mounts_a_shared_volume_and_it_outlives_them(cluster, tmp_path)
     cluster.delete_sandboxes()
     cluster.cli("destroy", file)
     assert Volume.destroy(volume.volume_id) and not list(tmp_path.glob("shared/*/[!.]*"))
+
+
+def test_a_sandbox_is_not_moved_while_it_holds_a_lock(cluster):
+    declare(cluster, 'volume "data"; snapshot "mounting" from="box" { mount "data" "/data"; }')
+    (holder,) = cluster.fork("mounting")
+    hold = "setsid flock /data/lock sh -c 'touch /held; until [ -e /release ]; do sleep 0.1; done' >&- 2>&- &"
+    hold += " until [ -e /held ]; do sleep 0.1; done"
+    cluster.sh(holder, hold)
+    (node,) = cluster.where(holder)
+    refused = cluster.cli("node", "drain", node, check=False)
+    assert refused.returncode == 1 and f"{holder}: it has a lock on a file of a volume" in refused.stderr
+    assert cluster.where(holder) == [node]
+
+    # Its user may pause it all the same, and it then resumes only once the lock is free.
+    (rival,) = cluster.fork("mounting")
+    cluster.cli("pause", holder)
+    cluster.sh(rival, hold)
+    assert "another sandbox has held it" in cluster.cli("resume", holder, check=False).stderr
+    cluster.cli("rm", rival)
+    cluster.cli("resume", holder)
+    cluster.sh(holder, "! flock --nonblock /data/lock true; (sleep 2; touch /release) >&- 2>&- &")
+    (node,) = cluster.where(holder)
+    cluster.cli("node", "drain", node)
+    assert cluster.where(holder) not in ([], [node])
+
+
+def test_no_volume_is_made_while_the_nodes_differ(cluster, tmp_path):
+    odd = cluster.nodes["b"]
+    odd.kill(signal.SIGTERM)
+    del odd.settings["volumes_dir"]
+    odd.start()
+    cluster.wait_for(b="ready")
+    assert "do not have the same --volumes-dir" in cluster.apply('volume "data"', check=False).stderr
+    cluster.cli("node", "drain", "b")
+    cluster.apply('volume "data"')
+    assert list(tmp_path.glob("shared/*"))
+    cluster.cli("node", "undrain", "b")
+    assert "b: it does not see the shared volumes" in cluster.cli("node", "ls").stderr

@@ -52,16 +52,22 @@ impl Node {
                     ]
                 };
                 let nodes: Vec<NodeRow> = api.get("/aenv/v1/nodes", &[]).await?;
+                let problems = nodes.iter().filter_map(|node| {
+                    let problem = output::plain(node.problem.as_deref()?);
+                    Some(format!("{}: {problem}", node.name))
+                });
+                let problems: Vec<_> = problems.collect();
                 output::table(
                     ["NODE", "STATE", "SANDBOXES", "MEMORY", "VOLUMES", "ADDRESS"],
                     nodes.into_iter().map(cells),
                 );
+                problems.iter().for_each(|line| note!("{line}"));
             }
             Self::Drain { name } => {
                 let Drained { moved, left } = api.post(DRAIN, &[&name], &json!({})).await?;
                 out!("Took {} off {name}.", output::count(moved, "sandbox"));
                 left.iter()
-                    .for_each(|line| note!("still there: {}", output::plain(line)));
+                    .for_each(|line| note!("not moved: {}", output::plain(line)));
                 return Ok(output::exit_code(left.is_empty()));
             }
             Self::Undrain { name } => api.delete(DRAIN, &[&name]).await?,

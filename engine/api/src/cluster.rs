@@ -33,9 +33,12 @@ pub trait Cluster: Send + Sync + 'static {
 pub struct NodeRow {
     pub name: String,
     pub address: String,
-    /// `ready`, or why it is given no new sandboxes: `lost`, `unreachable`, `leaving`, `drained`, `cordoned`,
-    /// `unready` or `incompatible`.
+    /// `ready`, or why it is given no new sandboxes: `lost`, `stopped`, `unreachable`, `leaving`, `drained`,
+    /// `cordoned`, `unready` or `incompatible`.
     pub state: String,
+    /// What is wrong with it, and what to do.
+    #[serde(default)]
+    pub problem: Option<String>,
     /// Rises each time that it joins after a loss.
     pub epoch: i64,
     pub memory_mib: u64,
@@ -49,7 +52,7 @@ pub struct NodeRow {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Drained {
     pub moved: usize,
-    /// A line for each sandbox or volume that is still on the node.
+    /// A line for each sandbox or volume that is still on the node, or that could not be resumed elsewhere.
     pub left: Vec<String>,
 }
 

@@ -136,6 +136,9 @@ pub struct NodeRecord {
     /// Equal on nodes that see the same shared volumes.
     #[serde(default)]
     pub shared_volumes: Option<String>,
+    /// Why the object store does not let it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bucket_refusal: Option<String>,
 }
 
 /// The file or folder that a source is read from.

@@ -1,4 +1,7 @@
 //! A node's row in the database. The node runs these statements itself, or has a gateway run them.
+//!
+//! A node that stops with pauses that only its home has is *parked*: its lease has no end, so that it is not given up
+//! and its next process carries on with them.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -15,7 +18,8 @@ macro_rules! replying {
             $statement,
             " RETURNING epoch, (SELECT epoch FROM cluster_scheduler), (SELECT secret FROM cluster_scheduler),
             (SELECT expires_at > now() FROM cluster_scheduler), (SELECT coalesce(json_agg(witness), '[]')::text
-            FROM (SELECT epoch, address FROM cluster_nodes WHERE NOT lost ORDER BY epoch LIMIT 5) AS witness)"
+            FROM (SELECT epoch, address FROM cluster_nodes WHERE NOT lost AND expires_at <> 'infinity' ORDER BY epoch LIMIT 5)
+            AS witness), expires_at = 'infinity'"
         )
     };
 }
@@ -30,13 +34,17 @@ const JOIN: &str = replying!(
     VALUES ($1, $2, $3, $4, nextval('cluster_epochs'), now() + $5 * interval '1 second')
     ON CONFLICT (name) DO UPDATE SET home = $2, address = $3, record = $4, epoch = excluded.epoch,
         expires_at = excluded.expires_at, lost = false, leaving = false
-    WHERE old.lost OR old.home = $2"
+    WHERE old.lost OR old.home = $2 OR old.expires_at = 'infinity'"
 );
 const RENEW: &str = replying!(
-    "UPDATE cluster_nodes SET expires_at = now() + $1 * interval '1 second' WHERE epoch = $2 AND NOT lost"
+    "UPDATE cluster_nodes SET expires_at = greatest(expires_at, now() + $1 * interval '1 second')
+    WHERE epoch = $2 AND NOT lost"
 );
 const LEAVE: &str =
     replying!("UPDATE cluster_nodes SET leaving = true WHERE epoch = $1 AND NOT lost");
+const PARK: &str = replying!(
+    "UPDATE cluster_nodes SET expires_at = 'infinity' WHERE epoch = $1 AND leaving AND NOT lost"
+);
 
 /// One that is not granted has no reply.
 #[derive(Serialize, Deserialize)]
@@ -51,6 +59,10 @@ pub enum Petition {
     },
     /// It is granted until the sandboxes have been moved.
     Leave {
+        epoch: i64,
+    },
+    /// For one that is leaving.
+    Park {
         epoch: i64,
     },
 }
@@ -69,6 +81,8 @@ pub struct Listing {
 pub struct Reply {
     pub membership: Membership,
     pub has_scheduler: bool,
+    #[serde(default)]
+    pub is_parked: bool,
 }
 
 /// What a node knows from the database. It is kept in the home, for a process that starts while that is away.
@@ -104,6 +118,7 @@ impl Petition {
                 lease_seconds,
             } => sqlx::query(RENEW).bind(*lease_seconds).bind(*epoch),
             Self::Leave { epoch } => sqlx::query(LEAVE).bind(*epoch),
+            Self::Park { epoch } => sqlx::query(PARK).bind(*epoch),
         }
     }
 }
@@ -119,6 +134,7 @@ impl Reply {
         Ok(Self {
             membership,
             has_scheduler: row.try_get(3)?,
+            is_parked: row.try_get(5)?,
         })
     }
 }

@@ -49,7 +49,7 @@ pub use crate::pools::{PoolStatus, Pools, SpareStatus};
 pub use crate::projects::{BuildPermit, Incoming, Projects, SecretUse};
 use crate::queues::Queues;
 pub use crate::sandbox::*;
-pub use crate::sandboxes::{Commands, Connect, Relocation, Sandboxes, ShutDown, Visit};
+pub use crate::sandboxes::{Commands, Connect, Relocated, Relocation, Sandboxes, ShutDown, Visit};
 pub use crate::snapshots::{Collected, Held, Holder, SnapshotRef, Snapshots};
 pub use crate::starts::{MAX_FORKS, Starts, WorkOptions, WorkSandbox};
 use crate::table::Table;

@@ -318,6 +318,10 @@ impl Sandbox {
         self.status = Some(status);
     }
 
+    pub(crate) fn is_starting(&self) -> bool {
+        self.stage == Stage::Starting
+    }
+
     pub(crate) fn hand_out(&mut self) {
         if self.stage == Stage::Starting {
             self.stage = Stage::HandedOut;

@@ -94,6 +94,8 @@ pub trait Instance: Send + Sync + 'static {
     fn holds(&self) -> Holds;
     /// The block server's name for the drive that takes its writes.
     fn drive(&self) -> Option<String>;
+    /// Whether it has a lock on a file of a volume, other than one that only its group shares.
+    fn holds_volume_lock(&self) -> bool;
     /// Resolves with the cause when the guest ends, for whatever reason.
     fn exited(&self) -> BoxFuture<'static, String>;
 

@@ -23,9 +23,9 @@ use crate::backend::Shared;
 use crate::capture::Made;
 use crate::criu::Sharer;
 use crate::dev::Dev;
-use crate::inside;
 use crate::ports::Ports;
 use crate::record::{self, Record, Volume};
+use crate::{inside, locks};
 
 pub struct Container {
     pub(crate) shared: Arc<Shared>,
@@ -178,6 +178,11 @@ impl Instance for Container {
 
     fn drive(&self) -> Option<String> {
         self.disk.drive().map(str::to_owned)
+    }
+
+    fn holds_volume_lock(&self) -> bool {
+        let volumes = self.launch.mounts.iter().filter(|it| !it.is_share);
+        locks::any_is_held_in(&self.cgroup, volumes.map(|it| it.directory.as_path()))
     }
 
     fn holds(&self) -> Holds {

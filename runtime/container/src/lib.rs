@@ -14,6 +14,7 @@ mod idmap;
 mod init;
 mod inside;
 mod instance;
+mod locks;
 mod lowers;
 mod nesting;
 mod ports;

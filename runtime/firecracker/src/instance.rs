@@ -157,6 +157,10 @@ impl Instance for MicroVm {
         Some(self.record.drive.clone())
     }
 
+    fn holds_volume_lock(&self) -> bool {
+        self.shared.volumes.holds_lock(&self.sandbox)
+    }
+
     fn holds(&self) -> Holds {
         let Record {
             disk,

@@ -57,6 +57,10 @@ impl VolumeServer {
         mounts.for_each(|mount| self.nfs.expect_locks(sandbox, &mount.directory));
     }
 
+    pub fn holds_lock(&self, sandbox: &SandboxId) -> bool {
+        self.nfs.holds_volume_lock(sandbox)
+    }
+
     pub fn all_are_adopted(&self) {
         self.nfs.set_adopting(false);
     }

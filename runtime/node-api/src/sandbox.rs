@@ -44,6 +44,9 @@ pub struct Pause {
     /// Its user did not ask for this, and their next request resumes it.
     #[serde(default)]
     pub wakes_on_use: bool,
+    /// Refuse, as a conflict, while it has a lock on a file of a volume: a pause lets other sandboxes take it.
+    #[serde(default)]
+    pub keeps_locks: bool,
 }
 
 /// The sandbox keeps its identity, defaults, network and mounts.

@@ -79,6 +79,7 @@ impl Guests {
             sandbox: id,
             memory,
             wakes_on_use,
+            keeps_locks,
         }: Pause,
     ) -> Result<SandboxStatus> {
         let mut locked = self.table.lock(&id).await?;
@@ -102,7 +103,7 @@ impl Guests {
         let has_room_for_a_copy =
             headroom_mib >= declared_mib || headroom_mib >= self.size_mib(&locked.sandbox);
         let paused = self
-            .save_and_stop(&mut locked, memory, has_room_for_a_copy)
+            .save_and_stop(&mut locked, memory, has_room_for_a_copy, keeps_locks)
             .await?;
         locked.sandbox.detach(why);
         // It is paused once that is recorded, whatever becomes of the guest. The next start-up sweeps what is left.
@@ -118,8 +119,12 @@ impl Guests {
         locked: &mut LockedSandbox,
         memory: bool,
         test_restore: bool,
+        keeps_locks: bool,
     ) -> Result<Phase> {
         locked.guest()?;
+        if keeps_locks && locked.guest()?.holds_volume_lock() {
+            return Err(has_a_lock());
+        }
         self.admission.admit_capture()?;
         locked.begin(State::Pausing);
         let quiesce = Quiesce {
@@ -136,6 +141,11 @@ impl Guests {
             settle: false,
         };
         let paused = match self.take(locked, vec![options; members]).await {
+            // Only now that it stands still is the answer certain.
+            Ok(_) if keeps_locks && locked.guest()?.holds_volume_lock() => {
+                let running = locked.guest()?.run_again(self, |_| true).await;
+                running.and(Err(has_a_lock()))
+            }
             Ok(snapshot) => self.record_pause(locked, snapshot).await,
             Err(error) => Err(error),
         };
@@ -199,4 +209,10 @@ impl Guests {
             tracing::warn!(sandbox = %locked.sandbox.id, "{error:#}");
         }
     }
+}
+
+fn has_a_lock() -> anyhow::Error {
+    let why =
+        "it has a lock on a file of a volume, which another sandbox could take during a pause";
+    refuse(ErrorKind::Conflict, why)
 }

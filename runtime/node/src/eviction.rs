@@ -196,7 +196,7 @@ impl Guests {
                 slowed.extend(slowing.map(|()| (cgroup, launch.machine.cpus)));
             }
         }
-        let paused = self.save_and_stop(&mut locked, true, false).await;
+        let paused = self.save_and_stop(&mut locked, true, false, true).await;
         for (cgroup, cpus) in slowed {
             let _ = cgroup.speed_up(cpus);
         }

@@ -125,6 +125,11 @@ impl Guest {
         }))
     }
 
+    pub fn holds_volume_lock(&self) -> bool {
+        let mut members = self.members.iter();
+        members.any(|member| member.instance.holds_volume_lock())
+    }
+
     /// For members that a capture has left standing still.
     pub async fn run_again(
         &mut self,

@@ -95,6 +95,25 @@ impl Role {
 }
 
 impl Cluster {
+    /// All roles may share one set of variables, so only a flag is a mistake.
+    pub fn check_node_flags(&self) -> Result<()> {
+        let flags = [
+            ("--gateway", "AENV_GATEWAY", !self.gateway.is_empty()),
+            (
+                "--volumes-dir",
+                "AENV_VOLUMES_DIR",
+                self.volumes_dir.is_some(),
+            ),
+        ];
+        for (flag, variable, is_set) in flags {
+            ensure!(
+                !is_set || self.role == Some(Role::Node) || std::env::var_os(variable).is_some(),
+                "{flag} is only for --role node"
+            );
+        }
+        Ok(())
+    }
+
     pub async fn run(self, role: Role, settings: &Settings) -> Result<()> {
         self.check_address()?;
         let _traces = start_logging_as(settings, role.name())?;

@@ -46,6 +46,7 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
+        self.cluster.check_node_flags()?;
         if let Some(role) = self.cluster.role {
             // Roles start in any order, and wait for each other.
             service::say_ready();

@@ -1,11 +1,11 @@
 //! Emptying a node, for an operator or because it has been told to stop.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::cluster::Drained;
-use aenv_control::{Control, Relocation};
+use aenv_control::{Control, Relocated, Relocation};
 use aenv_model::Result;
 use aenv_node_api::SandboxId;
 use futures::{StreamExt, stream};
@@ -16,9 +16,12 @@ use super::record::Placed;
 use super::{Fleet, Members, Shared};
 use crate::internal;
 use crate::placement::Want;
+use crate::roster::Petition;
 
 /// How long builds and jobs get to finish.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a sandbox gets to let go of its locks on volumes.
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -51,7 +54,7 @@ impl Drain {
         Ok(drained)
     }
 
-    /// Empties each node that has been told to stop, and then ends its lease, which is what it waits for.
+    /// Empties each node that has been told to stop, and then ends its lease or parks it, which is what it waits for.
     pub async fn empty_leaving_nodes(self) {
         let mut seen = HashSet::new();
         loop {
@@ -60,7 +63,8 @@ impl Drain {
             let leavers = state
                 .nodes
                 .iter()
-                .filter(|entry| entry.leaving && !entry.member.lost.is_cancelled());
+                .filter(|entry| entry.leaving && !entry.is_parked)
+                .filter(|entry| !entry.member.lost.is_cancelled());
             let leavers: Vec<_> = leavers.map(|entry| entry.member.clone()).collect();
             for member in leavers
                 .iter()
@@ -83,10 +87,17 @@ impl Drain {
             member.name
         );
         left.iter()
-            .for_each(|line| tracing::warn!("lost with node {}: {line}", member.name));
-        let end = || {
-            sqlx::query("UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND leaving")
-                .bind(member.epoch)
+            .for_each(|line| tracing::warn!("left on node {}: {line}", member.name));
+        const END: &str = "UPDATE cluster_nodes SET lost = true WHERE epoch = $1 AND leaving";
+        let is_only_copy = |placed: &Placed| !placed.takes_traffic() && placed.paused.is_none();
+        let must_park = self.placed_on(&member).iter().any(is_only_copy);
+        if must_park {
+            self.members.sandboxes.give_up_live_on(&member).await;
+        }
+        let epoch = member.epoch;
+        let end = || match must_park {
+            true => Petition::Park { epoch }.statement(),
+            false => sqlx::query(END).bind(epoch),
         };
         while end().execute(self.shared.database()).await.is_err() {
             sleep(TICK).await;
@@ -97,6 +108,8 @@ impl Drain {
     async fn empty(self, member: Arc<Member>, force: bool) -> Drained {
         let mut moved = 0;
         let mut stuck = BTreeMap::new();
+        let mut asleep = Vec::new();
+        let mut locked_since = HashMap::<SandboxId, Instant>::new();
         let mut deadline = Instant::now() + PATIENCE;
         loop {
             let is_starting = self.shared.state().placement.is_starting(member.index);
@@ -110,18 +123,34 @@ impl Drain {
             }
             // These are waited for, since control may take one for paused.
             live.retain(|placed| !placed.is_changing);
-            let moves = stream::iter(live).map(|placed| self.clone().relocate(placed, force));
+            let has_had_time = |since: &Instant| since.elapsed() > LOCK_PATIENCE;
+            let moves = live.into_iter().map(|placed| {
+                let is_overdue = locked_since
+                    .get(&placed.status.id)
+                    .is_some_and(has_had_time);
+                self.clone().relocate(placed, force, !(force && is_overdue))
+            });
+            let moves = stream::iter(Vec::from_iter(moves));
             for (id, outcome) in moves
                 .buffer_unordered(member.record.info.parallelism.max(1))
                 .collect::<Vec<_>>()
                 .await
             {
                 match outcome {
-                    Ok(true) => {
+                    Ok(Relocated::Off { failed_resume }) => {
                         moved += 1;
                         deadline = Instant::now() + PATIENCE;
+                        asleep.extend(failed_resume.map(|why| {
+                            format!("sandbox {id}: it is paused, as no other node could resume it: {why}")
+                        }));
                     }
-                    Ok(false) => {}
+                    Ok(Relocated::NoUsers) => {}
+                    Ok(Relocated::HoldsLock(why)) => {
+                        let since = locked_since.entry(id.clone()).or_insert_with(Instant::now);
+                        if has_had_time(since) && !force {
+                            stuck.insert(id, why);
+                        }
+                    }
                     Err(why) => drop(stuck.insert(id, why)),
                 }
             }
@@ -143,16 +172,21 @@ impl Drain {
                 .placed_on(&member)
                 .into_iter()
                 .filter_map(explain)
+                .chain(asleep)
                 .collect(),
         }
     }
 
-    async fn relocate(self, placed: Placed, force: bool) -> (SandboxId, Result<bool, String>) {
+    async fn relocate(
+        self,
+        placed: Placed,
+        force: bool,
+        keeps_locks: bool,
+    ) -> (SandboxId, Result<Relocated, String>) {
         let id = placed.status.id;
         if placed.has_volumes && !force {
             return (id, Err("it mounts a volume".into()));
         }
-        let is_users = self.control.sandboxes.find(&id).is_some();
         let has_room = {
             let state = self.shared.state();
             let platform = placed
@@ -170,14 +204,10 @@ impl Drain {
         let how = Relocation {
             resume: has_room && !placed.has_volumes,
             force,
+            keeps_locks,
         };
         let outcome = self.control.sandboxes.relocate(id.clone(), how).await;
-        (
-            id,
-            outcome
-                .map(|is_off| is_off && is_users)
-                .map_err(|error| error.message),
-        )
+        (id, outcome.map_err(|error| error.message))
     }
 
     fn placed_on(&self, member: &Member) -> Vec<Placed> {

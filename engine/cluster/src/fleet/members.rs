@@ -30,6 +30,7 @@ struct Row {
     leaving: bool,
     drained: bool,
     has_expired: bool,
+    is_parked: bool,
 }
 
 #[derive(Clone)]
@@ -54,6 +55,7 @@ impl Members {
                     name: member.name.clone(),
                     address: member.remote().peer.address.clone(),
                     state: state.state_of(entry).into(),
+                    problem: state.problem_of(entry),
                     epoch: member.epoch,
                     memory_mib: member.record.memory_mib,
                     used_mib: state.placement.used_mib(member.index),
@@ -109,6 +111,9 @@ impl Members {
                 Ok(joined) => joined.into_iter().for_each(|member| self.follow(member)),
                 Err(error) => tracing::warn!(%error, "cannot read the nodes' leases"),
             }
+            if let Err(error) = self.give_up_needless_parked().await {
+                tracing::warn!(%error, "cannot end the lease of a node that has stopped");
+            }
             if steady_since.elapsed() > lease {
                 let asked = Instant::now();
                 let given_up = self.give_up_silent_members().await;
@@ -150,9 +155,27 @@ impl Members {
             .map(drop)
     }
 
+    async fn give_up_needless_parked(&self) -> sqlx::Result<()> {
+        const GIVE_UP: &str = "UPDATE cluster_nodes SET lost = true, expires_at = now()
+            WHERE epoch = $1 AND expires_at = 'infinity'";
+        let needless: Vec<_> = {
+            let state = self.shared.state();
+            let parked = state.nodes.iter().filter(|entry| entry.is_parked);
+            let needless = parked.filter(|entry| !state.is_needed(&entry.member));
+            needless.map(|entry| entry.member.epoch).collect()
+        };
+        for epoch in needless {
+            let give_up = sqlx::query(GIVE_UP).bind(epoch);
+            give_up.execute(self.shared.database()).await?;
+        }
+        Ok(())
+    }
+
     /// Makes the entries match the rows, and gives the members that are new.
     pub(super) async fn read(&self) -> Result<Vec<Arc<Member>>> {
-        const READ: &str = "SELECT name, address, record, epoch, lost, leaving, drained, expires_at < now() FROM cluster_nodes";
+        const READ: &str =
+            "SELECT name, address, record, epoch, lost, leaving, drained, expires_at < now(),
+            expires_at = 'infinity' FROM cluster_nodes";
         let rows: Vec<_> = sqlx::query_as(READ)
             .fetch_all(self.shared.database())
             .await?;
@@ -167,7 +190,9 @@ impl Members {
             .nodes
             .iter_mut()
             .for_each(|entry| entry.is_listed = false);
-        for (name, address, description, epoch, lost, leaving, drained, has_expired) in rows {
+        for (name, address, description, epoch, lost, leaving, drained, has_expired, is_parked) in
+            rows
+        {
             let row = Row {
                 name,
                 address,
@@ -177,6 +202,7 @@ impl Members {
                 leaving,
                 drained,
                 has_expired,
+                is_parked,
             };
             let member = match known.get(&row.name) {
                 Some(member) if member.epoch == row.epoch => member.clone(),
@@ -190,7 +216,7 @@ impl Members {
                     member
                 }
             };
-            update(&mut state, &member, row);
+            self.update(&mut state, &member, row);
         }
         Ok(joined)
     }
@@ -209,14 +235,6 @@ impl Members {
             .placement
             .describe(index, record.memory_mib, record.info.parallelism);
         state.placement.remove_copies_on(index);
-        let is_compatible = record.info.backend == self.shared.info.backend
-            && record.object_store == config.object_store;
-        if !is_compatible && !row.lost {
-            tracing::warn!(
-                "node {} is not used: its backend or its object store is not the cluster's",
-                row.name
-            );
-        }
         let member = Arc::new(Member::new(
             config,
             &row.name,
@@ -236,7 +254,9 @@ impl Members {
             is_settled: false,
             leaving: row.leaving,
             drained: row.drained,
-            is_compatible,
+            is_parked: row.is_parked,
+            unfitness: None,
+            silence: None,
             is_listed: true,
         };
         match state.nodes.get_mut(index) {
@@ -262,27 +282,50 @@ impl Members {
             .run(),
         );
     }
-}
 
-fn update(state: &mut FleetState, member: &Member, row: Row) {
-    if row.lost {
-        member.lost.cancel();
+    fn update(&self, state: &mut FleetState, member: &Member, row: Row) {
+        if row.lost {
+            member.lost.cancel();
+        }
+        member.set_address(row.address);
+        // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
+        if state.nodes[member.index].description != row.description
+            && let Ok(record) = serde_json::from_str::<NodeRecord>(&row.description)
+        {
+            let entry = &mut state.nodes[member.index];
+            entry.unfitness = self.unfitness(&record);
+            if let Some(why) = entry.unfitness.as_ref().filter(|_| !row.lost) {
+                tracing::warn!("node {} is not used: {why}", row.name);
+            }
+            entry.shared_volumes = record.shared_volumes;
+            state.placement.set_platform(member.index, record.platform);
+        }
+        // Only this scheduler changes `drained`, and it may have done so since the rows were read.
+        state.change_entry(member.index, |entry| {
+            entry.description = row.description;
+            entry.has_expired = row.has_expired;
+            entry.is_parked = row.is_parked;
+            entry.leaving = row.leaving;
+            entry.is_listed = true;
+        });
     }
-    member.set_address(row.address);
-    // A node that restarts keeps its epoch, and may have been upgraded or given another processor.
-    if state.nodes[member.index].description != row.description {
-        let record = serde_json::from_str::<NodeRecord>(&row.description).ok();
-        let shared_volumes = record.as_ref().and_then(|it| it.shared_volumes.clone());
-        state.nodes[member.index].shared_volumes = shared_volumes;
-        state
-            .placement
-            .set_platform(member.index, record.and_then(|record| record.platform));
+
+    fn unfitness(&self, record: &NodeRecord) -> Option<String> {
+        let backend = self.shared.info.backend;
+        let object_store = &self.shared.config.object_store;
+        if record.info.backend != backend {
+            let own = record.info.backend;
+            Some(format!(
+                "its backend is {own}, and the cluster's is {backend}"
+            ))
+        } else if record.object_store != *object_store {
+            let own = &record.object_store;
+            Some(format!(
+                "its object store is {own}, and the cluster's is {object_store}"
+            ))
+        } else {
+            let refusal = record.bucket_refusal.as_ref()?;
+            Some(format!("{refusal}, and start the node again"))
+        }
     }
-    // Only this scheduler changes `drained`, and it may have done so since the rows were read.
-    state.change_entry(member.index, |entry| {
-        entry.description = row.description;
-        entry.has_expired = row.has_expired;
-        entry.leaving = row.leaving;
-        entry.is_listed = true;
-    });
 }

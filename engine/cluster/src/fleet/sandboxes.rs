@@ -216,8 +216,9 @@ impl Sandboxes {
         let placed = self.placed(id)?;
         if let Some(node) = &placed.node {
             let kill = Kill(id.clone());
+            let may_run = placed.is_live() && !self.shared.state().is_parked(node);
             // A paused copy on a node that does not answer is removed when it does.
-            let killed = if placed.is_live() {
+            let killed = if may_run {
                 node.ask(kill).await
             } else {
                 node.try_ask(kill).await
@@ -226,7 +227,7 @@ impl Sandboxes {
                 Err(Failure::Refused(error)) if error.kind != ErrorKind::NotFound => {
                     return Err(error);
                 }
-                Err(Failure::Cut(error) | Failure::NotSent(error)) if placed.is_live() => {
+                Err(Failure::Cut(error) | Failure::NotSent(error)) if may_run => {
                     return Err(error);
                 }
                 _ => {}
@@ -262,8 +263,7 @@ impl Sandboxes {
         match node.ask(GetSandbox(id.clone())).await {
             Ok(status) => self.accept(&node, placed, status).await,
             Err(Failure::Lost(_)) => {
-                self.note(placed.without_node(format!("it was lost with its node, {}", node.name)))
-                    .await;
+                self.note(placed.without_node(lost_with(&node))).await;
             }
             Err(Failure::Refused(error)) if error.kind == ErrorKind::NotFound => {
                 self.note(
@@ -328,6 +328,23 @@ impl Sandboxes {
         }
     }
 
+    /// For a member that is about to stop and to keep only its pauses.
+    pub async fn give_up_live_on(&self, member: &Member) {
+        let ids = member.sandboxes.lock().clone();
+        for id in ids {
+            // One that is changing may yet become a pause, and its lock is held until it has.
+            let Some(_lock) = self.locks.try_lock(id.as_str()) else {
+                continue;
+            };
+            if let Ok(placed) = self.placed(&id)
+                && placed.is_on(member)
+                && placed.takes_traffic()
+            {
+                self.note(placed.without_node(lost_with(member))).await;
+            }
+        }
+    }
+
     /// Starts a repair for each sandbox that the node and the records disagree about. The list may be out of date, so
     /// a repair waits for no operation, and asks again.
     pub fn compare(
@@ -364,4 +381,8 @@ impl Sandboxes {
         };
         doubtful.into_iter().filter_map(repair).collect()
     }
+}
+
+fn lost_with(node: &Member) -> String {
+    format!("it was lost with its node, {}", node.name)
 }

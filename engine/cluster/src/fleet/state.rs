@@ -47,7 +47,12 @@ pub struct NodeEntry {
     pub is_settled: bool,
     pub leaving: bool,
     pub drained: bool,
-    pub is_compatible: bool,
+    /// It has stopped, and its lease lasts until it is back: see [`crate::roster`].
+    pub is_parked: bool,
+    /// Why its own description rules it out.
+    pub unfitness: Option<String>,
+    /// Why it last failed to answer.
+    pub silence: Option<String>,
     /// False once its row has gone.
     pub is_listed: bool,
 }
@@ -56,6 +61,7 @@ impl NodeEntry {
     /// Whether a new scheduler still waits for it. With `is_late`, it waits only for those that answer.
     pub fn is_awaited(&self, is_late: bool) -> bool {
         !self.is_settled
+            && !self.is_parked
             && !self.member.lost.is_cancelled()
             && (!is_late || self.answers != Some(false))
     }
@@ -66,18 +72,52 @@ impl FleetState {
         match entry {
             _ if entry.member.lost.is_cancelled() => "lost",
             NodeEntry {
+                is_parked: true, ..
+            } => "stopped",
+            NodeEntry {
                 answers: None | Some(false),
                 ..
             } => "unreachable",
             NodeEntry { leaving: true, .. } => "leaving",
             NodeEntry { drained: true, .. } => "drained",
-            NodeEntry {
-                is_compatible: false,
-                ..
-            } => "incompatible",
-            _ if !self.sees_shared_volumes(entry) => "incompatible",
+            _ if self.unfitness_of(entry).is_some() => "incompatible",
             _ => self.barred.get(&entry.member.name).unwrap_or(&"ready"),
         }
+    }
+
+    /// What an operator can do about its state, if anything.
+    pub fn problem_of(&self, entry: &NodeEntry) -> Option<String> {
+        match entry {
+            _ if entry.member.lost.is_cancelled() => None,
+            NodeEntry {
+                is_parked: true, ..
+            } => Some("its home has the only copy of some paused sandboxes: start it again, or delete them".into()),
+            NodeEntry {
+                silence: Some(why), ..
+            } => Some(format!(
+                "{why}; if it is running, give it a --listen or an --advertise that the scheduler can reach"
+            )),
+            _ => self.unfitness_of(entry),
+        }
+    }
+
+    fn unfitness_of(&self, entry: &NodeEntry) -> Option<String> {
+        let elsewhere =
+            "it does not see the shared volumes: give it the other nodes' --volumes-dir";
+        let lacks_volumes = || (!self.sees_shared_volumes(entry)).then(|| elsewhere.into());
+        entry.unfitness.clone().or_else(lacks_volumes)
+    }
+
+    pub fn is_parked(&self, member: &Member) -> bool {
+        let entry = &self.nodes[member.index];
+        entry.is_parked && entry.member.epoch == member.epoch
+    }
+
+    /// Whether it has any sandbox that exists nowhere else.
+    pub fn is_needed(&self, member: &Member) -> bool {
+        let ids = member.sandboxes.lock();
+        let mut placed = ids.iter().filter_map(|id| self.sandboxes.get(id));
+        placed.any(|placed| placed.paused.is_none())
     }
 
     pub fn sees_shared_volumes(&self, entry: &NodeEntry) -> bool {

@@ -35,19 +35,23 @@ impl FleetState {
         }
     }
 
-    /// The first shared volume waits until every node has the filesystem, since no other gets sandboxes afterwards.
-    fn filesystem_for_new_volume(&self) -> Option<String> {
+    /// Before the first shared volume the ready nodes must agree, since no other gets sandboxes afterwards.
+    fn filesystem_for_new_volume(&self) -> Result<Option<String>> {
         if !self.shared_volumes.is_empty() {
-            return Some(self.shared_filesystem.clone());
+            return Ok(Some(self.shared_filesystem.clone()));
         }
-        let mut nodes = self
-            .nodes
-            .iter()
-            .filter(|it| !it.member.lost.is_cancelled());
-        let first = nodes.next()?.shared_volumes.clone();
-        first
-            .clone()
-            .filter(|_| nodes.all(|it| it.shared_volumes == first))
+        let mut ready = self.nodes.iter().filter(|it| self.state_of(it) == "ready");
+        let Some(first) = ready.next() else {
+            return Ok(None);
+        };
+        match ready.find(|it| it.shared_volumes != first.shared_volumes) {
+            None => Ok(first.shared_volumes.clone()),
+            Some(other) => Err(Error::conflict(format!(
+                "nodes {} and {} do not have the same --volumes-dir: give every node the same folder, or drain those \
+                 that lack it",
+                first.member.name, other.member.name
+            ))),
+        }
     }
 }
 
@@ -88,7 +92,7 @@ impl Volumes {
     }
 
     pub async fn create(&self, volume: VolumeId) -> Result<()> {
-        let filesystem = self.shared.state().filesystem_for_new_volume();
+        let filesystem = self.shared.state().filesystem_for_new_volume()?;
         let want = Want {
             only: self.shared.state().volumes_node(filesystem.is_none())?,
             ..Want::default()

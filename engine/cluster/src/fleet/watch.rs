@@ -92,6 +92,7 @@ impl Watch {
                     Err(_) => {}
                 }
                 entry.answers = Some(report.is_ok());
+                entry.silence = report.as_ref().err().map(ToString::to_string);
                 entry.is_settled = is_settled;
             });
     }

@@ -3,23 +3,25 @@
 mod entrance;
 mod host;
 mod import;
+mod leaving;
 mod neighbours;
 mod reports;
 mod service;
 mod standing;
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::Tls;
-use aenv_node_api::{Kill, ListSandboxes, MakeRoom, Node, Pause, SandboxId, SandboxStatus};
+use aenv_node_api::{Kill, ListSandboxes, MakeRoom, Node, SandboxStatus, State};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use tokio::net::TcpListener;
-use tokio::sync::OnceCell;
-use tokio::time::{Instant, sleep};
+use tokio::sync::{OnceCell, oneshot};
+use tokio::time::{Instant, sleep, timeout};
 
 pub use self::entrance::Entrance;
 use self::entrance::Petitioner;
@@ -31,7 +33,6 @@ use crate::protocol::NodeRecord;
 pub use crate::protocol::Transfer;
 use crate::roster::{Listing, Petition, Reply};
 
-const RETRY: Duration = Duration::from_millis(250);
 const KILLS_AT_ONCE: usize = 64;
 
 pub struct Config {
@@ -120,8 +121,14 @@ impl Role {
                 self.service.close();
                 return std::future::pending().await;
             }
-            self.stop_sandboxes().await;
-            match self.join(listening, Petition::Join).await? {
+            // Its pauses count for as long as it has not been given up.
+            self.stop_sandboxes(is_not_paused).await;
+            let mut joined = self.join(listening, Petition::CarryOn).await?;
+            if joined.is_none() {
+                self.stop_sandboxes(|_| true).await;
+                joined = self.join(listening, Petition::Join).await?;
+            }
+            match joined {
                 Some(epoch) => self.unless_alone(self.renew(epoch)).await?,
                 None => {
                     let name = &self.config.name;
@@ -203,6 +210,7 @@ impl Role {
             object_store: self.config.object_store.clone(),
             platform: self.node.platform(),
             shared_volumes: self.node.shared_volumes(),
+            bucket_refusal: self.bucket_refusal().await,
         };
         let petition = petition(Listing {
             name: self.config.name.clone(),
@@ -226,68 +234,42 @@ impl Role {
         }
     }
 
-    /// Paused ones go too: the object store has them, and they may be resumed elsewhere.
-    async fn stop_sandboxes(&self) {
+    /// An outage is none: it passes, and is the same for every node.
+    async fn bucket_refusal(&self) -> Option<String> {
+        let bucket = self.node.bucket()?;
+        let (sender, answer) = oneshot::channel();
+        std::thread::spawn(move || sender.send(bucket.check()));
+        let error = timeout(self.config.lease / 4, answer)
+            .await
+            .ok()?
+            .ok()?
+            .err()?;
+        let refusal = (error.kind() == ErrorKind::PermissionDenied).then(|| error.to_string())?;
+        tracing::error!("this node gets no sandboxes: {refusal}");
+        Some(refusal)
+    }
+
+    async fn sandboxes(&self) -> Vec<SandboxStatus> {
+        self.node().ask(ListSandboxes()).await.unwrap_or_default()
+    }
+
+    async fn stop_sandboxes(&self, which: fn(&SandboxStatus) -> bool) {
         self.service.close();
         let kill = |id| async move {
             if let Err(error) = self.node().ask(Kill(id)).await {
                 tracing::warn!(%error, "cannot stop a sandbox");
             }
         };
-        let sandboxes = self.node().ask(ListSandboxes()).await.unwrap_or_default();
+        let mut sandboxes = self.sandboxes().await;
+        sandboxes.retain(which);
         stream::iter(sandboxes)
             .for_each_concurrent(KILLS_AT_ONCE, |status| kill(status.id))
             .await;
     }
+}
 
-    /// Has the scheduler move the sandboxes. If there is none, they are paused here for this home's next process.
-    async fn leave(&self) -> Result<()> {
-        let Some(epoch) = self.service.begin_leaving() else {
-            self.stop_sandboxes().await;
-            return Ok(());
-        };
-        let mut petitioner = self.petitioner()?;
-        let mut scheduler_seen = Instant::now();
-        while scheduler_seen.elapsed() < self.config.lease / 2 {
-            match petitioner.ask(&Petition::Leave { epoch }).await {
-                Ok(None) => {
-                    self.stop_sandboxes().await;
-                    return Ok(());
-                }
-                Ok(Some(reply)) if reply.has_scheduler => scheduler_seen = Instant::now(),
-                _ if !self.service.is_open() => break,
-                _ => {}
-            }
-            sleep(RETRY).await;
-        }
-        tracing::warn!(
-            "no scheduler is there to move this node's sandboxes, so they are paused here"
-        );
-        self.service.close();
-        let sandboxes = self.node().ask(ListSandboxes()).await.unwrap_or_default();
-        let running = sandboxes.into_iter().filter(SandboxStatus::is_active);
-        stream::iter(running)
-            .for_each_concurrent(aenv_node::parallelism(), |it| self.pause_or_kill(it.id))
-            .await;
-        Ok(())
-    }
-
-    async fn pause_or_kill(&self, id: SandboxId) {
-        for memory in [true, false] {
-            let paused = self
-                .node()
-                .ask(Pause {
-                    sandbox: id.clone(),
-                    memory,
-                    wakes_on_use: false,
-                })
-                .await;
-            if paused.is_ok() {
-                return;
-            }
-        }
-        let _ = self.node().ask(Kill(id)).await;
-    }
+fn is_not_paused(status: &SandboxStatus) -> bool {
+    status.is_active() || status.state() != State::Paused
 }
 
 async fn keep_room(node: &dyn Node) -> std::convert::Infallible {

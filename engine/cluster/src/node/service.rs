@@ -110,10 +110,8 @@ impl Service {
         self.epoch.load(SeqCst) != NO_LEASE
     }
 
-    /// Gives the epoch, if the node has a lease.
-    pub fn begin_leaving(&self) -> Option<i64> {
+    pub fn begin_leaving(&self) {
         self.leaving.store(true, SeqCst);
-        Some(self.epoch.load(SeqCst)).filter(|epoch| *epoch != NO_LEASE)
     }
 
     pub fn is_leaving(&self) -> bool {

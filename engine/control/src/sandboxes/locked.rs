@@ -207,12 +207,28 @@ impl LockedSandbox {
 
     /// With `wakes_on_use` its user is not to notice. One that is paused already only stops waking by itself.
     pub async fn pause(&self, memory: bool, wakes_on_use: bool) -> Result<()> {
-        let launcher = &self.sandboxes.launcher;
-        let request = Pause {
+        self.ask_to_pause(Pause {
             sandbox: self.get().id.clone(),
             memory,
             wakes_on_use,
-        };
+            keeps_locks: false,
+        })
+        .await
+    }
+
+    pub async fn pause_to_move(&self, keeps_locks: bool) -> Result<()> {
+        self.ask_to_pause(Pause {
+            sandbox: self.get().id.clone(),
+            memory: true,
+            wakes_on_use: true,
+            keeps_locks,
+        })
+        .await
+    }
+
+    async fn ask_to_pause(&self, request: Pause) -> Result<()> {
+        let launcher = &self.sandboxes.launcher;
+        let wakes_on_use = request.wakes_on_use;
         self.sandboxes.keep_output(&self.get()).await;
         self.update(|sandbox| sandbox.holds_traffic = true);
         let outcome = launcher.ask(request).await;

@@ -5,18 +5,20 @@
 mod clock;
 mod locked;
 mod looking;
+mod permissions;
+mod relocation;
 mod restarts;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use aenv_model::{Grants, Project};
+use aenv_model::Project;
 use aenv_node_api::{CaptureKind, Resume, SandboxId, State};
-use futures::future::join_all;
 use futures::{StreamExt, stream};
 
 pub(crate) use self::locked::LockedSandbox;
 pub use self::looking::Commands;
+pub use self::relocation::{Relocated, Relocation};
 pub use self::restarts::ShutDown;
 use crate::admission::Admission;
 use crate::launcher::Launcher;
@@ -35,15 +37,6 @@ pub struct Connect {
     pub boot: bool,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u64>,
-}
-
-/// How a sandbox is taken off a node that is being emptied. The node chooses where it resumes.
-#[derive(Clone, Copy, Debug)]
-pub struct Relocation {
-    /// Resume it at once. Otherwise, or if that fails, its next use does.
-    pub resume: bool,
-    /// If its memory cannot be captured, keep its files and end its processes.
-    pub force: bool,
 }
 
 /// Traffic to a sandbox. While one exists, the sandbox is not idle.
@@ -67,6 +60,7 @@ pub struct Sandboxes {
     pub(crate) admission: Admission,
     pub(crate) snapshots: Arc<Snapshots>,
     catalog: Catalog,
+    outdated: permissions::Outdated,
 }
 
 impl Sandboxes {
@@ -327,101 +321,6 @@ impl Sandboxes {
                 .collect()
         };
         self.launcher.tasks.finish(kill_all).await
-    }
-
-    /// Pauses a sandbox without its user's noticing, or drops it if it is a warm spare. False for one that is
-    /// neither, such as a build's: it goes when its work is done.
-    pub async fn relocate(self: &Arc<Self>, id: SandboxId, how: Relocation) -> Result<bool> {
-        let was_spare = self
-            .admission
-            .pools
-            .spare_stopped(&id, "its node is being drained");
-        let Some(row) = self.row(&id) else {
-            return Ok(was_spare);
-        };
-        let this = self.clone();
-        let relocate = async move {
-            let locked = LockedSandbox::wait_for(this, row).await;
-            if !locked.get().takes_room() {
-                return Ok(true);
-            }
-            match locked.pause(true, true).await {
-                Err(error) if how.force => {
-                    tracing::warn!(sandbox = %id, %error, "a sandbox keeps its files but not its processes");
-                    locked.pause(false, true).await?;
-                }
-                outcome => outcome?,
-            }
-            let woken = if how.resume {
-                locked.wake().await
-            } else {
-                Ok(())
-            };
-            if let Err(error) = woken {
-                tracing::warn!(sandbox = %id, %error, "a sandbox stays paused until it is used");
-            }
-            Ok(true)
-        };
-        self.launcher.tasks.finish(relocate).await
-    }
-
-    /// Takes grants from a project, and returns once no running sandbox of it has them. Sandboxes lose the rules, and
-    /// spares, builds and jobs' children are ended. A paused sandbox cannot be changed, so its resume is refused instead.
-    pub async fn revoke(self: &Arc<Self>, project: &Project, less: Grants) -> Result<()> {
-        let this = self.clone();
-        let owner = project.clone();
-        let revoke = async move {
-            let projects = &this.launcher.projects;
-            projects
-                .change_grants(&owner, |grants| grants.without(&less))
-                .await?;
-            this.refresh_upstreams(&owner).await;
-            let mut rows = this.launcher.table.lock().all();
-            rows.retain(|row| {
-                let sandbox = row.get();
-                sandbox.project.owner() == owner
-                    && !projects
-                        .missing_grants(&owner, &sandbox.profile.needs)
-                        .is_empty()
-            });
-            let this = &this;
-            let close = |id: SandboxId| async move {
-                this.admission.pools.withdraw(&id);
-                // A spare may have been claimed meanwhile.
-                let Some(row) = this.launcher.table.row(&id) else {
-                    return Ok(());
-                };
-                match row.get().role {
-                    Role::Listed => {
-                        LockedSandbox::wait_for(this.clone(), row)
-                            .await
-                            .close_ungranted()
-                            .await
-                    }
-                    Role::Spare | Role::Work => this.launcher.discard(&row).await,
-                }
-            };
-            let ids: Vec<_> = rows.iter().map(|row| row.get().id.clone()).collect();
-            join_all(ids.into_iter().map(close))
-                .await
-                .into_iter()
-                .collect()
-        };
-        self.launcher.tasks.finish(revoke).await
-    }
-
-    /// Gives the running sandboxes of a project, and of its `.dev`, its present secrets and grants.
-    pub async fn refresh_upstreams(&self, project: &Project) {
-        let rows = self.launcher.table.lock().all();
-        let sandboxes = rows.iter().map(|row| row.get());
-        let affected =
-            sandboxes.filter(|it| it.project.owner() == project.owner() && it.takes_room());
-        let refresh = |sandbox: Arc<Sandbox>| async move {
-            if let Err(error) = self.launcher.send_upstreams(&sandbox).await {
-                tracing::info!(sandbox = %sandbox.id, %error, "a sandbox's upstreams stay as they were");
-            }
-        };
-        join_all(affected.map(refresh)).await;
     }
 
     /// Runs an operation to its end, once those before it have ended and if the sandbox is then running or paused.

@@ -8,7 +8,7 @@ use aenv_node_api::{ListSandboxes, SandboxStatus, State};
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-use super::{KILLS_AT_ONCE, LockedSandbox, Sandboxes, clock};
+use super::{KILLS_AT_ONCE, LockedSandbox, Sandboxes, clock, permissions};
 use crate::admission::Admission;
 use crate::sandbox::{Role, Sandbox};
 use crate::{Catalog, Profile, Result, Snapshots, metrics};
@@ -40,6 +40,7 @@ impl Sandboxes {
             admission,
             snapshots,
             catalog,
+            outdated: Default::default(),
         });
         let launcher = &sandboxes.launcher;
         for (_, mut sandbox) in sandboxes
@@ -72,6 +73,9 @@ impl Sandboxes {
         launcher
             .tasks
             .in_background(clock::watch_clock(sandboxes.clone()));
+        launcher
+            .tasks
+            .in_background(permissions::retry_outdated(sandboxes.clone()));
         Ok(sandboxes)
     }
 

@@ -160,6 +160,11 @@ impl Bucket {
         self.s3.delete(key).and_then(|()| self.s3.delete(&blob))
     }
 
+    /// Fails as `PermissionDenied` if the store refuses this host's key.
+    pub fn check(&self) -> io::Result<()> {
+        self.s3.check()
+    }
+
     /// A small object, as it is. Absent if there is none.
     pub fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         self.s3.get(key)

@@ -48,6 +48,10 @@ impl S3 {
         })
     }
 
+    pub fn check(&self) -> io::Result<()> {
+        self.get(PROBE).map(drop)
+    }
+
     /// Absent if there is no such object.
     pub fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         let probe = self.path(PROBE);
@@ -185,8 +189,17 @@ impl S3 {
                 }
                 outcome => outcome,
             };
-            outcome.map_err(|error| io::Error::other(explain(&url, &error)))
+            outcome.map_err(|error| io::Error::new(kind_of(&error), explain(&url, &error)))
         })
+    }
+}
+
+fn kind_of(error: &Error) -> io::ErrorKind {
+    match error {
+        Error::PermissionDenied { .. } | Error::Unauthenticated { .. } => {
+            io::ErrorKind::PermissionDenied
+        }
+        _ => io::ErrorKind::Other,
     }
 }
 

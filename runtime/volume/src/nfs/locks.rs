@@ -37,6 +37,13 @@ struct Opened {
 }
 
 impl Held {
+    pub fn has_any_in(&self, volumes: &[VolumeId]) -> bool {
+        self.0
+            .lock()
+            .values()
+            .any(|it| volumes.contains(&it.volume))
+    }
+
     pub fn keep_only_in(&self, exports: &[Export]) {
         let is_exported = |id: &VolumeId| exports.iter().any(|export| export.id == *id);
         self.0.lock().retain(|_, it| is_exported(&it.volume));

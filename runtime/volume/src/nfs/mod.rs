@@ -68,6 +68,8 @@ struct Server {
 #[derive(Default)]
 struct Grant {
     exports: Arc<[Export]>,
+    /// The exports that are not shares.
+    volumes: Vec<VolumeId>,
     locks: Arc<Held>,
     /// Oldest first.
     connections: VecDeque<CancellationToken>,
@@ -101,6 +103,7 @@ impl Nfs {
         shares: &[(VolumeId, PathBuf)],
     ) -> io::Result<()> {
         let has_any = !volumes.is_empty() || !shares.is_empty();
+        let ids = volumes.iter().map(|(id, _)| id.clone()).collect();
         let volumes = volumes
             .iter()
             .map(|(id, dir)| Export::open(id, dir, &self.key_for(dir)?));
@@ -113,6 +116,7 @@ impl Nfs {
             let grant = sandboxes.entry(sandbox.clone()).or_default();
             grant.locks.keep_only_in(&exports);
             grant.exports = exports;
+            grant.volumes = ids;
         } else {
             let revoked = sandboxes.remove(sandbox);
             revoked
@@ -135,6 +139,13 @@ impl Nfs {
     /// Keeps new locks in `directory` waiting until the sandbox has asked for those that it had.
     pub fn expect_locks(&self, sandbox: &SandboxId, directory: &Path) {
         self.0.reclaims.expect(directory, sandbox);
+    }
+
+    /// Locks on shares do not count.
+    pub fn holds_volume_lock(&self, sandbox: &SandboxId) -> bool {
+        let sandboxes = self.0.sandboxes.lock();
+        let grant = sandboxes.get(sandbox);
+        grant.is_some_and(|grant| grant.locks.has_any_in(&grant.volumes))
     }
 
     /// While this is set, every new lock waits.
