@@ -38,9 +38,9 @@ DAY = 24 * 3600
 def simulated(cluster: Cluster, first: int, count: int) -> Iterator[int]:
     """Gives their process, once all are ready."""
     gateway = cluster.gateways[1].url.removeprefix("http://")
-    command = [BINARY.with_name("simulated-nodes"), cluster.folder / "nodes", str(first), str(count), gateway]
+    command = map(str, [BINARY.with_name("simulated-nodes"), cluster.folder / "nodes", first, count, gateway])
     settings = {"AENV_JOIN_TOKEN": cluster.join_token, "AENV_OBJECT_STORE": cluster.stores["object_store"]}
-    with subprocess.Popen(command, env=settings) as nodes:
+    with subprocess.Popen(list(command), env=settings) as nodes:
         try:
             eventually(lambda: ready_nodes(cluster) == first + count, 300)
             yield nodes.pid

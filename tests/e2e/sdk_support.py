@@ -106,7 +106,7 @@ class Link:
         self._close(client, server)
 
 
-def busybox_image(folder, applets=None, **config):
+def busybox_image(folder: Path, applets=None, **config) -> Path:
     """Writes an OCI layout that holds a static busybox and nothing else: no bash, no libc and no /etc."""
     if applets is None:
         applets = set(subprocess.check_output([BUSYBOX, "--list"], text=True).split()) - {"busybox"}

@@ -329,3 +329,34 @@ def test_a_sandboxes_page_on_the_servers_origin_cannot_take_the_dashboards_scope
     eventually(lambda: client.get(example.url, headers=own_origin).headers.get("Service-Worker-Allowed") == "/")
     shared = client.get(f"{example.url}/proxy/{sandbox}/9000/")
     assert shared.status_code == 204 and "Service-Worker-Allowed" not in shared.headers
+
+
+def test_a_terminal_has_its_shell_again_after_a_pause_and_a_restart(new_server, page):
+    server = new_server()
+    server.apply(APP.replace('"app"', '"twentylettersinaname"'))
+    (sandbox,) = server.fork("twentylettersinaname")
+    log_in(page, server)
+    visit(page, server, "sandboxes", sandbox)
+    page.shows(row(sandbox), "twentylettersinaname")
+    use_terminal(page)
+
+    def enter(command):
+        page.type(command)
+        page.press("Enter")
+
+    enter("kept=20; echo set-$kept")
+    page.shows(".xterm-rows", "set-20")
+    server.cli("pause", sandbox)
+    page.shows(".xterm-rows", "paused")
+    enter("touch /blind")
+    server.cli("resume", sandbox)
+    page.shows(".xterm-rows", "Connected again")
+    enter("echo first-$((kept + 1))")
+    page.shows(".xterm-rows", "first-21")
+    server.kill()
+    server.start()
+    eventually(lambda: page.text(".xterm-rows").count("Connected again") == 2)
+    enter("ls /blind; echo second-$((kept + 2))")
+    page.shows(".xterm-rows", "No such file", "second-22")
+    page.click("#terminal")
+    eventually(lambda: all(it["status"] != "running" for it in server.json("logs", sandbox)["commands"]))

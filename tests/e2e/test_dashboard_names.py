@@ -204,3 +204,72 @@ def test_any_of_2000_lazy_templates_is_found_and_an_idle_page_fetches_next_to_no
 def test_a_bad_filter_is_refused_with_the_good_ones(server, path, cause):
     answer = server.api("GET", f"/aenv/v1/{path}")
     assert answer.status_code == 400 and cause in answer.json()["message"]
+
+
+SEARCH = """
+fork "first" from="app" count=3 { run "true"; score "echo $AENV_FORK_INDEX"; }
+snapshot "win" from="first" pick="highest" { run "test ! -e /bad"; }
+snapshot "tidied" from="win" { run "true"; }
+fork "later" from="tidied" count=2 { run "true"; score "echo 7"; }
+"""
+
+
+def test_results_from_an_earlier_pick_are_marked_and_joined_to_no_new_one(team, page):
+    def rounds():
+        return team.api("GET", "/aenv/v1/results/later/rounds").raise_for_status().json()
+
+    team.apply(GOOD + SEARCH)
+    assert [(it["job"], it["is_outdated"]) for it in rounds()] == [("first", False), ("later", False)]
+    assert [child["parent"] for child in rounds()[-1]["children"]] == [2, 2]
+
+    edited = SEARCH.replace('"true"; score "echo $', '"touch /bad"; score "echo -$')
+    assert team.apply(GOOD + edited, check=False).returncode == 1
+    (alone,) = rounds()
+    assert alone["is_outdated"] and [child["parent"] for child in alone["children"]] == [None, None]
+    log_in(page, team)
+    visit(page, team, "jobs", "later")
+    page.shows("#outdated", "earlier version")
+
+
+def test_a_job_shows_its_branches_its_timeouts_its_near_misses_and_that_it_has_more_files(team, page):
+    team.apply(
+        GOOD
+        + """
+        fork "first" from="app" count=2 {
+            run "mkdir /out; cd /out; touch $(seq 201); sleep $((AENV_FORK_INDEX * 60))" timeout="2s"
+            grade { score "echo 0.9999999 1200.4 | cut -d' ' -f$((AENV_FORK_INDEX + 1))"; }
+            collect "/out"
+        }
+        fork "low" from="first" pick="lowest" count=1 { run "true"; score "echo 1"; }
+        fork "high" from="first" pick="highest" count=1 { run "true"; score "echo 1"; }
+        """
+    )
+    log_in(page, team)
+    visit(page, team, "jobs", "first")
+    page.shows("#picks", "first branches into low, high")
+    page.shows(f"#children {row(0)}", "≈1")
+    page.shows(f"#children {row(1)}", "1,200.4", "timed out")
+    assert "is best" not in page.text("#scores")
+    visit(page, team, "jobs", "first", child=0)
+    page.shows("#child", "These are the first 200")
+
+
+def test_datasets_that_look_alike_stay_apart_and_what_has_gone_is_not_shown_as_there(team, page):
+    team.apply(
+        GOOD
+        + """
+        each "t" { values "one" "two"; template "{{t}}" lazy=#true { from template="app"; }; }
+        each "u" { values "six" "ten"; template "{{u}}" lazy=#true { from template="app"; run "true"; }; }
+        fork "workers" from="app" count=2
+        """
+    )
+    log_in(page, team)
+    visit(page, team, "names")
+    eventually(lambda: keys(page, "main") == ["app", "*", "* (2)", "workers"])
+    team.delete_sandboxes(team.project_name)
+    page.shows(row("workers"), "2 of its 2 children are gone")
+    visit(page, team, "names", "workers")
+    page.shows("#title", "ready")
+    team.cli("destroy", team.file)
+    eventually(lambda: not page.texts("#title"))
+    page.shows("main", "nothing is named")

@@ -65,6 +65,7 @@ export function ChildPanel({ job, index }) {
       ${child.output ? html`<${Output} text=${child.output} label="The child's output" />` : html`<${Empty}>It has printed nothing.<//>`}
       ${child.files.length > 0 && html`
         <h3>Files</h3>
-        <ul class="files">${child.files.map((file) => html`<${CollectedFile} key=${file.path} path=${path} file=${file} />`)}</ul>`}`}
+        <ul class="files">${child.files.map((file) => html`<${CollectedFile} key=${file.path} path=${path} file=${file} />`)}</ul>`}
+      ${child.has_more_files && html`<p class="faint">These are the first ${child.files.length}. <code>aenv results --out</code> fetches them all.</p>`}`}
   <//>`;
 }

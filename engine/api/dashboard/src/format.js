@@ -1,7 +1,7 @@
 // Numbers and times, as people read them.
 
 const WHOLE = new Intl.NumberFormat("en");
-const SHORT = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
+const SHORT = new Intl.NumberFormat("en", { maximumSignificantDigits: 6 });
 
 /** @param {number} value */
 export const number = (value) => WHOLE.format(value);
@@ -17,7 +17,10 @@ export function score(value) {
   if (value === null || value === undefined) return "–";
   const size = Math.abs(value);
   if (size >= 1e9 || (size > 0 && size < 1e-4)) return value.toExponential(2);
-  return size >= 1000 ? number(Math.round(value)) : SHORT.format(value);
+  const text = size >= 1e5 ? number(Math.round(value)) : SHORT.format(value);
+  // A near miss must not pass for a whole score. What is nearer still comes from arithmetic, as in a mean.
+  const isNearMiss = !text.includes(".") && Math.abs(value - Math.round(value)) > size * 1e-12;
+  return isNearMiss ? `≈${text}` : text;
 }
 
 /** @param {number} millis */

@@ -1,6 +1,6 @@
 // A job: its scores as a distribution and by round, the tree of picks, and its children.
 
-import { address, here, query } from "./address.js";
+import { address, here, href, query } from "./address.js";
 import { route } from "./api.js";
 import { ChildPanel } from "./child.js";
 import { count, duration, number, score } from "./format.js";
@@ -49,7 +49,8 @@ function ByRound({ rounds }) {
 const hrefOf = (child) => here({ child: String(child.index) });
 
 /** @param {Child} child */
-const notes = ({ picked_by: pickers, error }) => html`
+const notes = ({ picked_by: pickers, timed_out: timedOut, error }) => html`
+  ${timedOut && html`<span class="tag bad">timed out</span> `}
   ${pickers.length > 0 && html`<span class="tag good">picked by ${pickers.join(", ")}</span>`}
   ${error && html`<span class="note bad">${error}</span>`}`;
 
@@ -57,7 +58,7 @@ const notes = ({ picked_by: pickers, error }) => html`
 const COLUMNS = [
   { title: "Child", width: "5em", cell: (child) => html`<a href=${hrefOf(child)}>#${child.index}</a>` },
   { title: "Status", width: "104px", cell: ({ status }) => html`<${WorkState} state=${status} />` },
-  { title: "Score", kind: "number", width: "6em", cell: (child) => score(child.score) },
+  { title: "Score", kind: "number", width: "7.5em", cell: (child) => score(child.score) },
   { title: "Time", kind: "extra number faint", width: "7em", cell: (child) => (child.sandbox ? "" : duration(child.millis)) },
   { title: "Parent", kind: "extra number faint", width: "5em", cell: ({ parent }) => (parent === null ? "" : `#${parent}`) },
   { title: "Notes", kind: "extra", cell: notes },
@@ -85,6 +86,15 @@ function Children({ name, round: { scores } }) {
   </div>`;
 }
 
+/** @param {Round[]} rounds  The tree follows one line of a search, so the others that leave it are links. */
+function branches(rounds) {
+  const pickersOf = (/** @type {Round} */ round) => [...new Set(round.children.flatMap((child) => child.picked_by))];
+  const forks = rounds.slice(0, -1).filter((round) => pickersOf(round).length > 1);
+  return forks.map((round) => html`<span class="faint">
+    ${round.job} branches into ${pickersOf(round).map((name, at) => html`${at > 0 && ", "}<a href=${href("names", name)}>${name}</a>`)}
+  </span>`);
+}
+
 /** @param {{ name: string }} props */
 export function Job({ name }) {
   /** @type {{ data?: Round[], error?: string }} */
@@ -94,6 +104,9 @@ export function Job({ name }) {
   const { total, ok, failed, unscored, scored, lowest, highest, mean } = round.scores;
   const hasPicks = rounds.length > 1 || round.children.some((child) => child.picked_by.length > 0);
   return html`
+    ${round.is_outdated && html`<section class="card outcome warn" id="outdated">
+      <p class="message">These results are from an earlier version of what this job starts from. Apply its file to run it again.</p>
+    </section>`}
     <div class="tiles" id="scores">
       <${Tile} label="Finished" value="${number(ok + failed + unscored)} of ${number(total)}" detail="children" />
       <${Tile} label="Failed" value=${number(failed)} detail=${unscored ? `and ${number(unscored)} unscored` : "children"} tone=${failed ? "bad" : ""} />
@@ -105,6 +118,6 @@ export function Job({ name }) {
       <${Card} title="Distribution of scores" id="distribution"><${Distribution} round=${round} /><//>
       ${rounds.length > 1 && html`<${Card} title="Scores by round" id="rounds"><${ByRound} rounds=${rounds} /><//>`}
     </div>`}
-    ${hasPicks && html`<${Card} title="Tree of picks" id="picks"><${Picks} rounds=${rounds} current=${name} /><//>`}
+    ${hasPicks && html`<${Card} title="Tree of picks" id="picks" aside=${branches(rounds)}><${Picks} rounds=${rounds} current=${name} /><//>`}
     <${Children} name=${name} round=${round} />`;
 }

@@ -115,6 +115,7 @@ export function useLive(scope, topics, load, everyMs) {
           await afterClick();
           if (!ended.signal.aborted) setState({ data, scope });
         } catch (error) {
+          if (error instanceof Refusal && error.status === 404) data = undefined;
           if (!ended.signal.aborted) setState({ data, scope, error: explain(error) });
           if (!(error instanceof Refusal) || error.status >= 500) setTimeout(refresh, 3 * RETRY_MS);
         }

@@ -83,7 +83,7 @@ function Dependents({ name }) {
 /** @param {{ name: string }} props */
 export function NameView({ name }) {
   /** @type {{ data?: NameDetail, error?: string }} */
-  const { data: detail, error } = useLive(name, ["names", "builds"], (signal, before) => load(name, signal, before));
+  const { data: detail, error } = useLive(name, ["names", "builds", "sandboxes"], (signal, before) => load(name, signal, before));
   if (!detail) return html`<${Problem} text=${error} />`;
   const { kind, state, build, ancestors, dataset, started_at: started, finished_at: finished } = detail;
   const isJob = kind === "job";

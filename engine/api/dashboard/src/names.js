@@ -69,7 +69,7 @@ export function Names({ onlyJobs }) {
   const newest = onlyJobs ? sort !== "name" : sort === "newest";
   const choice = { search, state, dataset, from, newest, kind: onlyJobs ? "job" : kind, offset: offset(), limit: PAGE };
   /** @type {{ data?: NamePage, scope?: string, error?: string }} */
-  const { data, scope, error } = useQuery(`/aenv/v1/catalog${query(choice)}`, ["names", "builds"]);
+  const { data, scope, error } = useQuery(`/aenv/v1/catalog${query(choice)}`, ["names", "builds", "sandboxes"]);
 
   const counts = data?.counts ?? {};
   const states = STATES.filter((it) => counts[it] || it === state).map((it) => [it, it, counts[it] ?? 0]);

@@ -17,8 +17,8 @@ const MEASURE_MS = 5000;
 const MOST_SAMPLES = 720;
 const FORKS = 8;
 
-/** @param {string} source  A name, or the id of a sandbox. */
-export const isId = (source) => /^[a-z0-9]{20}$/.test(source);
+/** @param {Sandbox} sandbox  Its source is a name, or the id of a sandbox. */
+export const isFork = ({ source, template }) => source !== template && /^[a-z0-9]{20}$/.test(source);
 
 /** @param {{ sandbox: Sandbox }} props */
 export const Tags = ({ sandbox: { labels, limits_hit: limits, services, cause } }) => html`
@@ -101,7 +101,7 @@ export function SandboxPanel({ id }) {
 
   const { sandbox, events } = logs;
   const { source, services, job } = sandbox;
-  const origin = job ? href("jobs", job, { child: String(sandbox.index) }) : isId(source) ? here({}, source) : href("names", source);
+  const origin = job ? href("jobs", job, { child: String(sandbox.index) }) : isFork(sandbox) ? here({}, source) : href("names", source);
   return panel(html`
     ${!job && html`<${Actions} sandbox=${sandbox} hasTerminal=${hasTerminal} setHasTerminal=${setHasTerminal} />`}
     <${Facts} facts=${[
@@ -112,7 +112,7 @@ export function SandboxPanel({ id }) {
     ]} />
     <p class="tags"><${Tags} sandbox=${sandbox} /></p>
     ${services && html`<${Choices} param="service" label="Service" choices=${services.map((name, index) => [index ? name : "", name])} />`}
-    ${hasTerminal && html`<${TerminalView} key=${service} id=${id} service=${service} />`}
+    ${hasTerminal && html`<${TerminalView} key=${service} id=${id} service=${service} state=${sandbox.state} />`}
     <${Use} sandbox=${sandbox} />
     <${Forks} id=${id} />
     <h3>Commands, newest first</h3>

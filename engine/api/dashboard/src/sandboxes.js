@@ -5,7 +5,7 @@ import { request } from "./api.js";
 import { count, mebibytes } from "./format.js";
 import { useLive, useQuery } from "./live.js";
 import { Bar, Choices, Empty, Filter, PAGE, Pager, Problem, Search, Since, Sort, State, Until, offset } from "./parts.js";
-import { SandboxPanel, Tags, isId } from "./sandbox.js";
+import { SandboxPanel, Tags, isFork } from "./sandbox.js";
 import { Table } from "./table.js";
 import { html } from "./ui.js";
 
@@ -21,9 +21,10 @@ const meter = (share, text) => html`<span class="meter">
 </span>`;
 
 /** @param {Sandbox} sandbox */
-function source({ job, index, source: from }) {
+function source(sandbox) {
+  const { job, index, source: from } = sandbox;
   if (job) return html`${job} <span class="faint">child #${index}</span>`;
-  return isId(from) ? html`<span class="faint">fork of</span> <code title=${from}>${from.slice(0, 8)}</code>` : from;
+  return isFork(sandbox) ? html`<span class="faint">fork of</span> <code title=${from}>${from.slice(0, 8)}</code>` : from;
 }
 
 /** @type {Parameters<typeof Table<Sandbox>>[0]["columns"]} */

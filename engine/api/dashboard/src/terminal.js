@@ -6,6 +6,7 @@ import { html, useEffect, useRef } from "./ui.js";
 const HEADER_BYTES = 5;
 const END_OF_STREAM = 2;
 const SIGHUP = 1;
+const RETRY_MS = 1000;
 
 /** @param {object} message  As a frame of Connect's protocol: a flag, a length and JSON. */
 function frame(message) {
@@ -25,7 +26,7 @@ async function* messages(response) {
       const end = HEADER_BYTES + new DataView(rest.buffer, rest.byteOffset).getUint32(1);
       if (rest.length < end) break;
       const message = JSON.parse(new TextDecoder().decode(rest.subarray(HEADER_BYTES, end)));
-      if (rest[0] & END_OF_STREAM && message.error) throw new Refusal(500, message.error.message);
+      if (rest[0] & END_OF_STREAM && message.error) throw new Refusal(message.error.code === "not_found" ? 404 : 500, message.error.message);
       yield message;
       rest = rest.subarray(end);
     }
@@ -40,8 +41,9 @@ const toBase64 = (text) => btoa(Array.from(new TextEncoder().encode(text), (byte
  * @param {HTMLElement} element
  * @param {Record<string, string>} headers
  * @param {AbortSignal} closed
+ * @param {() => boolean} isPaused  Meanwhile nothing is sent, as that could wake the sandbox.
  */
-async function runShell(element, headers, closed) {
+async function runShell(element, headers, closed, isPaused) {
   // It is by far the largest part of the page, so it is fetched only when it is wanted.
   const [{ Terminal }, { FitAddon }] = await Promise.all([import("../vendor/xterm.js"), import("../vendor/xterm-fit.js")]);
   if (closed.aborted) return;
@@ -81,7 +83,7 @@ async function runShell(element, headers, closed) {
   observer.observe(element);
   const reading = new AbortController();
   let hasEnded = false;
-  const hangUp = () => hasEnded || call("SendSignal", { signal: SIGHUP }).then(() => reading.abort());
+  const hangUp = () => hasEnded || isPaused() || call("SendSignal", { signal: SIGHUP }).then(() => reading.abort());
   addEventListener("pagehide", hangUp, { signal: closed });
   closed.addEventListener("abort", () => {
     observer.disconnect();
@@ -89,33 +91,60 @@ async function runShell(element, headers, closed) {
     hangUp();
   });
 
-  let ending = "The connection was lost.";
-  try {
-    const body = frame({ pty: { size: { cols: terminal.cols, rows: terminal.rows } }, aenv: { shell: "login", keep: "latest" } });
-    const response = await request("/process.Process/Start", {
-      method: "POST", headers: { ...headers, "Content-Type": "application/connect+json" }, body, signal: reading.signal,
+  /** @type {number | undefined} */
+  let pid;
+  let offset = 0;
+  /** Shows the shell's output from where it had got to, and says how the shell ended, if it did. */
+  const follow = async () => {
+    const start = { pty: { size: { cols: terminal.cols, rows: terminal.rows } }, aenv: { shell: "login", keep: "latest" } };
+    const response = await request(`/process.Process/${pid ? "Connect" : "Start"}`, {
+      method: "POST",
+      headers: { ...headers, "Content-Type": "application/connect+json", ...(pid && { "Aenv-Offset": String(offset) }) },
+      body: frame(pid ? { process: { pid } } : start),
+      signal: reading.signal,
     });
-    for await (const { event } of messages(response)) {
-      if (event?.start) announce(event.start.pid);
-      if (event?.end) ending = `The shell has ended: ${event.end.status}.`;
-      if (!event?.data?.pty || closed.aborted) continue;
+    for await (const message of messages(response)) {
+      const { event } = message;
+      offset = message.offset ?? offset;
+      if (event?.start) announce((pid = event.start.pid));
+      if (event?.end) return `The shell has ended: ${event.end.status}.`;
+      if (closed.aborted) continue;
+      if (terminal.options.disableStdin) say("Connected again.");
+      terminal.options.disableStdin = false;
+      if (!event?.data?.pty) continue;
       const bytes = Uint8Array.from(atob(event.data.pty), (character) => character.charCodeAt(0));
       await new Promise((resolve) => terminal.write(bytes, () => resolve(null)));
     }
-  } catch (error) {
-    ending = explain(error);
+    return null;
+  };
+  const say = (/** @type {string} */ text) => terminal.write(`\r\n\x1b[33m${text}\x1b[0m\r\n`);
+
+  while (!hasEnded && !closed.aborted) {
+    let news = "The connection was lost.";
+    try {
+      const ending = isPaused() && pid ? null : await follow();
+      [news, hasEnded] = [ending ?? news, ending !== null];
+    } catch (error) {
+      [news, hasEnded] = [explain(error), !pid || (error instanceof Refusal && [401, 403, 404].includes(error.status))];
+    }
+    if (closed.aborted) return;
+    if (hasEnded || !terminal.options.disableStdin) say(news);
+    // Nobody should type into a shell whose answers they cannot see.
+    terminal.options.disableStdin = true;
+    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
-  hasEnded = true;
-  if (!closed.aborted) terminal.write(`\r\n\x1b[33m${ending}\x1b[0m`);
 }
 
-/** @param {{ id: string, service?: string }} props */
-export function TerminalView({ id, service }) {
+/** @param {{ id: string, service?: string, state: string }} props */
+export function TerminalView({ id, service, state }) {
   const element = useRef(/** @type {HTMLElement | null} */ (null));
+  const latestState = useRef(state);
+  latestState.current = state;
   useEffect(() => {
     const closed = new AbortController();
     const headers = { "E2b-Sandbox-Id": id, ...(service && { "Aenv-Service": service }) };
-    if (element.current) runShell(element.current, headers, closed.signal);
+    const isPaused = () => ["pausing", "paused"].includes(latestState.current);
+    if (element.current) runShell(element.current, headers, closed.signal, isPaused);
     return () => closed.abort();
   }, []);
   return html`<div class="screen"><div ref=${element} /></div>

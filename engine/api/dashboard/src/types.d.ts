@@ -35,24 +35,25 @@ interface NameDetail extends Name { ancestors: string[]; build: Build | null }
 
 interface Child {
   index: number; status: string; score: number | null; parent: number | null; picked_by: string[];
-  millis: number; error: string | null; sandbox: string | null;
+  millis: number; timed_out: boolean; error: string | null; sandbox: string | null;
 }
 interface ChildDetail extends Child {
   output: string;
   files: { path: string; bytes: number }[];
+  has_more_files: boolean;
   result: {
     seed: number; attempts: number; exit_code: number | null; error: string | null; timed_out: boolean;
     scores?: Record<string, number>;
   } | null;
 }
 interface Round {
-  job: string; state: string; scores: Scores; best: "highest" | "lowest" | null; median: number | null;
+  job: string; state: string; scores: Scores; is_outdated: boolean; best: "highest" | "lowest" | null; median: number | null;
   histogram: { from: number; to: number; count: number }[]; children: Child[];
 }
 
 interface Usage { cpu_percent: number; memory_mib: number }
 interface Sandbox {
-  id: string; state: string; source: string; labels: Record<string, string>; index: number;
+  id: string; state: string; source: string; template: string; labels: Record<string, string>; index: number;
   cpus: number; memory_mib: number; started_at: string; ends_at: string | null; cause: string | null;
   limits_hit: string[]; services?: string[]; job?: string; usage?: Usage;
 }

@@ -36,6 +36,7 @@ pub(super) fn row(sandbox: &Sandbox) -> SandboxRow {
         id: sandbox.id.to_string(),
         state: sandbox.state().to_string(),
         source: sandbox.source.clone(),
+        template: sandbox.template.clone(),
         labels: sandbox.labels.clone(),
         index: sandbox.child.as_ref().map_or(sandbox.index, |it| it.index),
         cpus: sandbox.profile.machine.cpus,

@@ -52,6 +52,9 @@ pub struct SandboxRow {
     pub state: String,
     /// The name or the sandbox that it was started from.
     pub source: String,
+    /// The name at the root of its forks.
+    #[serde(default)]
+    pub template: String,
     pub labels: BTreeMap<String, String>,
     /// Its `AENV_FORK_INDEX`, or its index in its job.
     pub index: u32,

@@ -48,6 +48,7 @@ fn without_bulk(result: &ChildResult) -> ChildResult {
         status: result.status,
         score: result.score,
         millis: result.millis,
+        timed_out: result.timed_out,
         error: result.error.as_deref().map(shorten),
         ..ChildResult::new(result.index, result.parent, result.seed)
     }
@@ -134,6 +135,7 @@ impl Graph {
                     parent: child.parent,
                     picked_by: Vec::new(),
                     millis: child.began.elapsed().as_millis() as u64,
+                    timed_out: false,
                     error: None,
                     sandbox: Some(child.sandbox.clone()),
                 };
@@ -153,7 +155,7 @@ impl Graph {
         let has_ended =
             attempt.is_some_and(|it| it.stage == Stage::Done) && !job.facts.is_unfinished;
         for follower in listing.followers_of(job.name()).filter(|_| has_ended) {
-            if let Some((pick, keep)) = follower.facts.pick {
+            if let Some((pick, keep)) = follower.facts.pick.filter(|_| follower.follows(job)) {
                 for child in best(results.clone(), pick, keep) {
                     picked_by
                         .entry(child.index)
@@ -170,6 +172,7 @@ impl Graph {
                 parent: result.parent,
                 picked_by: picked_by.remove(&result.index).unwrap_or_default(),
                 millis: result.millis,
+                timed_out: result.timed_out,
                 error: result.error,
                 sandbox: None,
             };
@@ -243,11 +246,14 @@ impl Graph {
         let mut files = Vec::new();
         if result.as_ref().is_some_and(|it| !it.files.is_empty()) {
             let archive = run.archive(index);
-            let read = move || read_files(&archive, FILES_LISTED, |_| true);
+            let read = move || read_files(&archive, FILES_LISTED + 1, |_| true);
             let found = tokio::task::spawn_blocking(read).await??;
             files.extend(found.into_iter().map(|(file, _)| file));
         }
+        let has_more_files = files.len() > FILES_LISTED;
+        files.truncate(FILES_LISTED);
         Ok(ChildDetail {
+            has_more_files,
             view,
             output: output.unwrap_or_default(),
             result,

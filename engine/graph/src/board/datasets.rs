@@ -60,21 +60,31 @@ pub(super) fn gather(items: &mut [Item]) -> Vec<Dataset> {
     // An edit above a statement moves it, and only the names that then change are declared from its new place.
     let mut merged = Vec::<(_, (&str, &str), Vec<usize>)>::new();
     for ((statement, kind), members) in groups {
-        let shape = (&statement.file, statement.len, kind);
+        let is_root = items[members[0]].facts.from.is_none();
+        let shape = (&statement.file, statement.len, kind, is_root);
         let names = || members.iter().map(|member| items[*member].name());
         let same = merged.iter_mut().find(|(other, (prefix, suffix), _)| {
-            *other == shape && names().all(|it| it.starts_with(prefix) && it.ends_with(suffix))
+            let is_telling = !prefix.is_empty() || !suffix.is_empty();
+            *other == shape
+                && is_telling
+                && names().all(|it| it.starts_with(prefix) && it.ends_with(suffix))
         });
         match same {
             Some((.., all)) => all.extend(members),
             None => merged.push((shape, affixes(names()), members)),
         }
     }
-    // A dataset is asked for by its pattern, so two that look alike are one.
-    let mut by_pattern = HashMap::<_, Vec<usize>>::new();
+    // A dataset is asked for by its pattern, so those that look alike are numbered.
+    let mut seen = HashMap::<_, usize>::new();
+    let mut by_pattern = Vec::new();
     for (_, (prefix, suffix), members) in merged.into_iter().filter(|it| it.2.len() > 1) {
-        let pattern = format!("{prefix}*{suffix}");
-        by_pattern.entry(pattern).or_default().extend(members);
+        let alike = seen.entry((prefix, suffix)).or_default();
+        *alike += 1;
+        let pattern = match *alike {
+            1 => format!("{prefix}*{suffix}"),
+            number => format!("{prefix}*{suffix} ({number})"),
+        };
+        by_pattern.push((pattern, members));
     }
 
     let mut datasets = Vec::new();

@@ -23,6 +23,14 @@ pub(super) struct Facts {
     pub run: Option<Digest>,
     /// A job whose first run has not ended.
     pub is_unfinished: bool,
+    /// Once it is defined, its build key, and the one that `from` had then.
+    #[serde(skip)]
+    pub key: Option<Digest>,
+    #[serde(skip)]
+    pub parents_key: Option<Digest>,
+    /// How many children a defined fork keeps running.
+    #[serde(skip)]
+    pub children: u32,
 }
 
 /// Where a statement was when it was last applied.
@@ -58,6 +66,9 @@ impl Facts {
             }),
             run: None,
             is_unfinished: false,
+            key: None,
+            parents_key: None,
+            children: 0,
         }
     }
 
@@ -79,14 +90,20 @@ impl Facts {
                 statement: None,
                 run: None,
                 is_unfinished: false,
+                key: None,
+                parents_key: None,
+                children: 0,
             };
         };
-        let is_job = declaration.recipe.is_job();
-        let head = is_job.then(|| Head::read(entry).ok()?).flatten();
+        let head = Head::read(entry).ok().flatten();
+        let of_job = head.filter(|_| declaration.recipe.is_job());
         Self {
             name: entry.name().to_owned(),
-            run: head.map(|head| head.keys.build),
-            is_unfinished: head.is_some_and(|head| head.unfinished),
+            run: of_job.map(|head| head.keys.build),
+            is_unfinished: of_job.is_some_and(|head| head.unfinished),
+            key: head.map(|head| head.keys.build),
+            parents_key: declaration.context.parent.map(|keys| keys.build),
+            children: head.map_or(0, |head| head.children),
             ..Self::of(&declaration.recipe, file, declaration.written_in)
         }
     }

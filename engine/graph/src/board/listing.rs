@@ -28,7 +28,7 @@ pub(super) struct Listing {
     pub datasets: Vec<Dataset>,
     /// With datasets folded, parents before their children.
     pub top: Vec<Top>,
-    /// The jobs and the picks that start from each name.
+    /// The jobs, the snapshots and the picks that start from each name.
     pub followers: HashMap<String, Vec<usize>>,
 }
 
@@ -92,6 +92,20 @@ impl Item {
 
     pub fn name(&self) -> &str {
         &self.facts.name
+    }
+
+    /// Whether what is shown of it was made from what is shown of `parent`, and not from an earlier version.
+    pub fn follows(&self, parent: &Item) -> bool {
+        let defined = |item: &Item| item.entry.as_ref().map(|(_, facts)| facts.clone());
+        let has_begun_anew = |item: &Item| {
+            let attempt = item.attempt.as_ref();
+            attempt.is_some_and(|it| {
+                it.stage == Stage::Working || it.stage != Stage::Done && it.run.is_some()
+            })
+        };
+        let both = defined(self).zip(defined(parent));
+        let is_same = both.is_some_and(|(own, parents)| own.parents_key == parents.key);
+        has_begun_anew(self) || is_same && !has_begun_anew(parent)
     }
 
     /// Steps and children come and go without a new listing.
@@ -220,7 +234,8 @@ impl Listing {
             listing.text += &item.name().to_lowercase();
             listing.text.push('\n');
             if let Some(from) = &item.facts.from
-                && (item.kind == NameKind::Job || item.facts.pick.is_some())
+                && (matches!(item.kind, NameKind::Job | NameKind::Snapshot)
+                    || item.facts.pick.is_some())
             {
                 listing
                     .followers

@@ -12,25 +12,48 @@ use crate::{Graph, Result};
 /// Before the job that was asked for, and after it.
 const ROUNDS_EACH_WAY: usize = 24;
 const CHILDREN_A_ROUND: usize = 16;
+/// How far apart two rounds may be.
+const MOST_LINKS: usize = 16;
 const MOST_BINS: usize = 20;
 
 impl Listing {
-    /// The job that it picks from, and the name that picks: itself, or a snapshot between the two.
-    fn round_before<'a>(&'a self, job: &'a Item) -> Option<(&'a Item, &'a Item)> {
-        let parent = |item: &Item| self.find(item.facts.from.as_deref()?);
-        let picker = match job.facts.pick {
-            Some(_) => job,
-            None => parent(job).filter(|it| it.facts.pick.is_some())?,
-        };
-        Some((parent(picker)?, picker)).filter(|(it, _)| it.kind == NameKind::Job)
+    /// Each name from `item` upwards, with its parent.
+    fn links<'a>(&'a self, item: &'a Item) -> impl Iterator<Item = (&'a Item, &'a Item)> {
+        let link = |item: &'a Item| Some((item, self.find(item.facts.from.as_deref()?)?));
+        std::iter::successors(link(item), move |(_, parent)| link(parent)).take(MOST_LINKS)
     }
 
-    /// The first by name, if there are several.
-    fn round_after<'a>(&'a self, job: &Item) -> Option<&'a Item> {
-        self.followers_of(job.name()).find_map(|it| match it.kind {
-            NameKind::Job => Some(it),
-            _ => (self.followers_of(it.name())).find(|it| it.kind == NameKind::Job),
-        })
+    /// The job that it picks from, and the name that picks: itself, or a snapshot between the two.
+    fn round_before<'a>(&'a self, job: &'a Item) -> Option<(&'a Item, &'a Item)> {
+        let mut current = self
+            .links(job)
+            .take_while(|(it, parent)| it.follows(parent));
+        let (picker, before) = current.find(|(_, parent)| parent.kind == NameKind::Job)?;
+        picker.facts.pick.map(|_| (before, picker))
+    }
+
+    /// The nearest, and of those the first by name.
+    fn round_after<'a>(&'a self, job: &'a Item) -> Option<&'a Item> {
+        let mut level = vec![job];
+        for _ in 0..MOST_LINKS {
+            let followers = |parent: &'a Item| {
+                let all = self.followers_of(parent.name());
+                all.filter(move |it| it.follows(parent))
+            };
+            level = level.into_iter().flat_map(followers).collect();
+            if let Some(next) = level.iter().find(|it| it.kind == NameKind::Job) {
+                return Some(next);
+            }
+        }
+        None
+    }
+
+    fn is_outdated(&self, job: &Item) -> bool {
+        let mut declared = self
+            .links(job)
+            .filter(|(_, parent)| parent.facts.file.is_some());
+        job.attempt.is_some()
+            && declared.any(|(it, parent)| !it.follows(parent) && it.entry.is_some())
     }
 
     fn rounds_around<'a>(&'a self, job: &'a Item) -> VecDeque<&'a Item> {
@@ -70,16 +93,20 @@ impl Graph {
                     child.parent = child.parent.or(parent);
                 }
             }
-            let picks = listing
-                .followers_of(item.name())
-                .find_map(|it| it.facts.pick);
-            let best = picks.or(item.facts.pick).map(|(pick, _)| pick);
+            let picks = listing.followers_of(item.name());
+            let mut ends = picks.filter_map(|it| it.facts.pick).map(|(end, _)| end);
+            let own = item.facts.pick.map(|(end, _)| end);
+            let best = ends
+                .next()
+                .or(own)
+                .filter(|first| ends.all(|end| end == *first));
             let mut scores: Vec<_> = children.iter().filter_map(|it| it.score).collect();
             scores.sort_by(f64::total_cmp);
             rounds.push(Round {
                 job: item.name().to_owned(),
                 state: item.state,
                 scores: listing.view(item, &board).scores.unwrap_or_default(),
+                is_outdated: listing.is_outdated(item),
                 best,
                 median: median(&scores),
                 histogram: histogram(&scores),

@@ -3,13 +3,15 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use aenv_control::Entry;
+use aenv_control::{Entry, Sandbox};
 use aenv_model::Project;
 
-use super::Stage;
 use super::listing::{Item, Listing};
-use super::view::{Build, Counts, NameDetail, NamePage, NameQuery, NameState, NameView};
+use super::view::{Build, Counts, NameDetail, NameKind, NamePage, NameQuery, NameState, NameView};
+use super::{Board, Stage};
+use crate::plan::children_owner;
 use crate::records::Space;
+use crate::work::living_owner;
 use crate::{Error, Graph, Result};
 
 const MOST_ANCESTORS: usize = 16;
@@ -95,6 +97,23 @@ fn page<T, K: Ord>(mut rows: Vec<T>, query: &NameQuery, age: impl Fn(&T) -> K) -
 }
 
 impl Graph {
+    /// A fork's children come and go without a new listing.
+    fn view(&self, project: &Project, listing: &Listing, item: &Item, board: &Board) -> NameView {
+        let mut view = listing.view(item, board);
+        let is_kept_fork = item.kind == NameKind::Fork && item.state == NameState::Ready;
+        if let Some(key) = item.facts.key.filter(|_| is_kept_fork) {
+            let owner = Some(children_owner(item.name(), key));
+            let sandboxes = self.control().sandboxes.list(project);
+            let is_child = |it: &&Arc<Sandbox>| it.owner == owner && living_owner(it).is_some();
+            let wanted = item.facts.children as usize;
+            let gone = wanted.saturating_sub(sandboxes.iter().filter(is_child).count());
+            view.note = (gone > 0).then(|| {
+                format!("{gone} of its {wanted} children are gone, and the next apply starts them")
+            });
+        }
+        view
+    }
+
     /// Datasets are folded, unless the query looks for some of their names.
     pub async fn search_names(&self, project: &Project, query: &NameQuery) -> Result<NamePage> {
         let (listing, board) = self.listing(project).await?;
@@ -103,7 +122,7 @@ impl Graph {
         let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
         let mut found = listing.matching(query, &words);
         let counts = listing.count(&found);
-        let view = |at: usize| listing.view(&listing.items[at], &board);
+        let view = |at: usize| self.view(project, &listing, &listing.items[at], &board);
 
         if !words.is_empty() || !query.states.is_empty() || query.dataset.is_some() {
             if !query.states.is_empty() {
@@ -204,7 +223,7 @@ impl Graph {
         let mut ancestors: Vec<_> = ancestors.take(MOST_ANCESTORS).collect();
         ancestors.reverse();
         Ok(NameDetail {
-            view: listing.view(item, &board),
+            view: self.view(project, &listing, item, &board),
             ancestors,
             build,
         })

@@ -46,7 +46,7 @@ pub struct NameView {
     pub name: String,
     pub kind: NameKind,
     pub state: NameState,
-    /// The step that it is at, or why it failed or was skipped.
+    /// The step that it is at, why it failed or was skipped, or how many of a fork's children are gone.
     pub note: Option<String>,
     /// Whether it stands for a snapshot. If its last build failed, that is the one from before.
     pub is_built: bool,
@@ -194,7 +194,9 @@ pub struct Round {
     pub job: String,
     pub state: NameState,
     pub scores: Scores,
-    /// Which end is picked, if anything picks from it or from the round before.
+    /// A name that it comes from has been made again since it ran.
+    pub is_outdated: bool,
+    /// Which end is picked from it, or else from the round before. Absent if both are.
     pub best: Option<aenv_dsl::Pick>,
     pub median: Option<f64>,
     pub histogram: Vec<Bin>,
@@ -220,6 +222,7 @@ pub struct ChildView {
     /// The names that start from it.
     pub picked_by: Vec<String>,
     pub millis: u64,
+    pub timed_out: bool,
     pub error: Option<String>,
     /// While it runs.
     pub sandbox: Option<String>,
@@ -251,6 +254,7 @@ pub struct ChildDetail {
     pub result: Option<ChildResult>,
     /// The first of the files that were collected, with those in folders.
     pub files: Vec<CollectedFile>,
+    pub has_more_files: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
