@@ -49,7 +49,7 @@ def through_the_sdk(server: Server, tasks: int) -> None:
     def rollout(index: int) -> str:
         with Sandbox.create(f"t{index // CHILDREN}") as sandbox:
             sandbox.commands.run("cp /task /answer")
-            return sandbox.commands.run("cmp /task /answer && echo 1").stdout
+            return str(sandbox.commands.run("cmp /task /answer && echo 1").stdout)
 
     declare(server, tasks, TEMPLATE)
     server.cli("apply", server.file)

@@ -89,7 +89,9 @@ def test_a_wide_fork_is_read_from_the_bucket_once(cluster):
     children = cluster.json("fork", parent, "--count", 24, "--", "md5sum", "/file", "/dev/shm/memory")
     assert [child["stdout"] for child in children] == [digests] * 24
     assert all(node.guests() for node in cluster.nodes.values())
-    counters = [run(*host.enter, "nft", "list counters; delete table ip counted") for host in cluster.hosts.values()]
+    counters = [run(*host.enter, "nft", "list counter ip counted s3") for host in cluster.hosts.values()]
+    for host in cluster.hosts.values():
+        run(*host.enter, "nft", "delete table ip counted")
     *others, most = sorted(int(text.split("bytes")[1].split()[0]) for text in counters)
     assert size < most < 1.25 * size and sum(others) < size / 4, counters
 

@@ -55,7 +55,9 @@ def test_an_apply_carries_on_and_redoes_only_the_child_that_was_at_work(cluster,
 def test_an_sdks_build_carries_on(cluster, monkeypatch, how):
     for name, value in cluster.env().items():
         monkeypatch.setenv(name, value)
-    steps = Template().from_template("box").set_user("root").run_cmd("sleep 9000.10 || true; echo built >/built")
+    # Each case has a step of its own, which no cache has.
+    step = f"sleep 9000.10 || true; echo built >/built # {how.name}"
+    steps = Template().from_template("box").set_user("root").run_cmd(step)
     with ThreadPoolExecutor() as callers:
         building = callers.submit(Template.build, steps, "built", memory_mb=128)
         gate_of(0)

@@ -78,8 +78,9 @@ def test_a_client_that_gives_its_offset_loses_nothing_that_was_in_flight(server)
 
 def test_an_ended_command_keeps_its_pid_across_a_pause():
     with Sandbox.create("py") as sandbox:
-        early = sandbox.commands.run("echo early", background=True)
+        early = sandbox.commands.run(GATE + "gate left; echo early", background=True)
         early.disconnect()
+        sandbox.commands.run("touch /tmp/left")
         wait_for_end(sandbox, early)
         sandbox.pause()
         sandbox.connect()
