@@ -9,7 +9,7 @@ import httpx
 import pytest
 from cluster_support import LEASE_SECONDS
 from harness import eventually
-from test_cluster import blocked, cluster, declare, remembering, row, shared, tell  # noqa: F401
+from test_cluster import blocked, cluster, declare, read_through, remembering, row, shared, tell  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -182,3 +182,15 @@ def test_a_node_that_only_the_scheduler_hears_keeps_its_sandboxes(cluster):
         time.sleep(2 * LEASE_SECONDS)
         assert (tell(cluster, sandbox), cluster.rows()[name]["state"]) == ("kept", "ready")
     assert epochs(cluster) == before
+
+
+def test_a_gateway_that_cannot_read_the_keys_refuses_no_good_one(cluster):
+    sandbox = remembering(cluster, "kept")
+    assert read_through(cluster.gateways[1], sandbox).status_code == 401
+    cluster.sql("ALTER TABLE api_keys RENAME TO unreadable")
+    try:
+        time.sleep(1)
+        assert read_through(cluster.gateways[1], sandbox, X_API_Key=cluster.key).status_code == 200
+        assert read_through(cluster.gateways[1], sandbox, X_API_Key="e2b_wrong").status_code == 401
+    finally:
+        cluster.sql("ALTER TABLE unreadable RENAME TO api_keys")

@@ -1,6 +1,7 @@
 //! One node during one lease, and the ways to ask it for something.
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use aenv_node::Exported;
@@ -32,6 +33,8 @@ pub struct Member {
     pub starts: Semaphore,
     /// Those whose records name it, in any state.
     pub sandboxes: Mutex<HashSet<SandboxId>>,
+    /// Whether those records were found to agree with its list, and neither has changed since.
+    pub is_in_step: AtomicBool,
 }
 
 impl Member {
@@ -59,6 +62,7 @@ impl Member {
             lost: CancellationToken::new(),
             patience: config.patience(),
             sandboxes: Mutex::default(),
+            is_in_step: AtomicBool::new(false),
         }
     }
 

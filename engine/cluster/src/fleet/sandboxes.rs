@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use aenv_model::{Error, ErrorKind, Result};
 use aenv_node_api::{
@@ -366,6 +367,7 @@ impl Sandboxes {
                 .filter(|id| !listed.contains_key(id))
                 .cloned(),
         );
+        member.is_in_step.store(doubtful.is_empty(), SeqCst);
         drop(state);
         let repair = |id: SandboxId| {
             let lock = self.locks.try_lock(id.as_str())?;

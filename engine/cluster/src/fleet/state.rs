@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use aenv_model::{Error, ErrorKind, Mount, Result};
 use aenv_node_api::{DiskSpace, Listeners, SandboxId, SnapshotId, VolumeId};
@@ -175,6 +176,7 @@ impl FleetState {
         }
         if let Some(node) = &new.node {
             node.sandboxes.lock().insert(id.clone());
+            node.is_in_step.store(false, SeqCst);
             self.placement.occupy(node.index, new.load_mib());
         }
         self.sandboxes.insert(id, new);
@@ -184,6 +186,7 @@ impl FleetState {
         let old = self.sandboxes.remove(id)?;
         if let Some(node) = &old.node {
             node.sandboxes.lock().remove(id);
+            node.is_in_step.store(false, SeqCst);
             self.placement.vacate(node.index, old.load_mib());
         }
         Some(old)

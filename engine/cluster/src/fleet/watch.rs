@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use aenv_model::{Error, Result};
@@ -56,7 +57,12 @@ impl Watch {
             };
             let silent = |_| Err(Error::internal(format!("node {} is silent", member.name)));
             let report = timeout(WATCH_TIMEOUT, round).await.unwrap_or_else(silent);
-            if let Ok(report) = &report {
+            let needs_a_look = |report: &&Report| {
+                let has_news =
+                    report.since.is_none() || !report.changed.is_empty() || !report.gone.is_empty();
+                has_news || !member.is_in_step.load(SeqCst)
+            };
+            if let Some(report) = report.as_ref().ok().filter(needs_a_look) {
                 listed.retain(|id, _| report.since.is_some() && !report.gone.contains(id));
                 listed.extend(report.changed.iter().map(|it| (it.id.clone(), it.clone())));
                 let repairs = self.sandboxes.compare(member, &listed);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use aenv_api::Tls;
 use aenv_api::cluster::KEYS_LAST;
-use aenv_api::gateway::{Directory, Location, Unanswered};
+use aenv_api::gateway::{CannotTell, Directory, Location, Unanswered};
 use aenv_control::KeyInfo;
 use aenv_model::Principal;
 use aenv_node_api::SandboxId;
@@ -285,25 +285,23 @@ impl Directory for Gateway {
         }
     }
 
-    async fn authenticate(&self, key: &str) -> Option<Principal> {
+    async fn authenticate(&self, key: &str) -> Result<Option<Principal>, CannotTell> {
         let arrived = Instant::now();
         let is_stale = |(asked, _): &(Instant, _)| *asked + KEYS_LAST < arrived;
         let mut keys = self.keys.lock().await;
-        // Only a request whose sandbox was located just before the database went away gets stale ones.
-        while keys.as_ref().is_none_or(is_stale) && self.has_database() {
+        if keys.as_ref().is_none_or(is_stale) {
             let asked = Instant::now();
             let query = sqlx::query_scalar::<_, String>(KEYS).fetch_all(&self.database);
-            match self.read(query).await {
-                Some(records) => {
-                    let known = records
-                        .iter()
-                        .filter_map(|record| serde_json::from_str(record).ok());
-                    *keys = Some((asked, known.collect()));
-                }
-                None => sleep(RETRY).await,
-            }
+            let records = self.read(query).await.ok_or(CannotTell)?;
+            let known = records
+                .iter()
+                .filter_map(|record| serde_json::from_str(record).ok());
+            *keys = Some((asked, known.collect()));
         }
-        KeyInfo::authenticate(&keys.as_ref()?.1, key)
+        Ok(KeyInfo::authenticate(
+            &keys.as_ref().ok_or(CannotTell)?.1,
+            key,
+        ))
     }
 
     async fn scheduler_answers(&self) -> bool {

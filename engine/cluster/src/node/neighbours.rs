@@ -31,8 +31,9 @@ const LONGEST_READ: u64 = 16 * PIECE;
 const LARGEST_REQUEST: u64 = 4096;
 const KEPT_FOR: Duration = Duration::from_secs(120);
 const PATIENCE: Duration = Duration::from_secs(8);
-/// Nothing more is kept once less than one part in this many of the disk is free.
+/// Nothing more is kept once less than one part in this many of the disk is free, unless that is still ample.
 const FREE_PARTS: u64 = 8;
+const AMPLE_BYTES: u64 = 8 << 30;
 
 pub struct Neighbours {
     bucket: Bucket,
@@ -95,7 +96,8 @@ impl Neighbours {
             return Err(io::Error::other("that is no range of the blob"));
         }
         let disk = nix::sys::statvfs::statvfs(&self.scratch)?;
-        if disk.blocks_available() * FREE_PARTS < disk.blocks() {
+        let free = disk.blocks_available() * disk.fragment_size();
+        if free < AMPLE_BYTES.min(disk.blocks() * disk.fragment_size() / FREE_PARTS) {
             self.state.lock().blobs.clear();
             return self.fetch(wanted.clone(), sources).await;
         }

@@ -50,20 +50,24 @@ impl Reports {
         let urgent_changes = *changes.borrow();
         let listed = self.node.ask(ListSandboxes()).await?;
         let since = told.as_ref().map(|told| told.id);
-        let mut before = told.map(|told| told.sandboxes).unwrap_or_default();
-        let is_news = |status: &&SandboxStatus| before.remove(&status.id).as_ref() != Some(*status);
-        let changed = listed.iter().filter(is_news).cloned().collect();
+        let mut sandboxes = told.map(|told| told.sandboxes).unwrap_or_default();
+        let ids: HashSet<_> = listed.iter().map(|status| &status.id).collect();
+        let gone = sandboxes.extract_if(|id, _| !ids.contains(id));
+        let gone = gone.map(|(id, _)| id).collect();
+        let is_news = |status: &SandboxStatus| sandboxes.get(&status.id) != Some(status);
+        let changed: Vec<_> = listed.into_iter().filter(is_news).collect();
+        sandboxes.extend(changed.iter().map(|it| (it.id.clone(), it.clone())));
         let id = rand::random();
         *self.last.lock() = Some(Told {
             id,
             urgent_changes,
-            sandboxes: listed.into_iter().map(|it| (it.id.clone(), it)).collect(),
+            sandboxes,
         });
         Ok(Report {
             id,
             since,
             changed,
-            gone: before.into_keys().collect(),
+            gone,
             disks: self.node.ask(GetDiskSpace()).await.unwrap_or_default(),
         })
     }

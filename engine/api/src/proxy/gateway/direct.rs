@@ -49,7 +49,10 @@ impl Gateway {
         };
         let principal = match text(request.headers(), API_KEY) {
             Some(key) => self.directory.authenticate(key).await,
-            None => None,
+            None => Ok(None),
+        };
+        let Ok(principal) = principal else {
+            return Ok(Relayed::NotThere(request));
         };
         if access::check(principal, &location.sandbox, port, &mut request)? == Access::HealthOnly {
             return Ok(Relayed::Answered(StatusCode::NO_CONTENT.into_response()));

@@ -36,7 +36,7 @@ pub trait Directory: Send + Sync + 'static {
     fn forget(&self, id: &SandboxId);
     fn is_from_node(&self, request: &Request<Body>) -> bool;
     async fn answer_node(&self, request: Request<Body>) -> Response;
-    async fn authenticate(&self, key: &str) -> Option<Principal>;
+    async fn authenticate(&self, key: &str) -> Result<Option<Principal>, CannotTell>;
     /// Whether one leads, and answers promptly.
     async fn scheduler_answers(&self) -> bool;
     /// Sends a request to the scheduler once, waiting for one to take over if need be.
@@ -48,6 +48,9 @@ pub struct Location {
     pub sandbox: Arc<Sandbox>,
     pub node: Arc<dyn Traffic>,
 }
+
+/// The keys cannot be read, so the request is the scheduler's to judge.
+pub struct CannotTell;
 
 pub enum Unanswered {
     NotSent(String),
