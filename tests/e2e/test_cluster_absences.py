@@ -24,6 +24,9 @@ def test_a_node_that_stops_with_no_scheduler_keeps_its_sandboxes_however_long_it
     scheduler.start()
     cluster.wait_for(a="ready", c="stopped")
     assert "c: its home has the only copy" in cluster.cli("node", "ls").stderr
+    assert row(cluster, kept)["state"] == "paused"
+    for command in (["resume", kept], ["fork", kept]):
+        assert "node c, which has stopped" in cluster.cli(*command, check=False).stderr
     cluster.cli("rm", deleted)
     time.sleep(2 * LEASE_SECONDS)
     cluster.cli("gc")

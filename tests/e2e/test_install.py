@@ -25,7 +25,9 @@ def test_with_no_compiler_or_apt_the_tarball_pulls_an_image_and_forks_it_with_it
         done = host.run(f"""
             for program in cc make apt-get nft criu; do if command -v $program; then exit 1; fi; done
             {install_command(release)}
+            umask 077
             aenv setup >&2
+            aenv warm base --count 0 >&2 || true
             aenv apply keeper.aenv.kdl >&2
             parent=$(aenv start --detach keeper)
             for sandbox in $parent $(aenv fork $parent --count 3); do
@@ -38,6 +40,7 @@ def test_with_no_compiler_or_apt_the_tarball_pulls_an_image_and_forks_it_with_it
     assert done.returncode == 0, done.stdout + done.stderr
     *secrets, kept = done.stdout.split()
     assert (len(secrets), len(set(secrets)), kept) == (4, 1, "kept")
+    assert "needs apt, which this host lacks" in done.stderr
     assert "at /usr/local/libexec/aenv/criu, with aenv's changes: forks share memory" in done.stderr
 
 

@@ -1,5 +1,7 @@
 """No program may notice a capture."""
 
+import os
+
 import pytest
 from guests import PROGRAMS
 from harness import PYTHON
@@ -50,3 +52,16 @@ def test_programs_keep_their_terminals(server):
         tried = server.sh(sandbox, "cat /tmp/answer /tmp/log").split()
         assert tried == [f"{name}=True" for name in ["plain", "nested", "descriptor", "interrupt", "password"]]
     server.cli("destroy", server.file)
+
+
+def test_the_servers_umask_changes_nothing(new_server):
+    usual = os.umask(0o077)
+    try:
+        server = new_server()
+    finally:
+        os.umask(usual)
+    server.apply(f'template "plain" {{ {PYTHON}; cpus 1; memory "128MiB"; start "exec sleep 999"; }}')
+    (sandbox,) = server.fork("plain")
+    server.cli("pause", sandbox)
+    server.cli("resume", sandbox)
+    assert server.sh(sandbox, "umask") == "0022"

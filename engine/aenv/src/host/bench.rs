@@ -12,7 +12,7 @@ use clap::Args;
 use reqwest::Method;
 use serde_json::Value;
 
-use super::{container, helper, require_root};
+use super::{act_as_root, container, helper};
 use crate::client::{Api, local};
 use crate::files::{Reporting, apply_until_interrupted, prepare};
 use crate::interrupt::{self, Interrupts};
@@ -31,7 +31,7 @@ pub struct Bench {
 
 impl Bench {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        require_root("bench")?;
+        act_as_root("bench")?;
         // In the home, so that it measures the disk that sandboxes would use.
         std::fs::create_dir_all(&settings.home).context("cannot make the home")?;
         let home = tempfile::Builder::new()

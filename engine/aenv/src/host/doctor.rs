@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::{choose_backend, container, find_program, firecracker, require_root, trial};
+use super::{act_as_root, choose_backend, container, find_program, firecracker, trial};
 use crate::output::{self, out};
 use crate::settings::Settings;
 
@@ -49,7 +49,7 @@ impl Check {
 
 impl Doctor {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        require_root("doctor")?;
+        act_as_root("doctor")?;
         let ublk = aenv_block::check_ublk()
             .map(|()| ublk_detail())
             .map_err(|why| anyhow::anyhow!("{why}"));

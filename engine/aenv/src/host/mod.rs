@@ -19,6 +19,7 @@ use aenv_dsl::Isolation;
 use aenv_image::{ImagesConfig, ObjectStoreConfig, RegistryConfig};
 use aenv_programs::find as find_program;
 use anyhow::{Result, ensure};
+use nix::sys::stat::{Mode, umask};
 
 use self::backend_choice::choose_backend;
 pub use self::bench::Bench;
@@ -88,10 +89,12 @@ fn control_config(settings: &Settings, home: PathBuf) -> aenv_control::Config {
     }
 }
 
-fn require_root(verb: &str) -> Result<()> {
+/// Guests must get through the cgroups and folders that are made for them. What is secret has a mode of its own.
+fn act_as_root(verb: &str) -> Result<()> {
     ensure!(
         nix::unistd::geteuid().is_root(),
         "`aenv {verb}` needs root: run it with sudo"
     );
+    umask(Mode::from_bits_truncate(0o022));
     Ok(())
 }

@@ -14,7 +14,7 @@ use clap::{Args, ValueEnum};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::serve::{listen, lock, open_node, start_logging_as, tls};
-use super::{control_config, images_config, require_root};
+use super::{act_as_root, control_config, images_config};
 use crate::interrupt::Interrupts;
 use crate::settings::Settings;
 
@@ -175,7 +175,7 @@ impl Cluster {
                 scheduler::serve(listener, config, options, terminate).await
             }
             Role::Node => {
-                require_root("serve --role node")?;
+                act_as_root("serve --role node")?;
                 let entrance = self.entrance()?;
                 let lease = self.lease()?;
                 let name = self.name()?;

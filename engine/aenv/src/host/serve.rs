@@ -22,7 +22,7 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::prelude::*;
 
 use super::{
-    choose_backend, container, control_config, firecracker, helper, images_config, require_root,
+    act_as_root, choose_backend, container, control_config, firecracker, helper, images_config,
     service,
 };
 use crate::client::local::ServerRecord;
@@ -60,7 +60,7 @@ impl Serve {
             self.cluster.database.is_none(),
             "only a cluster has a database: add --role, or unset AENV_DATABASE"
         );
-        require_root("serve")?;
+        act_as_root("serve")?;
         let _traces = start_logging_as(settings, "server")?;
         let tls = tls(settings)?;
         let home = &settings.home;

@@ -111,7 +111,7 @@ impl Members {
                 Ok(joined) => joined.into_iter().for_each(|member| self.follow(member)),
                 Err(error) => tracing::warn!(%error, "cannot read the nodes' leases"),
             }
-            if let Err(error) = self.give_up_needless_parked().await {
+            if let Err(error) = self.look_after_parked().await {
                 tracing::warn!(%error, "cannot end the lease of a node that has stopped");
             }
             if steady_since.elapsed() > lease {
@@ -155,18 +155,21 @@ impl Members {
             .map(drop)
     }
 
-    async fn give_up_needless_parked(&self) -> sqlx::Result<()> {
+    /// One is given up once nothing needs its home.
+    pub(super) async fn look_after_parked(&self) -> sqlx::Result<()> {
         const GIVE_UP: &str = "UPDATE cluster_nodes SET lost = true, expires_at = now()
             WHERE epoch = $1 AND expires_at = 'infinity'";
-        let needless: Vec<_> = {
+        let parked: Vec<_> = {
             let state = self.shared.state();
             let parked = state.nodes.iter().filter(|entry| entry.is_parked);
-            let needless = parked.filter(|entry| !state.is_needed(&entry.member));
-            needless.map(|entry| entry.member.epoch).collect()
+            parked.map(|entry| entry.member.clone()).collect()
         };
-        for epoch in needless {
-            let give_up = sqlx::query(GIVE_UP).bind(epoch);
-            give_up.execute(self.shared.database()).await?;
+        for member in parked {
+            self.sandboxes.note_pauses_on(&member).await;
+            if !self.shared.state().is_needed(&member) {
+                let give_up = sqlx::query(GIVE_UP).bind(member.epoch);
+                give_up.execute(self.shared.database()).await?;
+            }
         }
         Ok(())
     }

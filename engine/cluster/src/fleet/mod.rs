@@ -113,6 +113,7 @@ impl Fleet {
         snapshots.load().await?;
         volumes.load().await?;
         sandboxes.load().await?;
+        members.look_after_parked().await?;
         joined.into_iter().for_each(|member| members.follow(member));
         tokio::spawn(members.clone().keep());
         let began = std::time::Instant::now();

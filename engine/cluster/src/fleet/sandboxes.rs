@@ -64,6 +64,13 @@ impl Sandboxes {
     /// The node to ask about a sandbox.
     pub fn node_of(&self, id: &SandboxId) -> Result<Arc<Member>> {
         let Placed { node, status, .. } = self.placed(id)?;
+        if let Some(node) = node.as_ref().filter(|it| self.shared.state().is_parked(it)) {
+            let name = &node.name;
+            let why = format!(
+                "sandbox {id} is paused on node {name}, which has stopped: start that node again"
+            );
+            return Err(Error::conflict(why));
+        }
         node.ok_or_else(|| {
             let what = status
                 .cause
@@ -342,6 +349,27 @@ impl Sandboxes {
                 && placed.takes_traffic()
             {
                 self.note(placed.without_node(lost_with(member))).await;
+            }
+        }
+    }
+
+    /// A node that parks with no scheduler there has paused all that it ran. It gives the details when it is back.
+    pub async fn note_pauses_on(&self, parked: &Member) {
+        let ids = parked.sandboxes.lock().clone();
+        for id in ids {
+            if let Some(_lock) = self.locks.try_lock(id.as_str())
+                && let Ok(placed) = self.placed(&id)
+                && placed.is_on(parked)
+                && placed.is_live()
+            {
+                let status = SandboxStatus {
+                    reported_state: State::Paused,
+                    has_memory: true,
+                    is_evicted: false,
+                    passed: None,
+                    ..placed.status.clone()
+                };
+                self.note(placed.with_status(status)).await;
             }
         }
     }

@@ -253,10 +253,17 @@ impl Recipe {
 
     async fn bootstrap(&self, work: &Path, tar: &Path, progress: &Progress) -> Result<()> {
         let _ = progress.send(format!("bootstrapping Debian {}", self.suite));
-        if !std::env::split_paths(SEARCH_PATH)
-            .any(|directory| directory.join("mmdebstrap").exists())
-        {
-            return Err(internal("mmdebstrap is not installed: run `aenv setup`"));
+        let is_installed = |program: &str| {
+            std::env::split_paths(SEARCH_PATH).any(|directory| directory.join(program).exists())
+        };
+        if !is_installed("mmdebstrap") {
+            return Err(internal(match is_installed("apt-get") {
+                true => "mmdebstrap is not installed: run `aenv setup`",
+                false => {
+                    "making a Debian system needs apt, which this host lacks: use `from image=`, set docker-host or \
+                     buildkit-host for a Dockerfile, or run the server from aenv's own image"
+                }
+            }));
         }
         let mut child = self
             .command(work)?

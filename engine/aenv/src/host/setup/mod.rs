@@ -11,7 +11,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use clap::Args;
 
-use super::{Doctor, container, find_program, firecracker, require_root};
+use super::{Doctor, act_as_root, container, find_program, firecracker};
 use crate::output::{note, out};
 use crate::settings::{BackendChoice, Settings};
 
@@ -38,7 +38,7 @@ pub struct Setup {
 
 impl Setup {
     pub async fn run(self, settings: &Settings) -> Result<ExitCode> {
-        require_root("setup")?;
+        act_as_root("setup")?;
         if self.criu_only {
             if criu::is_wanted(settings) {
                 criu::build(settings).await.context("CRIU")?;
