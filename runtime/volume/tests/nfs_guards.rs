@@ -283,7 +283,8 @@ async fn malformed_calls_get_an_answer_and_excess_is_hung_up_on() {
     assert!(guest.is_hung_up_on().await);
 
     let mut connections = Vec::new();
-    for _ in 0..9 {
+    // One for each mount and seven to spare are allowed.
+    for _ in 0..server.volumes.len() + 8 {
         connections.push(server.connect(&guest.sandbox).await);
         assert_eq!(
             connections.last_mut().unwrap().call(NFS, 0, &[]).await,
