@@ -19,24 +19,32 @@ const SOONEST: Duration = Duration::from_millis(50);
 const LATEST: Duration = Duration::from_secs(2);
 /// A disk may stay short for good, and measuring must not take more than a small share of the time.
 const REST_PER_WORK: u32 = 10;
+const NOTICEABLE_BYTES: u64 = 1 << 20;
 
 pub(crate) async fn watch(graph: Graph) {
+    let mut last_free = u64::MAX;
     loop {
         let began = Instant::now();
-        let wait = look(&graph).await.unwrap_or_else(|error| {
+        let free = look(&graph).await.unwrap_or_else(|error| {
             tracing::warn!(%error, "cannot measure projects' shares of the disk");
-            LATEST
+            u64::MAX
         });
-        sleep(
-            wait.max(began.elapsed() * REST_PER_WORK)
-                .clamp(SOONEST, LATEST),
-        )
-        .await;
+        let work = began.elapsed();
+        // On a busy host a look is slow, and a long rest would let a writer get into the reserve.
+        let is_filling = free.saturating_add(NOTICEABLE_BYTES) < last_free;
+        let rest = if is_filling {
+            work
+        } else {
+            work * REST_PER_WORK
+        };
+        let safe = Duration::from_secs_f64(free as f64 / 10.0 / BYTES_A_SECOND);
+        last_free = free;
+        sleep(safe.max(rest).clamp(SOONEST, LATEST)).await;
     }
 }
 
-/// Says when to look again.
-async fn look(graph: &Graph) -> Result<Duration> {
+/// Gives what is free on the fullest disk.
+async fn look(graph: &Graph) -> Result<u64> {
     let shares = &graph.control().disk_shares;
     let tenants = shares.tenants();
     let status = rustix::fs::statvfs(&graph.0.scratch).map_err(std::io::Error::from)?;
@@ -55,10 +63,7 @@ async fn look(graph: &Graph) -> Result<Duration> {
     } else {
         shares.refuse_nobody();
     }
-    let least = spaces.iter().map(|space| space.free).min().unwrap_or(0);
-    Ok(Duration::from_secs_f64(
-        least as f64 / 10.0 / BYTES_A_SECOND,
-    ))
+    Ok(spaces.iter().map(|space| space.free).min().unwrap_or(0))
 }
 
 fn files_of(graph: &Graph, tenants: BTreeSet<Project>) -> BTreeMap<Project, u64> {

@@ -106,6 +106,10 @@ pub trait Instance: Send + Sync + 'static {
         options: CaptureOptions,
         standstill: Standstill,
     ) -> Result<Manifest>;
+    /// For a guest whose writes wait in the host's cache: sends them to its disk.
+    async fn write_out(&self) -> Result<()> {
+        Ok(())
+    }
     /// Makes these the guest's volumes. The node sends envd a fresh [`Instance::wake`] afterwards.
     async fn set_mounts(&mut self, mounts: Vec<VolumeMount>) -> Result<()>;
     /// For a guest that may not name itself.

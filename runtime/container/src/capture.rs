@@ -288,7 +288,10 @@ impl Container {
         Ok(())
     }
 
-    async fn on_disk(&self, work: impl FnOnce(&Disk) -> Result<()> + Send + 'static) -> Result<()> {
+    pub(crate) async fn on_disk(
+        &self,
+        work: impl FnOnce(&Disk) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let disk = self.disk.clone();
         on_own_thread(move || work(&disk))
             .await

@@ -180,6 +180,10 @@ impl Instance for Container {
         self.disk.drive().map(str::to_owned)
     }
 
+    async fn write_out(&self) -> Result<()> {
+        self.on_disk(Disk::write_out).await
+    }
+
     fn holds_volume_lock(&self) -> bool {
         let volumes = self.launch.mounts.iter().filter(|it| !it.is_share);
         locks::any_is_held_in(&self.cgroup, volumes.map(|it| it.directory.as_path()))

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use aenv_backend::CaptureOptions;
 use aenv_guest::{Detach, Quiesce};
-use aenv_model::ErrorKind;
+use aenv_model::{BackendKind, ErrorKind};
 use aenv_node_api::{Capture, CaptureKind, Captured, Pause, SandboxStatus, State};
 use anyhow::Result;
 
 use crate::error::{refuse, suggest_without_memory};
 use crate::guests::Guests;
+use crate::holdings;
 use crate::journal::SANDBOXES;
 use crate::sandbox::{LockedSandbox, Phase, StoredSandbox};
 use crate::snapshots::{Snapshot, as_captured};
@@ -96,6 +97,12 @@ impl Guests {
                 ErrorKind::Conflict,
                 format!("sandbox {id} is already paused"),
             ));
+        }
+        // One that is paused for filling the disk would go on doing so for as long as its cache takes to write out.
+        let unwritten = holdings::dirty_bytes(self, &locked.sandbox);
+        let is_container = self.backend.kind() == BackendKind::Container;
+        if is_container && unwritten > self.admission.disk_space()?.free / 4 {
+            locked.guest()?.write_out_frozen(self).await?;
         }
         let headroom_mib = self.admission.headroom_mib();
         let members = locked.guest()?.members.iter();

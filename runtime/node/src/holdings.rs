@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use aenv_backend::{Cgroup, Holds, Manifest};
 use aenv_image::bytes_under;
@@ -50,7 +51,7 @@ pub fn unwritten_bytes(guests: &Guests) -> u64 {
     active.iter().map(|it| dirty_bytes(guests, it)).sum()
 }
 
-fn dirty_bytes(guests: &Guests, sandbox: &Sandbox) -> u64 {
+pub fn dirty_bytes(guests: &Guests, sandbox: &Sandbox) -> u64 {
     let cgroups = guests.cgroups_of(sandbox);
     cgroups.iter().map(Cgroup::dirty_bytes).sum()
 }
@@ -90,6 +91,7 @@ pub fn measure(guests: &Guests, request: MeasureDisk) -> BTreeMap<Project, Holdi
     for sandbox in guests.table.all() {
         let owner = &sandbox.owner;
         let holdings = by_owner.entry(owner.clone()).or_default();
+        let was_changing = sandbox.state().is_passing();
         let footprint = sandbox.footprint.lock().clone();
         match footprint {
             Footprint::Nothing => {}
@@ -106,7 +108,15 @@ pub fn measure(guests: &Guests, request: MeasureDisk) -> BTreeMap<Project, Holdi
                     .flat_map(|it| guests.host.block.written_bytes(it));
                 let written = written.sum::<u64>() + dirty_bytes(guests, &sandbox);
                 let mounted: u64 = volumes.iter().filter_map(|id| volume_bytes.get(id)).sum();
-                holdings.sandboxes += newly_held(owner, &holds) + written;
+                let found = newly_held(owner, &holds) + written;
+                // During a capture its writes become layers that its footprint does not name yet.
+                let earlier = sandbox.measured_bytes.load(Relaxed);
+                let bytes = match was_changing || sandbox.state().is_passing() {
+                    true => found.max(earlier),
+                    false => found,
+                };
+                sandbox.measured_bytes.store(bytes, Relaxed);
+                holdings.sandboxes += bytes;
                 holdings
                     .writable
                     .insert(sandbox.id.clone(), written + mounted);

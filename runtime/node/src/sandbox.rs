@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use aenv_backend::Manifest;
@@ -33,6 +34,8 @@ pub struct Sandbox {
     pub samples: Mutex<VecDeque<Usage>>,
     pub requests: Requests,
     pub footprint: Mutex<Footprint>,
+    /// What it was last found to have on disk.
+    pub measured_bytes: AtomicU64,
     pub upstreams: Access,
     /// Changed only while the sandbox is locked.
     pub evicted_at: Mutex<Option<Instant>>,
@@ -178,6 +181,7 @@ impl Sandbox {
             samples: Mutex::default(),
             requests: Requests::default(),
             footprint: Mutex::default(),
+            measured_bytes: AtomicU64::new(0),
             upstreams,
             evicted_at: Mutex::default(),
             limits_hit: Mutex::default(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_backend::{CaptureOptions, Manifest, Standstill, Unsettled};
+use aenv_backend::{CaptureOptions, Cgroup, Manifest, Standstill, Unsettled};
 use aenv_guest::Quiesce;
 use anyhow::{Context, Result};
 use futures::future::join_all;
@@ -123,6 +123,17 @@ impl Guest {
             group: Some(group),
             ..Manifest::clone(&parts[0].manifest)
         }))
+    }
+
+    /// A capture does this while the guest runs. Whatever fails here, the capture reports.
+    pub async fn write_out_frozen(&self, guests: &Guests) -> Result<()> {
+        let cgroup = |it: &Member| guests.host.cgroups.get(it.launch.sandbox.as_str());
+        let cgroups: Vec<_> = self.members.iter().map(cgroup).collect();
+        join_all(cgroups.iter().map(Cgroup::freeze)).await;
+        join_all(self.members.iter().map(|it| it.instance.write_out())).await;
+        join_all(self.folders.iter().map(SharedFolder::write_out)).await;
+        let thawed: Vec<_> = cgroups.iter().map(Cgroup::thaw).collect();
+        thawed.into_iter().collect()
     }
 
     pub fn holds_volume_lock(&self) -> bool {
