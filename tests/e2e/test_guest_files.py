@@ -97,12 +97,16 @@ def test_any_user_can_use_what_docker_would_set_up(server, sdk, tmp_path, image)
 
 
 UNSENT = """
-import os, time
-file = os.open("/data/file", os.O_WRONLY | os.O_CREAT)
-os.write(file, b"old")
+import mmap, os, time
+file = os.open("/data/file", os.O_RDWR | os.O_CREAT)
+os.write(file, b"---")
+# A plain write is sent at once, and a change to a mapping is not.
+mapping = mmap.mmap(file, 3)
+mapping[:] = b"old"
 open("/tmp/written", "w").close()
 while not os.path.exists("/tmp/close"):
     time.sleep(0.1)
+mapping.close()
 os.close(file)
 open("/tmp/closed", "w").close()
 """
@@ -124,7 +128,7 @@ def test_a_fork_does_not_send_its_parents_writes_to_a_volume_again(sdk, example)
         parent.files.write("/tmp/unsent.py", UNSENT)
         parent.commands.run("python3 /tmp/unsent.py", background=True, timeout=0).disconnect()
         eventually(lambda: parent.files.exists("/tmp/written"))
-        assert example.backend == "container" or volume.read_file("/file") == "", "nothing is left to send"
+        assert example.backend == "container" or volume.read_file("/file") == "---", "nothing is left to send"
         [child] = parent.fork(timeout=300)
         with child:
             assert volume.read_file("/file") == "old"
